@@ -1,0 +1,54 @@
+"""The limit: the least time that a workload can take on a device, from the bytes read and the operations done."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from relight.core.messages import Ready
+from relight.core.model import ModelSpec
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    bytes_per_second: float
+    flops: float
+
+
+# Sustained rates, by device and type. A short measurement overstates a card's matrix rate, which drops as it heats.
+KNOWN = {("NVIDIA H100 80GB HBM3", "bfloat16"): Ceilings(3.20e12, 694e12)}
+
+
+def limit_seconds(spec: ModelSpec, engine: Ready, lengths: list[tuple[int, int]], ceilings: Ceilings) -> float:
+    """Prefill at the matrix rate, plus decode at the memory's, with all requests decoding together."""
+    itemsize: int = getattr(torch, engine.dtype).itemsize
+    head = spec.vocab_size * spec.hidden_size
+    layers = engine.num_parameters - head * (1 if spec.tied_head else 2)
+    attention = 2 * spec.num_layers * spec.num_heads * spec.head_dim  # per pair of tokens: half are masked
+    operations = sum(2 * layers * prompt + attention * prompt**2 for prompt, _ in lengths)
+    steps = max(output for _, output in lengths) - 1  # prefill makes the first token
+    cached_tokens = sum((output - 1) * (prompt + output / 2) for prompt, output in lengths)
+    read = steps * (layers + head) * itemsize + cached_tokens * spec.kv_bytes_per_token(itemsize)
+    return operations / ceilings.flops + read / ceilings.bytes_per_second
+
+
+def find_ceilings(engine: Ready) -> Ceilings:
+    """From the table, or else measured now. The engine must be closed, to leave the device to this."""
+    if known := KNOWN.get((engine.device_name, engine.dtype)):
+        return known
+    side = 8192 if engine.device == "cuda" else 1024
+    matrix = torch.randn(side, side, device=engine.device).to(getattr(torch, engine.dtype))
+    gibibyte = torch.ones(2**28, device=engine.device)
+    return Ceilings(
+        gibibyte.nbytes / _best_time(gibibyte.sum), 2 * side**3 / _best_time(lambda: (matrix @ matrix)[0, 0])
+    )
+
+
+def _best_time(work: Callable[[], torch.Tensor]) -> float:
+    times = []
+    for _ in range(8):
+        began = time.perf_counter()
+        work().item()
+        times.append(time.perf_counter() - began)
+    return min(times)

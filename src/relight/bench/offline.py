@@ -1,0 +1,119 @@
+"""`relight bench offline`: workloads through the public `LLM.generate`, by the wall clock."""
+
+import functools
+import itertools
+import logging
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from relight.bench.limit import find_ceilings, limit_seconds
+from relight.bench.workloads import WORKLOADS, Workload
+from relight.core.errors import RelightError
+from relight.core.params import SamplingParams
+from relight.front.llm import LLM
+
+logger = logging.getLogger(__name__)
+
+Generate = Callable[[list[list[int]], list[int], float], None]  # prompts, output lengths, temperature
+WARM_UP_TOKENS = 8
+
+
+@dataclass
+class Measurement:
+    model: str
+    workload: str
+    device: str
+    dtype: str
+    unit: str
+    figure: float  # the median of the runs
+    seconds: list[float]  # of each run
+    prompt_tokens: int
+    output_tokens: int
+    limit: float
+    share_of_limit: float
+    peak_memory_bytes: int
+    start_seconds: float
+    peer: str | None = None
+    peer_figure: float | None = None
+    speedup: float | None = None
+
+
+def measure(
+    model: str, label: str, workloads: list[str], runs: int, peer: str | None, options: dict[str, Any]
+) -> Iterator[Measurement]:
+    began = time.perf_counter()
+    with LLM(model, **options) as llm:
+        start_seconds = time.perf_counter() - began
+        spec, engine = llm.spec, llm.engine_info
+        for name in workloads:
+            if (longest := max(map(sum, WORKLOADS[name].lengths()))) > engine.max_model_len:
+                raise RelightError(f"workload {name} needs {longest} positions, and there are {engine.max_model_len}")
+        timer = Timer(spec.vocab_size, runs)
+        ours = functools.partial(_generate, llm)
+        timed = [(name, timer.time("relight", ours, name), llm.status()["peak_memory_bytes"]) for name in workloads]
+
+    ceilings = find_ceilings(engine)
+    if peer:
+        from relight.bench.peer import TransformersPeer
+
+        theirs = TransformersPeer(spec, engine, dummy=llm.options.load_format == "dummy").generate
+    for name, seconds, peak_memory in timed:
+        workload, median = WORKLOADS[name], statistics.median(seconds)
+        lengths = workload.lengths()
+        limit = limit_seconds(spec, engine, lengths, ceilings)
+        result = Measurement(
+            model=label,
+            workload=name,
+            device=engine.device_name,
+            dtype=engine.dtype,
+            unit=workload.figure,
+            figure=workload.score(median),
+            seconds=seconds,
+            prompt_tokens=sum(prompt for prompt, _ in lengths),
+            output_tokens=sum(output for _, output in lengths),
+            limit=workload.score(limit),
+            share_of_limit=limit / median,
+            peak_memory_bytes=peak_memory,
+            start_seconds=start_seconds,
+        )
+        if peer:
+            their_median = statistics.median(timer.time(peer, theirs, name))
+            result.peer, result.peer_figure, result.speedup = peer, workload.score(their_median), their_median / median
+        yield result
+
+
+class Timer:
+    def __init__(self, vocab_size: int, runs: int) -> None:
+        self._vocab_size = vocab_size
+        self._runs = runs
+        self._run_numbers = itertools.count()
+
+    def time(self, who: str, generate: Generate, name: str) -> list[float]:
+        """The seconds of each run, after a warm-up with the same prompt lengths and short outputs."""
+        workload = WORKLOADS[name]
+        outputs = [output for _, output in workload.lengths()]
+        self._run(generate, workload, [min(output, WARM_UP_TOKENS) for output in outputs])
+        seconds = []
+        for run in range(self._runs):
+            seconds.append(self._run(generate, workload, outputs))
+            logger.info("%s, %s, run %d of %d: %.3f s", who, name, run + 1, self._runs, seconds[-1])
+        return seconds
+
+    def _run(self, generate: Generate, workload: Workload, outputs: list[int]) -> float:
+        prompts = workload.prompts(next(self._run_numbers), self._vocab_size)
+        began = time.perf_counter()
+        generate(prompts, outputs, workload.temperature)
+        return time.perf_counter() - began
+
+
+def _generate(llm: LLM, prompts: list[list[int]], output_lens: list[int], temperature: float) -> None:
+    params = [SamplingParams(temperature=temperature, max_tokens=length, ignore_eos=True) for length in output_lens]
+    outputs = llm.generate(prompts, params, use_tqdm=False)
+    for output, length in zip(outputs, output_lens, strict=True):
+        if len((sample := output.outputs[0]).token_ids) != length:
+            raise RelightError(
+                f"a request ended after {len(sample.token_ids)} of {length} tokens: {sample.stop_reason}"
+            )

@@ -1,0 +1,88 @@
+"""The built-in model shapes and workloads."""
+
+import random
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FIRST_ID, LAST_ID = 10, 10000
+
+
+def _llama(*, hidden: int, layers: int, head_dim: int, mlp: int, rope_factor: float, tied: bool) -> dict[str, Any]:
+    return {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "dtype": "bfloat16",
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": head_dim,
+        "intermediate_size": mlp,
+        "vocab_size": 128256,
+        "tie_word_embeddings": tied,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131072,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 500000.0,
+            "factor": rope_factor,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+    }
+
+
+SHAPES = {  # each is a config.json
+    "llama-8b": _llama(hidden=4096, layers=32, head_dim=128, mlp=14336, rope_factor=8.0, tied=False),
+    "llama-1b": _llama(hidden=2048, layers=16, head_dim=64, mlp=8192, rope_factor=32.0, tied=True),
+}
+
+Figure = Literal["output tokens/s", "prompt tokens/s", "seconds"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    requests: int
+    prompt_len: int | tuple[int, int]  # fixed, or drawn from this range
+    output_len: int | tuple[int, int]
+    figure: Figure = "output tokens/s"
+    temperature: float = 0.0
+
+    def lengths(self) -> list[tuple[int, int]]:
+        """Each request's prompt and output length: always the same."""
+        rng = random.Random(0)
+
+        def draw(length: int | tuple[int, int]) -> int:
+            return length if isinstance(length, int) else rng.randint(*length)
+
+        lengths = []
+        for _ in range(self.requests):
+            prompt_len = draw(self.prompt_len)
+            random_ids(rng, prompt_len)  # the workload is defined with the ids drawn here, which moves the generator
+            lengths.append((prompt_len, draw(self.output_len)))
+        return lengths
+
+    def prompts(self, run: int, vocab_size: int) -> list[list[int]]:
+        """New ids for each run, so that no prefix is cached."""
+        rng = random.Random(run + 1)
+        return [random_ids(rng, length, vocab_size) for length, _ in self.lengths()]
+
+    def score(self, seconds: float) -> float:
+        if self.figure == "seconds":
+            return seconds
+        return sum(lengths[self.figure == "output tokens/s"] for lengths in self.lengths()) / seconds
+
+
+def random_ids(rng: random.Random, count: int, vocab_size: int = LAST_ID) -> list[int]:
+    return [rng.randrange(FIRST_ID, min(LAST_ID, vocab_size)) for _ in range(count)]
+
+
+WORKLOADS = {
+    "single": Workload(1, 128, 256),
+    "batch": Workload(256, (100, 1024), (100, 1024), temperature=0.6),
+    "prefill": Workload(16, 4096, 1, "prompt tokens/s"),
+    "long": Workload(1, 32000, 1, "seconds"),
+    "cpu-single": Workload(1, 128, 128),
+    "cpu-batch": Workload(32, (32, 256), (32, 128)),
+}

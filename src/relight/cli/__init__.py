@@ -1,0 +1,36 @@
+"""The `relight` command. A command imports what it needs when it runs, so that `--help` answers at once."""
+
+import logging
+import signal
+import sys
+from collections.abc import Sequence
+
+from relight.cli import bench, generate, serve
+from relight.cli.flags import Parser
+from relight.core.errors import RelightError
+from relight.core.version import VERSION
+
+
+def build_parser() -> Parser:
+    parser = Parser(prog="relight", description="An LLM inference and serving engine.")
+    parser.set_defaults(log_level=logging.INFO, sigterm_status=128 + signal.SIGTERM)
+    parser.add_argument("--version", action="version", version=f"relight {VERSION}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for command in serve, generate, bench:
+        command.register(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("relight").setLevel(arguments.log_level)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(arguments.sigterm_status))  # unwinds, which closes the engine
+    try:
+        arguments.run(arguments)
+    except RelightError as error:
+        print(f"relight: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return 0

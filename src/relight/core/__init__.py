@@ -1,0 +1,1 @@
+"""Plain data that the front and the engine share. Nothing here imports torch."""

@@ -1,0 +1,65 @@
+"""Checks on single values from a user. Each returns the value as a plain Python type, or refuses it by name."""
+
+import math
+import numbers
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import NoReturn
+
+from relight.core.errors import InvalidRequestError
+
+
+def refuse(name: str, rule: str, value: object) -> NoReturn:
+    # Python will not print an integer of thousands of digits.
+    shown = "a huge integer" if isinstance(value, int) and value.bit_length() > 256 else reprlib.repr(value)
+    raise InvalidRequestError(f"{name} must be {rule}, got {shown}", name)
+
+
+def integer(name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        refuse(name, f"an integer from {low} to {high}", value)
+    return int(value)
+
+
+def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= 1.79e308:  # type: ignore[operator]
+        refuse(name, "a finite number", value)
+    if not low <= float(value) <= high:
+        refuse(name, f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}", value)
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        refuse(name, "true or false", value)
+    return value
+
+
+def text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        refuse(name, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        refuse(name, f"valid Unicode (character {error.start} is a lone surrogate)", value[error.start])
+    return value
+
+
+def items(name: str, value: object, most: int | None = None) -> list[object]:
+    if hasattr(value, "tolist"):  # a NumPy array or a tensor
+        value = value.tolist()
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        refuse(name, "a list", value)
+    found = list(value)
+    if most is not None and len(found) > most:
+        raise InvalidRequestError(f"{name} may have at most {most} entries, got {len(found)}", name)
+    return found
+
+
+def token_ids(name: str, value: object, vocab_size: int = 2**31, most: int | None = None) -> list[int]:
+    def checked(token: object) -> int:
+        if isinstance(token, bool) or not isinstance(token, numbers.Integral) or not 0 <= int(token) < vocab_size:
+            refuse(name, f"made of token ids from 0 to {vocab_size - 1}", token)
+        return int(token)
+
+    return [t if type(t) is int and 0 <= t < vocab_size else checked(t) for t in items(name, value, most)]

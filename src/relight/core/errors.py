@@ -1,0 +1,32 @@
+"""The errors that a user can meet. Each message says what was wrong and what to do."""
+
+
+class RelightError(Exception):
+    """An error whose message is the whole story: the command line prints it without a traceback."""
+
+
+class StartupError(RelightError, ValueError):
+    """The options, the checkpoint or the machine do not allow a start."""
+
+
+class InvalidRequestError(RelightError, ValueError):
+    """A request was refused at the door; nothing of it ran."""
+
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+        self.code = code
+
+
+class EngineError(RelightError, RuntimeError):
+    """An accepted request could not be finished."""
+
+
+class EngineUnavailableError(EngineError):
+    """No engine is running."""
+
+
+def brief(error: BaseException) -> str:
+    """A library's error as one line, to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

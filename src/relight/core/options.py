@@ -1,0 +1,126 @@
+"""Engine options. Each is declared once, here; its flag, its `LLM` keyword and its row in the docs follow from that."""
+
+import dataclasses
+import os
+import types
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from relight.core import checks
+from relight.core.errors import InvalidRequestError, StartupError
+
+DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
+
+
+def option(default: Any, help: str, *, least: int = 1) -> Any:
+    """A field that is also a flag. `least` is the smallest value of an integer option."""
+    return dataclasses.field(default=default, metadata={"help": help, "least": least})
+
+
+@dataclass(frozen=True)
+class Option:
+    """One field of an options class, as the command line, the checks and the docs see it."""
+
+    name: str
+    type: type
+    choices: tuple[Any, ...]
+    default: Any
+    help: str
+    least: int
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def check(self, value: object) -> None:
+        if value is None and self.default is None:
+            return
+        if self.choices:
+            if type(value) is not self.type or value not in self.choices:
+                checks.refuse(self.name, "one of " + ", ".join(map(str, self.choices)), value)
+        elif self.type is int:
+            checks.integer(self.name, value, self.least)
+        elif self.type is float:
+            checks.number(self.name, value)
+        elif self.type is bool:
+            checks.flag(self.name, value)
+        elif self.type is str:
+            checks.text(self.name, value)
+
+
+def declared_options(owner: type) -> Iterator[Option]:
+    for field in dataclasses.fields(owner):
+        if not field.metadata:
+            continue
+        kind: Any = field.type
+        if typing.get_origin(kind) in (types.UnionType, typing.Union):
+            kind = typing.get_args(kind)[0]
+        choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+        kind = type(choices[0]) if choices else typing.get_origin(kind) or kind
+        yield Option(field.name, kind, choices, field.default, **field.metadata)
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model: str
+    tokenizer: str | None = option(None, "Hub id or folder of the tokenizer. Default: the model's.")
+    revision: str | None = option(None, "Branch, tag or commit of the model on the hub.")
+    tokenizer_revision: str | None = option(None, "The same for the tokenizer. Default: the model's.")
+    download_dir: str | None = option(None, "Where downloads are kept. Default: the Hugging Face cache.")
+    hf_token: str | None = option(None, "Token for gated models. Default: `HF_TOKEN`, or the saved login.")
+    trust_remote_code: bool = option(False, "Let the checkpoint's own config and tokenizer code run.")
+    skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts are token ids, and outputs have no text.")
+    chat_template: str | None = option(None, "A Jinja chat template, or a file with one, instead of the tokenizer's.")
+    load_format: Literal["auto", "safetensors", "dummy"] = option(
+        "auto", "`dummy` makes seeded random weights, and needs only `config.json`."
+    )
+    device: Literal["auto", "cuda", "cpu"] = option("auto", "`auto` takes a GPU where there is one.")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
+        "auto", "Type of the weights and the cache. `auto` is 16 bits on a GPU and float32 on the CPU."
+    )
+    seed: int = option(0, "Seeds dummy weights, and the requests that bring no seed of their own.", least=0)
+    max_model_len: int | None = option(
+        None, "Limit on prompt plus output. Default (or -1): the model's, lowered to what the cache holds.", least=-1
+    )
+    gpu_memory_utilization: float | None = option(
+        None, f"Share of the card that the engine may use in all. Default: {DEFAULT_GPU_MEMORY_UTILIZATION}."
+    )
+    kv_cache_tokens: int | None = option(None, "Size of the KV cache in tokens, rounded up to whole blocks.")
+    kv_cache_memory_bytes: int | None = option(None, "Size of the KV cache in bytes, rounded down to whole blocks.")
+    block_size: Literal[16, 32, 64, 128, 256] | None = option(
+        None, "Tokens in a block of the cache. Default: 64 on a GPU, 16 on the CPU."
+    )
+    max_num_batched_tokens: int | None = option(
+        None, "Most tokens in a step; the memory plan may lower it. Default: 8192 on a GPU, 512 on the CPU."
+    )
+    max_num_seqs: int | None = option(
+        None, "Most sequences in a step. Default: 512 on a GPU with 40 GB or more, otherwise 128."
+    )
+    enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
+    enforce_eager: bool = option(False, "Use no CUDA graphs.")
+    max_logprobs: int = option(20, "Most alternatives that a request may ask for; -1 lifts the limit.", least=-1)
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, os.PathLike):
+                object.__setattr__(self, name, os.fspath(value))
+        try:
+            checks.text("model", self.model)
+            for declared in declared_options(EngineOptions):
+                declared.check(getattr(self, declared.name))
+        except InvalidRequestError as error:
+            raise StartupError(str(error)) from None
+        if self.max_model_len == -1:
+            object.__setattr__(self, "max_model_len", None)
+        if self.max_model_len is not None and self.max_model_len < 2:
+            raise StartupError(f"max_model_len must be at least 2, got {self.max_model_len}")
+        if self.gpu_memory_utilization is not None and not 0 < self.gpu_memory_utilization <= 1:
+            raise StartupError(
+                f"gpu_memory_utilization must be above 0 and at most 1, got {self.gpu_memory_utilization}"
+            )
+        if self.kv_cache_tokens and self.kv_cache_memory_bytes:
+            raise StartupError("kv_cache_tokens and kv_cache_memory_bytes both size the cache; give one of them")
+        if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
+            raise StartupError("skip_tokenizer_init loads no tokenizer, so tokenizer and chat_template cannot be used")

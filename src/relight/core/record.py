@@ -1,0 +1,34 @@
+"""The record: everything that an engine needs to continue a sequence. Whatever is on the device is only a cache."""
+
+import msgspec
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """`SamplingParams` after the door: in range, resolved against the model, and in token ids alone."""
+
+    max_tokens: int  # prompt plus this is within the length limit
+    min_tokens: int = 0
+    temperature: float = 0.0  # 0 is greedy, and then the three filters are off
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    allowed_ids: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    stop_ids: frozenset[int] = frozenset()
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+class Record(msgspec.Struct, frozen=True, kw_only=True):
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    seed: int = 0  # unsigned, 64 bits
+    priority: int = 0  # lower runs first
+    salt: bytes = b""  # only sequences with the same salt share blocks
+    output: list[int] = []  # the tokens that the front has received
+    num_prompt_logprobs: int = 0  # how many it has received; the first is for position 1

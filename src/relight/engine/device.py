@@ -1,0 +1,79 @@
+"""The device that an engine runs on, and every choice that follows from it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from relight.core.errors import StartupError
+from relight.core.model import ModelSpec
+from relight.core.options import EngineOptions
+from relight.ops import Ops, reference
+
+DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+    "float": torch.float32,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Platform:
+    device: torch.device
+    name: str
+    dtype: torch.dtype
+    ops: Ops
+    graphs: bool
+    steps_in_flight: int
+    block_size: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+
+def choose_platform(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platform:
+    if options.device != "cpu" and torch.cuda.is_available():
+        return _cuda(options, spec, notices)
+    if options.device == "cuda":
+        raise StartupError(f"--device cuda was asked for, but torch {torch.__version__} finds no CUDA device")
+    if options.gpu_memory_utilization is not None:
+        notices.append("gpu_memory_utilization has no effect on the CPU; --kv-cache-tokens sizes the cache there")
+    return Platform(
+        device=torch.device("cpu"),
+        name=f"{torch.get_num_threads()} CPU threads",
+        dtype=DTYPES.get(options.dtype, torch.float32),
+        ops=reference,
+        graphs=False,
+        steps_in_flight=1,  # launching a step computes it, so there is nothing to overlap
+        block_size=options.block_size or 16,
+        max_num_seqs=options.max_num_seqs or 128,
+        max_num_batched_tokens=options.max_num_batched_tokens or 512,
+    )
+
+
+def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platform:
+    card = torch.cuda.get_device_properties(0)
+    ops: Ops = reference
+    if card.major >= 8:
+        from relight.ops import kernels  # Triton is not installed everywhere
+
+        ops = kernels
+        if spec.head_dim % 8 or spec.head_dim > 256:
+            raise StartupError(f"head size {spec.head_dim} is not supported on a GPU: it must be 8, 16, 24, ... 256")
+        auto = torch.float16 if spec.stored_dtype == "float16" else torch.bfloat16
+    elif options.dtype == "bfloat16":
+        raise StartupError(f"{card.name} has no bfloat16; use --dtype float16")
+    else:
+        notices.append(f"{card.name} is too old for the kernels (compute capability 8.0); using slower PyTorch code")
+        auto = torch.float16
+    return Platform(
+        device=torch.device("cuda", 0),
+        name=card.name,
+        dtype=DTYPES.get(options.dtype, auto),
+        ops=ops,
+        graphs=ops is not reference and not options.enforce_eager,
+        steps_in_flight=2,
+        block_size=options.block_size or 64,
+        max_num_seqs=options.max_num_seqs or (512 if card.total_memory >= 40e9 else 128),
+        max_num_batched_tokens=options.max_num_batched_tokens or 8192,
+    )

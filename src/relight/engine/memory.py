@@ -1,0 +1,98 @@
+"""The memory plan: what is left for the KV cache once the weights and the worst step have theirs."""
+
+import resource
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from relight.core.errors import StartupError
+from relight.core.options import DEFAULT_GPU_MEMORY_UTILIZATION, EngineOptions
+
+MiB, GiB = 2**20, 2**30
+CUDA_CONTEXT = 768 * MiB  # the driver's and the libraries' share of the card, which torch does not count
+GPU_SLACK = 512 * MiB  # for CUDA graphs, and for the gaps that steps of other shapes leave in the allocator
+CPU_CACHE = 4 * GiB
+
+
+@dataclass(frozen=True)
+class Room:
+    """Bytes for the cache."""
+
+    available: int  # the most that it can have
+    preferred: int  # what it takes unless a size is asked for
+    account: str  # where the rest went, and how to get more
+
+
+def gpu_room(options: EngineOptions, *, total: int, free: int, held: int, weights: int, worst_step: int) -> Room:
+    """`free` is the card's reading while this engine holds `held`.
+
+    What the engine needs comes from its own allocator's counts, never from the difference of two readings of the card,
+    which other processes change. Their memory matters only as a ceiling.
+    """
+    share = options.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION
+    needed = weights + worst_step + GPU_SLACK
+    unused = free + held - needed
+    allowed = int(total * share) - CUDA_CONTEXT - needed
+    account = f"the card has {gib(total)}, the weights take {gib(weights)} and the largest step {gib(worst_step)}; "
+    # A size that is asked for outright overrides the default share, but not one that is given with it.
+    sized = options.kv_cache_tokens or options.kv_cache_memory_bytes
+    if unused < allowed or (sized and options.gpu_memory_utilization is None):
+        others = max(total - free - held - CUDA_CONTEXT, 0)
+        return Room(unused, unused, account + f"other processes hold {gib(others)}")
+    return Room(allowed, allowed, account + f"--gpu-memory-utilization {share} allows {gib(total * share)}")
+
+
+def cpu_room(free: int, one_sequence: int, all_sequences: int) -> Room:
+    """Pages are taken only as blocks are first used, but a cache that could never be filled is refused."""
+    preferred = min(max(CPU_CACHE, one_sequence), all_sequences, free // 2)
+    return Room(free, preferred, f"the machine has {gib(free)} free")
+
+
+def plan_blocks(options: EngineOptions, room: Room, block_size: int, block_bytes: int, kv_heads: int) -> int:
+    """How many blocks the cache gets, besides the scratch block."""
+    # Slots, and the lines of one layer's keys, are numbered in 32 bits.
+    addressable = (2**31 - 1) // (block_size * kv_heads) - 1
+    most = min(room.available // block_bytes - 1, addressable)
+    if most < 1:
+        raise StartupError(f"no memory is left for the KV cache: {room.account}")
+    if options.kv_cache_tokens:
+        blocks = -(-options.kv_cache_tokens // block_size)
+    elif options.kv_cache_memory_bytes:
+        if not (blocks := options.kv_cache_memory_bytes // block_bytes):
+            raise StartupError(
+                f"kv_cache_memory_bytes {options.kv_cache_memory_bytes} is less than one block of {block_bytes} bytes"
+            )
+    else:
+        return max(min(room.preferred // block_bytes, most), 1)
+    if blocks > most:
+        raise StartupError(
+            f"a KV cache of {blocks * block_size} tokens ({gib(blocks * block_bytes)}) does not fit: {room.account}; "
+            f"ask for at most {most * block_size} tokens"
+        )
+    return blocks
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free: int = psutil.virtual_memory().available
+    try:  # a container's limit
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        counts = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
+        return min(free, limit - int(counts["anon"]))
+    except (OSError, ValueError, KeyError):
+        return free
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most that this process has held: of the card by torch's count, or else resident on the host."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def gib(size: float) -> str:
+    return f"{size / GiB:.2f} GiB"

@@ -1,0 +1,87 @@
+"""From logits to tokens, on the device. The noise is a function of seed, position and token id, so replay is exact."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relight.engine.edits import LogitEdits
+from relight.engine.rankings import Rankings
+from relight.engine.sequence import Sequence
+from relight.engine.step import Chunk, Result
+from relight.engine.transfer import download, upload
+from relight.ops import Ops
+
+
+def noise_keys(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """Two int32 words for each pair. Mixing the seed first keeps seed + 1 from being seed at the next position."""
+    return _split_mix(_split_mix(seeds) + positions.astype(np.uint64)).view(np.int32)
+
+
+def _split_mix(x: np.ndarray) -> np.ndarray:
+    """The output function of SplitMix64."""
+    x = x + np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    mixed: np.ndarray = x ^ (x >> np.uint64(31))
+    return mixed
+
+
+@dataclass
+class Samples:
+    """Sampled tokens on their way to the host."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    ranked: list[int]  # which of them have rankings
+    rankings: Rankings | None
+
+    def read(self) -> list[Result]:
+        results = list(map(Result, self.tokens.tolist(), self.logprobs.tolist()))
+        for index, ranking in zip(self.ranked, self.rankings.read() if self.rankings else [], strict=True):
+            results[index].ranking = ranking
+            if results[index].logprob > -torch.inf:  # false for NaN, which must stay
+                results[index].logprob = ranking.logprob
+        return results
+
+
+class Sampler:
+    def __init__(self, ops: Ops, newest: Tensor, vocab_size: int) -> None:
+        self._ops = ops
+        self._newest = newest
+        self._edits = LogitEdits(newest, vocab_size)
+        # By row, like the tables on the device.
+        self._seeds = np.zeros(len(newest), np.uint64)
+        self._temperature, self._top_p, self._min_p = np.zeros((3, len(newest)), np.float32)
+        self._top_k, self._logprobs = np.zeros((2, len(newest)), np.int32)
+
+    def admit(self, sequence: Sequence) -> None:
+        sampling, row = sequence.sampling, sequence.row
+        self._seeds[row] = sequence.seed
+        self._temperature[row] = sampling.temperature
+        self._top_k[row], self._top_p[row], self._min_p[row] = sampling.top_k, sampling.top_p, sampling.min_p
+        self._logprobs[row] = -1 if sampling.logprobs is None else sampling.logprobs
+        self._edits.admit(sequence)
+
+    def sample(self, logits: Tensor, chunks: list[Chunk]) -> Samples:
+        """Sample the token after each chunk from its row of `logits`."""
+        rows = np.array([chunk.sequence.row for chunk in chunks])
+        keys = noise_keys(self._seeds[rows], np.array([chunk.end for chunk in chunks]))
+        no_cutoffs = np.full(len(rows), -np.inf, np.float32)
+        device_rows, device_keys, temperature, cutoffs = upload(
+            logits.device, rows, keys, self._temperature[rows], no_cutoffs
+        )
+        scores = self._edits.apply(logits, chunks, rows)
+        top_k, top_p, min_p = self._top_k[rows], self._top_p[rows], self._min_p[rows]
+        if top_k.any() or min_p.any() or top_p.min() < 1:
+            cutoffs = self._ops.find_cutoffs(scores, temperature, *upload(logits.device, top_k, top_p, min_p))
+        tokens, logprobs = self._ops.sample(logits, scores, temperature, cutoffs, device_keys.view(-1, 2))
+        self._newest[device_rows] = tokens
+        self._edits.count(rows)
+
+        rankings = None
+        if len(ranked := np.flatnonzero(self._logprobs[rows] >= 0)):
+            [indices] = upload(logits.device, ranked)
+            rankings = Rankings(logits[indices], tokens[indices], self._logprobs[rows[ranked]].tolist())
+        return Samples(download(tokens), download(logprobs), ranked.tolist(), rankings)

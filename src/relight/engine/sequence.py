@@ -1,0 +1,67 @@
+"""A record while an engine works on it."""
+
+from relight.core.messages import Finish
+from relight.core.record import Record
+from relight.engine.blocks import block_key, root_key
+
+
+class Sequence:
+    """Tokens known and tokens computed; a step spends its budget on the difference.
+
+    `num_computed <= num_scheduled <= len(tokens) + num_pending`. The first counts finished steps, the second steps
+    in flight too.
+    """
+
+    def __init__(self, record: Record, block_size: int) -> None:
+        self.id = record.id
+        self.sampling = record.sampling
+        self.seed = record.seed
+        self.order = (record.priority, record.id)
+        self.tokens = record.prompt + record.output
+        self.prompt_len = len(record.prompt)
+        self.max_len = self.prompt_len + record.sampling.max_tokens
+        # The first prompt position whose logprob the front still lacks.
+        self.next_scored = self.prompt_len if self.sampling.prompt_logprobs is None else record.num_prompt_logprobs + 1
+
+        self.row = -1  # in the device's per-sequence tables, while it runs
+        self.blocks: list[int] = []
+        self.num_computed = 0
+        self.num_scheduled = 0
+        self.num_pending = 0  # tokens that steps in flight are sampling
+        self.num_cached: int | None = None  # found in the cache when it first ran
+        self.epoch = 0  # rises whenever it loses its blocks, which voids its part in the steps in flight
+        self.done = False
+
+        self._block_size = block_size
+        self._keys = [root_key(record.salt)]
+
+    @property
+    def num_unscheduled(self) -> int:
+        # The last token of an output is sampled and never fed back.
+        goal = max(self.prompt_len, min(len(self.tokens) + self.num_pending, self.max_len - 1))
+        return goal - self.num_scheduled
+
+    @property
+    def num_reusable(self) -> int:
+        """How many tokens may come from the cache: all before the first whose logits are needed."""
+        return (self.next_scored if self.next_scored < self.prompt_len else len(self.tokens)) - 1
+
+    def key(self, end: int) -> bytes:
+        """The key of the block, full or not, whose last token is `tokens[end - 1]`."""
+        size = self._block_size
+        num_full, rest = divmod(end, size)
+        for index in range(len(self._keys) - 1, num_full):
+            self._keys.append(block_key(self._keys[-1], self.tokens[index * size : (index + 1) * size]))
+        return block_key(self._keys[num_full], self.tokens[end - rest : end]) if rest else self._keys[num_full]
+
+    def reusable_keys(self) -> list[bytes]:
+        """One key per block of the reusable tokens."""
+        end, size = self.num_reusable, self._block_size
+        return [self.key(min(start + size, end)) for start in range(0, end, size)]
+
+    def append(self, token: int) -> Finish | None:
+        self.tokens.append(token)
+        self.num_pending -= 1
+        if token in self.sampling.stop_ids:
+            return "stop"
+        return "length" if len(self.tokens) == self.max_len else None

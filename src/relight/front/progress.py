@@ -1,0 +1,47 @@
+"""The progress bar of `LLM.generate`."""
+
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TimeElapsedColumn
+from rich.text import Text
+
+from relight.front.request import Request
+
+
+class _TokenRate(ProgressColumn):
+    max_refresh = 0.5
+
+    def __init__(self, requests: list[Request]) -> None:
+        super().__init__()
+        self._samples = [sample for request in requests for sample in request.samples]
+
+    def render(self, task: Task) -> Text:
+        tokens = sum(len(sample.tokens) for sample in self._samples)
+        return Text(f"{tokens:,} tokens, {tokens / max(task.finished_time or task.elapsed or 0, 1e-3):,.0f}/s")
+
+
+class ProgressBar:
+    """Drawn on standard error, so that a script's output stays its own."""
+
+    def __init__(self, requests: list[Request], shown: bool) -> None:
+        self._bar = None
+        if shown:
+            columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), _TokenRate(requests)
+            self._bar = Progress(
+                "Prompts", *columns, console=Console(stderr=True), refresh_per_second=4, redirect_stdout=False
+            )
+            self._task = self._bar.add_task("", total=len(requests))
+
+    def advance(self) -> None:
+        if self._bar:
+            self._bar.advance(self._task)
+
+    def __enter__(self) -> Self:
+        if self._bar:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()

@@ -1,0 +1,107 @@
+"""The layers that families are built from. A layer's attribute path is its tensors' name in the checkpoint."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from relight.core.model import ModelSpec
+from relight.ops import Ops
+from relight.ops.layout import KVCache, Layout
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's input."""
+
+    tokens: Tensor  # [tokens], int32 like the next two
+    positions: Tensor
+    slots: Tensor  # where in the cache each token's key and value go
+    layout: Layout
+    caches: list[KVCache]  # one per layer
+
+
+class Linear(nn.Module):
+    """A matrix product. Given `parts`, it stacks the checkpoint's matrices of those names, which are its siblings."""
+
+    def __init__(self, inputs: int, outputs: int | dict[str, int], bias: bool = False) -> None:
+        super().__init__()
+        self.parts = outputs if isinstance(outputs, dict) else {}
+        width = outputs if isinstance(outputs, int) else sum(outputs.values())
+        self.weight = nn.Parameter(torch.empty(width, inputs))
+        self.bias = nn.Parameter(torch.empty(width)) if bias else None
+        self._packed: Tensor | None = None
+
+    def pack_for_cpu(self) -> None:
+        """Lay the weight out as oneDNN wants it, once: otherwise every product of a few rows does that anew."""
+        self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.data, 32)
+        del self.weight
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self._packed is None:
+            return F.linear(x, self.weight, self.bias)
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
+        return product
+
+
+class Embedding(nn.Module):
+    def __init__(self, vocab_size: int, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(vocab_size, width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.weight)
+
+
+class RMSNorm(nn.Module):
+    """Adds its input to the residual stream, and returns the stream normalized and as it is."""
+
+    def __init__(self, width: int, eps: float, ops: Ops) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(width))
+        self.eps = eps
+        self.ops = ops
+
+    def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.ops.rms_norm(x, residual, self.weight, self.eps)
+
+
+class PagedAttention(nn.Module):
+    """From one layer's projected queries, keys and values to its attention output, by way of the cache."""
+
+    def __init__(self, spec: ModelSpec, layer: int, ops: Ops) -> None:
+        super().__init__()
+        self.head_dim = spec.head_dim
+        self.layer = layer
+        self.ops = ops
+
+    def forward(self, qkv: Tensor, angles: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
+        cache = batch.caches[self.layer]
+        q = self.ops.rope_and_store(qkv.view(len(qkv), -1, self.head_dim), *angles, cache, batch.slots)
+        return self.ops.attention(q, cache, batch.layout, self.head_dim**-0.5).flatten(1)
+
+
+class CausalLM(nn.Module):
+    """A family's top module. `forward` turns a `Batch` into hidden states, and `lm_head` turns those into logits."""
+
+    def __init__(self, spec: ModelSpec, ops: Ops) -> None:
+        super().__init__()
+        self.lm_head = Linear(spec.hidden_size, spec.vocab_size)
+
+    @property
+    def embedding(self) -> Embedding:
+        """The input embedding, whose weight a tied head shares."""
+        raise NotImplementedError
+
+    def checkpoint_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Each name that a checkpoint must have, with the memory that it fills."""
+        for path, module in self.named_modules():
+            parts = module.parts if isinstance(module, Linear) else {}
+            for kind, parameter in module.named_parameters(recurse=False):
+                if not parts:
+                    yield f"{path}.{kind}", parameter.data
+                    continue
+                for part, rows in zip(parts, parameter.data.split(list(parts.values())), strict=True):
+                    yield f"{path.rpartition('.')[0]}.{part}.{kind}", rows

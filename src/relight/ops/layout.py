@@ -1,0 +1,24 @@
+"""Where a step's tokens are, in its batch and in the cache."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class KVCache(NamedTuple):
+    """One layer's cache. A slot that was not written may hold anything, NaN included."""
+
+    keys: Tensor  # [blocks, kv_heads, block_size, head_dim]
+    values: Tensor  # the same
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """A step's sequences lie end to end in one batch of tokens. Those with a single token come first."""
+
+    block_table: Tensor  # [rows, most blocks in a sequence], int32 like the rest
+    rows: Tensor  # [sequences], each one's row of the table
+    starts: Tensor  # [sequences + 1], where each one's tokens begin in the batch
+    lengths: Tensor  # [sequences], each one's tokens in the cache, with this step's
+    num_decodes: int  # sequences with a single token

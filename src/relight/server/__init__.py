@@ -1,0 +1,1 @@
+"""The HTTP server. Each protocol is a thin translation over `AsyncLLM.submit`."""

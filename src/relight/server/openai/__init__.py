@@ -1,0 +1,1 @@
+"""The OpenAI protocols: completions, chat and the list of models."""

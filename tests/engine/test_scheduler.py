@@ -1,0 +1,223 @@
+"""The real scheduler, over a model of the device that remembers which prefix each slot's KV belongs to."""
+
+import math
+import random
+from collections import deque
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from relight.core.messages import Ranking
+from relight.engine.scheduler import Scheduler
+from relight.engine.step import Result
+from tests.support.engines import record
+
+STOP = 0
+
+
+def next_token(prefix, seed):
+    return random.Random(hash((seed, *prefix))).choices([STOP, 1, 2], [1, 12, 12])[0]
+
+
+def alone(each):
+    """The output that a record must get, whatever else goes on."""
+    output = list(each.output)
+    while len(output) < each.sampling.max_tokens and not each.sampling.stop_ids & set(output):
+        output.append(next_token(each.prompt + output, each.seed))
+    return output
+
+
+class Simulation:
+    """Sees only what the runner sees, and fails when a sequence would attend to KV that is not its own."""
+
+    def __init__(self, num_blocks=16, block_size=4, max_num_seqs=8, budget=32, in_flight=1):
+        self.scheduler = Scheduler(
+            num_blocks=num_blocks, block_size=block_size, max_num_seqs=max_num_seqs, max_num_batched_tokens=budget
+        )
+        self.size, self.budget, self.depth = block_size, budget, in_flight
+        self.slots, self.table, self.newest = {}, {}, {}
+        self.flights = deque()
+        self.records, self.outputs, self.scored, self.finished, self.cached = {}, {}, {}, [], {}
+        self.computed = 0
+
+    def submit(self, each):
+        self.records[each.id], self.outputs[each.id], self.scored[each.id] = each, list(each.output), []
+        self.scheduler.submit(each)
+        return each
+
+    def advance(self):
+        if step := self.scheduler.schedule():
+            self.flights.append((step, self.run(step)))
+        else:
+            assert self.flights or not len(self.scheduler), "sequences wait, and nothing runs"
+        if self.flights and (not step or len(self.flights) == self.depth):
+            for progress in self.scheduler.commit(*self.flights.popleft()):
+                self.receive(progress)
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.flights and not len(self.scheduler):
+                break
+            self.advance()
+        load = self.scheduler.load()
+        assert (load.running, load.waiting, load.held_tokens) == (0, 0, 0)
+        pool = self.scheduler.pool
+        blocks = pool.acquire([], pool.num_blocks)
+        assert sorted(blocks) == list(range(1, pool.num_blocks + 1))
+        pool.release(blocks)
+
+    def receive(self, progress):
+        assert progress.id not in self.finished
+        self.cached[progress.id] = progress.num_cached
+        scored, output = self.scored[progress.id], self.outputs[progress.id]
+        if progress.prompt_rankings:
+            assert progress.position == len(scored) + 1
+            scored += [ranking.rank for ranking in progress.prompt_rankings]
+        else:
+            assert progress.position == len(self.records[progress.id].prompt) + len(output)
+        if progress.token is not None:
+            output.append(progress.token)
+        if progress.finish:
+            self.finished.append(progress.id)
+
+    def run(self, step):
+        counts = [chunk.end - chunk.start for chunk in step.chunks]
+        assert 0 < min(counts) <= sum(counts) <= self.budget
+        assert counts == sorted(counts, key=lambda count: count > 1)
+        assert len({chunk.sequence.row for chunk in step.chunks}) == len(counts)
+        self.computed += sum(counts)
+        for row, index, block in step.new_blocks:
+            self.table[row, index] = block
+        for source, target in step.copies:
+            self.slots.update({(target, offset): self.slots.get((source, offset)) for offset in range(self.size)})
+        known = [[*chunk.sequence.tokens, self.newest.get(chunk.sequence.row)] for chunk in step.chunks]
+        for chunk, tokens in zip(step.chunks, known, strict=True):
+            for position in range(chunk.start, chunk.end):
+                self.slots[self.slot(chunk, position)] = self.kv(chunk, tokens, position)
+        return [self.attend(chunk, tokens) for chunk, tokens in zip(step.chunks, known, strict=True)]
+
+    def attend(self, chunk, tokens):
+        for position in range(chunk.end):
+            assert self.slots.get(self.slot(chunk, position)) == self.kv(chunk, tokens, position)
+        result = Result(prompt_rankings=[Ranking(0.0, position, [], []) for position in chunk.scored])
+        if chunk.samples:
+            result.token = self.newest[chunk.sequence.row] = next_token(tokens[: chunk.end], chunk.sequence.seed)
+        return result
+
+    def slot(self, chunk, position):
+        return self.table[chunk.sequence.row, position // self.size], position % self.size
+
+    def kv(self, chunk, tokens, position):
+        return self.records[chunk.sequence.id].salt, *tokens[: position + 1]
+
+
+def random_records(rng, capacity, stems):
+    """A request's samples. Few kinds of token and a few stems make prompts that share prefixes of every length."""
+    prompt = (rng.choice(stems)[: rng.randrange(capacity)] + rng.choices([1, 2], k=rng.randint(1, 3)))[: capacity - 1]
+    scored = rng.choice([None, None, None, 0])
+    room = capacity - len(prompt)
+    max_tokens = rng.choice([1, room, rng.randint(1 if scored is None else 0, room)])
+    common = {"salt": rng.choice([b"", b"", b"a"]), "stop_ids": frozenset(rng.choice([[], [STOP]]))}
+    for _ in range(rng.choice([1, 1, 4])):
+        common["seed"] = rng.randrange(3)
+        fresh = record(prompt, max_tokens, prompt_logprobs=scored, **common)
+        received = alone(fresh)[:-1][: rng.randrange(8)]
+        yield record(prompt, max_tokens, output=received, **common) if rng.random() < 0.2 and max_tokens else fresh
+
+
+@settings(max_examples=600, derandomize=True, deadline=None, database=None)
+@given(
+    seed=st.integers(0, 2**32),
+    num_blocks=st.integers(2, 9),
+    block_size=st.sampled_from([1, 2, 4, 8]),
+    max_num_seqs=st.integers(1, 8),
+    budget=st.sampled_from([1, 2, 7, 64]),
+    in_flight=st.sampled_from([1, 2]),
+)
+def test_every_sequence_finishes_and_every_block_comes_back(seed, **sizes):
+    rng, simulation = random.Random(seed), Simulation(**sizes)
+    capacity = sizes["num_blocks"] * sizes["block_size"]
+    stems = [rng.choices([1, 2], k=capacity) for _ in range(2)]
+    aborted = set()
+    for _ in range(80):
+        if rng.random() < 0.2:
+            for each in random_records(rng, capacity, stems):
+                simulation.submit(each)
+        if simulation.records and rng.random() < 0.1:
+            victim = rng.choice(list(simulation.records))
+            simulation.scheduler.abort(victim)
+            aborted |= {victim} - set(simulation.finished)
+        simulation.advance()
+    simulation.drain()
+
+    assert set(simulation.finished) == simulation.records.keys() - aborted
+    for each in simulation.records.values():
+        output, expected = simulation.outputs[each.id], alone(each)
+        assert output == (expected[: len(output)] if each.id in aborted else expected)
+        if each.sampling.prompt_logprobs is not None and each.id not in aborted:
+            assert simulation.scored[each.id] == list(range(1, len(each.prompt)))
+
+
+@pytest.mark.parametrize("prompt_len", [2, 8, 9, 11])
+@pytest.mark.parametrize("in_flight", [1, 2])
+def test_samples_compute_their_prompt_once(prompt_len, in_flight):
+    simulation = Simulation(num_blocks=32, in_flight=in_flight)
+    for seed in range(6):
+        simulation.submit(record([1] * prompt_len, 1, seed=seed))
+    simulation.drain()
+    assert simulation.computed == prompt_len + 5
+
+
+def test_followers_go_on_when_their_leader_is_aborted():
+    simulation = Simulation(budget=64, in_flight=2)
+    leader, follower = (simulation.submit(record([1] * 20, 3)) for _ in range(2))
+    simulation.advance()
+    assert simulation.computed == 20
+    simulation.scheduler.abort(leader.id)
+    simulation.drain()
+    assert simulation.finished == [follower.id]
+
+
+def test_only_the_same_salt_finds_cached_blocks():
+    simulation, found = Simulation(), []
+    for salt in b"a", b"b", b"a":
+        each = simulation.submit(record([1] * 10, 1, salt=salt))
+        while len(simulation.scheduler):
+            simulation.advance()
+        found.append(simulation.cached[each.id])
+    assert found == [0, 0, 9]
+
+
+def test_a_full_cache_preempts_the_newest_sequence():
+    simulation = Simulation(num_blocks=4)
+    oldest, newest = (simulation.submit(record([token] * 4, 12)) for token in (1, 2))
+    simulation.drain()
+    assert simulation.scheduler.num_preemptions == 1
+    assert simulation.finished == [oldest.id, newest.id]
+
+
+def test_a_lower_priority_value_runs_first():
+    simulation = Simulation(max_num_seqs=1)
+    records = [simulation.submit(record([1, 2], 2, priority=priority)) for priority in (0, 5, -1, 0)]
+    simulation.drain()
+    assert simulation.finished == [records[index].id for index in (2, 0, 3, 1)]
+
+
+def test_running_sequences_keep_decoding_through_a_long_prefill():
+    simulation = Simulation(budget=5)
+    short = simulation.submit(record([1], 20))
+    simulation.submit(record([2] * 32, 1))
+    for _ in range(8):
+        simulation.advance()
+    assert len(simulation.outputs[short.id]) == 8
+
+
+def test_logits_that_are_not_finite_end_that_sequence_alone_and_publish_nothing():
+    scheduler = Simulation().scheduler
+    for token in 1, 2:
+        scheduler.submit(record([token] * 9, 5))
+    step = scheduler.schedule()
+    progress = scheduler.commit(step, [Result(1, math.nan), Result(1, -0.5)])
+    assert [(item.token, item.finish) for item in progress] == [(None, "error"), (1, None)]
+    assert [len(scheduler.pool.find([chunk.sequence.key(4)])) for chunk in step.chunks] == [0, 1]

@@ -1,0 +1,21 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared_memory"), [(80, 163 * 1024), (89, 99 * 1024), (90, 227 * 1024)], ids=["A100", "L40", "H100"]
+)
+def test_the_kernels_compile_and_fit_the_card(capability, shared_memory, pytestconfig):
+    command = [sys.executable, "-m", "tests.ops.compile_kernels", str(capability), str(shared_memory)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    run = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    taken = json.loads(run.stdout)
+    assert len(taken) == 9
+    assert max(taken.values()) <= shared_memory, taken

@@ -1,0 +1,53 @@
+"""The references, against definitions that are too slow to run in the product."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from relight.engine.sampler import noise_keys
+from relight.ops import reference
+from tests.support.paging import paged_case
+
+
+def test_attention_equals_its_definition():
+    sequences = [(1, 1), (1, 16), (1, 17), (1, 90), (2, 2), (9, 40), (reference.PREFILL_QUERIES + 5, 600)]
+    q, cache, layout = paged_case(
+        sequences, heads=6, kv_heads=2, dim=8, block_size=16, dtype=torch.float32, device="cpu"
+    )
+    expected = []
+    for row, (count, length) in zip(layout.rows, sequences, strict=True):
+        keys, values = (part[layout.block_table[row]].transpose(0, 1).flatten(1, 2).double() for part in cache)
+        for seen in range(length - count + 1, length + 1):
+            query = q[len(expected)].double().view(2, 3, 8)
+            expected.append((query @ keys[:, :seen].mT * 0.3).softmax(-1) @ values[:, :seen])
+    torch.testing.assert_close(reference.attention(q, cache, layout, 0.3), torch.stack(expected).flatten(1, 2).float())
+
+
+@pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(5, 1, 0), (0, 0.7, 0), (0, 1, 0.1), (20, 0.8, 0.02), (0, 1, 0)])
+def test_cutoffs_keep_what_the_filters_of_transformers_keep(top_k, top_p, min_p):
+    torch.manual_seed(0)
+    scores = torch.randn(8, 200) * 2
+    expected = TopKLogitsWarper(top_k or 200)(None, MinPLogitsWarper(min_p)(None, scores / 0.7))
+    expected = TopPLogitsWarper(top_p)(None, expected) if top_p < 1 else expected
+    cutoffs = reference.find_cutoffs(scores, *(torch.full([8], value) for value in (0.7, top_k, top_p, min_p)))
+    assert torch.equal(scores >= cutoffs[:, None], expected.isfinite())
+
+
+@pytest.mark.parametrize("varied", ["seed", "position"])
+def test_samples_follow_the_softmax(varied):
+    draws, logits = 40_000, torch.tensor([2.0, 1.5, 1.0, 0.0, 0.0, -1.0, -2.0, -4.0])
+    counting, fixed = np.arange(draws, dtype=np.uint64), np.full(draws, 7, np.uint64)
+    keys = torch.from_numpy(noise_keys(*((counting, fixed) if varied == "seed" else (fixed, counting)))).view(-1, 2)
+    rows = logits.expand(draws, -1)
+    tokens, _ = reference.sample(rows, rows, torch.full([draws], 0.8), torch.full([draws], -math.inf), keys)
+    expected = (logits / 0.8).softmax(0) * draws
+    chi_squared = ((tokens.bincount(minlength=8) - expected) ** 2 / expected).sum()
+    assert chi_squared < 24.3  # exceeded once in 1,000 with 7 degrees of freedom
+
+
+def test_the_next_seed_is_not_this_seed_one_position_on():
+    seeds, positions = (part.flatten().astype(np.uint64) for part in np.meshgrid(range(50), range(50)))
+    assert len(set(noise_keys(seeds, positions).view(np.uint64))) == 2500

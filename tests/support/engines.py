@@ -1,0 +1,64 @@
+"""An engine inside the test's process: quick to start, and open to inspection."""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+
+import torch
+
+from relight.core.options import EngineOptions
+from relight.core.record import Record, Sampling
+from relight.engine.device import choose_platform
+from relight.engine.startup import start_engine
+from relight.front.config import describe_model
+
+_ids = itertools.count()
+
+
+def record(prompt, max_tokens=12, *, seed=0, salt=b"", priority=0, output=(), **sampling):
+    settings = Sampling(max_tokens=max_tokens, **sampling)
+    return Record(
+        id=next(_ids), prompt=prompt, sampling=settings, seed=seed, salt=salt, priority=priority, output=list(output)
+    )
+
+
+@dataclasses.dataclass
+class Outcome:
+    progress: list = dataclasses.field(default_factory=list)
+
+    @property
+    def tokens(self):
+        return [item.token for item in self.progress if item.token is not None]
+
+    @property
+    def logprobs(self):
+        return [item.logprob for item in self.progress if item.token is not None]
+
+
+class LocalEngine:
+    @torch.inference_mode()
+    def __init__(self, folder, *, platform=None, **options):
+        options = EngineOptions(str(folder), **{"device": "cpu", "kv_cache_tokens": 2048} | options)
+        spec = describe_model(folder)
+        chosen = dataclasses.replace(choose_platform(options, spec, []), **platform or {})
+        self.engine, self.ready = start_engine(options, spec, chosen, [])
+        self.scheduler = self.engine.scheduler
+        self.engine.runner.cache.fill_(torch.nan)  # nothing may depend on a slot that was not written
+
+    @torch.inference_mode()
+    def run(self, records):
+        for each in records:
+            self.scheduler.submit(each)
+        outcomes = defaultdict(Outcome)
+        while self.engine.busy:
+            for progress in self.engine.advance():
+                outcomes[progress.id].progress.append(progress)
+        assert self.scheduler.pool.num_held == 0
+        return [outcomes[each.id] for each in records]
+
+    def check_greedy(self, oracle, prompts, max_tokens=12, **check):
+        outcomes = self.run([record(prompt, max_tokens) for prompt in prompts])
+        for prompt, outcome in zip(prompts, outcomes, strict=True):
+            assert len(outcome.tokens) == max_tokens
+            oracle.check_greedy(prompt, outcome.tokens, outcome.logprobs, **check)
+        return outcomes

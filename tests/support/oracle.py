@@ -1,0 +1,36 @@
+"""transformers, as the judge of whole models."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+NEAR_TIE = 1e-3
+
+
+class Oracle:
+    def __init__(self, model, device="cpu", dtype=torch.float32):
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+
+    @torch.no_grad()
+    def logits(self, prompt, output):
+        """[len(output), vocab]: what each output token was chosen from."""
+        tokens = torch.tensor([prompt + output[:-1]], device=self.model.device)
+        return self.model(tokens, logits_to_keep=len(output)).logits[0].float().cpu()
+
+    def logprobs(self, prompt, output):
+        return self.logits(prompt, output).log_softmax(-1)
+
+    def check_greedy(self, prompt, tokens, logprobs, tolerance=NEAR_TIE):
+        """Each token is transformers' choice after those before it, or nearly tied with it, and has its logprob."""
+        expected = self.logprobs(prompt, tokens)
+        chosen = expected[range(len(tokens)), tokens]
+        assert (expected.amax(-1) - chosen).max() <= tolerance
+        assert logprobs == pytest.approx(chosen.tolist(), abs=tolerance)
+
+    def check_outputs(self, outputs, tolerance=NEAR_TIE):
+        """`check_greedy` for outputs of `LLM.generate` that have logprobs."""
+        for output in outputs:
+            for sample in output.outputs:
+                pairs = zip(sample.token_ids, sample.logprobs, strict=True)
+                logprobs = [entries[token].logprob for token, entries in pairs]
+                self.check_greedy(output.prompt_token_ids, sample.token_ids, logprobs, tolerance)
