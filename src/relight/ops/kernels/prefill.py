@@ -11,7 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from relight.ops.kernels.tiles import absorb, kv_tile
 from relight.ops.layout import KVCache, Layout
 
-QUERY_TILE_BYTES = 32768
+QUERY_TILE_BYTES = 16384
 LAUNCH = {"num_warps": 4}
 
 
