@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
 pytest.register_assert_rewrite("tests.support")
 
 from relight import LLM  # noqa: E402
-from tests.support import checkpoints, oracle  # noqa: E402
+from tests.support import checkpoints, oracle, processes  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -39,3 +39,9 @@ def llm(tiny):
 @pytest.fixture(scope="session")
 def smol_oracle():
     return oracle.Oracle(checkpoints.SMOL)
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    with processes.Server(tiny, "--served-model-name", "tiny", "alias", "--kv-cache-tokens=4K") as shared:
+        yield shared

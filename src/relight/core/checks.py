@@ -22,11 +22,18 @@ def integer(name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
 
 
 def number(name: str, value: object, low: float = -math.inf, high: float = math.inf) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) <= 1.79e308:  # type: ignore[operator]
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _fits_a_float(value):
         refuse(name, "a finite number", value)
     if not low <= float(value) <= high:
         refuse(name, f"at least {low:g}" if high == math.inf else f"between {low:g} and {high:g}", value)
     return float(value)
+
+
+def _fits_a_float(value: numbers.Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:
+        return False
 
 
 def flag(name: str, value: object) -> bool:

@@ -42,7 +42,7 @@ def _fetch(what: str, name: str, revision: str | None, patterns: list[str], opti
 
     class NoBar(tqdm):
         def __init__(self, *args: Any, **settings: Any) -> None:
-            super().__init__(*args, **settings | {"disable": True})
+            super().__init__(*args, **settings | {"disable": True})  # type: ignore[no-untyped-call]
 
     try:
         folder = snapshot_download(

@@ -1,0 +1,56 @@
+import json
+
+import msgspec
+import pytest
+
+from relight.bench.limit import KNOWN, limit_seconds
+from relight.bench.workloads import SHAPES, WORKLOADS
+from relight.core.messages import Ready
+from relight.front.config import describe_model
+from relight.models import weights
+from relight.ops import reference
+from tests.support.processes import RELIGHT, run
+
+
+def test_the_batch_workload_has_its_published_size():
+    prompts, outputs = zip(*WORKLOADS["batch"].lengths(), strict=True)
+    assert (len(prompts), sum(prompts), sum(outputs)) == (256, 142_507, 139_062)
+
+
+def test_each_run_has_new_prompts_of_the_same_lengths():
+    first, second = (WORKLOADS["cpu-batch"].prompts(number, 32000) for number in (0, 1))
+    assert list(map(len, first)) == list(map(len, second))
+    assert not {tuple(prompt[:16]) for prompt in first} & {tuple(prompt[:16]) for prompt in second}
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "limit"),
+    [
+        ("llama-8b", "single", 213),
+        ("llama-8b", "batch", 10_855),
+        ("llama-8b", "prefill", 46_200),
+        ("llama-8b", "long", 1.03),
+        ("llama-1b", "single", 1_290),
+        ("llama-1b", "batch", 56_150),
+    ],
+)
+def test_the_limits_of_an_h100(shape, name, limit, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
+    spec = describe_model(tmp_path)
+    count = sum(parameter.numel() for parameter in weights.build(spec, reference).parameters())
+    blank = dict.fromkeys(field.name for field in msgspec.structs.fields(Ready))
+    engine = Ready(**blank | {"dtype": "bfloat16", "num_parameters": count})
+    seconds = limit_seconds(spec, engine, WORKLOADS[name].lengths(), KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"])
+    assert WORKLOADS[name].score(seconds) == pytest.approx(limit, rel=0.005)
+
+
+def test_a_run_beside_transformers_is_printed_and_saved(tiny, tmp_path):
+    flags = ["--workload=cpu-batch", "--runs=1", "--vs=transformers", "--device=cpu", "--json", tmp_path / "out.json"]
+    status, output, _ = run([*RELIGHT, "bench", "offline", tiny, *flags])
+    assert status == 0
+    [result] = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert result["figure"] == pytest.approx(result["output_tokens"] / result["seconds"][0])
+    assert result["speedup"] == pytest.approx(result["figure"] / result["peer_figure"])
+    assert result["share_of_limit"] == pytest.approx(result["figure"] / result["limit"])
+    assert result["peak_memory_bytes"] > 0
+    assert f"{result['figure']:,.1f} output tokens/s" in output

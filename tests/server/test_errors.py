@@ -1,0 +1,97 @@
+"""Bad requests get a 400 that names the field, and disturb nothing."""
+
+import json
+
+import pytest
+
+from tests.support.checkpoints import VOCAB, ids
+
+C, H = "/v1/completions", "/v1/chat/completions"
+VALID = {C: {"prompt": "a"}, H: {"messages": [{"role": "user", "content": "a"}]}}
+
+
+def refusal(server, route, content, status=400, kind="application/json"):
+    response = server.http.post(route, content=content, headers={"content-type": kind})
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error.keys() == {"message", "type", "param", "code"}
+    assert server.idle()
+    return error
+
+
+@pytest.mark.parametrize(
+    ("route", "field", "value"),
+    [
+        (C, "temperature", float("nan")),
+        (C, "temperature", float("inf")),
+        (C, "temperature", "hot"),
+        (C, "temperature", 10**400),
+        (C, "seed", 2**70),
+        (C, "logit_bias", {str(VOCAB): 3}),
+        (C, "logit_bias", {"-1": 3}),
+        (C, "logit_bias", {"x": 3}),
+        (C, "logit_bias", {"3": float("nan")}),
+        (C, "prompt", [5, VOCAB]),
+        (C, "prompt", [5, 1.5]),
+        (C, "prompt", [5, True]),
+        (C, "prompt", ""),
+        (C, "prompt", []),
+        (C, "prompt", [[]]),
+        (C, "prompt", [None]),
+        (C, "prompt", ["a", ""]),
+        (C, "prompt", ["a"] * 1025),
+        (C, "prompt", "\ud800"),
+        (C, "prompt", ids(1024)),
+        (C, "prompt", None),
+        (C, "n", 0),
+        (C, "n", 10**6),
+        (C, "max_tokens", 0),
+        (C, "max_tokens", -1),
+        (C, "min_tokens", 17),
+        (C, "stop", [""]),
+        (C, "stop", ["a"] * 65),
+        (C, "stop_token_ids", [VOCAB]),
+        (C, "logprobs", 21),
+        (C, "priority", 2**63),
+        (C, "cache_salt", "\ud800"),
+        (C, "stream_options", {"include_usage": True}),
+        (C, "suffix", "b"),
+        (C, "best_of", 2),
+        (C, "guided_regex", "a+"),
+        (H, "top_p", -1),
+        (H, "max_completion_tokens", 0),
+        (H, "top_logprobs", 2),
+        (H, "messages", []),
+        (H, "messages", ["a"]),
+        (H, "messages", [{"content": "a"}]),
+        (H, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
+        (H, "response_format", {"type": "json_object"}),
+        (H, "tool_choice", "required"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_bad_value_is_refused_by_name_before_any_event(server, route, field, value, stream):
+    body = VALID[route] | {"stream": stream and field != "stream_options", field: value}
+    error = refusal(server, route, json.dumps(body))
+    assert error["param"].startswith(field)
+    assert field in error["message"] or field == "tool_choice"
+
+
+def test_too_many_alternatives_are_refused_with_the_cap(server):
+    error = refusal(server, H, json.dumps(VALID[H] | {"logprobs": True, "top_logprobs": 50000}))
+    assert "from 0 to 20" in error["message"]
+
+
+@pytest.mark.parametrize("content", ["", "{", "[]", "null", b"\xff\xfe{", '{"prompt": "a", "temperature": 1e999}'])
+def test_a_malformed_body_is_a_400(server, content):
+    assert refusal(server, C, content)["type"] == "BadRequestError"
+
+
+def test_the_body_must_be_sent_as_json(server):
+    assert "application/json" in refusal(server, C, json.dumps(VALID[C]), kind="text/plain")["message"]
+
+
+def test_an_unknown_model_or_route_is_a_404(server):
+    assert "'tiny'" in refusal(server, C, json.dumps(VALID[C] | {"model": "\ud800"}), 404)["message"]
+    assert refusal(server, "/v1/nothing", "{}", 404)["type"] == "NotFoundError"
