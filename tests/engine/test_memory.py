@@ -2,7 +2,7 @@ import pytest
 
 from relight import StartupError
 from relight.core.options import EngineOptions
-from relight.engine.memory import CUDA_CONTEXT, GPU_SLACK, GiB, MiB, gpu_room, plan_blocks
+from relight.engine.start.memory import CUDA_CONTEXT, GPU_SLACK, GiB, MiB, gpu_room, plan_blocks
 from tests.support.engines import LocalEngine
 
 

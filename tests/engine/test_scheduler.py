@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relight.core.messages import Ranking
-from relight.engine.scheduler import Scheduler
-from relight.engine.step import Result
+from relight.engine.schedule.scheduler import Scheduler
+from relight.engine.schedule.step import Result
 from tests.support.engines import record
 
 STOP = 0

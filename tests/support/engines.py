@@ -8,8 +8,8 @@ import torch
 
 from relight.core.options import EngineOptions
 from relight.core.record import Record, Sampling
-from relight.engine.device import choose_platform
-from relight.engine.startup import start_engine
+from relight.engine.start.device import choose_platform
+from relight.engine.start.startup import start_engine
 from relight.front.config import describe_model
 
 _ids = itertools.count()

@@ -28,8 +28,8 @@ def main(folder: Path, front_pid: int) -> None:
     # These take seconds to import, which pass while the front reads the checkpoint's folder.
     import torch
 
-    from relight.engine.device import choose_platform
-    from relight.engine.startup import start_engine
+    from relight.engine.start.device import choose_platform
+    from relight.engine.start.startup import start_engine
 
     while not isinstance(start := link.receive(60), Start):
         pass

@@ -5,9 +5,9 @@ from typing import NoReturn
 
 from relight.core.link import Link
 from relight.core.messages import Abort, Command, Event, Progress, Report, Submit
-from relight.engine.memory import peak_memory
-from relight.engine.runner import Flight, Runner
-from relight.engine.scheduler import Scheduler
+from relight.engine.run.runner import Flight, Runner
+from relight.engine.schedule.scheduler import Scheduler
+from relight.engine.start.memory import peak_memory
 
 IDLE_WAIT = 60  # seconds; a command ends the wait at once
 

@@ -5,8 +5,8 @@ import bisect
 import torch
 from torch import Tensor
 
-from relight.engine.inputs import Inputs
-from relight.engine.step import Chunk
+from relight.engine.run.inputs import Inputs
+from relight.engine.schedule.step import Chunk
 from relight.models.layers import CausalLM
 
 

@@ -4,9 +4,9 @@ They run on a new runner, whose block table points at the scratch block througho
 """
 
 from relight.core.record import Record, Sampling
-from relight.engine.runner import LOGIT_ROWS, Runner
-from relight.engine.sequence import Sequence
-from relight.engine.step import Chunk, Step
+from relight.engine.run.runner import LOGIT_ROWS, Runner
+from relight.engine.schedule.sequence import Sequence
+from relight.engine.schedule.step import Chunk, Step
 
 PLAIN = Sampling(max_tokens=1)
 FILTERED = Sampling(max_tokens=1, temperature=1, top_k=1, top_p=0.5)

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from relight.core.messages import Ranking
-from relight.engine.transfer import download
+from relight.engine.run.transfer import download
 
 
 class Rankings:

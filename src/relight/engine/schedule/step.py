@@ -3,7 +3,7 @@
 import msgspec
 
 from relight.core.messages import Ranking
-from relight.engine.sequence import Sequence
+from relight.engine.schedule.sequence import Sequence
 
 
 class Chunk(msgspec.Struct, gc=False):

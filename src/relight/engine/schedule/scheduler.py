@@ -5,9 +5,9 @@ import math
 
 from relight.core.messages import Load, Progress
 from relight.core.record import Record
-from relight.engine.blocks import BlockPool
-from relight.engine.sequence import Sequence
-from relight.engine.step import Chunk, Result, Step
+from relight.engine.schedule.blocks import BlockPool
+from relight.engine.schedule.sequence import Sequence
+from relight.engine.schedule.step import Chunk, Result, Step
 
 
 class Scheduler:

@@ -2,7 +2,7 @@
 
 from relight.core.messages import Finish
 from relight.core.record import Record
-from relight.engine.blocks import block_key, root_key
+from relight.engine.schedule.blocks import block_key, root_key
 
 
 class Sequence:

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relight.engine.edits import LogitEdits
-from relight.engine.rankings import Rankings
-from relight.engine.sequence import Sequence
-from relight.engine.step import Chunk, Result
-from relight.engine.transfer import download, upload
+from relight.engine.run.edits import LogitEdits
+from relight.engine.run.rankings import Rankings
+from relight.engine.run.transfer import download, upload
+from relight.engine.schedule.sequence import Sequence
+from relight.engine.schedule.step import Chunk, Result
 from relight.ops import Ops
 
 

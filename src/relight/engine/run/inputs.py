@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from relight.engine.blocks import SCRATCH_BLOCK
-from relight.engine.step import Chunk, Step
-from relight.engine.transfer import ALIGNMENT, upload
+from relight.engine.run.transfer import ALIGNMENT, upload
+from relight.engine.schedule.blocks import SCRATCH_BLOCK
+from relight.engine.schedule.step import Chunk, Step
 from relight.models.layers import Batch
 from relight.ops.layout import KVCache, Layout
 

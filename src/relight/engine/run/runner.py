@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from relight.engine.graphs import DecodeGraphs
-from relight.engine.inputs import Inputs
-from relight.engine.rankings import Rankings
-from relight.engine.sampler import Sampler, Samples
-from relight.engine.step import Chunk, Result, Step
-from relight.engine.transfer import Fence, upload
+from relight.engine.run.graphs import DecodeGraphs
+from relight.engine.run.inputs import Inputs
+from relight.engine.run.rankings import Rankings
+from relight.engine.run.sampler import Sampler, Samples
+from relight.engine.run.transfer import Fence, upload
+from relight.engine.schedule.step import Chunk, Result, Step
 from relight.models.layers import CausalLM
 from relight.ops import Ops
 

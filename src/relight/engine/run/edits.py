@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 
 from relight.core.record import Sampling
-from relight.engine.sequence import Sequence
-from relight.engine.step import Chunk
-from relight.engine.transfer import upload
+from relight.engine.run.transfer import upload
+from relight.engine.schedule.sequence import Sequence
+from relight.engine.schedule.step import Chunk
 
 ALWAYS = -1
 LARGEST_SCORE = 1e30  # leaves room to divide by the lowest temperature

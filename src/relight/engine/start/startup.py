@@ -10,13 +10,13 @@ from relight.core.errors import StartupError
 from relight.core.messages import Ready
 from relight.core.model import ModelSpec, length_limit
 from relight.core.options import EngineOptions
-from relight.engine import memory
-from relight.engine.device import Platform
-from relight.engine.graphs import graph_sizes
 from relight.engine.loop import Engine
-from relight.engine.rehearsal import rehearse_small_steps, rehearse_worst_step
-from relight.engine.runner import Runner
-from relight.engine.scheduler import Scheduler
+from relight.engine.run.graphs import graph_sizes
+from relight.engine.run.runner import Runner
+from relight.engine.schedule.scheduler import Scheduler
+from relight.engine.start import memory
+from relight.engine.start.device import Platform
+from relight.engine.start.rehearsal import rehearse_small_steps, rehearse_worst_step
 from relight.models import weights
 from relight.models.layers import CausalLM
 from relight.ops import reference
