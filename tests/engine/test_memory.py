@@ -2,13 +2,28 @@ import pytest
 
 from relight import StartupError
 from relight.core.options import EngineOptions
-from relight.engine.start.memory import CUDA_CONTEXT, GPU_SLACK, GiB, MiB, gpu_room, plan_blocks
-from tests.support.engines import LocalEngine
+from relight.engine.start.memory import (
+    CUDA_CONTEXT,
+    GPU_SLACK,
+    Card,
+    GiB,
+    MiB,
+    fit_standby,
+    gpu_room,
+    plan_blocks,
+    plan_host_slots,
+)
+from tests.support.checkpoints import ids
+from tests.support.engines import LocalEngine, record
+
+
+def card(free=63 * GiB):
+    return Card(total=80 * GiB, free=free, held=16 * GiB, weights=16 * GiB, worst_step=2 * GiB)
 
 
 def cache_bytes(free=63 * GiB, **settings):
     options = EngineOptions("model", **settings)
-    room = gpu_room(options, total=80 * GiB, free=free, held=16 * GiB, weights=16 * GiB, worst_step=2 * GiB)
+    room = gpu_room(options, card(free))
     return plan_blocks(options, room, 64, 8 * MiB, 8) * 8 * MiB
 
 
@@ -39,3 +54,29 @@ def test_a_small_cache_lowers_the_default_length_limit_and_says_so(tiny):
 def test_a_length_past_the_positions_of_the_model_is_refused(tiny):
     with pytest.raises(StartupError, match="60000 exceeds this model's 1024 positions"):
         LocalEngine(tiny, max_model_len=60000)
+
+
+def test_a_standby_is_planned_for_unless_it_would_take_most_of_the_cache():
+    notices = []
+    standby, room = fit_standby(EngineOptions("model"), card(), 2**17, notices)
+    alone = gpu_room(EngineOptions("model"), card())
+    assert (standby, notices) == (True, [])
+    assert alone.available - room.available == 2 * CUDA_CONTEXT + 2 * GiB + GPU_SLACK
+    assert not fit_standby(EngineOptions("model"), card(free=8 * GiB), 2**17, notices)[0]
+    assert not fit_standby(EngineOptions("model", kv_cache_memory_bytes=58 * GiB), card(), 2**17, notices)[0]
+    assert [notice[:19] for notice in notices] == ["there is no standby"] * 2
+
+
+def test_swap_space_is_capped_with_a_notice_where_the_machine_has_less():
+    notices = []
+    assert (plan_host_slots(4, 10 * GiB, MiB, notices), notices) == (4096, [])
+    assert plan_host_slots(64, 10 * GiB, MiB, notices) == 8192
+    assert notices == ["swap_space is lowered from 64 GiB to 8.00 GiB: 10.00 GiB is free"]
+
+
+def test_the_host_tier_takes_memory_only_when_evictions_are_near(tiny):
+    engine = LocalEngine(tiny, kv_cache_tokens=4096, max_num_batched_tokens=64, swap_space=64)
+    engine.run([record(ids(500), 1)])
+    assert engine.engine.runner.host.num_slots == 0
+    engine.run([record(ids(500, seed), 1) for seed in range(1, 10)])
+    assert 0 < engine.engine.runner.host.num_slots * engine.engine.runner.cache[:, :, 0].nbytes <= 64 * MiB

@@ -1,12 +1,14 @@
 """Whole steps on a tiny model: on the CPU with and without overlap, and in float32 on a GPU."""
 
 import collections
+import itertools
 
 import pytest
 import torch
 
 from tests.support.checkpoints import VOCAB, edited_copy, ids
 from tests.support.engines import LocalEngine, record
+from tests.support.processes import wait_until
 
 MODES = {
     "cpu": {},
@@ -131,3 +133,47 @@ def test_padding_writes_to_the_scratch_block_alone(tiny, padded_to):
         runner._model(runner._inputs.batch(runner._inputs.send(step.chunks, pad_to=padded_to), padded_to))
     changed = ~torch.isclose(runner.cache, before, rtol=0, atol=0, equal_nan=True).all(dim=(0, 1, 3, 5))
     assert changed.nonzero().tolist() == [[0, 0], [1, 5], [2, 5], [3, 5]]
+
+
+def test_blocks_from_the_host_tier_give_the_same_output_and_save_the_work(start, tiny_oracle):
+    engine = start(kv_cache_tokens=256, swap_space=0.01)
+    engine.engine.runner.host.grow(10**6)
+    wait_until(lambda: engine.engine.runner.host.num_slots > 100)
+    prompts = [ids(100, seed) for seed in range(8)]
+    engine.check_greedy(tiny_oracle, prompts, max_tokens=40)
+    again = engine.check_greedy(tiny_oracle, prompts, max_tokens=40)
+    assert [outcome.progress[0].num_cached for outcome in again] == [99] * 8
+    assert engine.scheduler.load().restored_tokens >= 8 * 96
+
+
+@pytest.mark.parametrize("limit", [1, 5, 60])
+def test_a_step_that_runs_out_of_memory_is_undone_and_retried_smaller(start, limit):
+    def records():
+        sampling = {"temperature": 1.0, "frequency_penalty": 1.0, "prompt_logprobs": 0}
+        return [record(ids(30, seed), 20, seed=seed, **sampling) for seed in range(6)]
+
+    def received(outcomes):
+        scored = [sum(len(item.prompt_rankings or ()) for item in outcome.progress) for outcome in outcomes]
+        return scored, [outcome.tokens for outcome in outcomes]
+
+    expected, engine = received(start().run(records())), start(swap_space=0.01, kv_cache_tokens=192)
+    runner, launches = engine.engine.runner, itertools.count()
+    launch = runner.launch
+
+    def launch_and_fail(step):
+        flight = launch(step)  # so that it has changed all that a step changes
+        if step.num_tokens > limit or next(launches) == 12:
+            torch.empty(2**50, device=runner.cache.device)
+        return flight
+
+    runner.launch = launch_and_fail
+    assert received(engine.run(records())) == expected
+    assert engine.scheduler.num_retried_steps >= 2
+
+
+def test_an_engine_gives_up_when_not_even_one_token_fits(tiny, monkeypatch):
+    monkeypatch.setattr("relight.engine.loop.LAST_TRY_PAUSE", 0)
+    engine = LocalEngine(tiny)
+    engine.engine.runner.launch = lambda step: torch.empty(2**50)
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        engine.run([record(ids(30))])

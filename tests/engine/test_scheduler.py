@@ -31,12 +31,13 @@ def alone(each):
 class Simulation:
     """Sees only what the runner sees, and fails when a sequence would attend to KV that is not its own."""
 
-    def __init__(self, num_blocks=16, block_size=4, max_num_seqs=8, budget=32, in_flight=1):
+    def __init__(self, num_blocks=16, block_size=4, max_num_seqs=8, budget=32, in_flight=1, host_slots=0):
         self.scheduler = Scheduler(
             num_blocks=num_blocks, block_size=block_size, max_num_seqs=max_num_seqs, max_num_batched_tokens=budget
         )
+        self.scheduler.host.pool.grow(host_slots)
         self.size, self.budget, self.depth = block_size, budget, in_flight
-        self.slots, self.table, self.newest = {}, {}, {}
+        self.slots, self.host, self.table, self.newest = {}, {}, {}, {}
         self.flights = deque()
         self.records, self.outputs, self.scored, self.finished, self.cached = {}, {}, {}, [], {}
         self.computed = 0
@@ -52,8 +53,20 @@ class Simulation:
         else:
             assert self.flights or not len(self.scheduler), "sequences wait, and nothing runs"
         if self.flights and (not step or len(self.flights) == self.depth):
-            for progress in self.scheduler.commit(*self.flights.popleft()):
-                self.receive(progress)
+            self.land()
+
+    def land(self):
+        for progress in self.scheduler.commit(*self.flights.popleft()):
+            self.receive(progress)
+
+    def run_out_of_memory(self, rng):
+        """A step fails before it has done anything, or after it has done all."""
+        if step := self.scheduler.schedule():
+            if rng.random() < 0.5:
+                self.run(step)
+            while self.flights:
+                self.land()
+            self.scheduler.undo(step)
 
     def drain(self):
         for _ in range(20_000):
@@ -62,10 +75,10 @@ class Simulation:
             self.advance()
         load = self.scheduler.load()
         assert (load.running, load.waiting, load.held_tokens) == (0, 0, 0)
-        pool = self.scheduler.pool
-        blocks = pool.acquire([], pool.num_blocks)
-        assert sorted(blocks) == list(range(1, pool.num_blocks + 1))
-        pool.release(blocks)
+        for pool in self.scheduler.pool, self.scheduler.host.pool:
+            blocks = pool.acquire([], pool.num_blocks)
+            assert sorted(blocks) == list(range(1, pool.num_blocks + 1))
+            pool.release(blocks)
 
     def receive(self, progress):
         assert progress.id not in self.finished
@@ -89,8 +102,11 @@ class Simulation:
         self.computed += sum(counts)
         for row, index, block in step.new_blocks:
             self.table[row, index] = block
-        for source, target in step.copies:
-            self.slots.update({(target, offset): self.slots.get((source, offset)) for offset in range(self.size)})
+        for kind, source, target in [*step.copies, *(("save", *pair) for pair in step.saves_ahead)]:
+            origin, goal = self.host if kind == "restore" else self.slots, self.host if kind == "save" else self.slots
+            goal.update({(target, offset): origin.get((source, offset)) for offset in range(self.size)})
+        written = {self.slot(chunk, place)[0] for chunk in step.chunks for place in range(chunk.start, chunk.end)}
+        assert not written & {block for block, _ in step.saves_ahead}  # those copies run beside the step
         known = [[*chunk.sequence.tokens, self.newest.get(chunk.sequence.row)] for chunk in step.chunks]
         for chunk, tokens in zip(step.chunks, known, strict=True):
             for position in range(chunk.start, chunk.end):
@@ -119,6 +135,7 @@ def random_records(rng, capacity, stems):
     room = capacity - len(prompt)
     max_tokens = rng.choice([1, room, rng.randint(1 if scored is None else 0, room)])
     common = {"salt": rng.choice([b"", b"", b"a"]), "stop_ids": frozenset(rng.choice([[], [STOP]]))}
+    common["group"] = rng.randrange(3)
     for _ in range(rng.choice([1, 1, 4])):
         common["seed"] = rng.randrange(3)
         fresh = record(prompt, max_tokens, prompt_logprobs=scored, **common)
@@ -126,7 +143,7 @@ def random_records(rng, capacity, stems):
         yield record(prompt, max_tokens, output=received, **common) if rng.random() < 0.2 and max_tokens else fresh
 
 
-@settings(max_examples=600, derandomize=True, deadline=None, database=None)
+@settings(max_examples=800, derandomize=True, deadline=None, database=None)
 @given(
     seed=st.integers(0, 2**32),
     num_blocks=st.integers(2, 9),
@@ -134,6 +151,7 @@ def random_records(rng, capacity, stems):
     max_num_seqs=st.integers(1, 8),
     budget=st.sampled_from([1, 2, 7, 64]),
     in_flight=st.sampled_from([1, 2]),
+    host_slots=st.sampled_from([0, 1, 4, 50]),
 )
 def test_every_sequence_finishes_and_every_block_comes_back(seed, **sizes):
     rng, simulation = random.Random(seed), Simulation(**sizes)
@@ -148,6 +166,8 @@ def test_every_sequence_finishes_and_every_block_comes_back(seed, **sizes):
             victim = rng.choice(list(simulation.records))
             simulation.scheduler.abort(victim)
             aborted |= {victim} - set(simulation.finished)
+        if rng.random() < 0.02:
+            simulation.run_out_of_memory(rng)
         simulation.advance()
     simulation.drain()
 
@@ -221,3 +241,47 @@ def test_logits_that_are_not_finite_end_that_sequence_alone_and_publish_nothing(
     progress = scheduler.commit(step, [Result(1, math.nan), Result(1, -0.5)])
     assert [(item.token, item.finish) for item in progress] == [(None, "error"), (1, None)]
     assert [len(scheduler.pool.find([chunk.sequence.key(4)])) for chunk in step.chunks] == [0, 1]
+
+
+@pytest.mark.parametrize("room", [{"max_num_seqs": 4}, {"num_blocks": 8}], ids=["rows", "blocks"])
+def test_a_group_of_many_does_not_keep_another_waiting(room):
+    simulation = Simulation(**room)
+    many = [simulation.submit(record([1] * 3, 25, seed=seed, group=1)) for seed in range(100)]
+    for _ in range(5):
+        simulation.advance()
+    other = simulation.submit(record([2] * 6, 2, group=2))
+    for _ in range(6):
+        simulation.advance()
+    assert simulation.finished == [other.id]
+    simulation.drain()
+    assert len(simulation.finished) == len(many) + 1
+
+
+def test_a_stream_of_small_groups_does_not_starve_a_large_one():
+    simulation = Simulation(max_num_seqs=2)
+    many = {simulation.submit(record([1], 2, group=0)).id for _ in range(10)}
+    for group in range(1, 60):
+        simulation.submit(record([2], 2, group=group))
+        simulation.submit(record([2], 2, group=-group))
+        simulation.advance()
+    assert many <= set(simulation.finished)
+
+
+@pytest.mark.parametrize(("host_slots", "cached"), [(0, 0), (64, 29)])
+def test_evicted_blocks_come_back_from_the_host_tier(host_slots, cached):
+    simulation = Simulation(num_blocks=8, host_slots=host_slots)
+    for token in 1, 2, 1:
+        last = simulation.submit(record([token] * 30, 1))
+        while len(simulation.scheduler):
+            simulation.advance()
+    assert simulation.cached[last.id] == cached
+
+
+def test_in_a_steady_run_no_step_waits_for_a_save():
+    simulation, steps = Simulation(num_blocks=64, budget=16, host_slots=32), []
+    run, simulation.run = simulation.run, lambda step: steps.append(step) or run(step)
+    for token in range(3, 60):
+        simulation.submit(record([token] * 12, 3))
+    simulation.drain()
+    assert sum(len(step.saves_ahead) for step in steps) > 100
+    assert not any(step.copies for step in steps)

@@ -90,6 +90,10 @@ def test_models_health_and_status(server):
     assert server.http.get("/v1/models/alias").json() == cards[1]
     assert server.http.get("/health").status_code == 200
     status = server.status()
-    assert (status["ready"], status["restarts"], status["kv"]) == (True, 0, {"total_tokens": 4096, "held_tokens": 0})
-    assert status["processes"][0].keys() == {"role", "pid", "host", "rank"}
+    assert (status["ready"], status["restarts"]) == (True, 0)
+    assert status["kv"] == {"total_tokens": 4096, "held_tokens": 0, "host_tokens": 0}
+    assert [(each["role"], each["rank"], each["ready"]) for each in status["processes"]] == [
+        ("engine", 0, True),
+        ("standby", 0, True),
+    ]
     assert status["processes"][0]["pid"] in [process.pid for process in server.survivors()]

@@ -15,11 +15,10 @@ from relight.front.config import describe_model
 _ids = itertools.count()
 
 
-def record(prompt, max_tokens=12, *, seed=0, salt=b"", priority=0, output=(), **sampling):
+def record(prompt, max_tokens=12, *, seed=0, salt=b"", priority=0, group=0, output=(), **sampling):
     settings = Sampling(max_tokens=max_tokens, **sampling)
-    return Record(
-        id=next(_ids), prompt=prompt, sampling=settings, seed=seed, salt=salt, priority=priority, output=list(output)
-    )
+    place = {"id": next(_ids), "group": group, "priority": priority}
+    return Record(prompt=prompt, sampling=settings, seed=seed, salt=salt, output=list(output), **place)
 
 
 @dataclasses.dataclass

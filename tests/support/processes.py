@@ -78,8 +78,8 @@ def run(command, timeout=240, **settings):
 
 
 class Server(Program):
-    def __init__(self, model=None, *flags, command=None, **settings):
-        super().__init__(command or [*RELIGHT, "serve", model, "--port=0", "--device=cpu", *flags], **settings)
+    def __init__(self, model=None, *flags, device="cpu", command=None, **settings):
+        super().__init__(command or [*RELIGHT, "serve", model, "--port=0", f"--device={device}", *flags], **settings)
         try:
             wait_until(lambda: "serving on" in self.log or self.process.poll() is not None, 240)
             self.url = re.search(r"serving on (\S+)", self.log)[1]

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import logging
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from relight.bench.limit import find_ceilings, limit_seconds
-from relight.bench.workloads import WORKLOADS, Workload
+from relight.bench.workloads import WORKLOADS, Workload, random_ids
 from relight.core.errors import RelightError
 from relight.core.params import SamplingParams
 from relight.front.llm import LLM
@@ -42,7 +43,7 @@ class Measurement:
 
 
 def measure(
-    model: str, label: str, workloads: list[str], runs: int, peer: str | None, options: dict[str, Any]
+    model: str, label: str, workloads: list[str], runs: int, peer: str | None, full_cache: bool, options: dict[str, Any]
 ) -> Iterator[Measurement]:
     began = time.perf_counter()
     with LLM(model, **options) as llm:
@@ -52,6 +53,8 @@ def measure(
             if (longest := max(map(sum, WORKLOADS[name].lengths()))) > engine.max_model_len:
                 raise RelightError(f"workload {name} needs {longest} positions, and there are {engine.max_model_len}")
         timer = Timer(spec.vocab_size, runs)
+        if full_cache:
+            _fill_cache(llm)
         ours = functools.partial(_generate, llm)
         timed = [(name, timer.time("relight", ours, name), llm.status()["peak_memory_bytes"]) for name in workloads]
 
@@ -107,6 +110,13 @@ class Timer:
         began = time.perf_counter()
         generate(prompts, outputs, workload.temperature)
         return time.perf_counter() - began
+
+
+def _fill_cache(llm: LLM) -> None:
+    """Leave every block cached and evictable, so that each one that a workload takes has to be saved first."""
+    rng, length = random.Random("fill"), min(llm.engine_info.max_model_len - 1, 1024)
+    prompts = [random_ids(rng, length, llm.spec.vocab_size) for _ in range(llm.engine_info.cache_tokens // length + 1)]
+    _generate(llm, prompts, [1] * len(prompts), 0)
 
 
 def _generate(llm: LLM, prompts: list[list[int]], output_lens: list[int], temperature: float) -> None:

@@ -56,6 +56,14 @@ def given_options(arguments: argparse.Namespace, owner: type) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def as_flags(options: dict[str, Any]) -> list[str]:
+    """The flags that `given_options` would turn into these keywords."""
+    flags = {name.replace("_", "-"): value for name, value in options.items()}
+    return [
+        f"--{name}" if v is True else f"--no-{name}" if v is False else f"--{name}={v}" for name, v in flags.items()
+    ]
+
+
 def add_model(parser: Parser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="Hub id or folder of the model.")
     parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="The same, as a flag.")

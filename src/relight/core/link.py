@@ -3,6 +3,7 @@
 Each engine has a folder of its own, so a late message from one that is gone reaches nobody.
 """
 
+import time
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -51,11 +52,9 @@ class Link(Generic[Sent, Received]):
     def send(self, message: Sent) -> None:
         self._outbox.send(self._encoder.encode(message))
 
-    def receive(self, timeout: float, unless: int | None = None) -> Received | None:
-        """The next message; or None after `timeout` seconds, or as soon as the pipe `unless` is closed."""
-        watched = [(source, zmq.POLLIN) for source in (self._inbox, unless) if source is not None]
-        ready: list[tuple[Any, int]] = zmq.zmq_poll(watched, int(timeout * 1000))
-        if all(source is not self._inbox for source, _ in ready):
+    def receive(self, timeout: float) -> Received | None:
+        """The next message, or None after `timeout` seconds."""
+        if not wait_for_any([self], [], timeout):
             return None
         message: Received = self._decoder.decode(self._inbox.recv())
         return message
@@ -63,3 +62,11 @@ class Link(Generic[Sent, Received]):
     def close(self, linger: float = 0) -> None:
         """Close both halves, giving unsent messages `linger` seconds to leave."""
         self._context.destroy(linger=int(linger * 1000))
+
+
+def wait_for_any(links: list[Link[Any, Any]], pipes: list[int], timeout: float) -> bool:
+    """Wait until a link has a message or a pipe is closed. False if `timeout` seconds passed first."""
+    sources: list[Any] = [*(link._inbox for link in links), *pipes]
+    if not sources:
+        time.sleep(timeout)
+    return bool(zmq.zmq_poll([(source, zmq.POLLIN) for source in sources], int(timeout * 1000)))

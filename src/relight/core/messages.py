@@ -11,9 +11,40 @@ from relight.core.record import Record
 Finish = Literal["stop", "length", "error"]
 
 
+class Plan(msgspec.Struct, frozen=True, kw_only=True):
+    """The sizes that the memory allows."""
+
+    num_blocks: int
+    num_host_slots: int
+    max_model_len: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    standby: bool
+
+
+class Kept(msgspec.Struct, tag=True, frozen=True):
+    """The child has become the keeper. Engines map its memory, and follow its plan."""
+
+    handles: list[bytes]  # of the weights and the cache
+    checksum: int  # of the weights
+    plan: Plan
+    notices: list[str]
+
+
 class Start(msgspec.Struct, tag=True):
+    """Answered by `Ready`; or by `Kept`, where a standby is wanted on a GPU that has no keeper yet."""
+
     options: EngineOptions
     spec: ModelSpec
+    kept: Kept | None = None
+
+
+class Activate(msgspec.Struct, tag=True):
+    """No other engine is alive to touch the cache, so this one may serve."""
+
+
+class Activated(msgspec.Struct, tag=True):
+    weights_intact: bool
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -25,7 +56,7 @@ class Abort(msgspec.Struct, tag=True):
 
 
 class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
-    """The engine takes records now. These are the sizes that it settled on."""
+    """The engine is warmed up. These are the sizes that it settled on."""
 
     device: str
     device_name: str
@@ -37,13 +68,16 @@ class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     cache_tokens: int
     num_parameters: int
     num_graphs: int
+    step_timeout: float
+    standby: bool
     notices: list[str]
 
 
-class Refused(msgspec.Struct, tag=True):
-    """The engine cannot start, and exits."""
+class Failed(msgspec.Struct, tag=True):
+    """The child cannot start, or has met an error that it cannot undo, and exits."""
 
     reason: str
+    frames: str = ""  # the traceback, unless the reason is the whole story
 
 
 class Ranking(msgspec.Struct, array_like=True, gc=False):
@@ -72,16 +106,25 @@ class Load(msgspec.Struct, array_like=True, frozen=True):
     running: int = 0
     waiting: int = 0
     held_tokens: int = 0
-    preemptions: int = 0
+    host_tokens: int = 0
+    token_budget: int = 0
+    preemptions: int = 0  # this and the next two count from the engine's start
+    retried_steps: int = 0
+    restored_tokens: int = 0
     peak_memory: int = 0  # bytes, as of the last idle moment
 
 
 class Report(msgspec.Struct, tag=True):
-    """One message per step, for all sequences."""
+    """One message per step, for all sequences; and one per heartbeat when there is no step."""
 
     progress: list[Progress]
     load: Load
 
 
-Command = Start | Submit | Abort
-Event = Ready | Refused | Report
+Command = Start | Activate | Submit | Abort
+Event = Kept | Ready | Activated | Failed | Report
+
+
+def heartbeat(step_timeout: float) -> float:
+    """Seconds between the reports of an idle engine."""
+    return min(step_timeout / 4, 1.0)

@@ -15,7 +15,7 @@ DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
 
 
 def option(default: Any, help: str, *, least: int = 1) -> Any:
-    """A field that is also a flag. `least` is the smallest value of an integer option."""
+    """A field that is also a flag. `least` is the smallest value of an integer option; for a float it is 0."""
     return dataclasses.field(default=default, metadata={"help": help, "least": least})
 
 
@@ -34,20 +34,21 @@ class Option:
     def flag(self) -> str:
         return "--" + self.name.replace("_", "-")
 
-    def check(self, value: object) -> None:
+    def checked(self, value: object) -> object:
         if value is None and self.default is None:
-            return
+            return None
         if self.choices:
             if type(value) is not self.type or value not in self.choices:
                 checks.refuse(self.name, "one of " + ", ".join(map(str, self.choices)), value)
         elif self.type is int:
-            checks.integer(self.name, value, self.least)
+            return checks.integer(self.name, value, self.least)
         elif self.type is float:
-            checks.number(self.name, value)
+            return checks.number(self.name, value, 0)
         elif self.type is bool:
-            checks.flag(self.name, value)
+            return checks.flag(self.name, value)
         elif self.type is str:
-            checks.text(self.name, value)
+            return checks.text(self.name, value)
+        return value
 
 
 def declared_options(owner: type) -> Iterator[Option]:
@@ -60,6 +61,15 @@ def declared_options(owner: type) -> Iterator[Option]:
         choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
         kind = type(choices[0]) if choices else typing.get_origin(kind) or kind
         yield Option(field.name, kind, choices, field.default, **field.metadata)
+
+
+def check_options(options: object) -> None:
+    """Refuse a bad value of any declared option, and make the others plain Python values."""
+    try:
+        for declared in declared_options(type(options)):
+            object.__setattr__(options, declared.name, declared.checked(getattr(options, declared.name)))
+    except InvalidRequestError as error:
+        raise StartupError(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,15 @@ class EngineOptions:
     max_num_seqs: int | None = option(
         None, "Most sequences in a step. Default: 512 on a GPU with 40 GB or more, otherwise 128."
     )
+    swap_space: float | None = option(
+        None, "GiB of host memory for evicted blocks, taken as needed. Default: 4 on a GPU, 0 on the CPU."
+    )
+    standby: bool | None = option(
+        None, "Keep a second engine warm, to take over at once. Default: on for the server, otherwise off."
+    )
+    step_timeout: float | None = option(
+        None, "Seconds without a finished step before an engine is replaced. Default: 30 on a GPU, 300 on the CPU."
+    )
     enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     max_logprobs: int = option(20, "Most alternatives that a request may ask for; -1 lifts the limit.", least=-1)
@@ -106,12 +125,9 @@ class EngineOptions:
         for name, value in vars(self).items():
             if isinstance(value, os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
-        try:
-            checks.text("model", self.model)
-            for declared in declared_options(EngineOptions):
-                declared.check(getattr(self, declared.name))
-        except InvalidRequestError as error:
-            raise StartupError(str(error)) from None
+        check_options(self)
+        if not isinstance(self.model, str) or not self.model.isprintable():
+            raise StartupError(f"model must be a hub id or a folder, got {self.model!r}")
         if self.max_model_len == -1:
             object.__setattr__(self, "max_model_len", None)
         if self.max_model_len is not None and self.max_model_len < 2:
@@ -120,6 +136,8 @@ class EngineOptions:
             raise StartupError(
                 f"gpu_memory_utilization must be above 0 and at most 1, got {self.gpu_memory_utilization}"
             )
+        if self.step_timeout is not None and self.step_timeout < 0.1:
+            raise StartupError(f"step_timeout must be at least 0.1, got {self.step_timeout}")
         if self.kv_cache_tokens and self.kv_cache_memory_bytes:
             raise StartupError("kv_cache_tokens and kv_cache_memory_bytes both size the cache; give one of them")
         if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):

@@ -24,7 +24,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
-    id: int
+    id: int = 0  # new each time that it is submitted, so that a late report cannot be mistaken
+    group: int = 0  # the records of one call; groups share the batch fairly
     prompt: list[int]
     sampling: Sampling
     seed: int = 0  # unsigned, 64 bits

@@ -1,16 +1,22 @@
-"""The engine process: `python -m relight.engine FOLDER FRONT_PID`. The front starts it; users never do."""
+"""A child of the front: `python -m relight.engine FOLDER FRONT_PID`. It becomes an engine or a keeper."""
 
+import ctypes
 import gc
 import os
 import shutil
+import signal
 import sys
 import threading
 import time
+import traceback
 from pathlib import Path
+from typing import NoReturn
 
 from relight.core.errors import StartupError, brief
 from relight.core.link import Link
-from relight.core.messages import Refused, Start
+from relight.core.messages import Command, Event, Failed, Start, heartbeat
+
+PR_SET_PDEATHSIG = 1
 
 
 def exit_with_front(front_pid: int, folder: Path) -> None:
@@ -21,15 +27,12 @@ def exit_with_front(front_pid: int, folder: Path) -> None:
     os._exit(1)
 
 
-def main(folder: Path, front_pid: int) -> None:
-    threading.Thread(target=exit_with_front, args=(front_pid, folder), daemon=True).start()
-    link = Link.to_front(folder)
-
+def run(link: Link[Event, Command]) -> NoReturn:
     # These take seconds to import, which pass while the front reads the checkpoint's folder.
     import torch
 
     from relight.engine.start.device import choose_platform
-    from relight.engine.start.startup import start_engine
+    from relight.engine.start.startup import start_engine, start_keeper
 
     while not isinstance(start := link.receive(60), Start):
         pass
@@ -37,14 +40,32 @@ def main(folder: Path, front_pid: int) -> None:
     with torch.inference_mode():
         try:
             platform = choose_platform(start.options, start.spec, notices)
-            engine, ready = start_engine(start.options, start.spec, platform, notices)
-        except (StartupError, torch.OutOfMemoryError) as error:
-            link.send(Refused(str(error) if isinstance(error, StartupError) else f"cannot start: {brief(error)}"))
-            link.close(linger=5)
-            sys.exit(1)
+            if start.options.standby and platform.device.type == "cuda" and not start.kept:
+                link.send(start_keeper(start.options, start.spec, platform, notices))
+                while True:
+                    signal.pause()
+            engine, ready = start_engine(start.options, start.spec, platform, notices, start.kept)
+        except torch.OutOfMemoryError as error:
+            raise StartupError(f"cannot start: {brief(error)}") from None
         gc.freeze()  # a full collection would walk all of torch's objects in the middle of a step
         link.send(ready)
-        engine.serve(link)
+        engine.serve(link, heartbeat(ready.step_timeout))
+
+
+def main(folder: Path, front_pid: int) -> NoReturn:
+    if sys.platform == "linux":  # a frozen child has to wake up to see that the front is gone
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
+    threading.Thread(target=exit_with_front, args=(front_pid, folder), daemon=True).start()
+    link = Link.to_front(folder)
+    try:
+        run(link)
+    except StartupError as error:
+        link.send(Failed(str(error)))
+    except Exception as error:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        link.send(Failed(f"the engine hit {type(error).__name__}: {brief(error)}", frames.rstrip()))
+    link.close(linger=5)
+    os._exit(1)  # after a CUDA error, cleaning up would only fail or hang
 
 
 if __name__ == "__main__":

@@ -1,52 +1,69 @@
 """The engine's loop: take commands, launch a step, land the oldest one, report."""
 
+import time
 from collections import deque
+from collections.abc import Callable
 from typing import NoReturn
 
+import torch
+
 from relight.core.link import Link
-from relight.core.messages import Abort, Command, Event, Progress, Report, Submit
+from relight.core.messages import Abort, Activate, Activated, Command, Event, Progress, Report, Submit
 from relight.engine.run.runner import Flight, Runner
 from relight.engine.schedule.scheduler import Scheduler
-from relight.engine.start.memory import peak_memory
+from relight.engine.schedule.step import Step
 
-IDLE_WAIT = 60  # seconds; a command ends the wait at once
+# When not even one token fits, whoever took the memory gets this long to give it back.
+LAST_TRIES, LAST_TRY_PAUSE = 20, 0.1
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner, steps_in_flight: int) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        steps_in_flight: int,
+        *,
+        weights_intact: Callable[[], bool],
+        peak_memory: Callable[[], int],
+    ) -> None:
         self.scheduler = scheduler
         self.runner = runner
         self._steps_in_flight = steps_in_flight
+        self._weights_intact = weights_intact
+        self._peak_memory = peak_memory
         self._flights: deque[Flight] = deque()
+        self._last_tries = 0
 
     @property
     def busy(self) -> bool:
         return bool(self._flights or len(self.scheduler))
 
     def advance(self) -> list[Progress]:
+        tier, host = self.scheduler.host, self.runner.host
+        host.grow(tier.slots_wanted)
+        tier.pool.grow(host.num_slots)
         if step := self.scheduler.schedule():
-            self._flights.append(self.runner.launch(step))
-        if not self._flights or (step and len(self._flights) < self._steps_in_flight):
-            return []
-        flight = self._flights.popleft()
-        return self.scheduler.commit(flight.step, flight.land())
+            if not self._launch(step):
+                return self._undo(step)
+            if len(self._flights) < self._steps_in_flight:
+                return []
+        return self._land() if self._flights else []
 
-    def serve(self, link: Link[Event, Command]) -> NoReturn:
-        peak, reported = 0, None
+    def serve(self, link: Link[Event, Command], heartbeat: float) -> NoReturn:
+        """Every turn ends in a report, so silence means that the engine is stuck. A standby is one with no records."""
+        peak = 0
         while True:
-            command = link.receive(0 if self.busy else IDLE_WAIT)
+            command = link.receive(0 if self.busy else heartbeat)
             while command:
-                self._obey(command)
+                self._obey(command, link)
                 command = link.receive(0)
             progress = self.advance()
             if not len(self.scheduler):
-                peak = peak_memory(self.runner.cache.device)
-            load = self.scheduler.load(peak)
-            if progress or load != reported:
-                link.send(Report(progress, load))
-                reported = load
+                peak = self._peak_memory()
+            link.send(Report(progress, self.scheduler.load(peak)))
 
-    def _obey(self, command: Command) -> None:
+    def _obey(self, command: Command, link: Link[Event, Command]) -> None:
         match command:
             case Submit(records):
                 for record in records:
@@ -54,3 +71,35 @@ class Engine:
             case Abort(ids):
                 for sequence_id in ids:
                     self.scheduler.abort(sequence_id)
+            case Activate():
+                link.send(Activated(self._weights_intact()))
+
+    def _launch(self, step: Step) -> bool:
+        """False if memory ran out. Any other error ends the engine."""
+        try:
+            self._flights.append(self.runner.launch(step))
+        except (RuntimeError, MemoryError) as error:
+            if not _is_out_of_memory(error) or self._last_tries >= LAST_TRIES:
+                raise
+            return False
+        return True
+
+    def _land(self) -> list[Progress]:
+        flight = self._flights.popleft()
+        if progress := self.scheduler.commit(flight.step, flight.land()):
+            self._last_tries = 0
+        return progress
+
+    def _undo(self, step: Step) -> list[Progress]:
+        progress = [item for _ in range(len(self._flights)) for item in self._land()]
+        self.scheduler.undo(step)
+        torch.cuda.empty_cache()
+        if step.num_tokens == 1:
+            self._last_tries += 1
+            time.sleep(LAST_TRY_PAUSE)
+        return progress
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    on_cpu = "DefaultCPUAllocator", "bad_alloc"  # where torch raises a plain RuntimeError
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in on_cpu)

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any, Self
 
-from relight.core.errors import EngineError, InvalidRequestError
+from relight.core.errors import EngineError, EngineUnavailableError, InvalidRequestError
 from relight.core.outputs import RequestOutput
 from relight.core.params import SamplingParams
 from relight.front.base import Front
@@ -96,7 +96,8 @@ class Stream:
             if output := self._dispatcher.take_output(self.requests[index]):
                 for sample in output.outputs:
                     if sample.finish_reason == "error":
-                        raise EngineError(str(sample.stop_reason))
+                        unavailable = sample.stop_reason == self._dispatcher.failure
+                        raise (EngineUnavailableError if unavailable else EngineError)(str(sample.stop_reason))
                 self._num_unfinished -= output.finished
                 return index, output
         raise StopAsyncIteration

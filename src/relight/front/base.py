@@ -6,8 +6,7 @@ import time
 import weakref
 from typing import TYPE_CHECKING, Any, Self
 
-from relight.core.errors import EngineUnavailableError, RelightError, StartupError
-from relight.core.messages import Ready, Refused, Start
+from relight.core.errors import RelightError
 from relight.core.model import length_limit
 from relight.core.options import EngineOptions, declared_options
 from relight.core.params import DEFAULT_MAX_TOKENS, SamplingParams
@@ -15,7 +14,7 @@ from relight.front import hub
 from relight.front.config import describe_model, read_generation_config
 from relight.front.dispatcher import Dispatcher
 from relight.front.door import Door
-from relight.front.process import EngineProcess
+from relight.front.supervisor import Supervisor
 from relight.text.chat import read_template
 from relight.text.tokenizer import Tokenizer
 
@@ -23,8 +22,6 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
-
-START_TIMEOUT = 3600  # seconds; large weights on a slow disk take a good part of this
 
 
 class Front:
@@ -35,14 +32,14 @@ class Front:
             raise TypeError(f"{type(self).__name__} has no option {', '.join(map(repr, sorted(unknown)))}")
         given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
         self.options = EngineOptions(os.fspath(model), **given)
-        engine = EngineProcess()
+        self._dispatcher = Dispatcher()
+        self._supervisor = Supervisor(self.options, self._dispatcher)
+        self._finalizer = weakref.finalize(self, _close, self._supervisor, os.getpid())
         try:
-            self._start(engine)
+            self._start()
         except BaseException:
-            engine.close()
+            self.close()
             raise
-        self._dispatcher = Dispatcher(engine, self.engine_info)
-        self._finalizer = weakref.finalize(self, _close, self._dispatcher, os.getpid())
         info = self.engine_info
         for notice in info.notices:
             logger.warning("%s", notice)
@@ -51,7 +48,7 @@ class Front:
             *(model, time.monotonic() - began, info.dtype, info.device_name, info.cache_tokens, info.max_model_len),
         )
 
-    def _start(self, engine: EngineProcess) -> None:
+    def _start(self) -> None:
         options = self.options
         chat_template = options.chat_template and read_template(options.chat_template)
         folder = hub.model_folder(options)
@@ -60,7 +57,7 @@ class Front:
         length_limit(self.spec, options.max_model_len)  # refuse now rather than after a long download
         if options.load_format != "dummy":
             hub.fetch_weights(options, folder)
-        engine.send(Start(options, self.spec))
+        started = self._supervisor.start(self.spec)
 
         self.tokenizer: Tokenizer | None = None
         eos_ids = self.generation_config.eos_ids
@@ -68,7 +65,7 @@ class Front:
             self.tokenizer = Tokenizer(hub.tokenizer_folder(options, folder), options.trust_remote_code)
             if isinstance(eos := self.tokenizer.hf.eos_token_id, int):
                 eos_ids |= {eos}
-        self.engine_info = _await_ready(engine)
+        self.engine_info = started.result()
         self._door = Door(
             options,
             self.tokenizer,
@@ -89,7 +86,8 @@ class Front:
         return SamplingParams(**config.sampling, max_tokens=config.max_tokens or DEFAULT_MAX_TOKENS)
 
     def status(self) -> dict[str, Any]:
-        return self._dispatcher.status()
+        requests = self._dispatcher.status()  # first, since it may wait a moment
+        return self._supervisor.status() | requests
 
     def close(self) -> None:
         """End the engine and free its memory. This also happens when the object is collected, or the program ends."""
@@ -102,16 +100,6 @@ class Front:
         self.close()
 
 
-def _await_ready(engine: EngineProcess) -> Ready:
-    try:
-        event = engine.receive(START_TIMEOUT)
-    except EngineUnavailableError as error:
-        raise StartupError(f"{error} while it was starting") from None
-    if isinstance(event, Ready):
-        return event
-    raise StartupError(event.reason if isinstance(event, Refused) else f"the engine did not start in {START_TIMEOUT} s")
-
-
-def _close(dispatcher: Dispatcher, owner_pid: int) -> None:
+def _close(supervisor: Supervisor, owner_pid: int) -> None:
     if os.getpid() == owner_pid:  # a forked copy of the caller must not end the caller's engine
-        dispatcher.close()
+        supervisor.close()

@@ -1,51 +1,56 @@
-"""Holds every unfinished sample, submits its record, and applies the engine's reports to it."""
+"""Submits the unfinished samples' records to whichever engine is serving, and applies its reports to them."""
 
+import itertools
 import logging
-import socket
 import threading
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
 from relight.core.errors import EngineUnavailableError
 from relight.core.messages import Abort, Load, Ready, Report, Submit
 from relight.core.outputs import RequestOutput
-from relight.front.process import EngineProcess
+from relight.front.backlog import Backlog
+from relight.front.child import Child, Loss
+from relight.front.quarantine import Quarantine
 from relight.front.request import Request, Sample
 
 logger = logging.getLogger(__name__)
 
 RECORDS_PER_MESSAGE = 256
+BATCHES_PER_WINDOW = 4  # keeps the engine fed even when every sequence ends with its first token
+WINDOW_TOKENS = 2**22
 SETTLE_TIMEOUT = 2  # seconds that `status` gives the engine to take in the last aborts
+COUNTERS = "preemptions", "retried_steps", "restored_tokens"
 
 
 class Dispatcher:
-    """Reports are read in a thread of its own, so requests advance whatever the caller is doing, in any event loop."""
+    """The supervisor's thread brings the reports, so requests advance whatever the caller is doing."""
 
-    def __init__(self, engine: EngineProcess, ready: Ready) -> None:
-        self._engine = engine
-        self._ready = ready
+    _ready: Ready
+
+    def __init__(self) -> None:
         self._changed = threading.Condition()  # its lock guards everything here, the requests, and sending
-        self._samples: dict[int, Sample] = {}
+        self._engine: Child | None = None
+        self._backlog = Backlog()
+        self._quarantine = Quarantine()
+        self._record_ids = itertools.count()
+        self._samples: dict[int, Sample] = {}  # what the engine has, by record id
         self._load = Load()
-        self._failure: str | None = None
-        self._reader = threading.Thread(target=self._read_reports, name="relight-dispatcher", daemon=True)
-        self._reader.start()
+        self._earlier: Counter[str] = Counter()  # the counts of the engines that are gone
+        self._num_quarantined = 0
+        self._closed = False
+        self.failure: str | None = None  # why no request can be served, if that is so
 
-    @property
-    def failure(self) -> str | None:
-        """Why no request can be served, if that is so."""
-        return self._failure
+    # For callers.
 
     def submit(self, requests: Iterable[Request]) -> None:
-        samples = [sample for request in requests for sample in request.samples]
-        for first in range(0, len(samples), RECORDS_PER_MESSAGE):
-            batch = samples[first : first + RECORDS_PER_MESSAGE]
-            with self._changed:
-                if self._failure:
-                    raise EngineUnavailableError(self._failure)
-                batch = [sample for sample in batch if not sample.finish_reason]  # aborted meanwhile
-                self._samples.update((sample.record.id, sample) for sample in batch)
-                self._engine.send(Submit([sample.record for sample in batch]))
+        with self._changed:
+            if self.failure:
+                raise EngineUnavailableError(self.failure)
+            opened = self._backlog.add([sample for request in requests for sample in request.samples])
+            if not self._quarantine.suspect:
+                self._send(opened)
 
     def abort(self, requests: Iterable[Request]) -> None:
         with self._changed:
@@ -57,75 +62,104 @@ class Dispatcher:
 
     def status(self) -> dict[str, Any]:
         with self._changed:
-            self._changed.wait_for(lambda: self._samples or not self._load.held_tokens, SETTLE_TIMEOUT)
-            load, ready, alive = self._load, self._ready, self._failure is None
-            running = min(load.running, len(self._samples))
-            engine = {"role": "engine", "pid": self._engine.pid, "host": socket.gethostname(), "rank": 0}
+            self._changed.wait_for(lambda: len(self._backlog) or not self._load.held_tokens, SETTLE_TIMEOUT)
+            load, running = self._load, min(self._load.running, len(self._backlog))
+            kv = {"held_tokens": load.held_tokens, "host_tokens": load.host_tokens}
             return {
-                "ready": alive,
-                "restarts": 0,
                 "running": running,
-                "waiting": len(self._samples) - running,
-                "preemptions": load.preemptions,
-                "kv": {"total_tokens": ready.cache_tokens, "held_tokens": load.held_tokens},
+                "waiting": len(self._backlog) - running,
+                **{name: self._earlier[name] + getattr(load, name) for name in COUNTERS},
+                "quarantined": self._num_quarantined,
+                "kv": {"total_tokens": self._ready.cache_tokens} | kv,
                 "peak_memory_bytes": load.peak_memory,
-                "processes": [engine] if alive else [],
             }
 
-    def close(self) -> None:
-        self._fail("the engine has been closed")
-        self._engine.kill()
-        if threading.current_thread() is not self._reader:  # the garbage collector may call this anywhere
-            self._reader.join()
+    # For the supervisor.
 
-    def _read_reports(self) -> None:
-        try:
-            while not self._failure:
-                if isinstance(report := self._engine.receive(60), Report):
-                    self._apply(report)
-        except Exception as error:  # whatever ends this thread, no request may be left waiting for it
-            if not self._failure:
-                logger.error("%s", error, exc_info=not isinstance(error, EngineUnavailableError))
-            self._fail(str(error))
-        finally:
-            self._engine.close()
-
-    def _apply(self, report: Report) -> None:
+    def attach(self, engine: Child, ready: Ready) -> None:
         with self._changed:
-            if self._failure:
-                return
+            self._engine, self._ready = engine, ready
+            self.failure = self.failure if self._closed else None
+            self._backlog.most_samples = BATCHES_PER_WINDOW * ready.max_num_seqs
+            self._backlog.most_tokens = max(WINDOW_TOKENS, 2 * ready.cache_tokens)
+            self._resubmit()
+
+    def detach(self, crash: Loss | None) -> None:
+        """The engine is gone, and its samples wait for the next. With `crash`, one of them may be to blame."""
+        with self._changed:
+            submitted, self._samples, self._engine = list(self._samples.values()), {}, None
+            self._earlier.update({name: getattr(self._load, name) for name in COUNTERS})
+            self._load = Load(peak_memory=self._load.peak_memory)
+            self._changed.notify_all()
+            if crash and (
+                convict := self._quarantine.note_crash(submitted, crash.from_outside, self._ready.max_num_seqs)
+            ):
+                self._num_quarantined += 1
+                logger.error("request %r crashes engines when it runs alone, so it fails", convict.request.id)
+                reason = f"this request keeps crashing the engine, even when it runs alone: {crash.cause}"
+                self._end(convict.request.samples, "error", reason)
+
+    def fail(self, reason: str, *, for_good: bool = False) -> None:
+        """End every request, and refuse new ones: until an engine is attached, or for good."""
+        with self._changed:
+            self.failure, self._closed = reason, self._closed or for_good
+            self._end(list(self._backlog.unfinished), "error", reason)
+
+    def apply(self, report: Report) -> None:
+        with self._changed:
+            if report.load.retried_steps > self._load.retried_steps:
+                logger.warning("a step ran out of memory; going on with %d tokens a step", report.load.token_budget)
             self._load = report.load
-            stopped: list[int] = []
             touched: dict[Request, None] = {}
+            finished = []
             for progress in report.progress:
                 if sample := self._samples.get(progress.id):
                     sample.advance(progress)
                     touched[sample.request] = None
                     if sample.finish_reason:
+                        finished.append(sample)
+                    if progress.finish:  # otherwise a stop string ended it, and the engine has to be told
                         del self._samples[progress.id]
-                        if not progress.finish:
-                            stopped.append(progress.id)
-            if stopped:
-                self._engine.send(Abort(stopped))
-            self._announce(touched)
-
-    def _fail(self, reason: str) -> None:
-        with self._changed:
-            self._failure = self._failure or reason
-            self._load = Load(preemptions=self._load.preemptions, peak_memory=self._load.peak_memory)
-            self._end(list(self._samples.values()), "error", reason)
+            self._settle(finished, touched)
 
     def _end(self, samples: list[Sample], reason: str, detail: str | None = None) -> None:
         samples = [sample for sample in samples if not sample.finish_reason]
         for sample in samples:
             sample.finish(reason, detail)
-            self._samples.pop(sample.record.id, None)
-        if samples and not self._failure:
-            self._engine.send(Abort([sample.record.id for sample in samples]))
-        self._announce({sample.request for sample in samples})
+        self._settle(samples, {sample.request for sample in samples})
 
-    def _announce(self, requests: Iterable[Request]) -> None:
-        for request in requests:
+    def _settle(self, finished: list[Sample], touched: Iterable[Request]) -> None:
+        self._withdraw(finished)
+        opened, suspect = self._backlog.remove(finished), self._quarantine.suspect
+        self._quarantine.clear_suspects()
+        for sample in finished:
+            self._quarantine.forget(sample)
+        if not suspect:
+            self._send(opened)
+        elif self._quarantine.suspect is not suspect:
+            self._withdraw([suspect])
+            self._resubmit()
+        for request in touched:
             if request.has_news:
                 request.on_news()
         self._changed.notify_all()
+
+    def _resubmit(self) -> None:
+        suspect = self._quarantine.suspect
+        self._send([suspect] if suspect else list(self._backlog.open))
+
+    def _send(self, samples: list[Sample]) -> None:
+        if not self._engine:
+            return
+        for first in range(0, len(samples), RECORDS_PER_MESSAGE):
+            batch = samples[first : first + RECORDS_PER_MESSAGE]
+            records = [sample.resume(next(self._record_ids), self._backlog.open[sample].id) for sample in batch]
+            self._samples.update((sample.record.id, sample) for sample in batch)
+            self._engine.send(Submit(records))
+
+    def _withdraw(self, samples: list[Sample]) -> None:
+        ids = [sample.record.id for sample in samples if self._samples.get(sample.record.id) is sample]
+        for record_id in ids:
+            del self._samples[record_id]
+        if ids and self._engine:
+            self._engine.send(Abort(ids))

@@ -1,11 +1,10 @@
 """The door: a prompt and its parameters are checked once, here, and become records. Past it none can be malformed."""
 
-import itertools
 import random
 import threading
 import uuid
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 
@@ -22,6 +21,8 @@ from relight.text.tokenizer import Tokenizer
 GREEDY_BELOW = 1e-5
 # The sampler works in float32. Values past these act no differently, and would overflow it.
 SMALLEST, LARGEST = 1e-30, 1e30
+ALWAYS_TOKENIZED = 2**17  # characters
+TOKENS_NEAR_A_CUT = 256  # that the whole text might spell differently
 PROMPT_KEYS = {"prompt", "prompt_token_ids", "conversation", "add_special_tokens", "cache_salt"}
 
 
@@ -45,7 +46,6 @@ class Door:
         self._max_model_len = max_model_len
         self._eos_ids = frozenset(token for token in eos_ids if token < vocab_size)
         self._lock = threading.Lock()
-        self._ids = itertools.count()
         self._seeds = random.Random(options.seed)
 
     def admit(self, prompt: Prompt, params: SamplingParams, request_id: str, priority: int = 0) -> Request:
@@ -63,17 +63,11 @@ class Door:
         unscored = msgspec.structs.replace(sampling, prompt_logprobs=None) if sampling.max_tokens else sampling
         with self._lock:
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-            records = [
-                Record(
-                    id=next(self._ids),
-                    prompt=ids,
-                    sampling=unscored if index else sampling,
-                    seed=(seed + index) % 2**64,
-                    priority=priority,
-                    salt=salt,
-                )
-                for index in range(params.n)
-            ]
+        first = Record(prompt=ids, sampling=sampling, seed=seed % 2**64, priority=priority, salt=salt)
+        others = (
+            msgspec.structs.replace(first, sampling=unscored, seed=(seed + i) % 2**64) for i in range(1, params.n)
+        )
+        records = [first, *others]
         return Request(request_id, text, records, params, self._tokenizer if params.detokenize else None)
 
     def _need_tokenizer(self, param: str) -> Tokenizer:
@@ -90,18 +84,31 @@ class Door:
         if (given := fields.get("prompt_token_ids")) is None:
             special = checks.flag("add_special_tokens", fields.get("add_special_tokens", chat is None))
             text = checks.text(param, text)
+            self._refuse_if_far_too_long(param, text)
             given = self._need_tokenizer(param).encode(text, add_special_tokens=special) if text else []
         ids = checks.token_ids(param, given, self._vocab_size)
         if not ids:
             raise InvalidRequestError(f"{param} must have at least one token", param)
         if len(ids) >= self._max_model_len:
-            raise InvalidRequestError(
-                f"This model's maximum context length is {self._max_model_len} tokens, with the output, "
-                f"but the prompt has {len(ids)} tokens; shorten it",
-                param,
-                "context_length_exceeded",
-            )
+            self._refuse_length(param, str(len(ids)))
         return text, ids
+
+    def _refuse_if_far_too_long(self, param: str, text: str) -> None:
+        """Tokenizing takes a second per megabyte, so a huge text is judged by its beginning."""
+        chars = max(8 * self._max_model_len, ALWAYS_TOKENIZED)
+        while chars < len(text):
+            count = len(self._need_tokenizer(param).encode(text[:chars])) - TOKENS_NEAR_A_CUT
+            if count >= self._max_model_len:
+                self._refuse_length(param, f"more than {count}")
+            chars *= 2
+
+    def _refuse_length(self, param: str, count: str) -> NoReturn:
+        raise InvalidRequestError(
+            f"This model's maximum context length is {self._max_model_len} tokens, with the output, "
+            f"but the prompt has {count} tokens; shorten it",
+            param,
+            "context_length_exceeded",
+        )
 
     def _resolve(self, params: SamplingParams, prompt_len: int) -> Sampling:
         if params.stop:

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from copy import copy
 
+import msgspec
+
 from relight.core.messages import Progress, Ranking
 from relight.core.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput
 from relight.core.params import RequestOutputKind, SamplingParams
@@ -99,10 +101,19 @@ class Sample:
             space_special_tokens=params.spaces_between_special_tokens,
         )
 
+    def resume(self, record_id: int, group: int) -> Record:
+        """The record from which any engine continues this sample."""
+        scored = self.request.prompt_logprobs if self.index == 0 else None
+        self.record = msgspec.structs.replace(self.record, id=record_id, group=group)
+        return msgspec.structs.replace(
+            self.record, output=self.tokens, num_prompt_logprobs=len(scored) - 1 if scored else 0
+        )
+
     def advance(self, progress: Progress) -> None:
         request = self.request
         if self.index == 0:
-            request.num_cached_tokens = progress.num_cached
+            if not self.tokens:  # a replay may find more of the prompt, or less
+                request.num_cached_tokens = progress.num_cached
             if progress.prompt_rankings and request.prompt_logprobs:
                 tokens = request.prompt_ids[progress.position :]
                 request.prompt_logprobs += map(request.logprobs, tokens, progress.prompt_rankings)

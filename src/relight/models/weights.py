@@ -26,13 +26,18 @@ def build(spec: ModelSpec, ops: Ops) -> CausalLM:
     return model.eval()
 
 
-def allocate(model: CausalLM, device: torch.device, dtype: torch.dtype) -> dict[str, Tensor]:
-    return {name: torch.empty(meta.shape, device=device, dtype=dtype) for name, meta in model.named_parameters()}
+def shapes(model: CausalLM) -> list[torch.Size]:
+    return [parameter.shape for parameter in model.parameters()]
 
 
-def attach(model: CausalLM, memory: dict[str, Tensor]) -> None:
-    """Make `memory`, which another process may own, the model's parameters."""
-    replacements = {meta: nn.Parameter(memory[name], requires_grad=False) for name, meta in model.named_parameters()}
+def count(model: CausalLM) -> int:
+    return sum(shape.numel() for shape in shapes(model))
+
+
+def attach(model: CausalLM, memory: list[Tensor]) -> None:
+    """Make `memory`, one tensor for each of `shapes`, the model's parameters. Another process may own it."""
+    pairs = zip(model.parameters(), memory, strict=True)
+    replacements = {meta: nn.Parameter(tensor, requires_grad=False) for meta, tensor in pairs}
     for module in model.modules():
         for name, meta in list(module.named_parameters(recurse=False)):
             setattr(module, name, replacements[meta])

@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Response
 
 from relight.core.errors import EngineUnavailableError
+from relight.server.gate import SHUTTING_DOWN
 from relight.server.openai.models import Served
 from relight.server.replies import json_response
 
@@ -11,7 +12,7 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(served: Served) -> Response:
-    if failure := served.llm.failure:
+    if failure := SHUTTING_DOWN if served.gate.draining else served.llm.failure:
         raise EngineUnavailableError(failure)
     return Response()
 

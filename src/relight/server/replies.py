@@ -1,7 +1,8 @@
 """Replies that are generated while the client waits, and given up the moment that it leaves."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
 import msgspec
@@ -14,6 +15,9 @@ from relight.server.errors import describe
 
 Json = dict[str, Any]
 STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+# The official clients repeat a request after any 500, and one that crashed engines would crash them again.
+ADVICE = {503: {"retry-after": "1"}, 500: {"x-should-retry": "false"}}
 
 
 class Writer(Protocol):
@@ -34,15 +38,17 @@ def json_response(body: Json, status: int = 200) -> Response:
 
 def error_response(error: Exception) -> Response:
     status, body = describe(error)
-    return json_response(body, status)
+    response = json_response(body, status)
+    response.headers.update(ADVICE.get(status, {}))
+    return response
 
 
 class Generation(Response):
     """Submits when it is sent, so that no path leaves a request running without a reader."""
 
-    def __init__(self, submit: Callable[[], Awaitable[Stream]], writer: Writer, *, streamed: bool) -> None:
+    def __init__(self, submission: AbstractAsyncContextManager[Stream], writer: Writer, *, streamed: bool) -> None:
         super().__init__()
-        self._submit = submit
+        self._submission = submission
         self._writer = writer
         self._streamed = streamed
 
@@ -59,7 +65,7 @@ class Generation(Response):
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with await self._submit() as stream:
+            async with self._submission as stream:
                 if self._streamed:
                     await self._send_events(stream, send)
                     return
@@ -75,6 +81,7 @@ class Generation(Response):
             async for index, output in stream:
                 body = _events(self._writer.chunks(index, output))
                 await send({"type": "http.response.body", "body": body, "more_body": True})
+                await asyncio.sleep(0)  # a stream that always has news must not keep the loop to itself
             ending = _events(self._writer.last_chunks())
         except Exception as error:  # the status is sent, so the error becomes an event
             ending = _events([describe(error)[1]])

@@ -1,8 +1,14 @@
 """Runs the server: takes the port, loads the model, and serves until a signal comes."""
 
+import asyncio
 import errno
 import logging
+import math
+import signal
 import socket
+import sys
+import time
+from types import FrameType
 from typing import Any
 
 import uvicorn
@@ -10,29 +16,61 @@ import uvicorn
 from relight.core.errors import StartupError
 from relight.front.async_llm import AsyncLLM
 from relight.server.app import create_app
+from relight.server.gate import Gate
 from relight.server.options import ServerOptions
 
 logger = logging.getLogger(__name__)
 
 BACKLOG = 2048
-SHUTDOWN_TIMEOUT = 30  # seconds that running requests get after a signal
+FLUSH_TIMEOUT = 1  # seconds that the last replies get to leave, once the deadline has passed
+STALLED_READER_TIMEOUT = 300  # seconds that a client may read nothing before it counts as gone
+
+
+class DrainingServer(uvicorn.Server):
+    """After SIGTERM it answers 503 while running requests finish. At the deadline, or on Ctrl-C, they get an error."""
+
+    def __init__(self, config: uvicorn.Config, llm: AsyncLLM, gate: Gate) -> None:
+        super().__init__(config)
+        self.interrupted = False
+        self._llm = llm
+        self._gate = gate
+        self._deadline = math.inf
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.interrupted |= sig == signal.SIGINT
+        grace = 0 if self.interrupted else self._gate.options.shutdown_timeout
+        self._deadline, self._gate.draining = min(self._deadline, time.monotonic() + grace), True
+
+    async def on_tick(self, counter: int) -> bool:
+        left = self._deadline - time.monotonic()
+        if not self._gate.draining or (self._gate.num_requests and left > 0):
+            return await super().on_tick(counter)
+        if self._gate.num_requests:
+            logger.warning("shutting down with %d requests unfinished", self._gate.num_requests)
+        self.config.timeout_graceful_shutdown = max(int(left), FLUSH_TIMEOUT)
+        await asyncio.to_thread(self._llm.close)
+        return True
 
 
 def serve(model: str, server: ServerOptions, engine: dict[str, Any]) -> None:
-    with _reserve_port(server.host, server.port) as listener, AsyncLLM(model, **engine) as llm:
+    with _reserve_port(server.host, server.port) as listener, AsyncLLM(model, **{"standby": True} | engine) as llm:
+        gate = Gate(server)
         config = uvicorn.Config(
-            create_app(llm, server.served_model_name or [model]),
+            create_app(llm, server.served_model_name or [model], gate),
             log_config=None,
             access_log=False,
             lifespan="off",
             backlog=BACKLOG,
-            timeout_graceful_shutdown=SHUTDOWN_TIMEOUT,
         )
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if sys.platform == "linux":  # connections inherit this
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_TIMEOUT * 1000)
         listener.listen(BACKLOG)
         host, port = listener.getsockname()[:2]
         logger.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-        uvicorn.Server(config).run([listener])
+        (running := DrainingServer(config, llm, gate)).run([listener])
+    if running.interrupted:
+        raise KeyboardInterrupt
 
 
 def _reserve_port(host: str, port: int) -> socket.socket:

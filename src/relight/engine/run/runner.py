@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from relight.engine.run.graphs import DecodeGraphs
+from relight.engine.run.host_memory import HostMemory
 from relight.engine.run.inputs import Inputs
 from relight.engine.run.rankings import Rankings
 from relight.engine.run.sampler import Sampler, Samples
@@ -46,11 +47,13 @@ class Runner:
         model: CausalLM,
         ops: Ops,
         cache: Tensor,  # [layers, 2, blocks, kv_heads, block_size, head_dim]; another process may own it
+        host: HostMemory | None = None,
         *,
         max_num_seqs: int,
         max_model_len: int,
     ) -> None:
         self.cache = cache
+        self.host = host or HostMemory(cache)
         self._model = model
         self._inputs = Inputs(cache, max_num_seqs, max_model_len)
         self._sampler = Sampler(ops, self._inputs.newest, len(model.embedding.weight))
@@ -63,8 +66,7 @@ class Runner:
         self._inputs.update_tables(step)
         for sequence in step.admitted:
             self._sampler.admit(sequence)
-        for source, target in step.copies:
-            self.cache[:, :, target] = self.cache[:, :, source]
+        self.host.copy(step.copies, step.saves_ahead)
 
         ends = list(itertools.accumulate(chunk.end - chunk.start for chunk in step.chunks))
         hidden = self._forward(step.chunks, ends[-1])

@@ -1,8 +1,10 @@
 """The KV cache's blocks: who holds them, and how one is found again by the hash of its tokens."""
 
 import hashlib
+import itertools
 from array import array
 from collections import OrderedDict
+from collections.abc import Callable
 
 SCRATCH_BLOCK = 0  # takes the writes of padding, and is never handed out
 
@@ -29,12 +31,28 @@ class BlockPool:
         self._keys: dict[int, list[bytes]] = {}  # a block published when partly filled gains a key when it is full
 
     @property
+    def num_blank(self) -> int:
+        return len(self._blank)
+
+    @property
     def num_free(self) -> int:
         return len(self._blank) + len(self._idle)
 
     @property
     def num_held(self) -> int:
         return self.num_blocks - self.num_free
+
+    def grow(self, num_blocks: int) -> None:
+        if num_blocks > self.num_blocks:
+            self._blank += range(num_blocks, self.num_blocks, -1)
+            self._holders += [0] * (num_blocks - self.num_blocks)
+            self.num_blocks = num_blocks
+
+    def keys(self, block: int) -> list[bytes]:
+        return self._keys[block]
+
+    def next_evicted(self, count: int) -> list[int]:
+        return list(itertools.islice(self._idle, count))
 
     def find(self, keys: list[bytes]) -> list[int]:
         """The blocks of the longest run of `keys`, from the first, that is in the cache."""
@@ -45,13 +63,18 @@ class BlockPool:
             found.append(block)
         return found
 
-    def acquire(self, shared: list[int], num_new: int) -> list[int] | None:
+    def acquire(
+        self, shared: list[int], num_new: int, before_evicting: Callable[[int], None] = lambda _: None
+    ) -> list[int] | None:
         """Hold `shared` and `num_new` private blocks, and return them in that order; or hold nothing."""
         if num_new + sum(block in self._idle for block in shared) > self.num_free:
             return None
         for block in shared:
             self._idle.pop(block, None)
-        blocks = shared + [self._blank.pop() if self._blank else self._evict() for _ in range(num_new)]
+        for block in self.next_evicted(max(num_new - len(self._blank), 0)):
+            before_evicting(block)
+            self.forget(block)
+        blocks = shared + [self._blank.pop() for _ in range(num_new)]
         for block in blocks:
             self._holders[block] += 1
         return blocks
@@ -73,8 +96,14 @@ class BlockPool:
             self._index[key] = block
             self._keys.setdefault(block, []).append(key)
 
-    def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
-        for key in self._keys.pop(block):
-            del self._index[key]
-        return block
+    def touch(self, block: int) -> None:
+        if block in self._idle:
+            self._idle.move_to_end(block)
+
+    def forget(self, block: int) -> None:
+        """Make a block blank, if it is idle."""
+        if block in self._idle:
+            del self._idle[block]
+            for key in self._keys.pop(block):
+                del self._index[key]
+            self._blank.append(block)

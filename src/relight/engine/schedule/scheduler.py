@@ -1,13 +1,15 @@
 """Decides what each step computes. It has no phases: prefill, decode and replay are all tokens not yet computed."""
 
-import heapq
 import math
 
 from relight.core.messages import Load, Progress
 from relight.core.record import Record
 from relight.engine.schedule.blocks import BlockPool
+from relight.engine.schedule.budget import Budget
+from relight.engine.schedule.host_tier import HostTier
+from relight.engine.schedule.queue import Queue
 from relight.engine.schedule.sequence import Sequence
-from relight.engine.schedule.step import Chunk, Result, Step
+from relight.engine.schedule.step import Chunk, Copy, Result, Step
 
 
 class Scheduler:
@@ -19,10 +21,14 @@ class Scheduler:
     def __init__(self, *, num_blocks: int, block_size: int, max_num_seqs: int, max_num_batched_tokens: int) -> None:
         self.pool = BlockPool(num_blocks)
         self.block_size = block_size
-        self.token_budget = max_num_batched_tokens
+        self.host = HostTier(self.pool, math.ceil(max_num_batched_tokens / block_size))
+        self.budget = Budget(max_num_batched_tokens)
         self.num_preemptions = 0
+        self.num_retried_steps = 0
         self._sequences: dict[int, Sequence] = {}
-        self._waiting: list[tuple[tuple[int, int], Sequence]] = []  # a heap; aborted entries are dropped lazily
+        self._waiting = Queue()
+        self._crowded = False  # whether the first waiting sequence last found no room
+        self._copies: list[Copy] = []  # for the next step
         self._running: list[Sequence] = []  # oldest first
         self._free_rows = list(reversed(range(max_num_seqs)))
         # A sequence that lacks a block which a running one is about to compute follows that leader: it leaves the
@@ -34,36 +40,66 @@ class Scheduler:
         return len(self._sequences)
 
     def load(self, peak_memory: int = 0) -> Load:
-        running = len(self._running)
-        held = self.pool.num_held * self.block_size
-        return Load(running, len(self) - running, held, self.num_preemptions, peak_memory)
+        return Load(
+            running=len(self._running),
+            waiting=len(self) - len(self._running),
+            held_tokens=self.pool.num_held * self.block_size,
+            host_tokens=(self.host.pool.num_blocks - self.host.pool.num_blank) * self.block_size,
+            token_budget=self.budget.tokens,
+            preemptions=self.num_preemptions,
+            retried_steps=self.num_retried_steps,
+            restored_tokens=self.host.num_restored * self.block_size,
+            peak_memory=peak_memory,
+        )
 
     def submit(self, record: Record) -> None:
         sequence = self._sequences[record.id] = Sequence(record, self.block_size)
-        self._enqueue(sequence)
+        self._waiting.push(sequence)
 
     def abort(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
             self._retire(sequence)
 
     def schedule(self) -> Step | None:
-        step = Step()
-        budget = self.token_budget
-        preemptions = self.num_preemptions
+        if self._crowded:
+            self._share_the_batch()
+        step, budget, preemptions = Step(), self.budget.tokens, self.num_preemptions
         for sequence in self._running:  # growing may shorten the list, from its end
             count = min(sequence.num_unscheduled, budget)
             if count and self._grow(sequence, sequence.num_scheduled + count, step):
                 budget -= self._assign(sequence, count, step)
+        self._crowded = not self._free_rows
         while budget and preemptions == self.num_preemptions and (admitted := self._admit_next(step)):
             budget -= self._assign(admitted, min(admitted.num_unscheduled, budget), step)
+        if not step.chunks:
+            return None
         step.chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
-        return step if step.chunks else None
+        step.copies, self._copies, step.saves_ahead = self._copies, [], self.host.save_ahead()
+        return step
 
     def commit(self, step: Step, results: list[Result]) -> list[Progress]:
         """Take in a step that succeeded, and return what the front must hear of it."""
         pairs = zip(step.chunks, results, strict=True)
         progress = (self._commit(chunk, result) for chunk, result in pairs if chunk.epoch == chunk.sequence.epoch)
         return [item for item in progress if item]
+
+    def undo(self, step: Step) -> None:
+        """Forget a step that ran out of memory, once all before it are committed, and make the next ones smaller.
+
+        It may have changed any sequence's state on the device, so all are placed again, and find their blocks cached.
+        """
+        self.host.undo(step)
+        for sequence in self._running[::-1]:
+            self._send_back(sequence)
+        self.budget.shrink(step.num_tokens)
+        self.num_retried_steps += 1
+
+    def _share_the_batch(self) -> None:
+        """Make room for the first waiting sequence, if another group has far more than its group has."""
+        if (first := self._waiting.first()) and (group := self._waiting.greediest_group(first)) is not None:
+            newest = next(sequence for sequence in reversed(self._running) if sequence.group == group)
+            if newest.priority >= first.priority:
+                self._preempt(newest)
 
     def _assign(self, sequence: Sequence, count: int, step: Step) -> int:
         start = sequence.num_scheduled
@@ -76,7 +112,7 @@ class Scheduler:
     def _grow(self, sequence: Sequence, num_tokens: int, step: Step) -> bool:
         """Give a running sequence room for `num_tokens`, at the cost of the newest ones: itself, in the end."""
         while len(sequence.blocks) * self.block_size < num_tokens:
-            if new := self.pool.acquire([], 1):
+            if new := self.host.acquire([], 1, [], self._copies):
                 step.new_blocks.append((sequence.row, len(sequence.blocks), new[0]))
                 sequence.blocks += new
                 continue
@@ -88,39 +124,39 @@ class Scheduler:
 
     def _admit_next(self, step: Step) -> Sequence | None:
         """Start the first waiting sequence, if there is room for all of its known tokens."""
-        while self._waiting and self._free_rows:
-            _, sequence = self._waiting[0]
-            if sequence.done:
-                heapq.heappop(self._waiting)
-                continue
+        while self._free_rows and (sequence := self._waiting.first()):
             keys = sequence.reusable_keys()
             found = self.pool.find(keys)
             missing = keys[len(found) :]
             if missing and (leader := self._leaders.get(missing[0])):
-                self._promises[leader][1].append(heapq.heappop(self._waiting)[1])
+                self._waiting.pop(sequence)
+                self._promises[leader][1].append(sequence)
                 continue
-            if not self._place(sequence, found, step):
-                return None
-            heapq.heappop(self._waiting)
+            if not self._place(sequence, found, self.host.pool.find(missing), step):
+                break
+            self._waiting.pop(sequence)
             self._promise(sequence, missing)
             return sequence
+        self._crowded = self._waiting.first() is not None
         return None
 
-    def _place(self, sequence: Sequence, found: list[int], step: Step) -> bool:
-        num_cached = min(len(found) * self.block_size, sequence.num_reusable)
+    def _place(self, sequence: Sequence, found: list[int], slots: list[int], step: Step) -> bool:
+        """Its first blocks were `found` on the device, and the next ones are in these `slots` of the host tier."""
+        num_cached = min((len(found) + len(slots)) * self.block_size, sequence.num_reusable)
         shared = found[: num_cached // self.block_size]
-        blocks = self.pool.acquire(shared, math.ceil(len(sequence.tokens) / self.block_size) - len(shared))
-        if blocks is None:
+        num_new = math.ceil(len(sequence.tokens) / self.block_size) - len(shared)
+        if not (blocks := self.host.acquire(shared, num_new, slots, self._copies)):
             return False
         if len(shared) < len(found):  # the last block is partly filled, and a shared block is never written
-            step.copies.append((found[-1], blocks[len(shared)]))
+            self._copies.append(Copy("clone", found[-1], blocks[len(shared)]))
         sequence.blocks = blocks
         sequence.row = self._free_rows.pop()
-        sequence.num_computed = len(shared) * self.block_size  # the copy counts once its step has succeeded
+        sequence.num_computed = len(shared) * self.block_size  # a copy counts once its step has succeeded
         sequence.num_scheduled = num_cached
         if sequence.num_cached is None:
             sequence.num_cached = min(num_cached, sequence.prompt_len)
         self._running.append(sequence)
+        self._waiting.count_running(sequence.group, +1)
         step.admitted.append(sequence)
         step.new_blocks += [(sequence.row, index, block) for index, block in enumerate(blocks)]
         return True
@@ -133,10 +169,10 @@ class Scheduler:
             self._retire(sequence)
             return progress
 
-        sequence.num_computed = chunk.end
         size = self.block_size
-        for index in range(chunk.start // size, chunk.end // size):
+        for index in range(sequence.num_computed // size, chunk.end // size):
             self.pool.publish(sequence.key((index + 1) * size), sequence.blocks[index])
+        sequence.num_computed = chunk.end
         if sequence in self._promises and chunk.end == len(sequence.tokens):
             self._publish_tail(sequence, chunk.end - 1)
             self._dismiss_followers(sequence)
@@ -170,23 +206,24 @@ class Scheduler:
         for key in keys:
             del self._leaders[key]
         for follower in followers:
-            self._enqueue(follower)
-
-    def _enqueue(self, sequence: Sequence) -> None:
-        heapq.heappush(self._waiting, (sequence.order, sequence))
+            self._waiting.push(follower)
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Send a sequence back to wait. Whatever of its KV is still cached when its turn comes is found again."""
+        self._send_back(sequence)
+        self.num_preemptions += 1
+
+    def _send_back(self, sequence: Sequence) -> None:
+        """Make a sequence wait again. Whatever of its KV is still cached when its turn comes is found again."""
         if sequence.num_computed == len(sequence.tokens) - 1:
             self._publish_tail(sequence, sequence.num_computed)
         self._unplace(sequence)
-        self._enqueue(sequence)
-        self.num_preemptions += 1
+        self._waiting.push(sequence)
 
     def _retire(self, sequence: Sequence) -> None:
         if sequence.blocks:
             self._unplace(sequence)
         sequence.done = True
+        self._waiting.refresh(sequence.group)
         del self._sequences[sequence.id]
 
     def _unplace(self, sequence: Sequence) -> None:
@@ -194,6 +231,7 @@ class Scheduler:
         # published, and the device runs it before any step that reuses them.
         self._dismiss_followers(sequence)
         self._running.remove(sequence)
+        self._waiting.count_running(sequence.group, -1)
         self._free_rows.append(sequence.row)
         self.pool.release(sequence.blocks)
         sequence.blocks = []

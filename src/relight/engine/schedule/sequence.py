@@ -16,7 +16,8 @@ class Sequence:
         self.id = record.id
         self.sampling = record.sampling
         self.seed = record.seed
-        self.order = (record.priority, record.id)
+        self.priority = record.priority
+        self.group = record.group
         self.tokens = record.prompt + record.output
         self.prompt_len = len(record.prompt)
         self.max_len = self.prompt_len + record.sampling.max_tokens

@@ -1,5 +1,7 @@
 """What the scheduler asks of the runner, and what comes back."""
 
+from typing import Literal, NamedTuple
+
 import msgspec
 
 from relight.core.messages import Ranking
@@ -21,11 +23,22 @@ class Chunk(msgspec.Struct, gc=False):
         return range(max(self.start + 1, self.sequence.next_scored), min(self.end + 1, self.sequence.prompt_len))
 
 
+class Copy(NamedTuple):
+    kind: Literal["clone", "save", "restore"]  # block to block, block to host slot, host slot to block
+    source: int
+    target: int
+
+
 class Step(msgspec.Struct):
     chunks: list[Chunk] = []  # those of one token come first
     admitted: list[Sequence] = []  # their rows on the device are set up afresh
     new_blocks: list[tuple[int, int, int]] = []  # row, index in the row, block
-    copies: list[tuple[int, int]] = []  # source block, target block; in this order, before anything is computed
+    copies: list[Copy] = []  # made in this order, before anything is computed
+    saves_ahead: list[tuple[int, int]] = []  # idle block, host slot; made after those, and before the next step
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(chunk.end - chunk.start for chunk in self.chunks)
 
 
 class Result(msgspec.Struct, gc=False):

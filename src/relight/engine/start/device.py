@@ -29,6 +29,8 @@ class Platform:
     block_size: int
     max_num_seqs: int
     max_num_batched_tokens: int
+    swap_space: float
+    step_timeout: float
 
 
 def choose_platform(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platform:
@@ -48,6 +50,8 @@ def choose_platform(options: EngineOptions, spec: ModelSpec, notices: list[str])
         block_size=options.block_size or 16,
         max_num_seqs=options.max_num_seqs or 128,
         max_num_batched_tokens=options.max_num_batched_tokens or 512,
+        swap_space=options.swap_space or 0,  # the cache is in host memory already
+        step_timeout=options.step_timeout or 300,
     )
 
 
@@ -76,4 +80,6 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platfo
         block_size=options.block_size or 64,
         max_num_seqs=options.max_num_seqs or (512 if card.total_memory >= 40e9 else 128),
         max_num_batched_tokens=options.max_num_batched_tokens or 8192,
+        swap_space=4 if options.swap_space is None else options.swap_space,
+        step_timeout=options.step_timeout or 30,
     )

@@ -2,7 +2,7 @@
 
 import resource
 import sys
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import psutil
@@ -15,6 +15,18 @@ MiB, GiB = 2**20, 2**30
 CUDA_CONTEXT = 768 * MiB  # the driver's and the libraries' share of the card, which torch does not count
 GPU_SLACK = 512 * MiB  # for CUDA graphs, and for the gaps that steps of other shapes leave in the allocator
 CPU_CACHE = 4 * GiB
+HOST_TIER_SHARE = 0.8  # the most that it may take of the machine's free memory
+
+
+@dataclass(frozen=True)
+class Card:
+    """A GPU's bytes. `free` is the card's reading while this process holds `held`."""
+
+    total: int
+    free: int
+    held: int
+    weights: int
+    worst_step: int
 
 
 @dataclass(frozen=True)
@@ -26,14 +38,15 @@ class Room:
     account: str  # where the rest went, and how to get more
 
 
-def gpu_room(options: EngineOptions, *, total: int, free: int, held: int, weights: int, worst_step: int) -> Room:
-    """`free` is the card's reading while this engine holds `held`.
+def gpu_room(options: EngineOptions, card: Card, *, keeper: bool = False, standby: bool = False) -> Room:
+    """A keeper plans for its engine's process too, and a standby may warm up while that runs its worst step.
 
-    What the engine needs comes from its own allocator's counts, never from the difference of two readings of the card,
-    which other processes change. Their memory matters only as a ceiling.
+    What they need comes from the allocator's counts, never from the difference of two readings of the card, which other
+    processes change. Their memory matters only as a ceiling.
     """
+    total, free, held, weights, worst_step = astuple(card)
     share = options.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION
-    needed = weights + worst_step + GPU_SLACK
+    needed = weights + (worst_step + GPU_SLACK) * (1 + standby) + CUDA_CONTEXT * (keeper + standby)
     unused = free + held - needed
     allowed = int(total * share) - CUDA_CONTEXT - needed
     account = f"the card has {gib(total)}, the weights take {gib(weights)} and the largest step {gib(worst_step)}; "
@@ -43,6 +56,19 @@ def gpu_room(options: EngineOptions, *, total: int, free: int, held: int, weight
         others = max(total - free - held - CUDA_CONTEXT, 0)
         return Room(unused, unused, account + f"other processes hold {gib(others)}")
     return Room(allowed, allowed, account + f"--gpu-memory-utilization {share} allows {gib(total * share)}")
+
+
+def fit_standby(options: EngineOptions, card: Card, token_bytes: int, notices: list[str]) -> tuple[bool, Room]:
+    """Whether a keeper's engine gets a standby: not if that takes half of the cache, or tokens that were asked for."""
+    without, room = (gpu_room(options, card, keeper=True, standby=standby) for standby in (False, True))
+    sized = options.kv_cache_memory_bytes or (options.kv_cache_tokens or 0) * token_bytes
+    if room.available > (sized or max(without.available // 2, (options.max_model_len or 0) * token_bytes)):
+        return True, room
+    notices.append(
+        f"there is no standby, because it would take {gib(without.available - room.available)} of the "
+        f"{gib(max(without.available, 0))} left for the KV cache; a recovery will take seconds"
+    )
+    return False, without
 
 
 def cpu_room(free: int, one_sequence: int, all_sequences: int) -> Room:
@@ -73,6 +99,15 @@ def plan_blocks(options: EngineOptions, room: Room, block_size: int, block_bytes
             f"ask for at most {most * block_size} tokens"
         )
     return blocks
+
+
+def plan_host_slots(swap_space: float, free: int, block_bytes: int, notices: list[str]) -> int:
+    size = min(swap_space * GiB, max(free, 0) * HOST_TIER_SHARE)
+    if size < swap_space * GiB:
+        notices.append(f"swap_space is lowered from {swap_space:g} GiB to {gib(size)}: {gib(max(free, 0))} is free")
+    elif 0 < size < block_bytes:
+        notices.append(f"swap_space {swap_space:g} GiB holds no block of {block_bytes} bytes, so it is not used")
+    return int(size // block_bytes)
 
 
 def free_memory(device: torch.device) -> int:

@@ -1,136 +1,120 @@
-"""Brings an engine up: weights, memory plan, cache, warm-up."""
+"""Brings up an engine, or the keeper whose memory engines map: weights, memory plan, cache, warm-up."""
 
-import dataclasses
-import math
+import functools
 
 import torch
 from torch import Tensor
 
 from relight.core.errors import StartupError
-from relight.core.messages import Ready
-from relight.core.model import ModelSpec, length_limit
+from relight.core.messages import Kept, Plan, Ready
+from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.engine.loop import Engine
 from relight.engine.run.graphs import graph_sizes
+from relight.engine.run.host_memory import HostMemory
 from relight.engine.run.runner import Runner
 from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.start import memory
 from relight.engine.start.device import Platform
+from relight.engine.start.plan import cache_shape, make_plan, most_logprobs
 from relight.engine.start.rehearsal import rehearse_small_steps, rehearse_worst_step
+from relight.engine.start.sharing import SharedMemory
 from relight.models import weights
 from relight.models.layers import CausalLM
-from relight.ops import reference
 
-SMALLEST_PLANNED_STEP = 256  # tokens; the plan does not lower the step's size below this
+
+def start_keeper(options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str]) -> Kept:
+    """The memory stays this process's for as long as it lives."""
+    shared = SharedMemory()
+    _, plan = _load(options, spec, platform, weights.build(spec, platform.ops), shared, notices)
+    kept = Kept(shared.handles, shared.checksum(), plan, notices)
+    torch.cuda.empty_cache()
+    return kept
 
 
 def start_engine(
-    options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str]
+    options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str], kept: Kept | None = None
 ) -> tuple[Engine, Ready]:
-    model, num_parameters = _load_model(options, spec, platform)
-    block_size, on_gpu = platform.block_size, platform.device.type == "cuda"
-    block_bytes = block_size * spec.kv_bytes_per_token(platform.dtype.itemsize)
-    if on_gpu:
-        platform, room = _plan_gpu(options, spec, platform, model, notices)
+    """With `kept`, another engine may be serving from the same cache, so the warm-up keeps to the scratch block."""
+    model = weights.build(spec, platform.ops)
+    num_parameters = weights.count(model)
+    shared = SharedMemory(kept.handles if kept else None)
+    if kept:
+        plan, notices = kept.plan, kept.notices
+        weights.attach(model, shared.allocate(weights.shapes(model), platform.dtype))
+        [cache] = shared.allocate([cache_shape(spec, platform, plan.num_blocks)], platform.dtype)
     else:
-        one_sequence = math.ceil(length_limit(spec, options.max_model_len) / block_size) * block_bytes
-        room = memory.cpu_room(memory.free_memory(platform.device), one_sequence, one_sequence * platform.max_num_seqs)
-    num_blocks = memory.plan_blocks(options, room, block_size, block_bytes, spec.num_kv_heads)
-    max_model_len = length_limit(spec, options.max_model_len, num_blocks * block_size)
-    if max_model_len < length_limit(spec, options.max_model_len):
-        notices.append(f"max_model_len is lowered from {spec.max_positions} to {max_model_len}, the KV cache's size")
+        cache, plan = _load(options, spec, platform, model, None, notices)
 
-    cache = _allocate_cache(spec, platform, num_blocks)
-    sequences, tokens = min(platform.max_num_seqs, platform.max_num_batched_tokens), platform.max_num_batched_tokens
-    runner = Runner(model, platform.ops, cache, max_num_seqs=sequences, max_model_len=max_model_len)
-    sizes = graph_sizes(sequences) if platform.graphs else []
-    if on_gpu:
-        rehearse_small_steps(runner, sequences=sequences)
-    if sizes:
+    sequences, tokens, limit = plan.max_num_seqs, plan.max_num_batched_tokens, plan.max_model_len
+    host = HostMemory(cache, plan.num_host_slots, functools.partial(memory.free_memory, torch.device("cpu")))
+    runner = Runner(model, platform.ops, cache, host, max_num_seqs=sequences, max_model_len=limit)
+    if kept:  # it was the keeper that loaded the kernels of a large step, while it planned
+        logprobs = most_logprobs(options, spec)
+        rehearse_worst_step(runner, tokens=tokens, sequences=sequences, max_model_len=limit, logprobs=logprobs)
+    # This also keeps an engine that can run no step at all from blaming that on a request.
+    rehearse_small_steps(runner, sequences=sequences if cache.is_cuda else 1)
+    if sizes := graph_sizes(sequences) if platform.graphs else []:
         runner.capture_graphs(sizes)
+    torch.cuda.empty_cache()
 
     scheduler = Scheduler(
-        num_blocks=num_blocks, block_size=block_size, max_num_seqs=sequences, max_num_batched_tokens=tokens
+        num_blocks=plan.num_blocks,
+        block_size=platform.block_size,
+        max_num_seqs=sequences,
+        max_num_batched_tokens=tokens,
     )
-    ready = Ready(
+    engine = Engine(
+        scheduler,
+        runner,
+        platform.steps_in_flight,
+        weights_intact=lambda: not kept or shared.checksum() == kept.checksum,
+        peak_memory=lambda: memory.peak_memory(platform.device) + shared.nbytes,
+    )
+    return engine, Ready(
         device=platform.device.type,
         device_name=platform.name,
         dtype=str(platform.dtype).removeprefix("torch."),
-        max_model_len=max_model_len,
+        max_model_len=limit,
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
-        block_size=block_size,
-        cache_tokens=num_blocks * block_size,
+        block_size=platform.block_size,
+        cache_tokens=plan.num_blocks * platform.block_size,
         num_parameters=num_parameters,
         num_graphs=len(sizes),
+        step_timeout=platform.step_timeout,
+        standby=plan.standby,
         notices=notices,
     )
-    return Engine(scheduler, runner, platform.steps_in_flight), ready
 
 
-def _load_model(options: EngineOptions, spec: ModelSpec, platform: Platform) -> tuple[CausalLM, int]:
-    model = weights.build(spec, platform.ops)
-    num_parameters = sum(parameter.numel() for parameter in model.parameters())
-    needed, free = num_parameters * platform.dtype.itemsize, memory.free_memory(platform.device)
+def _load(
+    options: EngineOptions,
+    spec: ModelSpec,
+    platform: Platform,
+    model: CausalLM,
+    shared: SharedMemory | None,
+    notices: list[str],
+) -> tuple[Tensor, Plan]:
+    """Give the model its weights, plan, and allocate the cache: in `shared` if that is given."""
+
+    def allocate(shapes: list[torch.Size]) -> list[Tensor]:
+        if shared:
+            return shared.allocate(shapes, platform.dtype)
+        return [torch.empty(shape, device=platform.device, dtype=platform.dtype) for shape in shapes]
+
+    needed, free = weights.count(model) * platform.dtype.itemsize, memory.free_memory(platform.device)
     if needed > free:
         raise StartupError(
             f"the weights need {memory.gib(needed)} in {platform.dtype}, and {memory.gib(free)} is free "
             f"on the {platform.device.type} device"
         )
-    weights.attach(model, weights.allocate(model, platform.device, platform.dtype))
+    weights.attach(model, allocate(weights.shapes(model)))
     if options.load_format == "dummy":
         weights.fill_randomly(model, options.seed)
     else:
         weights.fill_from_checkpoint(model, spec)
     if platform.device.type == "cpu":
         weights.pack_for_cpu(model)
-    return model, num_parameters
-
-
-def _allocate_cache(spec: ModelSpec, platform: Platform, num_blocks: int) -> Tensor:
-    shape = spec.num_layers, 2, num_blocks + 1, spec.num_kv_heads, platform.block_size, spec.head_dim
-    return torch.empty(shape, device=platform.device, dtype=platform.dtype)
-
-
-def _plan_gpu(
-    options: EngineOptions, spec: ModelSpec, platform: Platform, model: CausalLM, notices: list[str]
-) -> tuple[Platform, memory.Room]:
-    """Run the worst step to see what it takes, and halve the step until it leaves the cache at least as much."""
-    torch.cuda.empty_cache()
-    weight_bytes, asked = torch.cuda.memory_reserved(), platform.max_num_batched_tokens
-    while True:
-        last_try = platform.max_num_batched_tokens <= SMALLEST_PLANNED_STEP
-        torch.cuda.reset_peak_memory_stats()
-        try:
-            _rehearse(options, spec, platform, model)
-            fits = True
-        except torch.OutOfMemoryError:
-            if last_try:
-                raise
-            fits = False
-        step = torch.cuda.max_memory_reserved() - weight_bytes
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        held = torch.cuda.memory_reserved()
-        room = memory.gpu_room(options, total=total, free=free, held=held, weights=weight_bytes, worst_step=step)
-        if last_try or (fits and room.available >= step):
-            break
-        platform = dataclasses.replace(platform, max_num_batched_tokens=platform.max_num_batched_tokens // 2)
-    if platform.max_num_batched_tokens < asked:
-        notices.append(
-            f"max_num_batched_tokens is lowered from {asked} to {platform.max_num_batched_tokens}, to leave "
-            "memory for the KV cache"
-        )
-    if platform.ops is reference:  # its attention gathers keys, which the rehearsal's short sequences do not show
-        room = dataclasses.replace(room, preferred=room.preferred * 3 // 4)
-    return platform, room
-
-
-def _rehearse(options: EngineOptions, spec: ModelSpec, platform: Platform, model: CausalLM) -> None:
-    limit, tokens = length_limit(spec, options.max_model_len), platform.max_num_batched_tokens
-    sequences = min(platform.max_num_seqs, tokens)
-    runner = Runner(
-        model, platform.ops, _allocate_cache(spec, platform, 0), max_num_seqs=sequences, max_model_len=limit
-    )
-    logprobs = spec.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, spec.vocab_size)
-    rehearse_worst_step(runner, tokens=tokens, sequences=sequences, max_model_len=limit, logprobs=logprobs)
+    plan = make_plan(options, spec, platform, model, shared.nbytes if shared else 0, notices)
+    return allocate([cache_shape(spec, platform, plan.num_blocks)])[0], plan

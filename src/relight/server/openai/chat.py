@@ -1,6 +1,5 @@
 """`POST /v1/chat/completions`."""
 
-import functools
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
@@ -79,8 +78,8 @@ async def chat(body: ChatBody, served: Served, x_request_id: Annotated[str | Non
         max_tokens=body.output_limit() or config.max_tokens,
         logprobs=body.alternatives(llm.options.max_logprobs),
     )
-    submit = functools.partial(llm.submit, [body.prompt()], params, priority=body.priority)
-    return Generation(submit, ChatWriter(body, envelope, llm.tokenizer), streamed=body.stream)
+    submission = served.submit([body.prompt()], params, envelope.id, body.priority)
+    return Generation(submission, ChatWriter(body, envelope, llm.tokenizer), streamed=body.stream)
 
 
 class ChatWriter:

@@ -1,6 +1,5 @@
 """`POST /v1/completions`."""
 
-import functools
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
 
@@ -51,8 +50,8 @@ async def complete(
         raise InvalidRequestError("max_tokens may be 0 only with echo", "max_tokens")
     defaults = served.llm.generation_config.sampling
     params = body.sampling_params(defaults, max_tokens=body.max_tokens, prompt_logprobs=scored)
-    submit = functools.partial(served.llm.submit, body.prompts(), params, priority=body.priority)
-    return Generation(submit, CompletionWriter(body, envelope, served.llm.tokenizer), streamed=body.stream)
+    submission = served.submit(body.prompts(), params, envelope.id, body.priority)
+    return Generation(submission, CompletionWriter(body, envelope, served.llm.tokenizer), streamed=body.stream)
 
 
 class CompletionWriter:

@@ -30,8 +30,9 @@ class Envelope:
     def __init__(self, body: GenerationBody, model: str, request_id: str | None, prefix: str, kinds: tuple[str, str]):
         """`kinds` has the `object` of a plain reply and of a chunk."""
         self._options = body.stream_options
+        self.id = f"{prefix}-{request_id or uuid.uuid4().hex}"
         self._head = {
-            "id": f"{prefix}-{request_id or uuid.uuid4().hex}",
+            "id": self.id,
             "object": kinds[body.stream],
             "created": int(time.time()),
             "model": model,

@@ -1,0 +1,33 @@
+"""The options of the benchmarks that start a server."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from relight.core.errors import StartupError
+from relight.core.options import check_options, option
+
+
+@dataclass(frozen=True)
+class ChaosOptions:
+    streams: int = option(16, "Requests at once.")
+    prompt_tokens: int = option(32, "Length of each prompt.")
+    output_tokens: int = option(64, "Length of each output.")
+    faults: int = option(10, "How many signals to send.")
+    fault: Literal["any", "kill", "freeze"] = option("any", "SIGKILL or SIGSTOP. A freeze lasts for `--step-timeout`.")
+    target: Literal["any", "engine", "standby", "keeper"] = option("any", "Which child gets them.")
+    interval: float = option(2, "Mean seconds from a recovery to the next fault.")
+    wait_for_standby: bool = option(True, "Count a recovery as over only once a standby is warm again.")
+
+    def __post_init__(self) -> None:
+        check_options(self)
+        if (self.fault, self.target) == ("freeze", "keeper"):
+            raise StartupError("a keeper runs nothing, so freezing it has no effect; use --fault kill")
+
+
+@dataclass(frozen=True)
+class SoakOptions:
+    requests: int = option(10_000, "How many to send. Every fifth is disconnected.", least=10)
+    concurrency: int = option(32, "Requests at once.")
+
+    def __post_init__(self) -> None:
+        check_options(self)

@@ -1,0 +1,60 @@
+"""`relight bench soak`: many short requests, some of them abandoned, to show whether anything leaks."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import psutil
+
+from relight.bench.client import Reply, connect, fetch_status, stream
+from relight.bench.local_server import LocalServer
+from relight.bench.scenarios import SoakOptions
+from relight.bench.workloads import random_ids
+
+logger = logging.getLogger(__name__)
+
+ROUNDS = 10
+WARM_ROUNDS = 2  # in which caches and allocators fill
+PATIENCE = 300
+
+
+@dataclass
+class SoakReport:
+    requests: int
+    disconnected: int
+    lost: int
+    held_tokens: int  # when it was over
+    resident_bytes: dict[str, list[int]]  # of each process, after each round
+
+    def growth(self, role: str) -> int:
+        return self.resident_bytes[role][-1] - self.resident_bytes[role][WARM_ROUNDS - 1]
+
+
+async def run_soak(server: LocalServer, options: SoakOptions, vocab_size: int) -> SoakReport:
+    rng, report = random.Random(0), SoakReport(options.requests, 0, 0, 0, {})
+    async with connect(server.url, PATIENCE) as session:
+
+        async def send(numbers: Iterator[int]) -> None:
+            for number in numbers:
+                leave = number % 5 == 0
+                prompt = random_ids(rng, rng.randint(4, 24), vocab_size)
+                body = {"prompt": prompt, "max_tokens": 200 if leave else 4, "ignore_eos": True}
+                reply = await stream(session, body, Reply(), leave=leave)
+                report.disconnected += leave
+                report.lost += bool(reply.error)
+
+        for index in range(ROUNDS):
+            numbers = iter(range(options.requests * index // ROUNDS, options.requests * (index + 1) // ROUNDS))
+            await asyncio.gather(*(send(numbers) for _ in range(options.concurrency)))
+            deadline = time.monotonic() + 2  # for the last disconnects to be noticed
+            while (status := await fetch_status(session))["kv"]["held_tokens"] and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+            report.held_tokens = status["kv"]["held_tokens"]
+            pids = {"front": server.process.pid} | {each["role"]: each["pid"] for each in status["processes"]}
+            for role, pid in pids.items():
+                report.resident_bytes.setdefault(role, []).append(psutil.Process(pid).memory_info().rss)
+            logger.info("round %d of %d", index + 1, ROUNDS)
+    return report

@@ -1,0 +1,40 @@
+"""`relight bench chaos`."""
+
+import argparse
+import asyncio
+import dataclasses
+
+from relight.bench.scenarios import ChaosOptions
+from relight.cli.bench.subject import add_benchmark, save, subject, vocab_size
+from relight.cli.flags import Commands, add_options, as_flags, given_options
+from relight.core.errors import RelightError
+
+
+def register(kinds: Commands) -> None:
+    parser = add_benchmark(kinds, "chaos", "Start a server, and kill and freeze its children under load.")
+    add_options(parser, "chaos", ChaosOptions)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from relight.bench.chaos import make_bodies, run_chaos
+    from relight.bench.local_server import local_server
+
+    chaos = ChaosOptions(**given_options(arguments, ChaosOptions))
+    with subject(arguments) as (model, options):
+        bodies = make_bodies(chaos, vocab_size(model, options))
+        with local_server(model, as_flags(options)) as server:
+            report = asyncio.run(run_chaos(server, bodies, chaos))
+    for fault in report.faults:
+        if fault.role != "standby":
+            print(
+                f"{fault.signal} to the {fault.role}: the first stream moved after {fault.first_resumed:.2f} s, "
+                f"the last after {fault.last_resumed:.2f} s"
+            )
+    print(f"{report.requests} requests through {len(report.faults)} faults and {report.restarts} restarts")
+    print(f"  requests lost     {report.lost}")
+    print(f"  outputs changed   {report.changed}")
+    print(f"  longest pause     {report.longest_pause:.2f} s")
+    save(arguments, dataclasses.asdict(report))
+    if report.lost:
+        raise RelightError(f"{report.lost} requests were lost: {report.errors[0]}")

@@ -1,0 +1,40 @@
+"""`relight bench soak`."""
+
+import argparse
+import asyncio
+import dataclasses
+
+from relight.bench.scenarios import SoakOptions
+from relight.cli.bench.subject import add_benchmark, save, subject, vocab_size
+from relight.cli.flags import Commands, add_options, as_flags, given_options
+from relight.core.errors import RelightError
+
+CACHE_TOKENS = 4096  # fills in the first rounds; on the CPU a larger cache would look like a leak until it is full
+
+
+def register(kinds: Commands) -> None:
+    parser = add_benchmark(kinds, "soak", "Start a server, and watch its memory through many short requests.")
+    add_options(parser, "soak", SoakOptions)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from relight.bench.local_server import local_server
+    from relight.bench.soak import run_soak
+
+    soak = SoakOptions(**given_options(arguments, SoakOptions))
+    with subject(arguments) as (model, options):
+        if "kv_cache_memory_bytes" not in options:
+            options.setdefault("kv_cache_tokens", CACHE_TOKENS)
+        vocabulary = vocab_size(model, options)
+        with local_server(model, as_flags({"swap_space": 0} | options)) as server:
+            report = asyncio.run(run_soak(server, soak, vocabulary))
+    print(f"{report.requests} requests, {report.disconnected} of them disconnected")
+    print(f"  requests lost     {report.lost}")
+    print(f"  tokens held       {report.held_tokens}")
+    for role, sizes in report.resident_bytes.items():
+        growth = report.growth(role) / 2**20
+        print(f"  {role:<17} {sizes[-1] / 2**20:,.1f} MiB resident, {growth:+.1f} since the first fifth")
+    save(arguments, dataclasses.asdict(report))
+    if report.lost or report.held_tokens:
+        raise RelightError(f"{report.lost} requests were lost, and {report.held_tokens} tokens are still held")

@@ -1,0 +1,56 @@
+"""The flags that every benchmark has: the model that it runs, and the file that its results go to."""
+
+import argparse
+import json
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from relight.bench.workloads import SHAPES
+from relight.cli.flags import Commands, Parser, add_model, add_options, given_model, given_options
+from relight.core.errors import RelightError
+from relight.core.options import EngineOptions
+
+
+def add_benchmark(kinds: Commands, name: str, summary: str) -> Parser:
+    usage = "%(prog)s (MODEL | --shape SHAPE) [options]"
+    parser = kinds.add_parser(name, help=summary, description=summary, usage=usage)
+    add_model(parser)
+    parser.add_argument("--shape", choices=SHAPES, help="A built-in model with random weights, instead of MODEL.")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="Also write the results to FILE.")
+    add_options(parser, "engine", EngineOptions)
+    return parser
+
+
+@contextmanager
+def subject(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The model and its engine options."""
+    options = given_options(arguments, EngineOptions)
+    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
+        raise RelightError(f"cannot write {arguments.json}: it must be a file in a folder that exists")
+    if not arguments.shape:
+        yield given_model(arguments), options
+    elif arguments.model or arguments.model_flag:
+        raise RelightError("give a model or --shape, not both")
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(SHAPES[arguments.shape]))
+            yield folder, {"load_format": "dummy", "skip_tokenizer_init": True} | options
+
+
+def vocab_size(model: str, options: dict[str, Any]) -> int:
+    from relight.front.config import describe_model
+    from relight.front.hub import model_folder
+
+    checked = EngineOptions(model, **options)
+    return describe_model(model_folder(checked), checked.trust_remote_code).vocab_size
+
+
+def save(arguments: argparse.Namespace, results: dict[str, Any]) -> None:
+    if file := arguments.json:
+        try:
+            file.write_text(json.dumps({"version": 1} | results, indent=2) + "\n")
+        except OSError as error:
+            raise RelightError(f"cannot write {file}: {error.strerror}") from None

@@ -1,0 +1,103 @@
+"""The host tier's memory, and the copies to and from it."""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relight.engine.run.transfer import upload
+from relight.engine.schedule.step import Copy
+
+SLAB_BYTES = 64 * 2**20  # memory is taken, and blocks are gathered for saving, this much at a time
+SPARE_BYTES = 2**30  # the tier does not grow into the machine's last memory
+
+
+class HostMemory:
+    """Slots 1 to `num_slots`, each of which holds one block of every layer."""
+
+    def __init__(self, cache: Tensor, most_slots: int = 0, free_memory: Callable[[], int] = lambda: 0) -> None:
+        # As 64-bit words, which torch's copy kernels move four times as fast as 16-bit numbers.
+        words = cache.flatten(3).flatten(0, 1)
+        self._blocks = (words.view(torch.int64) if words[0, 0].nbytes % 8 == 0 else words).transpose(0, 1)
+        self._most_slots = most_slots
+        self._free_memory = free_memory
+        self._slots: list[Tensor] = []
+        self._slots_per_slab = max(SLAB_BYTES // self._blocks[0].nbytes, 1)
+        self._pinner = ThreadPoolExecutor(1, "relight-pinner")
+        self._pinning: Future[None] | None = None
+        self._saver = torch.cuda.Stream(priority=-1) if cache.is_cuda else None
+        self._saving = False
+
+    @property
+    def num_slots(self) -> int:
+        return len(self._slots)
+
+    def grow(self, wanted: int) -> None:
+        """Take memory for `wanted` slots. Pinning is slow, so on a GPU it goes on in a thread, and slots come later."""
+        if min(wanted, self._most_slots) <= self.num_slots:
+            return
+        if not self._saver:
+            self._add_slabs(wanted)
+        elif not self._pinning or self._pinning.done():
+            if self._pinning:
+                self._pinning.result()
+            self._pinning = self._pinner.submit(self._add_slabs, wanted)
+
+    def copy(self, copies: list[Copy], saves_ahead: list[tuple[int, int]]) -> None:
+        """Queue a step's copies before its work, and its saves ahead beside it."""
+        if self._saver and self._saving:  # this step may overwrite or restore what the last one saved
+            torch.cuda.current_stream().wait_stream(self._saver)
+        self._saving = bool(saves_ahead)
+        for kind, source, target in copies:
+            origin = self._slots[source - 1] if kind == "restore" else self._blocks[source]
+            (self._slots[target - 1] if kind == "save" else self._blocks[target]).copy_(origin, non_blocking=True)
+        if not saves_ahead:
+            return
+        if self._saver:
+            self._saver.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._saver) if self._saver else contextlib.nullcontext():
+            self._save(saves_ahead)
+
+    def _save(self, pairs: list[tuple[int, int]]) -> None:
+        # Each gather has to wait for a gap between the step's kernels, so it takes many blocks at once.
+        [blocks] = upload(self._blocks.device, np.array([block for block, _ in pairs]))
+        parts = (self._blocks.index_select(0, part) for part in blocks.split(self._slots_per_slab))
+        for (_, slot), gathered in zip(pairs, itertools.chain.from_iterable(parts), strict=True):
+            self._slots[slot - 1].copy_(gathered, non_blocking=True)
+
+    def _add_slabs(self, wanted: int) -> None:
+        while self.num_slots < min(wanted, self._most_slots):
+            count = min(self._slots_per_slab, self._most_slots - self.num_slots)
+            size = count * self._blocks[0].nbytes
+            slab = _take(size, pin=bool(self._saver)) if self._free_memory() > size + SPARE_BYTES else None
+            if slab is None:
+                self._most_slots = self.num_slots
+                return
+            self._slots += slab.view(self._blocks.dtype).view(count, *self._blocks.shape[1:]).unbind()
+
+
+def _take(size: int, *, pin: bool) -> Tensor | None:
+    """Bytes of host memory, or None if the system gives no more."""
+    try:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    except OSError:
+        return None
+    slab = torch.frombuffer(pages, dtype=torch.uint8)
+    if pin:
+        # Huge pages are quick to pin, and quick to give back when a dead engine is reaped. They are touched first,
+        # because the driver makes every launch wait while it pins.
+        with contextlib.suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        ctypes.memset(slab.data_ptr(), 0, size)
+        runtime = torch.cuda.cudart()
+        if int(runtime.cudaHostRegister(slab.data_ptr(), size, 0)):
+            return None
+        weakref.finalize(pages, runtime.cudaHostUnregister, slab.data_ptr())
+    return slab

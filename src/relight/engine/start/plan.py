@@ -1,0 +1,101 @@
+"""Settles an engine's sizes, once its weights are loaded."""
+
+import dataclasses
+import math
+
+import torch
+
+from relight.core.messages import Plan
+from relight.core.model import ModelSpec, length_limit
+from relight.core.options import EngineOptions
+from relight.engine.run.runner import Runner
+from relight.engine.start import memory
+from relight.engine.start.device import Platform
+from relight.engine.start.rehearsal import rehearse_worst_step
+from relight.models.layers import CausalLM
+from relight.ops import reference
+
+SMALLEST_PLANNED_STEP = 256  # tokens; the plan does not lower the step's size below this
+
+
+def cache_shape(spec: ModelSpec, platform: Platform, num_blocks: int) -> torch.Size:
+    return torch.Size([spec.num_layers, 2, num_blocks + 1, spec.num_kv_heads, platform.block_size, spec.head_dim])
+
+
+def make_plan(
+    options: EngineOptions, spec: ModelSpec, platform: Platform, model: CausalLM, kept_bytes: int, notices: list[str]
+) -> Plan:
+    """`kept_bytes` is the size of the weights if this process is a keeper, and otherwise 0."""
+    block_size, asked_len = platform.block_size, length_limit(spec, options.max_model_len)
+    block_bytes = block_size * spec.kv_bytes_per_token(platform.dtype.itemsize)
+    free_on_host = memory.free_memory(torch.device("cpu"))
+    if platform.device.type == "cuda":
+        tokens, standby, room = _plan_gpu(options, spec, platform, model, kept_bytes, notices)
+    else:
+        tokens, standby = platform.max_num_batched_tokens, bool(options.standby)
+        one_sequence = math.ceil(asked_len / block_size) * block_bytes
+        room = memory.cpu_room(free_on_host, one_sequence, one_sequence * platform.max_num_seqs)
+    num_blocks = memory.plan_blocks(options, room, block_size, block_bytes, spec.num_kv_heads)
+    max_model_len = length_limit(spec, options.max_model_len, num_blocks * block_size)
+    if max_model_len < asked_len:
+        notices.append(f"max_model_len is lowered from {asked_len} to {max_model_len}, the KV cache's size")
+    if platform.device.type == "cpu":
+        free_on_host -= num_blocks * block_bytes
+    return Plan(
+        num_blocks=num_blocks,
+        num_host_slots=memory.plan_host_slots(platform.swap_space, free_on_host, block_bytes, notices),
+        max_model_len=max_model_len,
+        max_num_seqs=min(platform.max_num_seqs, tokens),
+        max_num_batched_tokens=tokens,
+        standby=standby,
+    )
+
+
+def most_logprobs(options: EngineOptions, spec: ModelSpec) -> int:
+    return spec.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, spec.vocab_size)
+
+
+def _plan_gpu(
+    options: EngineOptions, spec: ModelSpec, platform: Platform, model: CausalLM, kept_bytes: int, notices: list[str]
+) -> tuple[int, bool, memory.Room]:
+    """Run the worst step to see what it takes, and halve the step until it leaves the cache at least as much."""
+    torch.cuda.empty_cache()
+    before, tokens = torch.cuda.memory_reserved(), platform.max_num_batched_tokens
+    while True:
+        last_try = tokens <= SMALLEST_PLANNED_STEP
+        torch.cuda.reset_peak_memory_stats()
+        try:
+            _rehearse(options, spec, platform, model, tokens)
+            fits = True
+        except torch.OutOfMemoryError:
+            if last_try:
+                raise
+            fits = False
+        step = torch.cuda.max_memory_reserved() - before
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        card = memory.Card(total, free, torch.cuda.memory_reserved() + kept_bytes, before + kept_bytes, step)
+        room = memory.gpu_room(options, card, keeper=bool(kept_bytes))
+        if last_try or (fits and room.available >= step):
+            break
+        tokens //= 2
+    if tokens < platform.max_num_batched_tokens:
+        notices.append(
+            f"max_num_batched_tokens is lowered from {platform.max_num_batched_tokens} to {tokens}, to leave "
+            "memory for the KV cache"
+        )
+    standby = bool(kept_bytes)
+    if standby:
+        token_bytes = spec.kv_bytes_per_token(platform.dtype.itemsize)
+        standby, room = memory.fit_standby(options, card, token_bytes, notices)
+    if platform.ops is reference:  # its attention gathers keys, which the rehearsal's short sequences do not show
+        room = dataclasses.replace(room, preferred=room.preferred * 3 // 4)
+    return tokens, standby, room
+
+
+def _rehearse(options: EngineOptions, spec: ModelSpec, platform: Platform, model: CausalLM, tokens: int) -> None:
+    limit, sequences = length_limit(spec, options.max_model_len), min(platform.max_num_seqs, tokens)
+    cache = torch.empty(cache_shape(spec, platform, 0), device=platform.device, dtype=platform.dtype)
+    runner = Runner(model, platform.ops, cache, max_num_seqs=sequences, max_model_len=limit)
+    logprobs = most_logprobs(options, spec)
+    rehearse_worst_step(runner, tokens=tokens, sequences=sequences, max_model_len=limit, logprobs=logprobs)

@@ -1,0 +1,28 @@
+"""How long to wait before starting another process."""
+
+import time
+
+FIRST_DELAY, LONGEST_DELAY = 0.25, 10.0  # seconds
+QUIET = 60.0  # a failure this long after the last one starts a new count
+
+
+class Backoff:
+    """The first failure costs no wait. Each further one in a row doubles it."""
+
+    def __init__(self) -> None:
+        self.failures = 0
+        self._last = 0.0
+
+    @property
+    def over(self) -> bool:
+        if self.failures < 2:
+            return True
+        return time.monotonic() - self._last >= min(FIRST_DELAY * 2.0 ** min(self.failures - 2, 30), LONGEST_DELAY)
+
+    def fail(self) -> None:
+        now = time.monotonic()
+        self.failures = self.failures + 1 if now - self._last < QUIET else 1
+        self._last = now
+
+    def reset(self) -> None:
+        self.failures = 0

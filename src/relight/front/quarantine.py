@@ -1,0 +1,61 @@
+"""Finds the request that keeps crashing engines, so that it can fail alone."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from relight.front.request import Sample
+
+# A crash is 3 strikes and a kill from outside is 1. Such a kill has to count, for it may be the system's answer to a
+# request that takes all memory; but it takes twelve with no token between them to condemn anyone.
+CRASH, KILL, ENOUGH = 3, 1, 6
+# An engine may die with the tokens of its steps in flight unreported, and then a replay seems to gain these.
+SLACK = 2
+
+
+class Mark(NamedTuple):
+    position: int  # tokens received when an engine last died
+    strikes: int  # gathered at that position
+
+
+class Quarantine:
+    """Samples that stand still through two crashes run alone, one by one. Two more crashes in one place convict."""
+
+    def __init__(self) -> None:
+        self._marks: dict[Sample, Mark] = {}
+        self._suspects: deque[Sample] = deque()
+
+    @property
+    def suspect(self) -> Sample | None:
+        """The one sample that may run now, if there is a search."""
+        return self._suspects[0] if self._suspects else None
+
+    def note_crash(self, submitted: Iterable[Sample], from_outside: bool, max_num_seqs: int) -> Sample | None:
+        """Returns the sample that is convicted by this crash, if any."""
+        weight = KILL if from_outside else CRASH
+        if suspect := self.suspect:
+            self._marks[suspect] = mark = self._strike(suspect, weight, slack=0)
+            if mark.strikes < ENOUGH:
+                return None
+            self._suspects.clear()
+            return suspect
+
+        self._marks = {sample: self._strike(sample, weight, SLACK) for sample in submitted}
+        stalled = [sample for sample, mark in self._marks.items() if mark.strikes >= ENOUGH]
+        # Of those with no token yet, only the first can have been running. A miss just costs another search.
+        unbegun = sorted((sample for sample in stalled if not sample.tokens), key=lambda sample: sample.index)
+        self._suspects.extend([sample for sample in stalled if sample.tokens] + unbegun[:max_num_seqs])
+        self._marks.update((sample, Mark(len(sample.tokens), 0)) for sample in self._suspects)
+        return None
+
+    def clear_suspects(self) -> None:
+        """Let go of those at the front that have ended, or passed the place where they stopped."""
+        while (s := self.suspect) and (s.finish_reason or len(s.tokens) > self._marks[s].position + SLACK):
+            self._marks.pop(self._suspects.popleft(), None)
+
+    def forget(self, finished: Sample) -> None:
+        self._marks.pop(finished, None)
+
+    def _strike(self, sample: Sample, weight: int, slack: int) -> Mark:
+        position, before = len(sample.tokens), self._marks.get(sample)
+        return Mark(position, weight + (before.strikes if before and position - before.position <= slack else 0))

@@ -1,0 +1,19 @@
+from relight.engine.schedule.budget import Budget
+
+
+def test_the_budget_halves_grows_back_and_waits_longer_when_growing_fails():
+    now = [0.0]
+    budget = Budget(1024, lambda: now[0])
+
+    def after(seconds):
+        now[0] += seconds
+        return budget.tokens
+
+    budget.shrink(600)
+    budget.shrink(300)
+    assert [after(0), after(1), after(1), after(1)] == [150, 300, 600, 1024]
+    budget.shrink(1024)
+    assert [after(1), after(1)] == [512, 1024]
+    after(3600)
+    budget.shrink(1)
+    assert [after(0), after(1)] == [1, 2]

@@ -1,0 +1,168 @@
+"""Real processes and real signals, on the CPU."""
+
+import concurrent.futures
+import os
+import re
+import signal
+import time
+
+import psutil
+import pytest
+
+from relight import LLM, EngineError, SamplingParams
+from tests.support.checkpoints import edited_copy, ids
+from tests.support.faults import Hook, hit, pid_of
+from tests.support.processes import Server, wait_until
+from tests.support.streams import Streams
+
+SLOWLY = "time.sleep(0.01)"
+POISON = 424242  # a seed
+
+
+def body(number, max_tokens=100):
+    sampling = {"temperature": number % 2, "seed": number, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
+    return {"prompt": ids(20, number), "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 0} | sampling
+
+
+BODIES = [body(number) for number in range(4)]
+
+
+@pytest.fixture(scope="module")
+def hook(tmp_path_factory):
+    return Hook(tmp_path_factory.mktemp("hook"))
+
+
+@pytest.fixture(scope="module")
+def shared(tiny, hook):
+    # One thread each, so that a standby's start cannot slow a step past the timeout.
+    with Server(tiny, "--step-timeout=2", env=hook.env | {"OMP_NUM_THREADS": "1"}) as server:
+        server.expected = Streams(server, BODIES).outputs()
+        yield server
+
+
+@pytest.fixture
+def server(shared, hook):
+    pid_of(shared, "standby")
+    shared.before, shared.logged = shared.status(), len(shared.log)
+    yield shared
+    hook.disarm()
+    assert Streams(shared, BODIES).outputs() == shared.expected
+    assert shared.idle()
+
+
+def rise(server, counter):
+    return server.status()[counter] - server.before[counter]
+
+
+@pytest.mark.parametrize(
+    ("sent", "cause"),
+    [(signal.SIGKILL, "the engine was killed by SIGKILL"), (signal.SIGSTOP, "the engine was frozen")],
+    ids=["kill", "freeze"],
+)
+def test_the_standby_takes_over_and_is_refilled(server, hook, sent, cause):
+    hook.arm(SLOWLY)
+    standby, streams = pid_of(server, "standby"), Streams(server, BODIES).moving(5)
+    lost = hit(server, "engine", sent)
+    while not (rise(server, "restarts") and server.status()["ready"]):
+        assert server.http.get("/health").status_code == 200
+    assert streams.outputs() == server.expected
+    assert (pid_of(server, "engine"), psutil.pid_exists(lost), rise(server, "restarts")) == (standby, False, 1)
+    assert pid_of(server, "standby") != standby
+    assert server.status()["last_recovery"]["seconds"] < 1
+    assert re.fullmatch(rf"\S+ WARNING recovered in [\d.]+ s after {cause}.*\n", server.log[server.logged :])
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [("raise RuntimeError('CUDA error: launch failure')", "RuntimeError: CUDA error"), ("time.sleep(99)", "no step")],
+    ids=["error", "hang"],
+)
+def test_an_engine_that_fails_by_itself_is_replaced(server, hook, code, cause):
+    hook.arm(f"disarm(); {code}", when="serving and step.chunks[0].end == 60")
+    assert Streams(server, BODIES).outputs() == server.expected
+    assert (rise(server, "restarts"), server.log[server.logged :].count(cause)) == (1, 1)
+
+
+def test_a_frozen_standby_is_replaced_and_so_is_one_that_freezes_while_it_loads(server):
+    frozen = hit(server, "standby", signal.SIGSTOP)
+    for _ in range(2):
+        wait_until(lambda frozen=frozen: not psutil.pid_exists(frozen))
+        [frozen] = wait_until(lambda: [p["pid"] for p in server.status()["processes"] if not p["ready"]])
+        os.kill(frozen, signal.SIGSTOP if _ == 0 else signal.SIGCONT)
+    assert rise(server, "restarts") == 0
+
+
+def test_losing_both_engines_at_once_only_pauses_the_streams(server, hook):
+    hook.arm(SLOWLY)
+    streams = Streams(server, BODIES).moving(5)
+    hit(server, "standby", signal.SIGSTOP)
+    hit(server, "engine")
+    late = Streams(server, BODIES)  # accepted while no engine runs
+    assert streams.outputs() == late.outputs() == server.expected
+
+
+def test_prompt_logprobs_go_on_where_they_stopped(server, hook):
+    request = {"prompt": ids(900), "echo": True, "logprobs": 1, "max_tokens": 2, "n": 2, "temperature": 0}
+    expected = server.complete(**request)["choices"]
+    hook.arm("disarm(); time.sleep(0.1); os._exit(3)", when="400 < step.chunks[-1].start < 600")
+    for choice, wanted in zip(server.complete(**request)["choices"], expected, strict=True):
+        assert choice["logprobs"]["tokens"] == wanted["logprobs"]["tokens"]
+        assert choice["logprobs"]["token_logprobs"] == pytest.approx(wanted["logprobs"]["token_logprobs"], abs=1e-3)
+    assert server.status()["last_recovery"]["cause"] == "the engine exited with status 3"
+
+
+@pytest.mark.parametrize(
+    ("position", "code", "cause"),
+    [(1, "os.kill(os.getpid(), signal.SIGSEGV)", "SIGSEGV"), (40, "raise IndexError('bad')", "IndexError: bad")],
+    ids=["in its prompt", "in its output"],
+)
+def test_a_request_that_crashes_engines_fails_alone_within_4_restarts(server, hook, position, code, cause):
+    others = [body(number, 40) for number in range(50)]
+    expected = Streams(server, others).outputs()
+    hook.arm(code, when=f"any(c.sequence.seed == {POISON} and c.end >= {position} for c in step.chunks)")
+    replies = Streams(server, [*others[:25], body(POISON), *others[25:]]).join()
+    assert re.match(
+        f"this request keeps crashing the engine, even when it runs alone: .*{cause}", replies.pop(25).error
+    )
+    assert [(reply.text, reply.tokens, reply.finish_reason) for reply in replies] == expected
+    assert (rise(server, "restarts"), rise(server, "quarantined")) == (4, 1)
+
+
+def test_llm_recovers_too_and_an_engine_that_cannot_start_fails_requests_with_the_cause(tiny, tmp_path):
+    weights, params = (
+        edited_copy(tiny, tmp_path) / "model.safetensors",
+        SamplingParams(seed=1, max_tokens=900, min_tokens=900),
+    )
+    with LLM(tmp_path, device="cpu") as llm, concurrent.futures.ThreadPoolExecutor() as pool:
+
+        def generate_through_a_kill():
+            result = pool.submit(llm.generate, "a", params, use_tqdm=False)
+            wait_until(lambda: llm.status()["kv"]["held_tokens"] > 64)
+            hit(llm, "engine")
+            return result.result()[0].outputs[0].token_ids
+
+        assert [process["role"] for process in llm.status()["processes"]] == ["engine"]
+        assert generate_through_a_kill() == llm.generate("a", params, use_tqdm=False)[0].outputs[0].token_ids
+
+        weights.rename(tmp_path / "away")
+        with pytest.raises(EngineError, match=r"no engine can start: .* has no model\.safetensors"):
+            generate_through_a_kill()
+        began = time.monotonic()
+        with pytest.raises(EngineError, match="no engine can start"):
+            llm.generate("a")
+        assert time.monotonic() - began < 1
+
+        (tmp_path / "away").rename(weights)
+        wait_until(lambda: llm.status()["ready"])
+        assert llm.generate("a", use_tqdm=False)[0].finished
+
+
+def test_health_is_503_while_no_engine_can_run_a_step(tiny, tmp_path):
+    hook = Hook(tmp_path)
+    with Server(tiny, "--no-standby", env=hook.env) as server:
+        hook.arm("raise RuntimeError('the device is gone')", when="True")
+        response = server.http.post("/v1/completions", json={"prompt": "a"})
+        assert (response.status_code, response.headers["retry-after"]) == (503, "1")
+        for failed in response, server.http.get("/health"):
+            assert "the device is gone" in failed.json()["error"]["message"]
+        assert (server.status()["ready"], server.status()["quarantined"]) == (False, 0)

@@ -1,0 +1,126 @@
+"""Recovery on a GPU, with a model of Llama 3.1 8B's shape. The times are those promised for an H100."""
+
+import json
+import os
+import signal
+import time
+
+import psutil
+import pytest
+import torch
+
+from relight import LLM, SamplingParams
+from relight.bench.chaos import resumptions
+from relight.bench.workloads import SHAPES
+from tests.support.checkpoints import ids
+from tests.support.faults import Hook, hit, pid_of
+from tests.support.processes import Server, wait_until
+from tests.support.streams import Streams
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        torch.cuda.is_available() and "H100" not in torch.cuda.get_device_name(), reason="needs an H100"
+    ),
+]
+
+DEVICE_ASSERT = "torch._assert_async(torch.zeros((), dtype=torch.bool, device='cuda'))"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("llama-8b")).joinpath("config.json").write_text(json.dumps(SHAPES["llama-8b"]))
+    return folder
+
+
+def start_streams(server, count=64, max_tokens=300):
+    seed = time.monotonic()
+    bodies = [{"prompt": ids(1000, (seed, number), 10000), "max_tokens": max_tokens} for number in range(count)]
+    return Streams(server, [body | {"ignore_eos": True, "logprobs": 0} for body in bodies])
+
+
+def check_nothing_lost(server, streams, max_tokens=300):
+    assert {(len(tokens), reason) for _, tokens, reason in streams.outputs()} == {(max_tokens, "length")}
+    assert server.idle()
+
+
+class TestServer:
+    @pytest.fixture(scope="class")
+    def server(self, folder, tmp_path_factory):
+        hook, shared_before = Hook(tmp_path_factory.mktemp("hook")), set(os.listdir("/dev/shm"))
+        with Server(folder, "--load-format=dummy", "--skip-tokenizer-init", device="cuda", env=hook.env) as server:
+            server.hook, server.shared_before = hook, shared_before
+            yield server
+
+    @pytest.mark.parametrize("host_tier", ["empty", "full"])
+    @pytest.mark.parametrize("fault", ["assert", "kill"])
+    def test_streams_move_again_quickly(self, server, fault, host_tier):
+        if host_tier == "full":  # its pinned memory has to be given back before the standby may start
+            count = server.status()["kv"]["total_tokens"] // 1000 + 60
+            server.complete([ids(1000, (fault, number), 10000) for number in range(count)], max_tokens=1)
+            assert server.status()["kv"]["host_tokens"] == 4 * 2**30 // 2**17
+        standby, streams = pid_of(server, "standby"), start_streams(server).moving(30)
+        began = time.monotonic()
+        server.hook.arm(f"disarm(); {DEVICE_ASSERT}") if fault == "assert" else hit(server, "engine")
+        check_nothing_lost(server, streams)
+        delays = resumptions([reply.times for reply in streams.replies], began, began + 1)
+        print(
+            f"MEASURED {fault}, {host_tier}: {min(delays):.3f} to {max(delays):.3f} s", server.status()["last_recovery"]
+        )
+        assert ("device-side assert" if fault == "assert" else "SIGKILL") in server.status()["last_recovery"]["cause"]
+        assert (pid_of(server, "engine"), len(delays)) == (standby, 64)
+        assert min(delays) < 0.5
+        assert max(delays) < 2.5
+
+    def test_a_lowered_memory_cap_is_met_with_smaller_steps(self, server):
+        before, running = server.status(), start_streams(server, 16).moving()
+        cap = "(torch.cuda.memory_reserved() + 2**28) / torch.cuda.mem_get_info()[1]"
+        server.hook.arm(f"disarm(); torch.cuda.empty_cache(); torch.cuda.set_per_process_memory_fraction({cap})")
+        arriving = start_streams(server)
+        running.join()
+        check_nothing_lost(server, arriving)
+        check_nothing_lost(server, running)
+        print(f"MEASURED retried steps: {server.status()['retried_steps']}")
+        assert server.status()["retried_steps"] > before["retried_steps"]
+        assert server.status()["restarts"] == before["restarts"]
+
+    @pytest.mark.parametrize("fault", ["killed keeper", "damaged weights"])
+    def test_the_whole_group_starts_cold_and_loses_nothing(self, server, fault):
+        probe = {"prompt": ids(50), "temperature": 0, "logprobs": 1, "cache_salt": fault}
+        expected, keeper = server.complete(**probe)["choices"], pid_of(server, "keeper")
+        pid_of(server, "standby")
+        streams = start_streams(server).moving()
+        if fault == "killed keeper":
+            hit(server, "keeper")
+        else:
+            server.hook.arm("disarm(); runner._model.lm_head.weight[7].fill_(1); torch.cuda.synchronize(); os._exit(1)")
+        check_nothing_lost(server, streams)
+        print(f"MEASURED {fault}:", server.status()["last_recovery"])
+        assert pid_of(server, "keeper") != keeper
+        assert server.complete(**probe)["choices"] == expected
+
+    def test_a_killed_front_leaves_no_child_and_no_shared_memory(self, server):
+        pid_of(server, "standby")
+        start_streams(server, 4, 5000).moving()
+        hit(server, "keeper", signal.SIGSTOP)
+        psutil.Process(server.process.pid).kill()
+        wait_until(lambda: not server.survivors(), 10)
+        assert (server.sockets_left(), set(os.listdir("/dev/shm")) - server.shared_before) == ([], set())
+
+
+def test_restoring_8000_tokens_is_4_times_as_fast_as_computing_them(folder):
+    def timed(seed):
+        prompt, began = ids(8000, seed, 10000), time.perf_counter()
+        [output] = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=1, logprobs=0), use_tqdm=False)
+        return time.perf_counter() - began, output
+
+    with LLM(folder, load_format="dummy", skip_tokenizer_init=True, kv_cache_tokens=16384) as llm:
+        for seed in range(10, 18):  # until the tier has all of its memory
+            timed(seed)
+        (computing, first), *_ = [timed(seed) for seed in range(3)]
+        timed(3)
+        restored_before, (restoring, second) = llm.status()["restored_tokens"], timed(0)
+        assert (llm.status()["restored_tokens"] - restored_before, second.num_cached_tokens) == (8000, 7999)
+    print(f"MEASURED 8000 tokens: computed in {computing:.4f} s, restored in {restoring:.4f} s")
+    assert second.outputs[0].cumulative_logprob == pytest.approx(first.outputs[0].cumulative_logprob, abs=0.3)
+    assert computing > 4 * restoring

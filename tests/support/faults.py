@@ -1,0 +1,37 @@
+"""Faults that need a seam. The product has none, so Python's own start-up hook makes one in each engine process."""
+
+import os
+import signal
+import textwrap
+from pathlib import Path
+
+from tests.support.processes import wait_until
+
+
+class Hook:
+    """Code that an engine runs before each step, with `runner`, `step` and `disarm()` in scope."""
+
+    def __init__(self, folder):
+        self._file = folder / "hook.py"
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parent / "hooks"), os.environ.get("PYTHONPATH")]))
+        self.env = {"RELIGHT_TEST_HOOK": str(self._file), "PYTHONPATH": path}
+
+    def arm(self, code, *, when="serving"):
+        draft = self._file.with_suffix(".new")
+        draft.write_text(f"import os, signal, time, torch\nif {when}:\n{textwrap.indent(code, '    ')}\n")
+        draft.replace(self._file)
+
+    def disarm(self):
+        self._file.unlink(missing_ok=True)
+
+
+def pid_of(front, role):
+    """Of a server's or an `LLM`'s child, once it is ready."""
+    return wait_until(lambda: [p["pid"] for p in front.status()["processes"] if p["role"] == role and p["ready"]], 120)[
+        0
+    ]
+
+
+def hit(front, role, sent=signal.SIGKILL):
+    os.kill(pid := pid_of(front, role), sent)
+    return pid

@@ -1,0 +1,24 @@
+"""Python runs this in every process that has its folder on the path. See `tests.support.faults`."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+if "relight.engine" in sys.orig_argv:
+    from relight.engine.loop import Engine
+    from relight.engine.run.runner import Runner
+
+    hook, launch, serve = Path(os.environ["RELIGHT_TEST_HOOK"]), Runner.launch, Engine.serve
+    scope = {"serving": False, "disarm": hook.unlink}
+
+    def launch_after_hook(runner, step):
+        with contextlib.suppress(FileNotFoundError):
+            exec(hook.read_text(), scope | {"runner": runner, "step": step})
+        return launch(runner, step)
+
+    def note_serving(*arguments):
+        scope["serving"] = True
+        serve(*arguments)
+
+    Runner.launch, Engine.serve = launch_after_hook, note_serving

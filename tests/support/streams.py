@@ -1,0 +1,33 @@
+"""Streams that run in the background while a test does something to their server."""
+
+import asyncio
+import threading
+
+from relight.bench.client import Reply, connect, stream
+from tests.support.processes import wait_until
+
+
+class Streams:
+    def __init__(self, server, bodies):
+        self.replies = [Reply() for _ in bodies]
+
+        async def run():
+            async with connect(server.url, 200) as session:
+                await asyncio.gather(*map(stream, [session] * len(bodies), bodies, self.replies))
+
+        self._thread = threading.Thread(target=lambda: asyncio.run(run()), daemon=True)
+        self._thread.start()
+
+    def moving(self, chunks=1):
+        """Wait until each has had this many chunks."""
+        wait_until(lambda: all(len(reply.times) >= chunks or reply.error for reply in self.replies))
+        assert not any(reply.finish_reason or reply.error for reply in self.replies)
+        return self
+
+    def join(self):
+        self._thread.join()
+        return self.replies
+
+    def outputs(self):
+        assert [reply.error for reply in self.join() if reply.error] == []
+        return [(reply.text, reply.tokens, reply.finish_reason) for reply in self.replies]
