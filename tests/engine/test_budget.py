@@ -17,3 +17,12 @@ def test_the_budget_halves_grows_back_and_waits_longer_when_growing_fails():
     after(3600)
     budget.shrink(1)
     assert [after(0), after(1)] == [1, 2]
+
+
+def test_the_first_steps_after_a_take_over_are_short():
+    now = [5.0]
+    budget = Budget(1024, lambda: now[0])
+    budget.ease_in()
+    assert budget.tokens == 256
+    now[0] += 0.2
+    assert budget.tokens == 1024

@@ -7,6 +7,7 @@ import torch
 
 from relight import LLM, SamplingParams, StartupError
 from relight.ops import reference
+from relight.ops.layout import KVCache, Layout
 from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import LocalEngine, record
 from tests.support.oracle import Oracle
@@ -145,3 +146,21 @@ def test_the_gpu_is_chosen_and_its_memory_plan_holds_under_the_worst_load(folder
 def test_a_cache_that_cannot_fit_the_card_is_refused(folder):
     with pytest.raises(StartupError, match=r"does not fit: the card has .* ask for at most \d+ tokens"):
         start(folder, kv_cache_tokens=10**9)
+
+
+def test_tokens_beyond_element_2_31_of_a_step_are_computed_like_the_first():
+    from relight.ops import kernels
+
+    count, heads, dim, length = 2**19 + 128, 32, 128, 64
+    first = torch.randn(length, heads + 2, dim, device="cuda", dtype=torch.bfloat16)
+    qkv, angles = first.repeat(count // length, 1, 1), torch.zeros(count, dim // 2, device="cuda")
+    numbers = torch.arange(count + 1, device="cuda", dtype=torch.int32)
+    blocks = numbers[: count // length]
+    cache = KVCache(*qkv.new_empty(2, len(blocks), 1, length, dim))
+    layout = Layout(blocks[:, None], blocks, numbers[::length].contiguous(), torch.full_like(blocks, length), 0)
+    x = kernels.attention(kernels.rope_and_store(qkv, angles + 1, angles, cache, numbers), cache, layout, 0.1).flatten(
+        1
+    )
+    assert x.numel() > 2**31
+    for out in x, kernels.rms_norm(x, None, torch.ones_like(x[0]), 1e-5)[0], kernels.silu_gate(x):
+        assert torch.equal(out[-length:], out[:length])

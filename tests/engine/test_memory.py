@@ -8,6 +8,7 @@ from relight.engine.start.memory import (
     Card,
     GiB,
     MiB,
+    cpu_room,
     fit_standby,
     gpu_room,
     plan_blocks,
@@ -80,3 +81,9 @@ def test_the_host_tier_takes_memory_only_when_evictions_are_near(tiny):
     assert engine.engine.runner.host.num_slots == 0
     engine.run([record(ids(500, seed), 1) for seed in range(1, 10)])
     assert 0 < engine.engine.runner.host.num_slots * engine.engine.runner.cache[:, :, 0].nbytes <= 64 * MiB
+
+
+def test_a_length_that_is_asked_for_gets_its_cache_where_memory_allows():
+    room = cpu_room(free=10 * GiB, one_sequence=8 * GiB, all_sequences=80 * GiB)
+    assert plan_blocks(EngineOptions("model"), room, 16, MiB, 8) == 5 * 1024
+    assert plan_blocks(EngineOptions("model", max_model_len=2**17), room, 16, MiB, 8) == 8 * 1024

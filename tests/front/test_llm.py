@@ -1,5 +1,7 @@
 import json
+import signal
 import sys
+import threading
 
 import pytest
 
@@ -132,3 +134,12 @@ def test_a_script_needs_no_main_guard_and_no_close(tiny, tmp_path):
         "print(len(output.outputs[0].token_ids))\n"
     )
     assert run([sys.executable, script])[:2] == (0, "started\n16\n")
+
+
+def test_ctrl_c_ends_a_call_promptly_and_leaves_the_engine_usable(llm):
+    threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        sample(llm, n=10000, max_tokens=1000)
+    status = llm.status()
+    assert (status["running"], status["waiting"], status["kv"]["held_tokens"]) == (0, 0, 0)
+    assert len(sample(llm).token_ids) == 16

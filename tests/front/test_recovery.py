@@ -85,10 +85,11 @@ def test_an_engine_that_fails_by_itself_is_replaced(server, hook, code, cause):
 
 def test_a_frozen_standby_is_replaced_and_so_is_one_that_freezes_while_it_loads(server):
     frozen = hit(server, "standby", signal.SIGSTOP)
-    for _ in range(2):
-        wait_until(lambda frozen=frozen: not psutil.pid_exists(frozen))
-        [frozen] = wait_until(lambda: [p["pid"] for p in server.status()["processes"] if not p["ready"]])
-        os.kill(frozen, signal.SIGSTOP if _ == 0 else signal.SIGCONT)
+    [loading] = wait_until(lambda: [p["pid"] for p in server.status()["processes"] if not p["ready"]])
+    os.kill(loading, signal.SIGSTOP)
+    pid_of(server, "standby")
+    assert not psutil.pid_exists(frozen)
+    assert not psutil.pid_exists(loading)
     assert rise(server, "restarts") == 0
 
 
@@ -104,7 +105,7 @@ def test_losing_both_engines_at_once_only_pauses_the_streams(server, hook):
 def test_prompt_logprobs_go_on_where_they_stopped(server, hook):
     request = {"prompt": ids(900), "echo": True, "logprobs": 1, "max_tokens": 2, "n": 2, "temperature": 0}
     expected = server.complete(**request)["choices"]
-    hook.arm("disarm(); time.sleep(0.1); os._exit(3)", when="400 < step.chunks[-1].start < 600")
+    hook.arm("disarm(); time.sleep(0.1); os._exit(3)", when="400 < step.chunks[-1].start < 899")
     for choice, wanted in zip(server.complete(**request)["choices"], expected, strict=True):
         assert choice["logprobs"]["tokens"] == wanted["logprobs"]["tokens"]
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(wanted["logprobs"]["token_logprobs"], abs=1e-3)
@@ -126,6 +127,13 @@ def test_a_request_that_crashes_engines_fails_alone_within_4_restarts(server, ho
     )
     assert [(reply.text, reply.tokens, reply.finish_reason) for reply in replies] == expected
     assert (rise(server, "restarts"), rise(server, "quarantined")) == (4, 1)
+
+
+def test_a_step_that_runs_out_of_memory_is_counted_and_costs_no_restart(server, hook):
+    hook.arm("torch.empty(2**50)", when="step.num_tokens > 10")
+    assert Streams(server, [each | {"cache_salt": "new"} for each in BODIES]).outputs() == server.expected
+    assert (rise(server, "retried_steps") > 0, rise(server, "restarts")) == (True, 0)
+    assert "ran out of memory" in server.log[server.logged :]
 
 
 def test_llm_recovers_too_and_an_engine_that_cannot_start_fails_requests_with_the_cause(tiny, tmp_path):

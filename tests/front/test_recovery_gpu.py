@@ -100,9 +100,10 @@ class TestServer:
         assert server.complete(**probe)["choices"] == expected
 
     def test_a_killed_front_leaves_no_child_and_no_shared_memory(self, server):
-        pid_of(server, "standby")
-        start_streams(server, 4, 5000).moving()
         hit(server, "keeper", signal.SIGSTOP)
+        lost = hit(server, "standby")
+        wait_until(lambda: pid_of(server, "standby") != lost)  # a frozen keeper goes on keeping
+        start_streams(server, 4, 5000).moving()
         psutil.Process(server.process.pid).kill()
         wait_until(lambda: not server.survivors(), 10)
         assert (server.sockets_left(), set(os.listdir("/dev/shm")) - server.shared_before) == ([], set())

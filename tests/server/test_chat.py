@@ -42,3 +42,8 @@ def test_logprobs_have_the_bytes_of_the_reply(server):
     assert (
         bytes(b for entry in content for b in entry["bytes"]).decode(errors="replace") == choice["message"]["content"]
     )
+
+
+def test_a_stream_ends_in_done_at_both_ends_of_top_p(server):
+    for top_p in 0, 1:
+        assert server.chat(stream=True, top_p=top_p, max_tokens=1)[-1]["choices"][0]["finish_reason"] == "length"

@@ -66,6 +66,7 @@ def test_echo_with_logprobs_covers_the_prompt_and_then_the_output(server, tiny_o
 
 
 @pytest.mark.parametrize("logprobs", [None, 1])
+@pytest.mark.usefixtures("bystander")
 def test_a_prompt_can_be_scored_with_nothing_generated(server, logprobs):
     reply = server.complete("The sky is", echo=True, logprobs=logprobs, max_tokens=0)
     [choice], usage = reply["choices"], reply["usage"]
@@ -79,7 +80,10 @@ def test_only_the_same_salt_finds_cached_blocks(server):
     assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0, 0, 199]
 
 
-@pytest.mark.parametrize("tiny_value", [{"temperature": 1e-40}, {"top_p": 1e-9}, {"top_p": 0}, {"min_p": 1}])
+@pytest.mark.parametrize(
+    "tiny_value", [{"temperature": 1e-4}, {"temperature": 1e-40}, {"top_p": 1e-9}, {"top_p": 0}, {"min_p": 1}]
+)
+@pytest.mark.usefixtures("bystander")
 def test_a_vanishing_temperature_or_nucleus_is_greedy(server, tiny_value):
     assert server.complete(**tiny_value)["choices"] == server.complete(temperature=0)["choices"]
 

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.checkpoints import VOCAB, ids
 
+pytestmark = pytest.mark.usefixtures("bystander")
+
 C, H = "/v1/completions", "/v1/chat/completions"
 VALID = {C: {"prompt": "a"}, H: {"messages": [{"role": "user", "content": "a"}]}}
 
@@ -15,7 +17,6 @@ def refusal(server, route, content, status=400, kind="application/json"):
     assert response.status_code == status, response.text
     error = response.json()["error"]
     assert error.keys() == {"message", "type", "param", "code"}
-    assert server.idle()
     return error
 
 
@@ -66,6 +67,7 @@ def refusal(server, route, content, status=400, kind="application/json"):
         (H, "messages", [{"content": "a"}]),
         (H, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
         (H, "response_format", {"type": "json_object"}),
+        (H, "response_format", {"type": "json_schema", "json_schema": {"schema": {"properties": {"a": 7}}}}),
         (H, "tool_choice", "required"),
     ],
     ids=lambda value: ascii(value)[:30],

@@ -7,6 +7,8 @@ from typing import Any
 import aiohttp
 import msgspec
 
+LONGEST_EVENT = 2**24  # bytes; a reader that lags gets many tokens in one
+
 
 @dataclass
 class Reply:
@@ -20,7 +22,9 @@ class Reply:
 def connect(url: str, patience: float) -> aiohttp.ClientSession:
     """Any number of connections, each of which may be silent for `patience` seconds."""
     timeout = aiohttp.ClientTimeout(sock_connect=patience, sock_read=patience)
-    return aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0), timeout=timeout)
+    return aiohttp.ClientSession(
+        url, connector=aiohttp.TCPConnector(limit=0), timeout=timeout, read_bufsize=LONGEST_EVENT
+    )
 
 
 async def fetch_status(session: aiohttp.ClientSession) -> dict[str, Any]:

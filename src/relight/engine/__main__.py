@@ -28,6 +28,10 @@ def exit_with_front(front_pid: int, folder: Path) -> None:
 
 
 def run(link: Link[Event, Command]) -> NoReturn:
+    # oneDNN and torch each keep a routine for the last 1,024 shapes of product, which adds up to 600 MB as batches vary.
+    for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(cache, "32")
+
     # These take seconds to import, which pass while the front reads the checkpoint's folder.
     import torch
 

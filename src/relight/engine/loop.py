@@ -46,7 +46,8 @@ class Engine:
         if step := self.scheduler.schedule():
             if not self._launch(step):
                 return self._undo(step)
-            if len(self._flights) < self._steps_in_flight:
+            # A launch that had to wait, as for a kernel to load, may have outlasted the step before it, or itself.
+            if len(self._flights) < self._steps_in_flight and not self._flights[0].fence.passed:
                 return []
         return self._land() if self._flights else []
 
@@ -72,6 +73,7 @@ class Engine:
                 for sequence_id in ids:
                     self.scheduler.abort(sequence_id)
             case Activate():
+                self.scheduler.budget.ease_in()
                 link.send(Activated(self._weights_intact()))
 
     def _launch(self, step: Step) -> bool:

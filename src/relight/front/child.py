@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -30,6 +30,7 @@ class Loss:
     cause: str
     from_outside: bool = False  # killed or frozen, so that it is unlikely to be its own work's doing
     frames: str = ""
+    noticed: float = field(default_factory=time.monotonic)
 
 
 class Child:
@@ -68,13 +69,14 @@ class Child:
         """Its next message, or its end, without waiting. With a `timeout`, silence for that long is its end too."""
         event = self.link.receive(0)
         if not event and self._exit_watch.poll(0):
+            noticed = time.monotonic()
             if not self.reap():
-                return Loss(f"the {role} is stuck in exiting")
+                return Loss(f"the {role} is stuck in exiting", noticed=noticed)
             if (code := self._process.returncode) < 0:
-                return Loss(f"the {role} was killed by {_signal_name(-code)}", -code in SENT_BY_OTHERS)
+                return Loss(f"the {role} was killed by {_signal_name(-code)}", -code in SENT_BY_OTHERS, noticed=noticed)
             # Its last message may still be on the way through ZeroMQ's thread.
             if not (event := self.link.receive(LAST_WORDS_TIMEOUT)):
-                return Loss(f"the {role} exited with status {code}")
+                return Loss(f"the {role} exited with status {code}", noticed=noticed)
         if not event:
             return None if timeout is None else self._silence(role, timeout)
         self._last_heard = time.monotonic()

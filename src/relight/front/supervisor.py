@@ -43,7 +43,7 @@ class Supervisor:
         self._wants_standby = bool(options.standby)
         self._backoffs = {"engine": Backoff(), "standby": Backoff()}
         self._failed_starts: list[Loss] = []
-        self._recovery: tuple[Loss, float] | None = None  # under way, and since when
+        self._recovery: Loss | None = None  # what the recovery under way is from
         self._history: dict[str, Any] = {"restarts": 0, "last_recovery": None}
         self._started: Future[Ready] = Future()
         self._closing = False
@@ -156,9 +156,8 @@ class Supervisor:
         self._options, self._ready = dataclasses.replace(self._options, **settled), ready
         self._failed_starts.clear()
         self._dispatcher.attach(engine, ready)
-        if self._recovery:
-            (loss, began), self._recovery = self._recovery, None
-            seconds = time.monotonic() - began
+        if loss := self._recovery:
+            seconds, self._recovery = time.monotonic() - loss.noticed, None
             self._history["last_recovery"] = {"cause": loss.cause, "seconds": round(seconds, 3)}
             logger.warning("recovered in %.2f s after %s%s", seconds, loss.cause, loss.frames and f"\n{loss.frames}")
         self._serving = True
@@ -174,7 +173,7 @@ class Supervisor:
                 logger.error("the engine's traceback:\n%s", loss.frames)
             raise StartupError(loss.cause)
         if self._serving:
-            self._serving, self._recovery = False, (loss, time.monotonic())
+            self._serving, self._recovery = False, loss
             self._history["restarts"] += 1
             self._dispatcher.detach(loss if role == "engine" else None)
         else:
@@ -191,7 +190,7 @@ class Supervisor:
         if refusals < MOST_REFUSED_STARTS and len(self._failed_starts) < MOST_FAILED_STARTS:
             logger.warning("a new engine did not start, and another will be tried: %s", loss.cause)
         elif not self._dispatcher.failure:
-            first = f" (the last one ended because {self._recovery[0].cause})" if self._recovery else ""
+            first = f" (the last one ended because {self._recovery.cause})" if self._recovery else ""
             logger.error("no engine can start%s, so requests fail until one does: %s", first, loss.cause)
             self._dispatcher.fail(f"no engine can start: {loss.cause}")
 

@@ -38,6 +38,10 @@ class Fence:
     def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
+    @property
+    def passed(self) -> bool:
+        return bool(self._event and self._event.query())
+
     def wait(self) -> None:
         if self._event:
             self._event.synchronize()

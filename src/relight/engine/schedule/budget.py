@@ -1,9 +1,11 @@
 """The token budget of a step: it shrinks when memory runs out, and grows back later."""
 
+import math
 import time
 from collections.abc import Callable
 
 PATIENCE, MOST_PATIENCE = 1.0, 60.0  # seconds before the budget doubles
+EASE_IN = 0.1  # seconds
 
 
 class Budget:
@@ -11,14 +13,18 @@ class Budget:
         self._ceiling = self._tokens = ceiling
         self._clock = clock
         self._patience = PATIENCE
-        self._shrunk_at = 0.0
+        self._shrunk_at = self._eased_until = 0.0
 
     @property
     def tokens(self) -> int:
-        if self._tokens == self._ceiling:
-            return self._ceiling
-        doublings = int((self._clock() - self._shrunk_at) / self._patience)
-        return min(self._tokens << min(doublings, 32), self._ceiling)
+        now = self._clock()
+        doublings = int((now - self._shrunk_at) / self._patience)
+        ceiling = math.ceil(self._ceiling / 4) if now < self._eased_until else self._ceiling
+        return min(self._tokens << min(doublings, 32), ceiling)
+
+    def ease_in(self) -> None:
+        """Keep the first steps short, so that after a take-over the first streams move early."""
+        self._eased_until = self._clock() + EASE_IN
 
     def shrink(self, failed_tokens: int) -> None:
         """A step of this many tokens did not fit. While growing back keeps failing, it is tried ever more rarely."""

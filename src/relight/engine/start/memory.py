@@ -92,7 +92,8 @@ def plan_blocks(options: EngineOptions, room: Room, block_size: int, block_bytes
                 f"kv_cache_memory_bytes {options.kv_cache_memory_bytes} is less than one block of {block_bytes} bytes"
             )
     else:
-        return max(min(room.preferred // block_bytes, most), 1)
+        for_one_sequence = -(-(options.max_model_len or 1) // block_size)
+        return min(max(room.preferred // block_bytes, for_one_sequence), most)
     if blocks > most:
         raise StartupError(
             f"a KV cache of {blocks * block_size} tokens ({gib(blocks * block_bytes)}) does not fit: {room.account}; "

@@ -16,6 +16,7 @@ from torch import Tensor
 from relight.core.errors import StartupError
 
 ALIGNMENT = 512
+PAGE = 2 * 2**20  # an H100 reads a mapped buffer at little over half its speed unless it is made of whole pages
 LAZY_PEER_ACCESS = 1  # the one flag that cuIpcOpenMemHandle takes
 
 
@@ -37,7 +38,7 @@ class SharedMemory:
     def allocate(self, shapes: list[torch.Size], dtype: torch.dtype) -> list[Tensor]:
         sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
         *starts, total = itertools.accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0)
-        buffer = self._next_buffer(total)
+        buffer = self._next_buffer(-(-total // PAGE) * PAGE)
         parts = (buffer[start : start + size] for start, size in zip(starts, sizes, strict=True))
         return [part.view(dtype).view(shape) for part, shape in zip(parts, shapes, strict=True)]
 

@@ -1,0 +1,64 @@
+import asyncio
+import json
+
+import psutil
+
+from relight.bench.chaos import resumptions, run_chaos
+from relight.bench.local_server import LocalServer
+from relight.bench.scenarios import ChaosOptions
+from tests.support.checkpoints import SMOL
+from tests.support.processes import RELIGHT, Server, run
+
+OPENINGS = [
+    "Once upon a time",
+    "def add(a, b):",
+    "one, two, three,",
+    "雪🦊雪🦊",
+    "Rain is",
+    "Dear Sir,",
+    "1.",
+    "The sea",
+]
+
+
+def test_smollm2_streams_through_20_kills_and_freezes_unchanged():
+    bodies = [
+        {"prompt": OPENINGS[number // 2], "max_tokens": 24, "temperature": number % 2, "seed": number, "logprobs": 0}
+        | {"repetition_penalty": 1.15, "frequency_penalty": 0.3, "presence_penalty": 0.2, "stop": [". The", "\n\n"]}
+        for number in range(16)
+    ]
+    flags = "--step-timeout=4", "--max-num-batched-tokens=48"
+    with Server(SMOL, *flags, env={"OMP_NUM_THREADS": "1"}) as server:
+        options = ChaosOptions(faults=20, interval=1.5, wait_for_standby=False)
+        report = asyncio.run(run_chaos(LocalServer(server.url, psutil.Process(server.process.pid)), bodies, options))
+        assert server.idle()
+    assert (report.errors, report.lost, report.changed) == ([], 0, 0)
+    assert {fault.role for fault in report.faults} == {"engine", "standby"}
+    assert {fault.signal for fault in report.faults} == {"SIGKILL", "SIGSTOP"}
+    assert report.restarts >= sum(fault.role == "engine" for fault in report.faults)
+
+
+def test_a_stream_resumes_at_the_end_of_its_pause_not_with_a_chunk_that_was_on_its_way():
+    assert resumptions([[9, 10.25, 13, 13.5], [9.5, 12, 20, 40], [1, 2]], since=10, until=12) == [3, 2]
+
+
+def bench(kind, model, *flags, file):
+    status, output, _ = run([*RELIGHT, "bench", kind, model, "--device=cpu", *flags, "--json", file])
+    assert status == 0
+    return output, json.loads(file.read_text())
+
+
+def test_the_chaos_command(tiny, tmp_path):
+    flags = "--faults=1", "--fault=freeze", "--target=engine", "--step-timeout=1", "--streams=4", "--interval=0.2"
+    output, report = bench("chaos", tiny, *flags, file=tmp_path / "out.json")
+    assert (report["lost"], report["changed"], report["restarts"]) == (0, 0, 1)
+    assert report["longest_pause"] > 1
+    assert f"longest pause     {report['longest_pause']:.2f} s" in output
+
+
+def test_a_short_soak_holds_no_block_and_no_more_memory(tiny, tmp_path):
+    _, report = bench("soak", tiny, "--requests=2000", "--no-standby", file=tmp_path / "out.json")
+    assert (report["disconnected"], report["lost"], report["held_tokens"]) == (400, 0, 0)
+    assert report["resident_bytes"].keys() == {"front", "engine"}
+    for sizes in report["resident_bytes"].values():
+        assert sizes[-1] - sizes[4] < 6 * 2**20
