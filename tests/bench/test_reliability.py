@@ -38,8 +38,8 @@ def test_smollm2_streams_through_20_kills_and_freezes_unchanged():
     assert report.restarts >= sum(fault.role == "engine" for fault in report.faults)
 
 
-def test_a_stream_resumes_at_the_end_of_its_pause_not_with_a_chunk_that_was_on_its_way():
-    assert resumptions([[9, 10.25, 13, 13.5], [9.5, 12, 20, 40], [1, 2]], since=10, until=12) == [3, 2]
+def test_a_stream_resumes_with_a_chunk_of_the_new_engine_not_with_one_that_was_on_its_way():
+    assert resumptions([[9, 10.25, 13, 13.5], [9.5, 12, 20, 40], [1, 2]], fault=10, recovered=11) == [3, 2]
 
 
 def bench(kind, model, *flags, file):

@@ -60,14 +60,16 @@ class TestServer:
             server.complete([ids(1000, (fault, number), 10000) for number in range(count)], max_tokens=1)
             assert server.status()["kv"]["host_tokens"] == 4 * 2**30 // 2**17
         standby, streams = pid_of(server, "standby"), start_streams(server).moving(30)
-        began = time.monotonic()
-        server.hook.arm(f"disarm(); {DEVICE_ASSERT}") if fault == "assert" else hit(server, "engine")
+        began = time.time()
+        if fault == "assert":
+            server.hook.arm(f"disarm(); {DEVICE_ASSERT}")
+        else:
+            hit(server, "engine")
         check_nothing_lost(server, streams)
-        delays = resumptions([reply.times for reply in streams.replies], began, began + 1)
-        print(
-            f"MEASURED {fault}, {host_tier}: {min(delays):.3f} to {max(delays):.3f} s", server.status()["last_recovery"]
-        )
-        assert ("device-side assert" if fault == "assert" else "SIGKILL") in server.status()["last_recovery"]["cause"]
+        recovery = server.status()["last_recovery"]
+        delays = resumptions([reply.times for reply in streams.replies], began, recovery["ended"])
+        print(f"MEASURED {fault}, {host_tier}: {min(delays):.3f} to {max(delays):.3f} s", recovery)
+        assert ("device-side assert" if fault == "assert" else "SIGKILL") in recovery["cause"]
         assert (pid_of(server, "engine"), len(delays)) == (standby, 64)
         assert min(delays) < 0.5
         assert max(delays) < 2.5

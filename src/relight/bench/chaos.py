@@ -1,13 +1,11 @@
 """`relight bench chaos`: streams run while the server's children are killed and frozen."""
 
 import asyncio
-import contextlib
 import itertools
 import logging
 import random
 import signal
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,9 +27,10 @@ PATIENCE = 900  # seconds that a stream may be silent, or the server unready
 class Fault:
     role: str
     signal: str
-    time: float
-    first_resumed: float = 0.0  # seconds after it, of the streams that it paused
-    last_resumed: float = 0.0
+    time: float  # since the epoch, like the next
+    recovered: float | None = None  # if it cost the engine
+    first_resumed: float | None = None  # seconds from the fault until a stream moved again
+    last_resumed: float | None = None
 
 
 @dataclass
@@ -74,8 +73,8 @@ async def run_chaos(server: LocalServer, bodies: list[dict[str, Any]], options: 
         faults, status = await disturbing, await fetch_status(session)
 
     arrivals = [[moment for reply in replies for moment in reply.times] for replies in runs]
-    for fault, until in zip(faults, [*(fault.time for fault in faults[1:]), time.monotonic()], strict=True):
-        if delays := resumptions(arrivals, fault.time, until):
+    for fault in faults:
+        if fault.recovered and (delays := resumptions(arrivals, fault.time, fault.recovered)):
             fault.first_resumed, fault.last_resumed = min(delays), max(delays)
     pairs = [(reply, wanted) for replies, wanted in zip(runs, expected, strict=True) for reply in replies]
     return ChaosReport(
@@ -89,43 +88,41 @@ async def run_chaos(server: LocalServer, bodies: list[dict[str, Any]], options: 
     )
 
 
-def resumptions(arrivals: list[list[float]], since: float, until: float) -> list[float]:
-    """For each stream, the seconds from `since` to the end of its longest pause that began before `until`.
+def resumptions(arrivals: list[list[float]], fault: float, recovered: float) -> list[float]:
+    """For each stream, the seconds from a fault to its first chunk from the new engine.
 
-    The first chunk after a fault would not do: it may have been on its way already.
+    The first chunk after the fault would not do: it may have been on its way already.
     """
-    pauses = ([(b - a, b) for a, b in itertools.pairwise(times) if b > since and a < until] for times in arrivals)
-    return [max(found)[1] - since for found in pauses if found]
+    firsts = (next((moment for moment in times if moment > recovered), None) for times in arrivals)
+    return [moment - fault for moment in firsts if moment]
 
 
 async def _disturb(server: LocalServer, session: aiohttp.ClientSession, options: ChaosOptions) -> list[Fault]:
     rng, faults = random.Random(0), list[Fault]()
-    restarts = 0
-
-    def settled(status: dict[str, Any]) -> bool:
-        warm = any(each["role"] == "standby" and each["ready"] for each in status["processes"])
-        return bool(status["ready"] and status["restarts"] >= restarts and (warm or not wait_for_standby))
-
     status = await fetch_status(session)
     if not _children(status, options.target):
         raise RelightError(f"the server has no {options.target}")
-    wait_for_standby = options.wait_for_standby and _children(status, "standby")
+    wait_for_standby = options.wait_for_standby and bool(_children(status, "standby"))
     while len(faults) < options.faults:
         await asyncio.sleep(rng.uniform(0, 2 * options.interval))
         status = await fetch_status(session)
-        if not (children := _children(status, options.target)):  # it is about to be replaced
-            await asyncio.sleep(0.1)
-            continue
-        role, pid = rng.choice(children)
+        own = {child.pid: child for child in server.process.children()}
+        if not (targets := [(role, pid) for role, pid in _children(status, options.target) if pid in own]):
+            continue  # it is being replaced
+        role, pid = rng.choice(targets)
         # A frozen keeper goes on keeping, so there would be nothing to see.
         freeze = role != "keeper" and (options.fault == "freeze" or (options.fault == "any" and rng.random() < 0.5))
         sent = signal.SIGSTOP if freeze else signal.SIGKILL
-        with contextlib.suppress(psutil.NoSuchProcess, StopIteration):  # it has just been replaced
-            next(child for child in server.process.children() if child.pid == pid).send_signal(sent)
-            faults.append(Fault(role, sent.name, time.monotonic()))
-            restarts = status["restarts"] + (role != "standby")
-            logger.info("fault %d of %d: %s to the %s", len(faults), options.faults, sent.name, role)
-        await _wait_for(session, settled)
+        fault = Fault(role, sent.name, time.time())
+        try:
+            own[pid].send_signal(sent)
+        except psutil.NoSuchProcess:
+            continue
+        faults.append(fault)
+        logger.info("fault %d of %d: %s to the %s", len(faults), options.faults, sent.name, role)
+        status = await _recovery(session, fault, pid, wait_for_standby)
+        if role != "standby":
+            fault.recovered = status["last_recovery"]["ended"]
     return faults
 
 
@@ -133,10 +130,13 @@ def _children(status: dict[str, Any], target: str) -> list[tuple[str, int]]:
     return [(each["role"], each["pid"]) for each in status["processes"] if target in ("any", each["role"])]
 
 
-async def _wait_for(session: aiohttp.ClientSession, done: Callable[[dict[str, Any]], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE
-    await asyncio.sleep(0.2)  # for the front to notice a kill
-    while not done(await fetch_status(session)):
-        if time.monotonic() > deadline:
-            raise RelightError(f"the server did not recover within {PATIENCE} s")
+async def _recovery(session: aiohttp.ClientSession, fault: Fault, pid: int, wait_for_standby: bool) -> dict[str, Any]:
+    """The server's status, once it is over the fault."""
+    while time.time() < fault.time + PATIENCE:
+        status = await fetch_status(session)
+        resumed = fault.role == "standby" or (status["last_recovery"] or {}).get("ended", 0) > fault.time
+        warm = any(each["role"] == "standby" and each["ready"] and each["pid"] != pid for each in status["processes"])
+        if status["ready"] and resumed and (warm or not wait_for_standby):
+            return status
         await asyncio.sleep(0.1)
+    raise RelightError(f"the server did not recover within {PATIENCE} s")

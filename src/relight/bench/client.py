@@ -14,7 +14,7 @@ LONGEST_EVENT = 2**24  # bytes; a reader that lags gets many tokens in one
 class Reply:
     text: str = ""
     tokens: list[str] = field(default_factory=list)  # if logprobs were asked for
-    times: list[float] = field(default_factory=list)  # by `time.monotonic`
+    times: list[float] = field(default_factory=list)  # since the epoch
     finish_reason: str | None = None
     error: str | None = None
 
@@ -57,7 +57,7 @@ def _take(chunk: dict[str, Any], reply: Reply) -> None:
     if "error" in chunk:
         reply.error = chunk["error"]["message"]
     for choice in chunk.get("choices", ()):
-        reply.times.append(time.monotonic())
+        reply.times.append(time.time())
         reply.text += choice["text"]
         reply.tokens += choice["logprobs"]["tokens"] if choice["logprobs"] else ()
         reply.finish_reason = choice["finish_reason"]

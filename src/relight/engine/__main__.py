@@ -28,7 +28,7 @@ def exit_with_front(front_pid: int, folder: Path) -> None:
 
 
 def run(link: Link[Event, Command]) -> NoReturn:
-    # oneDNN and torch each keep a routine for the last 1,024 shapes of product, which adds up to 600 MB as batches vary.
+    # oneDNN and torch each keep code for the last 1,024 shapes of product: 600 MB, as batch sizes vary.
     for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
         os.environ.setdefault(cache, "32")
 

@@ -56,9 +56,9 @@ class Child:
         finally:
             os.close(child_end)
         self.pid = self._process.pid
-        self.briefed = False  # whether it was told to start
+        self.briefed: float | None = None  # when it was told what to start
         self.ready: Ready | None = None
-        self._born = self._last_heard = time.monotonic()
+        self._last_heard = time.monotonic()
         self._exit_watch = select.poll()
         self._exit_watch.register(self.lifeline, select.POLLIN)
 
@@ -103,7 +103,7 @@ class Child:
     def _silence(self, role: str, timeout: float) -> Loss | None:
         now = time.monotonic()
         if not self.ready:  # loading and compiling take as long as they take, unless the process is frozen
-            if self.briefed and now - self._born > START_TIMEOUT:
+            if self.briefed and now - self.briefed > START_TIMEOUT:
                 return Loss(f"the {role} did not start in {START_TIMEOUT} s")
             if now - self._last_heard > timeout / 4 and not self._frozen():
                 self._last_heard = now

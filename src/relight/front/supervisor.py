@@ -115,7 +115,7 @@ class Supervisor:
             # The first engine decides whether there is a keeper, and the length limit that a standby must meet.
             if not child.briefed and (role == "engine" or self._kept or self._serving):
                 child.send(Start(self._options, self._spec, self._kept))
-                child.briefed = True
+                child.briefed = time.monotonic()
         if self._ready and self._serving and not self._started.done():
             standby = children.get("standby")
             if not self._wants_standby or (standby and standby.ready) or self._backoffs["standby"].failures:
@@ -158,7 +158,7 @@ class Supervisor:
         self._dispatcher.attach(engine, ready)
         if loss := self._recovery:
             seconds, self._recovery = time.monotonic() - loss.noticed, None
-            self._history["last_recovery"] = {"cause": loss.cause, "seconds": round(seconds, 3)}
+            self._history["last_recovery"] = {"cause": loss.cause, "seconds": round(seconds, 3), "ended": time.time()}
             logger.warning("recovered in %.2f s after %s%s", seconds, loss.cause, loss.frames and f"\n{loss.frames}")
         self._serving = True
 

@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
         with local_server(model, as_flags(options)) as server:
             report = asyncio.run(run_chaos(server, bodies, chaos))
     for fault in report.faults:
-        if fault.role != "standby":
+        if fault.first_resumed:
             print(
                 f"{fault.signal} to the {fault.role}: the first stream moved after {fault.first_resumed:.2f} s, "
                 f"the last after {fault.last_resumed:.2f} s"

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import logging
 import mmap
 import weakref
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from relight.engine.run.transfer import upload
 from relight.engine.schedule.step import Copy
+
+logger = logging.getLogger(__name__)
 
 SLAB_BYTES = 64 * 2**20  # memory is taken, and blocks are gathered for saving, this much at a time
 SPARE_BYTES = 2**30  # the tier does not grow into the machine's last memory
@@ -78,6 +81,8 @@ class HostMemory:
             size = count * self._blocks[0].nbytes
             slab = _take(size, pin=bool(self._saver)) if self._free_memory() > size + SPARE_BYTES else None
             if slab is None:
+                taken = self.num_slots * self._blocks[0].nbytes / 2**30
+                logger.warning("swap space stops growing at %.2f GiB: the machine has no more to give", taken)
                 self._most_slots = self.num_slots
                 return
             self._slots += slab.view(self._blocks.dtype).view(count, *self._blocks.shape[1:]).unbind()
