@@ -53,6 +53,7 @@ def test_the_chaos_command(tiny, tmp_path):
     output, report = bench("chaos", tiny, *flags, file=tmp_path / "out.json")
     assert (report["lost"], report["changed"], report["restarts"]) == (0, 0, 1)
     assert report["longest_pause"] > 1
+    assert 1 < report["faults"][0]["first_resumed"] <= report["faults"][0]["last_resumed"]
     assert f"longest pause     {report['longest_pause']:.2f} s" in output
 
 

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from relight.bench.scenarios import ChaosOptions, SoakOptions
 from relight.cli.flags import describe
 from relight.cli.generate import GenerateOptions
 from relight.core.options import EngineOptions, declared_options
@@ -18,6 +19,6 @@ def table(owner):
     return "\n".join(rows) + "\n"
 
 
-@pytest.mark.parametrize("owner", [EngineOptions, ServerOptions, GenerateOptions])
+@pytest.mark.parametrize("owner", [EngineOptions, ServerOptions, GenerateOptions, ChaosOptions, SoakOptions])
 def test_the_page_has_the_table_of_the_declared_options(owner):
     assert table(owner) in PAGE.read_text(), f"{PAGE.name} should have this table:\n\n{table(owner)}"

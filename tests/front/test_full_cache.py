@@ -11,9 +11,11 @@ STOPS = ["\nclass", "\ndef", "\n#", "\nif", "\nprint", "ee", "s,", " t"]
 def run_both(llm):
     few = SamplingParams(n=4, temperature=0.1, top_k=-1, seed=1, max_tokens=300, ignore_eos=True)
     many = SamplingParams(n=200, top_p=0.95, temperature=0.8, seed=2, max_tokens=12, stop=STOPS)
-    outputs = llm.generate(ids(100), few, use_tqdm=False)
-    outputs += llm.generate([ids(20 + 7 * seed, seed) for seed in range(12)], many, use_tqdm=False)
-    return [(o.prompt_token_ids, s.token_ids, s.text, s.finish_reason) for o in outputs for s in o.outputs]
+    calls = ([ids(100)], few), ([ids(20 + 7 * seed, seed) for seed in range(12)], many)
+    outputs = [
+        (output, params) for prompts, params in calls for output in llm.generate(prompts, params, use_tqdm=False)
+    ]
+    return [(output.prompt_token_ids, params, sample) for output, params in outputs for sample in output.outputs]
 
 
 @pytest.fixture(scope="module")
@@ -22,15 +24,18 @@ def roomy(tiny):
         samples = run_both(llm)
         assert llm.status()["preemptions"] == 0
     assert len(samples) == 4 + 12 * 200
-    assert {sample[-1] for sample in samples} == {"stop", "length"}
+    assert {sample.finish_reason for *_, sample in samples} == {"stop", "length"}
     return samples
 
 
 @pytest.mark.parametrize("swap_space", [0, 0.00003, 1], ids=["none", "tiny", "ample"])
-def test_samples_that_outgrow_the_cache_finish_unchanged_with_any_swap_space(tiny, roomy, swap_space):
+def test_samples_that_outgrow_the_cache_finish_unchanged_with_any_swap_space(tiny, tiny_oracle, roomy, swap_space):
     with LLM(tiny, device="cpu", kv_cache_tokens=512, swap_space=swap_space) as llm:
-        assert run_both(llm) == roomy
-        status = llm.status()
+        samples, status = run_both(llm), llm.status()
+    for (prompt, params, got), (*_, wanted) in zip(samples, roomy, strict=True):
+        seed = params.seed + got.index
+        tiny_oracle.check_same_sample(prompt, got.token_ids, wanted.token_ids, params.temperature, seed)
+        assert got.token_ids != wanted.token_ids or (got.text, got.stop_reason) == (wanted.text, wanted.stop_reason)
     assert (status["preemptions"] > 0, status["restarts"], status["kv"]["held_tokens"]) == (True, 0, 0)
     assert (status["restored_tokens"] > 0) == (swap_space > 0)
     assert status["kv"]["host_tokens"] <= swap_space * 2**30 / 512  # bytes a token

@@ -7,7 +7,7 @@ import pytest
 
 from relight import LLM, EngineError, InvalidRequestError, SamplingParams
 from tests.support.checkpoints import BOS, EOS, ids
-from tests.support.processes import run
+from tests.support.processes import run, wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -137,9 +137,13 @@ def test_a_script_needs_no_main_guard_and_no_close(tiny, tmp_path):
 
 
 def test_ctrl_c_ends_a_call_promptly_and_leaves_the_engine_usable(llm):
-    threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
+    def interrupt():
+        wait_until(lambda: llm.status()["kv"]["held_tokens"] > 1000)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
-        sample(llm, n=10000, max_tokens=1000)
+        sample(llm, n=1000, max_tokens=1000)
     status = llm.status()
     assert (status["running"], status["waiting"], status["kv"]["held_tokens"]) == (0, 0, 0)
     assert len(sample(llm).token_ids) == 16

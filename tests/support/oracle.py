@@ -1,8 +1,12 @@
 """transformers, as the judge of whole models."""
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
+
+from relight.engine.run.sampler import noise_keys
+from relight.ops.reference import gumbel_noise
 
 NEAR_TIE = 1e-3
 
@@ -26,6 +30,15 @@ class Oracle:
         chosen = expected[range(len(tokens)), tokens]
         assert (expected.amax(-1) - chosen).max() <= tolerance
         assert logprobs == pytest.approx(chosen.tolist(), abs=tolerance)
+
+    def check_same_sample(self, prompt, one, other, temperature, seed):
+        """Two sampled outputs are equal, or part where their tokens' scores, noise included, are nearly tied."""
+        if one != other:
+            place = next(index for index, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
+            logits = self.logits(prompt, one[: place + 1])[-1]
+            key = noise_keys(np.array([seed], np.uint64), np.array([len(prompt) + place]))
+            scores = logits / temperature + gumbel_noise(torch.tensor(key)[None], len(logits))[0]
+            assert abs(scores[one[place]] - scores[other[place]]) < NEAR_TIE
 
     def check_outputs(self, outputs, tolerance=NEAR_TIE):
         """`check_greedy` for outputs of `LLM.generate` that have logprobs."""

@@ -38,6 +38,7 @@ class ChaosReport:
     requests: int
     lost: int
     changed: int
+    changed_undisturbed: int  # of one more run of each request, with no fault: what rounding alone does
     longest_pause: float  # seconds
     restarts: int
     faults: list[Fault]
@@ -56,10 +57,10 @@ def make_bodies(options: ChaosOptions, vocab_size: int) -> list[dict[str, Any]]:
 
 
 async def run_chaos(server: LocalServer, bodies: list[dict[str, Any]], options: ChaosOptions) -> ChaosReport:
-    """Run the requests undisturbed, and then over and over until the last fault is past."""
+    """Run the requests undisturbed twice, and then over and over until the last fault is past."""
     async with connect(server.url, PATIENCE) as session:
-        expected = await asyncio.gather(*(stream(session, body, Reply()) for body in bodies))
-        if failure := next((reply.error for reply in expected if reply.error), None):
+        expected, control = [await asyncio.gather(*(stream(session, b, Reply()) for b in bodies)) for _ in range(2)]
+        if failure := next((reply.error for reply in expected + control if reply.error), None):
             raise RelightError(f"a request failed before any fault: {failure}")
         disturbing = asyncio.ensure_future(_disturb(server, session, options))
 
@@ -80,12 +81,17 @@ async def run_chaos(server: LocalServer, bodies: list[dict[str, Any]], options: 
     return ChaosReport(
         requests=len(pairs),
         lost=sum(bool(reply.error) for reply, _ in pairs),
-        changed=sum(not a.error and (a.text, a.tokens) != (b.text, b.tokens) for a, b in pairs),
+        changed=sum(itertools.starmap(_differs, pairs)),
+        changed_undisturbed=sum(map(_differs, control, expected)),
         longest_pause=max((b - a for times in arrivals for a, b in itertools.pairwise(times)), default=0.0),
         restarts=status["restarts"],
         faults=faults,
         errors=sorted({reply.error for reply, _ in pairs if reply.error}),
     )
+
+
+def _differs(reply: Reply, expected: Reply) -> bool:
+    return not reply.error and (reply.text, reply.tokens) != (expected.text, expected.tokens)
 
 
 def resumptions(arrivals: list[list[float]], fault: float, recovered: float) -> list[float]:

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
             )
     print(f"{report.requests} requests through {len(report.faults)} faults and {report.restarts} restarts")
     print(f"  requests lost     {report.lost}")
-    print(f"  outputs changed   {report.changed}")
+    print(f"  outputs changed   {report.changed} (with no fault: {report.changed_undisturbed} of {len(bodies)})")
     print(f"  longest pause     {report.longest_pause:.2f} s")
     save(arguments, dataclasses.asdict(report))
     if report.lost:
