@@ -2,8 +2,11 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')
 # Without a GPU, torch is held at a release that the CPU path is tested on.
-TORCH := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),torch,torch==2.13.0)
+TORCH := $(if $(GPU),torch,torch==2.13.0)
+# Some tests take a whole card, so only those on a CPU run two at a time, with one thread each.
+PYTEST := $(if $(GPU),$(BIN)/pytest,OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile)
 
 .PHONY: setup serve test lint
 
@@ -19,7 +22,7 @@ serve: setup
 	exec $(BIN)/relight serve $(MODEL) $(ARGS)
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

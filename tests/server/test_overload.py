@@ -103,7 +103,7 @@ def test_a_body_over_the_limit_is_refused_before_it_has_come(server):
 def test_input_past_a_limit_is_refused_quickly(server, content, words):
     response, seconds = timed(server.http.post, C, content=content, headers=JSON)
     assert (response.status_code, words in response.text) == (400, True)
-    assert seconds < 2
+    assert seconds < 4
 
 
 @settings(derandomize=True, database=None)

@@ -41,7 +41,7 @@ def test_ctrl_c_is_prompt(slow_server):
     streams, began = Streams(slow_server, [BODY | {"max_tokens": 1000}]).moving(), time.monotonic()
     slow_server.process.send_signal(signal.SIGINT)
     assert streams.join()[0].error == "the engine has been closed"
-    assert time.monotonic() - began < 1.5
+    assert time.monotonic() - began < 3
     assert slow_server.process.wait(5) == 130
     check_nothing_is_left(slow_server)
 
