@@ -27,9 +27,11 @@ class Hook:
 
 def pid_of(front, role):
     """Of a server's or an `LLM`'s child, once it is ready."""
-    return wait_until(lambda: [p["pid"] for p in front.status()["processes"] if p["role"] == role and p["ready"]], 120)[
-        0
-    ]
+
+    def ready():
+        return [each["pid"] for each in front.status()["processes"] if each["role"] == role and each["ready"]]
+
+    return wait_until(ready, 120)[0]
 
 
 def hit(front, role, sent=signal.SIGKILL):

@@ -58,9 +58,8 @@ def given_options(arguments: argparse.Namespace, owner: type) -> dict[str, Any]:
 
 def as_flags(options: dict[str, Any]) -> list[str]:
     """The flags that `given_options` would turn into these keywords."""
-    flags = {name.replace("_", "-"): value for name, value in options.items()}
     return [
-        f"--{name}" if v is True else f"--no-{name}" if v is False else f"--{name}={v}" for name, v in flags.items()
+        f"--{name}" if v is True else f"--no-{name}" if v is False else f"--{name}={v}" for name, v in options.items()
     ]
 
 

@@ -69,7 +69,6 @@ class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     num_parameters: int
     num_graphs: int
     step_timeout: float
-    standby: bool
     notices: list[str]
 
 

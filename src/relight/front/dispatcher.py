@@ -64,13 +64,16 @@ class Dispatcher:
         with self._changed:
             self._changed.wait_for(lambda: len(self._backlog) or not self._load.held_tokens, SETTLE_TIMEOUT)
             load, running = self._load, min(self._load.running, len(self._backlog))
-            kv = {"held_tokens": load.held_tokens, "host_tokens": load.host_tokens}
             return {
                 "running": running,
                 "waiting": len(self._backlog) - running,
                 **{name: self._earlier[name] + getattr(load, name) for name in COUNTERS},
                 "quarantined": self._num_quarantined,
-                "kv": {"total_tokens": self._ready.cache_tokens} | kv,
+                "kv": {
+                    "total_tokens": self._ready.cache_tokens,
+                    "held_tokens": load.held_tokens,
+                    "host_tokens": load.host_tokens,
+                },
                 "peak_memory_bytes": load.peak_memory,
             }
 

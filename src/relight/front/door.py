@@ -94,7 +94,7 @@ class Door:
         return text, ids
 
     def _refuse_if_far_too_long(self, param: str, text: str) -> None:
-        """Tokenizing takes a second per megabyte, so a huge text is judged by its beginning."""
+        """Tokenizing megabytes is slow, so a huge text is judged by its beginning."""
         chars = max(8 * self._max_model_len, ALWAYS_TOKENIZED)
         while chars < len(text):
             count = len(self._need_tokenizer(param).encode(text[:chars])) - TOKENS_NEAR_A_CUT

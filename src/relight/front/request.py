@@ -41,7 +41,7 @@ class Request:
         self.samples = [Sample(self, index, record) for index, record in enumerate(records)]
         self.num_unfinished = len(records)
         self.unread: dict[int, Sample] = {}  # samples that have news since the last output
-        self.on_news: Callable[[], object] = lambda: None  # called in the dispatcher's thread when an output is due
+        self.on_news: Callable[[], object] = lambda: None  # called, in any thread, when an output is due
 
     @property
     def has_news(self) -> bool:

@@ -26,7 +26,7 @@ class HostMemory:
     """Slots 1 to `num_slots`, each of which holds one block of every layer."""
 
     def __init__(self, cache: Tensor, most_slots: int = 0, free_memory: Callable[[], int] = lambda: 0) -> None:
-        # As 64-bit words, which torch's copy kernels move four times as fast as 16-bit numbers.
+        # As 64-bit words, so that torch's copy kernels have fewer elements to move.
         words = cache.flatten(3).flatten(0, 1)
         self._blocks = (words.view(torch.int64) if words[0, 0].nbytes % 8 == 0 else words).transpose(0, 1)
         self._most_slots = most_slots

@@ -83,7 +83,6 @@ def start_engine(
         num_parameters=num_parameters,
         num_graphs=len(sizes),
         step_timeout=platform.step_timeout,
-        standby=plan.standby,
         notices=notices,
     )
 
