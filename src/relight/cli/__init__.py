@@ -7,8 +7,11 @@ from collections.abc import Sequence
 
 from relight.cli import bench, generate, serve
 from relight.cli.flags import Parser
+from relight.cli.signals import exit_on_signals
 from relight.core.errors import RelightError
 from relight.core.version import VERSION
+
+INTERRUPTED = 128 + signal.SIGINT
 
 
 def build_parser() -> Parser:
@@ -25,12 +28,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("relight").setLevel(arguments.log_level)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(arguments.sigterm_status))  # unwinds, which closes the engine
     try:
-        arguments.run(arguments)
+        with exit_on_signals({signal.SIGINT: INTERRUPTED, signal.SIGTERM: arguments.sigterm_status}):
+            arguments.run(arguments)
     except RelightError as error:
         print(f"relight: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return INTERRUPTED
     return 0
