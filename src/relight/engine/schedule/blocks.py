@@ -63,11 +63,15 @@ class BlockPool:
             found.append(block)
         return found
 
+    def cost(self, shared: list[int], num_new: int) -> int:
+        """How many free blocks `acquire` takes."""
+        return num_new + sum(block in self._idle for block in shared)
+
     def acquire(
         self, shared: list[int], num_new: int, before_evicting: Callable[[int], None] = lambda _: None
     ) -> list[int] | None:
         """Hold `shared` and `num_new` private blocks, and return them in that order; or hold nothing."""
-        if num_new + sum(block in self._idle for block in shared) > self.num_free:
+        if self.cost(shared, num_new) > self.num_free:
             return None
         for block in shared:
             self._idle.pop(block, None)

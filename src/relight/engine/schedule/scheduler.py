@@ -28,6 +28,9 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}
         self._waiting = Queue()
         self._crowded = False  # whether the first waiting sequence last found no room
+        # A lookup takes time in proportion to the prompt, so a sequence that found no room is not looked up again
+        # until it has the free blocks that it needed, or another sequence has started.
+        self._refused: tuple[Sequence | None, int] = None, 0
         self._copies: list[Copy] = []  # for the next step
         self._running: list[Sequence] = []  # oldest first
         self._free_rows = list(reversed(range(max_num_seqs)))
@@ -124,13 +127,19 @@ class Scheduler:
 
     def _admit_next(self, step: Step) -> Sequence | None:
         """Start the first waiting sequence, if there is room for all of its known tokens."""
+        num_followers = 0
         while self._free_rows and (sequence := self._waiting.first()):
+            if num_followers == len(self._free_rows):  # these will fill the batch; the rest need no look yet
+                return None
+            if sequence is self._refused[0] and self.pool.num_free < self._refused[1]:
+                break
             keys = sequence.reusable_keys()
             found = self.pool.find(keys)
             missing = keys[len(found) :]
             if missing and (leader := self._leaders.get(missing[0])):
                 self._waiting.pop(sequence)
                 self._promises[leader][1].append(sequence)
+                num_followers += 1
                 continue
             if not self._place(sequence, found, self.host.pool.find(missing), step):
                 break
@@ -146,7 +155,9 @@ class Scheduler:
         shared = found[: num_cached // self.block_size]
         num_new = math.ceil(len(sequence.tokens) / self.block_size) - len(shared)
         if not (blocks := self.host.acquire(shared, num_new, slots, self._copies)):
+            self._refused = sequence, self.pool.cost(shared, num_new)
             return False
+        self._refused = None, 0
         if len(shared) < len(found):  # the last block is partly filled, and a shared block is never written
             self._copies.append(Copy("clone", found[-1], blocks[len(shared)]))
         sequence.blocks = blocks

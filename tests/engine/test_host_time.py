@@ -1,0 +1,95 @@
+"""The host's share of a step: the front's books, the scheduler and the runner's inputs, with no model between them.
+
+Two loads take steps in turn, so that whatever slows the machine slows both. `-rP` prints the times.
+"""
+
+import statistics
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from relight.core.messages import Report
+from relight.core.params import RequestOutputKind, SamplingParams
+from relight.engine.run.inputs import Inputs
+from relight.engine.schedule.scheduler import Scheduler
+from relight.engine.schedule.sequence import Sequence
+from relight.engine.schedule.step import Result
+from relight.front.dispatcher import Dispatcher
+from relight.front.request import Request
+from tests.support.engines import record
+
+BLOCK, STEPS, OUTPUT, SLACK = 64, 256, 1000, 1.5
+PARAMS = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY)
+
+
+class Host:
+    """Each request is a call of its own, so the engine holds all that wait. They wait for a row, or else for blocks."""
+
+    def __init__(self, running=32, waiting=0, context=2000, free_rows=0):
+        rows, blocks = running + free_rows, running * ((context + OUTPUT) // BLOCK + 1)
+        # One step takes all prompts, so that the same share of steps start a block whatever the context.
+        budget = running * context
+        self.scheduler = Scheduler(
+            num_blocks=blocks, block_size=BLOCK, max_num_seqs=rows, max_num_batched_tokens=budget
+        )
+        self.inputs = Inputs(torch.empty(1, 2, 1, 1, BLOCK, 1), rows, context + OUTPUT)
+        self.dispatcher = Dispatcher()
+        engine = SimpleNamespace(send=lambda submit: list(map(self.scheduler.submit, submit.records)))
+        self.dispatcher.attach(engine, SimpleNamespace(max_num_seqs=rows, cache_tokens=blocks * BLOCK))
+        for token in range(running):
+            self.submit([token] * context)
+        self.step()
+        for number in range(waiting):
+            self.submit([running] * (8 if number else running * OUTPUT + context))  # the first is too long to get in
+        self.load = running, waiting
+
+    def submit(self, prompt):
+        self.dispatcher.submit([Request("", None, [record(prompt, OUTPUT)], PARAMS, None)])
+
+    def step(self):
+        step = self.scheduler.schedule()
+        self.inputs.update_tables(step)
+        self.inputs.send(step.chunks)
+        progress = self.scheduler.commit(step, [Result(1 if chunk.samples else None) for chunk in step.chunks])
+        self.dispatcher.apply(Report(progress, self.scheduler.load()))
+
+
+def slowdown(base, changed):
+    times = {Host(**base): [], Host(**base | changed): []}
+    for _ in range(STEPS):
+        for host, seconds in times.items():
+            began = time.perf_counter()
+            host.step()
+            seconds.append(time.perf_counter() - began)
+    for host in times:
+        assert (host.scheduler.load().running, host.scheduler.load().waiting) == host.load
+    # Steps that start a block take longer, which would make a median jump. The slowest may have lost the processor.
+    before, after = (statistics.mean(sorted(seconds)[: STEPS * 9 // 10]) for seconds in times.values())
+    print(f"{base}: {before * 1e6:.0f} us a step; with {changed}: {after * 1e6:.0f} us")
+    return after / before
+
+
+def test_a_step_grows_no_faster_than_the_batch():
+    assert SLACK < slowdown({"running": 32}, {"running": 256}) < 8 * SLACK
+
+
+@pytest.mark.parametrize("free_rows", [0, 8])
+def test_waiting_requests_do_not_slow_a_step(free_rows):
+    assert slowdown({"free_rows": free_rows}, {"waiting": 10_000}) < SLACK
+
+
+@pytest.mark.parametrize("base", [{}, {"running": 2, "waiting": 1, "free_rows": 8}], ids=["running", "waiting"])
+def test_ten_times_the_context_does_not_slow_a_step(base):
+    assert slowdown(base | {"context": 3000}, {"context": 30_000}) < SLACK
+
+
+def test_one_step_does_not_hash_all_the_requests_that_share_a_prompt(monkeypatch):
+    hashed, keys = [], Sequence.reusable_keys
+    monkeypatch.setattr(Sequence, "reusable_keys", lambda sequence: hashed.append(sequence) or keys(sequence))
+    scheduler = Scheduler(num_blocks=100, block_size=BLOCK, max_num_seqs=16, max_num_batched_tokens=8192)
+    for group in range(10_000):
+        scheduler.submit(record([1] * 100, group=group))
+    scheduler.schedule()
+    assert 0 < len(hashed) <= 16
