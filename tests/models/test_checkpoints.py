@@ -23,6 +23,7 @@ def check_equals_transformers(folder, reference=None):
         {"tie_word_embeddings": True},
         {"dtype": torch.bfloat16},
         {"attention_bias": True, "mlp_bias": True},
+        {"mlp_bias": True, "dtype": torch.float16},
         {"num_key_value_heads": 6, "head_dim": 24},
         {"rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0} | LLAMA3},
     ],

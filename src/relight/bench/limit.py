@@ -29,7 +29,8 @@ def limit_seconds(spec: ModelSpec, engine: Ready, lengths: list[tuple[int, int]]
     operations = sum(2 * layers * prompt + attention * prompt**2 for prompt, _ in lengths)
     steps = max(output for _, output in lengths) - 1  # prefill makes the first token
     cached_tokens = sum((output - 1) * (prompt + output / 2) for prompt, output in lengths)
-    read = steps * (layers + head) * itemsize + cached_tokens * spec.kv_bytes_per_token(itemsize)
+    packed = engine.device == "cpu" and spec.stored_dtype in ("bfloat16", "float16")  # whatever it computes in
+    read = steps * (layers + head) * (2 if packed else itemsize) + cached_tokens * spec.kv_bytes_per_token(itemsize)
     return operations / ceilings.flops + read / ceilings.bytes_per_second
 
 

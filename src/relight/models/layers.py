@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
+from relight.models.packing import Product, pack
 from relight.ops import Ops
 from relight.ops.layout import KVCache, Layout
 
@@ -32,18 +33,17 @@ class Linear(nn.Module):
         width = outputs if isinstance(outputs, int) else sum(outputs.values())
         self.weight = nn.Parameter(torch.empty(width, inputs))
         self.bias = nn.Parameter(torch.empty(width)) if bias else None
-        self._packed: Tensor | None = None
+        self._packed: Product | None = None
 
     def pack_for_cpu(self) -> None:
-        """Lay the weight out as oneDNN wants it, once: otherwise every product of a few rows does that anew."""
-        self._packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.data, 32)
-        del self.weight
+        self._packed = pack(self.weight.data, self.bias)
+        if self._packed:
+            del self.weight
 
     def forward(self, x: Tensor) -> Tensor:
         if self._packed is None:
             return F.linear(x, self.weight, self.bias)
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, self._packed, self.bias, "none", [], "")
-        return product
+        return self._packed(x)
 
 
 class Embedding(nn.Module):

@@ -1,6 +1,5 @@
 """Gives a model its weights, in three separate moves: build it without memory, give it memory, fill that."""
 
-import platform
 from pathlib import Path
 
 import torch
@@ -80,12 +79,9 @@ def fill_from_checkpoint(model: CausalLM, spec: ModelSpec) -> None:
 
 
 def pack_for_cpu(model: CausalLM) -> None:
-    """Packing pays for float32 on x86; elsewhere the plain product stays."""
-    x86 = platform.machine() in ("x86_64", "AMD64")
-    if x86 and model.embedding.weight.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        for module in model.modules():
-            if isinstance(module, Linear):
-                module.pack_for_cpu()
+    for module in model.modules():
+        if isinstance(module, Linear):
+            module.pack_for_cpu()
 
 
 def _locate(files: list[Path]) -> dict[str, Path]:
