@@ -21,6 +21,11 @@ def test_a_missing_model(model):
     check_refused(["serve", model, "--port=0"], f"cannot find model '{model}'")
 
 
+@pytest.mark.parametrize("model", ["two\nlines", "\x1b[2J", "not-utf8-\udcff"])
+def test_a_model_name_that_is_not_plain_text(model):
+    check_refused(["generate", model, "a"], re.escape(f"a hub id or a folder, got {model!r}"))
+
+
 def test_an_unsupported_architecture(tiny, tmp_path):
     copy = edited_copy(tiny, tmp_path, architectures=["MambaForCausalLM"])
     check_refused(["serve", copy, "--port=0"], "'MambaForCausalLM' .* is not supported; Relight runs LlamaForCausalLM")

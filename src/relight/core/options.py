@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 import types
 import typing
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any, Literal
 from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError
 
+UNFIT_FOR_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control characters, and bytes that are not UTF-8
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
 
 
@@ -126,7 +128,7 @@ class EngineOptions:
             if isinstance(value, os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
         check_options(self)
-        if not isinstance(self.model, str) or not self.model.isprintable():
+        if not isinstance(self.model, str) or UNFIT_FOR_A_NAME.search(self.model):
             raise StartupError(f"model must be a hub id or a folder, got {self.model!r}")
         if self.max_model_len == -1:
             object.__setattr__(self, "max_model_len", None)
