@@ -1,3 +1,4 @@
+import shutil
 import sys
 
 import pytest
@@ -16,10 +17,20 @@ def test_help_imports_no_torch(command):
     assert not imported & {"torch", "transformers", "fastapi"}
 
 
-def test_generate_prints_the_text_and_nothing_else(tiny, llm):
+def test_generate_prints_the_text_and_nothing_else(tiny, llm, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "my\N{NO-BREAK SPACE}modèle")
     [expected] = llm.generate("The sky", SamplingParams(temperature=0, max_tokens=9), use_tqdm=False)
     flags = ["--temperature=0", "--max-tokens=9", "--device=cpu"]
-    assert run([*RELIGHT, "generate", tiny, "The sky", *flags]) == (0, expected.outputs[0].text + "\n", "")
+    assert run([*RELIGHT, "generate", folder, "The sky", *flags]) == (0, expected.outputs[0].text + "\n", "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks GNU's OpenMP library")
+@pytest.mark.parametrize(("given", "spins"), [({}, "10000"), ({"OMP_WAIT_POLICY": "passive"}, "0")])
+def test_an_engines_threads_wait_briefly_unless_the_user_says_otherwise(tiny, given, spins):
+    command = [*RELIGHT, "generate", tiny, "a", "--max-tokens=1", "--device=cpu"]
+    status, _, log = run(command, env=given | {"OMP_DISPLAY_ENV": "verbose"})
+    assert status == 0
+    assert f"GOMP_SPINCOUNT = '{spins}'" in log
 
 
 def test_flags_are_spelt_as_in_vllm():

@@ -27,10 +27,19 @@ def exit_with_front(front_pid: int, folder: Path) -> None:
     os._exit(1)
 
 
-def run(link: Link[Event, Command]) -> NoReturn:
+def tune_libraries() -> None:
+    """They read these once, when torch is imported. What the user has set stays."""
     # oneDNN and torch each keep code for the last 1,024 shapes of product: 600 MB, as batch sizes vary.
     for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
         os.environ.setdefault(cache, "32")
+    # By default an OpenMP thread spins for milliseconds while it waits for another. When a second process needs a
+    # core, as a starting standby does, that makes a step on the CPU many times as slow.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+
+def run(link: Link[Event, Command]) -> NoReturn:
+    tune_libraries()
 
     # These take seconds to import, which pass while the front reads the checkpoint's folder.
     import torch
