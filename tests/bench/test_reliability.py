@@ -29,6 +29,7 @@ def test_smollm2_streams_through_20_kills_and_freezes_unchanged():
     ]
     flags = "--step-timeout=4", "--max-num-batched-tokens=48"
     with Server(SMOL, *flags, env={"OMP_NUM_THREADS": "1"}) as server:
+        assert any(server.complete(**body)["choices"][0]["stop_reason"] in body["stop"] for body in bodies)
         options = ChaosOptions(faults=20, interval=1.5, wait_for_standby=False)
         report = asyncio.run(run_chaos(LocalServer(server.url, psutil.Process(server.process.pid)), bodies, options))
         assert server.idle()
