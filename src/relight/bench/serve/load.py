@@ -1,0 +1,126 @@
+"""Puts load on a server. This process keeps the schedule and the limit on concurrency; senders do the HTTP."""
+
+import asyncio
+import gc
+import logging
+import math
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from relight.bench.serve.messages import Order, Outcome, Target, read, write
+from relight.core.errors import RelightError
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+STREAMS_PER_SENDER = 32
+MOST_SENDERS = 8
+LOG_EVERY = 10  # seconds
+
+
+@dataclass(frozen=True)
+class Trace:
+    began: float
+    ended: float
+    outcomes: list[Outcome]  # in the order of the requests
+
+
+@dataclass
+class Sender:
+    process: subprocess.Popen[bytes]
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+    streams: int = 0
+
+    async def receive(self, kind: type[T]) -> T:
+        if (message := await read(self.reader, kind)) is None:
+            raise RelightError(f"sender process {self.process.pid} ended early, with status {self.process.wait()}")
+        return message
+
+
+def enough_senders(streams: int) -> int:
+    """Half of the cores are left to the server, which may be on this machine."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(min(math.ceil(streams / STREAMS_PER_SENDER), cores // 2, MOST_SENDERS), 1)
+
+
+async def apply_load(
+    target: Target, bodies: list[dict[str, Any]], arrivals: list[float], concurrency: int, processes: int
+) -> Trace:
+    """Send each body at its arrival time, or as soon after it as fewer than `concurrency` are in flight."""
+    outcomes: dict[int, Outcome] = {}
+    slots: asyncio.Queue[float] = asyncio.Queue()  # each free slot, as the time since which it is free
+    for _ in range(concurrency):
+        slots.put_nowait(0.0)
+
+    async def dispatch() -> None:
+        for index, (body, arrival) in enumerate(zip(bodies, arrivals, strict=True)):
+            await asyncio.sleep(began + arrival - time.monotonic())
+            due = max(began + arrival, await slots.get())
+            sender = min(senders, key=lambda each: each.streams)
+            sender.streams += 1
+            write(sender.writer, Order(index, due, body))
+        for _ in range(concurrency):  # all are free again once the last reply is in
+            await slots.get()
+
+    async def collect(sender: Sender) -> None:
+        while True:
+            outcome = await sender.receive(Outcome)
+            outcomes[outcome.index] = outcome
+            sender.streams -= 1
+            slots.put_nowait(time.monotonic())
+
+    async def log_progress() -> None:
+        while True:
+            await asyncio.sleep(LOG_EVERY)
+            logger.info("%d of %d done, %d in flight", len(outcomes), len(bodies), sum(s.streams for s in senders))
+
+    async with AsyncExitStack() as stack:
+        senders = [await stack.enter_async_context(_sender(target)) for _ in range(processes)]
+        for sender in senders:
+            await sender.receive(int)
+        stack.enter_context(_no_garbage_collection())
+        began = time.monotonic()
+        tasks = [asyncio.create_task(job) for job in (dispatch(), log_progress(), *map(collect, senders))]
+        for task in tasks:
+            stack.callback(task.cancel)
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*done)  # raises if a sender was lost
+        return Trace(began, time.monotonic(), [outcomes[index] for index in range(len(bodies))])
+
+
+@asynccontextmanager
+async def _sender(target: Target) -> AsyncIterator[Sender]:
+    ours, theirs = socket.socketpair()
+    reader, writer = await asyncio.open_connection(sock=ours)
+    with theirs:
+        # As a module of its own, since the caller's script may have no main guard. Ctrl-C is for this process.
+        command = [sys.executable, "-P", "-m", "relight.bench.serve.sender"]
+        process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
+    try:
+        write(writer, target)
+        yield Sender(process, reader, writer)
+    finally:
+        process.kill()
+        process.wait()
+        writer.close()
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """With transformers imported, one full collection would hold up the schedule for a tenth of a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,123 @@
+"""`relight bench serve`."""
+
+import argparse
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from relight.bench.serve.options import ServeOptions
+from relight.cli.flags import Commands, add_options, given_options
+from relight.core.errors import RelightError, StartupError
+from relight.core.options import option
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    save_result: bool = option(False, "Write vLLM's result JSON, a line for each rate. The next two imply it.")
+    result_dir: str | None = option(None, "Its folder, which is made if need be. Default: the current one.")
+    result_filename: str | None = option(None, "Its name. Default: from the backend, rate, model and date.")
+    plot: str | None = option(None, "Draw the results against the rate in this file, such as `sweep.png`.")
+
+
+def register(kinds: Commands) -> None:
+    summary = "Put load on an OpenAI-compatible server, and measure its latency and throughput."
+    parser = kinds.add_parser("serve", help=summary, description=summary, usage="%(prog)s [options]")
+    parser.add_argument(
+        "--request-rate",
+        type=float,
+        nargs="+",
+        default=[math.inf],
+        metavar="RATE",
+        help="Requests a second; several rates make a sweep. Default: inf, which is all at once.",
+    )
+    parser.add_argument(
+        "--burstiness",
+        type=float,
+        default=ServeOptions.burstiness,
+        metavar="SHAPE",
+        help="Shape of the gaps' gamma distribution: lower is burstier, inf is even. Default: 1, which is Poisson.",
+    )
+    parser.add_argument("--dataset", metavar="FILE", help="Short for --dataset-name sharegpt --dataset-path FILE.")
+    add_options(parser, "benchmark", ServeOptions)
+    add_options(parser, "output", OutputOptions)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from relight.bench.serve.report import compare, describe
+    from relight.bench.serve.run import sweep
+
+    keywords = _keywords(arguments)
+    options, output = ServeOptions.from_keywords(keywords), OutputOptions(**given_options(arguments, OutputOptions))
+    saving = output.save_result or output.result_dir or output.result_filename or options.save_detailed
+    folder = Path(output.result_dir or "").expanduser()
+    if saving:
+        _prepare(folder / (output.result_filename or "result.json"))
+    plot = _prepare_plot(output.plot) if output.plot else None
+
+    results, is_sweep = [], len(arguments.request_rate) > 1
+    for result in sweep(arguments.request_rate, **keywords):
+        print(describe(result, options), end="\n\n" if is_sweep else "\n", flush=True)
+        results.append(result)
+        if saving:  # after each, so that a sweep that is cut short loses nothing
+            with _writing(file := folder / (output.result_filename or _default_name(results[0], is_sweep))):
+                file.write_text("".join(json.dumps(each) + "\n" for each in results))
+    if is_sweep:
+        print(compare(results, options))
+    if plot:
+        from relight.bench.serve.plot import draw
+
+        with _writing(plot):
+            draw(results, options, plot)
+    if lost := next((result for result in results if not result["completed"]), None):
+        raise RelightError(f"every request failed at rate {lost['request_rate']}: {next(iter(lost['failures']))}")
+
+
+def _keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    keywords = given_options(arguments, ServeOptions) | {"burstiness": arguments.burstiness}
+    if arguments.dataset is None:
+        return keywords
+    if arguments.dataset_path:
+        raise StartupError("give --dataset or --dataset-path, not both")
+    return {"dataset_name": "sharegpt", "dataset_path": arguments.dataset} | keywords
+
+
+def _default_name(result: dict[str, Any], is_sweep: bool) -> str:
+    model = re.sub(r"[^\w.-]", "_", Path(result["model_id"]).name)
+    concurrency = f"-concurrency{result['max_concurrency']}" if result["max_concurrency"] else ""
+    rate, suffix = ("sweep", "jsonl") if is_sweep else (f"{result['request_rate']}qps", "json")
+    return f"{result['backend']}-{rate}{concurrency}-{model}-{result['date']}.{suffix}"
+
+
+def _prepare_plot(name: str) -> Path:
+    try:
+        from relight.bench.serve.plot import FORMATS
+    except ImportError as error:
+        raise StartupError(f"--plot needs matplotlib ({error}); install it with: pip install 'relight[plot]'") from None
+    file = Path(name).expanduser()
+    if file.suffix[1:].lower() not in FORMATS:
+        raise StartupError(f"--plot must name a file that ends in one of {', '.join(FORMATS)}, got {name!r}")
+    _prepare(file)
+    return file
+
+
+def _prepare(file: Path) -> None:
+    """Find out before the run whether its results can be kept."""
+    with _writing(file):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+            raise StartupError(f"cannot write {file}: it is a folder, or it is not writable")
+
+
+@contextmanager
+def _writing(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RelightError(f"cannot write {file}: {error.strerror}") from None
