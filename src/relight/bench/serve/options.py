@@ -86,6 +86,8 @@ class ServeOptions:
             raise StartupError(f"random_range_ratio must be below 1, got {self.random_range_ratio}; 0 fixes lengths")
         if self.custom_output_len == 0:
             raise StartupError("custom_output_len must be at least 1, or -1 for each line's own, got 0")
+        if self.dataset_name != "random" and self.workload:
+            raise StartupError(f"give --workload or --dataset-name {self.dataset_name}, not both")
         if self.dataset_name != "random" and not self.dataset_path:
             raise StartupError(f"--dataset-name {self.dataset_name} needs --dataset-path")
         if self.chat and self.sends_ids:
@@ -143,7 +145,7 @@ class ServeOptions:
     def _unused(self) -> dict[str, set[str]]:
         unused = {"with --base-url": {"host", "port"}} if self.base_url else {}
         if self.workload:
-            unused["with --workload"] = (ANY_DATASET_OPTION - {"vocab_size"}) | TOKENIZER_OPTIONS | {"dataset_name"}
+            unused["with --workload"] = (ANY_DATASET_OPTION - {"vocab_size"}) | TOKENIZER_OPTIONS
         else:
             unused[f"with --dataset-name {self.dataset_name}"] = ANY_DATASET_OPTION - DATASET_OPTIONS[self.dataset_name]
         if self.skip_tokenizer_init:

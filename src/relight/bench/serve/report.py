@@ -33,13 +33,17 @@ def describe(result: Result, options: ServeOptions) -> str:
 
 def compare(results: list[Result], options: ServeOptions) -> str:
     """A sweep, with a row for each rate."""
-    columns = [("rate", "request_rate", ""), ("failed", "failed", ","), ("requests/s", "request_throughput", ",.2f")]
-    columns.append(("output tokens/s", "output_throughput", ",.1f"))
+    columns = [
+        ("rate", "request_rate", "g"),
+        ("failed", "failed", ",.0f"),
+        ("requests/s", "request_throughput", ",.2f"),
+        ("output tokens/s", "output_throughput", ",.1f"),
+    ]
     if options.goodput:
         columns += [("attainment", "slo_attainment", ".1%"), ("goodput", "request_goodput", ",.2f")]
     highest = shown_statistics(options)[-1]
     columns += [(f"{highest} {metric.upper()} ms", f"{highest}_{metric}_ms", ",.1f") for metric in options.metrics()]
-    rows = [[format(result[key], style) for _, key, style in columns] for result in results]
+    rows = [[format(float(result[key]), style) for _, key, style in columns] for result in results]
     return _table([[title for title, _, _ in columns], *rows])
 
 
