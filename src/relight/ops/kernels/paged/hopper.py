@@ -109,6 +109,8 @@ def _team(
             queries = gl.convert_layout(queries, gl.DotOperandLayout(0, SCORES, 2))
         position = length - count + (FIRST_QUERY + gl.arange(0, 64, gl.SliceLayout(1, SCORES))[:, None]) // GROUP
 
+        # The earlier spans' sums wait in shared memory. In registers they leave too few to weigh two rows at once.
+        parked = gl.allocate_shared_memory(gl.float32, [64, WIDTH], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
         merged, edge = blank, 0
         while edge < length:
             top, totals, acc = gl.convert_layout(blank[0], SCORES), add_halves(no_scores), blank[2]
@@ -127,8 +129,11 @@ def _team(
                 acc = warpgroup_mma(weights, value_tiles.index(stage).reshape([TILE, WIDTH]), acc)
                 mbarrier.arrive(used.index(stage))
                 tiles += 1
-            merged = fold(merged, (gl.convert_layout(top, SUMS), gl.convert_layout(row_sums(totals), SUMS), acc))
+            earlier = merged[0], merged[1], parked.load(SUMS) if edge > 0 else blank[2]
+            merged = fold(earlier, (gl.convert_layout(top, SUMS), gl.convert_layout(row_sums(totals), SUMS), acc))
             edge = next_edge(edge)
+            if edge < length:
+                parked.store(merged[2])
         gl.store(out + origin + places, gl.convert_layout(finish(merged).to(queries.dtype), LINES), inside)
         turn += 1
 
