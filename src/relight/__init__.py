@@ -3,47 +3,78 @@
 Names are imported on first use, so that `import relight` stays cheap for the command line and the engine process.
 """
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from relight.cli.engine_args import EngineArgs
     from relight.core.errors import EngineError, InvalidRequestError, RelightError, StartupError
     from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
-    from relight.core.params import RequestOutputKind, SamplingParams
-    from relight.front.async_llm import AsyncLLM
+    from relight.core.params import BeamSearchParams, RequestOutputKind, SamplingParams
+    from relight.core.structured import StructuredOutputsParams
+    from relight.front.async_llm import AsyncLLM, random_uuid
     from relight.front.llm import LLM
     from relight.front.prompts import TextPrompt, TokensPrompt
+    from relight.front.stepping import LLMEngine
+
+    AsyncEngineArgs, AsyncLLMEngine, GuidedDecodingParams = EngineArgs, AsyncLLM, StructuredOutputsParams
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
+    "BeamSearchParams",
     "CompletionOutput",
+    "EngineArgs",
     "EngineError",
+    "GuidedDecodingParams",
     "InvalidRequestError",
+    "LLMEngine",
     "Logprob",
     "RelightError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
     "StartupError",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "random_uuid",
 ]
 
 _HOMES = {
+    "cli.engine_args": ("EngineArgs",),
     "core.errors": ("EngineError", "InvalidRequestError", "RelightError", "StartupError"),
     "core.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
-    "core.params": ("RequestOutputKind", "SamplingParams"),
-    "front.async_llm": ("AsyncLLM",),
+    "core.params": ("BeamSearchParams", "RequestOutputKind", "SamplingParams"),
+    "core.structured": ("StructuredOutputsParams",),
+    "core.version": ("VERSION",),
+    "front.async_llm": ("AsyncLLM", "random_uuid"),
     "front.llm": ("LLM",),
     "front.prompts": ("TextPrompt", "TokensPrompt"),
+    "front.stepping": ("LLMEngine",),
 }
+_OTHER_NAMES = {
+    "AsyncEngineArgs": "EngineArgs",
+    "AsyncLLMEngine": "AsyncLLM",
+    "GuidedDecodingParams": "StructuredOutputsParams",
+    "__version__": "VERSION",
+}
+# Scripts written for vLLM import those names from these modules. Each is this one again.
+_VLLM_MODULES = ["sampling_params", "outputs", "inputs", "utils"]
+_VLLM_MODULES += ["engine.arg_utils", "engine.async_llm_engine", "engine.llm_engine", "entrypoints.llm"]
+sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _VLLM_MODULES})
 
 
 def __getattr__(name: str) -> Any:
+    if name in _VLLM_MODULES:
+        return sys.modules[__name__]
+    own = _OTHER_NAMES.get(name, name)
     for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"relight.{module}"), name)
+        if own in names:
+            return getattr(import_module(f"relight.{module}"), own)
     raise AttributeError(f"module 'relight' has no attribute {name!r}")
 
 

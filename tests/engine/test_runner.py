@@ -2,11 +2,15 @@
 
 import collections
 import itertools
+import re
 
 import pytest
 import torch
 
-from tests.support.checkpoints import VOCAB, edited_copy, ids
+from relight import StructuredOutputsParams
+from relight.text.grammar.source import Source, translate
+from relight.text.tokenizer import Tokenizer
+from tests.support.checkpoints import EOS, VOCAB, edited_copy, ids
 from tests.support.engines import LocalEngine, record
 from tests.support.processes import wait_until
 
@@ -177,3 +181,21 @@ def test_an_engine_gives_up_when_not_even_one_token_fits(tiny, monkeypatch):
     engine.engine.runner.launch = lambda step: torch.empty(2**50)
     with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
         engine.run([record(ids(30))])
+
+
+def test_a_grammar_is_followed_under_preemption_and_from_any_point_of_the_record(start, tiny):
+    pattern, tokenizer = r"([a-z]{2}=[0-9]{2};){9}", Tokenizer(tiny)
+    grammar = translate(Source(StructuredOutputsParams(regex=pattern)), frozenset())
+    vocabulary = tokenizer.vocabulary(VOCAB, frozenset([EOS]))
+
+    def run(engine, outputs=((),) * 5):
+        shaped = {"grammar": grammar, "stop_ids": frozenset([EOS]), "temperature": 1.0}
+        records = [record(ids(20, n), 60, seed=n, output=outputs[n], **shaped if n else {}) for n in range(5)]
+        return [[*before, *outcome.tokens] for before, outcome in zip(outputs, engine.run(records), strict=True)]
+
+    roomy, cramped = start(vocabulary=vocabulary), start(vocabulary=vocabulary, kv_cache_tokens=112)
+    expected = run(roomy)
+    assert [bool(re.fullmatch(pattern + "</s>", tokenizer.decode(each))) for each in expected] == [False] + [True] * 4
+    assert run(cramped) == expected
+    assert cramped.scheduler.num_preemptions
+    assert run(roomy, [tokens[: 9 * n] for n, tokens in enumerate(expected)]) == expected

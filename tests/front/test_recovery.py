@@ -83,6 +83,18 @@ def test_an_engine_that_fails_by_itself_is_replaced(server, hook, code, cause):
     assert (rise(server, "restarts"), server.log[server.logged :].count(cause)) == (1, 1)
 
 
+@pytest.mark.parametrize(
+    "shape", [{"guided_regex": r"([a-z]{2}=[0-9]{2};){9}", "seed": 1}, {"use_beam_search": True, "ignore_eos": True}]
+)
+def test_a_grammar_and_a_beam_search_go_on_where_they_were(server, hook, shape):
+    def texts():
+        return [choice["text"] for choice in server.complete(ids(20), n=3, max_tokens=60, **shape)["choices"]]
+
+    expected = texts()
+    hook.arm("disarm(); os.kill(os.getpid(), signal.SIGKILL)", when="serving and step.chunks[0].end == 45")
+    assert (texts(), rise(server, "restarts")) == (expected, 1)
+
+
 def test_a_frozen_standby_is_replaced_and_so_is_one_that_freezes_while_it_loads(server):
     frozen = hit(server, "standby", signal.SIGSTOP)
     [loading] = wait_until(lambda: [p["pid"] for p in server.status()["processes"] if not p["ready"]])

@@ -1,9 +1,13 @@
 import functools
+import json
+import ssl
 
 import pytest
+import trustme
 
 from tests.support.checkpoints import ids
-from tests.support.processes import wait_until
+from tests.support.processes import Server, wait_until
+from tests.support.scripted import save_scripted
 from tests.support.streams import Streams
 
 BODY = {"prompt": ids(8), "max_tokens": 40, "ignore_eos": True, "seed": 5, "logprobs": 0}
@@ -22,3 +26,19 @@ def bystander(server):
     assert beside.outputs() == expected
     wait_until(server.idle, 5)
     assert server.status()["restarts"] == 0
+
+
+@pytest.fixture(scope="session")
+def scripted(tmp_path_factory):
+    """A server whose model recites `tests.support.scripted`, set up from a file, with TLS, keys and a prefix."""
+    folder = save_scripted(tmp_path_factory.mktemp("scripted"))
+    authority = trustme.CA()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+    settings = {"api-key": ["one", "two"], "ssl-certfile": str(folder / "server.pem"), "root-path": "/llm/"}
+    settings |= {"allowed-origins": ["https://app.example"], "served-model-name": 'a "name"\\', "standby": False}
+    settings |= {"trust-request-chat-template": True, "enable-tokenizer-info-endpoint": True}
+    (folder / "config.yaml").write_text(json.dumps(settings))
+    authority.configure_trust(trust := ssl.create_default_context())
+    with Server(folder, "--config", folder / "config.yaml", trust=trust) as server:
+        server.http.headers["authorization"] = "Bearer one"
+        yield server

@@ -8,8 +8,8 @@ from tests.support.checkpoints import VOCAB, ids
 
 pytestmark = pytest.mark.usefixtures("bystander")
 
-C, H = "/v1/completions", "/v1/chat/completions"
-VALID = {C: {"prompt": "a"}, H: {"messages": [{"role": "user", "content": "a"}]}}
+C, H, R = "/v1/completions", "/v1/chat/completions", "/v1/responses"
+VALID = {C: {"prompt": "a"}, H: {"messages": [{"role": "user", "content": "a"}]}, R: {"input": "a"}}
 
 
 def refusal(server, route, content, status=400, kind="application/json"):
@@ -17,6 +17,7 @@ def refusal(server, route, content, status=400, kind="application/json"):
     assert response.status_code == status, response.text
     error = response.json()["error"]
     assert error.keys() == {"message", "type", "param", "code"}
+    assert response.json() == {"error": error, "object": "error", **error}
     return error
 
 
@@ -57,8 +58,16 @@ def refusal(server, route, content, status=400, kind="application/json"):
         (C, "cache_salt", "\ud800"),
         (C, "stream_options", {"include_usage": True}),
         (C, "suffix", "b"),
-        (C, "best_of", 2),
-        (C, "guided_regex", "a+"),
+        (C, "best_of", 0),
+        (C, "length_penalty", 2),
+        (C, "truncate_prompt_tokens", 0),
+        (C, "guided_regex", "a("),
+        (C, "guided_json", "{"),
+        (C, "guided_choice", []),
+        (C, "guided_grammar", "start: nothing"),
+        (C, "structured_outputs", {"regex": "a", "choice": ["a"]}),
+        (C, "structured_outputs", {"regexp": "a"}),
+        (C, "structured_outputs", {"structural_tag": "{}"}),
         (H, "top_p", -1),
         (H, "max_completion_tokens", 0),
         (H, "top_logprobs", 2),
@@ -66,9 +75,25 @@ def refusal(server, route, content, status=400, kind="application/json"):
         (H, "messages", ["a"]),
         (H, "messages", [{"content": "a"}]),
         (H, "messages", [{"role": "user", "content": [{"type": "image_url"}]}]),
-        (H, "response_format", {"type": "json_object"}),
+        (H, "response_format", {"type": "json_schema"}),
+        (H, "response_format", {"type": "yaml"}),
         (H, "response_format", {"type": "json_schema", "json_schema": {"schema": {"properties": {"a": 7}}}}),
         (H, "tool_choice", "required"),
+        (H, "tool_choice", {"type": "function", "function": {"name": "f"}}),
+        (H, "tools", [{"function": {}}]),
+        (H, "tools", [{"function": {"name": "f"}}] * 2),
+        (H, "tools", [{"function": {"name": "\ud800"}}]),
+        (H, "tools", [{"function": {"name": "f", "strict": True, "parameters": {"not": {}}}}]),
+        (H, "chat_template", "{{ 1 }}"),
+        (R, "input", []),
+        (R, "input", [{"role": "user", "content": [{"type": "input_image"}]}]),
+        (R, "input", "a " * 2000),
+        (R, "instructions", "\ud800"),
+        (R, "max_output_tokens", 0),
+        (R, "metadata", {"a": "\ud800"}),
+        (R, "previous_response_id", "resp_1"),
+        (R, "tools", [{"type": "web_search"}]),
+        (R, "text", {"format": {"type": "json_schema", "schema": {"type": 7}}}),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -77,7 +102,7 @@ def test_a_bad_value_is_refused_by_name_before_any_event(server, route, field, v
     body = VALID[route] | {"stream": stream and field != "stream_options", field: value}
     error = refusal(server, route, json.dumps(body))
     assert error["param"].startswith(field)
-    assert field in error["message"] or field == "tool_choice"
+    assert field in error["message"]
 
 
 def test_too_many_alternatives_are_refused_with_the_cap(server):

@@ -36,11 +36,11 @@ class Outcome:
 
 class LocalEngine:
     @torch.inference_mode()
-    def __init__(self, folder, *, platform=None, **options):
+    def __init__(self, folder, *, platform=None, vocabulary=None, **options):
         options = EngineOptions(str(folder), **{"device": "cpu", "kv_cache_tokens": 2048} | options)
         spec = describe_model(folder)
         chosen = dataclasses.replace(choose_platform(options, spec, []), **platform or {})
-        self.engine, self.ready = start_engine(options, spec, chosen, [])
+        self.engine, self.ready = start_engine(options, spec, chosen, [], None, vocabulary)
         self.scheduler = self.engine.scheduler
         self.engine.runner.cache.fill_(torch.nan)  # nothing may depend on a slot that was not written
 

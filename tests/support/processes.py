@@ -78,7 +78,7 @@ def run(command, timeout=240, **settings):
 
 
 class Server(Program):
-    def __init__(self, model=None, *flags, device="cpu", command=None, **settings):
+    def __init__(self, model=None, *flags, device="cpu", command=None, trust=True, **settings):
         super().__init__(command or [*RELIGHT, "serve", model, "--port=0", f"--device={device}", *flags], **settings)
         try:
             wait_until(lambda: "serving on" in self.log or self.process.poll() is not None, 240)
@@ -86,7 +86,9 @@ class Server(Program):
         except BaseException:
             self.__exit__()
             raise
-        self.http = self._stack.enter_context(httpx.Client(base_url=self.url, timeout=120, trust_env=False))
+        self.trust = trust
+        self.http = httpx.Client(base_url=self.url, timeout=120, verify=trust, trust_env=False)
+        self._stack.enter_context(self.http)
 
     def status(self):
         return self.http.get("/status").json()

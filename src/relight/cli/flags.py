@@ -1,18 +1,23 @@
 """Turns declared options into flags, and parsed flags back into keywords."""
 
 import argparse
+import json
 import re
 import sys
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any, TypeAlias
 
+from relight.core import checks
 from relight.core.errors import StartupError
-from relight.core.options import Option, declared_options
+from relight.core.foreign import FOREIGN, SYNONYMS
+from relight.core.options import EngineOptions, Option, declared_options
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
 SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
+FOREIGN_TYPES = {name: each.type for name, each in FOREIGN.items() if name != "served_model_name"} | SYNONYMS
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,7 +44,38 @@ def count(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 4096, 8k or 8K")
 
 
-def add_options(parser: Parser, title: str, owner: type) -> None:
+class Texts(argparse.Action):
+    """Words, or one JSON list of them."""
+
+    def __call__(self, _: Any, namespace: argparse.Namespace, values: Any, option_string: str | None = None) -> None:
+        try:
+            is_json = len(values) == 1 and values[0].startswith(('["', "[]", "[ "))
+            setattr(namespace, self.dest, json.loads(values[0]) if is_json else values)
+        except ValueError as error:
+            raise argparse.ArgumentError(self, f"it is not valid JSON: {error}") from None
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        return checks.json_object("it", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
+    """With those of vLLM's and DistServe's that Relight only answers, which the help leaves out."""
+    add_options(parser, "engine", EngineOptions)
+    for name, kind in FOREIGN_TYPES.items():
+        option = Option(name, kind, (), None, "", 0)
+        parser.add_argument(option.flag, *SHORT_FLAGS.get(name, ()), help=argparse.SUPPRESS, **_parsing(option))
+
+
+def given_engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    others = {name: value for name in FOREIGN_TYPES if (value := getattr(arguments, name)) is not None}
+    return given_options(arguments, EngineOptions) | others
+
+
+def add_options(parser: argparse.ArgumentParser, title: str, owner: type) -> None:
     group = parser.add_argument_group(title)
     for option in declared_options(owner):
         group.add_argument(option.flag, help=describe(option).replace("`", "").replace("%", "%%"), **_parsing(option))
@@ -58,8 +94,9 @@ def given_options(arguments: argparse.Namespace, owner: type) -> dict[str, Any]:
 
 def as_flags(options: dict[str, Any]) -> list[str]:
     """The flags that `given_options` would turn into these keywords."""
+    values = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in options.items()}
     return [
-        f"--{name}" if v is True else f"--no-{name}" if v is False else f"--{name}={v}" for name, v in options.items()
+        f"--{name}" if v is True else f"--no-{name}" if v is False else f"--{name}={v}" for name, v in values.items()
     ]
 
 
@@ -81,5 +118,7 @@ def _parsing(option: Option) -> dict[str, Any]:
     if option.type is bool:
         return {"action": argparse.BooleanOptionalAction}
     if option.type is list:
-        return {"nargs": "+", "metavar": "TEXT"}
+        return {"nargs": "+", "metavar": "TEXT", "action": Texts}
+    if option.type is dict:
+        return {"type": json_object, "metavar": "JSON"}
     return {"type": count, "metavar": "N"} if option.type is int else {"type": option.type, "metavar": "VALUE"}

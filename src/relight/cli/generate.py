@@ -6,8 +6,8 @@ import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from relight.cli.flags import Commands, add_options, given_options
-from relight.core.options import EngineOptions, option
+from relight.cli.flags import Commands, add_engine_options, add_options, given_engine_options, given_options
+from relight.core.options import option
 from relight.core.params import RequestOutputKind, SamplingParams
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("prompt", metavar="PROMPT", help="The text to continue.")
     parser.add_argument("--chat", action="store_true", help="Send the prompt as a user's message instead.")
     add_options(parser, "sampling", GenerateOptions)
-    add_options(parser, "engine", EngineOptions)
+    add_engine_options(parser)
     parser.set_defaults(run=run, log_level=logging.WARNING)
 
 
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     prompt = arguments.prompt
     if arguments.chat:
         prompt = ChatPrompt(conversation=Conversation([{"role": "user", "content": prompt}]))
-    with AsyncLLM(arguments.model, **given_options(arguments, EngineOptions)) as llm:
+    with AsyncLLM(arguments.model, **given_engine_options(arguments)) as llm:
         params = SamplingParams(**llm.generation_config.sampling | sampling, output_kind=RequestOutputKind.DELTA)
         asyncio.run(_print_reply(llm, prompt, params))
 

@@ -1,10 +1,11 @@
 """Checks on single values from a user. Each returns the value as a plain Python type, or refuses it by name."""
 
+import json
 import math
 import numbers
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from relight.core.errors import InvalidRequestError
 
@@ -50,6 +51,18 @@ def text(name: str, value: object) -> str:
     except UnicodeEncodeError as error:
         refuse(name, f"valid Unicode (character {error.start} is a lone surrogate)", value[error.start])
     return value
+
+
+def json_object(name: str, value: object) -> dict[str, Any]:
+    """A copy of a mapping, or of its text, that holds nothing but JSON."""
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+        if isinstance(parsed, Mapping):
+            copied: dict[str, Any] = json.loads(json.dumps(dict(parsed), ensure_ascii=False, allow_nan=False).encode())
+            return copied
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} is not valid JSON: {error}", name) from None
+    refuse(name, "a JSON object", value)
 
 
 def items(name: str, value: object, most: int | None = None) -> list[object]:

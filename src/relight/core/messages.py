@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from relight.core.grammar import Vocabulary
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.record import Record
@@ -37,6 +38,7 @@ class Start(msgspec.Struct, tag=True):
     options: EngineOptions
     spec: ModelSpec
     kept: Kept | None = None
+    vocabulary: Vocabulary | None = None
 
 
 class Activate(msgspec.Struct, tag=True):
@@ -66,6 +68,7 @@ class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     max_num_batched_tokens: int
     block_size: int
     cache_tokens: int
+    host_tokens: int  # that the host tier may come to hold
     num_parameters: int
     num_graphs: int
     step_timeout: float
@@ -99,6 +102,8 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     num_cached: int = 0  # prompt tokens that were found in the cache
     ranking: Ranking | None = None
     prompt_rankings: list[Ranking] | None = None
+    started: float = 0.0  # when the sequence was first scheduled, in seconds since the epoch
+    error: str | None = None
 
 
 class Load(msgspec.Struct, array_like=True, frozen=True):
@@ -107,7 +112,8 @@ class Load(msgspec.Struct, array_like=True, frozen=True):
     held_tokens: int = 0
     host_tokens: int = 0
     token_budget: int = 0
-    preemptions: int = 0  # this and the next two count from the engine's start
+    preemptions: int = 0  # this and the next three count from the engine's start
+    computed_tokens: int = 0
     retried_steps: int = 0
     restored_tokens: int = 0
     peak_memory: int = 0  # bytes, as of the last idle moment

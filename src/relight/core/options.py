@@ -50,6 +50,10 @@ class Option:
             return checks.flag(self.name, value)
         elif self.type is str:
             return checks.text(self.name, value)
+        elif self.type is list:
+            return [checks.text(self.name, item) for item in checks.items(self.name, value)]
+        elif self.type is dict:
+            return checks.json_object(self.name, value)
         return value
 
 
@@ -85,6 +89,12 @@ class EngineOptions:
     trust_remote_code: bool = option(False, "Let the checkpoint's own config and tokenizer code run.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts are token ids, and outputs have no text.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file with one, instead of the tokenizer's.")
+    hf_overrides: dict[str, Any] | None = option(None, "JSON with values that replace those of `config.json`.")  # noqa: RUF009
+    generation_config: str = option(
+        "auto",
+        "Where sampling defaults come from: `auto` is the model's file, `vllm` none, and anything else a folder.",
+    )
+    override_generation_config: dict[str, Any] | None = option(None, "JSON with values that replace those defaults.")  # noqa: RUF009
     load_format: Literal["auto", "safetensors", "dummy"] = option(
         "auto", "`dummy` makes seeded random weights, and needs only `config.json`."
     )
@@ -122,6 +132,11 @@ class EngineOptions:
     enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     max_logprobs: int = option(20, "Most alternatives that a request may ask for; -1 lifts the limit.", least=-1)
+    disable_log_stats: bool | None = option(
+        None, "Log no line of statistics every 10 s. Default: off for the server, otherwise on."
+    )
+    enable_log_requests: bool = option(False, "Log each request's prompt and parameters, escaped.")
+    max_log_len: int | None = option(None, "Most characters or ids of a prompt that are logged. Default: all.", least=0)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

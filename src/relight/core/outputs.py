@@ -1,6 +1,7 @@
 """What a request returns."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
@@ -33,8 +34,10 @@ class RequestMetrics:
     """When things happened to a request, in seconds since the epoch."""
 
     arrival_time: float
+    first_scheduled_time: float | None = None
     first_token_time: float | None = None
     finished_time: float | None = None
+    token_times: Sequence[float] = field(default=(), repr=False)  # of the first output's tokens, once it is finished
 
 
 @dataclass(slots=True)
@@ -48,3 +51,20 @@ class RequestOutput:
     metrics: RequestMetrics
     num_cached_tokens: int
     lora_request: None = None
+
+
+@dataclass(slots=True)
+class BeamSearchSequence:
+    """`tokens` and `text` begin with the prompt."""
+
+    tokens: list[int]
+    logprobs: list[dict[int, Logprob]]
+    cum_logprob: float
+    text: str
+    finish_reason: str | None
+    stop_reason: int | str | None
+
+
+@dataclass(slots=True)
+class BeamSearchOutput:
+    sequences: list[BeamSearchSequence]  # best first

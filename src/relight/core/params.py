@@ -1,20 +1,38 @@
-"""`SamplingParams`: what a user asks of one request."""
+"""`SamplingParams` and its relatives: what a user asks of one request."""
 
 import dataclasses
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 from relight.core import checks
 from relight.core.errors import InvalidRequestError
+from relight.core.structured import StructuredOutputsParams
 
 DEFAULT_MAX_TOKENS = 16
 MAX_SAMPLES = 16384
+MAX_BEAMS = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_TOKEN_IDS = 1024
 MAX_BAD_WORDS = 1024
 MAX_PHRASE_CHARS = 1024  # of one stop string or bad word
+
+# Beams are ranked by the model's own probabilities. These fields would change those, and so must keep these values.
+NEUTRAL_FOR_BEAMS: dict[str, tuple[object, ...]] = {
+    "temperature": (0, 1),
+    "top_p": (1,),
+    "top_k": (0, -1),
+    "min_p": (0,),
+    "presence_penalty": (0,),
+    "frequency_penalty": (0,),
+    "repetition_penalty": (1,),
+    "logit_bias": (None, {}),
+    "allowed_token_ids": (None,),
+    "bad_words": ([],),
+    "structured_outputs": (None,),
+    "prompt_logprobs": (None,),
+}
 
 
 class RequestOutputKind(enum.Enum):
@@ -56,12 +74,26 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None  # the former name, whose value moves to the present one
+    truncate_prompt_tokens: int | None = None
+    best_of: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         self._check_sampling()
         self._check_stopping()
         self._check_output()
+        self._check_structure()
+        self._check_search()
+
+    @property
+    def width(self) -> int:
+        """How many sequences run at once: samples, or beams."""
+        return self.best_of or self.n
 
     def clone(self) -> Self:
         """A checked copy that shares nothing with this object."""
@@ -90,6 +122,8 @@ class SamplingParams:
             self.allowed_token_ids = checks.token_ids("allowed_token_ids", self.allowed_token_ids)
             if not self.allowed_token_ids:
                 checks.refuse("allowed_token_ids", "a list with at least one id", [])
+        if self.truncate_prompt_tokens not in (None, -1):
+            self.truncate_prompt_tokens = checks.integer("truncate_prompt_tokens", self.truncate_prompt_tokens, 1)
         self.bad_words = _phrases("bad_words", self.bad_words, MAX_BAD_WORDS)
 
     def _check_stopping(self) -> None:
@@ -115,6 +149,52 @@ class SamplingParams:
             checks.flag(name, getattr(self, name))
         if not isinstance(self.output_kind, RequestOutputKind):
             checks.refuse("output_kind", "a RequestOutputKind", self.output_kind)
+
+    def _check_structure(self) -> None:
+        if self.guided_decoding is not None:
+            if self.structured_outputs is not None:
+                checks.refuse("guided_decoding", "left out where structured_outputs is given", self.guided_decoding)
+            self.structured_outputs, self.guided_decoding = self.guided_decoding, None
+        if self.structured_outputs is not None:
+            if not isinstance(self.structured_outputs, StructuredOutputsParams):
+                checks.refuse("structured_outputs", "a StructuredOutputsParams", self.structured_outputs)
+            self.structured_outputs = dataclasses.replace(self.structured_outputs)
+
+    def _check_search(self) -> None:
+        if self.best_of is not None:
+            self.best_of = checks.integer("best_of", self.best_of, self.n, MAX_SAMPLES)
+        self.length_penalty = checks.number("length_penalty", self.length_penalty, -10, 10)
+        if not isinstance(self.early_stopping, bool) and self.early_stopping != "never":
+            checks.refuse("early_stopping", 'true, false or "never"', self.early_stopping)
+        if not checks.flag("use_beam_search", self.use_beam_search):
+            if self.length_penalty != 1 or self.early_stopping:
+                name = "early_stopping" if self.early_stopping else "length_penalty"
+                raise InvalidRequestError(f"{name} needs use_beam_search", name)
+            return
+        checks.integer("best_of" if self.best_of else "n", self.width, 1, MAX_BEAMS)
+        for name, neutral in NEUTRAL_FOR_BEAMS.items():
+            if getattr(self, name) not in neutral:
+                raise InvalidRequestError(f"{name} cannot be used with use_beam_search", name)
+
+
+@dataclass
+class BeamSearchParams:
+    """The parameters of `LLM.beam_search`."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+
+    def __post_init__(self) -> None:
+        self.as_sampling_params()
+
+    def as_sampling_params(self) -> SamplingParams:
+        settings = dataclasses.asdict(self)
+        width = checks.integer("beam_width", settings.pop("beam_width"), 1, MAX_BEAMS)
+        return SamplingParams(n=width, use_beam_search=True, logprobs=0, **settings)
 
 
 def _phrases(name: str, value: object, most: int) -> list[str]:

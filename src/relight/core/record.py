@@ -19,6 +19,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     allowed_ids: tuple[int, ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()
     stop_ids: frozenset[int] = frozenset()
+    grammar: str = ""  # in llguidance's format
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 

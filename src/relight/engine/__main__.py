@@ -59,7 +59,7 @@ def run(link: Link[Event, Command]) -> NoReturn:
                 link.send(start_keeper(start.options, start.spec, platform, notices))
                 while True:
                     signal.pause()
-            engine, ready = start_engine(start.options, start.spec, platform, notices, start.kept)
+            engine, ready = start_engine(start.options, start.spec, platform, notices, start.kept, start.vocabulary)
         except torch.OutOfMemoryError as error:
             raise StartupError(f"cannot start: {brief(error)}") from None
         gc.freeze()  # a full collection would walk all of torch's objects in the middle of a step

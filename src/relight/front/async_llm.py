@@ -5,38 +5,59 @@ import contextlib
 import functools
 import os
 import uuid
+import weakref
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from relight.core.errors import EngineError, EngineUnavailableError, InvalidRequestError
 from relight.core.outputs import RequestOutput
 from relight.core.params import SamplingParams
-from relight.front.base import Front
+from relight.front.base import Front, refuse_lora
 from relight.front.dispatcher import Dispatcher
-from relight.front.prompts import Prompt
+from relight.front.prompts import Prompt, may_need_a_grammar
 from relight.front.request import Request
+
+GRAMMAR_THREADS = 8
+
+
+def random_uuid() -> str:
+    """An id for a request."""
+    return uuid.uuid4().hex
 
 
 class AsyncLLM(Front):
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, **options)
         self._streams: dict[str, Stream] = {}
+        self._bells: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Bell] = weakref.WeakKeyDictionary()
+        # A request may wait seconds for its grammar's check, and must not keep the threads from those that have none.
+        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "relight-grammar")
 
     @property
     def failure(self) -> str | None:
         """Why no request can be served, if that is so."""
         return self._dispatcher.failure
 
+    async def check_health(self) -> None:
+        if self.failure:
+            raise EngineUnavailableError(self.failure)
+
     async def generate(
         self,
-        prompt: Prompt,
+        prompt: Prompt | None = None,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
+        prompt_token_ids: list[int] | None = None,
         *,
+        lora_request: None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput]:
         """Outputs as `sampling_params.output_kind` asks. Closing or cancelling the generator aborts the request."""
-        with await self.submit([prompt], sampling_params, request_id, priority=priority) as stream:
+        refuse_lora(lora_request)
+        given: Any = prompt if prompt_token_ids is None else {"prompt": prompt, "prompt_token_ids": prompt_token_ids}
+        with await self.submit([given], sampling_params, request_id, priority=priority) as stream:
             async for _, output in stream:
                 yield output
 
@@ -50,12 +71,18 @@ class AsyncLLM(Front):
     ) -> "Stream":
         """Accept all of the prompts or none. Use the result in a `with` block."""
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
-        name = uuid.uuid4().hex if request_id is None else request_id
+        name = random_uuid() if request_id is None else request_id
         # Tokenizing and templating stay off the event loop.
-        requests = await asyncio.to_thread(lambda: [self._door.admit(each, params, name, priority) for each in prompts])
+        loop = asyncio.get_running_loop()
+        requests = await loop.run_in_executor(
+            self._grammar_threads if may_need_a_grammar(prompts, params) else None,
+            lambda: [self._door.admit(each, params, name, priority) for each in prompts],
+        )
         if name in self._streams:
             raise InvalidRequestError(f"request_id {name!r} is in use by a running request", "request_id")
-        stream = Stream(self._dispatcher, requests, on_close=lambda: self._streams.pop(name))
+        stream = Stream(
+            self._dispatcher, requests, self._bells.setdefault(loop, Bell()), on_close=lambda: self._streams.pop(name)
+        )
         self._dispatcher.submit(requests)
         self._streams[name] = stream
         return stream
@@ -66,12 +93,36 @@ class AsyncLLM(Front):
             self._dispatcher.abort(stream.requests)
 
 
+class Bell:
+    """Wakes an event loop from other threads: once for all the streams that a step has news for."""
+
+    def __init__(self) -> None:
+        self._calls: deque[tuple[Callable[[int], None], int]] = deque()
+        self._rung = False
+
+    def ring(self, loop: asyncio.AbstractEventLoop, call: Callable[[int], None], argument: int) -> None:
+        self._calls.append((call, argument))
+        if not self._rung:
+            self._rung = True
+            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
+                loop.call_soon_threadsafe(self._answer)
+
+    def _answer(self) -> None:
+        self._rung = False
+        for _ in range(len(self._calls)):
+            call, argument = self._calls.popleft()
+            call(argument)
+
+
 class Stream:
     """The outputs of some prompts as they come, each with its prompt's index. Leaving `with` aborts what still runs."""
 
-    def __init__(self, dispatcher: Dispatcher, requests: list[Request], on_close: Callable[[], object]) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, requests: list[Request], bell: Bell, on_close: Callable[[], object]
+    ) -> None:
         self.requests = requests
         self._dispatcher = dispatcher
+        self._bell = bell
         self._on_close = on_close
         self._loop = asyncio.get_running_loop()
         self._news: asyncio.Queue[int] = asyncio.Queue()
@@ -83,8 +134,12 @@ class Stream:
     def _announce(self, index: int) -> None:
         if index not in self._announced:
             self._announced.add(index)
-            with contextlib.suppress(RuntimeError):  # the reader's loop has closed
-                self._loop.call_soon_threadsafe(self._news.put_nowait, index)
+            self._bell.ring(self._loop, self._news.put_nowait, index)
+
+    @property
+    def has_more(self) -> bool:
+        """Whether the next output may come without a wait."""
+        return not self._news.empty()
 
     def __aiter__(self) -> Self:
         return self

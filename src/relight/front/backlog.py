@@ -32,6 +32,11 @@ class Backlog:
         self.unfinished.update(samples)
         return self._fill(Group(next(self._group_ids), deque(sorted(samples, key=lambda each: each.record.priority))))
 
+    def follow(self, finished: Sample, successors: list[Sample]) -> None:
+        """They take the turn of a sample that is about to be removed, so that what has begun goes on first."""
+        self.unfinished.update(successors)
+        self.open[finished].later.extendleft(reversed(successors))
+
     def remove(self, finished: list[Sample]) -> list[Sample]:
         """Returns those that are open in their place."""
         self.unfinished.difference_update(finished)
@@ -39,7 +44,7 @@ class Backlog:
         for sample in finished:
             if group := self.open.pop(sample, None):
                 group.num_open -= 1
-                group.open_tokens -= len(sample.record.prompt)
+                group.open_tokens -= _size(sample)
                 groups[group.id] = group
         return [sample for group in groups.values() for sample in self._fill(group)]
 
@@ -49,6 +54,11 @@ class Backlog:
             if not (sample := group.later.popleft()).finish_reason:
                 self.open[sample] = group
                 group.num_open += 1
-                group.open_tokens += len(sample.record.prompt)
+                group.open_tokens += _size(sample)
                 opened.append(sample)
         return opened
+
+
+def _size(sample: Sample) -> int:
+    """Its record's, in tokens or what takes as much memory."""
+    return len(sample.record.prompt) + len(sample.record.sampling.grammar) // 8

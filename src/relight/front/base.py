@@ -1,21 +1,29 @@
-"""What `LLM` and `AsyncLLM` share: starting an engine, asking about it, and closing it."""
+"""What `LLM`, `LLMEngine` and `AsyncLLM` share: starting an engine, asking about it, and closing it."""
 
+import contextlib
 import logging
 import os
+import sys
 import time
 import weakref
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
-from relight.core.errors import RelightError
+from relight.core import foreign
+from relight.core.errors import InvalidRequestError, RelightError
 from relight.core.model import length_limit
-from relight.core.options import EngineOptions, declared_options
+from relight.core.options import EngineOptions
 from relight.core.params import DEFAULT_MAX_TOKENS, SamplingParams
 from relight.front import hub
 from relight.front.config import describe_model, read_generation_config
 from relight.front.dispatcher import Dispatcher
 from relight.front.door import Door
+from relight.front.encoder import Encoder
+from relight.front.stats import Stats
+from relight.front.stats_log import StatsLog
 from relight.front.supervisor import Supervisor
 from relight.text.chat import read_template
+from relight.text.grammar.checker import Checker
 from relight.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -28,36 +36,45 @@ class Front:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Load `model`, a hub id or a folder. Every engine flag is a keyword; None stands for its default."""
         began = time.monotonic()
-        if unknown := options.keys() - {option.name for option in declared_options(EngineOptions)}:
-            raise TypeError(f"{type(self).__name__} has no option {', '.join(map(repr, sorted(unknown)))}")
-        given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+        foreign.refuse_unknown(type(self).__name__, options)
+        given, notices = foreign.translate({name: value for name, value in options.items() if value is not None})
         self.options = EngineOptions(os.fspath(model), **given)
-        self._dispatcher = Dispatcher()
-        self._supervisor = Supervisor(self.options, self._dispatcher)
-        self._finalizer = weakref.finalize(self, _close, self._supervisor, os.getpid())
+        logs_stats = self.options.disable_log_stats is False
+        _show_logs(stats=logs_stats, requests=self.options.enable_log_requests)
+        # As they are now: the caller may change CUDA_VISIBLE_DEVICES later, for a second model.
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path if path)}
+        self._dispatcher = Dispatcher(StatsLog() if logs_stats else None)
+        self._supervisor = Supervisor(self.options, self._dispatcher, environment)
+        self._children = contextlib.ExitStack()
+        self._children.callback(self._supervisor.close)
+        self._finalizer = weakref.finalize(self, _close, self._children, os.getpid())
         try:
-            self._start()
+            self._start(environment)
         except BaseException:
             self.close()
             raise
         info = self.engine_info
-        for notice in info.notices:
+        for notice in notices + info.notices:
             logger.warning("%s", notice)
         logger.info(
             "loaded %s in %.1f s: %s on %s, a KV cache of %d tokens, sequences of up to %d",
             *(model, time.monotonic() - began, info.dtype, info.device_name, info.cache_tokens, info.max_model_len),
         )
 
-    def _start(self) -> None:
+    @classmethod
+    def from_engine_args(cls, engine_args: object) -> Self:
+        """From an `EngineArgs`, or anything else whose attributes are a model and options."""
+        return cls(**vars(engine_args))
+
+    def _start(self, environment: dict[str, str]) -> None:
         options = self.options
         chat_template = options.chat_template and read_template(options.chat_template)
         folder = hub.model_folder(options)
-        self.spec = describe_model(folder, options.trust_remote_code)
-        self.generation_config = read_generation_config(self.spec)
-        length_limit(self.spec, options.max_model_len)  # refuse now rather than after a long download
-        if options.load_format != "dummy":
-            hub.fetch_weights(options, folder)
-        started = self._supervisor.start(self.spec)
+        spec = self.spec = describe_model(folder, options.trust_remote_code, options.hf_overrides)
+        self.generation_config = read_generation_config(
+            spec, options.generation_config, options.override_generation_config
+        )
+        length_limit(spec, options.max_model_len)  # refuse now rather than after a long download
 
         self.tokenizer: Tokenizer | None = None
         eos_ids = self.generation_config.eos_ids
@@ -65,15 +82,24 @@ class Front:
             self.tokenizer = Tokenizer(hub.tokenizer_folder(options, folder), options.trust_remote_code)
             if isinstance(eos := self.tokenizer.hf.eos_token_id, int):
                 eos_ids |= {eos}
-        self.engine_info = started.result()
-        self._door = Door(
-            options,
-            self.tokenizer,
-            chat_template=chat_template,
-            vocab_size=self.spec.vocab_size,
-            max_model_len=self.engine_info.max_model_len,
-            eos_ids=eos_ids,
-        )
+        eos_ids = frozenset(token for token in eos_ids if token < spec.vocab_size)
+        vocabulary = self.tokenizer.vocabulary(spec.vocab_size, eos_ids) if self.tokenizer else None
+        checker = None
+        if vocabulary:
+            checker = Checker(vocabulary, environment)
+            self._children.callback(checker.close)
+
+        if options.load_format != "dummy":
+            hub.fetch_weights(options, folder)
+        self.engine_info = self._supervisor.start(spec, vocabulary).result()
+        self.encoder = Encoder(self.tokenizer, chat_template, spec.vocab_size, self.engine_info.max_model_len)
+        self._door = Door(options, self.encoder, checker, eos_ids)
+
+    @property
+    def model_config(self) -> SimpleNamespace:
+        """What scripts read from vLLM's."""
+        info = self.engine_info
+        return SimpleNamespace(model=self.options.model, max_model_len=info.max_model_len, dtype=info.dtype)
 
     def get_tokenizer(self) -> "PreTrainedTokenizerBase":
         if self.tokenizer is None:
@@ -89,9 +115,20 @@ class Front:
         requests = self._dispatcher.status()  # first, since it may wait a moment
         return self._supervisor.status() | requests
 
+    def stats(self) -> tuple[Stats, dict[str, Any]]:
+        """The counts and the status, at once."""
+        return self._dispatcher.stats(), self._supervisor.status() | self._dispatcher.status(patience=0)
+
+    def reset_prefix_cache(self) -> bool:
+        """Requests from now on reuse nothing that earlier ones computed."""
+        self._door.forget_prefixes()
+        return True
+
     def close(self) -> None:
         """End the engine and free its memory. This also happens when the object is collected, or the program ends."""
         self._finalizer()
+
+    shutdown = close
 
     def __enter__(self) -> Self:
         return self
@@ -100,6 +137,20 @@ class Front:
         self.close()
 
 
-def _close(supervisor: Supervisor, owner_pid: int) -> None:
+def refuse_lora(lora_request: object) -> None:
+    if lora_request is not None:
+        raise InvalidRequestError("lora_request cannot be used: LoRA is not supported", "lora_request")
+
+
+def _show_logs(**wanted: bool) -> None:
+    """A log that was asked for is seen, even in a program that has not set up logging."""
+    for name in filter(wanted.get, wanted):
+        log = logging.getLogger(f"relight.{name}")
+        log.setLevel(logging.INFO)
+        if not log.hasHandlers():
+            log.addHandler(logging.StreamHandler())
+
+
+def _close(children: contextlib.ExitStack, owner_pid: int) -> None:
     if os.getpid() == owner_pid:  # a forked copy of the caller must not end the caller's engine
-        supervisor.close()
+        children.close()

@@ -32,11 +32,11 @@ class GenerationConfig:
     max_tokens: int | None
 
 
-def describe_model(folder: Path, trust_remote_code: bool = False) -> ModelSpec:
+def describe_model(folder: Path, trust_remote_code: bool = False, overrides: dict[str, Any] | None = None) -> ModelSpec:
     file = folder / "config.json"
     if not file.is_file():
         raise StartupError(f"{folder} has no config.json, so it is not a model's folder")
-    stored = _read_json(file)
+    stored = _read_json(file) | (overrides or {})
     named = stored.get("architectures")
     named = named if isinstance(named, list) else [named] if named else []
     if not named and stored.get("model_type") == "llama":  # a config saved without its model
@@ -53,10 +53,23 @@ def describe_model(folder: Path, trust_remote_code: bool = False) -> ModelSpec:
     from transformers import AutoConfig  # knows each family's defaults and old spellings
 
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code).to_dict()
+        loaded = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if overrides:
+            if unknown := overrides.keys() - loaded.to_dict().keys() - {"rope_scaling", "rope_theta"}:
+                raise ValueError(f"hf_overrides has {', '.join(sorted(unknown))}, which this model does not use")
+            loaded = type(loaded).from_dict(_with_rope(stored, loaded.to_dict(), overrides))
+        config = loaded.to_dict()
         return _spec(folder, architecture, json.loads(json.dumps(config, default=str)))
     except Exception as error:  # its validators have kinds of their own
         raise StartupError(f"cannot use {file}: {' '.join(str(error).split()) or brief(error)}") from None
+
+
+def _with_rope(stored: dict[str, Any], loaded: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """RoPE has an old spelling and a new one, and an override in either must win over the file's."""
+    rope = overrides.get("rope_parameters", overrides.get("rope_scaling", loaded["rope_parameters"])) or {}
+    theta = overrides.get("rope_theta", rope.get("rope_theta", loaded["rope_parameters"]["rope_theta"]))
+    rest = {key: value for key, value in stored.items() if key not in ("rope_scaling", "rope_theta")}
+    return rest | {"rope_parameters": rope | {"rope_theta": theta}}
 
 
 def _spec(folder: Path, architecture: str, config: dict[str, Any]) -> ModelSpec:
@@ -82,16 +95,28 @@ def _spec(folder: Path, architecture: str, config: dict[str, Any]) -> ModelSpec:
     )
 
 
-def read_generation_config(spec: ModelSpec) -> GenerationConfig:
+def read_generation_config(
+    spec: ModelSpec, source: str = "auto", overrides: dict[str, Any] | None = None
+) -> GenerationConfig:
+    """The model's own end-of-text tokens hold whatever the `source`, unless that names others."""
     file = Path(spec.folder) / "generation_config.json"
-    stored = {key: value for key, value in (_read_json(file) if file.exists() else {}).items() if value is not None}
+    own = _read_json(file) if file.exists() else {}
+    if source not in ("auto", "vllm"):
+        file = Path(source).expanduser() / file.name
+    stored = own if source == "auto" else {} if source == "vllm" else _read_json(file)
+    if unknown := (overrides or {}).keys() - {*SAMPLING_DEFAULTS, "max_new_tokens", "eos_token_id"}:
+        raise StartupError(f"override_generation_config has {', '.join(sorted(unknown))}, which nothing would use")
+    stored = {key: value for key, value in (stored | (overrides or {})).items() if value is not None}
     sampling = {name: stored[name] for name in SAMPLING_DEFAULTS if name in stored}
-    eos = stored.get("eos_token_id", spec.config.get("eos_token_id"))
+    eos: Any = next(
+        (each["eos_token_id"] for each in (stored, own, spec.config) if each.get("eos_token_id") is not None), []
+    )
     try:
         checked = SamplingParams(**sampling, max_tokens=stored.get("max_new_tokens"))
-        eos_ids = checks.token_ids("eos_token_id", [] if eos is None else eos if isinstance(eos, list) else [eos])
+        eos_ids = checks.token_ids("eos_token_id", eos if isinstance(eos, list) else [eos])
     except InvalidRequestError as error:
-        raise StartupError(f"cannot use {file}: {error}") from None
+        where = "override_generation_config" if overrides and error.param in overrides else file
+        raise StartupError(f"cannot use {where}: {error}") from None
     return GenerationConfig(frozenset(eos_ids), sampling, checked.max_tokens)
 
 

@@ -1,8 +1,10 @@
 """Submits the unfinished samples' records to whichever engine is serving, and applies its reports to them."""
 
+import copy
 import itertools
 import logging
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -14,6 +16,8 @@ from relight.front.backlog import Backlog
 from relight.front.child import Child, Loss
 from relight.front.quarantine import Quarantine
 from relight.front.request import Request, Sample
+from relight.front.stats import Stats
+from relight.front.stats_log import StatsLog
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +33,7 @@ class Dispatcher:
 
     _ready: Ready
 
-    def __init__(self) -> None:
+    def __init__(self, log: StatsLog | None = None) -> None:
         self._changed = threading.Condition()  # its lock guards everything here, the requests, and sending
         self._engine: Child | None = None
         self._backlog = Backlog()
@@ -39,6 +43,8 @@ class Dispatcher:
         self._load = Load()
         self._earlier: Counter[str] = Counter()  # the counts of the engines that are gone
         self._num_quarantined = 0
+        self._stats = Stats()
+        self._log = log
         self._closed = False
         self.failure: str | None = None  # why no request can be served, if that is so
 
@@ -60,9 +66,13 @@ class Dispatcher:
         with self._changed:
             return request.take_output() if request.has_news else None
 
-    def status(self) -> dict[str, Any]:
+    def stats(self) -> Stats:
         with self._changed:
-            self._changed.wait_for(lambda: len(self._backlog) or not self._load.held_tokens, SETTLE_TIMEOUT)
+            return copy.deepcopy(self._stats)
+
+    def status(self, patience: float = SETTLE_TIMEOUT) -> dict[str, Any]:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._backlog) or not self._load.held_tokens, patience)
             load, running = self._load, min(self._load.running, len(self._backlog))
             return {
                 "running": running,
@@ -82,6 +92,7 @@ class Dispatcher:
     def attach(self, engine: Child, ready: Ready) -> None:
         with self._changed:
             self._engine, self._ready = engine, ready
+            self._stats.fit_to(ready.max_model_len)
             self.failure = self.failure if self._closed else None
             self._backlog.most_samples = BATCHES_PER_WINDOW * ready.max_num_seqs
             self._backlog.most_tokens = max(WINDOW_TOKENS, 2 * ready.cache_tokens)
@@ -112,18 +123,23 @@ class Dispatcher:
         with self._changed:
             if report.load.retried_steps > self._load.retried_steps:
                 logger.warning("a step ran out of memory; going on with %d tokens a step", report.load.token_budget)
-            self._load = report.load
+            computed, self._load = report.load.computed_tokens - self._load.computed_tokens, report.load
             touched: dict[Request, None] = {}
-            finished = []
+            finished, sampled, now = [], [], time.time()
             for progress in report.progress:
                 if sample := self._samples.get(progress.id):
-                    sample.advance(progress)
+                    if progress.token is not None:
+                        sampled.append(sample)
+                    sample.advance(progress, now)
                     touched[sample.request] = None
                     if sample.finish_reason:
                         finished.append(sample)
                     if progress.finish:  # otherwise a stop string ended it, and the engine has to be told
                         del self._samples[progress.id]
+            self._stats.note_step(computed, sampled, now)
             self._settle(finished, touched)
+            if self._log:
+                self._log.note(self._stats.counts, self._load, len(self._backlog), self._ready.cache_tokens)
 
     def _end(self, samples: list[Sample], reason: str, detail: str | None = None) -> None:
         samples = [sample for sample in samples if not sample.finish_reason]
@@ -133,6 +149,9 @@ class Dispatcher:
 
     def _settle(self, finished: list[Sample], touched: Iterable[Request]) -> None:
         self._withdraw(finished)
+        for sample in finished:
+            if successors := sample.request.take_successors():
+                self._backlog.follow(sample, successors)
         opened, suspect = self._backlog.remove(finished), self._quarantine.suspect
         self._quarantine.clear_suspects()
         for sample in finished:
@@ -143,6 +162,8 @@ class Dispatcher:
             self._withdraw([suspect])
             self._resubmit()
         for request in touched:
+            if not request.num_unfinished:
+                self._stats.note_finished(request)
             if request.has_news:
                 request.on_news()
         self._changed.notify_all()

@@ -9,34 +9,41 @@ from typing import Any, TypeVar
 
 from relight.core import checks
 from relight.core.errors import EngineUnavailableError, InvalidRequestError
-from relight.core.outputs import RequestOutput
-from relight.core.params import RequestOutputKind, SamplingParams
-from relight.front.base import Front
+from relight.core.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
+from relight.core.params import BeamSearchParams, RequestOutputKind, SamplingParams
+from relight.front.base import refuse_lora
 from relight.front.progress import ProgressBar
 from relight.front.prompts import ChatPrompt, Prompt
 from relight.front.request import Request
-from relight.text.chat import Conversation, Message, read_template
+from relight.front.stepping import LLMEngine
+from relight.text.chat import Conversation, read_template
+from relight.text.tools import Message
 
 T = TypeVar("T")
 
 
-class LLM(Front):
+class LLM(LLMEngine):
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, **options)
         self._request_numbers = itertools.count()
 
+    @property
+    def llm_engine(self) -> LLMEngine:
+        return self
+
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: Prompt | Iterable[Prompt] | None = None,
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
-        *,
+        prompt_token_ids: list[int] | list[list[int]] | None = None,
         use_tqdm: bool = True,
+        *,
+        lora_request: None = None,
         priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """One output per prompt, in order. If any prompt is refused, none runs."""
-        listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
-        if listed and isinstance(listed[0], int):  # one prompt, as token ids
-            listed = [listed]
+        refuse_lora(lora_request)
+        listed = _listed("prompts", prompts) if prompt_token_ids is None else _with_ids(prompts, prompt_token_ids)
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         params = _per_prompt("sampling_params", sampling_params, len(listed))
@@ -57,6 +64,7 @@ class LLM(Front):
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
+        lora_request: None = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -70,7 +78,32 @@ class LLM(Front):
         template = chat_template and read_template(chat_template)
         settings = add_generation_prompt, continue_final_message, tools, template, chat_template_kwargs
         prompts = [ChatPrompt(conversation=Conversation(each, *settings)) for each in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+
+    def beam_search(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: BeamSearchParams,
+        lora_request: None = None,
+        use_tqdm: bool = False,
+    ) -> list[BeamSearchOutput]:
+        outputs = self.generate(prompts, params.as_sampling_params(), use_tqdm=use_tqdm, lora_request=lora_request)
+        return [BeamSearchOutput(self._beams(output)) for output in outputs]
+
+    def _beams(self, output: RequestOutput) -> list[BeamSearchSequence]:
+        ids = output.prompt_token_ids
+        prompt = output.prompt or (self.tokenizer.decode(ids) if self.tokenizer else "")
+        return [
+            BeamSearchSequence(
+                tokens=ids + beam.token_ids,
+                logprobs=beam.logprobs or [],
+                cum_logprob=beam.cumulative_logprob,
+                text=prompt + beam.text,
+                finish_reason=beam.finish_reason,
+                stop_reason=beam.stop_reason,
+            )
+            for beam in output.outputs
+        ]
 
     def _run(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
         finished: queue.SimpleQueue[int] = queue.SimpleQueue()
@@ -91,6 +124,18 @@ class LLM(Front):
         if failed and self._dispatcher.failure:
             raise EngineUnavailableError(self._dispatcher.failure)
         return [outputs[index] for index in range(len(requests))]
+
+
+def _listed(name: str, prompts: object) -> list[Any]:
+    listed = [prompts] if isinstance(prompts, str | Mapping) else checks.items(name, prompts)
+    return [listed] if listed and isinstance(listed[0], int) else listed  # one prompt, as token ids
+
+
+def _with_ids(texts: object, token_ids: object) -> list[Any]:
+    """The older spelling, in which the texts are only handed back."""
+    ids = _listed("prompt_token_ids", token_ids)
+    labels = _per_prompt("prompts", None if texts is None else _listed("prompts", texts), len(ids))
+    return [{"prompt": text, "prompt_token_ids": each} for text, each in zip(labels, ids, strict=True)]
 
 
 def _per_prompt(name: str, value: T | Sequence[T], count: int) -> Sequence[T]:

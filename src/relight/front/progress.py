@@ -14,10 +14,10 @@ class _TokenRate(ProgressColumn):
 
     def __init__(self, requests: list[Request]) -> None:
         super().__init__()
-        self._samples = [sample for request in requests for sample in request.samples]
+        self._requests = requests
 
     def render(self, task: Task) -> Text:
-        tokens = sum(len(sample.tokens) for sample in self._samples)
+        tokens = sum(len(sample.tokens) for request in self._requests for sample in request.samples)
         return Text(f"{tokens:,} tokens, {tokens / max(task.finished_time or task.elapsed or 0, 1e-3):,.0f}/s")
 
 

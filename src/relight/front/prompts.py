@@ -1,7 +1,9 @@
 """The forms in which a prompt may be given."""
 
+from collections.abc import Iterable
 from typing import NotRequired, TypedDict
 
+from relight.core.params import SamplingParams
 from relight.text.chat import Conversation
 
 
@@ -24,3 +26,10 @@ class ChatPrompt(TypedDict):
 
 
 Prompt = str | list[int] | TextPrompt | TokensPrompt | ChatPrompt
+
+
+def may_need_a_grammar(prompts: Iterable[Prompt], params: SamplingParams) -> bool:
+    """Neither argument has been checked yet."""
+    chats = (prompt.get("conversation") for prompt in prompts if isinstance(prompt, dict))
+    has_tools = any(isinstance(chat, Conversation) and chat.rules.enforces_calls for chat in chats)
+    return has_tools or bool(getattr(params, "structured_outputs", None))

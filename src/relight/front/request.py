@@ -1,6 +1,7 @@
 """An accepted request: its records, and the text and logprobs made from what the engine has reported for them."""
 
 import time
+from array import array
 from collections.abc import Callable
 from copy import copy
 
@@ -13,8 +14,6 @@ from relight.core.record import Record
 from relight.text.detokenizer import Detokenizer
 from relight.text.stops import StopFilter
 from relight.text.tokenizer import Tokenizer
-
-NOT_FINITE = "the model's logits are not finite for this sequence; in float16, try --dtype bfloat16"
 
 
 class Request:
@@ -38,6 +37,7 @@ class Request:
         if params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
         self.num_cached_tokens = 0
+        self._selects = params.use_beam_search or params.width > params.n  # so that nothing is known before the end
         self.samples = [Sample(self, index, record) for index, record in enumerate(records)]
         self.num_unfinished = len(records)
         self.unread: dict[int, Sample] = {}  # samples that have news since the last output
@@ -49,18 +49,40 @@ class Request:
             return bool(self.unread)
         # Every output carries all of the prompt's logprobs, so the first waits for them.
         scored = self.prompt_logprobs is None or len(self.prompt_logprobs) == len(self.prompt_ids)
-        return scored and self.params.output_kind is not RequestOutputKind.FINAL_ONLY
+        return scored and not self._selects and self.params.output_kind is not RequestOutputKind.FINAL_ONLY
+
+    def returned(self) -> list["Sample"]:
+        """The samples that the outputs hold: of `best_of`, the likeliest `n`. One that failed is never left out."""
+        if len(self.samples) <= self.params.n:
+            return self.samples
+        ranked = sorted(self.samples, key=lambda sample: (sample.finish_reason != "error", -sample.cumulative_logprob))
+        return ranked[: self.params.n]
+
+    def take_successors(self) -> list["Sample"]:
+        """Samples that have to run now that others are finished."""
+        return []
+
+    def note_start(self, progress: Progress, now: float) -> None:
+        """Take what the engine says about a sequence that has no token yet."""
+        metrics = self.metrics
+        if metrics.first_scheduled_time is None:
+            metrics.first_scheduled_time = min(max(progress.started, metrics.arrival_time), now)
+            self.num_cached_tokens = progress.num_cached
+        if progress.token is not None and metrics.first_token_time is None:
+            metrics.first_token_time = now
 
     def take_output(self) -> RequestOutput:
         """Whatever happened since the last call is merged into one output, so a slow reader costs no buffer."""
         delta = self.params.output_kind is RequestOutputKind.DELTA
-        samples = [self.unread[index] for index in sorted(self.unread)] if delta else self.samples
+        samples = sorted(self.unread.items()) if delta and not self._selects else list(enumerate(self.returned()))
+        if not self.num_unfinished:
+            self.metrics.token_times = self.returned()[0].times
         output = RequestOutput(
             request_id=self.id,
             prompt=self.prompt,
             prompt_token_ids=self.prompt_ids,
             prompt_logprobs=self.prompt_logprobs,
-            outputs=[sample.take_output(delta) for sample in samples],
+            outputs=[sample.take_output(index, delta) for index, sample in samples],
             finished=not self.num_unfinished,
             metrics=copy(self.metrics),
             num_cached_tokens=self.num_cached_tokens,
@@ -87,16 +109,17 @@ class Sample:
         self.index = index
         self.record = record
         self.tokens: list[int] = []
+        self.times = array("d")  # when each came
         self.finish_reason: str | None = None
-        self._stop_reason: int | str | None = None
+        self.stop_reason: int | str | None = None
         self._logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
-        self._cumulative_logprob = 0.0
+        self.cumulative_logprob = 0.0
         self._pieces: list[str] = []
         self._tokens_read = 0
         self._stops = StopFilter(list(params.stop or ()), include_stop=params.include_stop_str_in_output)
         self._detokenizer = request.tokenizer and Detokenizer(
             request.tokenizer,
-            record.prompt,
+            [] if record.sampling.grammar else record.prompt,  # a grammar starts afresh, not inside a character
             skip_special_tokens=params.skip_special_tokens,
             space_special_tokens=params.spaces_between_special_tokens,
         )
@@ -109,54 +132,52 @@ class Sample:
             self.record, output=self.tokens, num_prompt_logprobs=len(scored) - 1 if scored else 0
         )
 
-    def advance(self, progress: Progress) -> None:
+    def advance(self, progress: Progress, now: float) -> None:
         request = self.request
-        if self.index == 0:
-            if not self.tokens:  # a replay may find more of the prompt, or less
-                request.num_cached_tokens = progress.num_cached
-            if progress.prompt_rankings and request.prompt_logprobs:
-                tokens = request.prompt_ids[progress.position :]
-                request.prompt_logprobs += map(request.logprobs, tokens, progress.prompt_rankings)
+        if not self.tokens:
+            request.note_start(progress, now)
+        if progress.prompt_rankings and self.index == 0 and request.prompt_logprobs:
+            tokens = request.prompt_ids[progress.position :]
+            request.prompt_logprobs += map(request.logprobs, tokens, progress.prompt_rankings)
         if progress.token is not None:
+            self.times.append(now)
             self._add_token(progress.token, progress)
         if self._stops.matched:
             self.finish("stop", self._stops.matched)
         elif progress.finish == "stop":
             self.finish("stop", progress.token if progress.token in (request.params.stop_token_ids or ()) else None)
         elif progress.finish:
-            self.finish(progress.finish, NOT_FINITE if progress.finish == "error" else None)
+            self.finish(progress.finish, progress.error)
 
     def finish(self, reason: str, stop_reason: int | str | None = None) -> None:
         if self._detokenizer and not self._stops.matched:
             self._pieces.append(self._stops.flush() + self._detokenizer.flush())
-        self.finish_reason, self._stop_reason = reason, stop_reason
+        self.finish_reason, self.stop_reason = reason, stop_reason
         self.request.unread[self.index] = self
         self.request.num_unfinished -= 1
         if not self.request.num_unfinished:
             self.request.metrics.finished_time = time.time()
 
-    def take_output(self, delta: bool) -> CompletionOutput:
+    def take_output(self, index: int, delta: bool) -> CompletionOutput:
         text, first = "".join(self._pieces), self._tokens_read
         self._pieces, self._tokens_read = ([], len(self.tokens)) if delta else ([text], 0)
         return CompletionOutput(
-            index=self.index,
+            index=index,
             text=text,
             token_ids=self.tokens[first:],
-            cumulative_logprob=self._cumulative_logprob,
+            cumulative_logprob=self.cumulative_logprob,
             logprobs=None if self._logprobs is None else self._logprobs[first:],
             finish_reason=self.finish_reason,
-            stop_reason=self._stop_reason,
+            stop_reason=self.stop_reason,
         )
 
     def _add_token(self, token: int, progress: Progress) -> None:
         request, params = self.request, self.request.params
         self.tokens.append(token)
-        self._cumulative_logprob += progress.logprob
+        self.cumulative_logprob += progress.logprob
         if self._logprobs is not None and progress.ranking:
             self._logprobs.append(request.logprobs(token, progress.ranking))
         if self._detokenizer and (progress.finish != "stop" or params.include_stop_str_in_output):
             piece = self._detokenizer.push(token)
             self._pieces.append(self._stops.push(piece, armed=len(self.tokens) > params.min_tokens))
         request.unread[self.index] = self
-        if request.metrics.first_token_time is None:
-            request.metrics.first_token_time = time.time()

@@ -2,15 +2,14 @@
 
 import dataclasses
 import logging
-import os
 import socket
-import sys
 import threading
 import time
 from concurrent.futures import Future
 from typing import Any
 
 from relight.core.errors import StartupError
+from relight.core.grammar import Vocabulary
 from relight.core.link import wait_for_any
 from relight.core.messages import Activate, Activated, Event, Kept, Ready, Report, Start, heartbeat
 from relight.core.model import ModelSpec
@@ -30,12 +29,10 @@ MOST_REFUSED_STARTS, MOST_FAILED_STARTS = 3, 10
 class Supervisor:
     """Once started, its thread alone touches the children, but for the dispatcher's sending to the serving engine."""
 
-    def __init__(self, options: EngineOptions, dispatcher: Dispatcher) -> None:
+    def __init__(self, options: EngineOptions, dispatcher: Dispatcher, environment: dict[str, str]) -> None:
         self._options = options
         self._dispatcher = dispatcher
-        # As they are now: the caller may change CUDA_VISIBLE_DEVICES later, for a second model.
-        paths = os.pathsep.join(os.path.abspath(path) for path in sys.path if path)
-        self._environment = os.environ | {"PYTHONPATH": paths}
+        self._environment = environment
         self._children: dict[str, Child] = {}  # by role
         self._kept: Kept | None = None
         self._ready: Ready | None = None
@@ -52,9 +49,9 @@ class Supervisor:
         for role in ["engine", "standby"][: 1 + self._wants_standby]:
             self._children[role] = Child(self._environment)
 
-    def start(self, spec: ModelSpec) -> "Future[Ready]":
+    def start(self, spec: ModelSpec, vocabulary: Vocabulary | None) -> "Future[Ready]":
         """The result comes once the engine serves and its standby is warm. A first start gets no second try."""
-        self._spec = spec
+        self._spec, self._vocabulary = spec, vocabulary
         self._thread.start()
         return self._started
 
@@ -114,7 +111,7 @@ class Supervisor:
         for role, child in children.items():
             # The first engine decides whether there is a keeper, and the length limit that a standby must meet.
             if not child.briefed and (role == "engine" or self._kept or self._serving):
-                child.send(Start(self._options, self._spec, self._kept))
+                child.send(Start(self._options, self._spec, self._kept, self._vocabulary))
                 child.briefed = time.monotonic()
         if self._ready and self._serving and not self._started.done():
             standby = children.get("standby")

@@ -2,27 +2,41 @@
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from relight.core.errors import RelightError
 from relight.core.version import VERSION
 from relight.front.async_llm import AsyncLLM
-from relight.server import health
+from relight.server import generate, health, metrics, tokens
+from relight.server.access import KeyMiddleware
+from relight.server.anthropic import messages
 from relight.server.gate import Gate, GateMiddleware
-from relight.server.openai import chat, completions, models
-from relight.server.replies import error_response
+from relight.server.openai import chat, completions, models, responses
+from relight.server.replies import Json, error_response
+from relight.server.served import ServedModel
 
 
 def create_app(llm: AsyncLLM, names: list[str], gate: Gate) -> FastAPI:
-    app = FastAPI(title="Relight", version=VERSION)
-    app.state.served = models.ServedModel(llm, names, gate)
+    options = gate.options
+    refusals: dict[int | str, Json] = {
+        "4XX": {"description": "The request is refused, and the message names the field."}
+    }
+    app = FastAPI(title="Relight", version=VERSION, root_path=options.root_path or "", responses=refusals)
+    app.state.served = ServedModel(llm, names, gate)
+    # The last is the outermost: a browser's preflight has no key, and no body is read before the key is checked.
     app.add_middleware(GateMiddleware, gate=gate)
-    for module in completions, chat, models, health:
+    if options.api_key:
+        app.add_middleware(KeyMiddleware, keys=options.api_key)
+    origins = ["*"] if options.allowed_origins is None else options.allowed_origins
+    app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    for module in completions, chat, responses, messages, generate, models, tokens, health, metrics:
         app.include_router(module.router)
-    for kind in RelightError, RequestValidationError, HTTPException:
+    for kind in RelightError, RequestValidationError, ValidationError, HTTPException:
         app.add_exception_handler(kind, _handle)
     return app
 
 
-async def _handle(_: Request, error: Exception) -> Response:
-    return error_response(error)
+async def _handle(request: Request, error: Exception) -> Response:
+    return error_response(error, request.scope)

@@ -71,7 +71,7 @@ class GateMiddleware:
 
                 await self._app(scope, replay, send)
         except HTTPException as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, scope)(scope, receive, send)
 
     async def _read_body(self, scope: Scope, receive: Receive) -> Message:
         limit, body, more = self._gate.options.max_body_bytes, bytearray(), True

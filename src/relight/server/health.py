@@ -1,11 +1,12 @@
-"""`GET /health` and `GET /status`."""
+"""`GET /health`, `/status`, `/load` and `/version`."""
 
 from fastapi import APIRouter, Response
 
 from relight.core.errors import EngineUnavailableError
+from relight.core.version import VERSION
 from relight.server.gate import SHUTTING_DOWN
-from relight.server.openai.models import Served
 from relight.server.replies import json_response
+from relight.server.served import Served
 
 router = APIRouter()
 
@@ -20,3 +21,13 @@ async def health(served: Served) -> Response:
 @router.get("/status")
 def status(served: Served) -> Response:  # not async: it may wait a moment for the engine
     return json_response(served.llm.status())
+
+
+@router.get("/load")
+async def load(served: Served) -> Response:
+    return json_response({"server_load": served.gate.num_requests})
+
+
+@router.get("/version")
+async def version() -> Response:
+    return json_response({"version": VERSION})

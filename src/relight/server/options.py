@@ -1,8 +1,13 @@
 """The server's own options."""
 
+import os
 from dataclasses import dataclass
+from typing import Literal
 
+from relight.core.errors import StartupError
 from relight.core.options import check_options, option
+
+KEY_VARIABLES = "RELIGHT_API_KEY", "VLLM_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -12,9 +17,34 @@ class ServerOptions:
     served_model_name: list[str] | None = option(  # noqa: RUF009
         None, "Names that requests may use; replies carry the first. Default: the model argument."
     )
+    api_key: list[str] | None = option(  # noqa: RUF009
+        None, "Keys, one of which a request must bring. Default: `RELIGHT_API_KEY` or `VLLM_API_KEY`, or else none."
+    )
+    ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate chain.")
+    ssl_keyfile: str | None = option(None, "Its private key, unless that is in the same file.")
+    root_path: str | None = option(None, "The prefix under which a proxy shows the routes.")
+    allowed_origins: list[str] | None = option(None, "Origins whose pages a browser may let in. Default: all.")  # noqa: RUF009
+    response_role: str = option("assistant", "The role in chat replies.")
+    tool_call_parser: Literal["hermes", "llama3_json", "mistral"] | None = option(
+        None, "The format of the model's tool calls. Default: the one in its chat template."
+    )
+    reasoning_parser: Literal["deepseek_r1", "qwen3", "none"] | None = option(
+        None, "The first two both split off `<think>` text. Default: do so if the chat template has that tag."
+    )
+    trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
+    enable_force_include_usage: bool = option(False, "Put usage in every chunk of completions and chat.")
+    enable_tokenizer_info_endpoint: bool = option(False, "Serve `/tokenizer_info`.")
     max_num_queued_reqs: int = option(4096, "Most requests at once, running or waiting; more get a 503.")
     max_body_bytes: int = option(16 * 2**20, "Largest body of a request; a larger one gets a 413.")
     shutdown_timeout: float = option(30, "Seconds that running requests get to finish after a SIGTERM.")
 
     def __post_init__(self) -> None:
+        if self.api_key is None:
+            object.__setattr__(self, "api_key", list(filter(None, map(os.environ.get, KEY_VARIABLES)))[:1] or None)
         check_options(self)
+        if self.api_key is not None and not all(key.strip() for key in self.api_key or [""]):
+            raise StartupError("api_key is empty, which would let everybody in; leave it out if that is meant")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise StartupError("ssl_keyfile needs ssl_certfile")
+        if self.root_path:
+            object.__setattr__(self, "root_path", f"/{self.root_path.strip('/')}".rstrip("/"))

@@ -1,9 +1,9 @@
 """Replies that are generated while the client waits, and given up the moment that it leaves."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 from starlette.responses import Response
@@ -11,17 +11,35 @@ from starlette.types import Receive, Scope, Send
 
 from relight.core.outputs import RequestOutput
 from relight.front.async_llm import Stream
-from relight.server.errors import describe
+from relight.server.errors import describe, route_of
 
 Json = dict[str, Any]
-STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_encode = msgspec.json.Encoder().encode
 
 # The official clients repeat a request after any 500, and one that crashed engines would crash them again.
-ADVICE = {503: {"retry-after": "1"}, 500: {"x-should-retry": "false"}}
+ADVICE = {503: {"retry-after": "1"}, 500: {"x-should-retry": "false"}, 401: {"www-authenticate": "Bearer"}}
+
+
+class Framing(NamedTuple):
+    """How a stream's chunks are put on the wire."""
+
+    content_type: bytes
+    frame: Callable[[Json], bytes]
+    ending: bytes = b""
+
+
+EVENT_STREAM = b"text/event-stream; charset=utf-8"
+DATA_EVENTS = Framing(EVENT_STREAM, lambda chunk: b"data: %b\n\n" % _encode(chunk), b"data: [DONE]\n\n")
+NAMED_EVENTS = Framing(
+    EVENT_STREAM, lambda chunk: b"event: %b\ndata: %b\n\n" % (chunk["type"].encode(), _encode(chunk))
+)
+NUL_DELIMITED = Framing(b"application/octet-stream", lambda chunk: _encode(chunk) + b"\0")
 
 
 class Writer(Protocol):
     """Words one request's outputs in a protocol."""
+
+    framing: Framing
 
     def whole(self, outputs: list[RequestOutput]) -> Json:
         """The plain reply, from each prompt's final output."""
@@ -31,13 +49,16 @@ class Writer(Protocol):
 
     def last_chunks(self) -> Iterable[Json]: ...
 
+    def failure(self, body: Json) -> Json:
+        """The event that ends a stream which has failed, from the body that a plain reply would have."""
+
 
 def json_response(body: Json, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(body), status, media_type="application/json")
+    return Response(_encode(body), status, media_type="application/json")
 
 
-def error_response(error: Exception) -> Response:
-    status, body = describe(error)
+def error_response(error: Exception, scope: Scope) -> Response:
+    status, body = describe(error, route_of(scope))
     response = json_response(body, status)
     response.headers.update(ADVICE.get(status, {}))
     return response
@@ -67,26 +88,26 @@ class Generation(Response):
         try:
             async with self._submission as stream:
                 if self._streamed:
-                    await self._send_events(stream, send)
+                    await self._send_chunks(stream, scope, send)
                     return
                 outputs = {index: output async for index, output in stream}
             response = json_response(self._writer.whole([outputs[index] for index in sorted(outputs)]))
         except Exception as error:
-            response = error_response(error)
+            response = error_response(error, scope)
         await response(scope, receive, send)
 
-    async def _send_events(self, stream: Stream, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+    async def _send_chunks(self, stream: Stream, scope: Scope, send: Send) -> None:
+        writer = self._writer
+        content_type, frame, ending = writer.framing
+        headers = [(b"content-type", content_type), (b"cache-control", b"no-cache")]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
             async for index, output in stream:
-                body = _events(self._writer.chunks(index, output))
-                await send({"type": "http.response.body", "body": body, "more_body": True})
-                await asyncio.sleep(0)  # a stream that always has news must not keep the loop to itself
-            ending = _events(self._writer.last_chunks())
+                if body := b"".join(map(frame, writer.chunks(index, output))):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                if stream.has_more:  # such a stream must not keep the loop to itself
+                    await asyncio.sleep(0)
+            last = b"".join(map(frame, writer.last_chunks()))
         except Exception as error:  # the status is sent, so the error becomes an event
-            ending = _events([describe(error)[1]])
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
-
-
-def _events(chunks: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % msgspec.json.encode(chunk) for chunk in chunks)
+            last = frame(writer.failure(describe(error, route_of(scope))[1]))
+        await send({"type": "http.response.body", "body": last + ending})

@@ -2,10 +2,12 @@
 
 import asyncio
 import errno
+import gc
 import logging
 import math
 import signal
 import socket
+import ssl
 import sys
 import time
 from types import FrameType
@@ -21,6 +23,7 @@ from relight.server.options import ServerOptions
 
 logger = logging.getLogger(__name__)
 
+ENGINE_DEFAULTS = {"standby": True, "disable_log_stats": False}
 BACKLOG = 2048
 FLUSH_TIMEOUT = 1  # seconds that the last replies get to leave, once the deadline has passed
 STALLED_READER_TIMEOUT = 300  # seconds that a client may read nothing before it counts as gone
@@ -53,7 +56,8 @@ class DrainingServer(uvicorn.Server):
 
 
 def serve(model: str, server: ServerOptions, engine: dict[str, Any]) -> None:
-    with _reserve_port(server.host, server.port) as listener, AsyncLLM(model, **{"standby": True} | engine) as llm:
+    _check_certificate(server)
+    with _reserve_port(server.host, server.port) as listener, AsyncLLM(model, **ENGINE_DEFAULTS | engine) as llm:
         gate = Gate(server)
         config = uvicorn.Config(
             create_app(llm, server.served_model_name or [model], gate),
@@ -61,16 +65,33 @@ def serve(model: str, server: ServerOptions, engine: dict[str, Any]) -> None:
             access_log=False,
             lifespan="off",
             backlog=BACKLOG,
+            ws="none",
+            ssl_certfile=server.ssl_certfile,
+            ssl_keyfile=server.ssl_keyfile,
         )
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if sys.platform == "linux":  # connections inherit this
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_TIMEOUT * 1000)
         listener.listen(BACKLOG)
         host, port = listener.getsockname()[:2]
-        logger.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+        scheme = "https" if server.ssl_certfile else "http"
+        gc.freeze()  # a full collection would walk all of transformers' objects, and pause every stream
+        logger.info("serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
         (running := DrainingServer(config, llm, gate)).run([listener])
     if running.interrupted:
         raise KeyboardInterrupt
+
+
+def _check_certificate(server: ServerOptions) -> None:
+    if server.ssl_certfile:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
+                server.ssl_certfile, server.ssl_keyfile, password=""
+            )
+        except (OSError, ValueError) as error:
+            raise StartupError(
+                f"cannot use ssl_certfile and ssl_keyfile, which must be unencrypted PEM: {error}"
+            ) from None
 
 
 def _reserve_port(host: str, port: int) -> socket.socket:

@@ -9,9 +9,12 @@ from typing import Any
 
 from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError, brief
+from relight.text.reply.parser import ReplyParser
+from relight.text.reply.rules import ReplyRules
 from relight.text.tokenizer import Tokenizer
+from relight.text.tools import Message, fit_to_template
 
-Message = dict[str, Any]
+NO_RULES = ReplyRules()
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,14 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     template: str | None = None  # instead of the engine's
     template_kwargs: dict[str, Any] | None = None
+    rules: ReplyRules = NO_RULES  # for a reply that will be split into its parts
+
+    def as_prompt(self, **settings: Any) -> Any:
+        return {"conversation": self, **settings}
+
+    def parser(self, prompt: str | None) -> ReplyParser:
+        """For the reply to `prompt`, which is this conversation as text."""
+        return self.rules.parser(prompt or "")
 
 
 def read_template(source: str) -> str:
@@ -34,22 +45,26 @@ def read_template(source: str) -> str:
         raise StartupError(f"chat_template is neither a template nor a file that can be read: {error}") from None
 
 
+def choose_template(tokenizer: Tokenizer, given: str | None, tools: list[dict[str, Any]] | None) -> str:
+    try:
+        return tokenizer.hf.get_chat_template(given, tools)
+    except ValueError:
+        raise InvalidRequestError(
+            "this model has no chat template; start with --chat-template, or send a plain prompt", "messages"
+        ) from None
+
+
 def render(tokenizer: Tokenizer, conversation: Conversation, default_template: str | None = None) -> str:
     """The prompt, with all of its special tokens: the tokenizer must add none."""
     if conversation.add_generation_prompt and conversation.continue_final_message:
         raise InvalidRequestError(
             "continue_final_message needs add_generation_prompt to be false", "continue_final_message"
         )
-    try:
-        template = tokenizer.hf.get_chat_template(conversation.template or default_template, conversation.tools)
-    except ValueError:
-        raise InvalidRequestError(
-            "this model has no chat template; start with --chat-template, or send a plain prompt", "messages"
-        ) from None
+    template = choose_template(tokenizer, conversation.template or default_template, conversation.tools)
     messages = _normalize(conversation.messages, knows_developer="developer" in template)
     try:
         prompt = tokenizer.hf.apply_chat_template(
-            messages,
+            fit_to_template(messages, conversation.tools, template),
             tools=None if conversation.tools is None else list(conversation.tools),
             chat_template=template,
             add_generation_prompt=conversation.add_generation_prompt,
@@ -82,6 +97,8 @@ def _message(name: str, given: object) -> Message:
     if not isinstance(content, str):
         content = "\n".join(_part(f"{name}.content", part) for part in checks.items(f"{name}.content", content))
     message["content"] = content
+    if reasoning := message.get("reasoning") or message.get("reasoning_content"):  # templates know one or the other
+        message["reasoning"] = message["reasoning_content"] = checks.text(f"{name}.reasoning", reasoning)
     if calls := message.pop("tool_calls", None):
         where = f"{name}.tool_calls"
         message["tool_calls"] = [_tool_call(where, call) for call in checks.items(where, calls)]

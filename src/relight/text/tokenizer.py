@@ -1,10 +1,12 @@
 """A checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
 
+import copy
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from relight.core.errors import StartupError, brief
+from relight.core.grammar import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -41,6 +43,7 @@ class Tokenizer:
         self.special_ids = frozenset(self.hf.all_special_ids) | {
             token_id for token_id, token in self.hf.added_tokens_decoder.items() if token.special
         }
+        self.added_ids = {token.content: token_id for token_id, token in self.hf.added_tokens_decoder.items()}
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_length = len(self.decode(self._anchor))
         self._bytes: dict[int, bytes] = {}
@@ -51,6 +54,14 @@ class Tokenizer:
 
     def decode(self, ids: list[int]) -> str:
         return str(self.hf.decode(ids, clean_up_tokenization_spaces=False))
+
+    def vocabulary(self, model_size: int, eos_ids: frozenset[int]) -> Vocabulary | None:
+        """None where no grammar can be followed: with a tokenizer written in Python, or with no token to end on."""
+        if not eos_ids or not (backend := copy.copy(getattr(self.hf, "backend_tokenizer", None))):
+            return None
+        backend.no_padding()
+        backend.no_truncation()
+        return Vocabulary(backend.to_str(), max(model_size, len(self.hf)), sorted(eos_ids))
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be part of a character. Ids past the vocabulary add nothing."""

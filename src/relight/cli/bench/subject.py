@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from relight.bench.workloads import SHAPES
-from relight.cli.flags import Commands, Parser, add_model, add_options, given_model, given_options
+from relight.cli.flags import Commands, Parser, add_engine_options, add_model, given_engine_options, given_model
+from relight.core import foreign
 from relight.core.errors import RelightError
 from relight.core.options import EngineOptions
 
@@ -20,14 +21,14 @@ def add_benchmark(kinds: Commands, name: str, summary: str) -> Parser:
     add_model(parser)
     parser.add_argument("--shape", choices=SHAPES, help="A built-in model with random weights, instead of MODEL.")
     parser.add_argument("--json", type=Path, metavar="FILE", help="Also write the results to FILE.")
-    add_options(parser, "engine", EngineOptions)
+    add_engine_options(parser)
     return parser
 
 
 @contextmanager
 def subject(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
     """The model and its engine options."""
-    options = given_options(arguments, EngineOptions)
+    options = given_engine_options(arguments)
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise RelightError(f"cannot write {arguments.json}: it must be a file in a folder that exists")
     if not arguments.shape:
@@ -44,8 +45,8 @@ def vocab_size(model: str, options: dict[str, Any]) -> int:
     from relight.front.config import describe_model
     from relight.front.hub import model_folder
 
-    checked = EngineOptions(model, **options)
-    return describe_model(model_folder(checked), checked.trust_remote_code).vocab_size
+    checked = EngineOptions(model, **foreign.translate(options)[0])
+    return describe_model(model_folder(checked), checked.trust_remote_code, checked.hf_overrides).vocab_size
 
 
 def save(arguments: argparse.Namespace, results: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from relight.core.grammar import Vocabulary
 from relight.engine.run.graphs import Graphs
 from relight.engine.run.host_memory import HostMemory
 from relight.engine.run.inputs import Inputs
@@ -51,13 +52,14 @@ class Runner:
         *,
         max_num_seqs: int,
         max_model_len: int,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
         self.cache = cache
         self.host = host or HostMemory(cache)
         self.model = model
         self._ops = ops
         self._inputs = Inputs(ops, model.spec.num_heads, cache, max_num_seqs, max_model_len)
-        self._sampler = Sampler(ops, self._inputs.newest, len(model.embedding.weight))
+        self._sampler = Sampler(ops, self._inputs.newest, len(model.embedding.weight), vocabulary)
         self._graphs: Graphs | None = None
 
     def capture_graphs(self, max_tokens: int) -> int:

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from relight.core.grammar import Vocabulary
 from relight.engine.run.edits import LogitEdits
+from relight.engine.run.masks import Masks
 from relight.engine.run.rankings import Rankings
-from relight.engine.run.transfer import download, upload
+from relight.engine.run.transfer import Fence, download, upload
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Chunk, Result
 from relight.ops import Ops
@@ -36,6 +38,7 @@ class Samples:
     logprobs: Tensor
     ranked: list[int]  # which of them have rankings
     rankings: Rankings | None
+    errors: dict[int, str]
 
     def read(self) -> list[Result]:
         results = list(map(Result, self.tokens.tolist(), self.logprobs.tolist()))
@@ -43,14 +46,17 @@ class Samples:
             results[index].ranking = ranking
             if results[index].logprob > -torch.inf:  # false for NaN, which must stay
                 results[index].logprob = ranking.logprob
+        for index, error in self.errors.items():
+            results[index].error = error
         return results
 
 
 class Sampler:
-    def __init__(self, ops: Ops, newest: Tensor, vocab_size: int) -> None:
+    def __init__(self, ops: Ops, newest: Tensor, vocab_size: int, vocabulary: Vocabulary | None) -> None:
         self._ops = ops
         self._newest = newest
         self._edits = LogitEdits(newest, vocab_size)
+        self._masks = Masks(vocabulary)
         # By row, like the tables on the device.
         self._seeds = np.zeros(len(newest), np.uint64)
         self._temperature, self._top_p, self._min_p = np.zeros((3, len(newest)), np.float32)
@@ -63,6 +69,7 @@ class Sampler:
         self._top_k[row], self._top_p[row], self._min_p[row] = sampling.top_k, sampling.top_p, sampling.min_p
         self._logprobs[row] = -1 if sampling.logprobs is None else sampling.logprobs
         self._edits.admit(sequence)
+        self._masks.admit(sequence)
 
     def sample(self, logits: Tensor, chunks: list[Chunk]) -> Samples:
         """Sample the token after each chunk from its row of `logits`."""
@@ -72,16 +79,22 @@ class Sampler:
         device_rows, device_keys, temperature, cutoffs = upload(
             logits.device, rows, keys, self._temperature[rows], no_cutoffs
         )
-        scores = self._edits.apply(logits, chunks, rows)
+        scores, errors = self._edits.apply(logits, chunks, rows), {}
+        if constrained := [index for index, chunk in enumerate(chunks) if chunk.sequence.sampling.grammar]:
+            scores = scores.to(torch.float32, copy=scores is logits)
+            errors = self._masks.apply(scores, chunks, constrained)
         top_k, top_p, min_p = self._top_k[rows], self._top_p[rows], self._min_p[rows]
         if top_k.any() or min_p.any() or top_p.min() < 1:
             cutoffs = self._ops.find_cutoffs(scores, temperature, *upload(logits.device, top_k, top_p, min_p))
         tokens, logprobs = self._ops.sample(logits, scores, temperature, cutoffs, device_keys.view(-1, 2))
         self._newest[device_rows] = tokens
         self._edits.count(rows)
+        landing = download(tokens)
+        if constrained:
+            self._masks.expect(landing, Fence(logits.device), chunks, constrained)
 
         rankings = None
         if len(ranked := np.flatnonzero(self._logprobs[rows] >= 0)):
             [indices] = upload(logits.device, ranked)
             rankings = Rankings(self._ops, logits[indices], tokens[indices], self._logprobs[rows[ranked]].tolist())
-        return Samples(download(tokens), download(logprobs), ranked.tolist(), rankings)
+        return Samples(landing, download(logprobs), ranked.tolist(), rankings, errors)

@@ -1,6 +1,7 @@
 """Decides what each step computes. It has no phases: prefill, decode and replay are all tokens not yet computed."""
 
 import math
+import time
 
 from relight.core.messages import Load, Progress
 from relight.core.record import Record
@@ -10,6 +11,8 @@ from relight.engine.schedule.host_tier import HostTier
 from relight.engine.schedule.queue import Queue
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Chunk, Copy, Result, Step
+
+NOT_FINITE = "the model's logits are not finite for this sequence; in float16, try --dtype bfloat16"
 
 
 class Scheduler:
@@ -24,6 +27,7 @@ class Scheduler:
         self.host = HostTier(self.pool, math.ceil(max_num_batched_tokens / block_size))
         self.budget = Budget(max_num_batched_tokens)
         self.num_preemptions = 0
+        self.num_computed_tokens = 0
         self.num_retried_steps = 0
         self._sequences: dict[int, Sequence] = {}
         self._waiting = Queue()
@@ -50,6 +54,7 @@ class Scheduler:
             host_tokens=(self.host.pool.num_blocks - self.host.pool.num_blank) * self.block_size,
             token_budget=self.budget.tokens,
             preemptions=self.num_preemptions,
+            computed_tokens=self.num_computed_tokens,
             retried_steps=self.num_retried_steps,
             restored_tokens=self.host.num_restored * self.block_size,
             peak_memory=peak_memory,
@@ -83,6 +88,7 @@ class Scheduler:
 
     def commit(self, step: Step, results: list[Result]) -> list[Progress]:
         """Take in a step that succeeded, and return what the front must hear of it."""
+        self.num_computed_tokens += step.num_tokens
         pairs = zip(step.chunks, results, strict=True)
         progress = (self._commit(chunk, result) for chunk, result in pairs if chunk.epoch == chunk.sequence.epoch)
         return [item for item in progress if item]
@@ -166,7 +172,7 @@ class Scheduler:
         sequence.num_computed = len(shared) * self.block_size  # a copy counts once its step has succeeded
         sequence.num_scheduled = num_cached
         if sequence.num_cached is None:
-            sequence.num_cached = min(num_cached, sequence.prompt_len)
+            sequence.num_cached, sequence.started = min(num_cached, sequence.prompt_len), time.time()
         self._running.append(sequence)
         self._waiting.count_running(sequence.group, +1)
         step.admitted.append(sequence)
@@ -175,9 +181,9 @@ class Scheduler:
 
     def _commit(self, chunk: Chunk, result: Result) -> Progress | None:
         sequence = chunk.sequence
-        progress = Progress(sequence.id, chunk.end, num_cached=sequence.num_cached or 0)
-        if not math.isfinite(result.logprob):
-            progress.finish = "error"
+        progress = Progress(sequence.id, chunk.end, num_cached=sequence.num_cached or 0, started=sequence.started)
+        if result.error or not math.isfinite(result.logprob):
+            progress.finish, progress.error = "error", result.error or NOT_FINITE
             self._retire(sequence)
             return progress
 
@@ -200,6 +206,7 @@ class Scheduler:
         elif not result.prompt_rankings:
             return None
         if progress.finish:
+            self._publish_tail(sequence, chunk.end)  # the next step of a beam goes on from here
             self._retire(sequence)
         return progress
 

@@ -30,6 +30,7 @@ class Sequence:
         self.num_scheduled = 0
         self.num_pending = 0  # tokens that steps in flight are sampling
         self.num_cached: int | None = None  # found in the cache when it first ran
+        self.started = 0.0  # when that was
         self.epoch = 0  # rises whenever it loses its blocks, which voids its part in the steps in flight
         self.done = False
 

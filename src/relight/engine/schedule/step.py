@@ -42,9 +42,10 @@ class Step(msgspec.Struct):
 
 
 class Result(msgspec.Struct, gc=False):
-    """The outcome of one chunk. A `logprob` that is not finite means that the model's logits were not."""
+    """The outcome of one chunk. Without an `error`, a `logprob` that is not finite means that the logits were not."""
 
     token: int | None = None
     logprob: float = 0.0
     ranking: Ranking | None = None
     prompt_rankings: list[Ranking] | None = None
+    error: str | None = None

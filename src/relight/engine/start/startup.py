@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from relight.core.errors import StartupError
+from relight.core.grammar import Vocabulary
 from relight.core.messages import Kept, Plan, Ready
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
@@ -32,7 +33,12 @@ def start_keeper(options: EngineOptions, spec: ModelSpec, platform: Platform, no
 
 
 def start_engine(
-    options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str], kept: Kept | None = None
+    options: EngineOptions,
+    spec: ModelSpec,
+    platform: Platform,
+    notices: list[str],
+    kept: Kept | None = None,
+    vocabulary: Vocabulary | None = None,
 ) -> tuple[Engine, Ready]:
     """With `kept`, another engine may be serving from the same cache, so the warm-up keeps to the scratch block."""
     model = weights.build(spec, platform.ops)
@@ -47,7 +53,9 @@ def start_engine(
 
     sequences, tokens, limit = plan.max_num_seqs, plan.max_num_batched_tokens, plan.max_model_len
     host = HostMemory(cache, plan.num_host_slots, functools.partial(memory.free_memory, torch.device("cpu")))
-    runner = Runner(model, platform.ops, cache, host, max_num_seqs=sequences, max_model_len=limit)
+    runner = Runner(
+        model, platform.ops, cache, host, max_num_seqs=sequences, max_model_len=limit, vocabulary=vocabulary
+    )
     if kept:  # it was the keeper that loaded the kernels of a large step, while it planned
         logprobs = most_logprobs(options, spec)
         rehearse_worst_step(runner, tokens=tokens, sequences=sequences, max_model_len=limit, logprobs=logprobs)
@@ -80,6 +88,7 @@ def start_engine(
         max_num_batched_tokens=tokens,
         block_size=platform.block_size,
         cache_tokens=plan.num_blocks * platform.block_size,
+        host_tokens=plan.num_host_slots * platform.block_size,
         num_parameters=num_parameters,
         num_graphs=num_graphs,
         step_timeout=platform.step_timeout,

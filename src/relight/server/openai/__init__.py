@@ -1,1 +1,1 @@
-"""The OpenAI protocols: completions, chat and the list of models."""
+"""The OpenAI protocols: completions, chat, responses and the list of models."""

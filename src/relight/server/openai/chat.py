@@ -1,131 +1,104 @@
 """`POST /v1/chat/completions`."""
 
+import uuid
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar
+from typing import Annotated
 
 from fastapi import APIRouter, Header, Response
 
-from relight.core import checks
-from relight.core.errors import InvalidRequestError
 from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
-from relight.server.openai.body import GenerationBody
-from relight.server.openai.envelope import Envelope, floored, prompt_logprobs
-from relight.server.openai.models import Served
+from relight.server.errors import respelled
+from relight.server.openai.chat_body import ChatBody, Named
+from relight.server.openai.envelope import Envelope, floored
 from relight.server.replies import Generation, Json
+from relight.server.served import Served, ServedModel
 from relight.text.chat import Conversation
-from relight.text.tokenizer import Tokenizer
+from relight.text.reply.parser import ReplyParser
 
 router = APIRouter()
 
 
-class ChatBody(GenerationBody):
-    UNSUPPORTED: ClassVar = GenerationBody.UNSUPPORTED | {
-        "chat_template": (),
-        "documents": ([],),
-        "echo": (False,),
-        "functions": ([],),
-        "modalities": (["text"],),
-    }
-
-    messages: list[Any]
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
-    tools: list[dict[str, Any]] = []  # noqa: RUF012
-    tool_choice: Any = "auto"
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}  # noqa: RUF012
-    reasoning_effort: str | None = None
-
-    def prompt(self) -> Any:
-        if self.tool_choice != "none" and (self.tools or self.tool_choice != "auto"):
-            raise InvalidRequestError(
-                'tool calls are not supported; with tool_choice "none" the tools are shown to the model', "tool_choice"
-            )
-        variables = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        conversation = Conversation(
-            self.messages,
-            self.add_generation_prompt,
-            self.continue_final_message,
-            self.tools or None,
-            template_kwargs=variables | self.chat_template_kwargs,
-        )
-        return {"conversation": conversation} | self.prompt_settings()
-
-    def output_limit(self) -> int | None:
-        for name in "max_completion_tokens", "max_tokens":
-            if (limit := getattr(self, name)) is not None:
-                return checks.integer(name, limit, 1)
-        return None
-
-    def alternatives(self, most: int) -> int | None:
-        if self.top_logprobs and not self.logprobs:
-            raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        bounds = (-1,) if most < 0 else (0, most)
-        return checks.integer("top_logprobs", self.top_logprobs, *bounds) if self.logprobs else None
-
-
 @router.post("/v1/chat/completions")
 async def chat(body: ChatBody, served: Served, x_request_id: Annotated[str | None, Header()] = None) -> Response:
-    kinds = "chat.completion", "chat.completion.chunk"
-    envelope = Envelope(body, served.name_for(body.model), x_request_id, "chatcmpl", kinds)
-    llm, config = served.llm, served.llm.generation_config
-    if llm.tokenizer is None:
-        raise InvalidRequestError("chat needs a tokenizer, and --skip-tokenizer-init loaded none", "messages")
-    params = body.sampling_params(
-        config.sampling,
-        max_tokens=body.output_limit() or config.max_tokens,
-        logprobs=body.alternatives(llm.options.max_logprobs),
-    )
-    submission = served.submit([body.prompt()], params, envelope.id, body.priority)
-    return Generation(submission, ChatWriter(body, envelope, llm.tokenizer), streamed=body.stream)
+    config = served.llm.generation_config
+    with respelled(body.names()):
+        writer = ChatWriter(body, served, x_request_id, conversation := body.turn().conversation(served))
+        params = body.sampling_params(
+            config.sampling,
+            max_tokens=body.output_limit() or config.max_tokens,
+            logprobs=body.alternatives(served.llm.options.max_logprobs),
+        )
+    prompt = conversation.as_prompt(**body.prompt_settings())
+    submission = served.submit([prompt], params, writer.id, body.priority, body.names())
+    return Generation(submission, writer, streamed=body.stream)
 
 
-class ChatWriter:
-    def __init__(self, body: ChatBody, envelope: Envelope, tokenizer: Tokenizer) -> None:
-        self._body = body
-        self._envelope = envelope
-        self._tokenizer = tokenizer
-        self._opened = False
+class ChatWriter(Envelope):
+    PREFIX, KINDS = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, body: ChatBody, served: ServedModel, request_id: str | None, conversation: Conversation) -> None:
+        super().__init__(body, served, request_id)
+        self._chat = body
+        self._role = served.options.response_role
+        self._tokenizer = served.llm.encoder.need_tokenizer("messages")
+        self._conversation = conversation
+        self._parsers: dict[int, ReplyParser] = {}
 
     def whole(self, outputs: list[RequestOutput]) -> Json:
-        [output] = outputs
-        self._envelope.count(0, output)
-        choices = [
-            self._choice(sample) | {"message": {"role": "assistant", "content": sample.text}}
-            for sample in output.outputs
-        ]
-        return self._envelope.whole(choices) | {"prompt_logprobs": prompt_logprobs(self._body, output)}
+        [output], choices = outputs, []
+        self.count(0, output)
+        for sample in output.outputs:
+            parts = self._delta(output, sample)
+            for call in parts.get("tool_calls", ()):
+                del call["index"]
+            blank = {"role": self._role, "content": None if "tool_calls" in parts else "", "reasoning": None}
+            choices.append(self._choice(sample) | {"message": blank | parts})
+        return self.wrap(choices) | self.about_prompt(output)
 
     def chunks(self, index: int, output: RequestOutput) -> Iterator[Json]:
-        self._envelope.count(index, output)
-        if not self._opened:  # clients need every choice to begin, in order, and to get its role just once
-            self._opened = True
-            for number in range(self._body.n):
-                opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
-                yield self._envelope.chunk(index, number, {"index": number} | opening)
+        self.count(index, output)
+        if not self._parsers:  # clients need every choice to begin, in order, and to get its role just once
+            for number in range(self._chat.n):
+                opening = {"delta": {"role": self._role, "content": ""}, "logprobs": None, "finish_reason": None}
+                yield self.chunk(index, number, {"index": number} | opening) | (
+                    {} if number else self.about_prompt(output)
+                )
         for sample in output.outputs:
-            yield self._envelope.chunk(index, sample.index, self._choice(sample) | {"delta": {"content": sample.text}})
+            delta = self._delta(output, sample) or {"content": ""}
+            yield self.chunk(index, sample.index, self._choice(sample) | {"delta": delta})
 
-    def last_chunks(self) -> Iterator[Json]:
-        return self._envelope.last_chunks()
+    def _delta(self, output: RequestOutput, sample: CompletionOutput) -> Json:
+        """What the sample's text adds to its message. Only a call's first delta has its id, type and name."""
+        if not (parser := self._parsers.get(sample.index)):
+            parser = self._parsers[sample.index] = self._conversation.parser(output.prompt)
+        delta: Json = {}
+        number = parser.num_calls - 1
+        for kind, text in parser.push(sample.text, last=sample.finished()):
+            if kind == "call":
+                number += 1
+                head = {"index": number, "id": f"call_{uuid.uuid4().hex[:24]}", "type": "function"}
+                delta.setdefault("tool_calls", []).append(head | {"function": {"name": text, "arguments": ""}})
+            elif kind == "arguments":
+                calls = delta.setdefault("tool_calls", [{"index": number, "function": {"arguments": ""}}])
+                calls[-1]["function"]["arguments"] += text
+            else:
+                for name in ("content",) if kind == "text" else ("reasoning", "reasoning_content"):
+                    delta[name] = delta.get(name, "") + text
+        return delta
 
     def _choice(self, sample: CompletionOutput) -> Json:
-        logprobs = None
+        choice = self.choice(sample.index, sample)
         if sample.logprobs is not None:
-            logprobs = {"content": [self._position(entries) for entries in sample.logprobs]}
-        return {
-            "index": sample.index,
-            "logprobs": logprobs,
-            "finish_reason": sample.finish_reason,
-            "stop_reason": sample.stop_reason,
-        }
+            choice["logprobs"] = {"content": [self._position(entries) for entries in sample.logprobs]}
+        called = sample.finish_reason == "stop" and self._parsers[sample.index].num_calls
+        if called and not isinstance(self._chat.tool_choice, Named):
+            choice["finish_reason"] = "tool_calls"
+        return choice
 
     def _position(self, entries: dict[int, Logprob]) -> Json:
         described = [
-            {"token": e.decoded_token, "logprob": floored(e.logprob), "bytes": list(self._tokenizer.token_bytes(other))}
-            for other, e in entries.items()
+            {"token": self.token_name(t), "logprob": floored(e.logprob), "bytes": list(self._tokenizer.token_bytes(t))}
+            for t, e in entries.items()
         ]
-        count = self._body.top_logprobs
+        count = self._chat.top_logprobs
         return described[0] | {"top_logprobs": described if count < 0 else described[:count]}

@@ -4,10 +4,12 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Iterator
+from typing import ClassVar
 
-from relight.core.outputs import Logprob, RequestOutput
-from relight.server.openai.body import GenerationBody
-from relight.server.replies import Json
+from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
+from relight.server.openai.choices_body import ChoicesBody
+from relight.server.replies import DATA_EVENTS, Json
+from relight.server.served import ServedModel
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -16,27 +18,20 @@ def floored(logprob: float) -> float:
     return max(logprob, LOWEST_LOGPROB)
 
 
-def prompt_logprobs(body: GenerationBody, output: RequestOutput) -> list[dict[int, Logprob] | None] | None:
-    """vLLM's extra field."""
-    if body.prompt_logprobs is None or output.prompt_logprobs is None:
-        return None
-    return [
-        entries and {token: Logprob(floored(e.logprob), e.rank, e.decoded_token) for token, e in entries.items()}
-        for entries in output.prompt_logprobs
-    ]
-
-
 class Envelope:
-    def __init__(self, body: GenerationBody, model: str, request_id: str | None, prefix: str, kinds: tuple[str, str]):
-        """`kinds` has the `object` of a plain reply and of a chunk."""
-        self._options = body.stream_options
-        self.id = f"{prefix}-{request_id or uuid.uuid4().hex}"
-        self._head = {
-            "id": self.id,
-            "object": kinds[body.stream],
-            "created": int(time.time()),
-            "model": model,
-        }
+    PREFIX: ClassVar[str]  # of the id
+    KINDS: ClassVar[tuple[str, str]]  # the `object` of a plain reply, and of a chunk
+    framing = DATA_EVENTS
+
+    def __init__(self, body: ChoicesBody, served: ServedModel, request_id: str | None) -> None:
+        self.id = f"{self.PREFIX}-{request_id or uuid.uuid4().hex}"
+        self._body = body
+        self._spelling = None if body.return_tokens_as_token_ids else served.llm.tokenizer
+        forced, asked = served.options.enable_force_include_usage, body.stream_options
+        self._usage_at_the_end = forced or asked.include_usage
+        self._usage_throughout = forced or (asked.include_usage and asked.continuous_usage_stats)
+        name = served.name_for(body.model)
+        self._head = {"id": self.id, "object": self.KINDS[body.stream], "created": int(time.time()), "model": name}
         self._prompts: dict[int, tuple[int, int]] = {}  # tokens, and how many were cached
         self._generated: Counter[tuple[int, int]] = Counter()  # by prompt and sample
 
@@ -45,22 +40,41 @@ class Envelope:
         for sample in output.outputs:
             self._generated[index, sample.index] += len(sample.token_ids)
 
-    def whole(self, choices: list[Json]) -> Json:
-        return self._head | {"choices": choices, "usage": self._total_usage()}
+    def wrap(self, choices: list[Json]) -> Json:
+        prompt, cached = map(sum, zip(*self._prompts.values(), strict=True))
+        return self._head | {"choices": choices, "usage": _usage(prompt, cached, self._generated.total())}
 
     def chunk(self, index: int, sample: int, choice: Json) -> Json:
         chunk = self._head | {"choices": [choice]}
-        if self._options.include_usage and self._options.continuous_usage_stats:
+        if self._usage_throughout:
             chunk["usage"] = _usage(*self._prompts[index], self._generated[index, sample])
         return chunk
 
-    def last_chunks(self) -> Iterator[Json]:
-        if self._options.include_usage:
-            yield self.whole([])
+    def choice(self, number: int, sample: CompletionOutput) -> Json:
+        ending = {"finish_reason": sample.finish_reason, "stop_reason": sample.stop_reason}
+        choice = {"index": number, "logprobs": None, **ending}
+        return choice | {"token_ids": sample.token_ids} if self._body.return_token_ids else choice
 
-    def _total_usage(self) -> Json:
-        prompt, cached = map(sum, zip(*self._prompts.values(), strict=True))
-        return _usage(prompt, cached, self._generated.total())
+    def about_prompt(self, output: RequestOutput) -> Json:
+        """vLLM's extra fields."""
+        about: Json = {"prompt_token_ids": output.prompt_token_ids} if self._body.return_token_ids else {}
+        if self._body.prompt_logprobs is None or output.prompt_logprobs is None:
+            return about if self._body.stream else about | {"prompt_logprobs": None}
+        scores = [
+            entries and {token: Logprob(floored(e.logprob), e.rank, e.decoded_token) for token, e in entries.items()}
+            for entries in output.prompt_logprobs
+        ]
+        return about | {"prompt_logprobs": scores}
+
+    def token_name(self, token: int) -> str:
+        return self._spelling.token_text(token) if self._spelling else f"token_id:{token}"
+
+    def last_chunks(self) -> Iterator[Json]:
+        if self._usage_at_the_end:
+            yield self.wrap([])
+
+    def failure(self, body: Json) -> Json:
+        return body
 
 
 def _usage(prompt: int, cached: int, generated: int) -> Json:

@@ -1,0 +1,74 @@
+"""`--config FILE`: flags in YAML. Those on the command line win."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from relight.core.errors import StartupError, brief
+
+MAX_BYTES = 2**20
+
+
+def read_flags(file: Path, parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Each value goes through the parser, as if it had been typed."""
+    found, parser.exit_on_error = argparse.Namespace(), False
+    try:
+        for line, key, value in _entries(file):
+            flag = "--" + key.lstrip("-").replace("_", "-")
+            try:
+                if flag == "--config" or not (action := parser._option_string_actions.get(flag)):
+                    raise argparse.ArgumentError(None, f"there is no option {key!r}")
+                if value is not None:
+                    found = parser.parse_args(_words(flag, action, value), found)
+            except (argparse.ArgumentError, TypeError, ValueError) as error:
+                raise StartupError(f"{file}, line {line}: {error}") from None
+    finally:
+        parser.exit_on_error = True
+    return found
+
+
+def _words(flag: str, action: argparse.Action, value: Any) -> list[str]:
+    if action.nargs == 0:
+        if not isinstance(value, bool) or not isinstance(action, argparse.BooleanOptionalAction):
+            raise ValueError(f"{flag[2:]} must be true or false")
+        return [action.option_strings[value == flag.startswith("--no-")]]
+    if action.nargs == "+":
+        return [f"{flag}={json.dumps(value if isinstance(value, list) else [str(value)])}"]
+    return [f"{flag}={json.dumps(value) if isinstance(value, Mapping | list | bool) else value}"]
+
+
+def _entries(file: Path) -> list[tuple[int, str, Any]]:
+    """Each key with its line and its value."""
+    import yaml
+
+    try:
+        with file.expanduser().open("rb") as opened:
+            content = opened.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise StartupError(f"{file} is over the limit of {MAX_BYTES} bytes for a config file")
+        loader = yaml.SafeLoader(content)  # from bytes, it heeds a byte-order mark
+        if (root := loader.get_single_node()) is None:
+            return []
+        if not isinstance(root, yaml.MappingNode):
+            raise StartupError(f"{file}, line {root.start_mark.line + 1}: each line must be `option: value`")
+        return [(key.start_mark.line + 1, str(key.value), _value(loader, value)) for key, value in root.value]
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartupError(f"{file}{where}: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise StartupError(f"{file}, byte {error.position}: {error.reason}; save it as UTF-8") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise (
+            error if isinstance(error, StartupError) else StartupError(f"cannot read {file}: {brief(error)}")
+        ) from None
+
+
+def _value(loader: Any, node: Any) -> Any:
+    """A number stays as it was written: YAML would make 1.10 a float, and 0123 an octal."""
+    if node.id == "sequence":
+        return [item.value if item.id == "scalar" else loader.construct_object(item) for item in node.value]
+    if node.id == "scalar" and not node.tag.endswith((":bool", ":null")):
+        return node.value
+    return loader.construct_object(node, deep=True)

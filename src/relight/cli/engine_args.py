@@ -1,0 +1,28 @@
+"""`EngineArgs`: a model and its options as one object, for scripts with a command line of their own."""
+
+import argparse
+import os
+from typing import Any, Self
+
+from relight.cli.flags import add_engine_options, given_engine_options
+from relight.core import foreign
+from relight.core.options import EngineOptions, declared_options
+
+
+class EngineArgs:
+    """Its attributes are `LLM`'s arguments, and are checked when an engine is made from them."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        foreign.refuse_unknown(type(self).__name__, options)
+        self.model = model
+        vars(self).update({option.name: option.default for option in declared_options(EngineOptions)} | options)
+
+    @staticmethod
+    def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        parser.add_argument("--model", required=True, help="Hub id or folder of the model.")
+        add_engine_options(parser)
+        return parser
+
+    @classmethod
+    def from_cli_args(cls, arguments: argparse.Namespace) -> Self:
+        return cls(arguments.model, **given_engine_options(arguments))

@@ -1,0 +1,84 @@
+"""Options of vLLM's and DistServe's that are not Relight's own. None is passed over in silence."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from relight.core.errors import StartupError
+from relight.core.options import EngineOptions, declared_options
+
+
+class Foreign(NamedTuple):
+    """Any value is accepted with `why` as a notice. Or, given `only`, the others are refused with it as the reason."""
+
+    type: type
+    why: str
+    only: tuple[object, ...] | None = None
+
+
+def _each(names: str, foreign: Foreign) -> dict[str, Foreign]:
+    return dict.fromkeys(names.split(), foreign)
+
+
+def _phases(names: str) -> str:
+    return " ".join(f"{phase}_{name}" for phase in ("context", "decoding") for name in names.split())
+
+
+SIZES = "tensor_parallel_size pipeline_parallel_size"
+FOREIGN = {
+    **_each("engine_use_ray worker_use_ray", Foreign(bool, "the engine always has a process of its own")),
+    "distributed_executor_backend": Foreign(str, "the engine runs on one device"),
+    "disable_custom_all_reduce": Foreign(bool, "the engine runs on one device"),
+    "use_v2_block_manager": Foreign(bool, "there is one block pool"),
+    "max_num_blocks_per_req": Foreign(int, "max_model_len is the one limit on a sequence"),
+    **_each("max_seq_len_to_capture max_context_len_to_capture", Foreign(int, "graphs serve sequences of any length")),
+    "num_scheduler_steps": Foreign(int, "scheduling always overlaps with the step before"),
+    "async_scheduling": Foreign(bool, "scheduling always overlaps with the step before"),
+    "enable_chunked_prefill": Foreign(bool, "prompts are always computed in chunks of max_num_batched_tokens"),
+    "preemption_mode": Foreign(str, "blocks are swapped while swap_space has room, and otherwise computed again"),
+    "scheduling_policy": Foreign(str, "requests go by priority, and then by arrival"),
+    **_each(_phases("sched_policy"), Foreign(str, "requests go by priority, and then by arrival")),
+    **_each(
+        _phases("max_batch_size max_tokens_per_batch"),
+        Foreign(int, "one engine does both phases, within max_num_seqs and max_num_batched_tokens"),
+    ),
+    "guided_decoding_backend": Foreign(str, "structured output always uses llguidance"),
+    "disable_log_requests": Foreign(bool, "requests are logged only with enable_log_requests"),
+    "disable_uvicorn_access_log": Foreign(bool, "there is no access log"),
+    "enable_auto_tool_choice": Foreign(bool, "tool calls always work"),
+    "enable_prompt_tokens_details": Foreign(bool, "usage always has the cached tokens"),
+    "max_lora_rank": Foreign(int, "LoRA is not supported"),
+    "served_model_name": Foreign(str, "only the server has names for its model"),
+    "tokenizer_mode": Foreign(str, "the checkpoint's fast tokenizer is the only kind", ("auto", "hf")),
+    "task": Foreign(str, "Relight only generates text", ("auto", "generate")),
+    "enable_lora": Foreign(bool, "LoRA is not supported", (False,)),
+    "quantization": Foreign(str, "quantized checkpoints are not supported", ()),
+    "kv_cache_dtype": Foreign(str, "the cache has the type of the weights", ("auto",)),
+    "cpu_offload_gb": Foreign(float, "the weights stay on the device", (0,)),
+    **_each(f"{SIZES} data_parallel_size {_phases(SIZES)}", Foreign(int, "the engine runs on one device", (1,))),
+    **_each("speculative_model spec_model speculative_config", Foreign(str, "there is no speculative decoding", ())),
+    **_each("num_speculative_tokens spec_tokens", Foreign(int, "there is no speculative decoding", (0,))),
+}
+# Each of these is another way to set one of Relight's options.
+SYNONYMS: dict[str, type] = {"use_dummy_weights": bool, "kv_offloading_size": float, "rope_scaling": dict}
+
+
+def refuse_unknown(owner: str, names: Iterable[str]) -> None:
+    if unknown := set(names) - {option.name for option in declared_options(EngineOptions)} - {*FOREIGN, *SYNONYMS}:
+        raise TypeError(f"{owner} has no option {', '.join(map(repr, sorted(unknown)))}")
+
+
+def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The options without the foreign ones, and the notices about those."""
+    options, notices = {name: value for name, value in given.items() if name not in FOREIGN}, []
+    for name, value in given.items():
+        if (foreign := FOREIGN.get(name)) and foreign.only is None:
+            notices.append(f"{name} has no effect: {foreign.why}")
+        elif foreign and foreign.only is not None and value not in foreign.only:
+            raise StartupError(f"{name} cannot be {value!r}: {foreign.why}")
+    if options.pop("use_dummy_weights", False):
+        options["load_format"] = "dummy"
+    if (size := options.pop("kv_offloading_size", None)) is not None and options.setdefault("swap_space", size) != size:
+        raise StartupError("kv_offloading_size is another name for swap_space; give one of them")
+    if (scaling := options.pop("rope_scaling", None)) is not None:
+        options["hf_overrides"] = {"rope_scaling": scaling, **options.get("hf_overrides", {})}
+    return options, notices

@@ -1,0 +1,1 @@
+"""`relight serve` under the module names that start vLLM's servers."""

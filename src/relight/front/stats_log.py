@@ -1,0 +1,31 @@
+"""The statistics log: a line every few seconds, while there is work."""
+
+import logging
+from collections import Counter
+from time import monotonic
+
+from relight.core.messages import Load
+
+logger = logging.getLogger("relight.stats")
+
+INTERVAL = 10  # seconds
+
+
+class StatsLog:
+    def __init__(self) -> None:
+        self._since = monotonic()
+        self._before: Counter[str] = Counter()
+
+    def note(self, counts: Counter[str], load: Load, num_unfinished: int, cache_tokens: int) -> None:
+        if (seconds := monotonic() - self._since) < INTERVAL:
+            return
+        new, self._before, self._since = counts - self._before, counts.copy(), self._since + seconds
+        if new or num_unfinished:
+            running = min(load.running, num_unfinished)
+            logger.info(
+                "%.0f prompt tokens/s, %.0f output tokens/s, %d running, %d waiting, KV cache %.0f%% held, "
+                "%.0f%% of prompt tokens cached",
+                *(new["prompt_tokens"] / seconds, new["generation_tokens"] / seconds),
+                *(running, num_unfinished - running, 100 * load.held_tokens / cache_tokens),
+                100 * new["prefix_cache_hits"] / max(new["prompt_tokens"], 1),
+            )

@@ -1,0 +1,62 @@
+"""`LLMEngine`: vLLM's loop of `add_request` and `step`. The engine runs on between the calls."""
+
+import functools
+import os
+import queue
+from collections.abc import Iterable
+from typing import Any
+
+from relight.core.errors import InvalidRequestError
+from relight.core.outputs import RequestOutput
+from relight.core.params import SamplingParams
+from relight.front.base import Front, refuse_lora
+from relight.front.prompts import Prompt
+from relight.front.request import Request
+
+
+class LLMEngine(Front):
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        super().__init__(model, **options)
+        self._added: dict[str, Request] = {}
+        self._news: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def add_request(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        sampling_params: SamplingParams | None = None,
+        lora_request: None = None,
+        priority: int = 0,
+    ) -> None:
+        refuse_lora(lora_request)
+        if request_id in self._added:
+            raise InvalidRequestError(f"request_id {request_id!r} is in use by a running request", "request_id")
+        params = params or sampling_params or self.get_default_sampling_params()
+        request = self._door.admit(prompt, params, request_id, priority)
+        request.on_news = functools.partial(self._news.put, request_id)
+        self._dispatcher.submit([request])
+        self._added[request_id] = request
+
+    def step(self) -> list[RequestOutput]:
+        """Wait until some request has news, and return an output for each that has."""
+        outputs: dict[str, RequestOutput] = {}
+        while self._added and not outputs:
+            for name in dict.fromkeys(self._news.get() for _ in range(max(self._news.qsize(), 1))):
+                if name in self._added and (output := self._dispatcher.take_output(self._added[name])):
+                    outputs[name] = output
+                    if output.finished:
+                        del self._added[name]
+        return list(outputs.values())
+
+    def abort_request(self, request_id: str | Iterable[str]) -> None:
+        """These requests give no more outputs. An unknown id is no error."""
+        names = [request_id] if isinstance(request_id, str) else request_id
+        self._dispatcher.abort([self._added.pop(name) for name in names if name in self._added])
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._added)
+
+    def get_num_unfinished_requests(self) -> int:
+        return len(self._added)

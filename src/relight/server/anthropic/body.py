@@ -1,0 +1,126 @@
+"""The body of `POST /v1/messages`, and its translation into a turn."""
+
+from typing import ClassVar, Literal
+
+from relight.core import checks
+from relight.server.body import Format, JsonObject, SamplingBody
+from relight.server.replies import Json
+from relight.server.turn import Turn
+
+CHOICES: dict[str, Literal["auto", "none", "required"]] = {"auto": "auto", "none": "none"}
+
+
+class Text(JsonObject):
+    type: Literal["text"]
+    text: str
+
+
+class Block(JsonObject):
+    type: Literal["text", "tool_use", "tool_result", "thinking", "redacted_thinking"]
+    text: str = ""
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = {}  # noqa: RUF012
+    tool_use_id: str = ""
+    content: str | list[Text] = ""
+    is_error: bool = False
+
+
+class Message(JsonObject):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Block]
+
+    def in_chat_form(self) -> list[Json]:
+        """Each tool result is a message of its own, before what the user says beside it."""
+        if isinstance(self.content, str):
+            return [{"role": self.role, "content": self.content}]
+        messages = [
+            {"role": "tool", "tool_call_id": b.tool_use_id, "content": "Error: " * b.is_error + _joined(b.content)}
+            for b in self._blocks("tool_result")
+        ]
+        rest = {
+            "content": "\n".join(block.text for block in self._blocks("text")),
+            "reasoning": "\n".join(block.thinking for block in self._blocks("thinking")) or None,
+            "tool_calls": [
+                {"id": block.id, "type": "function", "function": {"name": block.name, "arguments": block.input}}
+                for block in self._blocks("tool_use")
+            ],
+        }
+        return [*messages, {"role": self.role} | rest] if any(rest.values()) or not messages else [*messages]
+
+    def _blocks(self, kind: str) -> list[Block]:
+        return [block for block in self.content if isinstance(block, Block) and block.type == kind]
+
+
+class Tool(JsonObject):
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str | None = None
+    input_schema: Json
+    strict: bool | None = None
+
+    def as_function(self) -> Json:
+        return self.model_dump(exclude={"type", "input_schema"}, exclude_none=True) | {"parameters": self.input_schema}
+
+
+class ToolChoice(JsonObject):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class Thinking(JsonObject):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class OutputConfig(JsonObject):
+    format: Format | None = None
+    effort: str | None = None
+
+
+class CountBody(JsonObject):
+    model: str = ""
+    messages: list[Message]
+    system: str | list[Text] = ""
+    tools: list[Tool] = []  # noqa: RUF012
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    chat_template_kwargs: Json = {}  # noqa: RUF012
+
+    def turn(self) -> Turn:
+        if not self.messages:
+            checks.refuse("messages", "a list with at least one message", [])
+        system = checks.text("system", _joined(self.system))
+        messages = [{"role": "system", "content": system}] if system else []
+        messages += [each for message in self.messages for each in message.in_chat_form()]
+        variables: Json = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
+        variables |= {"reasoning_effort": self.output_config.effort} if self.output_config.effort else {}
+        choice, prefilled = self.tool_choice, messages[-1]["role"] == "assistant"
+        return Turn(
+            messages,
+            [tool.as_function() for tool in self.tools],
+            choice=CHOICES.get(choice.type, "required"),
+            named=choice.name if choice.type == "tool" else None,
+            parallel=not choice.disable_parallel_tool_use,
+            add_generation_prompt=not prefilled,
+            continue_final_message=prefilled,
+            variables=variables | self.chat_template_kwargs,
+        )
+
+
+class MessagesBody(CountBody, SamplingBody):
+    UNSUPPORTED: ClassVar = SamplingBody.UNSUPPORTED | {"mcp_servers": ([],), "container": (), "n": (1,)}
+    NAMES: ClassVar = {"stop": "stop_sequences"}
+
+    max_tokens: int
+    stop_sequences: list[str] | None = None
+    output_format: Format | None = None  # the former place of `output_config.format`
+
+    def formats(self) -> dict[str, Format | None]:
+        return {"output_config": self.output_config.format, "output_format": self.output_format}
+
+
+def _joined(content: str | list[Text]) -> str:
+    return content if isinstance(content, str) else "\n".join(block.text for block in content)

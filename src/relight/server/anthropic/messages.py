@@ -1,0 +1,92 @@
+"""`POST /v1/messages` and `POST /v1/messages/count_tokens`."""
+
+import contextlib
+import uuid
+from collections.abc import Iterator
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Response
+
+from relight.core import checks
+from relight.core.errors import InvalidRequestError
+from relight.server.anthropic.body import CountBody, MessagesBody
+from relight.server.blocks import Block, BlockWriter
+from relight.server.errors import respelled
+from relight.server.replies import Generation, Json, json_response
+from relight.server.served import Served
+from relight.text.chat import Conversation
+
+router = APIRouter()
+
+# For each kind of block: the type of its deltas, and their field.
+DELTAS = {
+    "text": ("text_delta", "text"),
+    "reasoning": ("thinking_delta", "thinking"),
+    "call": ("input_json_delta", "partial_json"),
+}
+
+
+@router.post("/v1/messages")
+async def message(body: MessagesBody, served: Served, x_request_id: Annotated[str | None, Header()] = None) -> Response:
+    head = {"id": f"msg_{x_request_id or uuid.uuid4().hex}", "model": served.name_for(body.model)}
+    with respelled(body.names()):
+        params = body.sampling_params(served.llm.generation_config.sampling, stop=body.stop_sequences or body.stop)
+        conversation = body.turn().conversation(served)
+    prompt = conversation.as_prompt(**body.prompt_settings())
+    submission = served.submit([prompt], params, head["id"], body.priority, body.names())
+    return Generation(submission, MessagesWriter(conversation, head), streamed=body.stream)
+
+
+@router.post("/v1/messages/count_tokens")
+def count_tokens(body: CountBody, served: Served) -> Response:  # not async: tokenizing stays off the event loop
+    served.name_for(body.model)
+    prompt = body.turn().conversation(served).as_prompt()
+    return json_response({"input_tokens": len(served.llm.encoder.encode(prompt, must_fit=False).ids)})
+
+
+class MessagesWriter(BlockWriter):
+    def __init__(self, conversation: Conversation, head: Json) -> None:
+        super().__init__(conversation)
+        self._head = head | {"type": "message", "role": "assistant"}
+
+    def reply(self) -> Json:
+        return self._head | {"content": list(map(_content, self.blocks)), **self._ending(), "usage": self._usage()}
+
+    def first_chunks(self) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self.reply()}
+
+    def opened(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
+
+    def grown(self, block: Block, text: str) -> Json:
+        kind, field = DELTAS[block.kind]
+        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}
+
+    def closed(self, block: Block) -> Iterator[Json]:
+        yield {"type": "content_block_stop", "index": block.index}
+
+    def last_chunks(self) -> Iterator[Json]:
+        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        yield {"type": "message_stop"}
+
+    def _usage(self) -> Json:
+        return {"input_tokens": self.prompt_tokens, "output_tokens": self.output_tokens}
+
+    def _ending(self) -> Json:
+        if self.finish_reason != "stop":
+            return {"stop_reason": self.finish_reason and "max_tokens", "stop_sequence": None}
+        if isinstance(self.stop_reason, str):
+            return {"stop_reason": "stop_sequence", "stop_sequence": self.stop_reason}
+        called = any(block.kind == "call" for block in self.blocks)
+        return {"stop_reason": "tool_use" if called else "end_turn", "stop_sequence": None}
+
+
+def _content(block: Block) -> Json:
+    if block.kind == "text":
+        return {"type": "text", "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": ""}
+    arguments: Json = {}
+    with contextlib.suppress(InvalidRequestError):  # they are yet to come, were cut short, or are not JSON
+        arguments = checks.json_object("input", block.text)
+    return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}

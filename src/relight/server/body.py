@@ -1,0 +1,157 @@
+"""The request fields that every protocol has."""
+
+import dataclasses
+import json
+from typing import Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+from relight.core import checks
+from relight.core.errors import InvalidRequestError
+from relight.core.params import RequestOutputKind, SamplingParams
+from relight.core.structured import StructuredOutputsParams
+
+MAX_BIAS = 100
+PARAMS_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
+GUIDED = "guided_json", "guided_regex", "guided_choice", "guided_grammar"
+
+
+class JsonObject(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_absent(cls, data: Any) -> Any:
+        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+
+class StructuredOutputs(JsonObject):
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: dict[str, Any] | str | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    structural_tag: str | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+
+
+class Schema(JsonObject):
+    value: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class Format(Schema):
+    """The form of the reply. Chat has the schema inside `json_schema`, and the newer protocols beside `type`."""
+
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
+    json_schema: Schema | None = None
+    structures: list[Any] | None = None
+    triggers: list[Any] | None = None
+
+    def settings(self) -> dict[str, Any] | None:
+        if self.type == "structural_tag":
+            return {"structural_tag": json.dumps({"structures": self.structures, "triggers": self.triggers})}
+        if self.type != "json_schema":
+            return {"json_object": True} if self.type == "json_object" else None
+        if (schema := (self.json_schema or self).value) is None:
+            raise InvalidRequestError(
+                "structured_outputs is of type json_schema, and has no schema", "structured_outputs"
+            )
+        return {"json": schema}
+
+
+class SamplingBody(JsonObject):
+    """Types are checked here and values at the door. A sampling field that is absent takes the model's default."""
+
+    model_config = ConfigDict(extra="allow")
+
+    # Fields that would change the reply and are not built, with the values that change nothing. Any other unknown
+    # field is ignored, as clients expect.
+    UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {"lora_request": (), "logits_processors": ([],)}
+    # The protocol's names for the door's fields.
+    NAMES: ClassVar[dict[str, str]] = {}
+
+    stream: bool = False
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[StrictInt] | None = None
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    skip_special_tokens: bool | None = None
+    spaces_between_special_tokens: bool | None = None
+    logit_bias: dict[int, float] = {}
+    allowed_token_ids: list[StrictInt] | None = None
+    bad_words: list[str] | None = None
+    truncate_prompt_tokens: int | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    add_special_tokens: bool | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+
+    def formats(self) -> dict[str, Format | None]:
+        """The protocol's own fields for the form of the reply."""
+        return {}
+
+    def names(self) -> dict[str, str]:
+        shaping = set(self._shaping_fields()[:1]) - {"structured_outputs"}
+        return self.NAMES | ({"structured_outputs": shaping.pop()} if shaping else {})
+
+    def sampling_params(self, defaults: dict[str, Any], **settled: Any) -> SamplingParams:
+        """`settled` has the fields that the protocols spell or default differently."""
+        for name, value in (self.model_extra or {}).items():
+            if name in self.UNSUPPORTED and value not in self.UNSUPPORTED[name]:
+                raise InvalidRequestError(f"{name} is not supported", name)
+        names = PARAMS_FIELDS & type(self).model_fields.keys() & self.model_fields_set
+        given = {name: getattr(self, name) for name in names}
+        given["logit_bias"] = {
+            token: max(-MAX_BIAS, min(checks.number("logit_bias", bias), MAX_BIAS))
+            for token, bias in self.logit_bias.items()
+        }
+        given["structured_outputs"] = self._answer()
+        given["output_kind"] = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
+        return SamplingParams(**({} if given.get("use_beam_search") else defaults) | given | settled)
+
+    def prompt_settings(self) -> dict[str, Any]:
+        return {"add_special_tokens": self.add_special_tokens, "cache_salt": self.cache_salt}
+
+    def _shaping_fields(self) -> list[str]:
+        own = [name for name, given in self.formats().items() if given and given.type != "text"]
+        return own + [name for name in ("structured_outputs", *GUIDED) if getattr(self, name) is not None]
+
+    def _answer(self) -> StructuredOutputsParams | None:
+        name, *others = self._shaping_fields() or [""]
+        if others:
+            raise InvalidRequestError(f"{name} and {others[0]} both shape the reply; give one of them", name)
+        settings: dict[str, Any] = {}
+        if form := self.formats().get(name):
+            settings = form.settings() or {}
+        elif self.structured_outputs:
+            settings = self.structured_outputs.model_dump(by_alias=True, exclude_none=True)
+        elif name:
+            settings = {name.removeprefix("guided_"): getattr(self, name)}
+        settings.setdefault("whitespace_pattern", self.guided_whitespace_pattern)
+        return StructuredOutputsParams(**settings) if name else None
+
+
+class SamplesBody(SamplingBody):
+    """For the protocols whose reply may hold several samples."""
+
+    n: int = 1
+    best_of: int | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None

@@ -1,0 +1,74 @@
+"""`POST /generate`: the route of vLLM's first server, with what DistServe's adds to it."""
+
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import ConfigDict
+
+from relight.core.outputs import RequestOutput
+from relight.core.params import RequestOutputKind
+from relight.server.body import SamplesBody
+from relight.server.errors import respelled
+from relight.server.replies import NUL_DELIMITED, Generation, Json
+from relight.server.served import Served
+
+router = APIRouter()
+
+
+class GenerateBody(SamplesBody):
+    model_config = ConfigDict(extra="forbid")
+
+    prompt: str
+    logprobs: None = None  # the reply has no place for these two
+    prompt_logprobs: None = None
+
+
+def _inlined(schema: Json) -> Json:
+    schema["properties"]["structured_outputs"] = schema.pop("$defs")["StructuredOutputs"]
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+@router.post("/generate", openapi_extra=_inlined(GenerateBody.model_json_schema()))
+async def generate(request: Request, served: Served) -> Response:
+    body = GenerateBody.model_validate_json(await request.body())  # its clients need not say that it is JSON
+    kind = RequestOutputKind.CUMULATIVE if body.stream else RequestOutputKind.FINAL_ONLY
+    with respelled(body.names()):
+        params = body.sampling_params({}, output_kind=kind)
+    prompt: Any = {"prompt": body.prompt} | body.prompt_settings()
+    submission = served.submit([prompt], params, uuid.uuid4().hex, body.priority, body.names())
+    return Generation(submission, GenerateWriter(), streamed=body.stream)
+
+
+class GenerateWriter:
+    framing = NUL_DELIMITED
+
+    def whole(self, outputs: list[RequestOutput]) -> Json:
+        [output] = outputs
+        reply = {"text": [f"{output.prompt}{sample.text}" for sample in output.outputs]}
+        return reply | _timings(output) if output.finished else reply
+
+    def chunks(self, index: int, output: RequestOutput) -> Iterator[Json]:
+        yield self.whole([output])
+
+    def last_chunks(self) -> tuple[()]:
+        return ()
+
+    def failure(self, body: Json) -> Json:
+        return body
+
+
+def _timings(output: RequestOutput) -> Json:
+    """On the clock of `time.perf_counter`. One engine does both phases, so the migration takes no time."""
+    times, shift = output.metrics, time.perf_counter() - time.time()
+    events = {"issued": times.arrival_time, "context_begin": times.first_scheduled_time}
+    events |= dict.fromkeys(
+        ["context_end", "migration_begin", "migration_end", "decoding_begin"], times.first_token_time
+    )
+    events["decoding_end"] = times.finished_time
+    return {
+        "timestamps": [when + shift for when in times.token_times],
+        "lifetime_events": [{"timestamp": when + shift, "event_type": name} for name, when in events.items() if when],
+    }

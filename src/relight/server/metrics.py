@@ -1,0 +1,117 @@
+"""`GET /metrics`, under vLLM's present and former names, and Relight's own."""
+
+import itertools
+from collections.abc import Iterator
+
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from relight.front.stats import Histogram
+from relight.server.served import Served, ServedModel
+
+router = APIRouter()
+
+FORMER_NAMES = {
+    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
+    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
+    "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
+    "vllm:prefix_cache_hits": "vllm:gpu_prefix_cache_hits",
+}
+
+
+@router.get("/metrics")
+async def metrics(served: Served) -> Response:
+    return Response(generate_latest(Scrape(served)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+class Scrape(Collector):
+    def __init__(self, served: ServedModel) -> None:
+        self._llm = served.llm
+        self._stats, self._status = served.llm.stats()
+        self._labels = {"model_name": served.names[0], "engine": "0"}
+
+    def collect(self) -> Iterator[Metric]:
+        for kind, values in (GaugeMetricFamily, self._gauges()), (CounterMetricFamily, self._counters()):
+            for present, (value, meaning) in values.items():
+                for name in _spellings(present):
+                    family = kind(name, meaning, labels=list(self._labels))
+                    family.add_metric(list(self._labels.values()), value)
+                    yield family
+        for present, histogram in self._stats.histograms.items():
+            yield from (self._histogram(name, histogram) for name in _spellings(f"vllm:{present}"))
+        yield self._finishes()
+        yield self._cache_config()
+
+    def _gauges(self) -> dict[str, tuple[float, str]]:
+        status, kv, counts = self._status, self._status["kv"], self._stats.counts
+        standbys = sum(child["role"] == "standby" and child["ready"] for child in status["processes"])
+        hit_rate = counts["prefix_cache_hits"] / max(counts["prompt_tokens"], 1)
+        return {
+            "vllm:num_requests_running": (status["running"], "Sequences in the batch."),
+            "vllm:num_requests_waiting": (status["waiting"], "Sequences not in the batch, preempted ones too."),
+            "vllm:num_requests_swapped": (0, "Always 0: a preempted sequence counts as waiting."),
+            "vllm:kv_cache_usage_perc": (kv["held_tokens"] / kv["total_tokens"], "Share of the cache that is held."),
+            "vllm:cpu_cache_usage_perc": (
+                kv["host_tokens"] / max(self._llm.engine_info.host_tokens, 1),
+                "Share of the swap space that is filled.",
+            ),
+            "vllm:gpu_prefix_cache_hit_rate": (hit_rate, "Share of all prompt tokens that were found in the cache."),
+            "relight:ready": (status["ready"], "1 while an engine is serving."),
+            "relight:standbys_ready": (standbys, "Engines that could take over at once."),
+            "relight:last_recovery_seconds": (
+                (status["last_recovery"] or {}).get("seconds", 0),
+                "How long the last recovery took.",
+            ),
+            "relight:kv_held_tokens": (kv["held_tokens"], "Tokens that requests hold on the device."),
+            "relight:kv_host_tokens": (kv["host_tokens"], "Tokens in the host tier."),
+        }
+
+    def _counters(self) -> dict[str, tuple[float, str]]:
+        status, counts = self._status, self._stats.counts
+        drafts = "drafts", "draft_tokens", "accepted_tokens"
+        return {
+            "vllm:prompt_tokens": (counts["prompt_tokens"], "Prompt tokens, cached ones too."),
+            "vllm:generation_tokens": (counts["generation_tokens"], "Tokens generated."),
+            "vllm:num_preemptions": (status["preemptions"], "Sequences sent back to wait."),
+            "vllm:prefix_cache_queries": (counts["prompt_tokens"], "Prompt tokens looked up in the cache."),
+            "vllm:prefix_cache_hits": (counts["prefix_cache_hits"], "Prompt tokens found in the cache."),
+            **{f"vllm:spec_decode_num_{name}": (0, "Always 0: nothing is drafted.") for name in drafts},
+            "relight:restarts": (status["restarts"], "Engines lost."),
+            "relight:retried_steps": (status["retried_steps"], "Steps that ran out of memory, and were tried smaller."),
+            "relight:quarantined_requests": (status["quarantined"], "Requests that failed for crashing engines."),
+            "relight:kv_restored_tokens": (status["restored_tokens"], "Tokens that came back from the host tier."),
+        }
+
+    def _histogram(self, name: str, histogram: Histogram) -> Metric:
+        family = HistogramMetricFamily(name, histogram.meaning, labels=list(self._labels))
+        bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
+        counts = itertools.accumulate(histogram.counts[index] for index in range(len(bounds)))
+        family.add_metric(list(self._labels.values()), list(zip(bounds, counts, strict=True)), histogram.total)
+        return family
+
+    def _finishes(self) -> Metric:
+        labels = [*self._labels, "finished_reason"]
+        family = CounterMetricFamily("vllm:request_success", "Outputs that have ended, by reason.", labels=labels)
+        for reason, count in self._stats.finishes.items():
+            family.add_metric([*self._labels.values(), reason], count)
+        return family
+
+    def _cache_config(self) -> Metric:
+        info = self._llm.engine_info
+        settings = {
+            "engine": 0,
+            "block_size": info.block_size,
+            "cache_dtype": info.dtype,
+            "enable_prefix_caching": self._llm.options.enable_prefix_caching,
+            "num_gpu_blocks": info.cache_tokens // info.block_size,
+            "num_cpu_blocks": info.host_tokens // info.block_size,
+        }
+        family = GaugeMetricFamily("vllm:cache_config_info", "The cache's settings.", labels=list(settings))
+        family.add_metric(list(map(str, settings.values())), 1)
+        return family
+
+
+def _spellings(name: str) -> list[str]:
+    return [name, FORMER_NAMES[name]] if name in FORMER_NAMES else [name]

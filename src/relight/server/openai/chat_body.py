@@ -1,0 +1,75 @@
+"""The body of `POST /v1/chat/completions`, and its translation into a turn."""
+
+from typing import Any, ClassVar, Literal
+
+from relight.core import checks
+from relight.core.errors import InvalidRequestError
+from relight.server.body import JsonObject
+from relight.server.openai.choices_body import ChoicesBody
+from relight.server.replies import Json
+from relight.server.turn import Turn
+
+
+class Tool(JsonObject):
+    type: Literal["function"] = "function"
+    function: Json
+
+
+class Name(JsonObject):
+    name: str
+
+
+class Named(JsonObject):
+    type: Literal["function"] = "function"
+    function: Name
+
+
+class ConversationBody(JsonObject):
+    messages: list[Any]
+    tools: list[Tool] = []  # noqa: RUF012
+    tool_choice: Literal["auto", "none", "required"] | Named = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: Json = {}  # noqa: RUF012
+    reasoning_effort: str | None = None
+
+    def turn(self) -> Turn:
+        choice, effort = self.tool_choice, self.reasoning_effort
+        return Turn(
+            self.messages,
+            [tool.function for tool in self.tools],
+            choice="required" if isinstance(choice, Named) else choice,
+            named=choice.function.name if isinstance(choice, Named) else None,
+            parallel=self.parallel_tool_calls,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            variables=({"reasoning_effort": effort} if effort else {}) | self.chat_template_kwargs,
+            template=self.chat_template,
+        )
+
+
+class ChatBody(ConversationBody, ChoicesBody):
+    UNSUPPORTED: ClassVar = ChoicesBody.UNSUPPORTED | {
+        "documents": ([],),
+        "echo": (False,),
+        "functions": ([],),
+        "modalities": (["text"],),
+    }
+
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def output_limit(self) -> int | None:
+        for name in "max_completion_tokens", "max_tokens":
+            if (limit := getattr(self, name)) is not None:
+                return checks.integer(name, limit, 1)
+        return None
+
+    def alternatives(self, most: int) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        bounds = (-1,) if most < 0 else (0, most)
+        return checks.integer("top_logprobs", self.top_logprobs, *bounds) if self.logprobs else None

@@ -1,0 +1,72 @@
+"""One turn of a conversation, in OpenAI's chat form. Each chat-like protocol translates its request into this."""
+
+import reprlib
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from relight.core import checks
+from relight.core.errors import InvalidRequestError
+from relight.server.replies import Json
+from relight.server.served import ServedModel
+from relight.text.chat import Conversation, choose_template
+from relight.text.reply.formats import END_THINK, HERMES, pick_format
+from relight.text.reply.rules import ReplyRules, Tool
+
+NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+
+
+@dataclass
+class Turn:
+    messages: list[Any]
+    functions: list[Json] = field(default_factory=list)  # each with a name; perhaps a description, parameters, strict
+    choice: Literal["auto", "none", "required"] = "auto"
+    named: str | None = None  # the one function that has to be called
+    parallel: bool = True
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: Json = field(default_factory=dict)  # for the template
+    template: str | None = None
+
+    def conversation(self, served: ServedModel) -> Conversation:
+        options, encoder = served.options, served.llm.encoder
+        if self.template is not None and not options.trust_request_chat_template:
+            raise InvalidRequestError("chat_template in a request needs --trust-request-chat-template", "chat_template")
+        functions = [checks.json_object("tools", function) for function in self.functions]
+        shown = [{"type": "function", "function": function} for function in functions] or None
+        template = choose_template(encoder.need_tokenizer("messages"), self.template or encoder.chat_template, shown)
+        reasons = END_THINK in template if options.reasoning_parser is None else options.reasoning_parser != "none"
+        tools, must_call = self._callable(functions), self.choice == "required" or self.named is not None
+        form = pick_format(template, options.tool_call_parser) if tools else HERMES
+        if form is None and not must_call:
+            raise InvalidRequestError(
+                "tools cannot be left to the model, since its chat template writes calls in an unknown format; "
+                'name a --tool-call-parser, or set tool_choice to "required"',
+                "tools",
+            )
+        rules = ReplyRules(reasons, tools, form or HERMES, must_call, self.parallel and self.named is None)
+        return Conversation(
+            self.messages,
+            self.add_generation_prompt,
+            self.continue_final_message,
+            shown,
+            template,
+            self.variables,
+            rules,
+        )
+
+    def _callable(self, functions: list[Json]) -> tuple[Tool, ...]:
+        tools = {}
+        for index, function in enumerate(functions):
+            name, parameters = function.get("name"), function.get("parameters") or NO_PARAMETERS
+            if not isinstance(name, str) or not name or name in tools:
+                checks.refuse(f"tools[{index}].name", "a string that names no other tool", name)
+            if not isinstance(parameters, dict):
+                checks.refuse(f"tools[{index}].parameters", "a JSON schema", parameters)
+            tools[name] = Tool(name, parameters, strict=function.get("strict") is True)
+        if self.named is not None and self.named not in tools:
+            raise InvalidRequestError(
+                f"tool_choice names {reprlib.repr(self.named)}, which is not in tools", "tool_choice"
+            )
+        if self.choice == "required" and not tools:
+            raise InvalidRequestError("tool_choice requires a call, and there are no tools", "tool_choice")
+        return () if self.choice == "none" else (tools[self.named],) if self.named else tuple(tools.values())

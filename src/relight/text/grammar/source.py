@@ -1,0 +1,79 @@
+"""A grammar's source, and its translation into llguidance's format."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+from llguidance import StructTag, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from relight.core.structured import StructuredOutputsParams
+
+WHITESPACE = r"[ \t\r\n]{1,24}"  # between the parts of JSON; with no bound, a weak model fills its reply with it
+ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+ANSWER_ALONE = "start: @answer"
+# Otherwise llguidance tokenizes fixed text itself, and fails where that gives a special token or is normalized.
+PREAMBLE = '%llguidance {"no_forcing": true}\n'
+
+
+class Source(msgspec.Struct, frozen=True):
+    answer: StructuredOutputsParams | None
+    frame: str = ANSWER_ALONE  # a Lark grammar of the whole reply, in which `@answer` stands for the answer
+
+
+def translate(source: Source, special_tokens: frozenset[str]) -> str:
+    grammars: list[dict[str, Any]] = [{"lark_grammar": PREAMBLE + source.frame}]
+    if source.answer:
+        grammars.append({"name": "answer"} | _answer(source.answer, special_tokens))
+    return json.dumps({"grammars": grammars})
+
+
+def with_settings(schema: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """A schema's own `x-guidance` overrides these settings of llguidance's."""
+    own = schema.get("x-guidance")
+    return schema | {"x-guidance": settings | (own if isinstance(own, dict) else {})}
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _answer(answer: StructuredOutputsParams, special_tokens: frozenset[str]) -> dict[str, Any]:
+    if answer.regex is not None:
+        lark = f"start: /{regex_to_lark(answer.regex, 'd')}/" if answer.regex else 'start: ""'
+    elif answer.choice is not None:
+        lark = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, answer.choice))}"
+    elif answer.grammar is not None:
+        is_gbnf = re.search(r"^\s*[\w-]+\s*::=", answer.grammar, re.MULTILINE)
+        lark = gbnf_to_lark(answer.grammar) if is_gbnf else answer.grammar
+    elif answer.structural_tag is not None:
+        lark = _tagged(msgspec.json.decode(answer.structural_tag, type=StructuralTag), special_tokens)
+    else:
+        spacing = {"whitespace_pattern": answer.whitespace_pattern or WHITESPACE}
+        schema = {"type": "object"} if answer.json_object else answer.json
+        return {"json_schema": with_settings(schema, ONE_LINE if answer.disable_any_whitespace else spacing)}
+    return {"lark_grammar": lark}
+
+
+class Structure(msgspec.Struct):
+    begin: str
+    schema: dict[str, Any]
+    end: str
+
+
+class StructuralTag(msgspec.Struct):
+    """Free text, in which a trigger must go on as one of the structures that begin with it."""
+
+    structures: list[Structure]
+    triggers: list[str]
+
+
+def _tagged(spec: StructuralTag, special_tokens: frozenset[str]) -> str:
+    tags = []
+    for each in spec.structures:
+        if not (trigger := next((trigger for trigger in spec.triggers if each.begin.startswith(trigger)), None)):
+            raise ValueError(f"no trigger starts the structure that begins with {each.begin!r}")
+        schema = with_settings(each.schema, {"whitespace_pattern": WHITESPACE})
+        tags.append(StructTag(trigger=trigger, begin=each.begin, grammar=schema, end=each.end))
+    return StructTag.to_grammar(tags, assume_special=special_tokens.issuperset(spec.triggers))

@@ -1,0 +1,75 @@
+"""The API key, TLS, CORS and a proxy's prefix."""
+
+import httpx
+import pytest
+
+from relight import StartupError
+from relight.server.options import ServerOptions
+from relight.server.run import serve
+
+
+@pytest.fixture
+def stranger(scripted):
+    with httpx.Client(base_url=scripted.url, verify=scripted.trust, trust_env=False) as client:
+        yield client
+
+
+def test_every_route_but_health_and_metrics_needs_a_key(scripted, stranger):
+    assert scripted.url.startswith("https://")
+    paths = scripted.http.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path, methods in paths.items() for method in methods]
+    routes += [("get", "/openapi.json"), ("get", "/docs"), ("get", "/nothing"), ("get", "/health/../status")]
+    for prefix in "", "/llm":
+        unlocked = {path for method, path in routes if stranger.request(method, prefix + path).status_code != 401}
+        assert unlocked == {"/health", "/metrics"}
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"authorization": "Bearer two"}, 200),
+        ({"authorization": "bearer one"}, 200),
+        ({"x-api-key": "one"}, 200),
+        ({"authorization": "Bearer"}, 401),
+        ({"authorization": "Basic one"}, 401),
+        ({"x-api-key": "on"}, 401),
+        ({"x-api-key": b"\xff"}, 401),
+    ],
+)
+def test_a_key_may_come_in_either_header(stranger, headers, status):
+    assert stranger.get("/llm/v1/models", headers=headers).status_code == status
+
+
+def test_each_protocol_words_the_refusal_its_own_way(stranger):
+    assert stranger.post("/v1/completions").json() == {"error": "Unauthorized"}
+    assert stranger.post("/v1/messages").json()["error"]["type"] == "authentication_error"
+    assert stranger.post("/generate").json().keys() == {"detail"}
+
+
+def test_a_preflight_needs_no_key_and_only_the_allowed_origins_pass(stranger, server):
+    def allowed(client, origin):
+        asking = {
+            "origin": origin,
+            "access-control-request-method": "POST",
+            "access-control-request-headers": "x-api-key",
+        }
+        return client.options("/v1/completions", headers=asking).headers.get("access-control-allow-origin")
+
+    assert allowed(stranger, "https://app.example") == "https://app.example"
+    assert allowed(stranger, "https://other.example") is None
+    assert allowed(server.http, "https://other.example") == "*"
+
+
+def test_the_key_may_come_from_the_environment_and_may_not_be_empty(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "secret")
+    assert (ServerOptions().api_key, ServerOptions(api_key=["a"]).api_key) == (["secret"], ["a"])
+    for keys in [], [""], ["a", " "]:
+        with pytest.raises(StartupError, match="api_key is empty"):
+            ServerOptions(api_key=keys)
+
+
+def test_a_bad_certificate_is_refused_before_the_model_loads(tmp_path):
+    (tmp_path / "cert").write_text("no PEM")
+    for name in "cert", "missing":
+        with pytest.raises(StartupError, match="cannot use ssl_certfile"):
+            serve("no model", ServerOptions(port=0, ssl_certfile=str(tmp_path / name)), {})

@@ -1,0 +1,71 @@
+"""Schemathesis over the server's own OpenAPI description."""
+
+import os
+import re
+from collections import Counter
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "20"))  # for each route, and each of the two modes
+ASK = [{"role": "user", "content": "Hello"}]
+VALID = {
+    "/v1/completions": {"prompt": "a", "max_tokens": 3},
+    "/v1/chat/completions": {"messages": ASK, "max_tokens": 3},
+    "/v1/responses": {"input": "a", "max_output_tokens": 3},
+    "/v1/messages": {"messages": ASK, "max_tokens": 3},
+    "/v1/messages/count_tokens": {"messages": ASK},
+    "/generate": {"prompt": "a", "max_tokens": 3},
+    "/tokenize": {"prompt": "a"},
+    "/detokenize": {"tokens": [5]},
+}
+OTHERS = "/v1/models", "/v1/models/{name}", "/tokenizer_info", "/health", "/status", "/load", "/version", "/metrics"
+
+
+@pytest.fixture(scope="module")
+def description(server):
+    described = server.http.get("/openapi.json").json()
+    assert described["paths"].keys() == {*VALID, *OTHERS}
+    return schemathesis.openapi.from_dict(described)
+
+
+def check(server, route, response, body, outcomes):
+    outcomes[response.status_code] += 1
+    assert response.status_code < 500, response.text
+    assert not re.search(r'^(event: error|data: {"error")|\0{"detail"', response.text, re.MULTILINE)
+    if response.status_code >= 400 and route in VALID:
+        refusal = response.json()
+        message = refusal.get("detail") or refusal["error"]["message"]
+        fields = {*body, *VALID[route]} if isinstance(body, dict) else {"body"}
+        assert any(field[:150].encode(errors="backslashreplace").decode() in message for field in fields), message
+
+
+@pytest.mark.parametrize("route", [*VALID, *OTHERS])
+def test_no_request_gets_a_5xx_and_each_refusal_names_its_field(server, description, route):
+    operation, outcomes = description[route]["POST" if route in VALID else "GET"], Counter()
+    modes = list(schemathesis.GenerationMode) if route in VALID else [schemathesis.GenerationMode.POSITIVE]
+
+    def send(case, body):
+        case.body = body
+        check(server, route, case.call(base_url=server.url, timeout=60), body, outcomes)
+
+    for mode in modes:
+
+        @seed(0)
+        @settings(
+            max_examples=EXAMPLES, phases=[Phase.generate], deadline=None, suppress_health_check=list(HealthCheck)
+        )
+        @given(operation.as_strategy(generation_mode=mode), st.randoms(use_true_random=False))
+        def fuzz(case, rng):
+            send(case, body := case.body)
+            # A body of random fields is nearly always refused for its first, so some are tried in a valid one too.
+            if route in VALID and isinstance(body, dict):
+                for names in [[name] for name in body] + [rng.sample(sorted(body), min(len(body), 3))]:
+                    send(case, VALID[route] | {name: body[name] for name in names})
+
+        fuzz()
+    print(route, dict(outcomes))
+    assert route not in VALID or (outcomes[200] and outcomes[400])
+    assert server.status()["restarts"] == 0
