@@ -119,27 +119,32 @@ class Dispatcher:
             self.failure, self._closed = reason, self._closed or for_good
             self._end(list(self._backlog.unfinished), "error", reason)
 
-    def apply(self, report: Report) -> None:
+    def apply(self, reports: list[Report]) -> None:
         with self._changed:
-            if report.load.retried_steps > self._load.retried_steps:
-                logger.warning("a step ran out of memory; going on with %d tokens a step", report.load.token_budget)
-            computed, self._load = report.load.computed_tokens - self._load.computed_tokens, report.load
             touched: dict[Request, None] = {}
-            finished, sampled, now = [], [], time.time()
-            for progress in report.progress:
-                if sample := self._samples.get(progress.id):
-                    if progress.token is not None:
-                        sampled.append(sample)
-                    sample.advance(progress, now)
-                    touched[sample.request] = None
-                    if sample.finish_reason:
-                        finished.append(sample)
-                    if progress.finish:  # otherwise a stop string ended it, and the engine has to be told
-                        del self._samples[progress.id]
-            self._stats.note_step(computed, sampled, now)
+            finished = [sample for report in reports for sample in self._apply(report, touched)]
             self._settle(finished, touched)
             if self._log:
                 self._log.note(self._stats.counts, self._load, len(self._backlog), self._ready.cache_tokens)
+
+    def _apply(self, report: Report, touched: dict[Request, None]) -> list[Sample]:
+        """Returns the samples that it finishes."""
+        if report.load.retried_steps > self._load.retried_steps:
+            logger.warning("a step ran out of memory; going on with %d tokens a step", report.load.token_budget)
+        computed, self._load = report.load.computed_tokens - self._load.computed_tokens, report.load
+        finished, sampled, now = [], [], time.time()
+        for progress in report.progress:
+            if (sample := self._samples.get(progress.id)) and not sample.finish_reason:
+                if progress.token is not None:
+                    sampled.append(sample)
+                sample.advance(progress, now)
+                touched[sample.request] = None
+                if sample.finish_reason:
+                    finished.append(sample)
+                if progress.finish:  # otherwise a stop string ended it, and the engine has to be told
+                    del self._samples[progress.id]
+        self._stats.note_step(computed, sampled, now)
+        return finished
 
     def _end(self, samples: list[Sample], reason: str, detail: str | None = None) -> None:
         samples = [sample for sample in samples if not sample.finish_reason]

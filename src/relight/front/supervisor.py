@@ -10,7 +10,7 @@ from typing import Any
 
 from relight.core.errors import StartupError
 from relight.core.grammar import Vocabulary
-from relight.core.link import wait_for_any
+from relight.core.link import MAX_UNREAD_REPORTS, wait_for_any
 from relight.core.messages import Activate, Activated, Event, Kept, Ready, Report, Start, heartbeat
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
@@ -80,7 +80,7 @@ class Supervisor:
                 wait_for_any([c.link for c in children.values()], [c.lifeline for c in children.values()], TICK)
                 for role, child in children.items():
                     if self._children.get(role) is child:
-                        self._hear(role, child, child.news(role, None if role == "keeper" else self._timeout))
+                        self._listen(role, child)
         except Exception as error:  # whatever ends this thread, nobody may be left waiting for it
             if self._started.done():
                 logger.exception("the supervisor failed")
@@ -125,12 +125,21 @@ class Supervisor:
             except OSError as error:
                 self._lose(role, Loss(f"cannot start a process: {error}"))
 
+    def _listen(self, role: str, child: Child) -> None:
+        """All reports that have come are applied at once: a front that lags then sends fewer chunks, and catches up."""
+        reports: list[Report] = []
+        while isinstance(news := child.news(role, None if role == "keeper" else self._timeout), Report):
+            reports.append(news)
+            if len(reports) == MAX_UNREAD_REPORTS:
+                break
+        if reports and role == "engine" and self._serving:
+            self._dispatcher.apply(reports)
+            if any(report.progress for report in reports):
+                self._backoffs[role].reset()
+        self._hear(role, child, news)
+
     def _hear(self, role: str, child: Child, news: Event | Loss | None) -> None:
         match news:
-            case Report() if role == "engine" and self._serving:
-                self._dispatcher.apply(news)
-                if news.progress:
-                    self._backoffs[role].reset()
             case Loss():
                 self._lose(role, news)
             case Kept():
