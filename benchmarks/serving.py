@@ -16,7 +16,7 @@ from itertools import islice, product
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast, __version__
 
 from relight.bench.local_server import local_server
 from relight.bench.serve.run import measure, sweep
@@ -32,7 +32,7 @@ def save_model(config: dict, folder: Path) -> None:
     backend = Tokenizer(models.BPE({name: token for token, name in enumerate(names)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>").save_pretrained(folder)
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config | {"transformers_version": __version__}))
 
 
 def batch(url: str, runs: int) -> None:

@@ -117,6 +117,9 @@ class EngineOptions:
     max_num_batched_tokens: int | None = option(
         None, "Most tokens in a step; the memory plan may lower it. Default: 8192 on a GPU, 512 on the CPU."
     )
+    interactive: bool | None = option(
+        None, "Make that default 2048 on a GPU, for steadier streams. Default: on for the server, otherwise off."
+    )
     max_num_seqs: int | None = option(
         None, "Most sequences in a step. Default: 512 on a GPU with 40 GB or more, otherwise 128."
     )

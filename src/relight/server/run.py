@@ -23,7 +23,7 @@ from relight.server.options import ServerOptions
 
 logger = logging.getLogger(__name__)
 
-ENGINE_DEFAULTS = {"standby": True, "disable_log_stats": False}
+ENGINE_DEFAULTS = {"standby": True, "interactive": True, "disable_log_stats": False}
 BACKLOG = 2048
 FLUSH_TIMEOUT = 1  # seconds that the last replies get to leave, once the deadline has passed
 STALLED_READER_TIMEOUT = 300  # seconds that a client may read nothing before it counts as gone

@@ -79,7 +79,7 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platfo
         steps_in_flight=2,
         block_size=options.block_size or 64,
         max_num_seqs=options.max_num_seqs or (512 if card.total_memory >= 40e9 else 128),
-        max_num_batched_tokens=options.max_num_batched_tokens or 8192,
+        max_num_batched_tokens=options.max_num_batched_tokens or (2048 if options.interactive else 8192),
         swap_space=4 if options.swap_space is None else options.swap_space,
         step_timeout=options.step_timeout or 30,
     )

@@ -101,19 +101,16 @@ def _team(
         origin = (token * KV_HEADS + _item(turn) % KV_HEADS) * GROUP * DIM
         places = (query // GROUP * KV_HEADS * GROUP + query % GROUP) * DIM + dims
         inside = (query < count * GROUP) & (dims < DIM)
-        queries = gl.load(q + origin + places, inside, other=0.0)
-        if WIDTH == TILE:  # the two products then have one shape, and ptxas 12.8 gives both operands the same registers
-            queries = gl.allocate_shared_memory(queries.dtype, [64, WIDTH], gl.NVMMASharedLayout(128, 16), queries)
-            fence_async_shared()
-        else:
-            queries = gl.convert_layout(queries, gl.DotOperandLayout(0, SCORES, 2))
+        # In registers the queries would crowd the second state; and where the two products have one shape, ptxas 12.8
+        # would give both operands the same ones.
+        loaded = gl.load(q + origin + places, inside, other=0.0)
+        queries = gl.allocate_shared_memory(loaded.dtype, [64, WIDTH], gl.NVMMASharedLayout(128, 16), loaded)
+        fence_async_shared()
         position = length - count + (FIRST_QUERY + gl.arange(0, 64, gl.SliceLayout(1, SCORES))[:, None]) // GROUP
 
-        # The earlier spans' sums wait in shared memory. In registers they leave too few to weigh two rows at once.
-        parked = gl.allocate_shared_memory(gl.float32, [64, WIDTH], gl.SwizzledSharedLayout(8, 1, 4, [1, 0]))
-        merged, edge = blank, 0
+        merged, edge, totals, acc = blank, 0, add_halves(no_scores), blank[2]
         while edge < length:
-            top, totals, acc = gl.convert_layout(blank[0], SCORES), add_halves(no_scores), blank[2]
+            top = gl.convert_layout(blank[0], SCORES)  # which fades the last span's sums to nothing
             for start in range(edge, gl.minimum(next_edge(edge), length), TILE):
                 stage = tiles % STAGES
                 mbarrier.wait(filled.index(stage), tiles // STAGES & 1)
@@ -129,11 +126,8 @@ def _team(
                 acc = warpgroup_mma(weights, value_tiles.index(stage).reshape([TILE, WIDTH]), acc)
                 mbarrier.arrive(used.index(stage))
                 tiles += 1
-            earlier = merged[0], merged[1], parked.load(SUMS) if edge > 0 else blank[2]
-            merged = fold(earlier, (gl.convert_layout(top, SUMS), gl.convert_layout(row_sums(totals), SUMS), acc))
+            merged = fold(merged, (gl.convert_layout(top, SUMS), gl.convert_layout(row_sums(totals), SUMS), acc))
             edge = next_edge(edge)
-            if edge < length:
-                parked.store(merged[2])
         gl.store(out + origin + places, gl.convert_layout(finish(merged).to(queries.dtype), LINES), inside)
         turn += 1
 
