@@ -2,15 +2,14 @@
 
 import json
 import random
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from relight import LLM, SamplingParams
 from relight.bench.workloads import SHAPES
 from tests.support.checkpoints import ids
-from tests.support.faults import hit
-from tests.support.processes import wait_until
+from tests.support.faults import Hook
 from tests.support.tensors import on_hopper
 
 pytestmark = [pytest.mark.gpu, on_hopper]
@@ -43,11 +42,17 @@ def generate(llm, prompts, params, salt):
     return llm.generate(salted, params, use_tqdm=False)
 
 
+@pytest.fixture(scope="module")
+def hook(tmp_path_factory):
+    return Hook(tmp_path_factory.mktemp("hook"))
+
+
 @pytest.fixture(scope="module", params=["llama-8b", "llama-1b"])
-def engines(request, tmp_path_factory):
+def engines(request, hook, tmp_path_factory):
     (folder := tmp_path_factory.mktemp("shape")).joinpath("config.json").write_text(json.dumps(SHAPES[request.param]))
     common = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000}
-    with ThreadPoolExecutor() as pool:
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
+        hook.install(patch)
         started = list(pool.map(lambda options: LLM(folder, **common, **options), ENGINES.values()))
     yield dict(zip(ENGINES, started, strict=True))
     for llm in started:
@@ -91,13 +96,8 @@ def test_under_preemption(engines, alone):
     assert engines["cramped"].status()["preemptions"] > 0
 
 
-def test_across_a_sigkill(engines, alone):
-    llm = engines["roomy"]
-    with ThreadPoolExecutor() as pool:
-        outputs = pool.submit(generate, llm, *requests(), "killed")
-        wait_until(lambda: llm.status()["running"] > 80)
-        wait_until(lambda: llm.status()["running"] < 75)  # the rest are well into their outputs
-        hit(llm, "engine")
-        assert not wait([outputs], timeout=1).done  # they wait for the replacement
-        check_identical(outputs.result(), alone)
+def test_across_a_sigkill(engines, alone, hook):
+    llm, well_into_their_outputs = engines["roomy"], "serving and 40 < step.num_tokens == len(step.chunks) < 75"
+    hook.arm("disarm(); os.kill(os.getpid(), signal.SIGKILL)", when=well_into_their_outputs)
+    check_identical(generate(llm, *requests(), "killed"), alone)
     assert llm.status()["restarts"] == 1

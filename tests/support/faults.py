@@ -16,6 +16,11 @@ class Hook:
         path = os.pathsep.join(filter(None, [str(Path(__file__).parent / "hooks"), os.environ.get("PYTHONPATH")]))
         self.env = {"RELIGHT_TEST_HOOK": str(self._file), "PYTHONPATH": path}
 
+    def install(self, monkeypatch):
+        """For an `LLM` in this process, whose children get its path."""
+        monkeypatch.setenv("RELIGHT_TEST_HOOK", str(self._file))
+        monkeypatch.syspath_prepend(Path(__file__).parent / "hooks")
+
     def arm(self, code, *, when="serving"):
         draft = self._file.with_suffix(".new")
         draft.write_text(f"import os, signal, time, torch\nif {when}:\n{textwrap.indent(code, '    ')}\n")
