@@ -17,6 +17,8 @@ model: my/model
 port: 8001
 served-model-name: [1.10, b]
 api_key: 0123
+response-role: no
+allowed-origins: '["a", "b"]'
 max-model-len: 8K
 gpu_memory_utilization: 0.8
 enforce-eager: true
@@ -27,6 +29,7 @@ hf-overrides: {rope_theta: 5.0}
 override-generation-config: '{"top_k": 2}'
 """
 SERVER = {"port": 8001, "served_model_name": ["1.10", "b"], "api_key": ["0123"]}
+SERVER |= {"response_role": "no", "allowed_origins": ["a", "b"]}
 ENGINE = {"max_model_len": 8192, "gpu_memory_utilization": 0.8, "enforce_eager": True, "standby": False}
 ENGINE |= {
     "enable_prefix_caching": False,
@@ -65,6 +68,8 @@ def test_the_command_line_wins(tmp_path):
         (b"--port 8000", "line 1: each line must be `option: value`"),
         (b"config: other.yaml", "line 1: there is no option 'config'"),
         (b"help: true", "line 1: "),
+        (b"api-key: {a: 1}", "line 1: api-key cannot be a mapping"),
+        (b"host: [a]", "line 1: host cannot be a list"),
         (b"api-key: [a", "line 1: expected"),
         (b"host: caf\xe9 x", "byte 9: .* save it as UTF-8"),
         (b"#" * 2**21, "over the limit"),

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from relight.bench.scenarios import ChaosOptions, SoakOptions
+from relight.cli.chat import ChatOptions
 from relight.cli.flags import describe
 from relight.cli.generate import GenerateOptions
 from relight.core.options import EngineOptions, declared_options
@@ -19,6 +20,8 @@ def table(owner):
     return "\n".join(rows) + "\n"
 
 
-@pytest.mark.parametrize("owner", [EngineOptions, ServerOptions, GenerateOptions, ChaosOptions, SoakOptions])
+@pytest.mark.parametrize(
+    "owner", [EngineOptions, ServerOptions, GenerateOptions, ChatOptions, ChaosOptions, SoakOptions]
+)
 def test_the_page_has_the_table_of_the_declared_options(owner):
     assert table(owner) in PAGE.read_text(), f"{PAGE.name} should have this table:\n\n{table(owner)}"

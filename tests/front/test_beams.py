@@ -86,13 +86,18 @@ def test_an_aborted_search_leaves_nothing_running(llm):
 
 
 def test_best_of_returns_the_likeliest_samples_best_first(llm):
-    params = [SamplingParams(n=6, seed=1), SamplingParams(n=2, best_of=6, seed=1)]
-    every, best = llm.generate([ids(9)] * 2, params, use_tqdm=False)
+    params = [
+        SamplingParams(n=6, seed=1),
+        SamplingParams(n=2, best_of=6, seed=1),
+        SamplingParams(n=6, best_of=6, seed=1),
+    ]
+    every, best, all_ranked = llm.generate([ids(9)] * 3, params, use_tqdm=False)
     ranked = sorted(every.outputs, key=lambda sample: -sample.cumulative_logprob)
     assert [(each.index, each.token_ids) for each in best.outputs] == [
         (0, ranked[0].token_ids),
         (1, ranked[1].token_ids),
     ]
+    assert [each.token_ids for each in all_ranked.outputs] == [each.token_ids for each in ranked]
     assert [each.index for each in ranked[:2]] != [0, 1]
 
 

@@ -35,7 +35,7 @@ def hook(tmp_path_factory):
 @pytest.fixture(scope="module")
 def shared(tiny, hook):
     # One thread each, so that a standby's start cannot slow a step past the timeout.
-    with Server(tiny, "--step-timeout=2", env=hook.env | {"OMP_NUM_THREADS": "1"}) as server:
+    with Server(tiny, "--step-timeout=2", "--disable-log-stats", env=hook.env | {"OMP_NUM_THREADS": "1"}) as server:
         server.expected = Streams(server, BODIES).outputs()
         yield server
 

@@ -37,11 +37,10 @@ def test_a_free_request_beside_shaped_ones_is_unchanged(llm):
 
 
 def test_other_rules_hold_within_a_grammar_and_yield_where_they_leave_nothing(llm):
-    [a] = llm.tokenizer.encode("a", add_special_tokens=False)
     params = [
         shaped(8, settings={"bad_words": ["a"], "top_k": 2}, choice=["a", "b"]),
         shaped(8, settings={"min_tokens": 5}, regex="q{1,5}"),
-        shaped(8, settings={"min_tokens": 5, "allowed_token_ids": [a], "top_p": 0.5}, choice=["b"]),
+        shaped(8, settings={"min_tokens": 5, "bad_words": ["b"], "top_p": 0.5}, choice=["b"]),
     ]
     outputs = llm.generate([ids(9)] * 3, params, use_tqdm=False)
     found = [{(sample.text, sample.finish_reason) for sample in output.outputs} for output in outputs]
@@ -65,6 +64,7 @@ def test_a_grammar_that_comes_to_a_dead_end_fails_its_request_alone(llm):
         (lambda: shaped(json=[]), "must be a JSON object"),
         (lambda: shaped(choice="ab"), "must be a list"),
         (lambda: shaped(regex="a", settings={"ignore_eos": True}), "ignore_eos cannot be used"),
+        (lambda: shaped(regex="a", settings={"allowed_token_ids": [5]}), "allowed_token_ids cannot be used"),
         (lambda: SamplingParams(structured_outputs={"regex": "a"}), "must be a StructuredOutputsParams"),
     ],
 )

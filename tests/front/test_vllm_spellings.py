@@ -28,11 +28,18 @@ def test_an_old_generate_wrapper(tiny, llm, caplog):
         await engine.check_health()
         return [output.outputs[0].text async for output in engine.generate("a\n\x1b[2J, b", GREEDY, random_uuid())]
 
+    async def aborted_at_the_door():
+        first = asyncio.create_task(anext(outputs := engine.generate("b", GREEDY, "early")))
+        await asyncio.sleep(0)
+        await engine.abort("early")
+        return [output.outputs[0].finish_reason for output in [await first] + [each async for each in outputs]]
+
     with caplog.at_level(logging.INFO), AsyncLLMEngine.from_engine_args(args) as engine:
         assert asyncio.run(texts())[-1] == llm.generate("a\n\x1b[2J, b", GREEDY, use_tqdm=False)[0].outputs[0].text
+        assert asyncio.run(aborted_at_the_door()) == ["abort"]
         assert engine.model_config.max_model_len == 64
     assert "engine_use_ray has no effect: the engine always has a process of its own" in caplog.messages
-    [logged] = [message for message in caplog.messages if message.startswith("request")]
+    [logged, _] = [message for message in caplog.messages if message.startswith("request")]
     assert r": 'a\n\x1b[2J' with SamplingParams(" in logged
 
 

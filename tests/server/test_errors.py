@@ -1,6 +1,8 @@
 """Bad requests get a 400 that names the field, and disturb nothing."""
 
 import json
+import re
+import time
 
 import pytest
 
@@ -89,6 +91,7 @@ def refusal(server, route, content, status=400, kind="application/json"):
         (R, "input", [{"role": "user", "content": [{"type": "input_image"}]}]),
         (R, "input", "a " * 2000),
         (R, "instructions", "\ud800"),
+        (R, "best_of", 2),
         (R, "max_output_tokens", 0),
         (R, "metadata", {"a": "\ud800"}),
         (R, "previous_response_id", "resp_1"),
@@ -103,6 +106,42 @@ def test_a_bad_value_is_refused_by_name_before_any_event(server, route, field, v
     error = refusal(server, route, json.dumps(body))
     assert error["param"].startswith(field)
     assert field in error["message"]
+
+
+def test_a_grammar_that_comes_to_a_dead_end_is_the_requests_fault(server):
+    body = VALID[C] | {"guided_grammar": 'start: "ab" endless\nendless: endless "c"'}
+    assert refusal(server, C, json.dumps(body))["param"] == "guided_grammar"
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "ending"),
+    [
+        (C, VALID[C], r'data: {"error":.*guided_grammar.*\n\ndata: \[DONE]\n\n'),
+        (R, VALID[R], r'event: error\ndata: {"error":.*guided_grammar.*\n\n'),
+        ("/v1/messages", VALID[H], r'event: error\ndata: {"type":"error".*guided_grammar.*\n\n'),
+        ("/generate", VALID[C], r'{"detail":"guided_grammar.*}\0'),
+    ],
+    ids=["completions", "responses", "messages", "generate"],
+)
+def test_a_stream_that_fails_ends_with_its_protocols_error(server, route, body, ending):
+    failing = {"guided_grammar": 'start: "ab" endless\nendless: endless "c"', "stream": True, "max_tokens": 9}
+    assert re.search(ending + r"\Z", server.http.post(route, json=body | failing).text)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "words"),
+    [
+        (C, {"stop": [1] * 10**6}, "stop[0]"),
+        (C, {"logit_bias": dict.fromkeys(range(10**5), 1)}, "objects, arrays and keys"),
+        (R, {"input": [{}] * 10**5}, "objects, arrays and keys"),
+        (C, {"prompt": ids(400), "n": 16384, "echo": True}, "n would have the reply repeat"),
+    ],
+    ids=["faults", "keys", "objects", "repeats"],
+)
+def test_what_would_hold_up_the_other_streams_is_refused_quickly(server, route, body, words):
+    content, began = json.dumps(VALID[route] | body), time.monotonic()
+    assert words in refusal(server, route, content)["message"]
+    assert time.monotonic() - began < 5
 
 
 def test_too_many_alternatives_are_refused_with_the_cap(server):

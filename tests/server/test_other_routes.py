@@ -32,20 +32,34 @@ def test_generate_gives_the_prompt_with_its_outputs_and_distserves_timings(serve
 
 
 def test_generate_streams_the_whole_text_so_far_between_nuls(server):
-    *chunks, rest = generate(server, n=2, best_of=2, stream=True, max_tokens=200).content.split(b"\0")
+    *chunks, rest = generate(server, n=2, best_of=None, stream=True, max_tokens=200).content.split(b"\0")
     *earlier, last = map(json.loads, chunks)
-    assert (rest, last["text"]) == (b"", generate(server, n=2, best_of=2, max_tokens=200).json()["text"])
+    assert (rest, last["text"]) == (b"", generate(server, n=2, best_of=None, max_tokens=200).json()["text"])
     assert earlier
     assert all(chunk.keys() == {"text"} and last["text"][1].startswith(chunk["text"][1]) for chunk in earlier)
 
 
 @pytest.mark.parametrize(
-    "body", [{"colour": 1}, {"top_p": 2}, {"prompt": "a " * 2000}, {"prompt": None}, {"logprobs": 1}]
+    "body", [{"colour": 1}, {"top_p": 2}, {"prompt": "a " * 2000}, {"prompt": None}, {"logprobs": 99}]
 )
 def test_generate_refuses_without_an_error_key(server, body):
     response = generate(server, **body)
     assert (response.status_code, response.json().keys()) == (400, {"detail"})
     assert next(iter(body)) in response.json()["detail"]
+
+
+def test_generate_takes_the_other_sampling_parameters(server):
+    reply = generate(server, prompt="a " * 500, max_tokens=None, logprobs=1, detokenize=True).json()
+    assert (
+        len(reply["logprobs"][0])
+        == len(reply["timestamps"])
+        == 1024 - server.post("/tokenize", prompt="a " * 500)["count"]
+    )
+
+
+def test_a_truncated_prompt_is_echoed_as_it_ran(server):
+    [choice] = server.complete(echo=True, max_tokens=0, logprobs=2, truncate_prompt_tokens=2)["choices"]
+    assert choice["text"] == "".join(choice["logprobs"]["tokens"]) == " sky is"
 
 
 @pytest.mark.parametrize("settings", [{"use_beam_search": True}, {"best_of": 5, "seed": 1}], ids=str)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relight.server.gate import json_depth
+from relight.server.gate import json_size
 from tests.support.checkpoints import ids
 from tests.support.processes import Server, wait_until
 
@@ -107,13 +107,18 @@ def test_input_past_a_limit_is_refused_quickly(server, content, words):
 
 
 @settings(derandomize=True, database=None)
-@given(st.recursive(st.text('[]{}"\\a'), lambda inner: st.lists(inner) | st.dictionaries(st.text('[}"\\'), inner)))
+@given(st.recursive(st.text('[]{}"\\:'), lambda inner: st.lists(inner) | st.dictionaries(st.text('[}"\\'), inner)))
 def check_depth(value):
     def depth(part):
         parts = part.values() if isinstance(part, dict) else part
         return 0 if isinstance(part, str) else 1 + max(map(depth, parts), default=0)
 
-    assert json_depth(json.dumps(value).encode()) == depth(value)
+    def count(part):
+        if isinstance(part, dict):
+            return 1 + len(part) + sum(map(count, part.values()))
+        return 0 if isinstance(part, str) else 1 + sum(map(count, part))
+
+    assert json_size(json.dumps(value).encode()) == (depth(value), count(value))
 
 
 def test_brackets_in_strings_are_no_depth(server):

@@ -78,6 +78,29 @@ def test_a_call_that_is_cut_short_ends_with_length(scripted):
     assert (choice["message"]["tool_calls"][0]["function"]["arguments"], choice["finish_reason"]) == ('{"ci', "length")
 
 
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(scripted):
+    assert scripted.chat(tools=TOOLS, stop="Zü")["choices"][0]["finish_reason"] == "stop"
+    reply = scripted.post("/v1/responses", input="a", tools=[{"type": "function", "name": "weather"}], stop="Zü")
+    assert [item["status"] for item in reply["output"]] == ["completed", "completed", "incomplete"]
+
+
+@pytest.mark.parametrize("limit", [4, 8, 10, 11])
+def test_only_the_last_item_of_a_response_that_is_cut_is_incomplete(client, limit):
+    request = {"model": "", "input": "a", "tools": [{"type": "function"} | each for each in FUNCTIONS]}
+    events = client.responses.create(**request, max_output_tokens=limit, stream=True)
+    *earlier, last = (event.item.status for event in events if event.type == "response.output_item.done")
+    assert (set(earlier), last) == ({"completed"}, "incomplete")
+
+
+def test_a_thought_may_be_continued_or_left_out(scripted):
+    begun = [*ASK, {"role": "assistant", "content": "<|1|><think>\nTwo "}]
+    request = {"messages": begun, "continue_final_message": True, "add_generation_prompt": False}
+    request["chat_template"] = "{# </think> #}{% for m in messages %}{{ m.content }}{% endfor %}"
+    assert scripted.chat(**request)["choices"][0]["message"]["reasoning"] == "cities."
+    message = scripted.chat(tools=TOOLS, include_reasoning=False)["choices"][0]["message"]
+    assert (message["reasoning"], message["content"]) == (None, "One moment.")
+
+
 def test_reasoning_that_the_template_began_is_split_off_and_the_answer_is_shaped_after_it(client):
     assert both_ways(client, "thinker") == ("Well then.", "Done now.", [], "stop")
     shape = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}

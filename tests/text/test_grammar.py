@@ -65,6 +65,8 @@ TAG = '{"triggers": ["<f"], "structures": [{"begin": "<f=a>", "schema": {"type":
         ({"regex": ""}, [""], ["a"]),
         ({"choice": ["a", 'a "b"', "🦊\n"]}, ["a", 'a "b"', "🦊\n"], ["", "a "]),
         ({"grammar": 'root ::= "a" tail\ntail ::= [0-9]+'}, ["a1"], ["a"]),
+        ({"grammar": 'root ::= text " So: " ("y" | "n")\ntext ::= [^\\n]+'}, ["It is. So: y"], ["It is. So: x"]),
+        ({"grammar": 'root ::= "(" root ")" | word\nword ::= [a-z]+'}, ["((ab))"], ["(ab"]),
         ({"grammar": '?start: "(" start ")" | NUMBER\n%import common.NUMBER'}, ["((1))"], ["(1"]),
         ({"json_object": True}, ["{}", '{\n  "a": [1]\n}'], ["[]", "{" + " " * 25 + "}"]),
         ({"json": '{"type": "array"}', "disable_any_whitespace": True}, ["[1, 2]"], ["[1,2]", "[ 1]"]),

@@ -2,13 +2,14 @@
 
 import argparse
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from relight.cli.flags import json_object
 from relight.core.errors import StartupError, brief
 
 MAX_BYTES = 2**20
+SWITCHES = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
 
 
 def read_flags(file: Path, parser: argparse.ArgumentParser) -> argparse.Namespace:
@@ -31,12 +32,12 @@ def read_flags(file: Path, parser: argparse.ArgumentParser) -> argparse.Namespac
 
 def _words(flag: str, action: argparse.Action, value: Any) -> list[str]:
     if action.nargs == 0:
-        if not isinstance(value, bool) or not isinstance(action, argparse.BooleanOptionalAction):
+        if not isinstance(action, argparse.BooleanOptionalAction) or (on := SWITCHES.get(str(value).lower())) is None:
             raise ValueError(f"{flag[2:]} must be true or false")
-        return [action.option_strings[value == flag.startswith("--no-")]]
-    if action.nargs == "+":
-        return [f"{flag}={json.dumps(value if isinstance(value, list) else [str(value)])}"]
-    return [f"{flag}={json.dumps(value) if isinstance(value, Mapping | list | bool) else value}"]
+        return [action.option_strings[on == flag.startswith("--no-")]]
+    if not isinstance(value, str) and action.type is not json_object and (action.nargs, type(value)) != ("+", list):
+        raise ValueError(f"{flag[2:]} cannot be a {'list' if isinstance(value, list) else 'mapping'}")
+    return [f"{flag}={value if isinstance(value, str) else json.dumps(value)}"]
 
 
 def _entries(file: Path) -> list[tuple[int, str, Any]]:
@@ -66,9 +67,9 @@ def _entries(file: Path) -> list[tuple[int, str, Any]]:
 
 
 def _value(loader: Any, node: Any) -> Any:
-    """A number stays as it was written: YAML would make 1.10 a float, and 0123 an octal."""
+    """A value stays as it was written: YAML would make 1.10 a float, 0123 an octal and `no` false."""
     if node.id == "sequence":
         return [item.value if item.id == "scalar" else loader.construct_object(item) for item in node.value]
-    if node.id == "scalar" and not node.tag.endswith((":bool", ":null")):
+    if node.id == "scalar" and not node.tag.endswith(":null"):
         return node.value
     return loader.construct_object(node, deep=True)

@@ -17,6 +17,11 @@ class EngineArgs:
         self.model = model
         vars(self).update({option.name: option.default for option in declared_options(EngineOptions)} | options)
 
+    def __getattr__(self, name: str) -> object:
+        if name not in foreign.FOREIGN:
+            raise AttributeError(name)
+        return next(iter(foreign.FOREIGN[name].only or ()), None)
+
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         parser.add_argument("--model", required=True, help="Hub id or folder of the model.")

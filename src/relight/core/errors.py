@@ -10,7 +10,7 @@ class StartupError(RelightError, ValueError):
 
 
 class InvalidRequestError(RelightError, ValueError):
-    """A request was refused at the door; nothing of it ran."""
+    """A request was refused at the door, and nothing of it ran; or its own grammar came to a dead end."""
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)

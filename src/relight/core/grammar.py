@@ -3,6 +3,7 @@
 import llguidance
 import msgspec
 
+DEAD_END = "the grammar cannot be followed further"
 LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 

@@ -7,11 +7,13 @@ import os
 import uuid
 import weakref
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any, Self
 
 from relight.core.errors import EngineError, EngineUnavailableError, InvalidRequestError
+from relight.core.grammar import DEAD_END
 from relight.core.outputs import RequestOutput
 from relight.core.params import SamplingParams
 from relight.front.base import Front, refuse_lora
@@ -30,7 +32,8 @@ def random_uuid() -> str:
 class AsyncLLM(Front):
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, **options)
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, Stream | None] = {}  # None while it is at the door
+        self._aborted_early: set[str] = set()
         self._bells: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, Bell] = weakref.WeakKeyDictionary()
         # A request may wait seconds for its grammar's check, and must not keep the threads from those that have none.
         self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, "relight-grammar")
@@ -72,25 +75,39 @@ class AsyncLLM(Front):
         """Accept all of the prompts or none. Use the result in a `with` block."""
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         name = random_uuid() if request_id is None else request_id
-        # Tokenizing and templating stay off the event loop.
-        loop = asyncio.get_running_loop()
-        requests = await loop.run_in_executor(
-            self._grammar_threads if may_need_a_grammar(prompts, params) else None,
-            lambda: [self._door.admit(each, params, name, priority) for each in prompts],
-        )
         if name in self._streams:
             raise InvalidRequestError(f"request_id {name!r} is in use by a running request", "request_id")
-        stream = Stream(
-            self._dispatcher, requests, self._bells.setdefault(loop, Bell()), on_close=lambda: self._streams.pop(name)
-        )
-        self._dispatcher.submit(requests)
-        self._streams[name] = stream
+        self._streams[name], loop = None, asyncio.get_running_loop()
+        try:
+            requests = await loop.run_in_executor(  # tokenizing and templating stay off the event loop
+                self._grammar_threads if may_need_a_grammar(prompts, params) else None,
+                lambda: [self._door.admit(each, params, name, priority) for each in prompts],
+            )
+            bell = self._bells.setdefault(loop, Bell())
+            stream = self._streams[name] = Stream(self._dispatcher, requests, bell, lambda: self._streams.pop(name))
+            (self._dispatcher.abort if name in self._aborted_early else self._dispatcher.submit)(requests)
+        except BaseException:
+            del self._streams[name]
+            raise
+        finally:
+            self._aborted_early.discard(name)
         return stream
 
-    async def abort(self, request_id: str) -> None:
-        """End a request, whose last output then has the finish reason "abort". An unknown id is no error."""
-        if stream := self._streams.get(request_id):
-            self._dispatcher.abort(stream.requests)
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End requests, whose last output then has the finish reason "abort". An unknown id is no error."""
+        for name in [request_id] if isinstance(request_id, str) else request_id:
+            if stream := self._streams.get(name):
+                self._dispatcher.abort(stream.requests)
+            elif name in self._streams:
+                self._aborted_early.add(name)
+
+    async def reset_prefix_cache(self) -> bool:
+        """Requests from now on reuse nothing that earlier ones computed."""
+        self._door.forget_prefixes()
+        return True
+
+    async def get_model_config(self) -> SimpleNamespace:
+        return self.model_config
 
 
 class Bell:
@@ -151,11 +168,16 @@ class Stream:
             if output := self._dispatcher.take_output(self.requests[index]):
                 for sample in output.outputs:
                     if sample.finish_reason == "error":
-                        unavailable = sample.stop_reason == self._dispatcher.failure
-                        raise (EngineUnavailableError if unavailable else EngineError)(str(sample.stop_reason))
+                        raise self._error(self.requests[index], str(sample.stop_reason))
                 self._num_unfinished -= output.finished
                 return index, output
         raise StopAsyncIteration
+
+    def _error(self, request: Request, reason: str) -> Exception:
+        if reason.startswith(DEAD_END):
+            param = "structured_outputs" if request.params.structured_outputs else "tools"
+            return InvalidRequestError(f"{param}: {reason}", param)
+        return (EngineUnavailableError if reason == self._dispatcher.failure else EngineError)(reason)
 
     def __enter__(self) -> Self:
         return self

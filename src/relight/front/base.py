@@ -119,11 +119,6 @@ class Front:
         """The counts and the status, at once."""
         return self._dispatcher.stats(), self._supervisor.status() | self._dispatcher.status(patience=0)
 
-    def reset_prefix_cache(self) -> bool:
-        """Requests from now on reuse nothing that earlier ones computed."""
-        self._door.forget_prefixes()
-        return True
-
     def close(self) -> None:
         """End the engine and free its memory. This also happens when the object is collected, or the program ends."""
         self._finalizer()

@@ -132,7 +132,8 @@ class Dispatcher:
         if report.load.retried_steps > self._load.retried_steps:
             logger.warning("a step ran out of memory; going on with %d tokens a step", report.load.token_budget)
         computed, self._load = report.load.computed_tokens - self._load.computed_tokens, report.load
-        finished, sampled, now = [], [], time.time()
+        finished: list[Sample] = []
+        sampled, now = [], time.time()
         for progress in report.progress:
             if (sample := self._samples.get(progress.id)) and not sample.finish_reason:
                 if progress.token is not None:

@@ -90,7 +90,7 @@ class Door:
         param = "structured_outputs" if answer else "tools"
         if self._checker is None:
             raise InvalidRequestError(f"{param} needs a fast tokenizer and an end-of-text token to be enforced", param)
-        for name in "ignore_eos", "use_beam_search":
+        for name in "ignore_eos", "allowed_token_ids", "use_beam_search":
             if getattr(params, name):
                 raise InvalidRequestError(f"{name} cannot be used where a grammar shapes the reply", name)
         if answer and rules and rules.tools:  # so that a fault is laid at the right field

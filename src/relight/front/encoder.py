@@ -43,7 +43,10 @@ class Encoder:
             special = checks.flag("add_special_tokens", fields.get("add_special_tokens", chat is None))
             text = checks.text(param, text)
             given = self._tokenize(param, text, special, keep_last, must_fit) if text else []
-        ids = checks.token_ids(param, given, self.vocab_size)[-(keep_last or 0) :]
+        ids = checks.token_ids(param, given, self.vocab_size)
+        if keep_last and len(ids) > keep_last:
+            ids = ids[-keep_last:]
+            text = self.tokenizer.decode(ids) if text and self.tokenizer else None
         if must_fit and not ids:
             raise InvalidRequestError(f"{param} must have at least one token", param)
         if must_fit and len(ids) >= self.max_len:

@@ -53,10 +53,12 @@ class Request:
 
     def returned(self) -> list["Sample"]:
         """The samples that the outputs hold: of `best_of`, the likeliest `n`. One that failed is never left out."""
-        if len(self.samples) <= self.params.n:
+        params = self.params
+        ranks = params.width > params.n or (params.best_of and params.output_kind is RequestOutputKind.FINAL_ONLY)
+        if params.use_beam_search or not ranks:
             return self.samples
         ranked = sorted(self.samples, key=lambda sample: (sample.finish_reason != "error", -sample.cumulative_logprob))
-        return ranked[: self.params.n]
+        return ranked[: params.n]
 
     def take_successors(self) -> list["Sample"]:
         """Samples that have to run now that others are finished."""

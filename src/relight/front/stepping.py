@@ -55,6 +55,11 @@ class LLMEngine(Front):
         names = [request_id] if isinstance(request_id, str) else request_id
         self._dispatcher.abort([self._added.pop(name) for name in names if name in self._added])
 
+    def reset_prefix_cache(self) -> bool:
+        """Requests from now on reuse nothing that earlier ones computed."""
+        self._door.forget_prefixes()
+        return True
+
     def has_unfinished_requests(self) -> bool:
         return bool(self._added)
 

@@ -17,6 +17,7 @@ class Block:
     kind: Kind
     name: str  # of a call's function
     pieces: list[str] = field(default_factory=list)  # its text, or a call's arguments
+    cut: bool = False  # whether the reply ended before it did
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:24])
 
     @property
@@ -75,4 +76,6 @@ class BlockWriter(ABC):
                 blocks[-1].pieces.append(text)
                 yield self.grown(blocks[-1], text)
         if output.finished and blocks:
+            by_a_string = isinstance(sample.stop_reason, str) and blocks[-1].kind == "call"
+            blocks[-1].cut = sample.finish_reason == "length" or by_a_string
             yield from self.closed(blocks[-1])

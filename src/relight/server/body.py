@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
 
@@ -11,16 +11,30 @@ from relight.core.errors import InvalidRequestError
 from relight.core.params import RequestOutputKind, SamplingParams
 from relight.core.structured import StructuredOutputsParams
 
+T = TypeVar("T")
+Items = Annotated[list[T], Field(fail_fast=True)]  # describing a million faults would hold up every stream
+
 MAX_BIAS = 100
 PARAMS_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 GUIDED = "guided_json", "guided_regex", "guided_choice", "guided_grammar"
+
+
+def joined(content: str | list[Any]) -> str:
+    """A text, given as itself or in parts."""
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
 class JsonObject(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_means_absent(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or cls.keeps_null(key)}
+
+    @classmethod
+    def keeps_null(cls, name: str) -> bool:
+        return False
 
 
 class StructuredOutputs(JsonObject):
@@ -28,12 +42,13 @@ class StructuredOutputs(JsonObject):
 
     json_schema: dict[str, Any] | str | None = Field(None, alias="json")
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
     structural_tag: str | None = None
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
+    disable_additional_properties: Literal[False] = Field(False, exclude=True)
 
 
 class Schema(JsonObject):
@@ -68,6 +83,7 @@ class SamplingBody(JsonObject):
     # Fields that would change the reply and are not built, with the values that change nothing. Any other unknown
     # field is ignored, as clients expect.
     UNSUPPORTED: ClassVar[dict[str, tuple[object, ...]]] = {"lora_request": (), "logits_processors": ([],)}
+    UNSUPPORTED |= {"n": (1,), "best_of": (1,), "use_beam_search": (False,)}  # unless the protocol has these fields
     # The protocol's names for the door's fields.
     NAMES: ClassVar[dict[str, str]] = {}
 
@@ -82,20 +98,20 @@ class SamplingBody(JsonObject):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[StrictInt] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[StrictInt] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None
     skip_special_tokens: bool | None = None
     spaces_between_special_tokens: bool | None = None
     logit_bias: dict[int, float] = {}
-    allowed_token_ids: list[StrictInt] | None = None
-    bad_words: list[str] | None = None
+    allowed_token_ids: Items[StrictInt] | None = None
+    bad_words: Items[str] | None = None
     truncate_prompt_tokens: int | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
     add_special_tokens: bool | None = None

@@ -13,6 +13,7 @@ from relight.server.options import ServerOptions
 from relight.server.replies import error_response
 
 MAX_JSON_DEPTH = 64
+MAX_JSON_PARTS = 2**16  # objects, arrays and keys; each is checked on the event loop
 BODY_TIMEOUT = 60  # seconds
 MAX_EXTRA_SAMPLES = 65536  # of all requests together, besides the first of each
 SHUTTING_DOWN = "the server is shutting down"
@@ -89,16 +90,20 @@ class GateMiddleware:
         if max(declared, len(body)) > limit:
             raise HTTPException(413, f"the body is over the limit of {limit} bytes; --max-body-bytes raises it")
         may_be_deep = body.count(b"[") + body.count(b"{") > MAX_JSON_DEPTH
-        if may_be_deep and await asyncio.to_thread(json_depth, body) > MAX_JSON_DEPTH:
-            raise HTTPException(400, f"the body's JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
+        if may_be_deep or body.count(b":") > MAX_JSON_PARTS - MAX_JSON_DEPTH:
+            depth, parts = await asyncio.to_thread(json_size, body)
+            if depth > MAX_JSON_DEPTH:
+                raise HTTPException(400, f"the body's JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
+            if parts > MAX_JSON_PARTS:
+                raise HTTPException(400, f"the body has over the limit of {MAX_JSON_PARTS} objects, arrays and keys")
         return {"type": "http.request", "body": bytes(body)}
 
 
-def json_depth(text: bytes | bytearray) -> int:
-    """The deepest nesting of brackets outside strings, found without parsing."""
+def json_size(text: bytes | bytearray) -> tuple[int, int]:
+    """The deepest nesting, and the number of objects, arrays and keys, found without parsing."""
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(unescaped.translate(None, bytes(set(range(256)) - set(b'"[]{}'))), np.uint8)
+    marks = np.frombuffer(unescaped.translate(None, bytes(set(range(256)) - set(b'"[]{}:'))), np.uint8)
     is_quote = marks == ord('"')
-    brackets = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
-    steps = np.where((brackets == ord("[")) | (brackets == ord("{")), np.int8(1), np.int8(-1))
-    return int(steps.cumsum(dtype=np.int32).max(initial=0))
+    marks = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
+    opens, closes = (np.isin(marks, list(brackets)).view(np.int8) for brackets in (b"[{", b"]}"))
+    return int((opens - closes).cumsum(dtype=np.int32).max(initial=0)), len(marks) - int(np.count_nonzero(closes))

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict
@@ -22,8 +22,13 @@ class GenerateBody(SamplesBody):
     model_config = ConfigDict(extra="forbid")
 
     prompt: str
-    logprobs: None = None  # the reply has no place for these two
-    prompt_logprobs: None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: Literal[True] = True
+
+    @classmethod
+    def keeps_null(cls, name: str) -> bool:
+        return name == "max_tokens"  # which then fills the context
 
 
 def _inlined(schema: Json) -> Json:
@@ -38,7 +43,7 @@ async def generate(request: Request, served: Served) -> Response:
     with respelled(body.names()):
         params = body.sampling_params({}, output_kind=kind)
     prompt: Any = {"prompt": body.prompt} | body.prompt_settings()
-    submission = served.submit([prompt], params, uuid.uuid4().hex, body.priority, body.names())
+    submission = served.submit([prompt], params, uuid.uuid4().hex, body.priority, body.names(), repeats_prompt=True)
     return Generation(submission, GenerateWriter(), streamed=body.stream)
 
 
@@ -47,8 +52,12 @@ class GenerateWriter:
 
     def whole(self, outputs: list[RequestOutput]) -> Json:
         [output] = outputs
-        reply = {"text": [f"{output.prompt}{sample.text}" for sample in output.outputs]}
-        return reply | _timings(output) if output.finished else reply
+        reply: Json = {"text": [f"{output.prompt}{sample.text}" for sample in output.outputs]}
+        if not output.finished:
+            return reply
+        logprobs = [sample.logprobs for sample in output.outputs if sample.logprobs is not None]
+        scores = {"logprobs": logprobs, "prompt_logprobs": output.prompt_logprobs}
+        return reply | _timings(output) | {name: each for name, each in scores.items() if each}
 
     def chunks(self, index: int, output: RequestOutput) -> Iterator[Json]:
         yield self.whole([output])

@@ -1,6 +1,7 @@
 """Replies that are generated while the client waits, and given up the moment that it leaves."""
 
 import asyncio
+import functools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 from typing import Any, NamedTuple, Protocol
@@ -91,7 +92,9 @@ class Generation(Response):
                     await self._send_chunks(stream, scope, send)
                     return
                 outputs = {index: output async for index, output in stream}
-            response = json_response(self._writer.whole([outputs[index] for index in sorted(outputs)]))
+            word = functools.partial(self._writer.whole, [outputs[index] for index in sorted(outputs)])
+            is_large = any(output.prompt_logprobs or output.outputs[0].logprobs for output in outputs.values())
+            response = json_response(await asyncio.to_thread(word) if is_large else word())
         except Exception as error:
             response = error_response(error, scope)
         await response(scope, receive, send)

@@ -10,12 +10,15 @@ from typing import Annotated
 
 from fastapi import Depends, HTTPException, Request
 
+from relight.core.errors import InvalidRequestError
 from relight.core.params import SamplingParams
 from relight.front.async_llm import AsyncLLM, Stream
 from relight.front.prompts import Prompt
 from relight.server.errors import respelled
 from relight.server.gate import Gate
 from relight.server.options import ServerOptions
+
+MAX_REPEATED = 2**22
 
 
 @dataclass(frozen=True)
@@ -38,14 +41,32 @@ class ServedModel:
 
     @asynccontextmanager
     async def submit(
-        self, prompts: list[Prompt], params: SamplingParams, request_id: str, priority: int, names: Mapping[str, str]
+        self,
+        prompts: list[Prompt],
+        params: SamplingParams,
+        request_id: str,
+        priority: int,
+        names: Mapping[str, str],
+        *,
+        repeats_prompt: bool = False,
     ) -> AsyncIterator[Stream]:
-        """`names` has the protocol's own names for the door's fields."""
+        """`names` has the protocol's own names for the door's fields. Some replies repeat the prompt in each choice."""
         with self.gate.samples(len(prompts) * params.width), respelled(names):
             # A client chooses the reply's id, and need not keep it unique.
             name = f"{request_id}#{next(self._numbers)}"
             with await self.llm.submit(prompts, params, name, priority=priority) as stream:
+                if repeats_prompt:
+                    _limit_repeats(stream, params.n)
                 yield stream
+
+
+def _limit_repeats(stream: Stream, n: int) -> None:
+    records = (request.samples[0].record for request in stream.requests)
+    size = (n - 1) * sum(len(record.prompt) * (1 + (record.sampling.prompt_logprobs or 0)) for record in records)
+    if size > MAX_REPEATED:
+        raise InvalidRequestError(
+            f"n would have the reply repeat {size} prompt tokens and alternatives, and the limit is {MAX_REPEATED}", "n"
+        )
 
 
 async def _served(request: Request) -> ServedModel:

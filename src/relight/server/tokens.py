@@ -7,7 +7,7 @@ from pydantic import StrictInt
 
 from relight.core import checks
 from relight.core.errors import InvalidRequestError
-from relight.server.body import JsonObject
+from relight.server.body import Items, JsonObject
 from relight.server.openai.chat_body import ConversationBody
 from relight.server.replies import json_response
 from relight.server.served import Served
@@ -25,7 +25,7 @@ class TokenizeBody(ConversationBody):
 
 class DetokenizeBody(JsonObject):
     model: str = ""
-    tokens: list[StrictInt]
+    tokens: Items[StrictInt]
 
 
 @router.post("/tokenize")

@@ -43,7 +43,8 @@ class Turn:
                 'name a --tool-call-parser, or set tool_choice to "required"',
                 "tools",
             )
-        rules = ReplyRules(reasons, tools, form or HERMES, must_call, self.parallel and self.named is None)
+        parallel = self.parallel and self.named is None
+        rules = ReplyRules(reasons, tools, form or HERMES, must_call, parallel, self.continue_final_message)
         return Conversation(
             self.messages,
             self.add_generation_prompt,

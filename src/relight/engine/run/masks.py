@@ -14,7 +14,7 @@ from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 from torch import Tensor
 
-from relight.core.grammar import Vocabulary, compile_grammar, problem
+from relight.core.grammar import DEAD_END, Vocabulary, compile_grammar, problem
 from relight.engine.run.edits import LARGEST_SCORE
 from relight.engine.run.transfer import Fence, upload
 from relight.engine.schedule.sequence import Sequence
@@ -59,7 +59,7 @@ class Masks:
         kept = scores[indices].clamp_(min=-LARGEST_SCORE)
         scores[indices] = kept.masked_fill_(banned[:, : scores.shape[1]], -torch.inf)
         problems = zip(constrained, map(problem, matchers), strict=True)
-        return {index: f"the grammar cannot be followed further: {why}" for index, why in problems if why}
+        return {index: f"{DEAD_END}: {why}" for index, why in problems if why}
 
     def expect(self, tokens: Tensor, fence: Fence, chunks: list[Chunk], constrained: list[int]) -> None:
         """The tokens just sampled are on the host once `fence` is passed."""

@@ -3,7 +3,7 @@
 from typing import ClassVar, Literal
 
 from relight.core import checks
-from relight.server.body import Format, JsonObject, SamplingBody
+from relight.server.body import Format, Items, JsonObject, SamplingBody, joined
 from relight.server.replies import Json
 from relight.server.turn import Turn
 
@@ -23,20 +23,20 @@ class Block(JsonObject):
     name: str = ""
     input: Json = {}  # noqa: RUF012
     tool_use_id: str = ""
-    content: str | list[Text] = ""
+    content: str | Items[Text] = ""
     is_error: bool = False
 
 
 class Message(JsonObject):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Block]
+    content: str | Items[Block]
 
     def in_chat_form(self) -> list[Json]:
         """Each tool result is a message of its own, before what the user says beside it."""
         if isinstance(self.content, str):
             return [{"role": self.role, "content": self.content}]
         messages = [
-            {"role": "tool", "tool_call_id": b.tool_use_id, "content": "Error: " * b.is_error + _joined(b.content)}
+            {"role": "tool", "tool_call_id": b.tool_use_id, "content": "Error: " * b.is_error + joined(b.content)}
             for b in self._blocks("tool_result")
         ]
         rest = {
@@ -81,9 +81,9 @@ class OutputConfig(JsonObject):
 
 class CountBody(JsonObject):
     model: str = ""
-    messages: list[Message]
-    system: str | list[Text] = ""
-    tools: list[Tool] = []  # noqa: RUF012
+    messages: Items[Message]
+    system: str | Items[Text] = ""
+    tools: Items[Tool] = []  # noqa: RUF012
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -92,7 +92,7 @@ class CountBody(JsonObject):
     def turn(self) -> Turn:
         if not self.messages:
             checks.refuse("messages", "a list with at least one message", [])
-        system = checks.text("system", _joined(self.system))
+        system = checks.text("system", joined(self.system))
         messages = [{"role": "system", "content": system}] if system else []
         messages += [each for message in self.messages for each in message.in_chat_form()]
         variables: Json = {"enable_thinking": self.thinking.type != "disabled"} if self.thinking else {}
@@ -111,16 +111,12 @@ class CountBody(JsonObject):
 
 
 class MessagesBody(CountBody, SamplingBody):
-    UNSUPPORTED: ClassVar = SamplingBody.UNSUPPORTED | {"mcp_servers": ([],), "container": (), "n": (1,)}
+    UNSUPPORTED: ClassVar = SamplingBody.UNSUPPORTED | {"mcp_servers": ([],), "container": ()}
     NAMES: ClassVar = {"stop": "stop_sequences"}
 
     max_tokens: int
-    stop_sequences: list[str] | None = None
+    stop_sequences: Items[str] | None = None
     output_format: Format | None = None  # the former place of `output_config.format`
 
     def formats(self) -> dict[str, Format | None]:
         return {"output_config": self.output_config.format, "output_format": self.output_format}
-
-
-def _joined(content: str | list[Text]) -> str:
-    return content if isinstance(content, str) else "\n".join(block.text for block in content)

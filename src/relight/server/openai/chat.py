@@ -81,8 +81,10 @@ class ChatWriter(Envelope):
             elif kind == "arguments":
                 calls = delta.setdefault("tool_calls", [{"index": number, "function": {"arguments": ""}}])
                 calls[-1]["function"]["arguments"] += text
-            else:
-                for name in ("content",) if kind == "text" else ("reasoning", "reasoning_content"):
+            elif kind == "text":
+                delta["content"] = delta.get("content", "") + text
+            elif self._chat.include_reasoning:
+                for name in "reasoning", "reasoning_content":
                     delta[name] = delta.get(name, "") + text
         return delta
 
@@ -90,8 +92,8 @@ class ChatWriter(Envelope):
         choice = self.choice(sample.index, sample)
         if sample.logprobs is not None:
             choice["logprobs"] = {"content": [self._position(entries) for entries in sample.logprobs]}
-        called = sample.finish_reason == "stop" and self._parsers[sample.index].num_calls
-        if called and not isinstance(self._chat.tool_choice, Named):
+        by_itself = sample.finish_reason == "stop" and not isinstance(sample.stop_reason, str)
+        if by_itself and self._parsers[sample.index].num_calls and not isinstance(self._chat.tool_choice, Named):
             choice["finish_reason"] = "tool_calls"
         return choice
 

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from relight.core import checks
 from relight.core.errors import InvalidRequestError
-from relight.server.body import JsonObject
+from relight.server.body import Items, JsonObject
 from relight.server.openai.choices_body import ChoicesBody
 from relight.server.replies import Json
 from relight.server.turn import Turn
@@ -26,7 +26,7 @@ class Named(JsonObject):
 
 class ConversationBody(JsonObject):
     messages: list[Any]
-    tools: list[Tool] = []  # noqa: RUF012
+    tools: Items[Tool] = []  # noqa: RUF012
     tool_choice: Literal["auto", "none", "required"] | Named = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
@@ -61,6 +61,7 @@ class ChatBody(ConversationBody, ChoicesBody):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    include_reasoning: bool = True
 
     def output_limit(self) -> int | None:
         for name in "max_completion_tokens", "max_tokens":

@@ -43,16 +43,19 @@ async def complete(
     body: CompletionBody, served: Served, x_request_id: Annotated[str | None, Header()] = None
 ) -> Response:
     writer, scored = CompletionWriter(body, served, x_request_id), body.prompt_logprobs
-    if body.echo and scored is None:
-        # A request that generates nothing has to score its prompt.
-        scored = 0 if body.logprobs is None and body.max_tokens == 0 else body.logprobs
+    if body.echo and (body.logprobs is not None or body.max_tokens == 0):  # one that generates nothing has to score
+        if body.use_beam_search:
+            raise InvalidRequestError("echo cannot score the prompt with use_beam_search", "echo")
+        wanted = body.logprobs or 0, scored or 0
+        scored = min(wanted) if min(wanted) < 0 else max(wanted)
     if body.max_tokens == 0 and not body.echo:
         raise InvalidRequestError("max_tokens may be 0 only with echo", "max_tokens")
     defaults = served.llm.generation_config.sampling
     names = body.names() | ({"prompt_logprobs": "logprobs"} if body.prompt_logprobs is None else {})
     with respelled(names):
         params = body.sampling_params(defaults, max_tokens=body.max_tokens, prompt_logprobs=scored)
-    submission = served.submit(body.prompts(), params, writer.id, body.priority, names)
+    repeats = body.echo or body.return_token_ids or scored is not None
+    submission = served.submit(body.prompts(), params, writer.id, body.priority, names, repeats_prompt=repeats)
     return Generation(submission, writer, streamed=body.stream)
 
 

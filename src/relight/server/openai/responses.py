@@ -111,8 +111,7 @@ class ResponsesWriter(BlockWriter):
         )
 
     def _item(self, block: Block, *, closed: bool) -> Json:
-        cut = self.finish_reason == "length" and block is self.blocks[-1]
-        status = "in_progress" if not closed else "incomplete" if cut else "completed"
+        status = "in_progress" if not closed else "incomplete" if block.cut else "completed"
         item = {"type": ITEMS[block.kind][0], "id": self._place(block)["item_id"], "status": status}
         if block.kind == "call":
             return item | {"call_id": f"call_{block.id}", "name": block.name, "arguments": block.text}

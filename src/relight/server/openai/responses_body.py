@@ -3,7 +3,7 @@
 from typing import Any, ClassVar, Literal
 
 from relight.core import checks
-from relight.server.body import Format, JsonObject, SamplingBody
+from relight.server.body import Format, Items, JsonObject, SamplingBody, joined
 from relight.server.replies import Json
 from relight.server.turn import Turn
 
@@ -16,11 +16,11 @@ class Part(JsonObject):
 class Item(JsonObject):
     type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
     role: str | None = None
-    content: str | list[Part] = ""
+    content: str | Items[Part] = ""
     call_id: str = ""
     name: str = ""
     arguments: str = ""
-    output: str | list[Part] = ""
+    output: str | Items[Part] = ""
 
 
 class Function(JsonObject):
@@ -53,20 +53,19 @@ class ResponsesBody(SamplingBody):
         "truncation": ("disabled",),
         "top_logprobs": (0,),
         "max_tool_calls": (),
-        "n": (1,),
     }
     NAMES: ClassVar = {"messages": "input", "max_tokens": "max_output_tokens"}
 
     model: str = ""
-    input: str | list[Item]
+    input: str | Items[Item]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[Function] = []  # noqa: RUF012
+    tools: Items[Function] = []  # noqa: RUF012
     tool_choice: Literal["auto", "none", "required"] | Named = "auto"
     parallel_tool_calls: bool = True
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    include: list[Literal["reasoning.encrypted_content"]] = []  # noqa: RUF012
+    include: Items[Literal["reasoning.encrypted_content"]] = []  # noqa: RUF012
     metadata: Json = {}  # noqa: RUF012
     chat_template_kwargs: Json = {}  # noqa: RUF012
 
@@ -93,10 +92,10 @@ class ResponsesBody(SamplingBody):
 def _add(item: Item, messages: list[Json]) -> None:
     """An assistant's reasoning, text and calls are items in a row, and become one message."""
     if item.type == "function_call_output":
-        messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _joined(item.output)})
+        messages.append({"role": "tool", "tool_call_id": item.call_id, "content": joined(item.output)})
         return
     if item.type == "message" and item.role != "assistant":
-        messages.append({"role": item.role, "content": _joined(item.content)})
+        messages.append({"role": item.role, "content": joined(item.content)})
         return
     last: dict[str, Any] = messages[-1] if messages else {}
     if last.get("role") != "assistant" or (item.type != "function_call" and last.keys() & {"content", "tool_calls"}):
@@ -105,8 +104,4 @@ def _add(item: Item, messages: list[Json]) -> None:
         function = {"name": item.name, "arguments": item.arguments}
         last.setdefault("tool_calls", []).append({"id": item.call_id, "type": "function", "function": function})
     else:
-        last["reasoning" if item.type == "reasoning" else "content"] = _joined(item.content)
-
-
-def _joined(content: str | list[Part]) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+        last["reasoning" if item.type == "reasoning" else "content"] = joined(item.content)

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 from llguidance import StructTag, regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance.gbnf_to_lark import GrammarParser, gbnf_to_lark, resolve
 
 from relight.core.structured import StructuredOutputsParams
 
@@ -46,7 +46,7 @@ def _answer(answer: StructuredOutputsParams, special_tokens: frozenset[str]) -> 
         lark = f"start: CHOICE\nCHOICE: {' | '.join(map(literal, answer.choice))}"
     elif answer.grammar is not None:
         is_gbnf = re.search(r"^\s*[\w-]+\s*::=", answer.grammar, re.MULTILINE)
-        lark = gbnf_to_lark(answer.grammar) if is_gbnf else answer.grammar
+        lark = _from_gbnf(answer.grammar) if is_gbnf else answer.grammar
     elif answer.structural_tag is not None:
         lark = _tagged(msgspec.json.decode(answer.structural_tag, type=StructuralTag), special_tokens)
     else:
@@ -54,6 +54,14 @@ def _answer(answer: StructuredOutputsParams, special_tokens: frozenset[str]) -> 
         schema = {"type": "object"} if answer.json_object else answer.json
         return {"json_schema": with_settings(schema, ONE_LINE if answer.disable_any_whitespace else spacing)}
     return {"lark_grammar": lark}
+
+
+def _from_gbnf(gbnf: str) -> str:
+    """GBNF has no lexer, and the translation's takes the longest match. A grammar that is one lexeme is spared that."""
+    lark, rules = gbnf_to_lark(gbnf), GrammarParser().parse(gbnf)
+    resolve(rules)
+    is_regular = rules["start"].alternatives.is_terminal()
+    return re.sub(r"(?m)^start:", "start: WHOLE__\nWHOLE__:", lark) if is_regular else lark
 
 
 class Structure(msgspec.Struct):

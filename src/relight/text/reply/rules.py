@@ -37,6 +37,7 @@ class ReplyRules:
     form: CallFormat = HERMES
     must_call: bool = False
     parallel: bool = True
+    continues: bool = False  # whether the prompt holds the reply's beginning
 
     @property
     def enforces_calls(self) -> bool:
@@ -74,8 +75,12 @@ class ReplyRules:
         return "\n".join(lark.rules)
 
     def _thinking(self, prompt: str) -> Thinking:
+        if not self.reasons:
+            return "never"
+        if self.continues:
+            return "begun" if prompt.rfind(THINK) > prompt.rfind(END_THINK) else "never"
         end = prompt.rstrip()
-        return "never" if not self.reasons or end.endswith(END_THINK) else "begun" if end.endswith(THINK) else "maybe"
+        return "never" if end.endswith(END_THINK) else "begun" if end.endswith(THINK) else "maybe"
 
     def _calls(self, lark: "_Lark") -> str:
         """What follows the opener."""
