@@ -39,7 +39,8 @@ class Host:
         self.inputs = Inputs(kernels, 1, torch.empty(1, 2, 1, 1, BLOCK, 1), rows, context + OUTPUT)
         self.dispatcher = Dispatcher()
         engine = SimpleNamespace(send=lambda submit: list(map(self.scheduler.submit, submit.records)))
-        self.dispatcher.attach(engine, SimpleNamespace(max_num_seqs=rows, cache_tokens=blocks * BLOCK))
+        ready = SimpleNamespace(max_num_seqs=rows, cache_tokens=blocks * BLOCK, max_model_len=context + OUTPUT)
+        self.dispatcher.attach(engine, ready)
         for token in range(running):
             self.submit([token] * context)
         self.step()
@@ -55,7 +56,7 @@ class Host:
         self.inputs.update_tables(step)
         self.inputs.send(step.chunks)
         progress = self.scheduler.commit(step, [Result(1 if chunk.samples else None) for chunk in step.chunks])
-        self.dispatcher.apply(Report(progress, self.scheduler.load()))
+        self.dispatcher.apply([Report(progress, self.scheduler.load())])
 
 
 def slowdown(base, changed):

@@ -87,30 +87,35 @@ class Generation(Response):
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with self._submission as stream:
-                if self._streamed:
-                    await self._send_chunks(stream, scope, send)
-                    return
-                outputs = {index: output async for index, output in stream}
-            word = functools.partial(self._writer.whole, [outputs[index] for index in sorted(outputs)])
-            is_large = any(output.prompt_logprobs or output.outputs[0].logprobs for output in outputs.values())
-            response = json_response(await asyncio.to_thread(word) if is_large else word())
+            response = await (self._send_chunks(scope, send) if self._streamed else self._whole())
         except Exception as error:
             response = error_response(error, scope)
-        await response(scope, receive, send)
+        if response:
+            await response(scope, receive, send)
 
-    async def _send_chunks(self, stream: Stream, scope: Scope, send: Send) -> None:
-        writer = self._writer
+    async def _whole(self) -> Response:
+        async with self._submission as stream:
+            outputs = {index: output async for index, output in stream}
+        word = functools.partial(self._writer.whole, [outputs[index] for index in sorted(outputs)])
+        is_large = any(output.prompt_logprobs or output.outputs[0].logprobs for output in outputs.values())
+        return json_response(await asyncio.to_thread(word) if is_large else word())
+
+    async def _send_chunks(self, scope: Scope, send: Send) -> None:
+        writer, begun = self._writer, False
         content_type, frame, ending = writer.framing
         headers = [(b"content-type", content_type), (b"cache-control", b"no-cache")]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
         try:
-            async for index, output in stream:
-                if body := b"".join(map(frame, writer.chunks(index, output))):
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
-                if stream.has_more:  # such a stream must not keep the loop to itself
-                    await asyncio.sleep(0)
+            async with self._submission as stream:
+                begun = True
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
+                async for index, output in stream:
+                    if body := b"".join(map(frame, writer.chunks(index, output))):
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                    if stream.has_more:  # such a stream must not keep the loop to itself
+                        await asyncio.sleep(0)
             last = b"".join(map(frame, writer.last_chunks()))
-        except Exception as error:  # the status is sent, so the error becomes an event
-            last = frame(writer.failure(describe(error, route_of(scope))[1]))
+        except Exception as error:
+            if not begun:
+                raise
+            last = frame(writer.failure(describe(error, route_of(scope))[1]))  # the status is sent already
         await send({"type": "http.response.body", "body": last + ending})
