@@ -1,7 +1,6 @@
 """Puts load on a server. This process keeps the schedule and the limit on concurrency; senders do the HTTP."""
 
 import asyncio
-import gc
 import logging
 import math
 import os
@@ -9,12 +8,13 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from relight.bench.serve.messages import Order, Outcome, Target, read, write
+from relight.core.collector import collector_paused
 from relight.core.errors import RelightError
 
 logger = logging.getLogger(__name__)
@@ -87,7 +87,8 @@ async def apply_load(
         senders = [await stack.enter_async_context(_sender(target)) for _ in range(processes)]
         for sender in senders:
             await sender.receive(int)
-        stack.enter_context(_no_garbage_collection())
+        # With transformers imported, one full collection would hold up the schedule for a tenth of a second.
+        stack.enter_context(collector_paused())
         began = time.monotonic()
         tasks = [asyncio.create_task(job) for job in (dispatch(), log_progress(), *map(collect, senders))]
         for task in tasks:
@@ -112,15 +113,3 @@ async def _sender(target: Target) -> AsyncIterator[Sender]:
         process.kill()
         process.wait()
         writer.close()
-
-
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """With transformers imported, one full collection would hold up the schedule for a tenth of a second."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

@@ -1,13 +1,11 @@
 """CUDA graphs of the model's forward pass, for steps so small that launching their kernels would outlast them."""
 
 import bisect
-import contextlib
-import gc
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
+from relight.core.collector import collector_paused
 from relight.engine.run.inputs import Inputs
 from relight.engine.schedule.step import Chunk
 from relight.models.layers import CausalLM
@@ -19,18 +17,6 @@ INPUT_WORDS = 2**20  # several times what the largest graph's step can need
 
 def _up_to(sizes: list[int], most: int) -> list[int]:
     return [size for size in sizes[:-1] if size < most] + [min(most, sizes[-1])]
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Garbage may own a graph or pinned memory, and freeing either in the middle of a capture breaks it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Graphs:
@@ -46,7 +32,8 @@ class Graphs:
         kinds = sorted(((size, mixed) for mixed, sizes in self._sizes.items() for size in sizes), reverse=True)
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream), _collector_paused():
+        # Garbage may own a graph or pinned memory, and freeing either in the middle of a capture breaks it.
+        with torch.cuda.stream(stream), collector_paused():
             for size, mixed in kinds:
                 sent, decodes = inputs.send([], size, self._buffer), min(size - mixed, max_num_seqs)
                 if not self._graphs:
