@@ -13,7 +13,8 @@ import triton
 
 from benchmarks.local import start
 from benchmarks.timing import Stopwatch
-from relight.models.layers import Batch, Linear
+from relight.models.layers import Batch
+from relight.models.linear import Linear
 from relight.ops import kernels
 from relight.ops.kernels.products import table
 from relight.ops.kernels.products.table import Tile

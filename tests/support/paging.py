@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from relight.ops.layout import KVCache, Layout
+from relight.ops.settings import Scoring
 
 
 class PagedCase:
@@ -33,5 +34,5 @@ class PagedCase:
         plan = ops.plan_attention(rows, counts, lengths, self.q.shape[1], self.cache)
         return Layout(self.table, torch.from_numpy(plan).to(self.table.device), int((counts == 1).sum()))
 
-    def attend(self, ops, scale=0.2):
-        return ops.attention(self.q, self.cache, self.layout(ops), scale)
+    def attend(self, ops, scale=0.2, **scoring):
+        return ops.attention(self.q, self.cache, self.layout(ops), Scoring(scale, **scoring))

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
-from relight.models.packing import Product, pack
+from relight.models.linear import Linear
 from relight.ops import Ops
 from relight.ops.layout import KVCache, Layout
+from relight.ops.settings import Scoring
 
 
 @dataclass(frozen=True)
@@ -28,35 +29,6 @@ class Batch:
 
     def narrowed(self, x: Tensor) -> Tensor:
         return x if self.ends is None else x.index_select(0, self.ends[0])
-
-
-class Linear(nn.Module):
-    """A matrix product. Given `parts`, it stacks the checkpoint's matrices of those names, which are its siblings.
-
-    A `gated` one returns the SiLU of its first half times its second.
-    """
-
-    def __init__(
-        self, inputs: int, outputs: int | dict[str, int], ops: Ops, bias: bool = False, *, gated: bool = False
-    ) -> None:
-        super().__init__()
-        self.ops = ops
-        self.gated = gated
-        self.parts = outputs if isinstance(outputs, dict) else {}
-        width = outputs if isinstance(outputs, int) else sum(outputs.values())
-        self.weight = nn.Parameter(torch.empty(width, inputs))
-        self.bias = nn.Parameter(torch.empty(width)) if bias else None
-        self._packed: Product | None = None
-
-    def pack_for_cpu(self) -> None:
-        self._packed = pack(self.weight.data, self.bias)
-        if self._packed:
-            del self.weight
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self._packed is None:
-            return self.ops.linear(x, self.weight, self.bias, self.gated)
-        return self.ops.silu_gate(self._packed(x)) if self.gated else self._packed(x)
 
 
 class Embedding(nn.Module):
@@ -78,7 +50,10 @@ class RMSNorm(nn.Module):
         self.ops = ops
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.ops.rms_norm(x, residual, self.weight, self.eps)
+        return self.ops.norm(x, residual, self.weight, None, self.eps, "rms")
+
+    def reset(self) -> None:
+        self.weight.fill_(1)
 
 
 class PagedAttention(nn.Module):
@@ -96,9 +71,9 @@ class PagedAttention(nn.Module):
 
     def forward(self, qkv: Tensor, angles: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
         cache = batch.caches[self.layer]
-        q = self.ops.rope_and_store(qkv.view(len(qkv), -1, self.head_dim), *angles, cache, batch.slots)
+        q = self.ops.rope_and_store(qkv.view(len(qkv), -1, self.head_dim), angles, cache, batch.slots)
         q, layout = (batch.narrowed(q), batch.ends[1]) if self.last and batch.ends else (q, batch.layout)
-        return self.ops.attention(q, cache, layout, self.head_dim**-0.5).flatten(1)
+        return self.ops.attention(q, cache, layout, Scoring(self.head_dim**-0.5)).flatten(1)
 
 
 class CausalLM(nn.Module):
@@ -113,6 +88,10 @@ class CausalLM(nn.Module):
     def embedding(self) -> Embedding:
         """The input embedding, whose weight a tied head shares."""
         raise NotImplementedError
+
+    def rename(self, stored: str) -> str | None:
+        """The model's name for a checkpoint's tensor, or None for one that follows from the config or is not used."""
+        return None if stored.endswith("rotary_emb.inv_freq") else stored
 
     def checkpoint_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each name that a checkpoint must have, with the memory that it fills."""

@@ -4,7 +4,8 @@ from torch import Tensor, nn
 
 from relight.core.errors import StartupError
 from relight.core.model import ModelSpec
-from relight.models.layers import Batch, CausalLM, Embedding, Linear, PagedAttention, RMSNorm
+from relight.models.layers import Batch, CausalLM, Embedding, PagedAttention, RMSNorm
+from relight.models.linear import Linear
 from relight.models.rope import Rope
 from relight.ops import Ops
 
@@ -28,7 +29,8 @@ class MLP(nn.Module):
         if (activation := spec.config["hidden_act"]) != "silu":
             raise StartupError(f"hidden_act {activation!r} is not supported for Llama; it must be 'silu'")
         width, bias = spec.config["intermediate_size"], spec.config["mlp_bias"]
-        self.gate_up_proj = Linear(spec.hidden_size, {"gate_proj": width, "up_proj": width}, ops, bias, gated=True)
+        parts = {"gate_proj": width, "up_proj": width}
+        self.gate_up_proj = Linear(spec.hidden_size, parts, ops, bias, activation="silu", gated=True)
         self.down_proj = Linear(width, spec.hidden_size, ops, bias)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ from relight.core.checkpoint import weight_files
 from relight.core.errors import StartupError, brief
 from relight.core.model import ModelSpec
 from relight.models import family_class
-from relight.models.layers import CausalLM, Linear, RMSNorm
+from relight.models.layers import CausalLM
+from relight.models.linear import Linear
 from relight.ops import Ops
 
 HEAD = "lm_head.weight"
@@ -48,8 +49,8 @@ def fill_randomly(model: CausalLM, seed: int) -> None:
     for parameter in model.parameters():
         parameter.normal_(std=0.02, generator=generator)
     for module in model.modules():
-        if isinstance(module, RMSNorm):
-            module.weight.fill_(1)
+        if reset := getattr(module, "reset", None):
+            reset()
 
 
 def fill_from_checkpoint(model: CausalLM, spec: ModelSpec) -> None:

@@ -10,24 +10,40 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from relight.ops.layout import KVCache, Layout
+from relight.ops.matrices import Matrix
+from relight.ops.settings import Activation, HeadNorms, NormKind, Scoring
 
 
 class Ops(Protocol):
     """What both modules provide. `reference` documents each function."""
 
-    def rms_norm(self, x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]: ...
+    def norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
+    ) -> tuple[Tensor, Tensor]: ...
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor: ...
+    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor: ...
 
-    def silu_gate(self, x: Tensor) -> Tensor: ...
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor: ...
 
-    def rope_and_store(self, qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slots: Tensor) -> Tensor: ...
+    def experts(
+        self, x: Tensor, logits: Tensor, gate_up: Matrix, down: Matrix, top_k: int, renormalize: bool
+    ) -> Tensor: ...
+
+    def rope_and_store(
+        self,
+        qkv: Tensor,
+        angles: tuple[Tensor, Tensor] | None,
+        cache: KVCache,
+        slots: Tensor,
+        norms: HeadNorms | None = None,
+        cache_scales: Tensor | None = None,
+    ) -> Tensor: ...
 
     def plan_attention(
         self, rows: NDArray[np.int64], counts: NDArray[np.int64], lengths: NDArray[np.int64], heads: int, cache: KVCache
     ) -> NDArray[np.int32]: ...
 
-    def attention(self, q: Tensor, cache: KVCache, layout: Layout, scale: float) -> Tensor: ...
+    def attention(self, q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Tensor: ...
 
     def find_cutoffs(
         self, scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor

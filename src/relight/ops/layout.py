@@ -9,7 +9,7 @@ from torch import Tensor
 class KVCache(NamedTuple):
     """One layer's cache. A slot that was not written may hold anything, NaN included."""
 
-    keys: Tensor  # [blocks, kv_heads, block_size, head_dim]
+    keys: Tensor  # [blocks, kv_heads, block_size, head_dim], of the model's type or in 8-bit floats
     values: Tensor  # the same
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -10,45 +11,105 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from relight.ops.layout import KVCache, Layout
+from relight.ops.matrices import FP8, Floats, Integers, Matrix, dequantize, num_lines, quantize_rows, take_lines, to_fp8
+from relight.ops.settings import Activation, HeadNorms, NormKind, Scoring
 
-PREFILL_QUERIES = 512  # attended at a time, which bounds the mask and the scores
+PREFILL_QUERIES = 512  # attended at a time, which bounds the mask
+MOST_SCORES = 2**26  # at a time, where they have to be written out
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
-def rms_norm(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Add `x` to the residual stream, in place, and return the stream normalized and as it is. [tokens, hidden]"""
+def norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
+) -> tuple[Tensor, Tensor]:
+    """Add `x` to the residual stream, in place, and return the stream normalized and as it is. [tokens, hidden]
+
+    Only a layer norm may have a bias, or no weight.
+    """
     residual = x if residual is None else residual.add_(x)
+    if kind == "layer" or weight is None:
+        return F.layer_norm(residual, residual.shape[-1:], weight, bias, eps), residual
     wide = residual.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight, residual
+    wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    return wide.to(x.dtype) * weight if kind == "rms" else (wide * (1 + weight.float())).to(x.dtype), residual
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    """[tokens, inputs] times [outputs, inputs], and then through `silu_gate` if `gated`."""
-    product = F.linear(x, weight, bias)
-    return silu_gate(product) if gated else product
+def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor:
+    """[tokens, depth] times [lines, depth]. If `gated`, the SiLU of the result's first half times its second."""
+    if isinstance(matrix, Floats) and matrix.activations:
+        values, scales = quantize_rows(x)
+        weight = dequantize(matrix, x.shape[1], torch.float32)
+        product = F.linear(values.float() * scales[:, None], weight, None if bias is None else bias.float()).to(x.dtype)
+    else:
+        product = F.linear(x, dequantize(matrix, x.shape[1], x.dtype), bias)
+    return activate(product, "silu", True) if gated else product
 
 
-def silu_gate(x: Tensor) -> Tensor:
-    """[tokens, 2 * width], the gate first, to [tokens, width]."""
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    """If `gated`, from [tokens, 2 * width] to [tokens, width]: the first half is activated, and scales the second."""
+    if not gated:
+        return ACTIVATIONS[activation](x)
     gate, up = x.chunk(2, dim=-1)
-    return F.silu(gate) * up
+    return ACTIVATIONS[activation](gate) * up
+
+
+def experts(
+    x: Tensor,  # [tokens, hidden]
+    logits: Tensor,  # [tokens, experts], the router's
+    gate_up: Matrix,  # each expert's gate and up matrices in turn
+    down: Matrix,  # each expert's in turn
+    top_k: int,
+    renormalize: bool,  # whether the chosen experts' shares are made to sum to 1
+) -> Tensor:
+    """Each token through the gated MLPs of its `top_k` likeliest experts, weighted by their softmax."""
+    ranked = logits.float().softmax(-1).sort(descending=True, stable=True)
+    shares, chosen = ranked.values[:, :top_k], ranked.indices[:, :top_k]
+    shares = shares / shares.sum(-1, keepdim=True) if renormalize else shares
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in chosen.unique().tolist():
+        tokens, places = (chosen == expert).nonzero().unbind(1)
+        first, second = (_of_expert(matrix, expert, logits.shape[1]) for matrix in (gate_up, down))
+        result = linear(linear(x[tokens], first, None, True), second, None, False)
+        out.index_add_(0, tokens, result * shares[tokens, places, None])
+    return out.to(x.dtype)
+
+
+def _of_expert(matrix: Matrix, expert: int, count: int) -> Matrix:
+    lines = num_lines(matrix) // count
+    own = take_lines(matrix, expert * lines, (expert + 1) * lines)
+    return own._replace(order=own.order[expert]) if isinstance(own, Integers) and own.order is not None else own
 
 
 def rope_and_store(
     qkv: Tensor,  # [tokens, heads + 2 * kv_heads, head_dim]
-    cos: Tensor,  # [tokens, head_dim / 2], float32
-    sin: Tensor,
+    angles: tuple[Tensor, Tensor] | None,  # cosines and sines, float32, each [tokens, up to head_dim / 2]
     cache: KVCache,
     slots: Tensor,  # [tokens], block * block_size + offset
+    norms: HeadNorms | None = None,
+    cache_scales: Tensor | None = None,
 ) -> Tensor:
-    """Rotate queries and keys, write keys and values to the cache, and return the queries."""
+    """Rotate the first dimensions of queries and keys, write keys and values to the cache, and return the queries."""
     _, kv_heads, block_size, _ = cache.keys.shape
-    low, high = qkv[:, :-kv_heads].chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
-    rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(qkv.dtype)
+    qk = qkv[:, :-kv_heads]
+    if norms:
+        kind: NormKind = "rms_offset" if norms.offset else "rms"
+        pairs = (qk[:, :-kv_heads], norms.queries), (qk[:, -kv_heads:], norms.keys)
+        qk = torch.cat([norm(part, None, weight, None, norms.eps, kind)[0] for part, weight in pairs], dim=1)
+    if angles:
+        cos, sin, half = angles[0][:, None], angles[1][:, None], angles[0].shape[1]
+        low, high, rest = qk.tensor_split([half, 2 * half], dim=-1)
+        qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(qkv.dtype)
     blocks, offsets = slots // block_size, slots % block_size
-    cache.keys[blocks, :, offsets] = rotated[:, -kv_heads:]
-    cache.values[blocks, :, offsets] = qkv[:, -kv_heads:]
-    return rotated[:, :-kv_heads]
+    for index, (part, new) in enumerate(zip(cache, (qk[:, -kv_heads:], qkv[:, -kv_heads:]), strict=True)):
+        if part.dtype == FP8:
+            new = to_fp8(new if cache_scales is None else new.float() / cache_scales[index])
+        part[blocks, :, offsets] = new
+    return qk[:, :-kv_heads]
 
 
 def plan_attention(
@@ -62,60 +123,101 @@ def plan_attention(
     return np.concatenate([rows, counts, lengths], dtype=np.int32)
 
 
-def attention(q: Tensor, cache: KVCache, layout: Layout, scale: float) -> Tensor:
+def attention(q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Tensor:
     """Causal attention of [tokens, heads, head_dim] over each sequence's cached tokens."""
     out = q.new_empty(q.shape)
     if decodes := layout.num_decodes:
-        out[:decodes] = _decode(q[:decodes] * scale, cache, layout)
+        out[:decodes] = _decode(q[:decodes] * scoring.scale, cache, layout, scoring)
     end = decodes
     for row, count, length in layout.plan.view(3, -1)[:, decodes:].T.tolist():
         start, end = end, end + count
         blocks = layout.block_table[row, : math.ceil(length / cache.keys.shape[2])]
-        keys, values = (part[blocks].transpose(0, 1).flatten(1, 2)[None] for part in cache)
-        for first in range(start, end, PREFILL_QUERIES):
-            last = min(first + PREFILL_QUERIES, end)
+        keys, values = (_read(cache, part, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2) for part in (0, 1))
+        plain = not scoring.cap and scoring.slopes is None
+        height = PREFILL_QUERIES if plain else min(max(MOST_SCORES // (q.shape[1] * length), 1), PREFILL_QUERIES)
+        for first in range(start, end, height):
+            last = min(first + height, end)
             seen = length - (end - last)
-            visible = q.new_ones(last - first, seen, dtype=torch.bool).tril(seen - (last - first))
-            queries = q[first:last].transpose(0, 1)[None]
-            out[first:last] = F.scaled_dot_product_attention(
-                queries, keys[:, :, :seen], values[:, :, :seen], visible, scale=scale, enable_gqa=True
-            )[0].transpose(0, 1)
+            oldest = max(seen - (last - first) + 1 - scoring.window, 0) if scoring.window else 0
+            queries = q[first:last].transpose(0, 1)
+            out[first:last] = _prefill(queries, keys[:, oldest:seen], values[:, oldest:seen], scoring).transpose(0, 1)
     return out
 
 
-def _decode(q: Tensor, cache: KVCache, layout: Layout) -> Tensor:
+def _read(cache: KVCache, part: int, blocks: Tensor, scoring: Scoring, dtype: torch.dtype) -> Tensor:
+    stored = cache[part].index_select(0, blocks).to(dtype)
+    return stored if scoring.cache_scales is None else stored.mul_(scoring.cache_scales[part])
+
+
+def _adjust(scores: Tensor, ages: Tensor, scoring: Scoring) -> Tensor:
+    """`scores` is [..., heads, keys], and `ages` says how far each key lies before its query."""
+    if scoring.cap:
+        scores = (scores / scoring.cap).tanh_() * scoring.cap
+    return scores if scoring.slopes is None else scores - scoring.slopes[:, None] * ages
+
+
+def _visible(ages: Tensor, window: int) -> Tensor:
+    return (ages >= 0) & (ages < window) if window else ages >= 0
+
+
+def _prefill(q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    """Each is [heads, tokens, head_dim], and they end at the same token."""
+    positions = torch.arange(keys.shape[1], dtype=torch.int32, device=q.device)
+    ages = positions[-q.shape[1] :, None] - positions
+    visible = _visible(ages, scoring.window)
+    if not scoring.cap and scoring.slopes is None:
+        return F.scaled_dot_product_attention(
+            q[None], keys[None], values[None], visible, scale=scoring.scale, enable_gqa=True
+        )[0]
+    scores = (q.reshape(len(keys), -1, q.shape[2]) * scoring.scale @ keys.mT).view(len(q), *ages.shape).float()
+    scores = _adjust(scores.transpose(0, 1), ages[:, None], scoring).transpose(0, 1)
+    weights = torch.where(visible, scores, -torch.inf).softmax(-1).to(q.dtype)
+    return (weights.reshape(len(keys), -1, keys.shape[1]) @ values).view(q.shape)
+
+
+def _decode(q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Tensor:
     """All single-token sequences at once, block by block, so that a long one does not pad the others."""
     count, heads, head_dim = q.shape
     _, kv_heads, block_size, _ = cache.keys.shape
-    owners, blocks, visible, entries, value_rows, bags = _decode_indices(layout, heads, kv_heads, block_size)
+    in_place = cache.values.dtype == q.dtype and scoring.cache_scales is None
+    indices = _decode_indices(layout, heads, kv_heads, block_size, scoring.window, in_place)
+    owners, blocks, ages, visible, entries, value_rows, bags = indices
     grouped = q.view(count, kv_heads, -1, head_dim).index_select(0, owners)
-    scores = (grouped @ cache.keys.index_select(0, blocks).mT).view(-1, heads, block_size).float()
-    scores = torch.where(visible, scores, -torch.inf)
+    scores = (grouped @ _read(cache, 0, blocks, scoring, q.dtype).mT).view(-1, heads, block_size).float()
+    scores = torch.where(visible, _adjust(scores, ages, scoring), -torch.inf)
     top = scores.new_full((count, heads), -torch.inf)
     top.scatter_reduce_(0, owners[:, None].expand(-1, heads), scores.amax(-1), "amax")
     weights = (scores - top[owners, :, None]).exp_()
     weights /= torch.zeros_like(top).index_add_(0, owners, weights.sum(-1))[owners, :, None]
     # A weighted sum of chosen rows reads the values where they lie, and never touches an unwritten slot.
     weights = weights.view(-1).index_select(0, entries).to(q.dtype)
-    summed = F.embedding_bag(value_rows, cache.values.view(-1, head_dim), bags, mode="sum", per_sample_weights=weights)
+    values = cache.values if in_place else _read(cache, 1, blocks, scoring, q.dtype)
+    summed = F.embedding_bag(value_rows, values.view(-1, head_dim), bags, mode="sum", per_sample_weights=weights)
     return summed.view(heads, count, head_dim).transpose(0, 1)
 
 
-@functools.lru_cache(maxsize=1)  # every layer of a step asks the same
-def _decode_indices(layout: Layout, heads: int, kv_heads: int, block_size: int) -> tuple[Tensor, ...]:
+@functools.lru_cache(maxsize=2)  # a step's layers ask the same, with a window or without
+def _decode_indices(
+    layout: Layout, heads: int, kv_heads: int, block_size: int, window: int, in_place: bool
+) -> tuple[Tensor, ...]:
     rows, _, lengths = layout.plan.view(3, -1)[:, : layout.num_decodes].long()
     arange = functools.partial(torch.arange, device=lengths.device)
-    # One entry per block in use: its sequence, its place there, and which of its slots are written.
-    owners, places = (arange(0, int(lengths.max()), block_size) < lengths[:, None]).nonzero().unbind(1)
+    seen = lengths.clamp(max=window) if window else lengths
+    # One entry per block in use: its sequence, its place there, and which of its slots the query sees.
+    starts = arange(0, int(lengths.max()), block_size)
+    in_use = (starts < lengths[:, None]) & (starts + block_size > (lengths - seen)[:, None])
+    owners, places = in_use.nonzero().unbind(1)
     blocks = layout.block_table[rows[owners], places].long()
-    visible = (places * block_size)[:, None] + arange(block_size) < lengths[owners, None]
-    # One entry per head and cached token, head by head: its place among the scores, and among the values.
+    ages = (lengths[owners] - 1 - places * block_size)[:, None] - arange(block_size)
+    visible = _visible(ages, window)
+    # One entry per head and seen token, head by head: its place among the scores, and among the values.
     used, offsets = visible.nonzero().unbind(1)
     head = arange(heads)[:, None]
     entries = (used * heads + head) * block_size + offsets
-    value_rows = (blocks[used] * kv_heads + head // (heads // kv_heads)) * block_size + offsets
-    bags = head * len(used) + lengths.cumsum(0) - lengths
-    return owners.contiguous(), blocks, visible[:, None], entries.flatten(), value_rows.flatten(), bags.flatten()
+    value_rows = ((blocks[used] if in_place else used) * kv_heads + head // (heads // kv_heads)) * block_size + offsets
+    bags = head * len(used) + seen.cumsum(0) - seen
+    flat = entries.flatten(), value_rows.flatten(), bags.flatten()
+    return owners.contiguous(), blocks, ages[:, None], visible[:, None], *flat
 
 
 def find_cutoffs(scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:

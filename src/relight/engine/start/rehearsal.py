@@ -7,7 +7,8 @@ from relight.core.record import Record, Sampling
 from relight.engine.run.runner import LOGIT_ROWS, Runner
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Chunk, Step
-from relight.models.layers import CausalLM, Linear
+from relight.models.layers import CausalLM
+from relight.models.linear import Linear
 
 PLAIN = Sampling(max_tokens=1)
 FILTERED = Sampling(max_tokens=1, temperature=1, top_k=1, top_p=0.5)
