@@ -93,8 +93,8 @@ def test_overrides_replace_the_configs_values(tiny, tmp_path):
     scaling["original_max_position_embeddings"] = 512
     copy = edited_copy(tiny, tmp_path, rope_parameters={"rope_type": "default", "rope_theta": 77.0})
     spec = describe_model(copy, overrides={"max_position_embeddings": 2048, "rope_scaling": scaling})
-    assert (spec.max_positions, spec.rope) == (2048, scaling | {"rope_theta": 77.0})
-    assert describe_model(copy, overrides={"rope_theta": 5.0}).rope["rope_theta"] == 5
+    assert (spec.max_positions, spec.rope.factor, spec.rope.native, spec.rope.rope_theta) == (2048, 2, 512, 77)
+    assert describe_model(copy, overrides={"rope_theta": 5.0}).rope.rope_theta == 5
     with pytest.raises(StartupError, match="hf_overrides has max_positions"):
         describe_model(copy, overrides={"max_positions": 1})
 

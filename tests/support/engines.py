@@ -38,7 +38,7 @@ class LocalEngine:
     @torch.inference_mode()
     def __init__(self, folder, *, platform=None, vocabulary=None, **options):
         options = EngineOptions(str(folder), **{"device": "cpu", "kv_cache_tokens": 2048} | options)
-        spec = describe_model(folder)
+        spec = describe_model(folder, options.hf_overrides)
         chosen = dataclasses.replace(choose_platform(options, spec, []), **platform or {})
         self.engine, self.ready = start_engine(options, spec, chosen, [], None, vocabulary)
         self.scheduler = self.engine.scheduler

@@ -1,10 +1,14 @@
 """The description of a model, and the one length limit that follows from it."""
 
+import json
+import math
 from typing import Any
 
 import msgspec
 
 from relight.core.errors import StartupError
+from relight.core.quantization import Quantization
+from relight.core.rope import AnyRope, Rope, Scaled, Trained
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -18,11 +22,17 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    max_positions: int
+    max_positions: int  # with RoPE scaling
     tied_head: bool
     stored_dtype: str | None
-    rope: dict[str, Any]
+    rope: AnyRope | None
+    local_rope: AnyRope | None = None  # for the layers with a window, in a family that gives them their own
     config: dict[str, Any]  # the whole configuration, with defaults filled in, for what only one family needs
+    quantization: Quantization | None = None  # the checkpoint's own
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
 
     def kv_bytes_per_token(self, itemsize: int) -> int:
         return 2 * self.num_layers * self.num_kv_heads * self.head_dim * itemsize
@@ -33,10 +43,26 @@ def length_limit(spec: ModelSpec, requested: int | None, cache_tokens: int | Non
     if requested is None:
         return min(spec.max_positions, cache_tokens or spec.max_positions)
     if requested > spec.max_positions:
-        raise StartupError(f"max_model_len {requested} exceeds this model's {spec.max_positions} positions; lower it")
+        raise StartupError(
+            f"max_model_len {requested} exceeds this model's {spec.max_positions} positions; "
+            f"lower it{_extension(spec.rope, requested)}"
+        )
     if cache_tokens is not None and requested > cache_tokens:
         raise StartupError(
             f"max_model_len {requested} does not fit the KV cache of {cache_tokens} tokens; lower it, "
             "or enlarge the cache with --kv-cache-tokens or --gpu-memory-utilization"
         )
     return requested
+
+
+def _extension(rope: Rope | None, length: int) -> str:
+    """The other remedy, where there is one: a scaling that gives this length."""
+    if rope is None:
+        return " (the model has no RoPE to scale)"
+    if isinstance(rope, Trained):
+        return " (that is the length which its RoPE scaling was trained for)"
+    scaling: dict[str, Any] = {"rope_type": "dynamic"}  # it leaves sequences of the native length as they were
+    if isinstance(rope, Scaled):
+        scaling = {name: value for name, value in msgspec.to_builtins(rope).items() if name != "rope_theta"}
+    scaling["factor"] = math.ceil(length / rope.native)
+    return f", or extend them with --rope-scaling '{json.dumps(scaling)}'"

@@ -70,7 +70,7 @@ class Front:
         options = self.options
         chat_template = options.chat_template and read_template(options.chat_template)
         folder = hub.model_folder(options)
-        spec = self.spec = describe_model(folder, options.trust_remote_code, options.hf_overrides)
+        spec = self.spec = describe_model(folder, options.hf_overrides)
         self.generation_config = read_generation_config(
             spec, options.generation_config, options.override_generation_config
         )

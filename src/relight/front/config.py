@@ -9,6 +9,7 @@ from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError, brief
 from relight.core.model import ModelSpec
 from relight.core.params import SamplingParams
+from relight.front import rope_config
 from relight.models import FAMILIES
 
 SAMPLING_DEFAULTS = (
@@ -21,6 +22,30 @@ SAMPLING_DEFAULTS = (
     "repetition_penalty",
     "skip_special_tokens",
 )
+FIRST_FALCON_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_head_kv": "num_kv_heads"}
+PLAIN_HEADS = "falcon", "opt", "gpt2", "gpt_bigcode"  # these families have no head_dim or num_key_value_heads
+OPTIONAL_KEYS = {"head_dim", "torch_dtype", "quantization_config", "sliding_window_pattern"}  # absent by default
+# Each of these may have only the one value.
+UNSUPPORTED = {
+    "add_cross_attention": False,
+    "use_bidirectional_attention": False,
+    "per_layer_config": False,
+    "is_causal": True,
+}
+FAMILY_SIZES = (
+    "intermediate_size",
+    "moe_intermediate_size",
+    "ffn_dim",
+    "ffn_hidden_size",
+    "n_inner",
+    "word_embed_proj_dim",
+    "sliding_window",
+    "num_local_experts",
+    "num_experts_per_tok",
+    "decoder_sparse_step",
+    "query_pre_attn_scalar",
+)
+FAMILY_NUMBERS = "rms_norm_eps", "layer_norm_epsilon", "attn_logit_softcapping", "final_logit_softcapping"
 
 
 @dataclass(frozen=True)
@@ -32,67 +57,111 @@ class GenerationConfig:
     max_tokens: int | None
 
 
-def describe_model(folder: Path, trust_remote_code: bool = False, overrides: dict[str, Any] | None = None) -> ModelSpec:
-    file = folder / "config.json"
+def describe_model(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSpec:
+    """No code of the checkpoint's runs for this: each family's config class is transformers' own."""
+    file, overrides = folder / "config.json", overrides or {}
     if not file.is_file():
         raise StartupError(f"{folder} has no config.json, so it is not a model's folder")
-    stored = _read_json(file) | (overrides or {})
-    named = stored.get("architectures")
-    named = named if isinstance(named, list) else [named] if named else []
-    if not named and stored.get("model_type") == "llama":  # a config saved without its model
-        named = ["LlamaForCausalLM"]
-    architecture = next((name for name in FAMILIES if name in named), None)
-    if architecture is None:
-        raise StartupError(
-            f"architecture {', '.join(map(repr, named)) or 'None'} in {file} is not supported; "
-            f"Relight runs {', '.join(FAMILIES)}"
-        )
-    if stored.get("quantization_config"):
+    stored = _read_json(file)
+    architecture = _architecture(file, stored | overrides)
+    if (stored | overrides).get("quantization_config"):
         raise StartupError(f"{file} has a quantization_config; quantized checkpoints are not supported")
-
-    from transformers import AutoConfig  # knows each family's defaults and old spellings
-
     try:
-        loaded = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        if overrides:
-            if unknown := overrides.keys() - loaded.to_dict().keys() - {"rope_scaling", "rope_theta"}:
-                raise ValueError(f"hf_overrides has {', '.join(sorted(unknown))}, which this model does not use")
-            loaded = type(loaded).from_dict(_with_rope(stored, loaded.to_dict(), overrides))
-        config = loaded.to_dict()
-        return _spec(folder, architecture, json.loads(json.dumps(config, default=str)))
-    except Exception as error:  # its validators have kinds of their own
+        return _spec(folder, architecture, _respelled(stored), _respelled(overrides))
+    except Exception as error:  # transformers' validators have kinds of their own
         raise StartupError(f"cannot use {file}: {' '.join(str(error).split()) or brief(error)}") from None
 
 
-def _with_rope(stored: dict[str, Any], loaded: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """RoPE has an old spelling and a new one, and an override in either must win over the file's."""
-    rope = overrides.get("rope_parameters", overrides.get("rope_scaling", loaded["rope_parameters"])) or {}
-    theta = overrides.get("rope_theta", rope.get("rope_theta", loaded["rope_parameters"]["rope_theta"]))
-    rest = {key: value for key, value in stored.items() if key not in ("rope_scaling", "rope_theta")}
-    return rest | {"rope_parameters": rope | {"rope_theta": theta}}
+def _architecture(file: Path, config: dict[str, Any]) -> str:
+    named = config.get("architectures")
+    named = named if isinstance(named, list) else [named] if named else []
+    for name, family in FAMILIES.items():
+        if name in named or (not named and family.model_type == config.get("model_type")):  # saved without its model
+            return name
+    raise StartupError(
+        f"architecture {', '.join(map(repr, named)) or 'None'} in {file} is not supported; "
+        f"Relight runs {', '.join(FAMILIES)}"
+    )
 
 
-def _spec(folder: Path, architecture: str, config: dict[str, Any]) -> ModelSpec:
+def _respelled(config: dict[str, Any]) -> dict[str, Any]:
+    """The text model's settings, under the names that transformers knows."""
+    if isinstance(text := config.get("text_config"), dict):
+        config = text | {key: value for key, value in config.items() if key != "text_config" and value is not None}
+    if config.get("model_type") in ("RefinedWeb", "RefinedWebModel"):
+        implied = {"new_decoder_architecture": "n_head_kv" in config, "multi_query": False, "parallel_attn": False}
+        config = implied | {FIRST_FALCON_NAMES.get(key, key): value for key, value in config.items()}
+    return config
+
+
+def _with_defaults(model_type: str, stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The config, checked and filled in by transformers. It has the family's default for RoPE, whatever is stored."""
+    from transformers import CONFIG_MAPPING
+
+    kind = CONFIG_MAPPING[model_type]
+
+    def renamed(config: dict[str, Any]) -> dict[str, Any]:
+        return {kind.attribute_map.get(key, key): value for key, value in config.items()}
+
+    stored, overrides = renamed(stored), renamed(overrides)
+    known = stored.keys() | kind().to_dict().keys() | rope_config.KEYS | OPTIONAL_KEYS
+    if unknown := overrides.keys() - known:
+        raise ValueError(f"hf_overrides has {', '.join(sorted(unknown))}, which this model does not use")
+    given = {key: value for key, value in (stored | overrides).items() if key not in {*rope_config.KEYS, "model_type"}}
+    config: dict[str, Any] = json.loads(json.dumps(kind.from_dict(given).to_dict(), default=str))
+    return config | {common: config[own] for common, own in kind.attribute_map.items()}
+
+
+def _spec(folder: Path, architecture: str, stored: dict[str, Any], overrides: dict[str, Any]) -> ModelSpec:
+    model_type = FAMILIES[architecture].model_type
+    for name, value in (stored | overrides).items():
+        if name in UNSUPPORTED and value is not None and bool(value) != UNSUPPORTED[name]:
+            raise ValueError(f"{name} is {json.dumps(value)}, but Relight runs only causal decoders with alike layers")
+    config = _with_defaults(model_type, stored, overrides)
+
     def size(name: str) -> int:
         return checks.integer(name, config.get(name), 1, 2**31 - 1)
 
-    if size("num_attention_heads") % size("num_key_value_heads"):
-        raise ValueError("num_key_value_heads does not divide num_attention_heads")
+    for name in FAMILY_SIZES:
+        if config.get(name) is not None:
+            size(name)
+    for name in FAMILY_NUMBERS:
+        if name in config and not (name.endswith("softcapping") and config[name] is None):
+            checks.number(name, config[name], 0 if "eps" in name else 1e-6)
+    heads, hidden = size("num_attention_heads"), size("hidden_size")
+    kv_heads = _num_kv_heads(model_type, config) or heads
+    if heads % kv_heads:
+        raise ValueError(f"num_key_value_heads {kv_heads} does not divide num_attention_heads {heads}")
+    own_head_dim = model_type not in PLAIN_HEADS and config.get("head_dim") is not None
+    if not own_head_dim and hidden % heads:
+        raise ValueError(f"num_attention_heads {heads} does not divide hidden_size {hidden}")
+    head_dim, declared = size("head_dim") if own_head_dim else hidden // heads, size("max_position_embeddings")
+    rope, local_rope = rope_config.read(model_type, config, stored, overrides, head_dim)
     return ModelSpec(
         folder=str(folder),
         architecture=architecture,
         vocab_size=size("vocab_size"),
-        hidden_size=size("hidden_size"),
+        hidden_size=hidden,
         num_layers=size("num_hidden_layers"),
-        num_heads=size("num_attention_heads"),
-        num_kv_heads=size("num_key_value_heads"),
-        head_dim=size("head_dim"),
-        max_positions=size("max_position_embeddings"),
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=head_dim,
+        max_positions=rope.positions(declared) if rope else declared,
         tied_head=bool(config["tie_word_embeddings"]),
         stored_dtype=config.get("dtype"),
-        rope=config["rope_parameters"],
+        rope=rope,
+        local_rope=local_rope,
         config=config,
     )
+
+
+def _num_kv_heads(model_type: str, config: dict[str, Any]) -> int | None:
+    """None for one to each head."""
+    if model_type not in PLAIN_HEADS:
+        return checks.integer("num_key_value_heads", config["num_key_value_heads"], 1)
+    if model_type == "falcon" and config["new_decoder_architecture"]:
+        return checks.integer("num_kv_heads", config["num_kv_heads"], 1)
+    return 1 if model_type in ("falcon", "gpt_bigcode") and config["multi_query"] else None
 
 
 def read_generation_config(

@@ -1,18 +1,39 @@
-"""Model families: one short file each, over shared layers. This file imports no torch, so the front may read it."""
+"""Model families over shared layers. This file imports no torch, so the front may read it."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from relight.models.layers import CausalLM
 
-# A checkpoint's `architectures` entry, and the module and class that run it.
+
+class Family(NamedTuple):
+    model_type: str  # transformers' name for its config
+    module: str  # in `families`
+    name: str  # of the class there
+
+
+# By a checkpoint's `architectures` entry.
 FAMILIES = {
-    "LlamaForCausalLM": ("llama", "Llama"),
+    "LlamaForCausalLM": Family("llama", "llama", "Llama"),
+    "MistralForCausalLM": Family("mistral", "mistral", "Mistral"),
+    "MixtralForCausalLM": Family("mixtral", "mixtral", "Mixtral"),
+    "Qwen2ForCausalLM": Family("qwen2", "qwen2", "Qwen2"),
+    "Qwen3ForCausalLM": Family("qwen3", "qwen3", "Qwen3"),
+    "Qwen3MoeForCausalLM": Family("qwen3_moe", "qwen3_moe", "Qwen3Moe"),
+    "Phi3ForCausalLM": Family("phi3", "phi3", "Phi3"),
+    "Gemma2ForCausalLM": Family("gemma2", "gemma2", "Gemma2"),
+    "Gemma3ForCausalLM": Family("gemma3_text", "gemma3", "Gemma3"),
+    "Gemma3ForConditionalGeneration": Family("gemma3_text", "gemma3", "Gemma3"),
+    "FalconForCausalLM": Family("falcon", "falcon", "Falcon"),
+    "RWForCausalLM": Family("falcon", "falcon", "Falcon"),
+    "OPTForCausalLM": Family("opt", "opt", "OPT"),
+    "GPT2LMHeadModel": Family("gpt2", "gpt2", "GPT2"),
+    "GPTBigCodeForCausalLM": Family("gpt_bigcode", "gpt_bigcode", "GPTBigCode"),
 }
 
 
 def family_class(architecture: str) -> "type[CausalLM]":
-    module, name = FAMILIES[architecture]
-    found: type[CausalLM] = getattr(import_module(f"relight.models.{module}"), name)
+    family = FAMILIES[architecture]
+    found: type[CausalLM] = getattr(import_module(f"relight.models.families.{family.module}"), family.name)
     return found

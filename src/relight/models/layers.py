@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
 from relight.models.linear import Linear
+from relight.models.rope import Angles
 from relight.ops import Ops
 from relight.ops.layout import KVCache, Layout
-from relight.ops.settings import Scoring
+from relight.ops.settings import HeadNorms, NormKind, Scoring
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Batch:
     # If only each sequence's last token is wanted: where those are, and their layout as decodes. The others have
     # nothing more to give once the last layer has their keys and values.
     ends: tuple[Tensor, Layout] | None = None
+    rope_lengths: Tensor | None = None  # [tokens], if RoPE's frequencies depend on a length: the one for each token
 
     def narrowed(self, x: Tensor) -> Tensor:
         return x if self.ends is None else x.index_select(0, self.ends[0])
@@ -40,20 +42,24 @@ class Embedding(nn.Module):
         return F.embedding(tokens, self.weight)
 
 
-class RMSNorm(nn.Module):
+class Norm(nn.Module):
     """Adds its input to the residual stream, and returns the stream normalized and as it is."""
 
-    def __init__(self, width: int, eps: float, ops: Ops) -> None:
+    def __init__(self, width: int, eps: float, ops: Ops, kind: NormKind = "rms", *, affine: bool = True) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(width))
+        self.weight = nn.Parameter(torch.empty(width)) if affine else None
+        self.bias = nn.Parameter(torch.empty(width)) if affine and kind == "layer" else None
         self.eps = eps
+        self.kind = kind
         self.ops = ops
 
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.ops.norm(x, residual, self.weight, None, self.eps, "rms")
+        return self.ops.norm(x, residual, self.weight, self.bias, self.eps, self.kind)
 
     def reset(self) -> None:
-        self.weight.fill_(1)
+        for parameter, neutral in (self.weight, 0 if self.kind == "rms_offset" else 1), (self.bias, 0):
+            if parameter is not None:
+                parameter.fill_(neutral)
 
 
 class PagedAttention(nn.Module):
@@ -62,26 +68,50 @@ class PagedAttention(nn.Module):
     The last layer's output is narrowed, and its caller narrows the residual stream to match.
     """
 
-    def __init__(self, spec: ModelSpec, layer: int, ops: Ops) -> None:
+    slopes: Tensor | None
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        layer: int,
+        ops: Ops,
+        *,
+        scale: float | None = None,
+        window: int = 0,
+        cap: float = 0.0,
+        slopes: Tensor | None = None,
+    ) -> None:
         super().__init__()
         self.head_dim = spec.head_dim
         self.layer = layer
         self.last = layer == spec.num_layers - 1
         self.ops = ops
+        self.scale = spec.head_dim**-0.5 if scale is None else scale
+        self.window = window if window < spec.max_positions else 0  # one that hides nothing need not slow a kernel
+        self.cap = float(cap)
+        self.register_buffer("slopes", slopes)
 
-    def forward(self, qkv: Tensor, angles: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
+    def narrowed(self, x: Tensor, batch: Batch) -> Tensor:
+        """The rows of `x` that this layer's output has."""
+        return batch.narrowed(x) if self.last else x
+
+    def forward(self, qkv: Tensor, angles: Angles | None, batch: Batch, norms: HeadNorms | None = None) -> Tensor:
         cache = batch.caches[self.layer]
-        q = self.ops.rope_and_store(qkv.view(len(qkv), -1, self.head_dim), angles, cache, batch.slots)
+        q = self.ops.rope_and_store(qkv.view(len(qkv), -1, self.head_dim), angles, cache, batch.slots, norms)
         q, layout = (batch.narrowed(q), batch.ends[1]) if self.last and batch.ends else (q, batch.layout)
-        return self.ops.attention(q, cache, layout, Scoring(self.head_dim**-0.5)).flatten(1)
+        scoring = Scoring(self.scale, self.window, self.cap, self.slopes)
+        return self.ops.attention(q, cache, layout, scoring).flatten(1)
 
 
 class CausalLM(nn.Module):
-    """A family's top module. `forward` turns a `Batch` into its wanted hidden states, and `lm_head` makes logits."""
+    """A family's top module. `forward` turns a `Batch` into its wanted hidden states, and `logits` scores those."""
+
+    BASE: str  # the attribute that holds all but the head
 
     def __init__(self, spec: ModelSpec, ops: Ops) -> None:
         super().__init__()
         self.spec = spec
+        self.ops = ops
         self.lm_head = Linear(spec.hidden_size, spec.vocab_size, ops)
 
     @property
@@ -89,9 +119,17 @@ class CausalLM(nn.Module):
         """The input embedding, whose weight a tied head shares."""
         raise NotImplementedError
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.lm_head(hidden)
+        return logits
+
     def rename(self, stored: str) -> str | None:
         """The model's name for a checkpoint's tensor, or None for one that follows from the config or is not used."""
-        return None if stored.endswith("rotary_emb.inv_freq") else stored
+        if stored.endswith("rotary_emb.inv_freq"):
+            return None
+        # A checkpoint that was saved without the head names its tensors from one level down.
+        children = dict(self.get_submodule(self.BASE).named_children())
+        return f"{self.BASE}.{stored}" if stored.partition(".")[0] in children else stored
 
     def checkpoint_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Each name that a checkpoint must have, with the memory that it fills."""

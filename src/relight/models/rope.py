@@ -1,44 +1,83 @@
 """Rotary position embedding. Angles are computed from the positions in each step, so there is no table to overrun."""
 
 import math
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from relight.core.errors import StartupError
-from relight.core.model import ModelSpec
+from relight.core.rope import Dynamic, Linear, Llama3, LongRope, Rope, Yarn
+
+Angles = tuple[Tensor, Tensor]  # cosines and sines, each [tokens, rotated width / 2] in float32
 
 
-def _llama3(frequencies: Tensor, rope: dict[str, Any]) -> Tensor:
-    """Slow the long waves by `factor`, keep the short ones, and blend in between."""
-    waves_in_context = rope["original_max_position_embeddings"] / (2 * math.pi / frequencies)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    kept = ((waves_in_context - low) / (high - low)).clamp(0, 1)
-    scaled: Tensor = (1 - kept) * frequencies / rope["factor"] + kept * frequencies
-    return scaled
+class Rotary(nn.Module):
+    frequencies: Tensor  # [rotated width / 2], float32
+    exponents: Tensor  # the same; dynamic scaling multiplies each frequency by its stretch to this power
+    long_frequencies: Tensor  # the same
 
-
-SCALINGS: dict[str, Callable[[Tensor, dict[str, Any]], Tensor]] = {
-    "default": lambda frequencies, _: frequencies,
-    "llama3": _llama3,
-}
-
-
-class Rope(nn.Module):
-    frequencies: Tensor  # [head_dim / 2], float32
-
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, rope: Rope, head_dim: int) -> None:
         super().__init__()
-        kind = spec.rope.get("rope_type", "default")
-        if kind not in SCALINGS:
-            raise StartupError(f"RoPE type {kind!r} is not supported; the supported types are {', '.join(SCALINGS)}")
-        if (share := spec.rope.get("partial_rotary_factor", 1)) != 1:
-            raise StartupError(f"partial_rotary_factor {share} is not supported; it must be 1")
-        exponents = torch.arange(0, spec.head_dim, 2, device="cpu", dtype=torch.float32) / spec.head_dim
-        self.register_buffer("frequencies", SCALINGS[kind](1 / spec.rope["rope_theta"] ** exponents, spec.rope))
+        self.rope = rope
+        self.amplitude = _amplitude(rope)
+        width = rope.width(head_dim)
+        with torch.device("cpu"):
+            dimensions = torch.arange(0, width, 2, dtype=torch.float32)
+            frequencies = 1 / rope.rope_theta ** (dimensions / width)
+            match rope:
+                case Linear():
+                    frequencies = frequencies / rope.factor
+                case Llama3():
+                    frequencies = torch.lerp(frequencies / rope.factor, frequencies, _kept_by_llama3(rope, frequencies))
+                case Yarn():
+                    frequencies = torch.lerp(frequencies / rope.factor, frequencies, _kept_by_yarn(rope, width))
+                case Dynamic():
+                    self.register_buffer("exponents", -dimensions / (width - 2))
+                case LongRope():
+                    self.register_buffer("long_frequencies", frequencies / torch.tensor(rope.long_factor))
+                    frequencies = frequencies / torch.tensor(rope.short_factor)
+        self.register_buffer("frequencies", frequencies)
 
-    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions[:, None] * self.frequencies
-        return angles.cos(), angles.sin()
+    def forward(self, positions: Tensor, lengths: Tensor | None) -> Angles:
+        """`lengths` has, for each token, the length of sequence whose frequencies it takes, where that matters."""
+        rope, frequencies = self.rope, self.frequencies
+        if lengths is not None and isinstance(rope, Dynamic):
+            stretch = (lengths - rope.native).clamp_(min=0) * (rope.factor / rope.native) + 1
+            frequencies = frequencies * stretch[:, None] ** self.exponents
+        elif lengths is not None and isinstance(rope, LongRope):
+            frequencies = torch.where(lengths[:, None] > rope.native, self.long_frequencies, frequencies)
+        angles = positions[:, None] * frequencies
+        cos, sin = angles.cos(), angles.sin()
+        return (cos, sin) if self.amplitude == 1 else (cos * self.amplitude, sin * self.amplitude)
+
+
+def _kept_by_llama3(rope: Llama3, frequencies: Tensor) -> Tensor:
+    """1 for the short waves, which stay as they are, 0 for the long ones, which are slowed, and a blend in between."""
+    turns = rope.native * frequencies / (2 * math.pi)
+    return ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
+
+
+def _kept_by_yarn(rope: Yarn, width: int) -> Tensor:
+    """The same, but the blend is linear in a wave's index."""
+
+    def index_of_wave(turns: float) -> float:
+        return width / 2 * math.log(rope.native / (2 * math.pi * turns), rope.rope_theta)
+
+    first, last = index_of_wave(rope.beta_fast), index_of_wave(rope.beta_slow)
+    if rope.truncate:
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, width - 1)
+    return 1 - ((torch.arange(width // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
+
+
+def _amplitude(rope: Rope) -> float:
+    """Queries and keys grow by this, which keeps attention as sharp over a longer context."""
+    if not isinstance(rope, Yarn | LongRope):
+        return 1
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    if isinstance(rope, LongRope):
+        return math.sqrt(1 + math.log(rope.factor, rope.native))
+    growth = 0.1 * math.log(rope.factor)
+    if rope.mscale and rope.mscale_all_dim:
+        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+    return 1 + growth

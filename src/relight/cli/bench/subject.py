@@ -46,7 +46,7 @@ def vocab_size(model: str, options: dict[str, Any]) -> int:
     from relight.front.hub import model_folder
 
     checked = EngineOptions(model, **foreign.translate(options)[0])
-    return describe_model(model_folder(checked), checked.trust_remote_code, checked.hf_overrides).vocab_size
+    return describe_model(model_folder(checked), checked.hf_overrides).vocab_size
 
 
 def save(arguments: argparse.Namespace, results: dict[str, Any]) -> None:

@@ -5,8 +5,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from relight.core.rope import Rope
 from relight.engine.run.transfer import upload
 from relight.engine.schedule.blocks import SCRATCH_BLOCK
+from relight.engine.schedule.frequencies import depend_on_length
 from relight.engine.schedule.step import Chunk, Step
 from relight.models.layers import Batch
 from relight.ops import Ops
@@ -18,7 +20,9 @@ IN_FLIGHT = -1  # stands for a token that the host does not know yet
 class Inputs:
     """A running sequence owns one row of each table."""
 
-    def __init__(self, ops: Ops, heads: int, cache: Tensor, max_num_seqs: int, max_model_len: int) -> None:
+    def __init__(
+        self, ops: Ops, heads: int, cache: Tensor, max_num_seqs: int, max_model_len: int, rope: Rope | None = None
+    ) -> None:
         self._ops = ops
         self._heads = heads
         self._device = cache.device
@@ -28,6 +32,7 @@ class Inputs:
         self._table = torch.tensor(self._host_table, device=self._device)
         # Each row's newest sampled token. The next step reads it here, and need not wait for the host to see it.
         self.newest = torch.zeros(max_num_seqs, dtype=torch.int32, device=self._device)
+        self._rope_lengths = torch.zeros_like(self.newest) if depend_on_length(rope) else None
 
     def update_tables(self, step: Step) -> None:
         if step.new_blocks:
@@ -35,6 +40,9 @@ class Inputs:
             self._host_table[rows, places] = blocks
             *where, values = upload(self._device, rows, places, blocks)
             self._table.index_put_(tuple(where), values)
+        if step.admitted and self._rope_lengths is not None:
+            row_of_each, lengths = upload(self._device, *np.array([(s.row, s.rope_length) for s in step.admitted]).T)
+            self._rope_lengths.index_put_((row_of_each,), lengths)
 
     def send(self, chunks: list[Chunk], pad_to: int = 0, into: Tensor | None = None) -> list[Tensor]:
         """Upload the chunks. Padded to a number of tokens, they land at addresses of `into` that depend only on that.
@@ -63,7 +71,10 @@ class Inputs:
     def batch(self, sent: list[Tensor], num_decodes: int, ends: tuple[Tensor, Layout] | None = None) -> Batch:
         tokens, token_rows, positions, slots, plan = sent
         tokens = torch.where(tokens == IN_FLIGHT, self.newest.index_select(0, token_rows), tokens)
-        return Batch(tokens, positions, slots, Layout(self._table, plan, num_decodes), self._caches, ends)
+        lengths = self._rope_lengths
+        if lengths is not None:
+            lengths = torch.maximum(lengths.index_select(0, token_rows), positions + 1)
+        return Batch(tokens, positions, slots, Layout(self._table, plan, num_decodes), self._caches, ends, lengths)
 
 
 def _columns(chunks: list[Chunk]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:

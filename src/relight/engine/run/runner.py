@@ -58,7 +58,7 @@ class Runner:
         self.host = host or HostMemory(cache)
         self.model = model
         self._ops = ops
-        self._inputs = Inputs(ops, model.spec.num_heads, cache, max_num_seqs, max_model_len)
+        self._inputs = Inputs(ops, model.spec.num_heads, cache, max_num_seqs, max_model_len, model.spec.rope)
         self._sampler = Sampler(ops, self._inputs.newest, len(model.embedding.weight), vocabulary)
         self._graphs: Graphs | None = None
 
@@ -104,7 +104,7 @@ class Runner:
             hidden = hidden[upload(hidden.device, last_tokens)[0]]
         hidden = hidden[: len(sampling)]
         parts = [slice(first, first + LOGIT_ROWS) for first in range(0, len(sampling), LOGIT_ROWS)]
-        return [self._sampler.sample(self.model.lm_head(hidden[part]), sampling[part]) for part in parts]
+        return [self._sampler.sample(self.model.logits(hidden[part]), sampling[part]) for part in parts]
 
     def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> list[Rankings]:
         """Rank the chunk's prompt tokens. `hidden` ends with the chunk's last token."""
@@ -112,6 +112,6 @@ class Runner:
         [targets] = upload(hidden.device, np.array(sequence.tokens[scored.start : scored.stop]))
         hidden = hidden[scored.start - 1 - chunk.end :][: len(scored)]
         return [
-            Rankings(self._ops, self.model.lm_head(rows), tokens, [sequence.sampling.prompt_logprobs or 0] * len(rows))
+            Rankings(self._ops, self.model.logits(rows), tokens, [sequence.sampling.prompt_logprobs or 0] * len(rows))
             for rows, tokens in zip(hidden.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True)
         ]

@@ -14,9 +14,9 @@ def block_key(parent: bytes, tokens: list[int]) -> bytes:
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
-def root_key(salt: bytes) -> bytes:
+def root_key(salt: bytes, rope_length: int) -> bytes:
     # Another hash function than the blocks', so that no salt can pose as a prefix.
-    return hashlib.blake2s(salt).digest()
+    return hashlib.blake2s(salt, person=rope_length.to_bytes(8)).digest()
 
 
 class BlockPool:

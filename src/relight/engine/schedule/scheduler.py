@@ -5,6 +5,7 @@ import time
 
 from relight.core.messages import Load, Progress
 from relight.core.record import Record
+from relight.core.rope import Rope
 from relight.engine.schedule.blocks import BlockPool
 from relight.engine.schedule.budget import Budget
 from relight.engine.schedule.host_tier import HostTier
@@ -21,7 +22,15 @@ class Scheduler:
     Every sequence fits an empty cache, and the oldest running one may evict all others, so something always advances.
     """
 
-    def __init__(self, *, num_blocks: int, block_size: int, max_num_seqs: int, max_num_batched_tokens: int) -> None:
+    def __init__(
+        self,
+        *,
+        num_blocks: int,
+        block_size: int,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        rope: Rope | None = None,
+    ) -> None:
         self.pool = BlockPool(num_blocks)
         self.block_size = block_size
         self.host = HostTier(self.pool, math.ceil(max_num_batched_tokens / block_size))
@@ -29,6 +38,7 @@ class Scheduler:
         self.num_preemptions = 0
         self.num_computed_tokens = 0
         self.num_retried_steps = 0
+        self._rope = rope
         self._sequences: dict[int, Sequence] = {}
         self._waiting = Queue()
         self._crowded = False  # whether the first waiting sequence last found no room
@@ -61,7 +71,7 @@ class Scheduler:
         )
 
     def submit(self, record: Record) -> None:
-        sequence = self._sequences[record.id] = Sequence(record, self.block_size)
+        sequence = self._sequences[record.id] = Sequence(record, self.block_size, self._rope)
         self._waiting.push(sequence)
 
     def abort(self, sequence_id: int) -> None:
@@ -208,6 +218,9 @@ class Scheduler:
         if progress.finish:
             self._publish_tail(sequence, chunk.end)  # the next step of a beam goes on from here
             self._retire(sequence)
+        elif len(sequence.tokens) > sequence.retunes_after:
+            self._send_back(sequence)
+            sequence.retune()
         return progress
 
     def _publish_tail(self, sequence: Sequence, end: int) -> None:

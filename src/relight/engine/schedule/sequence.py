@@ -2,7 +2,9 @@
 
 from relight.core.messages import Finish
 from relight.core.record import Record
+from relight.core.rope import Rope
 from relight.engine.schedule.blocks import block_key, root_key
+from relight.engine.schedule.frequencies import choose_frequencies
 
 
 class Sequence:
@@ -12,7 +14,7 @@ class Sequence:
     in flight too.
     """
 
-    def __init__(self, record: Record, block_size: int) -> None:
+    def __init__(self, record: Record, block_size: int, rope: Rope | None = None) -> None:
         self.id = record.id
         self.sampling = record.sampling
         self.seed = record.seed
@@ -35,12 +37,19 @@ class Sequence:
         self.done = False
 
         self._block_size = block_size
-        self._keys = [root_key(record.salt)]
+        self._salt = record.salt
+        self._rope = rope
+        self.retune()
+
+    def retune(self) -> None:
+        """Take the RoPE frequencies for the tokens known now. It must hold no blocks."""
+        self.rope_length, self.retunes_after = choose_frequencies(self._rope, self.prompt_len, len(self.tokens))
+        self._keys = [root_key(self._salt, self.rope_length)]
 
     @property
     def num_unscheduled(self) -> int:
         # The last token of an output is sampled and never fed back.
-        goal = max(self.prompt_len, min(len(self.tokens) + self.num_pending, self.max_len - 1))
+        goal = max(self.prompt_len, min(len(self.tokens) + self.num_pending, self.max_len - 1, self.retunes_after))
         return goal - self.num_scheduled
 
     @property

@@ -71,6 +71,7 @@ def start_engine(
         block_size=platform.block_size,
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
+        rope=spec.rope,
     )
     engine = Engine(
         scheduler,
