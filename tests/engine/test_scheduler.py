@@ -9,11 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from relight.core.messages import Ranking
+from relight.core.rope import Dynamic, LongRope
 from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.schedule.step import Result
 from tests.support.engines import record
 
 STOP = 0
+NATIVE = {"rope_theta": 1e4, "factor": 4, "original_max_position_embeddings": 6}
+DYNAMIC, LONGROPE = Dynamic(**NATIVE), LongRope(short_factor=(), long_factor=(), **NATIVE)
 
 
 def next_token(prefix, seed):
@@ -31,12 +34,16 @@ def alone(each):
 class Simulation:
     """Sees only what the runner sees, and fails when a sequence would attend to KV that is not its own."""
 
-    def __init__(self, num_blocks=16, block_size=4, max_num_seqs=8, budget=32, in_flight=1, host_slots=0):
+    def __init__(self, num_blocks=16, block_size=4, max_num_seqs=8, budget=32, in_flight=1, host_slots=0, rope=None):
         self.scheduler = Scheduler(
-            num_blocks=num_blocks, block_size=block_size, max_num_seqs=max_num_seqs, max_num_batched_tokens=budget
+            num_blocks=num_blocks,
+            block_size=block_size,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=budget,
+            rope=rope,
         )
         self.scheduler.host.pool.grow(host_slots)
-        self.size, self.budget, self.depth = block_size, budget, in_flight
+        self.size, self.budget, self.depth, self.rope = block_size, budget, in_flight, rope
         self.slots, self.host, self.table, self.newest = {}, {}, {}, {}
         self.flights = deque()
         self.records, self.outputs, self.scored, self.finished, self.cached = {}, {}, {}, [], {}
@@ -110,12 +117,14 @@ class Simulation:
         known = [[*chunk.sequence.tokens, self.newest.get(chunk.sequence.row)] for chunk in step.chunks]
         for chunk, tokens in zip(step.chunks, known, strict=True):
             for position in range(chunk.start, chunk.end):
-                self.slots[self.slot(chunk, position)] = self.kv(chunk, tokens, position)
+                self.slots[self.slot(chunk, position)] = self.kv(chunk, tokens, position, chunk.sequence.rope_length)
         return [self.attend(chunk, tokens) for chunk, tokens in zip(step.chunks, known, strict=True)]
 
     def attend(self, chunk, tokens):
+        prompt = self.records[chunk.sequence.id].prompt
+        length = max(len(chunk.sequence.tokens), chunk.end) if self.rope is LONGROPE else len(prompt)
         for position in range(chunk.end):
-            assert self.slots.get(self.slot(chunk, position)) == self.kv(chunk, tokens, position)
+            assert self.slots.get(self.slot(chunk, position)) == self.kv(chunk, tokens, position, length)
         result = Result(prompt_rankings=[Ranking(0.0, position, [], []) for position in chunk.scored])
         if chunk.samples:
             result.token = self.newest[chunk.sequence.row] = next_token(tokens[: chunk.end], chunk.sequence.seed)
@@ -124,8 +133,10 @@ class Simulation:
     def slot(self, chunk, position):
         return self.table[chunk.sequence.row, position // self.size], position % self.size
 
-    def kv(self, chunk, tokens, position):
-        return self.records[chunk.sequence.id].salt, *tokens[: position + 1]
+    def kv(self, chunk, tokens, position, length):
+        length = max(length, position + 1, self.rope.native) if self.rope else None
+        frequencies = length > self.rope.native if self.rope is LONGROPE else length
+        return self.records[chunk.sequence.id].salt, frequencies, *tokens[: position + 1]
 
 
 def random_records(rng, capacity, stems):
@@ -152,6 +163,7 @@ def random_records(rng, capacity, stems):
     budget=st.sampled_from([1, 2, 7, 64]),
     in_flight=st.sampled_from([1, 2]),
     host_slots=st.sampled_from([0, 1, 4, 50]),
+    rope=st.sampled_from([None, None, DYNAMIC, LONGROPE]),
 )
 def test_every_sequence_finishes_and_every_block_comes_back(seed, **sizes):
     rng, simulation = random.Random(seed), Simulation(**sizes)
@@ -207,6 +219,30 @@ def test_only_the_same_salt_finds_cached_blocks():
             simulation.advance()
         found.append(simulation.cached[each.id])
     assert found == [0, 0, 9]
+
+
+@pytest.mark.parametrize(
+    ("rope", "expected"),
+    [(None, [0, 4, 4, 4, 8]), (DYNAMIC, [0, 4, 0, 0, 8]), (LONGROPE, [0, 4, 0, 4, 8])],
+    ids=["plain", "dynamic", "longrope"],
+)
+def test_blocks_are_shared_exactly_where_the_frequencies_are_the_same(rope, expected):
+    simulation, found = Simulation(rope=rope), []
+    for prompt in [1] * 4, [1] * 4 + [2] * 2, [1] * 7, [1] * 4 + [2] * 5, [1] * 4 + [2] * 5:
+        each = simulation.submit(record(prompt, 1))
+        while len(simulation.scheduler):
+            simulation.advance()
+        found.append(simulation.cached[each.id])
+    assert found == expected
+
+
+@pytest.mark.parametrize("in_flight", [1, 2])
+@pytest.mark.parametrize(("max_tokens", "computed"), [(3, 6), (4, 6 + 7), (9, 6 + 12)])
+def test_a_longrope_sequence_past_the_native_length_is_computed_again_once(in_flight, max_tokens, computed):
+    simulation = Simulation(rope=LONGROPE, in_flight=in_flight)
+    simulation.submit(record([1] * 4, max_tokens))
+    simulation.drain()
+    assert (simulation.computed, simulation.scheduler.num_preemptions) == (computed, 0)
 
 
 def test_a_full_cache_preempts_the_newest_sequence():

@@ -33,6 +33,10 @@ class Outcome:
     def logprobs(self):
         return [item.logprob for item in self.progress if item.token is not None]
 
+    @property
+    def prompt_logprobs(self):
+        return [ranking.logprob for item in self.progress for ranking in item.prompt_rankings or ()]
+
 
 class LocalEngine:
     @torch.inference_mode()

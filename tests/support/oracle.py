@@ -1,9 +1,11 @@
 """transformers, as the judge of whole models."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from relight.engine.run.sampler import noise_keys
 from relight.ops.reference import gumbel_noise
@@ -13,7 +15,12 @@ NEAR_TIE = 1e-3
 
 class Oracle:
     def __init__(self, model, device="cpu", dtype=torch.float32):
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+        config = AutoConfig.from_pretrained(model)
+        # Only the eager attention has Gemma 2's soft cap, and only the other has Falcon's ALiBi right in all releases.
+        how = {"attn_implementation": "eager" if config.model_type == "gemma2" else "sdpa"}
+        if hasattr(config, "num_experts_per_tok"):
+            how["experts_implementation"] = "eager"
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **how).to(device).eval()
 
     @torch.no_grad()
     def logits(self, prompt, output):
@@ -23,6 +30,10 @@ class Oracle:
 
     def logprobs(self, prompt, output):
         return self.logits(prompt, output).log_softmax(-1)
+
+    def chosen(self, prompt, output):
+        """The logprob of each output token."""
+        return self.logprobs(prompt, output)[range(len(output)), output]
 
     def check_greedy(self, prompt, tokens, logprobs, tolerance=NEAR_TIE):
         """Each token is transformers' choice after those before it, or nearly tied with it, and has its logprob."""
@@ -47,3 +58,26 @@ class Oracle:
                 pairs = zip(sample.token_ids, sample.logprobs, strict=True)
                 logprobs = [entries[token].logprob for token, entries in pairs]
                 self.check_greedy(output.prompt_token_ids, sample.token_ids, logprobs, tolerance)
+
+
+class GeneratingOracle(Oracle):
+    """For RoPE that depends on the length: `generate` on a fresh model, since a model keeps state between calls.
+
+    With LongRoPE it uses no cache, so a sequence past the native length is computed whole with the long factors.
+    """
+
+    def logits(self, prompt, output):
+        tokens = torch.tensor([prompt], device=self.model.device)
+        generated = copy.deepcopy(self.model).generate(
+            tokens,
+            attention_mask=torch.ones_like(tokens),
+            max_new_tokens=len(output),
+            do_sample=False,
+            eos_token_id=None,
+            prefix_allowed_tokens_fn=lambda _, so_far: [output[len(so_far) - len(prompt)]],
+            use_cache=self.model.config.rope_parameters["rope_type"] != "longrope",
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        assert generated.sequences[0].tolist() == prompt + output
+        return torch.cat(generated.logits).float().cpu()

@@ -37,22 +37,22 @@ class Rope(
         return declared
 
 
-class Scaled(Rope, kw_only=True):
+class Scaled(Rope, frozen=True, kw_only=True):
     factor: Factor
 
     def positions(self, declared: int) -> int:
         return min(round(self.native * self.factor), MOST_POSITIONS)
 
 
-class Linear(Scaled, tag="linear"):
+class Linear(Scaled, frozen=True, tag="linear"):
     pass
 
 
-class Dynamic(Scaled, tag="dynamic"):
+class Dynamic(Scaled, frozen=True, tag="dynamic"):
     """Position p has the frequencies for a length of max(prompt length, p + 1): up to `native`, the plain ones."""
 
 
-class Yarn(Scaled, kw_only=True, tag="yarn"):
+class Yarn(Scaled, frozen=True, kw_only=True, tag="yarn"):
     attention_factor: Positive | None = None
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
@@ -65,14 +65,14 @@ class Yarn(Scaled, kw_only=True, tag="yarn"):
             raise ValueError(f"beta_fast {self.beta_fast:g} must be at least beta_slow {self.beta_slow:g}")
 
 
-class Trained(Scaled):
+class Trained(Scaled, frozen=True):
     """A scaling that a model is trained with. Its config declares the length reached, whatever the factor."""
 
     def positions(self, declared: int) -> int:
         return declared if declared > self.native else super().positions(declared)
 
 
-class Llama3(Trained, kw_only=True, tag="llama3"):
+class Llama3(Trained, frozen=True, kw_only=True, tag="llama3"):
     low_freq_factor: Positive
     high_freq_factor: Positive
 
@@ -83,7 +83,7 @@ class Llama3(Trained, kw_only=True, tag="llama3"):
             )
 
 
-class LongRope(Trained, kw_only=True, tag="longrope"):
+class LongRope(Trained, frozen=True, kw_only=True, tag="longrope"):
     """All positions have the short factors while a sequence is at most `native` long, and after that the long ones."""
 
     short_factor: tuple[Positive, ...]

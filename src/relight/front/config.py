@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError, brief
 from relight.core.model import ModelSpec
 from relight.core.params import SamplingParams
 from relight.front import rope_config
+from relight.front.quantization import read_quantization
 from relight.models import FAMILIES
 
 SAMPLING_DEFAULTS = (
@@ -64,10 +67,10 @@ def describe_model(folder: Path, overrides: dict[str, Any] | None = None) -> Mod
         raise StartupError(f"{folder} has no config.json, so it is not a model's folder")
     stored = _read_json(file)
     architecture = _architecture(file, stored | overrides)
-    if (stored | overrides).get("quantization_config"):
-        raise StartupError(f"{file} has a quantization_config; quantized checkpoints are not supported")
+    quantization = read_quantization(folder, _respelled(stored | overrides), _read_json)
     try:
-        return _spec(folder, architecture, _respelled(stored), _respelled(overrides))
+        spec = _spec(folder, architecture, _respelled(stored), _respelled(overrides))
+        return msgspec.structs.replace(spec, quantization=quantization)
     except Exception as error:  # transformers' validators have kinds of their own
         raise StartupError(f"cannot use {file}: {' '.join(str(error).split()) or brief(error)}") from None
 

@@ -1,6 +1,5 @@
 """The layers that families are built from. A layer's attribute path is its tensors' name in the checkpoint."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -90,6 +89,7 @@ class PagedAttention(nn.Module):
         self.window = window if window < spec.max_positions else 0  # one that hides nothing need not slow a kernel
         self.cap = float(cap)
         self.register_buffer("slopes", slopes)
+        self.cache_scales: Tensor | None = None  # a parameter, where a checkpoint has scales for an FP8 cache
 
     def narrowed(self, x: Tensor, batch: Batch) -> Tensor:
         """The rows of `x` that this layer's output has."""
@@ -97,9 +97,10 @@ class PagedAttention(nn.Module):
 
     def forward(self, qkv: Tensor, angles: Angles | None, batch: Batch, norms: HeadNorms | None = None) -> Tensor:
         cache = batch.caches[self.layer]
-        q = self.ops.rope_and_store(qkv.view(len(qkv), -1, self.head_dim), angles, cache, batch.slots, norms)
+        heads = qkv.view(len(qkv), -1, self.head_dim)
+        q = self.ops.rope_and_store(heads, angles, cache, batch.slots, norms, self.cache_scales)
         q, layout = (batch.narrowed(q), batch.ends[1]) if self.last and batch.ends else (q, batch.layout)
-        scoring = Scoring(self.scale, self.window, self.cap, self.slopes)
+        scoring = Scoring(self.scale, self.window, self.cap, self.slopes, self.cache_scales)
         return self.ops.attention(q, cache, layout, scoring).flatten(1)
 
 
@@ -130,14 +131,3 @@ class CausalLM(nn.Module):
         # A checkpoint that was saved without the head names its tensors from one level down.
         children = dict(self.get_submodule(self.BASE).named_children())
         return f"{self.BASE}.{stored}" if stored.partition(".")[0] in children else stored
-
-    def checkpoint_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """Each name that a checkpoint must have, with the memory that it fills."""
-        for path, module in self.named_modules():
-            parts = module.parts if isinstance(module, Linear) else {}
-            for kind, parameter in module.named_parameters(recurse=False):
-                if not parts:
-                    yield f"{path}.{kind}", parameter.data
-                    continue
-                for part, rows in zip(parts, parameter.data.split(list(parts.values())), strict=True):
-                    yield f"{path.rpartition('.')[0]}.{part}.{kind}", rows

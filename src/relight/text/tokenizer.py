@@ -25,6 +25,15 @@ def _byte_level_alphabet() -> dict[str, int]:
 BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
 
 
+def _cause(folder: Path, error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "it needs the checkpoint's own code; read that, and allow it with --trust-remote-code"
+    # transformers takes whatever SentencePiece cannot read for a tiktoken file, and reports the second failure alone.
+    if "tiktoken" in str(error) and (folder / "tokenizer.model").exists():
+        return f"tokenizer.model is no SentencePiece model; if it is damaged, download it again ({brief(error)})"
+    return brief(error)
+
+
 class Tokenizer:
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer
@@ -39,7 +48,7 @@ class Tokenizer:
                 folder, trust_remote_code=trust_remote_code
             )
         except Exception as error:  # the tokenizers library raises plain Exception
-            raise StartupError(f"cannot load the tokenizer in {folder}: {brief(error)}") from None
+            raise StartupError(f"cannot load the tokenizer in {folder}: {_cause(folder, error)}") from None
         self.special_ids = frozenset(self.hf.all_special_ids) | {
             token_id for token_id, token in self.hf.added_tokens_decoder.items() if token.special
         }

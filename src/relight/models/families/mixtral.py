@@ -30,5 +30,8 @@ class Mixture(nn.Module):
 class Mixtral(Mistral):
     MLP_NAME = "block_sparse_moe"
 
+    def rename(self, stored: str) -> str | None:
+        return super().rename(stored.replace(".mlp.", f".{self.MLP_NAME}."))  # as transformers 5 holds it
+
     def make_mlp(self, layer: int) -> nn.Module:
         return Mixture(self.spec, self.spec.config["intermediate_size"], True, ("w1", "w3", "w2"), self.ops)

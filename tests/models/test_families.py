@@ -1,0 +1,137 @@
+"""Every family and variant against transformers. `-rP` prints the errors."""
+
+import functools
+
+import pytest
+import torch
+from transformers.models.falcon import modeling_falcon
+
+from relight.front.config import describe_model
+from relight.models import FAMILIES
+from tests.support.checkpoints import edited_copy, ids
+from tests.support.engines import LocalEngine, record
+from tests.support.families import (
+    VARIANTS,
+    WINDOW,
+    check_as_close_as_transformers,
+    errors,
+    run_and_score,
+    save_variant,
+    wandering,
+)
+from tests.support.oracle import NEAR_TIE, Oracle
+
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "kv_cache_tokens": 512}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return functools.cache(lambda name: save_variant(tmp_path_factory.mktemp(name), name))
+
+
+def unround_alibi(monkeypatch):
+    """transformers rounds slope times position to bfloat16, even in float32. That is exact only while the slopes are
+    powers of two and the positions below 256; elsewhere the oracle takes its slopes and multiplies them exactly."""
+    rounded = modeling_falcon.build_alibi_tensor
+
+    def exact(mask, heads, dtype):
+        slopes = rounded(mask.new_ones(1, 2), heads, torch.float32)[..., 1:]
+        return (slopes * torch.arange(mask.shape[1], device=mask.device)).to(dtype)
+
+    monkeypatch.setattr(modeling_falcon, "build_alibi_tensor", exact)
+
+
+def worst_error(folder, reference=None, **options):
+    runs = run_and_score(LocalEngine(folder, **SMALL, **options), [1, WINDOW - 4, 90], 8)
+    return errors(Oracle(reference or folder), runs).max().item()
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_variant_equals_transformers(saved, name, monkeypatch):
+    if name == "falcon-alibi-12":
+        unround_alibi(monkeypatch)
+    print(f"{name}: worst logprob error {(error := worst_error(saved(name))):.1e}")
+    assert error < NEAR_TIE
+
+
+def test_every_family_has_a_variant(saved):
+    tested = {FAMILIES[describe_model(saved(name)).architecture] for name in VARIANTS}
+    assert tested == set(FAMILIES.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "mistake"),
+    [
+        ("llama-2", {"rope_theta": 10100.0}),
+        ("mistral", {"sliding_window": WINDOW + 1}),
+        ("qwen2-window", {"layer_types": ["sliding_attention"] * 2}),
+        ("qwen3-moe", {"norm_topk_prob": False}),
+        ("phi4-mini", {"partial_rotary_factor": 1.0}),
+        ("gemma2", {"attn_logit_softcapping": None}),
+        ("gemma2", {"final_logit_softcapping": None}),
+        ("gemma3", {"rope_local_base_freq": 1e6, "rope_scaling": {"type": "linear", "factor": 8.0}}),
+        ("gemma3-multimodal", {"query_pre_attn_scalar": 128}),
+        ("falcon-alibi", {"alibi": False}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
+)
+def test_the_comparison_notices_a_wrong_setting(saved, name, mistake):
+    assert worst_error(saved(name), hf_overrides=mistake) > 10 * NEAR_TIE
+
+
+def test_the_comparison_notices_a_lost_bias(saved, tmp_path):
+    lost = edited_copy(saved("qwen2"), tmp_path, tensors=lambda t: t["model.layers.1.self_attn.k_proj.bias"].zero_())
+    assert worst_error(lost, saved("qwen2")) > 10 * NEAR_TIE
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "replacement", "derived"),
+    [
+        ("gpt2", "transformer.", "", ["h.0.attn.bias", "h.1.attn.masked_bias"]),
+        ("opt-350m", "model.", "", ["decoder.version"]),
+        ("llama-2", "", "", ["model.layers.0.self_attn.rotary_emb.inv_freq"]),
+        ("gemma3", "model.", "model.language_model.", ["model.vision_tower.embeddings.weight"]),
+    ],
+)
+def test_other_names_for_the_tensors_load(saved, tmp_path, name, prefix, replacement, derived):
+    def rename(tensors):
+        for stored in list(tensors):
+            tensors[replacement + stored.removeprefix(prefix)] = tensors.pop(stored)
+        tensors.update({each: torch.ones(1) for each in derived})
+
+    assert worst_error(edited_copy(saved(name), tmp_path, tensors=rename), saved(name)) < NEAR_TIE
+
+
+@pytest.mark.parametrize("name", ["gpt2", "opt"])
+def test_a_table_of_positions_serves_its_last_row(tmp_path, name):
+    engine = LocalEngine(save_variant(tmp_path, name, max_position_embeddings=40), **SMALL)
+    [scored] = engine.run([record(ids(40), 0, prompt_logprobs=0)])
+    assert engine.ready.max_model_len == 40
+    assert errors(Oracle(tmp_path), [(ids(40)[:1], ids(40)[1:], scored.prompt_logprobs)]).max() < NEAR_TIE
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mixtral", "falcon-alibi", "opt-bare", "gpt2"])
+def test_dummy_weights_give_finite_logprobs(saved, name):
+    [outcome] = LocalEngine(saved(name), load_format="dummy", **SMALL).run([wandering(ids(9), 3)])
+    assert len(outcome.tokens) == 3
+    assert all(-10 < logprob < -3 for logprob in outcome.logprobs)
+
+
+def check_in_bfloat16(folder, name, device):
+    save_variant(folder, name, torch.bfloat16, **{"hidden_size": 71 * 64} if name == "falcon-7b" else {})
+    # A step of more than 512 tokens is too large for a graph, so both ways to run one are taken.
+    sizes = {"max_num_seqs": 8, "max_num_batched_tokens": 640, "kv_cache_tokens": 4096}
+    engine = LocalEngine(folder, device=device, dtype="bfloat16", **sizes)
+    assert bool(engine.ready.num_graphs) == (device == "cuda")
+    *decoded, scored = run_and_score(engine, [1, 5, 63, 65, 300, 900], 40)
+    oracles = Oracle(folder, device), Oracle(folder, device, torch.bfloat16)
+    check_as_close_as_transformers(name, decoded, *oracles)
+    check_as_close_as_transformers(f"{name} prompt", [scored], *oracles)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", VARIANTS)
+def test_in_bfloat16_on_a_gpu_a_variant_is_as_close_to_float32_as_in_transformers(tmp_path, name, monkeypatch):
+    unround_alibi(monkeypatch)
+    check_in_bfloat16(tmp_path, name, "cuda")

@@ -1,0 +1,128 @@
+"""A tiny random checkpoint of each family and variant, and how far an engine's logprobs lie from the oracle's."""
+
+import copy
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.checkpoints import BOS, EOS, VOCAB, ids
+from tests.support.engines import record
+
+WINDOW = 37
+TOKENS = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+
+
+def shape(heads, head_dim, layers=2, **settings):
+    sizes = {"hidden_size": heads * head_dim, "num_attention_heads": heads, "num_hidden_layers": layers}
+    return sizes | {"max_position_embeddings": 1024} | TOKENS | settings
+
+
+def llama_like(heads, kv_heads, head_dim, **settings):
+    return shape(heads, head_dim, num_key_value_heads=kv_heads, intermediate_size=136) | settings
+
+
+def own_heads(heads, kv_heads, head_dim, **settings):
+    """The heads together are not as wide as the stream."""
+    return llama_like(heads, kv_heads, head_dim, hidden_size=96) | {"head_dim": head_dim} | settings
+
+
+def falcon(heads, head_dim, **settings):
+    return "falcon", shape(heads, head_dim, ffn_hidden_size=136, **settings)
+
+
+WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW}
+GEMMA = {"sliding_window": WINDOW, "query_pre_attn_scalar": 144}
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+GEMMA3 = GEMMA | {"layer_types": ["full_attention", "sliding_attention"], "rope_parameters": GEMMA3_ROPE}
+EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+IN_TURN = {"multi_query": False, "parallel_attn": False, "bias": True}
+SIGHT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+
+VARIANTS = {
+    "llama-2": ("llama", llama_like(2, 2, 128)),
+    "mistral": ("mistral", llama_like(4, 1, 64, sliding_window=WINDOW)),
+    "mistral-nemo": ("mistral", own_heads(4, 2, 128, sliding_window=None)),
+    "mixtral": ("mixtral", llama_like(2, 1, 64, num_local_experts=4, sliding_window=WINDOW)),
+    "qwen2": ("qwen2", llama_like(2, 1, 64, sliding_window=WINDOW, max_window_layers=0, tie_word_embeddings=True)),
+    "qwen2-window": ("qwen2", llama_like(2, 1, 128, max_window_layers=1, **WINDOWS)),
+    "qwen3": ("qwen3", own_heads(4, 2, 128, attention_bias=True)),
+    "qwen3-moe": ("qwen3_moe", own_heads(4, 2, 128, norm_topk_prob=True, **EXPERTS)),
+    "qwen3-moe-mixed": (
+        "qwen3_moe",
+        own_heads(2, 1, 64, num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3], **EXPERTS, **WINDOWS),
+    ),
+    "phi3": ("phi3", llama_like(2, 2, 96, sliding_window=WINDOW)),
+    "phi4-mini": ("phi3", llama_like(3, 1, 128, partial_rotary_factor=0.75, tie_word_embeddings=True)),
+    "gemma2": ("gemma2", own_heads(2, 1, 256, attn_logit_softcapping=3.0, final_logit_softcapping=5.0, **GEMMA)),
+    "gemma3": ("gemma3_text", own_heads(4, 1, 256, **GEMMA3)),
+    "gemma3-multimodal": ("gemma3", {"text_config": own_heads(2, 1, 128, **GEMMA3), "vision_config": SIGHT}),
+    "falcon-7b": falcon(71, 8),
+    "falcon-40b": falcon(6, 64, new_decoder_architecture=True, num_kv_heads=2),
+    "falcon-11b": falcon(4, 64, new_decoder_architecture=True, num_kv_heads=2, num_ln_in_parallel_attn=1),
+    "falcon-alibi": falcon(6, 64, alibi=True, **IN_TURN),
+    "falcon-alibi-12": falcon(12, 16, alibi=True, multi_query=False),
+    "opt": ("opt", shape(2, 80, ffn_dim=136)),
+    "opt-350m": ("opt", shape(2, 64, ffn_dim=136, do_layer_norm_before=False, word_embed_proj_dim=72)),
+    "opt-bare": (
+        "opt",
+        shape(2, 64, ffn_dim=136, enable_bias=False, layer_norm_elementwise_affine=False, activation_function="gelu"),
+    ),
+    "opt-no-final-norm": ("opt", shape(2, 64, ffn_dim=136, _remove_final_layer_norm=True)),
+    "gpt2": ("gpt2", shape(2, 64)),
+    "gpt2-scaled-by-layer": ("gpt2", shape(2, 64, n_inner=136, scale_attn_by_inverse_layer_idx=True)),
+    "starcoder": ("gpt_bigcode", shape(2, 128, n_inner=136)),
+    "bigcode-all-heads": ("gpt_bigcode", shape(3, 16, multi_query=False, scale_attn_weights=False)),
+}
+
+
+@torch.no_grad()
+def save_variant(folder, name, dtype=torch.float32, **changes):
+    """Each matrix keeps the size of its input, so attention is sharp and every part weighs on the logits."""
+    model_type, settings = VARIANTS[name]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes)))
+    for path, parameter in model.named_parameters():
+        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
+            parameter += 0.2 * torch.randn_like(parameter)
+        else:
+            transposed = model_type == "gpt2" and ".h." in path
+            parameter.normal_(std=1.2 / parameter.shape[0 if transposed else -1] ** 0.5)
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+def wandering(prompt, max_tokens, **sampling):
+    """A record whose tokens are close to random, so that their logprobs are low and show every error in the logits."""
+    return record(prompt, max_tokens, temperature=50.0, **{"seed": len(prompt)} | sampling)
+
+
+def run_and_score(engine, lengths, max_tokens):
+    """Prompts, outputs and the outputs' logprobs: of decodes first, and then of prompts that are only scored."""
+    prompts = [ids(length) for length in lengths]
+    outcomes = engine.run([wandering(prompt, max_tokens) for prompt in prompts])
+    assert {len(outcome.tokens) for outcome in outcomes} == {max_tokens}
+    runs = [(prompt, outcome.tokens, outcome.logprobs) for prompt, outcome in zip(prompts, outcomes, strict=True)]
+    text = ids(max(lengths), seed=1)
+    [scored] = engine.run([record(text, 0, prompt_logprobs=0)])
+    return [*runs, (text[:1], text[1:], scored.prompt_logprobs)]
+
+
+def errors(oracle, runs):
+    """One for each logprob of `runs`."""
+    return torch.cat([oracle.chosen(prompt, tokens) - torch.as_tensor(found) for prompt, tokens, found in runs]).abs()
+
+
+def check_as_close_as_transformers(name, runs, oracle, peer):
+    """`runs` in bfloat16 lie about as near to the float32 `oracle` as `peer`, transformers in bfloat16, does.
+
+    A token whose experts are nearly tied may go to another in either, so the worst errors have no bound of their own.
+    """
+    theirs = errors(oracle, [(prompt, tokens, peer.chosen(prompt, tokens)) for prompt, tokens, _ in runs])
+    ours = errors(oracle, runs)
+    for who, found in ("ours", ours), ("transformers'", theirs):
+        print(f"{name}, {who}: median error {found.median():.4f}, mean {found.mean():.4f}, worst {found.max():.3f}")
+    assert ours.median() < 1.5 * theirs.median()
+    assert ours.mean() < 2 * theirs.mean()
