@@ -39,7 +39,8 @@ def test_the_limits_of_an_h100(shape, name, limit, tmp_path):
     spec = describe_model(tmp_path)
     count = sum(parameter.numel() for parameter in weights.build(spec, reference).parameters())
     blank = dict.fromkeys(field.name for field in msgspec.structs.fields(Ready))
-    engine = Ready(**blank | {"dtype": "bfloat16", "num_parameters": count})
+    sizes = {"num_parameters": count, "num_active_parameters": count, "weight_bytes": 2 * count}
+    engine = Ready(**blank | sizes | {"dtype": "bfloat16", "cache_dtype": "bfloat16"})
     seconds = limit_seconds(spec, engine, WORKLOADS[name].lengths(), KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"])
     assert WORKLOADS[name].score(seconds) == pytest.approx(limit, rel=0.005)
 

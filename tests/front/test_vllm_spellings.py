@@ -79,8 +79,8 @@ def test_what_lm_eval_passes_is_taken_and_what_is_not_built_is_refused_by_name(t
     assert foreign.translate(passed) == ({}, ["max_lora_rank has no effect: LoRA is not supported"])
     synonyms = {"use_dummy_weights": True, "kv_offloading_size": 2}
     assert foreign.translate(synonyms) == ({"load_format": "dummy", "swap_space": 2}, [])
-    for name, value in ("enable_lora", True), ("quantization", "gptq"), ("kv_cache_dtype", "fp8"):
-        with pytest.raises(StartupError, match=f"{name} cannot be"):
+    for name, value in ("enable_lora", True), ("quantization", "bitsandbytes"), ("kv_cache_dtype", "fp8_e5m2"):
+        with pytest.raises(StartupError, match=f"{name} .*{value}"):
             LLM(tiny, **{name: value})
     with pytest.raises(InvalidRequestError, match="lora_request"):
         llm.generate("a", lora_request=object())

@@ -55,7 +55,6 @@ def test_a_tied_head_may_be_stored_twice(tmp_path):
         ({"tensors": lambda t: t.update({NORM: t[NORM].char()})}, "stored as torch.int8"),
         ({"tie_word_embeddings": True}, "differs from the embedding"),
         ({"rope_parameters": {"rope_type": "mrope", "rope_theta": 1e4, "factor": 2.0}}, "RoPE type 'mrope'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized checkpoints are not supported"),
         ({"hidden_act": "mish"}, "hidden_act 'mish'"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
         ({"num_hidden_layers": "two"}, "num_hidden_layers"),

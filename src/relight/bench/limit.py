@@ -18,19 +18,27 @@ class Ceilings:
 
 # Sustained rates, by device and type. A short measurement overstates a card's matrix rate, which drops as it heats.
 KNOWN = {("NVIDIA H100 80GB HBM3", "bfloat16"): Ceilings(3.20e12, 694e12)}
+FP8_SPEEDUP = 2  # of the matrix rate, over 16 bits
 
 
 def limit_seconds(spec: ModelSpec, engine: Ready, lengths: list[tuple[int, int]], ceilings: Ceilings) -> float:
     """Prefill at the matrix rate, plus decode at the memory's, with all requests decoding together."""
     itemsize: int = getattr(torch, engine.dtype).itemsize
     head = spec.vocab_size * spec.hidden_size
-    layers = engine.num_parameters - head * (1 if spec.tied_head else 2)
+    outside = head * (1 if spec.tied_head else 2)
+    layers = engine.num_active_parameters - outside  # the least that a step reads: its tokens may share their experts
     attention = 2 * spec.num_layers * spec.num_heads * spec.head_dim  # per pair of tokens: half are masked
-    operations = sum(2 * layers * prompt + attention * prompt**2 for prompt, _ in lengths)
+    products = 2 * layers / (FP8_SPEEDUP if engine.fp8_activations else 1)  # per token
+    operations = sum(products * prompt + attention * prompt**2 for prompt, _ in lengths)
     steps = max(output for _, output in lengths) - 1  # prefill makes the first token
     cached_tokens = sum((output - 1) * (prompt + output / 2) for prompt, output in lengths)
-    packed = engine.device == "cpu" and spec.stored_dtype in ("bfloat16", "float16")  # whatever it computes in
-    read = steps * (layers + head) * (2 if packed else itemsize) + cached_tokens * spec.kv_bytes_per_token(itemsize)
+    if engine.device != "cpu":
+        per_weight = (engine.weight_bytes - outside * itemsize) / (engine.num_parameters - outside)
+        weights = layers * per_weight + head * itemsize
+    else:  # quantized weights are dense there, and those stored in 16 bits stay so, whatever it computes in
+        narrow = spec.stored_dtype in ("bfloat16", "float16") and not engine.quantization
+        weights = (layers + head) * (2 if narrow else itemsize)
+    read = steps * weights + cached_tokens * spec.kv_bytes_per_token(getattr(torch, engine.cache_dtype).itemsize)
     return operations / ceilings.flops + read / ceilings.bytes_per_second
 
 

@@ -49,6 +49,8 @@ def measure(
         _generate(llm, [[0]], [1], 0)
         start_seconds = time.perf_counter() - began
         spec, engine = llm.spec, llm.engine_info
+        if peer and engine.types != engine.dtype:
+            raise RelightError(f"--vs compares dense models only, and this one is {engine.types}; leave it out")
         for name in workloads:
             if (longest := max(map(sum, WORKLOADS[name].lengths()))) > engine.max_model_len:
                 raise RelightError(f"workload {name} needs {longest} positions, and there are {engine.max_model_len}")
@@ -73,7 +75,7 @@ def measure(
             model=label,
             workload=name,
             device=engine.device_name,
-            dtype=engine.dtype,
+            dtype=engine.types,
             unit=workload.figure,
             figure=workload.score(median),
             seconds=seconds,

@@ -33,9 +33,62 @@ def _llama(*, hidden: int, layers: int, head_dim: int, mlp: int, rope_factor: fl
     }
 
 
+def _qwen2(*, hidden: int, layers: int, kv_heads: int, mlp: int) -> dict[str, Any]:
+    return {
+        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": "qwen2",
+        "dtype": "bfloat16",
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": hidden // 128,
+        "num_key_value_heads": kv_heads,
+        "intermediate_size": mlp,
+        "vocab_size": 152064,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 32768,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+    }
+
+
+LLAMA_2_13B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "dtype": "float16",
+    "hidden_size": 5120,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 40,
+    "intermediate_size": 13824,
+    "vocab_size": 32000,
+    "tie_word_embeddings": False,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 4096,
+}
+FALCON_7B = {
+    "architectures": ["FalconForCausalLM"],
+    "model_type": "falcon",
+    "dtype": "bfloat16",
+    "hidden_size": 4544,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 71,
+    "multi_query": True,
+    "parallel_attn": True,
+    "new_decoder_architecture": False,
+    "alibi": False,
+    "bias": False,
+    "vocab_size": 65024,
+    "tie_word_embeddings": True,
+    "layer_norm_epsilon": 1e-5,
+    "max_position_embeddings": 2048,
+}
 SHAPES = {  # each is a config.json
     "llama-8b": _llama(hidden=4096, layers=32, head_dim=128, mlp=14336, rope_factor=8.0, tied=False),
     "llama-1b": _llama(hidden=2048, layers=16, head_dim=64, mlp=8192, rope_factor=32.0, tied=True),
+    "llama-13b": LLAMA_2_13B,
+    "falcon-7b": FALCON_7B,
+    "qwen2-7b": _qwen2(hidden=3584, layers=28, kv_heads=4, mlp=18944),
+    "qwen2-72b": _qwen2(hidden=8192, layers=80, kv_heads=8, mlp=29568),
 }
 
 Figure = Literal["output tokens/s", "prompt tokens/s", "seconds"]

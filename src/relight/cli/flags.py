@@ -78,7 +78,8 @@ def given_engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def add_options(parser: argparse.ArgumentParser, title: str, owner: type) -> None:
     group = parser.add_argument_group(title)
     for option in declared_options(owner):
-        group.add_argument(option.flag, help=describe(option).replace("`", "").replace("%", "%%"), **_parsing(option))
+        text = describe(option).replace("`", "").replace("%", "%%")
+        group.add_argument(option.flag, *SHORT_FLAGS.get(option.name, ()), help=text, **_parsing(option))
 
 
 def describe(option: Option) -> str:

@@ -1,36 +1,44 @@
 """Which files of a checkpoint's folder hold its weights."""
 
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
 from relight.core.errors import StartupError
 
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
+AUTO_GPTQ = "gptq_model-*.safetensors"  # that library puts its settings in the name
+# The files that each `--load-format` takes, the preferred first. Each may be in shards, which an index names.
+KINDS = {"auto": [SAFETENSORS, PICKLE, AUTO_GPTQ], "safetensors": [SAFETENSORS, AUTO_GPTQ], "pt": [PICKLE]}
 
 
 class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+    weight_map: Annotated[dict[str, str], msgspec.Meta(min_length=1)]
 
 
-def weight_file_names(folder: Path) -> list[str]:
+def file_names(folder: Path, kind: str) -> list[str]:
     """The shards that the index names, if there is one. Other files may be a second copy in another layout."""
-    index = folder / INDEX_FILE
-    if (folder / SINGLE_FILE).exists() or not index.exists():
-        return [SINGLE_FILE]
+    if kind == AUTO_GPTQ:
+        return sorted(file.name for file in folder.glob(kind)) or [kind]
+    index = folder / f"{kind}.index.json"
+    if (folder / kind).exists() or not index.exists():
+        return [kind]
     try:
         return sorted(set(msgspec.json.decode(index.read_text("utf-8-sig"), type=_Index).weight_map.values()))
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise StartupError(f"cannot read {index}: {error}") from None
 
 
-def weight_files(folder: Path) -> list[Path]:
-    files = [folder / name for name in weight_file_names(folder)]
-    for file in files:
-        if not file.is_file():
-            raise StartupError(
-                f"{folder} has no {file.name}; weights must be in safetensors files "
-                "(--load-format dummy runs without any)"
-            )
-    return files
+def weight_files(folder: Path, load_format: str) -> list[Path]:
+    """Those of the first kind that the folder has any of. An index alone does not count: it comes with the configs."""
+    sought = []
+    for kind in KINDS[load_format]:
+        names = file_names(folder, kind)
+        missing = [name for name in names if not (folder / name).is_file()]
+        if not missing:
+            return [folder / name for name in names]
+        if len(missing) < len(names):
+            raise StartupError(f"{folder} has no {missing[0]}, which its index names; download it again")
+        sought += missing[:1] if kind != AUTO_GPTQ else []
+    raise StartupError(f"{folder} has no {' or '.join(sought)} (--load-format dummy runs without weights)")

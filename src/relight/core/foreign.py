@@ -53,8 +53,6 @@ FOREIGN = {
     "chat_template_content_format": Foreign(str, "templates get content as a string", ("auto", "string")),
     "task": Foreign(str, "Relight only generates text", ("auto", "generate")),
     "enable_lora": Foreign(bool, "LoRA is not supported", (False,)),
-    "quantization": Foreign(str, "quantized checkpoints are not supported", ()),
-    "kv_cache_dtype": Foreign(str, "the cache has the type of the weights", ("auto",)),
     "cpu_offload_gb": Foreign(float, "the weights stay on the device", (0,)),
     **_each(f"{SIZES} data_parallel_size {_phases(SIZES)}", Foreign(int, "the engine runs on one device", (1,))),
     **_each("speculative_model spec_model speculative_config", Foreign(str, "there is no speculative decoding", ())),

@@ -7,6 +7,7 @@ import msgspec
 from relight.core.grammar import Vocabulary
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
+from relight.core.quantization import Storage
 from relight.core.record import Record
 
 Finish = Literal["stop", "length", "error"]
@@ -28,6 +29,7 @@ class Kept(msgspec.Struct, tag=True, frozen=True):
 
     handles: list[bytes]  # of the weights and the cache
     checksum: int  # of the weights
+    storage: Storage
     plan: Plan
     notices: list[str]
 
@@ -63,16 +65,28 @@ class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     device: str
     device_name: str
     dtype: str
+    cache_dtype: str
+    quantization: str | None  # the method, and the kinds of weight
+    fp8_activations: bool
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
     block_size: int
     cache_tokens: int
     host_tokens: int  # that the host tier may come to hold
-    num_parameters: int
+    num_parameters: int  # of the dense model
+    num_active_parameters: int  # without the experts that a token is not routed to
+    weight_bytes: int  # packed, as a GPU holds them
     num_graphs: int
     step_timeout: float
     notices: list[str]
+
+    @property
+    def types(self) -> str:
+        """Such as "bfloat16", or "bfloat16 (gptq int4 weights, fp8 cache)"."""
+        narrow = [f"{self.quantization} weights"] if self.quantization else []
+        narrow += ["fp8 activations"] * self.fp8_activations + ["fp8 cache"] * (self.cache_dtype != self.dtype)
+        return f"{self.dtype} ({', '.join(narrow)})" if narrow else self.dtype
 
 
 class Failed(msgspec.Struct, tag=True):

@@ -14,6 +14,7 @@ from relight.core.errors import InvalidRequestError, StartupError
 
 UNFIT_FOR_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control characters, and bytes that are not UTF-8
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
+Method = Literal["fp8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8"]
 
 
 def option(default: Any, help: str, *, least: int = 1) -> Any:
@@ -95,12 +96,20 @@ class EngineOptions:
         "Where sampling defaults come from: `auto` is the model's file, `vllm` none, and anything else a folder.",
     )
     override_generation_config: dict[str, Any] | None = option(None, "JSON with values that replace those defaults.")  # noqa: RUF009
-    load_format: Literal["auto", "safetensors", "dummy"] = option(
-        "auto", "`dummy` makes seeded random weights, and needs only `config.json`."
+    load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
+        "auto",
+        "`auto` takes safetensors, or else `pytorch_model.bin` (`pt`). `dummy` makes seeded random weights, and needs "
+        "only `config.json`.",
+    )
+    quantization: Method | None = option(  # noqa: RUF009
+        None, "`fp8` quantizes a dense checkpoint as it loads. A quantized one is recognized without this."
     )
     device: Literal["auto", "cuda", "cpu"] = option("auto", "`auto` takes a GPU where there is one.")
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
-        "auto", "Type of the weights and the cache. `auto` is 16 bits on a GPU and float32 on the CPU."
+        "auto", "Type of what is not quantized. `auto` is 16 bits on a GPU and float32 on the CPU."
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
+        "auto", "`fp8` keeps keys and values in 8 bits. `auto` is the type of `--dtype`."
     )
     seed: int = option(0, "Seeds dummy weights, and the requests that bring no seed of their own.", least=0)
     max_model_len: int | None = option(

@@ -14,6 +14,7 @@ from relight.core.errors import InvalidRequestError, RelightError
 from relight.core.model import length_limit
 from relight.core.options import EngineOptions
 from relight.core.params import DEFAULT_MAX_TOKENS, SamplingParams
+from relight.core.quantization import choose_quantization
 from relight.front import hub
 from relight.front.config import describe_model, read_generation_config
 from relight.front.dispatcher import Dispatcher
@@ -58,7 +59,7 @@ class Front:
             logger.warning("%s", notice)
         logger.info(
             "loaded %s in %.1f s: %s on %s, a KV cache of %d tokens, sequences of up to %d",
-            *(model, time.monotonic() - began, info.dtype, info.device_name, info.cache_tokens, info.max_model_len),
+            *(model, time.monotonic() - began, info.types, info.device_name, info.cache_tokens, info.max_model_len),
         )
 
     @classmethod
@@ -75,6 +76,7 @@ class Front:
             spec, options.generation_config, options.override_generation_config
         )
         length_limit(spec, options.max_model_len)  # refuse now rather than after a long download
+        choose_quantization(spec.quantization, options)
 
         self.tokenizer: Tokenizer | None = None
         eos_ids = self.generation_config.eos_ids

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from relight.core.checkpoint import weight_file_names
+from relight.core.checkpoint import KINDS, file_names
 from relight.core.errors import StartupError, brief
 from relight.core.options import EngineOptions
 
@@ -22,10 +22,15 @@ def tokenizer_folder(options: EngineOptions, model: Path) -> Path:
 
 
 def fetch_weights(options: EngineOptions, folder: Path) -> None:
-    missing = [name for name in weight_file_names(folder) if not (folder / name).exists()]
-    if missing and not Path(options.model).expanduser().is_dir():
-        # A snapshot's folder is named after its commit. Asking for that gives the weights of the config just read.
-        _fetch("model", options.model, folder.name, missing, options)
+    """Download the first kind of file that the hub has."""
+    if Path(options.model).expanduser().is_dir():
+        return
+    for kind in KINDS[options.load_format]:
+        if missing := [name for name in file_names(folder, kind) if not (folder / name).exists()]:
+            # A snapshot's folder is named after its commit. Asking for that gives the weights of the config just read.
+            _fetch("model", options.model, folder.name, missing, options)
+        if any((folder / name).exists() for name in file_names(folder, kind)):
+            return
 
 
 def _fetch(what: str, name: str, revision: str | None, patterns: list[str], options: EngineOptions) -> Path:

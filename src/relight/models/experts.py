@@ -4,13 +4,22 @@ from torch import Tensor, nn
 
 from relight.models.linear import Linear
 from relight.ops import Ops
+from relight.ops.matrices import Integers, Matrix
 
 
 class Stack(Linear):
     """Every expert's matrix of one kind, one below the other. They are never multiplied as a whole."""
 
+    def __init__(self, inputs: int, outputs: dict[str, int], count: int, ops: Ops) -> None:
+        super().__init__(inputs, outputs, ops)
+        self.count = count
+
     def pack_for_cpu(self) -> None:
         pass
+
+    def _ordered(self, whole: Integers, orders: Tensor) -> list[Matrix]:
+        """An order for each expert. Loading has checked that its parts agree."""
+        return [whole._replace(order=orders[:: len(orders) // self.count].contiguous())]
 
 
 class Experts(nn.Module):
@@ -24,8 +33,10 @@ class Experts(nn.Module):
         self.count = count
         self.top_k = top_k
         self.renormalize = renormalize
-        self.gate_up = Stack(hidden, {f"{expert}.{name}": width for expert in range(count) for name in names[:2]}, ops)
-        self.down = Stack(width, {f"{expert}.{names[2]}": hidden for expert in range(count)}, ops)
+        pairs = {f"{expert}.{name}": width for expert in range(count) for name in names[:2]}
+        self.gate_up = Stack(hidden, pairs, count, ops)
+        self.down = Stack(width, {f"{expert}.{names[2]}": hidden for expert in range(count)}, count, ops)
 
     def forward(self, x: Tensor, router_logits: Tensor) -> Tensor:
-        return self.ops.experts(x, router_logits, self.gate_up.matrix, self.down.matrix, self.top_k, self.renormalize)
+        [gate_up], [down] = self.gate_up.pieces, self.down.pieces
+        return self.ops.experts(x, router_logits, gate_up, down, self.top_k, self.renormalize)

@@ -1,11 +1,16 @@
 """The layer that multiplies by a matrix."""
 
+import functools
+import itertools
+
 import torch
 from torch import Tensor, nn
 
+from relight.core.quantization import Scheme
 from relight.models.packing import Product, pack
+from relight.models.quantized.parameters import FloatWeights, IntegerWeights, Quantized
 from relight.ops import Ops
-from relight.ops.matrices import Matrix
+from relight.ops.matrices import Integers, Matrix, dequantize, num_lines, take_lines
 from relight.ops.settings import Activation
 
 
@@ -35,14 +40,57 @@ class Linear(nn.Module):
         self.transposed = transposed
         self.lines = lines
         self.parts = outputs if isinstance(outputs, dict) else {}
-        width = outputs if isinstance(outputs, int) else sum(outputs.values())
-        self.weight = nn.Parameter(torch.empty(width, inputs))
-        self.bias = nn.Parameter(torch.empty(width)) if bias else None
+        self.inputs = inputs
+        self.heights = [outputs] if isinstance(outputs, int) else list(outputs.values())  # of the stored matrices
+        self.weight = nn.Parameter(torch.empty(sum(self.heights), inputs))
+        self.bias = nn.Parameter(torch.empty(sum(self.heights))) if bias else None
+        self.quantized: Quantized | None = None  # instead of `weight`
         self._packed: Product | None = None
 
+    def stored_modules(self, path: str) -> list[str]:
+        """The names of its matrices in a checkpoint, given its own."""
+        return [f"{path.rpartition('.')[0]}.{part}" for part in self.parts] or [path]
+
+    def quantize(self, scheme: Scheme) -> None:
+        """Before the layer has memory."""
+        lines, dtype = len(self.weight), self.weight.dtype
+        del self.weight
+        if scheme.floats:
+            self.quantized = FloatWeights(scheme, lines, self.inputs)
+        else:
+            self.quantized = IntegerWeights(scheme, lines, self.inputs, len(self.heights), dtype)
+
     @property
-    def matrix(self) -> Matrix:
-        return self.weight
+    def pieces(self) -> list[Matrix]:
+        """The matrix: in one piece, unless its parts take the inputs in different orders."""
+        return [self.weight] if self.quantized is None else self._quantized_pieces
+
+    @functools.cached_property
+    def _quantized_pieces(self) -> list[Matrix]:
+        """This reads the weights, so its first use comes after they are filled, and before any graph is captured."""
+        assert self.quantized is not None
+        if isinstance(self.quantized, FloatWeights) or self.quantized.orders is None:
+            return [self.quantized.matrix]
+        whole, orders = self.quantized.matrix, self.quantized.orders
+        if (orders == torch.arange(self.inputs, device=orders.device)).all():
+            return [whole]
+        return self._ordered(whole, orders)
+
+    def _ordered(self, whole: Integers, orders: Tensor) -> list[Matrix]:
+        if (orders == orders[0]).all():
+            return [whole._replace(order=orders[0])]
+        owners = [part for part, height in enumerate(self.heights) for _ in range(height)]
+        pieces, stop = [], 0
+        for part, run in itertools.groupby(owners if self.lines is None else (owners[line] for line in self.lines)):
+            start, stop = stop, stop + len(list(run))
+            pieces.append(take_lines(whole._replace(order=orders[part]), start, stop))
+        return pieces
+
+    def dequantize(self, dtype: torch.dtype) -> None:
+        if self.quantized is not None:
+            dense = torch.cat([dequantize(piece, self.inputs, dtype) for piece in self.pieces])
+            self.weight, self.quantized = nn.Parameter(dense, requires_grad=False), None
+            del self._quantized_pieces
 
     def pack_for_cpu(self) -> None:
         self._packed = pack(self.weight.data, self.bias)
@@ -50,7 +98,17 @@ class Linear(nn.Module):
             del self.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        if self._packed is None and self.gated and self.activation == "silu":
-            return self.ops.linear(x, self.matrix, self.bias, True)
-        product = self._packed(x) if self._packed else self.ops.linear(x, self.matrix, self.bias, False)
+        if self._packed:
+            product = self._packed(x)
+        elif len(pieces := self.pieces) > 1:
+            biases = [None] * len(pieces) if self.bias is None else self.bias.tensor_split(_cuts(pieces))
+            product = torch.cat([self.ops.linear(x, *pair, False) for pair in zip(pieces, biases, strict=True)], 1)
+        elif self.gated and self.activation == "silu":
+            return self.ops.linear(x, pieces[0], self.bias, True)
+        else:
+            product = self.ops.linear(x, pieces[0], self.bias, False)
         return self.ops.activate(product, self.activation, self.gated) if self.activation else product
+
+
+def _cuts(pieces: list[Matrix]) -> list[int]:
+    return list(itertools.accumulate(map(num_lines, pieces[:-1])))

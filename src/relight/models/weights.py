@@ -1,21 +1,21 @@
-"""Gives a model its weights, in three separate moves: build it without memory, give it memory, fill that."""
+"""Gives a model its weights in separate moves: build it without memory, settle their types, give it memory, fill that.
 
-from pathlib import Path
+Filling from a checkpoint is in `loading`.
+"""
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from relight.core.checkpoint import weight_files
-from relight.core.errors import StartupError, brief
 from relight.core.model import ModelSpec
+from relight.core.quantization import Storage
 from relight.models import family_class
-from relight.models.layers import CausalLM
+from relight.models.experts import Experts
+from relight.models.layers import CausalLM, PagedAttention
 from relight.models.linear import Linear
+from relight.models.quantized.parameters import Quantized
 from relight.ops import Ops
 
-HEAD = "lm_head.weight"
-DERIVED = "rotary_emb.inv_freq"  # old checkpoints store these; they follow from the config
+DUMMY_STD = 0.02
 
 
 def build(spec: ModelSpec, ops: Ops) -> CausalLM:
@@ -26,84 +26,60 @@ def build(spec: ModelSpec, ops: Ops) -> CausalLM:
     return model.eval()
 
 
-def shapes(model: CausalLM) -> list[torch.Size]:
-    return [parameter.shape for parameter in model.parameters()]
-
-
 def count(model: CausalLM) -> int:
-    return sum(shape.numel() for shape in shapes(model))
+    """Of a model as it is built."""
+    return sum(parameter.numel() for parameter in model.parameters())
+
+
+def count_active(model: CausalLM) -> int:
+    """Without the experts that a token is not routed to."""
+    mixtures = (module for module in model.modules() if isinstance(module, Experts))
+    idle = (each.numel() // mix.count * (mix.count - mix.top_k) for mix in mixtures for each in mix.parameters())
+    return count(model) - sum(idle)
+
+
+def settle(model: CausalLM, storage: Storage, dtype: torch.dtype) -> None:
+    """Give the parameters their final shapes and types."""
+    attach(model, [torch.empty(blank.shape, dtype=dtype, device="meta") for blank in blanks(model)])
+    for path, module in list(model.named_modules()):
+        if isinstance(module, Linear) and path in storage.schemes:
+            module.quantize(storage.schemes[path])
+        elif isinstance(module, PagedAttention) and storage.cache_scales:
+            module.cache_scales = nn.Parameter(torch.empty(2, dtype=torch.float32, device="meta"))
+
+
+def blanks(model: CausalLM) -> list[Tensor]:
+    """The parameters of a model that has no memory yet."""
+    return list(model.parameters())
 
 
 def attach(model: CausalLM, memory: list[Tensor]) -> None:
-    """Make `memory`, one tensor for each of `shapes`, the model's parameters. Another process may own it."""
-    pairs = zip(model.parameters(), memory, strict=True)
-    replacements = {meta: nn.Parameter(tensor, requires_grad=False) for meta, tensor in pairs}
+    """Make `memory`, one tensor like each of `blanks`, the model's parameters. Another process may own it."""
+    pairs = zip(blanks(model), memory, strict=True)
+    replacements = {blank: nn.Parameter(tensor, requires_grad=False) for blank, tensor in pairs}
     for module in model.modules():
-        for name, meta in list(module.named_parameters(recurse=False)):
-            setattr(module, name, replacements[meta])
-    model.to(model.embedding.weight.device)  # the buffers
+        for name, blank in list(module.named_parameters(recurse=False)):
+            setattr(module, name, replacements[blank])
+    if not memory[0].is_meta:
+        model.to(memory[0].device)  # the buffers
 
 
 def fill_randomly(model: CausalLM, seed: int) -> None:
     generator = torch.Generator(model.embedding.weight.device).manual_seed(seed)
+    quantized = [module for module in model.modules() if isinstance(module, Quantized)]
+    packed = {parameter for module in quantized for parameter in module.parameters()}
     for parameter in model.parameters():
-        parameter.normal_(std=0.02, generator=generator)
+        if parameter not in packed:
+            parameter.normal_(std=DUMMY_STD, generator=generator)
+    for weights in quantized:
+        weights.randomize(DUMMY_STD, generator)
     for module in model.modules():
         if reset := getattr(module, "reset", None):
             reset()
 
 
-def fill_from_checkpoint(model: CausalLM, spec: ModelSpec) -> None:
-    """Fill each parameter exactly once. Anything missing, unknown, repeated or misshapen refuses the start."""
-    targets = dict(model.checkpoint_tensors())
-    sources = _locate(weight_files(Path(spec.folder)))
-    spare_head = None
-    if spec.tied_head:
-        head = targets.pop(HEAD)
-        embedding = next(name for name, target in targets.items() if target.data_ptr() == head.data_ptr())
-        if embedding in sources:
-            spare_head = sources.pop(HEAD, None)
-        elif HEAD in sources:  # either name may stand for the pair
-            targets[HEAD] = targets.pop(embedding)
-    for problem, names in ("lacks", targets.keys() - sources), ("has unknown tensors:", sources.keys() - targets):
-        if names:
-            listed = ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-            raise StartupError(f"the checkpoint in {spec.folder} does not match its config: it {problem} {listed}")
-
-    for name, file in sources.items():
-        targets[name].copy_(_read(file, name, targets[name].shape))
-    if spare_head and not torch.equal(_read(spare_head, HEAD, head.shape).to(head), head):
-        raise StartupError(
-            f"{HEAD} in {spare_head} differs from the embedding, but the config ties them; "
-            "set tie_word_embeddings to false to use it"
-        )
-
-
 def pack_for_cpu(model: CausalLM) -> None:
-    for module in model.modules():
-        if isinstance(module, Linear):
-            module.pack_for_cpu()
-
-
-def _locate(files: list[Path]) -> dict[str, Path]:
-    sources: dict[str, Path] = {}
-    for file in files:
-        try:
-            with safe_open(file, "pt") as stored:
-                names = [name for name in stored.keys() if not name.endswith(DERIVED)]  # noqa: SIM118
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"cannot read {file} ({brief(error)}); download it again") from None
-        for name in names:
-            if sources.setdefault(name, file) != file:
-                raise StartupError(f"{name} is in both {sources[name]} and {file}")
-    return sources
-
-
-def _read(file: Path, name: str, shape: torch.Size) -> Tensor:
-    with safe_open(file, "pt") as stored:
-        tensor: Tensor = stored.get_tensor(name)
-    if tensor.shape != shape:
-        raise StartupError(f"{name} in {file} has shape {list(tensor.shape)}, but the config implies {list(shape)}")
-    if not tensor.is_floating_point() or tensor.itemsize < 2:
-        raise StartupError(f"{name} in {file} is stored as {tensor.dtype}; quantized weights are not supported")
-    return tensor
+    """The CPU has no product of quantized weights, so those become dense first, a layer at a time."""
+    for module in [module for module in model.modules() if isinstance(module, Linear)]:
+        module.dequantize(model.embedding.weight.dtype)
+        module.pack_for_cpu()

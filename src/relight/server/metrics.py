@@ -103,7 +103,7 @@ class Scrape(Collector):
         settings = {
             "engine": 0,
             "block_size": info.block_size,
-            "cache_dtype": info.dtype,
+            "cache_dtype": info.cache_dtype,
             "enable_prefix_caching": self._llm.options.enable_prefix_caching,
             "num_gpu_blocks": info.cache_tokens // info.block_size,
             "num_cpu_blocks": info.host_tokens // info.block_size,

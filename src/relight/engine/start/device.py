@@ -8,6 +8,7 @@ from relight.core.errors import StartupError
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.ops import Ops, reference
+from relight.ops.matrices import FP8
 
 DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -23,6 +24,9 @@ class Platform:
     device: torch.device
     name: str
     dtype: torch.dtype
+    fp8_cache: bool
+    fp8_products: bool  # whether inputs can be rounded to 8 bits too, where the weights are
+    packs_for_cpu: bool
     ops: Ops
     graphs: bool
     steps_in_flight: int
@@ -31,6 +35,10 @@ class Platform:
     max_num_batched_tokens: int
     swap_space: float
     step_timeout: float
+
+    @property
+    def cache_dtype(self) -> torch.dtype:
+        return FP8 if self.fp8_cache else self.dtype
 
 
 def choose_platform(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platform:
@@ -44,6 +52,9 @@ def choose_platform(options: EngineOptions, spec: ModelSpec, notices: list[str])
         device=torch.device("cpu"),
         name=f"{torch.get_num_threads()} CPU threads",
         dtype=DTYPES.get(options.dtype, torch.float32),
+        fp8_cache=options.kv_cache_dtype != "auto",
+        fp8_products=False,
+        packs_for_cpu=True,
         ops=reference,
         graphs=False,
         steps_in_flight=1,  # launching a step computes it, so there is nothing to overlap
@@ -58,12 +69,18 @@ def choose_platform(options: EngineOptions, spec: ModelSpec, notices: list[str])
 def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platform:
     card = torch.cuda.get_device_properties(0)
     ops: Ops = reference
+    fp8_cache = options.kv_cache_dtype != "auto"
     if card.major >= 8:
         from relight.ops import kernels  # Triton is not installed everywhere
 
         ops = kernels
         if spec.head_dim % 8 or spec.head_dim > 256:
             raise StartupError(f"head size {spec.head_dim} is not supported on a GPU: it must be 8, 16, 24, ... 256")
+        if fp8_cache and spec.head_dim % 16:
+            raise StartupError(
+                f"an FP8 cache needs a head size that 16 divides, and this model's is {spec.head_dim}; "
+                "leave --kv-cache-dtype out"
+            )
         auto = torch.float16 if spec.stored_dtype == "float16" else torch.bfloat16
     elif options.dtype == "bfloat16":
         raise StartupError(f"{card.name} has no bfloat16; use --dtype float16")
@@ -74,6 +91,9 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platfo
         device=torch.device("cuda", 0),
         name=card.name,
         dtype=DTYPES.get(options.dtype, auto),
+        fp8_cache=fp8_cache,
+        fp8_products=(card.major, card.minor) >= (8, 9),
+        packs_for_cpu=False,
         ops=ops,
         graphs=ops is not reference and not options.enforce_eager,
         steps_in_flight=2,

@@ -18,8 +18,10 @@ from relight.ops import reference
 SMALLEST_PLANNED_STEP = 256  # tokens; the plan does not lower the step's size below this
 
 
-def cache_shape(spec: ModelSpec, platform: Platform, num_blocks: int) -> torch.Size:
-    return torch.Size([spec.num_layers, 2, num_blocks + 1, spec.num_kv_heads, platform.block_size, spec.head_dim])
+def blank_cache(spec: ModelSpec, platform: Platform, num_blocks: int) -> torch.Tensor:
+    """The cache's shape and type, without memory."""
+    shape = spec.num_layers, 2, num_blocks + 1, spec.num_kv_heads, platform.block_size, spec.head_dim
+    return torch.empty(shape, dtype=platform.cache_dtype, device="meta")
 
 
 def make_plan(
@@ -27,7 +29,7 @@ def make_plan(
 ) -> Plan:
     """`kept_bytes` is the size of the weights if this process is a keeper, and otherwise 0."""
     block_size, asked_len = platform.block_size, length_limit(spec, options.max_model_len)
-    block_bytes = block_size * spec.kv_bytes_per_token(platform.dtype.itemsize)
+    block_bytes = block_size * spec.kv_bytes_per_token(platform.cache_dtype.itemsize)
     free_on_host = memory.free_memory(torch.device("cpu"))
     if platform.device.type == "cuda":
         tokens, standby, room = _plan_gpu(options, spec, platform, model, kept_bytes, notices)
@@ -86,7 +88,7 @@ def _plan_gpu(
         )
     standby = bool(kept_bytes)
     if standby:
-        token_bytes = spec.kv_bytes_per_token(platform.dtype.itemsize)
+        token_bytes = spec.kv_bytes_per_token(platform.cache_dtype.itemsize)
         standby, room = memory.fit_standby(options, card, token_bytes, notices)
     if platform.ops is reference:  # its attention gathers keys, which the rehearsal's short sequences do not show
         room = dataclasses.replace(room, preferred=room.preferred * 3 // 4)
@@ -95,7 +97,7 @@ def _plan_gpu(
 
 def _rehearse(options: EngineOptions, spec: ModelSpec, platform: Platform, model: CausalLM, tokens: int) -> None:
     limit, sequences = length_limit(spec, options.max_model_len), min(platform.max_num_seqs, tokens)
-    cache = torch.empty(cache_shape(spec, platform, 0), device=platform.device, dtype=platform.dtype)
+    cache = torch.empty(blank_cache(spec, platform, 0).shape, device=platform.device, dtype=platform.cache_dtype)
     runner = Runner(model, platform.ops, cache, max_num_seqs=sequences, max_model_len=limit)
     logprobs = most_logprobs(options, spec)
     rehearse_worst_step(runner, tokens=tokens, sequences=sequences, max_model_len=limit, logprobs=logprobs)

@@ -3,12 +3,16 @@
 They run on a new runner, whose block table points at the scratch block throughout, so they touch no sequence's KV.
 """
 
+from collections.abc import Hashable
+
 from relight.core.record import Record, Sampling
 from relight.engine.run.runner import LOGIT_ROWS, Runner
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Chunk, Step
+from relight.models.experts import Experts, Stack
 from relight.models.layers import CausalLM
 from relight.models.linear import Linear
+from relight.ops.matrices import num_lines
 
 PLAIN = Sampling(max_tokens=1)
 FILTERED = Sampling(max_tokens=1, temperature=1, top_k=1, top_p=0.5)
@@ -45,11 +49,23 @@ def rehearse_small_steps(runner: Runner) -> None:
 
 def rehearse_products(model: CausalLM, tokens: int) -> None:
     """Each kind of matrix with each number of rows that may select another kernel."""
-    linears = (module for module in model.modules() if isinstance(module, Linear))
-    for linear in {(each.weight.shape, each.gated, each.bias is None): each for each in linears}.values():
+    zeros = model.embedding.weight.new_zeros
+    linears = (module for module in model.modules() if isinstance(module, Linear) and not isinstance(module, Stack))
+    for linear in {(_kind(each), each is model.lm_head): each for each in linears}.values():
         most = LOGIT_ROWS if linear is model.lm_head else tokens
         for rows in {min(rows, most) for rows in PRODUCT_ROWS}:
-            linear(linear.weight.new_zeros(rows, linear.weight.shape[1]))
+            linear(zeros(rows, linear.inputs))
+    mixtures = (module for module in model.modules() if isinstance(module, Experts))
+    for experts in {(_kind(each.gate_up), _kind(each.down)): each for each in mixtures}.values():
+        for rows in {min(rows, tokens) for rows in PRODUCT_ROWS}:
+            experts(zeros(rows, experts.gate_up.inputs), zeros(rows, experts.count))
+
+
+def _kind(linear: Linear) -> Hashable:
+    """Layers of one kind run the same kernels."""
+    pieces = tuple((num_lines(piece), getattr(piece, "order", None) is None) for piece in linear.pieces)
+    scheme = linear.quantized and linear.quantized.scheme
+    return linear.inputs, pieces, scheme, linear.activation, linear.gated, linear.bias is None
 
 
 def _run(runner: Runner, lengths: list[int], sampling: Sampling) -> None:

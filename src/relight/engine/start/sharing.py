@@ -7,7 +7,6 @@ process leaves behind, and depends on how its allocator is configured.
 import ctypes
 import functools
 import itertools
-import math
 from types import SimpleNamespace
 
 import torch
@@ -35,12 +34,13 @@ class SharedMemory:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers)
 
-    def allocate(self, shapes: list[torch.Size], dtype: torch.dtype) -> list[Tensor]:
-        sizes = [math.prod(shape) * dtype.itemsize for shape in shapes]
+    def allocate(self, blanks: list[Tensor]) -> list[Tensor]:
+        """A tensor of each one's shape and type."""
+        sizes = [blank.nbytes for blank in blanks]
         *starts, total = itertools.accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0)
         buffer = self._next_buffer(-(-total // PAGE) * PAGE)
         parts = (buffer[start : start + size] for start, size in zip(starts, sizes, strict=True))
-        return [part.view(dtype).view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        return [part.view(blank.dtype).view(blank.shape) for part, blank in zip(parts, blanks, strict=True)]
 
     def checksum(self) -> int:
         """Of the first buffer, which holds the weights."""

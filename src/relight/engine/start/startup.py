@@ -5,7 +5,6 @@ import functools
 import torch
 from torch import Tensor
 
-from relight.core.errors import StartupError
 from relight.core.grammar import Vocabulary
 from relight.core.messages import Kept, Plan, Ready
 from relight.core.model import ModelSpec
@@ -16,18 +15,17 @@ from relight.engine.run.runner import Runner
 from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.start import memory
 from relight.engine.start.device import Platform
-from relight.engine.start.plan import cache_shape, make_plan, most_logprobs
+from relight.engine.start.model import BlankModel
+from relight.engine.start.plan import blank_cache, make_plan, most_logprobs
 from relight.engine.start.rehearsal import rehearse_products, rehearse_small_steps, rehearse_worst_step
 from relight.engine.start.sharing import SharedMemory
-from relight.models import weights
-from relight.models.layers import CausalLM
 
 
 def start_keeper(options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str]) -> Kept:
     """The memory stays this process's for as long as it lives."""
-    shared = SharedMemory()
-    _, plan = _load(options, spec, platform, weights.build(spec, platform.ops), shared, notices)
-    kept = Kept(shared.handles, shared.checksum(), plan, notices)
+    shared, blank = SharedMemory(), BlankModel(options, spec, platform)
+    _, plan = _load(options, spec, platform, blank, shared, notices)
+    kept = Kept(shared.handles, shared.checksum(), blank.storage, plan, notices)
     torch.cuda.empty_cache()
     return kept
 
@@ -41,15 +39,14 @@ def start_engine(
     vocabulary: Vocabulary | None = None,
 ) -> tuple[Engine, Ready]:
     """With `kept`, another engine may be serving from the same cache, so the warm-up keeps to the scratch block."""
-    model = weights.build(spec, platform.ops)
-    num_parameters = weights.count(model)
-    shared = SharedMemory(kept.handles if kept else None)
+    blank = BlankModel(options, spec, platform, kept.storage if kept else None)
+    model, shared = blank.model, SharedMemory(kept.handles if kept else None)
     if kept:
         plan, notices = kept.plan, kept.notices
-        weights.attach(model, shared.allocate(weights.shapes(model), platform.dtype))
-        [cache] = shared.allocate([cache_shape(spec, platform, plan.num_blocks)], platform.dtype)
+        blank.attach(shared.allocate)
+        [cache] = shared.allocate([blank_cache(spec, platform, plan.num_blocks)])
     else:
-        cache, plan = _load(options, spec, platform, model, None, notices)
+        cache, plan = _load(options, spec, platform, blank, None, notices)
 
     sequences, tokens, limit = plan.max_num_seqs, plan.max_num_batched_tokens, plan.max_model_len
     host = HostMemory(cache, plan.num_host_slots, functools.partial(memory.free_memory, torch.device("cpu")))
@@ -84,13 +81,18 @@ def start_engine(
         device=platform.device.type,
         device_name=platform.name,
         dtype=str(platform.dtype).removeprefix("torch."),
+        cache_dtype=str(platform.cache_dtype).removeprefix("torch."),
+        quantization=blank.describe(),
+        fp8_activations=any(scheme.activations for scheme in blank.storage.schemes.values()),
         max_model_len=limit,
         max_num_seqs=sequences,
         max_num_batched_tokens=tokens,
         block_size=platform.block_size,
         cache_tokens=plan.num_blocks * platform.block_size,
         host_tokens=plan.num_host_slots * platform.block_size,
-        num_parameters=num_parameters,
+        num_parameters=blank.num_parameters,
+        num_active_parameters=blank.num_active_parameters,
+        weight_bytes=blank.weight_bytes,
         num_graphs=num_graphs,
         step_timeout=platform.step_timeout,
         notices=notices,
@@ -101,29 +103,20 @@ def _load(
     options: EngineOptions,
     spec: ModelSpec,
     platform: Platform,
-    model: CausalLM,
+    blank: BlankModel,
     shared: SharedMemory | None,
     notices: list[str],
 ) -> tuple[Tensor, Plan]:
     """Give the model its weights, plan, and allocate the cache: in `shared` if that is given."""
 
-    def allocate(shapes: list[torch.Size]) -> list[Tensor]:
+    def allocate(blanks: list[Tensor]) -> list[Tensor]:
         if shared:
-            return shared.allocate(shapes, platform.dtype)
-        return [torch.empty(shape, device=platform.device, dtype=platform.dtype) for shape in shapes]
+            return shared.allocate(blanks)
+        return [torch.empty(each.shape, device=platform.device, dtype=each.dtype) for each in blanks]
 
-    needed, free = weights.count(model) * platform.dtype.itemsize, memory.free_memory(platform.device)
-    if needed > free:
-        raise StartupError(
-            f"the weights need {memory.gib(needed)} in {platform.dtype}, and {memory.gib(free)} is free "
-            f"on the {platform.device.type} device"
-        )
-    weights.attach(model, allocate(weights.shapes(model)))
-    if options.load_format == "dummy":
-        weights.fill_randomly(model, options.seed)
-    else:
-        weights.fill_from_checkpoint(model, spec)
-    if platform.device.type == "cpu":
-        weights.pack_for_cpu(model)
-    plan = make_plan(options, spec, platform, model, shared.nbytes if shared else 0, notices)
-    return allocate([cache_shape(spec, platform, plan.num_blocks)])[0], plan
+    blank.load(allocate)
+    rules = blank.quantization.rules if blank.quantization else []
+    if not platform.fp8_products and any(rule.scheme and rule.scheme.activations for rule in rules):
+        notices.append("only the weights are rounded to FP8: activations need a GPU of compute capability 8.9 or more")
+    plan = make_plan(options, spec, platform, blank.model, shared.nbytes if shared else 0, notices)
+    return allocate([blank_cache(spec, platform, plan.num_blocks)])[0], plan

@@ -1,0 +1,76 @@
+"""How a model's matrices are quantized, as plain data: what the checkpoint says, and what `--quantization` adds."""
+
+import re
+from typing import Literal
+
+import msgspec
+
+from relight.core.errors import StartupError
+from relight.core.options import EngineOptions
+
+# How a matrix is stored. `dense` is one that is quantized to FP8 while it loads.
+Format = Literal["gptq", "gptq_v2", "awq", "pack-quantized", "fp8", "dense"]
+
+IN_A_LAYER = r".*\.\d+\."  # leaves out the head, and projections to and from the embedding
+FLAG_SYNONYMS = {"gptq_marlin": "gptq", "awq_marlin": "awq"}
+
+
+class Scheme(msgspec.Struct, frozen=True):
+    """How one matrix is quantized. A scale is shared by `group` inputs of `block` lines; None stands for all."""
+
+    format: Format
+    bits: int = 8
+    group: int | None = None
+    block: int | None = 1
+    symmetric: bool = True
+    reordered: bool = False  # act-order: a group's inputs are not neighbours
+    activations: bool = False  # the inputs are quantized to FP8 too
+
+    @property
+    def floats(self) -> bool:
+        return self.format in ("fp8", "dense")
+
+
+class Rule(msgspec.Struct, frozen=True):
+    pattern: str  # matches the start of a module's name in the checkpoint
+    scheme: Scheme | None  # None leaves it dense
+
+
+class Quantization(msgspec.Struct, frozen=True):
+    method: str
+    rules: list[Rule]
+    cache_scales: bool = False  # the checkpoint promises scales for an FP8 cache
+
+    def scheme(self, module: str) -> Scheme | None:
+        """The first rule that matches decides."""
+        return next((rule.scheme for rule in self.rules if re.match(rule.pattern, module)), None)
+
+
+class Storage(msgspec.Struct, frozen=True):
+    """What decides the shapes and types of a model's parameters. A keeper tells its engines, which open no file."""
+
+    schemes: dict[str, Scheme] = {}  # of the quantized layers, by path
+    cache_scales: bool = False
+
+
+def choose_quantization(stored: Quantization | None, options: EngineOptions) -> Quantization | None:
+    if options.quantization is None:
+        return stored
+    method = FLAG_SYNONYMS.get(options.quantization, options.quantization)
+    if stored:
+        if method != stored.method:
+            raise StartupError(
+                f"quantization {options.quantization!r} does not match the checkpoint, whose quant_method is "
+                f"{stored.method!r}; leave the option out"
+            )
+        return stored
+    if method in ("fp8", "fbgemm_fp8"):
+        scheme = Scheme("dense", activations=True)
+    else:
+        scheme = Scheme("gptq", bits=4, group=128, symmetric=method != "awq")
+    if method != "fp8" and options.load_format != "dummy":
+        raise StartupError(
+            f"quantization {options.quantization!r} needs a checkpoint in that format, and this one has no "
+            "quantization_config; only 'fp8' quantizes a dense checkpoint as it loads"
+        )
+    return Quantization(method, [Rule(IN_A_LAYER, scheme)])

@@ -1,0 +1,71 @@
+"""A model on its way to the device: built, with the types of its weights settled, and then filled."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor
+
+from relight.core.checkpoint import weight_files
+from relight.core.errors import StartupError
+from relight.core.model import ModelSpec
+from relight.core.options import EngineOptions
+from relight.core.quantization import Storage, choose_quantization
+from relight.engine.start import memory
+from relight.engine.start.device import Platform
+from relight.models import loading, weights
+from relight.models.quantized.storage import choose_schemes
+from relight.models.stored import Stored
+
+Allocate = Callable[[list[Tensor]], list[Tensor]]  # memory for tensors that have none
+
+
+class BlankModel:
+    """Given a keeper's `storage`, it opens no file: its memory will be the keeper's, which is filled already."""
+
+    def __init__(
+        self, options: EngineOptions, spec: ModelSpec, platform: Platform, storage: Storage | None = None
+    ) -> None:
+        self._seed, self._platform = options.seed, platform
+        self.model = weights.build(spec, platform.ops)
+        self.num_parameters = weights.count(self.model)
+        self.num_active_parameters = weights.count_active(self.model)
+        self.quantization = choose_quantization(spec.quantization, options)
+        self._stored = None
+        if storage is None and options.load_format != "dummy":
+            self._stored = Stored(weight_files(Path(spec.folder), options.load_format), self.model.rename)
+        self.storage = storage or self._choose_storage()
+        weights.settle(self.model, self.storage, platform.dtype)
+        self.weight_bytes = sum(blank.nbytes for blank in weights.blanks(self.model))
+
+    def attach(self, allocate: Allocate) -> None:
+        weights.attach(self.model, allocate(weights.blanks(self.model)))
+
+    def load(self, allocate: Allocate) -> None:
+        platform, needed = self._platform, self.weight_bytes
+        packed = bool(self.storage.schemes) and not platform.packs_for_cpu
+        if not packed:
+            needed = max(needed, self.num_parameters * platform.dtype.itemsize)
+        if needed > (free := memory.free_memory(platform.device)):
+            raise StartupError(
+                f"the weights need {memory.gib(needed)} in {self.describe() if packed else platform.dtype}, "
+                f"and {memory.gib(free)} is free on the {platform.device.type} device"
+            )
+        self.attach(allocate)
+        if self._stored:
+            loading.fill_from_checkpoint(self.model, self._stored)
+        else:
+            weights.fill_randomly(self.model, self._seed)
+        if platform.packs_for_cpu:
+            weights.pack_for_cpu(self.model)
+
+    def describe(self) -> str | None:
+        """Such as "gptq int4"."""
+        kinds = sorted({"fp8" if scheme.floats else f"int{scheme.bits}" for scheme in self.storage.schemes.values()})
+        return " ".join(dict.fromkeys([self.quantization.method, *kinds])) if self.quantization and kinds else None
+
+    def _choose_storage(self) -> Storage:
+        model, stored, quantization = self.model, self._stored, self.quantization
+        schemes = choose_schemes(model, quantization, stored, self._platform.fp8_products) if quantization else {}
+        promised = quantization is not None and quantization.cache_scales
+        scaled = stored is not None and (promised or loading.has_cache_scales(model, stored))
+        return Storage(schemes, cache_scales=scaled and self._platform.fp8_cache)

@@ -1,0 +1,160 @@
+"""Reads one matrix in each checkpoint format. Its tensors go to the model's device first, and are unpacked there."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from relight.core.quantization import Scheme
+from relight.models.stored import FLOATS, Stored
+from relight.ops.matrices import FP8
+
+WORDS = (torch.int32,)
+INDICES = torch.int32, torch.int64
+SCALARS = (), (1,), (1, 1)
+AWQ_FIELDS = 0, 4, 1, 5, 2, 6, 3, 7  # the field of a word that holds each of its eight lines
+MARKS = "qweight", "weight_packed", "weight_scale", "weight_scale_inv"  # a quantized matrix has one of these
+
+
+@dataclass(frozen=True)
+class Source:
+    """The stored tensors of one matrix, whose names start with `module`."""
+
+    stored: Stored
+    module: str
+    scheme: Scheme
+    lines: int
+    depth: int
+    device: torch.device
+    dtype: torch.dtype  # that the scales are kept in
+
+    @property
+    def group(self) -> int:
+        return min(self.scheme.group or self.depth, self.depth)
+
+    @property
+    def groups(self) -> int:
+        return -(-self.depth // self.group)
+
+    def words(self, count: int) -> int:
+        """The 32-bit words that `count` codes take."""
+        return -(-count * self.scheme.bits // 32)
+
+    def has(self, kind: str) -> bool:
+        return f"{self.module}.{kind}" in self.stored
+
+    def take(self, kind: str, *shapes: tuple[int, ...], types: tuple[torch.dtype, ...]) -> Tensor:
+        return self.stored.take(f"{self.module}.{kind}", *shapes, types=types).to(self.device)
+
+    def refuse(self, kind: str, problem: str) -> NoReturn:
+        self.stored.refuse(f"{self.module}.{kind}", problem)
+
+    def scales(self, kind: str, *shapes: tuple[int, ...]) -> Tensor:
+        scales = self.take(kind, *shapes, types=(*FLOATS, torch.float8_e8m0fnu)).float()
+        if not scales.isfinite().all():
+            self.refuse(kind, "has scales that are not finite; the checkpoint is damaged")
+        if not scales.to(self.dtype).isfinite().all():
+            largest = float(scales.abs().max())
+            self.refuse(kind, f"has a scale of {largest:g}, which {self.dtype} cannot hold; use --dtype bfloat16")
+        return scales
+
+    def skip_zeros(self, kind: str, why: str, *shapes: tuple[int, ...]) -> None:
+        """Some writers save a tensor of zeros where there should be none."""
+        if self.has(kind) and self.take(kind, *shapes, types=(*FLOATS, torch.int8, FP8)).float().any():
+            self.refuse(kind, f"is not all zeros, but {why}")
+
+
+class Codes(NamedTuple):
+    codes: Tensor  # [lines, depth], uint8, with each group's columns together
+    scales: Tensor  # [groups, lines]
+    zeros: Tensor  # [groups, lines]
+    order: Tensor | None  # [depth], with act-order: the input that each column multiplies
+
+
+def read_gptq(source: Source) -> Codes:
+    scheme, lines, depth = source.scheme, source.lines, source.depth
+    words = source.take("qweight", (source.words(depth), lines), types=WORDS)
+    zero_words = source.take("qzeros", (source.groups, source.words(lines)), types=WORDS)
+    if scheme.format == "gptq":
+        # The first format stores each zero less one. Its writer subtracts from whole words, so a zero of 0 borrows.
+        zero_words = zero_words + sum(1 << shift for shift in range(0, 32, scheme.bits))
+    zeros, middle = _fields(zero_words, scheme.bits)[:, :lines], 2 ** (scheme.bits - 1)
+    if scheme.symmetric and (zeros == (middle + 1 if scheme.format == "gptq" else middle - 1)).all():
+        other = "gptq_v2" if scheme.format == "gptq" else "gptq"
+        source.refuse("qzeros", f"has the zero points of checkpoint_format {other!r}, not of {scheme.format!r}")
+    codes, order = _sorted(source, "g_idx", _fields(words.T, scheme.bits)[:, :depth])
+    return Codes(codes, source.scales("scales", (source.groups, lines)), zeros, order)
+
+
+def read_awq(source: Source) -> Codes:
+    def unpacked(kind: str, count: int) -> Tensor:
+        fields = _fields(source.take(kind, (count, source.words(source.lines)), types=WORDS), 4).view(count, -1, 8)
+        return torch.stack([fields[..., field] for field in AWQ_FIELDS], 2).flatten(1)[:, : source.lines]
+
+    codes, zeros = unpacked("qweight", source.depth).T.contiguous(), unpacked("qzeros", source.groups)
+    return Codes(codes, source.scales("scales", (source.groups, source.lines)), zeros, None)
+
+
+def read_pack_quantized(source: Source) -> Codes:
+    """Its codes and zeros are signed, and are packed with half of their range added."""
+    bits, lines, depth, groups = source.scheme.bits, source.lines, source.depth, source.groups
+    words = source.take("weight_packed", (lines, source.words(depth)), types=WORDS)
+    if (shape := source.take("weight_shape", (2,), types=INDICES).tolist()) != [lines, depth]:
+        source.refuse("weight_shape", f"is {shape}, but the config implies {[lines, depth]}")
+    scales, middle = source.scales("weight_scale", (lines, groups)).T, 2 ** (bits - 1)
+    if source.scheme.symmetric:
+        source.skip_zeros("weight_zero_point", "the config says symmetric", (lines, groups))
+        zeros = torch.full_like(scales, middle)
+    else:  # older versions leave the zeros unpacked
+        kind, shapes = "weight_zero_point", [(source.words(lines), groups), (lines, groups)]
+        zeros = source.take(kind, *shapes, types=(torch.int32, torch.int8)).T
+        if (zeros.dtype == torch.int8) != (zeros.shape[1] == lines):
+            source.refuse(kind, f"has shape {list(zeros.T.shape)}, which does not go with {zeros.dtype}")
+        zeros = zeros.int() + middle if zeros.dtype == torch.int8 else _fields(zeros, bits)[:, :lines]
+    codes, order = _sorted(source, "weight_g_idx", _fields(words, bits)[:, :depth])
+    return Codes(codes, scales, zeros, order)
+
+
+INTEGER_READERS = {"gptq": read_gptq, "gptq_v2": read_gptq, "awq": read_awq, "pack-quantized": read_pack_quantized}
+
+
+def read_fp8(source: Source) -> tuple[Tensor, Tensor]:
+    """The values, [lines, depth], and their scales, [groups, lines]."""
+    lines, block = source.lines, min(source.scheme.block or source.lines, source.lines)
+    values = source.take("weight", (lines, source.depth), types=(FP8,))
+    if (values.view(torch.uint8) & 0x7F == 0x7F).any():
+        source.refuse("weight", "has values that are not finite; the checkpoint is damaged")
+    grid = -(-lines // block), source.groups
+    shapes = SCALARS if grid == (1, 1) else [grid, grid[:1]] if source.groups == 1 else [grid]
+    # Despite its name, the second multiplies as the first does.
+    scales = source.scales("weight_scale_inv" if source.has("weight_scale_inv") else "weight_scale", *shapes)
+    source.skip_zeros("weight_zero_point", "FP8 has no zero points", *shapes)
+    source.skip_zeros("input_zero_point", "FP8 has no zero points", *SCALARS)
+    for kind in filter(source.has, ["input_scale", "activation_scale", "input_scale_ub"]):
+        source.scales(kind, *SCALARS)  # not needed: each token's inputs get a scale of their own
+    return values, scales.view(grid).repeat_interleave(block, 0)[:lines].T
+
+
+def _fields(words: Tensor, bits: int) -> Tensor:
+    """From [rows, count] words to [rows, count * 32 / bits] codes, uint8, the lowest bits first."""
+    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], 2).flatten(1)
+
+
+def _sorted(source: Source, kind: str, codes: Tensor) -> tuple[Tensor, Tensor | None]:
+    """The codes with their columns sorted by group, and that order. The tensor `kind` has each column's group."""
+    if not source.scheme.reordered and not source.has(kind):
+        return codes.contiguous(), None
+    groups = source.take(kind, (source.depth,), types=INDICES)
+    plain = torch.arange(source.depth, device=source.device) // source.group
+    if groups.min() < 0 or groups.max() >= source.groups:
+        source.refuse(kind, f"names groups outside 0 to {source.groups - 1}")
+    ranked = groups.sort(stable=True)
+    if (ranked.values != plain).any():
+        source.refuse(kind, f"has uneven groups, but the config's group size is {source.group}")
+    if source.scheme.reordered:
+        return codes.index_select(1, ranked.indices), ranked.indices
+    if (groups != plain).any():
+        source.refuse(kind, "reorders the inputs, but the config has no act-order (desc_act, or actorder)")
+    return codes.contiguous(), None

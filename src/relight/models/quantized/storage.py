@@ -1,0 +1,46 @@
+"""Decides, before a model has memory, which of its layers are quantized and how."""
+
+import msgspec
+
+from relight.core.errors import StartupError
+from relight.core.quantization import Quantization, Scheme
+from relight.models.experts import Experts
+from relight.models.layers import CausalLM
+from relight.models.linear import Linear
+from relight.models.quantized.formats import MARKS
+from relight.models.stored import Stored
+
+
+def choose_schemes(
+    model: CausalLM, quantization: Quantization, stored: Stored | None, activations: bool
+) -> dict[str, Scheme]:
+    """By the layers' paths. `activations` says whether the device multiplies in FP8."""
+    siblings = [list(module.children()) for module in model.modules()]
+    optional = {each for group in siblings if any(isinstance(each, Experts) for each in group) for each in group}
+    if model.spec.tied_head:
+        optional.add(model.lm_head)
+    schemes = {}
+    for path, layer in model.named_modules():
+        if not isinstance(layer, Linear):
+            continue
+        names = layer.stored_modules(path)
+        # Few configs mention routers and tied heads, so those are dense unless the checkpoint has them otherwise.
+        if layer in optional and not (stored and any(f"{names[0]}.{mark}" in stored for mark in MARKS)):
+            continue
+        found = {quantization.scheme(_spelling(name, stored)): name for name in names}
+        if len(found) > 1:
+            raise StartupError(
+                f"the quantization_config treats {' and '.join(list(found.values())[:2])} differently, "
+                "but they are multiplied as one matrix; use a checkpoint that quantizes them alike"
+            )
+        if scheme := next(iter(found)):
+            schemes[path] = msgspec.structs.replace(scheme, activations=scheme.activations and activations)
+    return schemes
+
+
+def _spelling(module: str, stored: Stored | None) -> str:
+    """A config's rules speak of modules as its checkpoint names them."""
+    for kind in "weight", *MARKS:
+        if stored and f"{module}.{kind}" in stored:
+            return stored.spelling(f"{module}.{kind}").removesuffix(f".{kind}")
+    return module

@@ -1,0 +1,105 @@
+"""A checkpoint's tensors, under the model's names. Each is handed out once, and only in the shape that is asked for."""
+
+import functools
+import pickle
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from relight.core.errors import StartupError, brief
+
+FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float64
+
+
+class _Entry(NamedTuple):
+    name: str  # in the file
+    file: Path
+    read: Callable[[], object]
+
+
+class Stored:
+    def __init__(self, files: list[Path], rename: Callable[[str], str | None]) -> None:
+        self._folder = files[0].parent
+        self._entries: dict[str, _Entry] = {}
+        self._places: dict[str, str] = {}  # outlive the entries, for errors about a tensor's values
+        for file in files:
+            for entry in _safetensors(file) if file.suffix == ".safetensors" else _pickled(file):
+                if (name := rename(entry.name)) is not None:
+                    self._add(name, entry)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._entries
+
+    def spelling(self, name: str) -> str:
+        return self._entries[name].name
+
+    def take(self, name: str, *shapes: Sequence[int], types: Sequence[torch.dtype] = FLOATS) -> Tensor:
+        if name not in self:
+            module = name.rpartition(".")[0]
+            others = [other.removeprefix(module) for other in self._entries if other.rpartition(".")[0] == module]
+            self._mismatch(f"lacks {name}" + (f", and has {', '.join(sorted(others))} there" if others else ""))
+        tensor = self._entries.pop(name).read()
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+            self.refuse(name, "is not a plain tensor")
+        if tensor.dtype not in types:
+            self.refuse(name, f"is stored as {tensor.dtype}, but the config implies {types[0]}")
+        if list(tensor.shape) not in map(list, shapes):
+            self.refuse(name, f"has shape {list(tensor.shape)}, but the config implies {list(shapes[0])}")
+        return tensor.detach()
+
+    def unstack(self, name: str, parts: list[str]) -> None:
+        """Offer a tensor of stacked matrices, [stacks, lines, columns], as equal runs of its lines."""
+        entry = self._entries.pop(name)
+        whole = entry.read()
+        if not isinstance(whole, Tensor) or whole.dim() != 3 or whole.shape[:2].numel() % len(parts):
+            self.refuse(name, f"is not a stack of {len(parts)} matrices, as the config implies")
+        for part, lines in zip(parts, whole.flatten(0, 1).tensor_split(len(parts)), strict=True):
+            self._add(part, _Entry(f"a part of {entry.name}", entry.file, lines.detach))
+
+    def refuse(self, name: str, problem: str) -> NoReturn:
+        raise StartupError(f"{self._places[name]} {problem}")
+
+    def check_all_taken(self) -> None:
+        if names := sorted(entry.name for entry in self._entries.values()):
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            self._mismatch(f"has unknown tensors: {', '.join(names[:3])}{more}")
+
+    def _add(self, name: str, entry: _Entry) -> None:
+        place = f"{entry.name} in {entry.file}"
+        if name in self._places:
+            self.refuse(name, f"is stored twice: also as {place}")
+        self._entries[name], self._places[name] = entry, place
+
+    def _mismatch(self, problem: str) -> NoReturn:
+        raise StartupError(f"the checkpoint in {self._folder} does not match its config: it {problem}")
+
+
+def _safetensors(file: Path) -> Iterator[_Entry]:
+    """The file stays mapped until its last tensor is taken."""
+    try:
+        opened = safe_open(file, "pt")
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"cannot read {file} ({brief(error)}); download it again") from None
+    return (_Entry(name, file, functools.partial(opened.get_tensor, name)) for name in opened.keys())  # noqa: SIM118
+
+
+def _pickled(file: Path) -> Iterator[_Entry]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about old protocols and storage classes
+            content = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+    except pickle.UnpicklingError:  # torch's own message advises turning the protection off
+        raise StartupError(
+            f"cannot read {file}: it is damaged, or it holds more than tensors and loading it could run code; "
+            "download it again, or use a checkpoint in safetensors"
+        ) from None
+    except Exception as error:  # a damaged file fails in many ways
+        raise StartupError(f"cannot read {file} ({brief(error)}); download it again") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"cannot read {file}: it holds a {type(content).__name__}, not tensors by name")
+    return (_Entry(str(name), file, functools.partial(content.pop, name)) for name in content)

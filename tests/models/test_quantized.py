@@ -1,0 +1,250 @@
+"""Quantized checkpoints give the logprobs of their dequantized twins under transformers."""
+
+import dataclasses
+import itertools
+import json
+import os
+import re
+from collections import Counter
+from pathlib import Path
+
+import msgspec
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+
+from relight.core.messages import Kept
+from relight.core.options import EngineOptions
+from relight.engine.start import startup
+from relight.engine.start.device import choose_platform
+from relight.engine.start.rehearsal import PRODUCT_ROWS, rehearse_products
+from relight.front.config import describe_model
+from relight.models.linear import Linear
+from relight.ops import reference
+from relight.ops.matrices import dequantize
+from tests.support import engines
+from tests.support.checkpoints import SMOL, edited_copy, ids
+from tests.support.engines import LocalEngine, record
+from tests.support.oracle import Oracle
+from tests.support.quantized import FORMATS, MATRIX, Awq, Fp8, Gptq, PackQuantized, quantized_copy, save, save_family
+
+PROMPTS = [ids(5), ids(70)]
+STAYS_PACKED = {"packs_for_cpu": False}  # as on a GPU, with the reference operations in place of the kernels
+SMOL_LAYERS = int(os.environ.get("RELIGHT_TEST_SMOL_LAYERS", 2))  # of 30
+ONE_OF_EACH = ["gptq-4-act-order", "awq", "w4a16-asymmetric-actorder", "fp8-block", "fp8-tensor", "fp8-at-load"]
+
+
+def check_equals_twin(packed, twin, options):
+    """Both with the weights made dense, as the CPU runs them, and packed."""
+    oracle = Oracle(twin)
+    for platform in None, STAYS_PACKED:
+        engine = LocalEngine(packed, platform=platform, **options)
+        engine.check_greedy(oracle, PROMPTS, max_tokens=4)
+    return engine
+
+
+def linears(engine):
+    return {path: each for path, each in engine.engine.runner.model.named_modules() if isinstance(each, Linear)}
+
+
+def quantized_paths(engine):
+    return {path for path, layer in linears(engine).items() if layer.quantized}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_equals_its_twin(tiny, tmp_path, name):
+    engine = check_equals_twin(*quantized_copy(tiny, tmp_path, FORMATS[name]))
+    assert linears(engine).keys() - quantized_paths(engine) == {"lm_head"}
+    pieces = linears(engine)["model.layers.0.self_attn.qkv_proj"].pieces
+    assert len(pieces) == (3 if "own-orders" in name else 1)
+
+
+@pytest.fixture(scope="module")
+def smol(tmp_path_factory):
+    whole = Path(snapshot_download(SMOL, allow_patterns=["config.json", "model.safetensors"]))
+    config = json.loads((whole / "config.json").read_text()) | {"num_hidden_layers": SMOL_LAYERS}
+    tensors = load_file(whole / "model.safetensors")
+    kept = {name: tensors[name] for name in tensors if all(int(n) < SMOL_LAYERS for n in re.findall(r"\d+", name))}
+    if SMOL_LAYERS < 30:  # the embedding would be most of what is left
+        config["vocab_size"] = 2048
+        kept["model.embed_tokens.weight"] = kept["model.embed_tokens.weight"][:2048]
+    return save(tmp_path_factory.mktemp("smol"), config, kept)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_smollm2_equals_its_twin(smol, tmp_path, name):
+    packed, twin, options = quantized_copy(smol, tmp_path, FORMATS[name])
+    engine, oracle = LocalEngine(packed, **options), Oracle(twin)
+    prompt = ids(40, vocab=2048)
+    [outcome] = engine.check_greedy(oracle, [prompt], max_tokens=8)
+    expected = oracle.logprobs(prompt, outcome.tokens)[range(8), outcome.tokens]
+    print(f"{name}: logprobs within {(torch.tensor(outcome.logprobs) - expected).abs().max():.1e}")
+    for folder in packed, twin:  # at full depth they are large
+        (folder / "model.safetensors").unlink()
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen2", "gpt2", "falcon", "phi3", "opt"])
+def test_a_familys_stacked_reordered_or_transposed_matrices_load_in_each_format(tmp_path, family):
+    dense = save_family(tmp_path / "dense", family)
+    for name in ONE_OF_EACH if family in ("mixtral", "gpt2", "falcon") else ["gptq-4-act-order", "fp8-at-load"]:
+        engine = check_equals_twin(*quantized_copy(dense, tmp_path / name, FORMATS[name]))
+        assert all(
+            path == "lm_head" or path.endswith(".gate") for path in linears(engine).keys() - quantized_paths(engine)
+        )
+
+
+def test_parts_with_their_own_orders_keep_their_biases(tmp_path):
+    dense = save_family(tmp_path / "dense", "qwen2")
+    check_equals_twin(*quantized_copy(dense, tmp_path, FORMATS["gptq_v2-8-own-orders"]))
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+def test_experts_load_as_transformers_holds_them(tmp_path, family):
+    fused = save_family(tmp_path, family, fused=True)
+    assert any(name.endswith("experts.gate_up_proj") for name in load_file(fused / "model.safetensors"))
+    LocalEngine(fused).check_greedy(Oracle(fused), PROMPTS, max_tokens=4)
+
+
+def inside(module):
+    return MATRIX.fullmatch(f"{module}.weight")
+
+
+def test_gptqs_rules_for_single_modules_and_its_quantized_head_are_honoured(tiny, tmp_path):
+    def choose(module):
+        if "layers.0.mlp" in module or "embed" in module:
+            return None
+        return Gptq(bits=8, group=64) if module.endswith("o_proj") else Gptq()
+
+    dynamic = {r"-:.*\.0\.mlp": {}, r"+:.*o_proj": {"bits": 8, "group_size": 64, "mse": 2.0}}
+    engine = check_equals_twin(*quantized_copy(tiny, tmp_path, Gptq(), choose=choose, dynamic=dynamic, lm_head=True))
+    assert "lm_head" in quantized_paths(engine)
+    assert engine.ready.quantization == "gptq int4 int8"
+
+
+@pytest.mark.parametrize(
+    ("format", "settings"),
+    [
+        (Awq(), {"modules_to_not_convert": ["mlp", "gate"]}),
+        (Gptq(), {"modules_in_block_to_quantize": [["q_proj", "k_proj", "v_proj"], ["self_attn.o_proj"]]}),
+        (Fp8("fp8", "tensor"), {"ignored_layers": ["model.layers.0.mlp", "model.layers.1.mlp."]}),
+        (Fp8("fp8", (32, 32)), {"modules_to_not_convert": ["lm_head", "model.layers.*.mlp"]}),
+        (PackQuantized(), {"ignore": ["lm_head", "re:.*mlp"]}),
+    ],
+)
+def test_what_the_config_leaves_out_stays_dense(tiny, tmp_path, format, settings):
+    choose = {"choose": lambda module: "self_attn" in module and format}
+    engine = check_equals_twin(*quantized_copy(tiny, tmp_path, format, **choose, **settings))
+    assert len(quantized_paths(engine)) == 4
+
+
+def test_the_most_specific_target_wins_and_names_are_the_checkpoints(tmp_path):
+    formats = {
+        "Linear": PackQuantized(),
+        "re:layers.1": PackQuantized(8),
+        "layers.1.mlp.down_proj": PackQuantized(4, -1),
+    }
+    groups = {name: each.config["config_groups"]["group_0"] | {"targets": [name]} for name, each in formats.items()}
+
+    def drop_prefix(tensors):  # as a checkpoint that was saved without its head names them
+        for name in list(tensors):
+            tensors[name.removeprefix("model.")] = tensors.pop(name)
+
+    def choose(module):
+        return inside(module) and formats.get(module, formats["re:layers.1" if ".1." in module else "Linear"])
+
+    tied = save_family(tmp_path / "tied", "llama", tie_word_embeddings=True)
+    bare = edited_copy(tied, tmp_path / "bare", tensors=drop_prefix)
+    check_equals_twin(*quantized_copy(bare, tmp_path, PackQuantized(), choose=choose, config_groups=groups, ignore=[]))
+
+
+def test_a_router_that_the_checkpoint_has_quantized_is_loaded_so(tmp_path):
+    dense = save_family(tmp_path / "dense", "mixtral")
+    copy = quantized_copy(dense, tmp_path, Gptq(), choose=lambda module: ".layers." in module and Gptq())
+    assert "model.layers.0.block_sparse_moe.gate" in quantized_paths(check_equals_twin(*copy))
+
+
+@pytest.mark.parametrize(
+    ("format", "file", "settings"),
+    [
+        (Gptq(), "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": False, "damp_percent": 0.01}),
+        (Gptq(), "quantize_config.json", {"bits": 4, "group_size": 32, "desc_act": True, "static_groups": True}),
+        (Awq(), "quant_config.json", {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}),
+    ],
+)
+def test_an_old_checkpoint_has_its_own_config_file_biases_of_zeros_and_no_g_idx(tiny, tmp_path, format, file, settings):
+    def age(tensors):
+        for name in [name for name in tensors if name.endswith(".scales")]:
+            tensors[name.replace("scales", "bias")] = torch.zeros(tensors[name].shape[1]).half()
+            tensors.pop(name.replace("scales", "g_idx"), None)
+
+    packed, twin, _ = quantized_copy(tiny, tmp_path, format)
+    old = edited_copy(packed, tmp_path / "old", tensors=age, quantization_config=None)
+    (old / file).write_text(json.dumps(settings))
+    if isinstance(format, Gptq):
+        (old / "model.safetensors").rename(old / "gptq_model-4bit-32g.safetensors")
+    check_equals_twin(old, twin, {})
+
+
+def test_fp8_activations_are_used_only_where_the_device_and_the_checkpoint_have_them(tiny, tmp_path):
+    logprobs = {}
+    for inputs, able in ("dynamic", True), ("dynamic", False), (None, True):
+        packed, _, _ = quantized_copy(tiny, tmp_path, Fp8("compressed-tensors", inputs=inputs))
+        engine = LocalEngine(packed, platform=STAYS_PACKED | {"fp8_products": able})
+        assert engine.ready.fp8_activations == bool(inputs and able)
+        assert any("only the weights" in notice for notice in engine.ready.notices) == (not able)
+        logprobs[inputs, able] = engine.run([record(ids(30), 1)])[0].logprobs[0]
+    assert logprobs["dynamic", False] == logprobs[None, True]
+    assert 1e-4 < abs(logprobs["dynamic", True] - logprobs[None, True]) < 0.5
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "gptq_marlin", "awq_marlin"])
+def test_dummy_weights_have_the_spread_of_dense_ones(tiny, tmp_path, name):
+    config = FORMATS[name].config if name in FORMATS else None
+    options = {"hf_overrides": {"quantization_config": config}} if config else {"quantization": name.split("-")[0]}
+    (tmp_path / "config.json").write_text((tiny / "config.json").read_text())
+    engine = LocalEngine(tmp_path, load_format="dummy", platform=STAYS_PACKED, **options)
+    layer = linears(engine)["model.layers.1.mlp.gate_up_proj"]
+    [matrix] = layer.pieces
+    weight = dequantize(matrix, layer.inputs, torch.float32)
+    assert layer.quantized
+    assert (weight.mean(), weight.std()) == (pytest.approx(0, abs=5e-4), pytest.approx(0.02, abs=1e-3))
+    assert len(engine.run([record(ids(9), 2)])[0].tokens) == 2
+
+
+@torch.inference_mode()
+def test_an_engine_that_maps_a_keepers_memory_opens_no_file(tmp_path, monkeypatch):
+    buffers = []
+
+    class InProcess(startup.SharedMemory):
+        def _next_buffer(self, size):
+            if len(self._buffers) == len(buffers):
+                buffers.append(torch.zeros(size, dtype=torch.uint8))
+            self._buffers.append(buffers[len(self._buffers)])
+            assert len(self._buffers[-1]) == size
+            return self._buffers[-1]
+
+    monkeypatch.setattr(startup, "SharedMemory", InProcess)
+    packed, twin, _ = quantized_copy(save_family(tmp_path / "dense", "mixtral"), tmp_path, FORMATS["gptq-4-act-order"])
+    options, spec = EngineOptions(str(packed), device="cpu", kv_cache_tokens=512), describe_model(packed)
+    platform = dataclasses.replace(choose_platform(options, spec, []), **STAYS_PACKED)
+    kept = msgspec.msgpack.decode(msgspec.msgpack.encode(startup.start_keeper(options, spec, platform, [])), type=Kept)
+    (packed / "model.safetensors").unlink()
+    monkeypatch.setattr(engines, "start_engine", lambda *given: startup.start_engine(*given[:4], kept))
+    LocalEngine(packed, platform=STAYS_PACKED).check_greedy(Oracle(twin), PROMPTS, max_tokens=4)
+
+
+@torch.inference_mode()
+def test_the_rehearsal_runs_each_kind_of_product_with_each_number_of_rows(tmp_path, monkeypatch):
+    dense = save_family(tmp_path / "dense", "mixtral")
+    choose = {"choose": lambda module: inside(module) and Gptq(8 if "layers.1." in module else 4)}
+    packed, _, _ = quantized_copy(dense, tmp_path, Gptq(), **choose, dynamic={"model.layers.1": {"bits": 8}})
+    model, calls = LocalEngine(packed, platform=STAYS_PACKED).engine.runner.model, []
+    monkeypatch.setattr(reference, "linear", lambda x, matrix, *_: calls.append((len(x), getattr(matrix, "bits", 32))))
+    monkeypatch.setattr(
+        reference, "experts", lambda x, _, matrix, *__: calls.append((len(x), f"experts {matrix.bits}"))
+    )
+    rehearse_products(model, max(PRODUCT_ROWS))
+    kinds = {4: 2, 8: 2, 32: 2, "experts 4": 1, "experts 8": 1}  # the dense ones are the head and the routers
+    assert Counter(kind for rows, kind in calls if rows == min(PRODUCT_ROWS)) == kinds
+    assert set(calls) >= set(itertools.product(PRODUCT_ROWS, kinds))

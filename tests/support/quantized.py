@@ -1,0 +1,218 @@
+"""Packs a dense checkpoint into each quantized format, and writes its dequantized twin for transformers to run.
+
+It rounds to the nearest code. `tests/models/test_quantized_layouts.py` checks the formats against their own libraries.
+"""
+
+import json
+import re
+import zlib
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.checkpoints import VOCAB
+
+FP8 = torch.float8_e4m3fn
+MATRIX = re.compile(r".*\.\d+\..*(?<!\.gate)\.weight")  # in a layer, and not a router
+SHARED_INPUT = re.compile(r"\b([qkv]_proj|gate_proj|up_proj|w[13])$")
+
+
+def words(codes, bits):
+    """[rows, count] codes as [rows, count * bits / 32] words, the first in the lowest bits."""
+    fields = F.pad(codes.long(), (0, -codes.shape[1] % (32 // bits))).view(len(codes), -1, 32 // bits)
+    return (fields << torch.arange(0, 32, bits)).sum(2).int()
+
+
+@dataclass(frozen=True)
+class Integers:
+    bits: int = 4
+    group: int = 32
+    symmetric: bool = True
+    order: str | None = None  # "shared" by the matrices with the same input, as a quantizer's is; or each its "own"
+
+    def round(self, module, weight):
+        """The codes, the scales and zeros as [lines, groups], each column's group, and the twin's weight."""
+        depth, top = weight.shape[1], 2**self.bits - 1
+        size = depth if self.group == -1 else self.group
+        seed = zlib.crc32((SHARED_INPUT.sub("", module) if self.order == "shared" else module).encode())
+        columns = torch.randperm(depth, generator=torch.Generator().manual_seed(seed))
+        groups = (columns if self.order else torch.arange(depth)) // size
+        grouped = F.pad(weight[:, groups.argsort()], (0, -depth % size)).view(len(weight), -1, size)
+        low, high = grouped.amin(2).clamp(max=0), grouped.amax(2).clamp(min=0)
+        span = 2 * torch.maximum(-low, high) if self.symmetric else high - low
+        scales = (span / top).clamp(min=1e-4).half()
+        zeros = torch.full_like(low, (top + 1) / 2) if self.symmetric else (-low / scales).round().clamp(0, top)
+        codes = (weight / scales[:, groups] + zeros[:, groups]).round().clamp(0, top)
+        return codes, scales, zeros, groups.int(), (codes - zeros[:, groups]) * scales[:, groups]
+
+
+@dataclass(frozen=True)
+class Gptq(Integers):
+    version: str = "gptq"
+
+    @property
+    def config(self):
+        named = {"quant_method": "gptq", "checkpoint_format": self.version}
+        return named | {
+            "bits": self.bits,
+            "group_size": self.group,
+            "sym": self.symmetric,
+            "desc_act": bool(self.order),
+        }
+
+    def pack(self, module, weight):
+        codes, scales, zeros, groups, twin = self.round(module, weight)
+        zero_words = words(zeros.T, self.bits) - words(torch.ones_like(zeros.T), self.bits) * (self.version == "gptq")
+        return {"qweight": words(codes, self.bits).T, "qzeros": zero_words, "scales": scales.T, "g_idx": groups}, twin
+
+
+@dataclass(frozen=True)
+class Awq(Integers):
+    symmetric: bool = False
+
+    @property
+    def config(self):
+        return {"quant_method": "awq", "bits": 4, "group_size": self.group, "zero_point": True, "version": "gemm"}
+
+    def pack(self, module, weight):
+        codes, scales, zeros, _, twin = self.round(module, weight)
+        lines = torch.arange(len(codes)).view(-1, 4, 2).mT.flatten()  # of each eight, the even ones first
+        return {"qweight": words(codes[lines].T, 4), "qzeros": words(zeros[lines].T, 4), "scales": scales.T}, twin
+
+
+def compressed_config(format, weights, inputs=None):
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+    named = {"quant_method": "compressed-tensors", "format": format}
+    return named | {"config_groups": {"group_0": group}, "ignore": ["lm_head", "re:.*gate$"]}
+
+
+@dataclass(frozen=True)
+class PackQuantized(Integers):
+    @property
+    def config(self):
+        weights = {
+            "type": "int",
+            "num_bits": self.bits,
+            "symmetric": self.symmetric,
+            "actorder": self.order and "group",
+        }
+        grouping = {"strategy": "channel"} if self.group == -1 else {"strategy": "group", "group_size": self.group}
+        return compressed_config("pack-quantized", weights | grouping)
+
+    def pack(self, module, weight):
+        codes, scales, zeros, groups, twin = self.round(module, weight)
+        tensors = {"packed": words(codes, self.bits), "scale": scales, "shape": torch.tensor(weight.shape)}
+        tensors |= {} if self.symmetric else {"zero_point": words(zeros.T, self.bits).T}
+        tensors |= {"g_idx": groups} if self.order else {}
+        return {f"weight_{kind}": tensor for kind, tensor in tensors.items()}, twin
+
+
+@dataclass(frozen=True)
+class Fp8:
+    method: str | None  # None leaves the checkpoint dense, for `quantization="fp8"`
+    scales: str | tuple[int, int] = "channel"  # or "tensor", or a block's size
+    inputs: str | None = "dynamic"
+
+    @property
+    def config(self):
+        block = None if isinstance(self.scales, str) else list(self.scales)
+        if self.method != "compressed-tensors":
+            return self.method and {
+                "quant_method": self.method,
+                "activation_scheme": self.inputs,
+                "weight_block_size": block,
+            }
+        numbers = {"type": "float", "num_bits": 8}
+        weights = numbers | {"strategy": "block" if block else self.scales, "block_structure": block}
+        inputs = self.inputs and numbers | {"dynamic": self.inputs == "dynamic"}
+        return compressed_config("float-quantized" if inputs else "naive-quantized", weights, inputs)
+
+    def pack(self, module, weight):
+        lines, depth = weight.shape
+        height, width = {"tensor": (lines, depth), "channel": (1, depth)}.get(self.scales, self.scales)
+        scales = F.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0] / 448
+        spread = scales[torch.arange(lines) // height][:, torch.arange(depth) // width]
+        values = (weight / spread).clamp(-448, 448).to(FP8)
+        name = "weight_scale_inv" if self.method == "fp8" and not isinstance(self.scales, str) else "weight_scale"
+        tensors = {"weight": values, name: scales.view(()) if self.scales == "tensor" else scales}
+        return tensors | (
+            {"input_scale": torch.tensor(0.02)} if self.inputs == "static" else {}
+        ), values.float() * spread
+
+
+FORMATS = {
+    "gptq-4": Gptq(group=128),
+    "gptq-4-act-order": Gptq(group=64, symmetric=False, order="shared"),
+    "gptq-8-channel": Gptq(bits=8, group=-1),
+    "gptq_v2-4": Gptq(symmetric=False, version="gptq_v2"),
+    "gptq_v2-8-own-orders": Gptq(bits=8, group=48, symmetric=False, order="own", version="gptq_v2"),
+    "awq": Awq(),
+    "w4a16": PackQuantized(),
+    "w4a16-asymmetric-actorder": PackQuantized(symmetric=False, order="shared"),
+    "w8a16-channel": PackQuantized(bits=8, group=-1, symmetric=False),
+    "compressed-fp8-tensor": Fp8("compressed-tensors", "tensor", "static"),
+    "compressed-fp8-channel-weights-only": Fp8("compressed-tensors", inputs=None),
+    "compressed-fp8-block": Fp8("compressed-tensors", (16, 32)),
+    "fp8-tensor": Fp8("fp8", "tensor", "static"),
+    "fp8-block": Fp8("fp8", (128, 128)),
+    "fbgemm_fp8": Fp8("fbgemm_fp8"),
+    "fp8-at-load": Fp8(None),
+}
+
+
+def save(folder, config, tensors):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(
+        {name: each.contiguous() for name, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
+    )
+    return folder
+
+
+def quantized_copy(source, target, format, *, choose=None, **settings):
+    """Returns the packed checkpoint's folder, its twin's, and the engine's options.
+
+    `choose(module)` gives a matrix another format, or None to leave it dense. `settings` change the format's config.
+    """
+    config, packed = json.loads((source / "config.json").read_text()), load_file(source / "model.safetensors")
+    twin = dict(packed)
+    for name in [name for name in packed if packed[name].dim() == 2]:
+        module = name.removesuffix(".weight")
+        if own := (choose or (lambda module: MATRIX.fullmatch(f"{module}.weight") and format))(module):
+            turn = torch.t if config["model_type"] == "gpt2" else torch.detach  # it stores [inputs, outputs]
+            tensors, rounded = own.pack(module, turn(packed[name]).float())
+            twin[name] = turn(rounded)
+            if format.config:
+                del packed[name]
+                packed |= {f"{module}.{kind}": tensor for kind, tensor in tensors.items()}
+    described = {"quantization_config": format.config | settings} if format.config else {}
+    options = {} if format.config else {"quantization": "fp8"}
+    return save(target / "packed", config | described, packed), save(target / "twin", config, twin), options
+
+
+SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+GATED = {"intermediate_size": 160, "num_key_value_heads": 2}
+FAMILIES = {
+    "llama": GATED,
+    "qwen2": GATED,  # with biases
+    "phi3": GATED | {"pad_token_id": 0},  # stacked in the checkpoint
+    "mixtral": GATED | {"num_local_experts": 4},
+    "qwen3_moe": GATED | {"head_dim": 16, "moe_intermediate_size": 96, "num_experts": 4, "num_experts_per_tok": 2},
+    "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True},  # interleaves its heads
+    "gpt2": {},  # transposed
+    "opt": {"ffn_dim": 160, "init_std": 0.15},
+}
+
+
+def save_family(folder, family, *, fused=False, **overrides):
+    settings = SIZES | {"initializer_range": 0.15, "bos_token_id": 1, "eos_token_id": 2} | FAMILIES[family] | overrides
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, save_original_format=not fused)
+    return folder
