@@ -13,6 +13,7 @@ from torch import Tensor
 from benchmarks.timing import Stopwatch
 from relight.ops import kernels
 from relight.ops.layout import KVCache, Layout
+from relight.ops.settings import Scoring
 
 HEADS, KV_HEADS, DIM, BLOCK = 32, 8, 128, 64  # as in Llama 3.1 8B
 LAYERS = 8  # each with a cache of its own, so that no run finds the last one's in the L2 cache
@@ -51,7 +52,7 @@ class Step:
         table = torch.nn.utils.rnn.pad_sequence(self.blocks.split(self.needs.tolist()), batch_first=True)
         plan = kernels.plan_attention(np.arange(len(table)), self.counts, self.lengths, HEADS, self.caches[0])
         layout = Layout(table, torch.from_numpy(plan).cuda(), int((self.counts == 1).sum()))
-        return lambda cache: kernels.attention(self.q, cache, layout, self.q.shape[2] ** -0.5)
+        return lambda cache: kernels.attention(self.q, cache, layout, Scoring(self.q.shape[2] ** -0.5))
 
     def flashinfer(self, backend: str) -> Attend:
         """Decodes take its decode wrapper on tensor cores, and the rest its prefill wrapper, as in vLLM."""

@@ -1,4 +1,4 @@
-"""Measures the candidates for `ops/kernels/products/table.py`: `python -m benchmarks.tiles llama-8b 1 64 256`.
+"""Measures the candidates for `ops/kernels/products/table.py`: `python -m benchmarks.tiles llama-8b dense 1 64 256`.
 
 A tile is timed within whole layers, since chained kernels share the processors. For each number of rows and each
 matrix, it prints the microseconds of a layer with the table's tile, and with the best ones in its place.
@@ -21,12 +21,27 @@ from relight.ops.kernels.products.table import Tile
 from relight.ops.layout import KVCache, Layout
 
 LAYERS, CONTEXT = 6, 256
-CANDIDATES = {
+QUANTIZATIONS = {"dense": None, "integers": "gptq", "floats": "fp8"}
+_DENSE = {
     *(tile for *_, tile in table.PLAIN + table.GATED),
     *(Tile("streamed", 16, *tile) for tile in [(32, 256, 4, 4), (64, 128, 4, 3), (64, 256, 4, 4)]),
     *(Tile("streamed", 32, *tile) for tile in [(32, 256, 4, 6), (64, 256, 4, 4)]),
     *(Tile("tiled", 64, *tile) for tile in [(32, 128, 4, 8), (128, 64, 4, 8), (256, 64, 4, 5)]),
     *(Tile("tiled", 128, *tile) for tile in [(64, 64, 4, 4), (64, 64, 4, 8), (128, 64, 4, 6), (128, 64, 8, 3)]),
+    *(Tile("tiled", 256, *tile) for tile in [(64, 64, 8, 5), (128, 64, 8, 4)]),
+    Tile("resident", 128, 256, 64, 8, 4),
+}
+_FEW = (32, 128, 2, 6), (64, 128, 4, 4), (64, 128, 4, 7), (128, 128, 4, 5)
+_MORE = (64, 128, 4, 4), (128, 128, 4, 4), (128, 128, 8, 4)
+CANDIDATES = {
+    "dense": _DENSE,
+    "floats": {tile._replace(depth=2 * tile.depth) for tile in _DENSE if tile},
+    "integers": {
+        None,
+        *(Tile("integers", 8, *tile, splits) for tile in _FEW for splits in (1, 2, 4, 8)),
+        *(Tile("integers", rows, *tile, splits) for rows in (16, 32, 64) for tile in _MORE for splits in (1, 2, 4, 8)),
+        *(Tile("integers", 128, *tile, splits) for tile in [(64, 128, 4, 3), (128, 128, 8, 3)] for splits in (1, 2, 4)),
+    },
 }
 
 
@@ -41,15 +56,16 @@ def made_up_step(caches: list[KVCache], heads: int, rows: int) -> Batch:
 
 
 @torch.inference_mode()
-def main(shape: str, *row_counts: str) -> None:
+def main(shape: str, form: str, *row_counts: str) -> None:
     stopwatch, shipped = Stopwatch(), table.choose
-    runner = start(shape, {"num_hidden_layers": LAYERS}, kv_cache_tokens=CONTEXT, enforce_eager=True).runner
+    options = {"kv_cache_tokens": CONTEXT, "enforce_eager": True, "quantization": QUANTIZATIONS[form]}
+    runner = start(shape, {"num_hidden_layers": LAYERS}, **options).runner
     model, caches = runner.model, [KVCache(*layer) for layer in runner.cache.normal_()]
     linears = (each for each in model.modules() if isinstance(each, Linear) and each is not model.lm_head)
-    matrices = dict.fromkeys((*each.weight.shape, each.gated) for each in linears)
+    matrices = dict.fromkeys((sum(each.heights), each.inputs, each.gated) for each in linears)
 
     def time(batch: Batch, matrix: tuple[int, int, bool], tile: Tile | None) -> float:
-        table.choose = lambda rows, *other: tile if other == matrix else shipped(rows, *other)
+        table.choose = lambda rows, *other: tile if other == (*matrix, form) else shipped(rows, *other)
         try:
             model(batch)
         except triton.OutOfResources:
@@ -58,11 +74,12 @@ def main(shape: str, *row_counts: str) -> None:
 
     for rows in map(int, row_counts):
         batch = made_up_step(caches, model.spec.num_heads, rows)
-        fitting = [tile for tile in CANDIDATES if not tile or min(rows, 256) / 4 <= tile.rows <= max(2 * rows, 64)]
+        heights = range(min(rows, 256) // 4, max(2 * rows, 17))
+        fitting = [tile for tile in CANDIDATES[form] if not tile or tile.rows in heights]
         for matrix in matrices:
-            times = {tile: time(batch, matrix, tile) for tile in {*fitting, shipped(rows, *matrix)}}
-            best = [shipped(rows, *matrix), *sorted(times, key=times.__getitem__)[:4]]
-            listed = (f"{'-'.join(map(str, tile or ['cuBLAS']))} {times[tile]:.1f}" for tile in best)
+            times = {tile: time(batch, matrix, tile) for tile in {*fitting, shipped(rows, *matrix, form)}}
+            best = [shipped(rows, *matrix, form), *sorted(times, key=times.__getitem__)[:5]]
+            listed = (f"{'-'.join(map(str, tile or ['none']))} {times[tile]:.1f}" for tile in best)
             print(f"{rows} x {matrix}:", *listed, sep="  ", flush=True)
 
 

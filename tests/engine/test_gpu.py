@@ -9,6 +9,7 @@ import torch
 from relight import LLM, SamplingParams, StartupError
 from relight.ops import reference
 from relight.ops.layout import KVCache, Layout
+from relight.ops.settings import Scoring
 from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import LocalEngine, record
 from tests.support.oracle import Oracle
@@ -160,9 +161,10 @@ def test_tokens_beyond_element_2_31_of_a_step_are_computed_like_the_first():
     cache = KVCache(*qkv.new_empty(2, 1 + len(rows), 1, length, dim))
     plan = kernels.plan_attention(rows, rows * 0 + length, rows * 0 + length, heads, cache)
     layout = Layout(numbers[: len(rows), None] + 1, torch.from_numpy(plan).cuda(), 0)
-    q = kernels.rope_and_store(qkv, angles + 1, angles, cache, numbers + length)
-    x = kernels.attention(q, cache, layout, 0.1).flatten(1)
+    q = kernels.rope_and_store(qkv, (angles + 1, angles), cache, numbers + length)
+    x = kernels.attention(q, cache, layout, Scoring(0.1)).flatten(1)
     assert x.numel() > 2**31
     products = [kernels.linear(x, x[:lines], None, gated) for lines, gated in [(64, True), (63, False)]]
-    for out in x, kernels.rms_norm(x, None, torch.ones_like(x[0]), 1e-5)[0], kernels.silu_gate(x), *products:
+    normed = kernels.norm(x, None, torch.ones_like(x[0]), None, 1e-5, "rms")[0]
+    for out in x, normed, kernels.activate(x, "silu", True), *products:
         assert torch.equal(out[-length:], out[:length])

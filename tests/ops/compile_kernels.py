@@ -18,6 +18,10 @@ from triton.runtime.jit import JITFunction, mangle_type
 from relight.ops import kernels
 from relight.ops.kernels import card, products
 from relight.ops.kernels.products import table
+from relight.ops.layout import KVCache
+from relight.ops.matrices import FP8
+from relight.ops.settings import HeadNorms
+from tests.support.matrices import random_matrix
 from tests.support.paging import PagedCase
 
 capability, card_memory = int(sys.argv[1]), int(sys.argv[2])
@@ -57,15 +61,26 @@ card.describe = lambda: card.Card(capability, 100, card_memory)
 for dtype, dim in (torch.bfloat16, 128), (torch.bfloat16, 64), (torch.float16, 256), (torch.float32, 64):
     case = PagedCase([(1, 9), (5, 9)], heads=8, kv_heads=2, dim=dim, block_size=64, dtype=dtype, device="cpu")
     case.attend(kernels)
+case = PagedCase([(1, 9), (5, 9)], heads=71, kv_heads=1, dim=64, block_size=64, dtype=torch.bfloat16, device="cpu")
+case.attend(kernels, window=5, cap=2.0, slopes=torch.zeros(71))
+case = PagedCase([(1, 9), (5, 9)], heads=8, kv_heads=2, dim=128, block_size=64, dtype=torch.bfloat16, device="cpu")
+case.cache = KVCache(*(part.to(FP8) for part in case.cache))
+case.attend(kernels, cache_scales=torch.ones(2))
 
 x, floats, integers = torch.zeros(6, 128256, dtype=torch.bfloat16), torch.zeros(6), torch.zeros(6, dtype=torch.int32)
-kernels.rope_and_store(torch.zeros(6, 12, dim), floats, floats, case.cache, integers)
-kernels.rms_norm(x[:, :4096], x, x, 1e-5)
-kernels.silu_gate(x)
+angles, norms = (torch.zeros(6, 48),) * 2, HeadNorms(x, x, 1e-5)
+kernels.rope_and_store(x.new_zeros(6, 12, 128), angles, case.cache, integers, norms, floats)
+kernels.norm(x[:, :4096], x, x, x, 1e-5, "layer")
+kernels.activate(x, "gelu", True)
 kernels.find_cutoffs(x, floats, integers, floats, floats)
 kernels.sample(x, x, floats, floats, integers)
+square = x.new_zeros(512, 512)
+for form, tokens in ("int4", 4), ("int8", 512), ("fp8 blocks", 512):
+    stacks = (random_matrix(form, lines, 512, x.dtype, "cpu") for lines in (2048, 1024))
+    kernels.experts(square[:tokens], square[:tokens, :2], *stacks, 2, True)
+for form, rows in ("int4", 1), ("int4", 2000), ("fp8", 1), ("fp8", 2000):
+    kernels.linear(x.new_zeros(rows, 512), random_matrix(form, 512, 512, x.dtype, "cpu"), None, False)
 if capability == 90:
-    square = x.new_zeros(512, 512)
     for entries, gated in (table.PLAIN + table.UNALIGNED, False), (table.GATED + table.UNALIGNED, True):
         for tile in {tile for *_, tile in entries if tile}:
             products.multiply(square, square, square[0] if gated else None, gated, tile)

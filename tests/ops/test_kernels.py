@@ -7,6 +7,8 @@ import torch
 
 from relight.ops import reference
 from relight.ops.layout import KVCache
+from relight.ops.matrices import FP8
+from relight.ops.settings import HeadNorms
 from tests.support.tensors import DEVICE, assert_close, every_dtype, every_half, randn, tensor
 
 pytest.importorskip("triton")
@@ -21,34 +23,62 @@ def _seed():
 
 
 @every_dtype
-@pytest.mark.parametrize("width", [576, 4096])
-@pytest.mark.parametrize("first_layer", [True, False])
-def test_rms_norm(dtype, width, first_layer):
-    x, weight = randn(5, width, dtype=dtype), randn(width, dtype=dtype)
-    residual = randn(5, width, dtype=dtype)
+@pytest.mark.parametrize(
+    ("kind", "width", "first_layer", "parameters"),
+    [
+        ("rms", 576, True, 1),
+        ("rms", 4096, False, 1),
+        ("rms_offset", 576, False, 1),
+        ("layer", 4544, False, 2),
+        ("layer", 576, True, 0),
+    ],
+)
+def test_norm(dtype, kind, width, first_layer, parameters):
+    x, residual = randn(5, width, dtype=dtype) + 1, randn(5, width, dtype=dtype)
+    weight, bias = (randn(width, dtype=dtype) if index < parameters else None for index in range(2))
     actual, expected = (
-        ops.rms_norm(x, None if first_layer else residual.clone(), weight, 0.1) for ops in (kernels, reference)
+        ops.norm(x, None if first_layer else residual.clone(), weight, bias, 0.1, kind) for ops in (kernels, reference)
     )
     assert_close(actual[0], expected[0], dtype)
     assert torch.equal(actual[1], expected[1])
 
 
 @every_dtype
-@pytest.mark.parametrize("width", [100, 1536])
-def test_silu_gate(dtype, width):
+@pytest.mark.parametrize("activation", reference.ACTIVATIONS)
+@pytest.mark.parametrize(("width", "gated"), [(100, False), (1536, True)])
+def test_activate(dtype, activation, width, gated):
     x = randn(5, 2 * width, dtype=dtype) * 3
-    assert_close(kernels.silu_gate(x), reference.silu_gate(x), dtype)
+    assert_close(kernels.activate(x, activation, gated), reference.activate(x, activation, gated), dtype)
 
 
 @every_dtype
-@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (32, 8, 128), (4, 4, 80)])
-def test_rope_and_store(dtype, heads, kv_heads, dim):
-    qkv, angles = randn(6, heads + 2 * kv_heads, dim, dtype=dtype), randn(6, dim // 2) * 50
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "turned", "offset"),
+    [(9, 3, 64, 32, None), (32, 8, 128, 64, False), (4, 4, 80, 0, None), (4, 2, 96, 36, None), (2, 1, 256, 128, True)],
+)
+def test_rope_and_store(dtype, heads, kv_heads, dim, turned, offset):
+    qkv, angles = randn(6, heads + 2 * kv_heads, dim, dtype=dtype), randn(6, turned) * 50
+    norms = None if offset is None else HeadNorms(*randn(2, dim, dtype=dtype) / 2, 0.1, offset)
     slots, before = tensor([17, 18, 63, 32, 5, 48], torch.int32), randn(2, 4, kv_heads, 16, dim, dtype=dtype)
-    actual, expected = before.clone(), before.clone()
-    q = kernels.rope_and_store(qkv, angles.cos(), angles.sin(), KVCache(*actual), slots)
-    assert_close(q, reference.rope_and_store(qkv, angles.cos(), angles.sin(), KVCache(*expected), slots), dtype)
+    caches = before.clone(), before.clone()
+    actual, expected = (
+        ops.rope_and_store(qkv, (angles.cos(), angles.sin()) if turned else None, KVCache(*cache), slots, norms)
+        for ops, cache in zip((kernels, reference), caches, strict=True)
+    )
     assert_close(actual, expected, dtype)
+    assert_close(*caches, dtype)
+
+
+@pytest.mark.parametrize("scales", [None, [0.5, 4.0]])
+def test_an_8_bit_cache_gets_the_nearest_value_of_every_16_bit_float(scales):
+    every = (
+        torch.arange(-(2**15), 2**15, device=DEVICE).short().view(torch.float16).nan_to_num(0, torch.inf, -torch.inf)
+    )
+    qkv, slots = every.view(16, 16, 256).repeat(1, 3, 1), torch.arange(16, dtype=torch.int32, device=DEVICE)
+    caches = torch.zeros(2, 2, 1, 16, 16, 256, device=DEVICE).to(FP8)
+    for ops, cache in zip((kernels, reference), caches, strict=True):
+        ops.rope_and_store(qkv, None, KVCache(*cache), slots, None, scales and tensor(scales))
+    assert torch.equal(*caches.float())
 
 
 @every_dtype

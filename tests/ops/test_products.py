@@ -10,7 +10,7 @@ from tests.support.tensors import assert_close, every_dtype, every_half, on_hopp
 pytest.importorskip("triton")
 from relight.ops import kernels
 from relight.ops.kernels import products
-from relight.ops.kernels.products import table, tiled
+from relight.ops.kernels.products import placement, table
 
 TABLES = {False: table.PLAIN + table.UNALIGNED, True: table.GATED + table.UNALIGNED}  # by whether they are gated
 TILES = sorted({(tile, gated) for gated, entries in TABLES.items() for *_, tile in entries if tile})
@@ -39,11 +39,11 @@ def test_each_tile_where_it_overhangs_every_edge(dtype, tile, gated):
 
 
 def test_resident_programs_share_several_bands_of_tiles():
-    tile = table.choose(1200, 272, 72, True)
+    tile = table.choose(1200, 272, 72, True, "dense")
     assert tile.kernel == "resident"
-    rows = (tiled.BAND.value + 1) * tile.rows + 48  # a whole band, and a short one whose last tile overhangs
+    rows = (placement.BAND.value + 1) * tile.rows + 48  # a whole band, and a short one whose last tile overhangs
     arguments = *operands(rows, 272, 72, torch.float16, biased=False), True
-    assert table.choose(rows, 272, 72, True) == tile
+    assert table.choose(rows, 272, 72, True, "dense") == tile
     assert_close(kernels.linear(*arguments), reference.linear(*arguments), torch.float16)
 
 
@@ -56,7 +56,7 @@ def test_any_shape(dtype, rows, lines, depth, gated):
 
 
 def test_the_rehearsal_reaches_every_entry_of_the_table():
-    bounds = {rows for rows, *_ in TABLES[False] + TABLES[True]} - {table.ANY}
+    bounds = {rows for rows, *_ in TABLES[False] + TABLES[True] + table.FLOATS + table.INTEGERS} - {table.ANY}
     assert bounds <= set(PRODUCT_ROWS)
     assert max(bounds) < max(PRODUCT_ROWS)
 

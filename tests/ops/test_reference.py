@@ -12,16 +12,21 @@ from relight.ops import reference
 from tests.support.paging import PagedCase
 
 
-def test_attention_equals_its_definition():
+@pytest.mark.parametrize(("window", "cap", "slope"), [(0, 0, 0), (17, 0, 0), (0, 0.7, 0), (30, 0, 0.1)])
+def test_attention_equals_its_definition(window, cap, slope):
     sequences = [(1, 1), (1, 16), (1, 17), (1, 90), (2, 2), (9, 40), (reference.PREFILL_QUERIES + 5, 600)]
     case = PagedCase(sequences, heads=6, kv_heads=2, dim=8, block_size=16, dtype=torch.float32, device="cpu")
-    expected = []
+    expected, slopes = [], slope * torch.arange(6.0)
     for row, count, length in case.chunks:
         keys, values = (part[case.table[row]].transpose(0, 1).flatten(1, 2).double() for part in case.cache)
         for seen in range(length - count + 1, length + 1):
             query = case.q[len(expected)].double().view(2, 3, 8)
-            expected.append((query @ keys[:, :seen].mT * 0.3).softmax(-1) @ values[:, :seen])
-    torch.testing.assert_close(case.attend(reference, 0.3), torch.stack(expected).flatten(1, 2).float())
+            visible = torch.arange(seen)[-window:]
+            scores = query @ keys[:, visible].mT * 0.3
+            scores = (cap * (scores / cap).tanh() if cap else scores) - slopes.view(2, 3, 1) * (seen - 1 - visible)
+            expected.append(scores.softmax(-1) @ values[:, visible])
+    actual = case.attend(reference, 0.3, window=window, cap=cap, slopes=slopes if slope else None)
+    torch.testing.assert_close(actual, torch.stack(expected).flatten(1, 2).float())
 
 
 @pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(5, 1, 0), (0, 0.7, 0), (0, 1, 0.1), (20, 0.8, 0.02), (0, 1, 0)])

@@ -16,7 +16,7 @@ from relight.ops.matrices import num_lines
 
 PLAIN = Sampling(max_tokens=1)
 FILTERED = Sampling(max_tokens=1, temperature=1, top_k=1, top_p=0.5)
-PRODUCT_ROWS = 16, 32, 64, 128, 192, 256, 512, 1024, 2048
+PRODUCT_ROWS = 8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048
 
 
 def rehearse_worst_step(runner: Runner, *, tokens: int, sequences: int, max_model_len: int, logprobs: int) -> None:

@@ -1,35 +1,55 @@
-"""The gated activation."""
+"""The activations, plain and gated."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels.chain import await_inputs, chained, start_next
+from relight.ops.settings import Activation
 
 TILE = 1024
 
 
 @triton.jit
-def gate_with_silu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    wide = gate.to(tl.float32)
-    return (wide * tl.sigmoid(wide) * up.to(tl.float32)).to(gate.dtype)
+def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """In float32."""
+    x = x.to(tl.float32)
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 * y)
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    else:
+        x = tl.where(x < 0, 0.0, x)
+    return x
 
 
 @triton.jit
-def _silu_gate(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr) -> None:
+def _activate(
+    x: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
     start_next(CHAINED)
     await_inputs(CHAINED)
     tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
     token = (tl.program_id(0) // tiles).to(tl.int64)
     columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
-    gate = tl.load(x + token * 2 * WIDTH + columns, inside, other=0.0)
-    up = tl.load(x + (token * 2 + 1) * WIDTH + columns, inside, other=0.0)
-    tl.store(out + token * WIDTH + columns, gate_with_silu(gate, up), inside)
+    x += token * (1 + GATED) * WIDTH + columns
+    result = activated(tl.load(x, inside, other=0.0), ACTIVATION)
+    if GATED:
+        result *= tl.load(x + WIDTH, inside, other=0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, result, inside)
 
 
-def silu_gate(x: Tensor) -> Tensor:
-    tokens, width = x.shape[0], x.shape[1] // 2
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    tokens, width = x.shape[0], x.shape[1] // (1 + gated)
     out = x.new_empty(tokens, width)
-    _silu_gate[(tokens * triton.cdiv(width, TILE),)](x, out, width, TILE, **chained())
+    _activate[(tokens * triton.cdiv(width, TILE),)](x, out, width, TILE, activation, gated, **chained())
     return out

@@ -1,29 +1,44 @@
-"""Rotary embedding and the cache write, in one pass."""
+"""The heads' norms, rotary embedding and the cache write, in one pass."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels.chain import await_inputs, chained, start_next
+from relight.ops.kernels.fp8 import for_kernels, narrow
+from relight.ops.kernels.norms import apply_gain
 from relight.ops.layout import KVCache
+from relight.ops.settings import HeadNorms
 
 HEADS_PER_PROGRAM = 16
 
 
 @triton.jit
+def _store(target: tl.tensor, x: tl.tensor, mask: tl.tensor, scales: tl.tensor | None, PART: tl.constexpr) -> None:
+    if scales is not None:
+        x /= tl.load(scales + PART)
+    tl.store(target, narrow(x, target.dtype.element_ty), mask)
+
+
+@triton.jit
 def _rope_and_store(
     qkv: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
+    cos: tl.tensor | None,
+    sin: tl.tensor | None,
+    query_gain: tl.tensor | None,
+    key_gain: tl.tensor | None,
+    eps: float,
     slots: tl.tensor,
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor | None,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HALF: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
+    TURNED: tl.constexpr,  # pairs of dimensions, of `HALF`
+    NORM: tl.constexpr,
     TILE: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -31,37 +46,55 @@ def _rope_and_store(
     await_inputs(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE + tl.arange(0, TILE))[:, None]  # counts through queries, keys and values
-    dims = tl.arange(0, PADDED_HALF)[None, :]
-    inside = (head < HEADS + 2 * KV_HEADS) & (dims < HALF)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + dims
-    low = tl.load(source, inside, other=0.0).to(tl.float32)
-    high = tl.load(source + HALF, inside, other=0.0).to(tl.float32)
-    c = tl.load(cos + token * HALF + dims, dims < HALF, other=0.0)
-    s = tl.load(sin + token * HALF + dims, dims < HALF, other=0.0)
+    pairs = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
+    lows, highs = pairs, pairs + HALF
+    if TURNED < HALF:  # the dimensions that stay are paired too, with an angle of 0
+        lows, highs = tl.where(pairs < TURNED, pairs, pairs + TURNED), tl.where(pairs < TURNED, pairs + TURNED, highs)
+    inside = (head < HEADS + 2 * KV_HEADS) & (pairs < HALF)
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF
+    low = tl.load(source + lows, inside, other=0.0).to(tl.float32)
+    high = tl.load(source + highs, inside, other=0.0).to(tl.float32)
     slot = tl.load(slots + token).to(tl.int64)
 
-    turned_low, turned_high = low * c - high * s, high * c + low * s
-    target = q + (token * HEADS + head) * 2 * HALF + dims
-    tl.store(target, turned_low, inside & (head < HEADS))
-    tl.store(target + HALF, turned_high, inside & (head < HEADS))
+    new_low, new_high = low, high
+    if query_gain is not None:
+        shrink = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
+        gain = tl.where(head < HEADS, query_gain, key_gain)
+        new_low = apply_gain(low * shrink, tl.load(gain + lows, inside, other=0.0), NORM)
+        new_high = apply_gain(high * shrink, tl.load(gain + highs, inside, other=0.0), NORM)
+    if cos is not None:
+        c = tl.load(cos + token * TURNED + pairs, pairs < TURNED, other=1.0)
+        s = tl.load(sin + token * TURNED + pairs, pairs < TURNED, other=0.0)
+        new_low, new_high = new_low * c - new_high * s, new_high * c + new_low * s
+    target = q + (token * HEADS + head) * 2 * HALF
+    tl.store(target + lows, new_low, inside & (head < HEADS))
+    tl.store(target + highs, new_high, inside & (head < HEADS))
 
     kv_head = head % KV_HEADS  # KV_HEADS divides HEADS
-    offsets = ((slot // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * 2 * HALF + dims
+    line = ((slot // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * 2 * HALF
     is_key = inside & (head >= HEADS) & (head < HEADS + KV_HEADS)
-    tl.store(keys + offsets, turned_low, is_key)
-    tl.store(keys + offsets + HALF, turned_high, is_key)
+    _store(keys + line + lows, new_low, is_key, scales, 0)
+    _store(keys + line + highs, new_high, is_key, scales, 0)
     is_value = inside & (head >= HEADS + KV_HEADS)
-    tl.store(values + offsets, low, is_value)
-    tl.store(values + offsets + HALF, high, is_value)
+    _store(values + line + lows, low, is_value, scales, 1)
+    _store(values + line + highs, high, is_value, scales, 1)
 
 
-def rope_and_store(qkv: Tensor, cos: Tensor, sin: Tensor, cache: KVCache, slots: Tensor) -> Tensor:
+def rope_and_store(
+    qkv: Tensor,
+    angles: tuple[Tensor, Tensor] | None,
+    cache: KVCache,
+    slots: Tensor,
+    norms: HeadNorms | None = None,
+    cache_scales: Tensor | None = None,
+) -> Tensor:
     tokens, all_heads, head_dim = qkv.shape
     _, kv_heads, block_size, _ = cache.keys.shape
     heads, half = all_heads - 2 * kv_heads, head_dim // 2
     q = qkv.new_empty(tokens, heads, head_dim)
     _rope_and_store[(tokens, triton.cdiv(all_heads, HEADS_PER_PROGRAM))](
-        qkv, cos, sin, slots, q, *cache, heads, kv_heads, block_size, half, triton.next_power_of_2(half),
-        HEADS_PER_PROGRAM, **chained(),
+        qkv, *angles or (None, None), *norms[:3] if norms else (None, None, 0.0), slots, q, *map(for_kernels, cache),
+        cache_scales, heads, kv_heads, block_size, half, angles[0].shape[1] if angles else half,
+        "rms_offset" if norms and norms.offset else "rms", HEADS_PER_PROGRAM, **chained(),
     )  # fmt: skip
     return q

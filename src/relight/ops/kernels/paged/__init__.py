@@ -8,11 +8,12 @@ from torch import Tensor
 
 from relight.ops.kernels import card
 from relight.ops.kernels.chain import chained
+from relight.ops.kernels.fp8 import for_kernels
 from relight.ops.kernels.paged import general, tasks
-from relight.ops.kernels.paged.softmax import EXACT
+from relight.ops.kernels.paged.softmax import EXACT, LOG2_E
 from relight.ops.layout import KVCache, Layout
+from relight.ops.settings import Scoring
 
-LOG2_E = 1.4426950408889634
 SPARE_PROGRAMS = 6  # for each processor, beyond one for each sequence and KV head: they take the parts of split ones
 DECODE_REGISTERS = 168  # for each thread, so that a processor holds three programs
 # Gluon still changes between releases. With any other, prefills take the general kernel.
@@ -26,20 +27,23 @@ def plan_attention(
     return tasks.plan(rows, counts, lengths, kv_heads, _prefill_queries(cache, heads // kv_heads) * kv_heads // heads)
 
 
-def attention(q: Tensor, cache: KVCache, layout: Layout, scale: float) -> Tensor:
+def attention(q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Tensor:
     tokens, heads, dim = q.shape
     _, kv_heads, block_size, _ = cache.keys.shape
     group, tile, processors = heads // kv_heads, _tile_shape(cache), card.describe().processors
     out, table, options = q.new_empty(q.shape), layout.block_table, EXACT | chained()
-    shared = table, layout.plan, out, scale * LOG2_E, table.stride(0), kv_heads, group, dim, block_size
+    scale, window, cap, slopes, cache_scales = scoring
+    shared = table, layout.plan, out, scale * LOG2_E.value, window, cap, slopes, table.stride(0), kv_heads, group, dim
 
     def launch_general(num_tasks: int, queries: int, parts: Tensor | None, registers: int | None) -> None:
         programs = (num_tasks + triton.cdiv(SPARE_PROGRAMS * processors, kv_heads)) * kv_heads
         # Five stages keep two tiles in flight, since each first needs its block's number. An L40 has room for one.
         stages = 5 if card.describe().shared_memory > 150_000 else 3
+        tall = queries > 64  # as when all of Falcon's 71 heads share their keys
         general.attend[(programs,)](
-            q, *cache, *shared, *tile, queries, parts, num_stages=stages, maxnreg=registers, **options
-        )
+            q, *map(for_kernels, cache), *shared, block_size, *tile, queries, cache_scales, parts,
+            num_warps=8 if tall else 4, num_stages=stages, maxnreg=None if tall else registers, **options,
+        )  # fmt: skip
 
     if layout.num_decodes:
         parts = q.new_empty(tasks.MOST_PARTS.value, heads, dim + general.PART_EXTRA.value, dtype=torch.float32)
@@ -47,7 +51,8 @@ def attention(q: Tensor, cache: KVCache, layout: Layout, scale: float) -> Tensor
     if layout.num_decodes < tokens and _suits_hopper(cache, group):
         from relight.ops.kernels.paged import hopper
 
-        hopper.attend[(processors,)](q, *(hopper.windows(part, *tile) for part in cache), *shared, **options)
+        windows = (hopper.windows(part, *tile) for part in cache)
+        hopper.attend[(processors,)](q, *windows, *shared, block_size, **options)
     elif layout.num_decodes < tokens:
         queries = _prefill_queries(cache, group)
         launch_general(tokens * group // queries, queries, None, None)
@@ -58,7 +63,7 @@ def _tile_shape(cache: KVCache) -> tuple[int, int]:
     """Tokens and padded head size of a tile. It lies within one block, and takes at most 16 KiB of shared memory."""
     _, _, block_size, head_dim = cache.keys.shape
     padded_dim = max(triton.next_power_of_2(head_dim), 16)
-    return max(min(block_size, 64, 16384 // (padded_dim * cache.keys.itemsize)), 16), padded_dim
+    return max(min(block_size, 64, 16384 // (padded_dim * max(cache.keys.itemsize, 2))), 16), padded_dim
 
 
 def _suits_hopper(cache: KVCache, group: int) -> bool:
@@ -70,5 +75,6 @@ def _prefill_queries(cache: KVCache, group: int) -> int:
     """The rows of a prefill's tile of queries."""
     if _suits_hopper(cache, group):
         return 128
-    fitting = min(16384 // (_tile_shape(cache)[1] * cache.keys.itemsize), 64 if cache.keys.itemsize == 2 else 32)
+    itemsize = max(cache.keys.itemsize, 2)
+    fitting = min(16384 // (_tile_shape(cache)[1] * itemsize), 64 if itemsize == 2 else 32)
     return max(fitting, int(triton.next_power_of_2(group)))

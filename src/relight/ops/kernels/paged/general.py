@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 
 from relight.ops.kernels.chain import await_inputs, prefetch, start_next
+from relight.ops.kernels.fp8 import widen_pairs
+from relight.ops.kernels.paged import softmax
 from relight.ops.kernels.paged.softmax import BLANK_TOP, State, add_halves, finish, fold, next_edge, row_sums, weigh
 from relight.ops.kernels.paged.tasks import FIELDS, MOST_PARTS, read_task
 
@@ -32,8 +34,52 @@ def _corner(
 
 
 @triton.jit
+def _load_tile(corner: tl.tensor, written: tl.tensor, DIM: tl.constexpr, PADDED_DIM: tl.constexpr) -> tl.tensor:
+    """8-bit floats come in pairs, as int16, which the card can transpose."""
+    PAIRED: tl.constexpr = corner.dtype.element_ty.primitive_bitwidth == 8
+    if PAIRED:
+        corner = corner.to(tl.pointer_type(tl.int16))
+    lines, dims = tl.arange(0, written.shape[0])[:, None], tl.arange(0, PADDED_DIM >> PAIRED)[None, :]
+    return tl.load(corner + (lines * (DIM >> PAIRED) + dims), written & (dims < DIM >> PAIRED), other=0)
+
+
+@triton.jit
+def _score(queries: tl.tensor, k: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    if k.dtype == tl.int16:
+        even, odd = queries.reshape(queries.shape[0], k.shape[1], 2).split()
+        even_k, odd_k = widen_pairs(k, STORED, queries.dtype)
+        scores = tl.dot(odd, odd_k.T, tl.dot(even, even_k.T, input_precision="ieee"), input_precision="ieee")
+    else:
+        scores = tl.dot(queries, k.T, input_precision="ieee")
+    return scores
+
+
+@triton.jit
+def _add_values(acc: tl.tensor, weights: tl.tensor, v: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+    """With pairs, `acc` has the even dimensions first, and so no thread has to pass its sums to another."""
+    if v.dtype == tl.int16:
+        even, odd = acc.reshape(acc.shape[0], 2, v.shape[1]).permute(0, 2, 1).split()
+        even_v, odd_v = widen_pairs(v, STORED, weights.dtype)
+        even = tl.dot(weights, even_v, even, input_precision="ieee")
+        acc = tl.join(even, tl.dot(weights, odd_v, odd, input_precision="ieee")).permute(0, 2, 1).reshape(acc.shape)
+    else:
+        acc = tl.dot(weights, v, acc, input_precision="ieee")
+    return acc
+
+
+@triton.jit
+def _interleave(x: tl.tensor) -> tl.tensor:
+    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).reshape(x.shape)
+
+
+@triton.jit
 def _part(parts: tl.tensor, number: tl.tensor, heads: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
     return parts + (number % MOST_PARTS.value * HEADS + heads) * (DIM + PART_EXTRA)
+
+
+@triton.jit
+def _output(state: "State", cache_scales: tl.tensor | None) -> tl.tensor:
+    return finish(state) if cache_scales is None else finish(state) * tl.load(cache_scales + 1)
 
 
 @triton.jit
@@ -43,20 +89,22 @@ def _merge(
     spans: tl.tensor,
     kv_head: tl.tensor,
     out: tl.tensor,  # at the first head of the group
+    cache_scales: tl.tensor | None,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    SIZE: tl.constexpr = triton.next_power_of_2(GROUP * DIM)
-    places = tl.arange(0, SIZE)
-    merged = tl.full([SIZE], BLANK_TOP, tl.float32), tl.zeros([SIZE], tl.float32), tl.zeros([SIZE], tl.float32)
-    for eight in tl.range(0, spans, 8, num_stages=1):
-        for offset in tl.static_range(8):  # so that their loads are in flight together
-            part = _part(parts, first + eight + offset, kv_head * GROUP + places // DIM, KV_HEADS * GROUP, DIM)
-            there = places < tl.where(eight + offset < spans, GROUP * DIM, 0)
-            top, total = tl.load(part + DIM, there, other=BLANK_TOP), tl.load(part + DIM + 1, there, other=0.0)
-            merged = fold(merged, (top, total, tl.load(part + places % DIM, there, other=0.0)))
-    tl.store(out + places, finish(merged), places < GROUP * DIM)
+    SIZE: tl.constexpr = min(triton.next_power_of_2(GROUP * DIM), 1024)
+    for done in tl.range(0, GROUP * DIM, SIZE, num_stages=1):
+        places = done + tl.arange(0, SIZE)
+        merged = tl.full([SIZE], BLANK_TOP, tl.float32), tl.zeros([SIZE], tl.float32), tl.zeros([SIZE], tl.float32)
+        for eight in tl.range(0, spans, 8, num_stages=1):
+            for offset in tl.static_range(8):  # so that their loads are in flight together
+                part = _part(parts, first + eight + offset, kv_head * GROUP + places // DIM, KV_HEADS * GROUP, DIM)
+                there = places < tl.where(eight + offset < spans, GROUP * DIM, 0)
+                top, total = tl.load(part + DIM, there, other=BLANK_TOP), tl.load(part + DIM + 1, there, other=0.0)
+                merged = fold(merged, (top, total, tl.load(part + places % DIM, there, other=0.0)))
+        tl.store(out + places, _output(merged, cache_scales), places < GROUP * DIM)
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -68,6 +116,9 @@ def attend(
     tasks: tl.tensor,
     out: tl.tensor,
     scale: float,
+    WINDOW: tl.constexpr,
+    CAP: tl.constexpr,
+    slopes: tl.tensor | None,
     table_width: int,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -76,12 +127,21 @@ def attend(
     TILE: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     QUERIES: tl.constexpr,
+    cache_scales: tl.tensor | None,
     parts: tl.tensor | None,  # for decodes, and None for prefills: [MOST_PARTS, heads, DIM + PART_EXTRA], float32
     CHAINED: tl.constexpr,
 ) -> None:
     start_next(CHAINED)
     kv_head, begin, end = tl.program_id(0) % KV_HEADS, 0, tl.load(tasks)
     query, lines, dims = tl.arange(0, QUERIES)[:, None], tl.arange(0, TILE)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+    STORED: tl.constexpr = keys.dtype.element_ty
+    # 8-bit floats become float16 in one instruction, and bfloat16 in three.
+    WORK: tl.constexpr = tl.float16 if q.dtype.element_ty.is_bf16() and not STORED.is_bf16() else q.dtype.element_ty
+    if cache_scales is not None:
+        scale *= tl.load(cache_scales)
+    own_slopes = slopes
+    if slopes is not None:
+        own_slopes = tl.load(slopes + kv_head * GROUP + query % GROUP) * (softmax.LOG2_E / scale)
     if parts is None:
         begin, end = end, end + tl.load(tasks + 1)
     for number in range(begin + tl.program_id(0) // KV_HEADS, end, tl.num_programs(0) // KV_HEADS):
@@ -92,6 +152,10 @@ def attend(
         places = (query // GROUP * KV_HEADS * GROUP + query % GROUP) * DIM + dims
         inside = (query < count * GROUP) & (dims < DIM)
         position = tl.minimum(length - count + query // GROUP, length - 1)
+        edge = next_edge(first)
+        if WINDOW:
+            first = tl.maximum(first, softmax.oldest_tile(length - count, WINDOW, TILE))
+            edge = softmax.edge_after(first)
         if CHAINED:
             # While the kernels before still run, the first programs have up to four tiles each fetched.
             ahead = tl.where(number * KV_HEADS < AHEAD, tl.minimum(tl.cdiv(AHEAD, end * KV_HEADS), 4), 0) * TILE
@@ -102,26 +166,32 @@ def attend(
                 prefetch(values + early)
         await_inputs(CHAINED)
         queries = tl.load(q + origin + places, inside, other=0.0)
+        if queries.dtype != WORK:
+            queries = tl.clamp(queries.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(WORK)
 
-        merged, edge = _blank(QUERIES, 1, PADDED_DIM), next_edge(first)
+        merged = _blank(QUERIES, 1, PADDED_DIM)
         top, totals, acc = _blank(QUERIES, TILE // 2, PADDED_DIM)
         for start in range(first, last, TILE):
             corner = _corner(blocks, kv_head, start, KV_HEADS, BLOCK_SIZE, DIM)
-            offsets, written = lines * DIM + dims, (lines < length - start) & (dims < DIM)
-            k = tl.load(keys + corner + offsets, written, other=0.0)
-            v = tl.load(values + corner + offsets, written, other=0.0)
-            scores = tl.dot(queries, k.T, input_precision="ieee")
-            scores = tl.where(start + tl.arange(0, TILE)[None, :] <= position, scores, float("-inf"))
+            k = _load_tile(keys + corner, lines < length - start, DIM, PADDED_DIM)
+            v = _load_tile(values + corner, lines < length - start, DIM, PADDED_DIM)
+            scores = _score(queries, k, STORED)
+            scores = softmax.adjust(scores, tl.arange(0, TILE)[None, :], position - start, scale, CAP, own_slopes)
+            scores = tl.where(
+                softmax.visible(tl.arange(0, TILE)[None, :], position - start, WINDOW), scores, float("-inf")
+            )
             if start == edge:
                 merged, edge = fold(merged, (top, row_sums(totals), acc)), next_edge(edge)
                 top, totals, acc = _blank(QUERIES, TILE // 2, PADDED_DIM)
             weights, top, fade = weigh(scores, top, scale)
             totals = tl.fma(totals, fade, add_halves(weights))
-            acc = tl.dot(weights.to(v.dtype), v, acc * fade, input_precision="ieee")
+            acc = _add_values(acc * fade, weights.to(WORK), v, STORED)
 
         total = row_sums(totals)
+        if STORED.primitive_bitwidth == 8:
+            acc, merged = _interleave(acc), (merged[0], merged[1], _interleave(merged[2]))
         if spans == 0:
-            tl.store(out + origin + places, finish(fold(merged, (top, total, acc))), inside)
+            tl.store(out + origin + places, _output(fold(merged, (top, total, acc)), cache_scales), inside)
         elif parts is not None:
             part = _part(parts, number, kv_head * GROUP + query, KV_HEADS * GROUP, DIM)
             tl.store(part + dims, acc, inside)
@@ -130,6 +200,6 @@ def attend(
             tl.debug_barrier()
             # The last part to arrive merges them. The counter is the first part's, and runs on through the layers.
             if tl.atomic_add(task - span * (FIELDS + KV_HEADS) + FIELDS + kv_head, 1) % spans == spans - 1:
-                _merge(parts, number - span, spans, kv_head, out + origin, KV_HEADS, GROUP, DIM)
+                _merge(parts, number - span, spans, kv_head, out + origin, cache_scales, KV_HEADS, GROUP, DIM)
     if tl.program_id(0) == 0:
         await_inputs(CHAINED)

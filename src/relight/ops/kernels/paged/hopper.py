@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from relight.ops.kernels.chain import await_inputs, start_next
+from relight.ops.kernels.paged import softmax
 from relight.ops.kernels.paged.softmax import BLANK_TOP, add_halves, finish, fold, next_edge, row_sums, weigh
 from relight.ops.kernels.paged.tasks import read_task
 
@@ -51,14 +52,15 @@ def _fetch(
     table_width: int,
     KV_HEADS: gl.constexpr,
     BLOCK_SIZE: gl.constexpr,
+    WINDOW: gl.constexpr,
 ) -> None:
     key_tiles, value_tiles, filled, used = ring
     TILE: gl.constexpr = key_tiles.shape[2]
     begin, items, turn, tiles = gl.load(tasks), gl.load(tasks + 1) * KV_HEADS, 0, 0
     while _item(turn) < items:
-        _task, _token, _count, length, row = read_task(tasks, begin + _item(turn) // KV_HEADS, KV_HEADS)
+        _task, _token, count, length, row = read_task(tasks, begin + _item(turn) // KV_HEADS, KV_HEADS)
         blocks, kv_head = table + row * table_width, _item(turn) % KV_HEADS
-        for start in range(0, length, TILE):
+        for start in range(softmax.oldest_tile(length - count, WINDOW, TILE) if WINDOW else 0, length, TILE):
             line = (gl.load(blocks + start // BLOCK_SIZE) * KV_HEADS + kv_head) * BLOCK_SIZE + start % BLOCK_SIZE
             unwritten, stage = gl.maximum(start + TILE - length, 0), tiles % STAGES
             mbarrier.wait(used.index(stage), tiles // STAGES & 1 ^ 1)
@@ -76,6 +78,9 @@ def _team(
     q: tl.tensor,
     out: tl.tensor,
     scale: float,
+    WINDOW: gl.constexpr,
+    CAP: gl.constexpr,
+    slopes: tl.tensor | None,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
     DIM: gl.constexpr,
@@ -106,19 +111,26 @@ def _team(
         loaded = gl.load(q + origin + places, inside, other=0.0)
         queries = gl.allocate_shared_memory(loaded.dtype, [64, WIDTH], gl.NVMMASharedLayout(128, 16), loaded)
         fence_async_shared()
-        position = length - count + (FIRST_QUERY + gl.arange(0, 64, gl.SliceLayout(1, SCORES))[:, None]) // GROUP
+        line = FIRST_QUERY + gl.arange(0, 64, gl.SliceLayout(1, SCORES))[:, None]
+        position, own_slopes = length - count + line // GROUP, slopes
+        if slopes is not None:
+            own_slopes = gl.load(slopes + _item(turn) % KV_HEADS * GROUP + line % GROUP) * (softmax.LOG2_E / scale)
 
-        merged, edge, totals, acc = blank, 0, add_halves(no_scores), blank[2]
-        while edge < length:
+        merged, first, edge, totals, acc = blank, 0, next_edge(0), add_halves(no_scores), blank[2]
+        if WINDOW:
+            first = softmax.oldest_tile(length - count, WINDOW, TILE)
+            edge = softmax.edge_after(first)
+        while first < length:
             top = gl.convert_layout(blank[0], SCORES)  # which fades the last span's sums to nothing
-            for start in range(edge, gl.minimum(next_edge(edge), length), TILE):
+            for start in range(first, gl.minimum(edge, length), TILE):
                 stage = tiles % STAGES
                 mbarrier.wait(filled.index(stage), tiles // STAGES & 1)
                 k = key_tiles.index(stage).reshape([TILE, WIDTH]).permute([1, 0])
                 scores = warpgroup_mma(queries, k, no_scores, use_acc=False)
-                if start + TILE > length - count + 1:
-                    visible = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :] <= position - start
-                    scores = gl.where(visible, scores, float("-inf"))
+                lines = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
+                scores = softmax.adjust(scores, lines, position - start, scale, CAP, own_slopes)
+                if (start + TILE > length - count + 1) | (start < length - WINDOW if WINDOW else False):
+                    scores = gl.where(softmax.visible(lines, position - start, WINDOW), scores, float("-inf"))
                 weights, top, fade = weigh(scores, top, scale)
                 totals = gl.fma(totals, gl.convert_layout(fade, totals.type.layout), add_halves(weights))
                 acc *= gl.convert_layout(fade, SUMS)
@@ -127,7 +139,7 @@ def _team(
                 mbarrier.arrive(used.index(stage))
                 tiles += 1
             merged = fold(merged, (gl.convert_layout(top, SUMS), gl.convert_layout(row_sums(totals), SUMS), acc))
-            edge = next_edge(edge)
+            first, edge = edge, next_edge(edge)
         gl.store(out + origin + places, gl.convert_layout(finish(merged).to(queries.dtype), LINES), inside)
         turn += 1
 
@@ -141,6 +153,9 @@ def attend(
     tasks: tl.tensor,
     out: tl.tensor,
     scale: float,
+    WINDOW: gl.constexpr,
+    CAP: gl.constexpr,
+    slopes: tl.tensor | None,
     table_width: int,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
@@ -163,9 +178,9 @@ def attend(
     await_inputs(CHAINED)
     gl.warp_specialize(
         [
-            (_team, (ring, tasks, q, out, scale, KV_HEADS, GROUP, DIM, 0)),
-            (_team, (ring, tasks, q, out, scale, KV_HEADS, GROUP, DIM, 64)),
-            (_fetch, (ring, tasks, keys, values, table, table_width, KV_HEADS, BLOCK_SIZE)),
+            (_team, (ring, tasks, q, out, scale, WINDOW, CAP, slopes, KV_HEADS, GROUP, DIM, 0)),
+            (_team, (ring, tasks, q, out, scale, WINDOW, CAP, slopes, KV_HEADS, GROUP, DIM, 64)),
+            (_fetch, (ring, tasks, keys, values, table, table_width, KV_HEADS, BLOCK_SIZE, WINDOW)),
         ],
         [4, 1],  # warps, and then registers for each thread, of all but the first
         [240, 24],

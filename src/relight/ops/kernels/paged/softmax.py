@@ -13,6 +13,7 @@ import triton.language as tl
 # width of partial sums of the weights, which threads can add to without meeting.
 State = tuple[tl.tensor, tl.tensor, tl.tensor]
 BLANK_TOP = tl.constexpr(-1e38)  # finite, so that a query which sees no key of a span makes no NaN
+LOG2_E = tl.constexpr(1.4426950408889634)
 EXACT = {"enable_fp_fusion": False}  # a launch option
 
 
@@ -37,6 +38,43 @@ def row_sums(x: tl.tensor) -> tl.tensor:
         if x.shape[1] > 1:
             x = add_halves(x)
     return x
+
+
+@triton.jit
+def oldest_tile(position: tl.tensor, WINDOW: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """Where the first tile begins that a query at `position` sees any of."""
+    return tl.maximum(position + 1 - WINDOW, 0) // TILE * TILE
+
+
+@triton.jit
+def edge_after(key: tl.tensor) -> tl.tensor:
+    """The end of the span that holds `key`."""
+    edge = key * 0
+    while edge <= key:
+        edge = next_edge(edge)
+    return edge
+
+
+@triton.jit
+def adjust(
+    scores: tl.tensor,  # [queries, tile], not yet scaled, and so is the result
+    keys: tl.tensor,  # [1, tile] of positions
+    queries: tl.tensor,  # [queries, 1] of them
+    scale: float,
+    CAP: tl.constexpr,
+    slopes: tl.tensor | None,  # [queries, 1], in the scores' units
+) -> tl.tensor:
+    if CAP > 0:  # tanh(x) is 1 - 2 / (1 + exp(2 * x))
+        cap = CAP * LOG2_E / scale
+        scores = tl.fma(-2 * cap, 1 / (1 + tl.exp2(scores * (2 * scale / CAP))), cap)
+    if slopes is not None:
+        scores = tl.fma(-slopes, (queries - keys).to(tl.float32), scores)
+    return scores
+
+
+@triton.jit
+def visible(keys: tl.tensor, queries: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return (keys <= queries) & (keys > queries - WINDOW) if WINDOW else keys <= queries
 
 
 @triton.jit

@@ -1,33 +1,76 @@
-"""Matrix products. In 16 bits on compute capability 9.0, a row's result does not depend on the other rows.
+"""Matrix products. With 16-bit weights on compute capability 9.0, a row's result does not depend on the other rows.
 
 Every kernel there, cuBLAS's included, adds a row's products in one chain from first to last, whatever its tile.
 Other cards and float32 have no measured table, and take cuBLAS as it comes.
 """
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relight.ops.kernels import card
-from relight.ops.kernels.activation import silu_gate
-from relight.ops.kernels.products import streamed, table, tiled
+from relight.ops.kernels import card, fp8
+from relight.ops.kernels.activation import activate
+from relight.ops.kernels.products import integers, streamed, table, tiled
+from relight.ops.kernels.products.epilogue import Scales
+from relight.ops.kernels.products.placement import Routes
+from relight.ops.kernels.products.table import Tile
+from relight.ops.matrices import Floats, Integers, Matrix, num_lines
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool) -> Tensor:
-    if card.describe().capability in (0, 90) and x.itemsize == 2:
-        if tile := table.choose(len(x), *weight.shape, gated):
-            return multiply(x, weight, bias, gated, tile)
+def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor:
+    (rows, depth), lines = x.shape, num_lines(matrix)
+    measured = card.describe().capability in (0, 90) and x.itemsize == 2
+    if isinstance(matrix, Floats):
+        tile = table.choose(rows, lines, depth, gated, "floats") if measured and matrix.activations else None
+        return multiply(x, matrix, bias, gated, tile or _for_any_card(x, rows))
+    if isinstance(matrix, Integers):
+        x = x if matrix.order is None else x.index_select(1, matrix.order)
+        if tile := table.choose(rows, lines, depth, gated, "integers"):
+            return multiply(x, matrix, bias, gated, tile if measured else _for_any_card(x, rows, tile.splits))
+        matrix = integers.expand(matrix, depth)
+    if measured:
+        if tile := table.choose(rows, lines, depth, gated, "dense"):
+            return multiply(x, matrix, bias, gated, tile)
         _forbid_split_sums()
-    product = F.linear(x, weight, bias)
-    return silu_gate(product) if gated else product
+    product = F.linear(x, matrix, bias)
+    return activate(product, "silu", True) if gated else product
 
 
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, gated: bool, tile: table.Tile) -> Tensor:
-    out = x.new_empty(len(x), len(weight) // (1 + gated))
-    (streamed if tile.kernel == "streamed" else tiled).multiply(x, weight, bias, out, tile)
+def routed(x: Tensor, matrix: Matrix, gated: bool, routes: Routes) -> Tensor:
+    """Each row by its own expert's part of a stack of matrices."""
+    return multiply(x, matrix, None, gated, _for_any_card(x, routes.rows / routes.experts), routes)
+
+
+def multiply(
+    x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool, tile: Tile, routes: Routes | None = None
+) -> Tensor:
+    rows, lines = (routes.rows, num_lines(matrix) // routes.experts) if routes else (len(x), num_lines(matrix))
+    out, scales = x.new_empty(rows, lines // (1 + gated)), Scales()
+    if isinstance(matrix, Integers):
+        integers.multiply(x, matrix, bias, out, gated, tile, routes)
+        return out
+    if isinstance(matrix, Floats):
+        scales = Scales(lines=matrix.scales)
+        if len(matrix.scales) > 1:  # a tile keeps within a group, and needs registers for a second set of sums
+            scales = scales._replace(group_stride=matrix.scales.stride(0), group=matrix.group)
+            tile = tile._replace(depth=math.gcd(tile.depth, matrix.group), lines=min(tile.lines, 128))
+        if matrix.activations and card.describe().capability not in range(80, 89):
+            x, row_scales = fp8.quantize_rows(x)
+            scales = scales._replace(rows=row_scales)
+        matrix = fp8.for_kernels(matrix.values)
+    if tile.kernel == "streamed":
+        streamed.multiply(x, matrix, scales, bias, out, gated, tile, routes)
+    else:
+        tiled.multiply(x, matrix, scales, bias, out, gated, tile)
     return out
+
+
+def _for_any_card(x: Tensor, rows: float, splits: int = 1) -> Tile:
+    tile = table.first_fit(table.ROUTED, rows, 0) if x.itemsize == 2 else None
+    return (tile or table.FLOAT32)._replace(splits=splits)
 
 
 @functools.cache

@@ -5,20 +5,32 @@ import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels.chain import await_inputs, chained, prefetch, start_next
-from relight.ops.kernels.products.epilogue import conclude, weight_lines
+from relight.ops.kernels.fp8 import widen
+from relight.ops.kernels.products.epilogue import Scales, conclude, rescale, weight_lines
+from relight.ops.kernels.products.placement import Routes, count_row_tiles, find_rows, in_bands, route_arguments
 from relight.ops.kernels.products.table import Tile
 
-AHEAD = tl.constexpr(256)  # of each line of weights, this many are fetched while the kernel before still runs
+AHEAD = tl.constexpr(
+    8
+)  # of each line of weights, so many times 64 bytes are fetched while the kernel before still runs
 SHALLOW = tl.constexpr(4096)  # up to this depth the next kernel starts with this one, and beyond it near its end
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "row_tiles"])
 def _streamed(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor | None,
     out: tl.tensor,
+    row_scales: tl.tensor | None,
+    line_scales: tl.tensor | None,
+    group_stride: int,
+    GROUP: tl.constexpr,
+    routes: tl.tensor | None,
+    EXPERTS: tl.constexpr,
+    FAN: tl.constexpr,
     rows: int,
+    row_tiles: int,
     width: int,
     depth: int,
     ROWS: tl.constexpr,
@@ -30,31 +42,52 @@ def _streamed(
     if depth <= SHALLOW:
         start_next(CHAINED)
     WIDTH: tl.constexpr = LINES // 2 if GATED else LINES
-    row_tiles = tl.cdiv(rows, ROWS)
-    row = (tl.program_id(0) % row_tiles * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
-    first = tl.program_id(0) // row_tiles * WIDTH
-    lines = weight_lines(first, width, LINES, WIDTH)
+    DTYPE: tl.constexpr = out.dtype.element_ty
+    row_tile, column_tile = in_bands(tl.program_id(0), row_tiles, tl.cdiv(width, WIDTH))
+    row, there, expert = find_rows(row_tile, rows, routes, EXPERTS, ROWS, CHAINED)
+    if expert == EXPERTS:
+        return
+    lines = weight_lines(column_tile * WIDTH, width, LINES, WIDTH) + expert * width * (LINES // WIDTH)
     weight += lines.to(tl.int64)[:, None] * depth
-    if CHAINED:
-        prefetch(weight + tl.minimum(tl.arange(0, AHEAD // 32) * 32, depth - 1)[None, :])
-    await_inputs(CHAINED)
+    if CHAINED and routes is None:
+        early = tl.arange(0, AHEAD) * (512 // weight.dtype.element_ty.primitive_bitwidth)
+        prefetch(weight + tl.minimum(early, depth - 1)[None, :])
+        await_inputs(CHAINED)
 
     # The weights are the left operand, whose tile the matrix units want 64 high.
     sums = tl.zeros([LINES, ROWS], tl.float32)
     for start in range(0, depth, DEPTH):
         inner = start + tl.arange(0, DEPTH)[None, :]
-        inputs = tl.load(x + row * depth + inner, (row < rows) & (inner < depth), other=0.0)
-        sums = tl.dot(tl.load(weight + inner, inner < depth, other=0.0, eviction_policy="evict_first"), inputs.T, sums)
+        inputs = tl.load(x + row // FAN * depth + inner, there & (inner < depth), other=0.0)
+        weights = tl.load(weight + inner, inner < depth, other=0.0, eviction_policy="evict_first" if ROWS < 64 else "")
+        if not inputs.dtype.is_fp8():
+            inputs, weights = widen(inputs, DTYPE), widen(weights, DTYPE)
+        if GROUP:
+            scales = tl.load(line_scales + start // GROUP * group_stride + lines)[:, None]
+            sums = tl.fma(tl.dot(weights, inputs.T, input_precision="ieee"), scales, sums)
+        else:
+            sums = tl.dot(weights, inputs.T, sums, input_precision="ieee")
     start_next(CHAINED)
-    columns = first + tl.arange(0, WIDTH)[None, :]
-    result = conclude(sums.T, bias, lines, out.dtype.element_ty, GATED)
-    tl.store(out + row * width + columns, result, (row < rows) & (columns < width))
+    columns = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :]
+    result = conclude(
+        rescale(sums.T, row_scales, row // FAN, there, line_scales, lines, GROUP), bias, lines, DTYPE, GATED
+    )
+    tl.store(out + row * width + columns, result, there & (columns < width))
 
 
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: Tile) -> None:
-    (rows, width), halves = out.shape, len(weight) // out.shape[1]
-    programs = triton.cdiv(rows, tile.rows) * triton.cdiv(width, tile.lines // halves)
-    _streamed[(programs,)](
-        x, weight, bias, out, rows, width, x.shape[1], tile.rows, tile.lines, tile.depth, halves == 2,
-        num_warps=tile.warps, num_stages=tile.stages, **chained(),
+def multiply(
+    x: Tensor,
+    weight: Tensor,
+    scales: Scales,
+    bias: Tensor | None,
+    out: Tensor,
+    gated: bool,
+    tile: Tile,
+    routes: Routes | None = None,
+) -> None:
+    rows, width = out.shape
+    row_tiles = count_row_tiles(rows, tile.rows, routes)
+    _streamed[(row_tiles * triton.cdiv(width, tile.lines // (1 + gated)),)](
+        x, weight, bias, out, *scales, *route_arguments(routes), rows, row_tiles, width, x.shape[1],
+        tile.rows, tile.lines, tile.depth, gated, num_warps=tile.warps, num_stages=tile.stages, **chained(),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Which kernel and tile a product takes on compute capability 9.0. The table was measured on an H100, within layers."""
+"""Which kernel and tile a product takes. The tables were measured on an H100, within layers."""
 
 import functools
 import math
@@ -6,14 +6,18 @@ from typing import Literal, NamedTuple
 
 
 class Tile(NamedTuple):
-    kernel: Literal["streamed", "tiled", "resident"]  # the last is tiled, with one program for each processor
+    kernel: Literal[
+        "streamed", "tiled", "resident", "integers"
+    ]  # a resident one is tiled, with a program per processor
     rows: int
     lines: int  # of the weight
     depth: int
     warps: int
     stages: int
+    splits: int = 1  # programs that share a tile's depth
 
 
+Form = Literal["dense", "integers", "floats"]
 ANY = math.inf
 # The first entry that covers a product is taken: (most rows, most lines in the weight, tile). None is cuBLAS.
 Table = list[tuple[float, float, Tile | None]]
@@ -38,9 +42,51 @@ PLAIN: Table = [*_FEW_ROWS, (ANY, ANY, None)]
 GATED: Table = [*_FEW_ROWS, (192, ANY, None), (256, ANY, _RESIDENT), (1024, ANY, None), (ANY, ANY, _RESIDENT)]
 # For lines that are no multiple of 16 bytes, which the copy engine refuses and cuBLAS sums in another order.
 UNALIGNED: Table = [(16, ANY, Tile("streamed", 16, 64, 128, 4, 5)), (ANY, ANY, Tile("streamed", 64, 128, 64, 4, 4))]
+# Both operands in 8-bit floats.
+FLOATS: Table = [
+    (16, 4096, Tile("streamed", 16, 32, 512, 4, 6)),
+    (16, ANY, Tile("streamed", 16, 64, 256, 4, 5)),
+    (32, 4096, Tile("streamed", 16, 64, 256, 4, 8)),
+    (32, ANY, Tile("streamed", 32, 64, 256, 4, 4)),
+    (64, 8192, Tile("streamed", 32, 64, 256, 4, 4)),
+    (64, ANY, Tile("tiled", 64, 64, 256, 4, 3)),
+    (128, 8192, Tile("tiled", 64, 64, 256, 4, 6)),
+    (128, ANY, Tile("tiled", 128, 128, 128, 4, 3)),
+    (256, 8192, Tile("tiled", 128, 64, 128, 4, 6)),
+    (1024, 8192, Tile("tiled", 128, 128, 128, 4, 3)),
+    (ANY, ANY, Tile("resident", 128, 256, 128, 8, 3)),
+]
+# None expands the matrix, and multiplies by that.
+INTEGERS: Table = [
+    (8, 8192, Tile("integers", 8, 64, 128, 4, 5, 8)),
+    (8, ANY, Tile("integers", 8, 64, 128, 4, 5, 2)),
+    (16, 8192, Tile("integers", 16, 64, 128, 4, 5, 8)),
+    (16, ANY, Tile("integers", 16, 64, 128, 4, 4, 1)),
+    (32, 8192, Tile("integers", 32, 64, 128, 4, 4, 4)),
+    (32, ANY, Tile("integers", 32, 64, 128, 4, 4, 1)),
+    (128, 8192, Tile("integers", 64, 64, 128, 4, 3, 2)),
+    (512, ANY, Tile("integers", 64, 128, 128, 8, 3, 1)),
+    (ANY, ANY, None),
+]
+# By the rows that an expert has on average; and for 8-bit floats where `FLOATS` does not serve. These fit every card.
+ROUTED: Table = [
+    (8, ANY, Tile("streamed", 16, 64, 128, 4, 4)),
+    (32, ANY, Tile("streamed", 32, 64, 128, 4, 4)),
+    (128, ANY, Tile("streamed", 64, 128, 64, 4, 4)),
+    (ANY, ANY, Tile("streamed", 128, 128, 64, 8, 3)),
+]
+FLOAT32 = Tile("streamed", 16, 32, 32, 4, 2)
+
+
+def first_fit(table: Table, rows: float, lines: int) -> Tile | None:
+    return next(tile for most_rows, most_lines, tile in table if rows <= most_rows and lines <= most_lines)
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(rows: int, lines: int, depth: int, gated: bool) -> Tile | None:
-    table = UNALIGNED if depth % 8 or lines // (1 + gated) % 8 else GATED if gated else PLAIN
-    return next(tile for most_rows, most_lines, tile in table if rows <= most_rows and lines <= most_lines)
+def choose(rows: int, lines: int, depth: int, gated: bool, form: Form) -> Tile | None:
+    ragged = lines // (1 + gated) % 8
+    if form == "dense":
+        table = UNALIGNED if depth % 8 or ragged else GATED if gated else PLAIN
+    else:
+        table = INTEGERS if form == "integers" else ROUTED if depth % 16 or ragged else FLOATS
+    return first_fit(table, rows, lines)

@@ -7,10 +7,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from relight.ops.kernels import card
 from relight.ops.kernels.chain import await_inputs, chained, start_next
-from relight.ops.kernels.products.epilogue import conclude, weight_lines
+from relight.ops.kernels.fp8 import widen
+from relight.ops.kernels.products.epilogue import Scales, conclude, rescale, weight_lines
+from relight.ops.kernels.products.placement import in_bands
 from relight.ops.kernels.products.table import Tile
-
-BAND = tl.constexpr(16)  # tiles of rows that cross the weight together, so that each part of it is fetched once for all
 
 
 @triton.jit
@@ -20,6 +20,10 @@ def _one_tile(
     weight: tl.tensor_descriptor,
     bias: tl.tensor | None,
     out: tl.tensor_descriptor,
+    row_scales: tl.tensor | None,
+    line_scales: tl.tensor | None,
+    group_stride: int,
+    GROUP: tl.constexpr,
     rows: int,
     width: int,
     depth: int,
@@ -29,17 +33,22 @@ def _one_tile(
     DEPTH: tl.constexpr = x.block_shape[1]
     WIDTH: tl.constexpr = weight.block_shape[1]
     LINES: tl.constexpr = weight.block_shape[0] * WIDTH
-    in_band = tl.cdiv(width, WIDTH) * BAND
-    band, place = tile // in_band * BAND, tile % in_band
-    height = tl.minimum(tl.cdiv(rows, ROWS) - band, BAND)
+    row_tile, column_tile = in_bands(tile, tl.cdiv(rows, ROWS), tl.cdiv(width, WIDTH))
     # Rows past the end are slow to fetch, so the last tile moves back, and writes some results a second time.
-    row, column = tl.maximum(tl.minimum((band + place % height) * ROWS, rows - ROWS), 0), place // height * WIDTH
+    row, column = tl.maximum(tl.minimum(row_tile * ROWS, rows - ROWS), 0), column_tile * WIDTH
     sums = tl.zeros([ROWS, LINES], tl.float32)
     for step in range(tl.cdiv(depth, DEPTH)):
         inputs, weights = x.load([row, step * DEPTH]), weight.load([0, column, step * DEPTH]).reshape(LINES, DEPTH)
-        sums = tl.dot(inputs, weights.T, sums)
+        if not inputs.dtype.is_fp8():
+            inputs, weights = widen(inputs, out.dtype), widen(weights, out.dtype)
+        if GROUP:
+            scales = line_scales + step * DEPTH // GROUP * group_stride + weight_lines(column, width, LINES, WIDTH)
+            sums = tl.fma(tl.dot(inputs, weights.T), tl.load(scales)[None, :], sums)
+        else:
+            sums = tl.dot(inputs, weights.T, sums)
     start_next(THEN_START_NEXT)
-    lines = weight_lines(column, width, LINES, WIDTH)
+    lines, own_rows = weight_lines(column, width, LINES, WIDTH), row + tl.arange(0, ROWS)[:, None]
+    sums = rescale(sums, row_scales, own_rows, own_rows < rows, line_scales, lines, GROUP)
     out.store([row, column], conclude(sums, bias, lines, out.dtype, LINES > WIDTH))
 
 
@@ -49,6 +58,10 @@ def _tiled(
     weight: tl.tensor_descriptor,  # [2 if gated else 1, width, depth]
     bias: tl.tensor | None,
     out: tl.tensor_descriptor,
+    row_scales: tl.tensor | None,
+    line_scales: tl.tensor | None,
+    group_stride: int,
+    GROUP: tl.constexpr,
     rows: int,
     width: int,
     depth: int,
@@ -59,13 +72,18 @@ def _tiled(
     await_inputs(CHAINED)
     if RESIDENT:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            _one_tile(tile, x, weight, bias, out, rows, width, depth, False)
+            _one_tile(
+                tile, x, weight, bias, out, row_scales, line_scales, group_stride, GROUP, rows, width, depth, False
+            )
     else:
-        _one_tile(tl.program_id(0), x, weight, bias, out, rows, width, depth, CHAINED)
+        tile = tl.program_id(0)
+        _one_tile(tile, x, weight, bias, out, row_scales, line_scales, group_stride, GROUP, rows, width, depth, CHAINED)
 
 
-def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: Tile) -> None:
-    (rows, width), depth, halves = out.shape, x.shape[1], len(weight) // out.shape[1]
+def multiply(
+    x: Tensor, weight: Tensor, scales: Scales, bias: Tensor | None, out: Tensor, gated: bool, tile: Tile
+) -> None:
+    (rows, width), depth, halves = out.shape, x.shape[1], 1 + gated
     columns, resident = tile.lines // halves, tile.kernel == "resident"
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(width, columns)
     _tiled[(min(tiles, card.describe().processors) if resident else tiles,)](
@@ -73,6 +91,6 @@ def multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tile: 
         TensorDescriptor(weight, [halves, width, depth], [width * depth, depth, 1], [halves, columns, tile.depth]),
         bias,
         TensorDescriptor.from_tensor(out, [tile.rows, columns]),
-        rows, width, depth, tiles, resident,
+        *scales, rows, width, depth, tiles, resident,
         num_warps=tile.warps, num_stages=tile.stages, **chained(),
     )  # fmt: skip

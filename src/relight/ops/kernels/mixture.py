@@ -1,0 +1,85 @@
+"""A mixture of experts: choose them, run both products for all of them at once, and add up. The host sees no count."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from relight.ops.kernels.chain import await_inputs, chained, start_next
+from relight.ops.kernels.products import routed
+from relight.ops.kernels.products.placement import Routes
+from relight.ops.matrices import Integers, Matrix
+
+TILE = 1024
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _choose(
+    logits: tl.tensor,
+    chosen: tl.tensor,
+    shares: tl.tensor,
+    routes: tl.tensor,
+    rows: int,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    start_next(CHAINED)
+    await_inputs(CHAINED)
+    numbers, places = tl.arange(0, triton.next_power_of_2(EXPERTS)), tl.arange(0, triton.next_power_of_2(TOP_K))
+    own = logits + tl.program_id(0).to(tl.int64) * EXPERTS
+    scores = tl.load(own + numbers, numbers < EXPERTS, other=float("-inf")).to(tl.float32)
+    top = tl.max(scores)
+    weights = tl.exp(scores - top)
+    # A token whose logits are NaN still gets experts that exist, and its shares make the result NaN.
+    left = tl.where(numbers < EXPERTS, tl.where(weights >= 0, weights, 0.0), -1.0)
+    experts = tl.zeros_like(places)
+    for place in tl.static_range(TOP_K):
+        best = tl.argmax(left, 0)
+        experts, left = tl.where(places == place, best, experts), tl.where(numbers == best, -1.0, left)
+    row, inside = tl.program_id(0) * TOP_K + places, places < TOP_K
+    own_weights = tl.exp(tl.load(own + experts, inside, other=float("-inf")).to(tl.float32) - top)
+    tl.store(shares + row, own_weights / tl.sum(own_weights if RENORMALIZE else weights), inside)
+    tl.store(chosen + row, experts, inside)
+    # The order of an expert's list is left to chance, and no row's result depends on it.
+    end = tl.atomic_add(routes + experts, 1, inside, sem="relaxed")
+    tl.store(routes + EXPERTS + experts.to(tl.int64) * rows + end, row, inside)
+
+
+@triton.jit
+def _add_up(
+    results: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    start_next(CHAINED)
+    await_inputs(CHAINED)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.zeros([TILE], tl.float32)
+    for place in tl.static_range(TOP_K):
+        row = token * TOP_K + place
+        total += tl.load(results + row * WIDTH + columns, columns < WIDTH, other=0.0) * tl.load(shares + row)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def experts(x: Tensor, logits: Tensor, gate_up: Matrix, down: Matrix, top_k: int, renormalize: bool) -> Tensor:
+    (tokens, count), hidden = logits.shape, x.shape[1]
+    rows = tokens * top_k
+    chosen, shares = x.new_empty(rows, dtype=torch.int32), x.new_empty(rows, dtype=torch.float32)
+    table = x.new_empty(count * (1 + rows), dtype=torch.int32)
+    table[:count].zero_()
+    _choose[(tokens,)](logits, chosen, shares, table, rows, count, top_k, renormalize, num_warps=1, **chained())
+    for matrix, fan, gated in (gate_up, top_k, True), (down, 1, False):
+        routes = Routes(table, count, rows, fan)
+        if isinstance(matrix, Integers) and matrix.order is not None:  # each expert wants its inputs in its own order
+            orders = matrix.order.index_select(0, chosen).view(len(x), -1)
+            x, routes = x.gather(1, orders.long()).view(rows, -1), routes._replace(fan=1)
+        x = routed(x, matrix, gated, routes)
+    out = x.new_empty(tokens, hidden)
+    _add_up[(tokens, triton.cdiv(hidden, TILE))](x, shares, out, hidden, top_k, TILE, **chained())
+    return out
