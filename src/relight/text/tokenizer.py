@@ -1,15 +1,17 @@
 """A checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
 
 import copy
+import json
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from relight.core.errors import StartupError, brief
 from relight.core.grammar import Vocabulary
+from relight.models import FAMILIES
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -23,6 +25,17 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 BYTE_LEVEL_ALPHABET = _byte_level_alphabet()
+
+
+def _bare_config(folder: Path) -> "PreTrainedConfig | None":
+    """Only what chooses the tokenizer's class, since transformers refuses some RoPE settings that Relight serves."""
+    from transformers import AutoConfig
+
+    file = folder / "config.json"
+    stored = json.loads(file.read_bytes()) if file.is_file() else {}
+    if not any(family.model_type == stored.get("model_type") for family in FAMILIES.values()):
+        return None
+    return AutoConfig.for_model(**{key: stored[key] for key in ("model_type", "tokenizer_class") if key in stored})
 
 
 def _cause(folder: Path, error: Exception) -> str:
@@ -45,7 +58,7 @@ class Tokenizer:
             )
         try:
             self.hf: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=trust_remote_code
+                folder, config=_bare_config(folder), trust_remote_code=trust_remote_code
             )
         except Exception as error:  # the tokenizers library raises plain Exception
             raise StartupError(f"cannot load the tokenizer in {folder}: {_cause(folder, error)}") from None
