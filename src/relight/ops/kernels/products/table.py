@@ -44,28 +44,30 @@ GATED: Table = [*_FEW_ROWS, (192, ANY, None), (256, ANY, _RESIDENT), (1024, ANY,
 UNALIGNED: Table = [(16, ANY, Tile("streamed", 16, 64, 128, 4, 5)), (ANY, ANY, Tile("streamed", 64, 128, 64, 4, 4))]
 # Both operands in 8-bit floats.
 FLOATS: Table = [
-    (16, 4096, Tile("streamed", 16, 32, 512, 4, 6)),
+    (16, 8192, Tile("streamed", 16, 64, 512, 4, 4)),
     (16, ANY, Tile("streamed", 16, 64, 256, 4, 5)),
-    (32, 4096, Tile("streamed", 16, 64, 256, 4, 8)),
+    (32, 8192, Tile("streamed", 32, 64, 512, 4, 4)),
     (32, ANY, Tile("streamed", 32, 64, 256, 4, 4)),
+    (64, 4096, Tile("streamed", 32, 64, 512, 4, 4)),
     (64, 8192, Tile("streamed", 32, 64, 256, 4, 4)),
     (64, ANY, Tile("tiled", 64, 64, 256, 4, 3)),
-    (128, 8192, Tile("tiled", 64, 64, 256, 4, 6)),
-    (128, ANY, Tile("tiled", 128, 128, 128, 4, 3)),
-    (256, 8192, Tile("tiled", 128, 64, 128, 4, 6)),
-    (1024, 8192, Tile("tiled", 128, 128, 128, 4, 3)),
+    (128, 4096, Tile("tiled", 64, 64, 256, 4, 6)),
+    (128, 8192, Tile("tiled", 64, 128, 128, 4, 8)),
+    (256, 4096, Tile("tiled", 128, 64, 128, 4, 6)),
+    (512, 8192, Tile("tiled", 128, 128, 128, 4, 6)),
+    (256, ANY, Tile("tiled", 128, 128, 128, 4, 3)),
     (ANY, ANY, Tile("resident", 128, 256, 128, 8, 3)),
 ]
 # None expands the matrix, and multiplies by that.
 INTEGERS: Table = [
-    (8, 8192, Tile("integers", 8, 64, 128, 4, 5, 8)),
-    (8, ANY, Tile("integers", 8, 64, 128, 4, 5, 2)),
-    (16, 8192, Tile("integers", 16, 64, 128, 4, 5, 8)),
-    (16, ANY, Tile("integers", 16, 64, 128, 4, 4, 1)),
+    (8, 8192, Tile("integers", 8, 32, 128, 2, 6, 8)),
+    (8, ANY, Tile("integers", 8, 32, 128, 2, 6, 2)),
+    (16, 8192, Tile("integers", 16, 64, 128, 4, 4, 8)),
+    (16, ANY, Tile("integers", 16, 128, 128, 4, 4, 2)),
     (32, 8192, Tile("integers", 32, 64, 128, 4, 4, 4)),
     (32, ANY, Tile("integers", 32, 64, 128, 4, 4, 1)),
-    (128, 8192, Tile("integers", 64, 64, 128, 4, 3, 2)),
-    (512, ANY, Tile("integers", 64, 128, 128, 8, 3, 1)),
+    (128, 8192, Tile("integers", 64, 64, 128, 4, 4, 2)),
+    (512, ANY, Tile("integers", 128, 128, 128, 8, 3, 1)),
     (ANY, ANY, None),
 ]
 # By the rows that an expert has on average; and for 8-bit floats where `FLOATS` does not serve. These fit every card.

@@ -1,0 +1,87 @@
+"""Long sequences at full size, with random weights. Among them are two that ended other engines."""
+
+import json
+import math
+import random
+
+import pytest
+import torch
+
+from relight.bench.workloads import SHAPES
+from tests.support.checkpoints import byte_level_tokenizer, ids, save_llama
+from tests.support.engines import LocalEngine
+from tests.support.oracle import Oracle
+from tests.support.processes import Server
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(
+        torch.cuda.is_available() and torch.cuda.get_device_properties(0).total_memory < 80e9, reason="needs 80 GB"
+    ),
+]
+
+
+@pytest.fixture
+def serve(tmp_path):
+    def serve(shape, *flags, **config):
+        (model := tmp_path / "model").mkdir()
+        (model / "config.json").write_text(json.dumps(SHAPES[shape] | config))
+        byte_level_tokenizer().save_pretrained(tmp_path / "tokenizer")
+        own = f"--tokenizer={tmp_path / 'tokenizer'}", "--load-format=dummy", "--no-standby"
+        return Server(f"{model}/", *own, *flags, device="cuda")
+
+    return serve
+
+
+def text(tokens):
+    """The tokenizer adds a BOS, and has one token for each digit."""
+    return "".join(random.Random(tokens).choices("0123456789", k=tokens - 1))
+
+
+def check_completion(server, prompt_tokens, max_tokens):
+    settings = {"ignore_eos": True, "logprobs": 0, "stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = server.complete(text(prompt_tokens), max_tokens=max_tokens, **settings)
+    logprobs = [value for chunk in chunks for value in chunk["choices"][0]["logprobs"]["token_logprobs"]]
+    assert (last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]) == (prompt_tokens, max_tokens)
+    assert len(logprobs) == max_tokens
+    assert all(map(math.isfinite, logprobs))
+    assert server.status()["restarts"] == 0
+
+
+def test_llama_2_13b_cut_to_4_layers_writes_21000_tokens_after_6495(serve):
+    reported = "--swap-space=64", "--engine-use-ray", "--worker-use-ray", "--max-num-batched-tokens=60000"
+    scaled = "--max-model-len=60000", '--rope-scaling={"type": "linear", "factor": 16.0}', "--kv-cache-tokens=60000"
+    with serve("llama-13b", *reported, *scaled, num_hidden_layers=4) as server:
+        body = {"prompt": text(6495), "max_tokens": 21000, "ignore_eos": True, "logprobs": 0}
+        reply = server.http.post("/generate", json=body, timeout=300).raise_for_status().json()
+        assert len(reply["logprobs"][0]) == 21000
+        assert server.status()["restarts"] == 0
+
+
+def test_llama_2_13b_reads_27000_tokens(serve):
+    with serve("llama-13b", '--rope-scaling={"type": "dynamic", "factor": 8.0}', "--max-model-len=27500") as server:
+        check_completion(server, 27000, 500)
+
+
+def test_falcon_7b_reads_8000_tokens(serve):
+    with serve("falcon-7b", "--kv-cache-tokens=16K", rope_scaling={"type": "dynamic", "factor": 4.0}) as server:
+        check_completion(server, 4000, 100)
+        check_completion(server, 8000, 192)
+
+
+def test_llama_8b_reads_128000_tokens(serve):
+    with serve("llama-8b", "--kv-cache-tokens=131072") as server:
+        check_completion(server, 128_000, 100)
+
+
+def test_qwen2_72b_in_4_bits_fills_20000_positions(serve):
+    with serve("qwen2-72b", "--quantization=gptq", "--max-model-len=20000") as server:
+        check_completion(server, 19_900, 100)
+        print(server.status())
+
+
+def test_position_128000_equals_transformers(tmp_path):
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "max_position_embeddings": 131072}
+    folder = save_llama(tmp_path, dtype=torch.float16, rope_parameters=SHAPES["llama-8b"]["rope_parameters"], **sizes)
+    engine = LocalEngine(folder, device="cuda", kv_cache_tokens=131072, max_num_seqs=2)
+    engine.check_greedy(Oracle(folder, "cuda"), [ids(128_000)], tolerance=0.05)
