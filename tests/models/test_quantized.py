@@ -16,21 +16,24 @@ from safetensors.torch import load_file
 
 from relight.core.messages import Kept
 from relight.core.options import EngineOptions
+from relight.core.quantization import Scheme
 from relight.engine.start import startup
 from relight.engine.start.device import choose_platform
 from relight.engine.start.rehearsal import PRODUCT_ROWS, rehearse_products
 from relight.front.config import describe_model
+from relight.models import loading
 from relight.models.linear import Linear
+from relight.models.stored import Stored
 from relight.ops import reference
 from relight.ops.matrices import dequantize
 from tests.support import engines
 from tests.support.checkpoints import SMOL, edited_copy, ids
 from tests.support.engines import LocalEngine, record
+from tests.support.families import save_variant
 from tests.support.oracle import Oracle
-from tests.support.quantized import FORMATS, MATRIX, Awq, Fp8, Gptq, PackQuantized, quantized_copy, save, save_family
+from tests.support.quantized import FORMATS, MATRIX, STAYS_PACKED, Awq, Fp8, Gptq, PackQuantized, quantized_copy, save
 
 PROMPTS = [ids(5), ids(70)]
-STAYS_PACKED = {"packs_for_cpu": False}  # as on a GPU, with the reference operations in place of the kernels
 SMOL_LAYERS = int(os.environ.get("RELIGHT_TEST_SMOL_LAYERS", 2))  # of 30
 ONE_OF_EACH = ["gptq-4-act-order", "awq", "w4a16-asymmetric-actorder", "fp8-block", "fp8-tensor", "fp8-at-load"]
 
@@ -84,10 +87,12 @@ def test_smollm2_equals_its_twin(smol, tmp_path, name):
         (folder / "model.safetensors").unlink()
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "qwen2", "gpt2", "falcon", "phi3", "opt"])
+@pytest.mark.parametrize(
+    "family", ["mixtral", "gpt2", "falcon-40b", "falcon-alibi", "qwen3-moe-mixed", "phi3", "opt", "gemma3-multimodal"]
+)
 def test_a_familys_stacked_reordered_or_transposed_matrices_load_in_each_format(tmp_path, family):
-    dense = save_family(tmp_path / "dense", family)
-    for name in ONE_OF_EACH if family in ("mixtral", "gpt2", "falcon") else ["gptq-4-act-order", "fp8-at-load"]:
+    dense = save_variant(tmp_path / "dense", family)
+    for name in ONE_OF_EACH if family in ("mixtral", "gpt2", "falcon-40b") else ["gptq-4-act-order", "fp8-at-load"]:
         engine = check_equals_twin(*quantized_copy(dense, tmp_path / name, FORMATS[name]))
         assert all(
             path == "lm_head" or path.endswith(".gate") for path in linears(engine).keys() - quantized_paths(engine)
@@ -95,15 +100,16 @@ def test_a_familys_stacked_reordered_or_transposed_matrices_load_in_each_format(
 
 
 def test_parts_with_their_own_orders_keep_their_biases(tmp_path):
-    dense = save_family(tmp_path / "dense", "qwen2")
+    dense = save_variant(tmp_path / "dense", "qwen2")
     check_equals_twin(*quantized_copy(dense, tmp_path, FORMATS["gptq_v2-8-own-orders"]))
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3-moe"])
 def test_experts_load_as_transformers_holds_them(tmp_path, family):
-    fused = save_family(tmp_path, family, fused=True)
+    oracle, fused = Oracle(save_variant(tmp_path, family)), tmp_path / "fused"
+    oracle.model.save_pretrained(fused, save_original_format=False)
     assert any(name.endswith("experts.gate_up_proj") for name in load_file(fused / "model.safetensors"))
-    LocalEngine(fused).check_greedy(Oracle(fused), PROMPTS, max_tokens=4)
+    LocalEngine(fused).check_greedy(oracle, PROMPTS, max_tokens=4)
 
 
 def inside(module):
@@ -153,13 +159,13 @@ def test_the_most_specific_target_wins_and_names_are_the_checkpoints(tmp_path):
     def choose(module):
         return inside(module) and formats.get(module, formats["re:layers.1" if ".1." in module else "Linear"])
 
-    tied = save_family(tmp_path / "tied", "llama", tie_word_embeddings=True)
+    tied = save_variant(tmp_path / "tied", "qwen2")
     bare = edited_copy(tied, tmp_path / "bare", tensors=drop_prefix)
     check_equals_twin(*quantized_copy(bare, tmp_path, PackQuantized(), choose=choose, config_groups=groups, ignore=[]))
 
 
 def test_a_router_that_the_checkpoint_has_quantized_is_loaded_so(tmp_path):
-    dense = save_family(tmp_path / "dense", "mixtral")
+    dense = save_variant(tmp_path / "dense", "mixtral")
     copy = quantized_copy(dense, tmp_path, Gptq(), choose=lambda module: ".layers." in module and Gptq())
     assert "model.layers.0.block_sparse_moe.gate" in quantized_paths(check_equals_twin(*copy))
 
@@ -225,7 +231,7 @@ def test_an_engine_that_maps_a_keepers_memory_opens_no_file(tmp_path, monkeypatc
             return self._buffers[-1]
 
     monkeypatch.setattr(startup, "SharedMemory", InProcess)
-    packed, twin, _ = quantized_copy(save_family(tmp_path / "dense", "mixtral"), tmp_path, FORMATS["gptq-4-act-order"])
+    packed, twin, _ = quantized_copy(save_variant(tmp_path / "dense", "mixtral"), tmp_path, FORMATS["gptq-4-act-order"])
     options, spec = EngineOptions(str(packed), device="cpu", kv_cache_tokens=512), describe_model(packed)
     platform = dataclasses.replace(choose_platform(options, spec, []), **STAYS_PACKED)
     kept = msgspec.msgpack.decode(msgspec.msgpack.encode(startup.start_keeper(options, spec, platform, [])), type=Kept)
@@ -236,7 +242,7 @@ def test_an_engine_that_maps_a_keepers_memory_opens_no_file(tmp_path, monkeypatc
 
 @torch.inference_mode()
 def test_the_rehearsal_runs_each_kind_of_product_with_each_number_of_rows(tmp_path, monkeypatch):
-    dense = save_family(tmp_path / "dense", "mixtral")
+    dense = save_variant(tmp_path / "dense", "mixtral")
     choose = {"choose": lambda module: inside(module) and Gptq(8 if "layers.1." in module else 4)}
     packed, _, _ = quantized_copy(dense, tmp_path, Gptq(), **choose, dynamic={"model.layers.1": {"bits": 8}})
     model, calls = LocalEngine(packed, platform=STAYS_PACKED).engine.runner.model, []
@@ -248,3 +254,16 @@ def test_the_rehearsal_runs_each_kind_of_product_with_each_number_of_rows(tmp_pa
     kinds = {4: 2, 8: 2, 32: 2, "experts 4": 1, "experts 8": 1}  # the dense ones are the head and the routers
     assert Counter(kind for rows, kind in calls if rows == min(PRODUCT_ROWS)) == kinds
     assert set(calls) >= set(itertools.product(PRODUCT_ROWS, kinds))
+
+
+@torch.inference_mode()
+def test_parts_with_their_own_orders_may_be_interleaved(tmp_path):
+    lines, format = [0, 8, 9, 1, 2, 3, 10, 11, 4, 5, 6, 7, 15, 14, 13, 12], Gptq(order="own")
+    stored = {part: format.pack(part, torch.randn(8, 64)) for part in "ab"}
+    tensors = {f"model.{part}.{kind}": each for part, (own, _) in stored.items() for kind, each in own.items()}
+    with torch.device("meta"):
+        layer = Linear(64, {"a": 8, "b": 8}, reference, lines=lines)
+    layer.quantize(Scheme("gptq", bits=4, group=32, reordered=True))
+    layer.to_empty(device="cpu")
+    loading.fill_linear(layer, "model.ab", Stored([save(tmp_path, {}, tensors) / "model.safetensors"], str))
+    assert torch.equal(layer(torch.eye(64)).T, torch.cat([twin for _, twin in stored.values()])[lines])

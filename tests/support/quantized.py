@@ -11,11 +11,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
-
-from tests.support.checkpoints import VOCAB
 
 FP8 = torch.float8_e4m3fn
+STAYS_PACKED = {"packs_for_cpu": False}  # a platform on which the reference operations get what a GPU's kernels would
 MATRIX = re.compile(r".*\.\d+\..*(?<!\.gate)\.weight")  # in a layer, and not a router
 SHARED_INPUT = re.compile(r"\b([qkv]_proj|gate_proj|up_proj|w[13])$")
 
@@ -179,7 +177,7 @@ def quantized_copy(source, target, format, *, choose=None, **settings):
     """
     config, packed = json.loads((source / "config.json").read_text()), load_file(source / "model.safetensors")
     twin = dict(packed)
-    for name in [name for name in packed if packed[name].dim() == 2]:
+    for name in [name for name in packed if packed[name].dim() == 2 and name.endswith(".weight")]:
         module = name.removesuffix(".weight")
         if own := (choose or (lambda module: MATRIX.fullmatch(f"{module}.weight") and format))(module):
             turn = torch.t if config["model_type"] == "gpt2" else torch.detach  # it stores [inputs, outputs]
@@ -191,28 +189,3 @@ def quantized_copy(source, target, format, *, choose=None, **settings):
     described = {"quantization_config": format.config | settings} if format.config else {}
     options = {} if format.config else {"quantization": "fp8"}
     return save(target / "packed", config | described, packed), save(target / "twin", config, twin), options
-
-
-SIZES = {"vocab_size": VOCAB, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-GATED = {"intermediate_size": 160, "num_key_value_heads": 2}
-FAMILIES = {
-    "llama": GATED,
-    "qwen2": GATED,  # with biases
-    "phi3": GATED | {"pad_token_id": 0},  # stacked in the checkpoint
-    "mixtral": GATED | {"num_local_experts": 4},
-    "qwen3_moe": GATED | {"head_dim": 16, "moe_intermediate_size": 96, "num_experts": 4, "num_experts_per_tok": 2},
-    "falcon": {"new_decoder_architecture": True, "num_kv_heads": 2, "bias": True},  # interleaves its heads
-    "gpt2": {},  # transposed
-    "opt": {"ffn_dim": 160, "init_std": 0.15},
-}
-
-
-def save_family(folder, family, *, fused=False, **overrides):
-    settings = SIZES | {"initializer_range": 0.15, "bos_token_id": 1, "eos_token_id": 2} | FAMILIES[family] | overrides
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder, save_original_format=not fused)
-    return folder

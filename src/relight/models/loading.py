@@ -28,7 +28,7 @@ def fill_from_checkpoint(model: CausalLM, stored: Stored) -> None:
             _unstack_experts(module, path, stored)
         elif isinstance(module, Linear):
             if not (tied and module is model.lm_head):
-                _fill_linear(module, path, stored)
+                fill_linear(module, path, stored)
         elif isinstance(module, PagedAttention):
             _fill_cache_scales(module, path, stored)
         elif tied and module is model.embedding:
@@ -60,7 +60,7 @@ def _fill_tied(weight: Tensor, name: str, stored: Stored) -> None:
         )
 
 
-def _fill_linear(layer: Linear, path: str, stored: Stored) -> None:
+def fill_linear(layer: Linear, path: str, stored: Stored) -> None:
     some = next(layer.parameters())
     targets = None if layer.lines is None else torch.tensor(layer.lines, device=some.device).argsort()
     stop = 0
