@@ -3,12 +3,13 @@ import json
 import msgspec
 import pytest
 
-from relight.bench.limit import KNOWN, limit_seconds
+from relight.bench.limit import KNOWN, Ceilings, limit_seconds
 from relight.bench.workloads import SHAPES, WORKLOADS
 from relight.core.messages import Ready
 from relight.front.config import describe_model
 from relight.models import weights
 from relight.ops import reference
+from tests.support.engines import LocalEngine
 from tests.support.processes import RELIGHT, run
 
 
@@ -43,6 +44,24 @@ def test_the_limits_of_an_h100(shape, name, limit, tmp_path):
     engine = Ready(**blank | sizes | {"dtype": "bfloat16", "cache_dtype": "bfloat16"})
     seconds = limit_seconds(spec, engine, WORKLOADS[name].lengths(), KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"])
     assert WORKLOADS[name].score(seconds) == pytest.approx(limit, rel=0.005)
+
+
+def test_the_limit_counts_the_true_bytes_of_quantized_weights_and_cache_and_the_fp8_rate(tiny):
+    spec, ceilings = describe_model(tiny), Ceilings(1e9, 1e12)
+    dense, narrow = (
+        msgspec.structs.replace(LocalEngine(tiny, dtype="bfloat16", **options).ready, device="cuda")
+        for options in ({}, {"quantization": "fp8", "kv_cache_dtype": "fp8", "platform": {"fp8_products": True}})
+    )
+    entries, lines = 2 * 96 * (160 + 96 + 3 * 160), 2 * (160 + 96 + 2 * 160 + 96)
+    assert narrow.num_parameters == dense.num_parameters
+    assert dense.weight_bytes - narrow.weight_bytes == entries - 4 * lines
+
+    def saved(lengths):
+        return limit_seconds(spec, dense, [lengths], ceilings) - limit_seconds(spec, narrow, [lengths], ceilings)
+
+    assert saved((100, 1)) == pytest.approx(100 * entries / ceilings.flops, rel=0.01)
+    read = entries - 4 * lines + 101 * spec.kv_bytes_per_token(1)
+    assert saved((100, 2)) - saved((100, 1)) == pytest.approx(read / ceilings.bytes_per_second)
 
 
 def test_a_run_beside_transformers_is_printed_and_saved(tiny, tmp_path):

@@ -1,6 +1,7 @@
 """How a model's matrices are quantized, as plain data: what the checkpoint says, and what `--quantization` adds."""
 
 import re
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -41,9 +42,10 @@ class Quantization(msgspec.Struct, frozen=True):
     rules: list[Rule]
     cache_scales: bool = False  # the checkpoint promises scales for an FP8 cache
 
-    def scheme(self, module: str) -> Scheme | None:
-        """The first rule that matches decides."""
-        return next((rule.scheme for rule in self.rules if re.match(rule.pattern, module)), None)
+    def matcher(self) -> Callable[[str], Scheme | None]:
+        """From a module's name to its scheme. The first rule that matches decides."""
+        compiled = [(re.compile(rule.pattern), rule.scheme) for rule in self.rules]  # more than `re` may cache
+        return lambda module: next((scheme for pattern, scheme in compiled if pattern.match(module)), None)
 
 
 class Storage(msgspec.Struct, frozen=True):

@@ -61,14 +61,15 @@ def _fill_tied(weight: Tensor, name: str, stored: Stored) -> None:
 
 
 def fill_linear(layer: Linear, path: str, stored: Stored) -> None:
-    some = next(layer.parameters())
-    targets = None if layer.lines is None else torch.tensor(layer.lines, device=some.device).argsort()
+    device = next(layer.parameters()).device
+    targets = None if layer.lines is None else torch.tensor(layer.lines, device=device).argsort()
     stop = 0
     for part, (module, lines) in enumerate(zip(layer.stored_modules(path), layer.heights, strict=True)):
         start, stop = stop, stop + lines
         places = slice(start, stop) if targets is None else targets[start:stop]
         if layer.quantized is None:
-            layer.weight[places] = _dense(layer, module, lines, stored).to(some)
+            dense = _dense(layer, module, lines, stored)
+            layer.weight[places] = dense if targets is None else dense.to(layer.weight)  # a slice needs no copy
         else:
             _fill_quantized(layer, layer.quantized, part, module, places, stored)
         if layer.bias is not None:

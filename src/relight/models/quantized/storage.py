@@ -19,7 +19,7 @@ def choose_schemes(
     optional = {each for group in siblings if any(isinstance(each, Experts) for each in group) for each in group}
     if model.spec.tied_head:
         optional.add(model.lm_head)
-    schemes = {}
+    schemes, scheme_of = {}, quantization.matcher()
     for path, layer in model.named_modules():
         if not isinstance(layer, Linear):
             continue
@@ -27,7 +27,7 @@ def choose_schemes(
         # Few configs mention routers and tied heads, so those are dense unless the checkpoint has them otherwise.
         if layer in optional and not (stored and any(f"{names[0]}.{mark}" in stored for mark in MARKS)):
             continue
-        found = {quantization.scheme(_spelling(name, stored)): name for name in names}
+        found = {scheme_of(_spelling(name, stored)): name for name in names}
         if len(found) > 1:
             raise StartupError(
                 f"the quantization_config treats {' and '.join(list(found.values())[:2])} differently, "
