@@ -71,7 +71,7 @@ def dequantize(matrix: Matrix, depth: int, dtype: torch.dtype) -> Tensor:
     fields = [matrix.codes >> shift & 2**matrix.bits - 1 for shift in range(0, 16, matrix.bits)]
     codes = torch.cat(fields, 2).transpose(0, 1).flatten(1)[:, :depth]
     scales, zeros = matrix.steps.float()[groups].permute(2, 1, 0)
-    weight = ((codes - zeros) * scales).to(dtype)
+    weight: Tensor = ((codes - zeros) * scales).to(dtype)
     if matrix.order is None:
         return weight
     places = matrix.order.view(-1, 1, depth).argsort(-1)

@@ -13,13 +13,11 @@ from relight.ops.matrices import Integers, Matrix
 TILE = 1024
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def _choose(
     logits: tl.tensor,
     chosen: tl.tensor,
     shares: tl.tensor,
-    routes: tl.tensor,
-    rows: int,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
@@ -42,9 +40,20 @@ def _choose(
     own_weights = tl.exp(tl.load(own + experts, inside, other=float("-inf")).to(tl.float32) - top)
     tl.store(shares + row, own_weights / tl.sum(own_weights if RENORMALIZE else weights), inside)
     tl.store(chosen + row, experts, inside)
-    # The order of an expert's list is left to chance, and no row's result depends on it.
-    end = tl.atomic_add(routes + experts, 1, inside, sem="relaxed")
-    tl.store(routes + EXPERTS + experts.to(tl.int64) * rows + end, row, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _list_rows(chosen: tl.tensor, routes: tl.tensor, rows: int, TILE: tl.constexpr, CHAINED: tl.constexpr) -> None:
+    start_next(CHAINED)
+    await_inputs(CHAINED)
+    expert, count = tl.program_id(0), 0
+    listed = routes + tl.num_programs(0) + expert.to(tl.int64) * rows
+    for first in range(0, rows, TILE):
+        row = first + tl.arange(0, TILE)
+        own = (tl.load(chosen + row, row < rows, other=-1) == expert).to(tl.int32)
+        tl.store(listed + count + tl.cumsum(own) - 1, row, own == 1)
+        count += tl.sum(own)
+    tl.store(routes + expert, count)
 
 
 @triton.jit
@@ -72,8 +81,8 @@ def experts(x: Tensor, logits: Tensor, gate_up: Matrix, down: Matrix, top_k: int
     rows = tokens * top_k
     chosen, shares = x.new_empty(rows, dtype=torch.int32), x.new_empty(rows, dtype=torch.float32)
     table = x.new_empty(count * (1 + rows), dtype=torch.int32)
-    table[:count].zero_()
-    _choose[(tokens,)](logits, chosen, shares, table, rows, count, top_k, renormalize, num_warps=1, **chained())
+    _choose[(tokens,)](logits, chosen, shares, count, top_k, renormalize, num_warps=1, **chained())
+    _list_rows[(count,)](chosen, table, rows, TILE, **chained())
     for matrix, fan, gated in (gate_up, top_k, True), (down, 1, False):
         routes = Routes(table, count, rows, fan)
         if isinstance(matrix, Integers) and matrix.order is not None:  # each expert wants its inputs in its own order

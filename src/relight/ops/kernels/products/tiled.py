@@ -6,11 +6,13 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from relight.ops.kernels import card
-from relight.ops.kernels.chain import await_inputs, chained, start_next
+from relight.ops.kernels.chain import await_inputs, chained, prefetch, start_next
 from relight.ops.kernels.fp8 import widen
 from relight.ops.kernels.products.epilogue import Scales, conclude, rescale, weight_lines
 from relight.ops.kernels.products.placement import in_bands
 from relight.ops.kernels.products.table import Tile
+
+AHEAD_BYTES = 2**23
 
 
 @triton.jit
@@ -66,9 +68,18 @@ def _tiled(
     width: int,
     depth: int,
     tiles: int,
+    weights: tl.tensor,  # where `weight` begins
+    AHEAD: tl.constexpr,  # so many times 64 bytes of each line are fetched while the kernels before still run
     RESIDENT: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
+    if CHAINED and AHEAD:
+        WIDTH: tl.constexpr = weight.block_shape[1]
+        row_tile, column_tile = in_bands(tl.program_id(0), tl.cdiv(rows, x.block_shape[0]), tl.cdiv(width, WIDTH))
+        if row_tile == 0:
+            lines = weight_lines(column_tile * WIDTH, width, weight.block_shape[0] * WIDTH, WIDTH).to(tl.int64)
+            early = tl.minimum(tl.arange(0, AHEAD) * (512 // weights.dtype.element_ty.primitive_bitwidth), depth - 1)
+            prefetch(weights + lines[:, None] * depth + early[None, :])
     await_inputs(CHAINED)
     if RESIDENT:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
@@ -86,11 +97,12 @@ def multiply(
     (rows, width), depth, halves = out.shape, x.shape[1], 1 + gated
     columns, resident = tile.lines // halves, tile.kernel == "resident"
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(width, columns)
+    ahead = 0 if resident else triton.next_power_of_2(AHEAD_BYTES // (64 * len(weight)) + 1) // 2
     _tiled[(min(tiles, card.describe().processors) if resident else tiles,)](
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
         TensorDescriptor(weight, [halves, width, depth], [width * depth, depth, 1], [halves, columns, tile.depth]),
         bias,
         TensorDescriptor.from_tensor(out, [tile.rows, columns]),
-        *scales, rows, width, depth, tiles, resident,
+        *scales, rows, width, depth, tiles, weight, ahead, resident,
         num_warps=tile.warps, num_stages=tile.stages, **chained(),
     )  # fmt: skip
