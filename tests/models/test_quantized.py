@@ -14,6 +14,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
+from relight import StartupError
 from relight.core.messages import Kept
 from relight.core.options import EngineOptions
 from relight.core.quantization import Scheme
@@ -190,6 +191,35 @@ def test_an_old_checkpoint_has_its_own_config_file_biases_of_zeros_and_no_g_idx(
     if isinstance(format, Gptq):
         (old / "model.safetensors").rename(old / "gptq_model-4bit-32g.safetensors")
     check_equals_twin(old, twin, {})
+
+
+@pytest.mark.parametrize("borrows", [False, True])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_zero_point_of_0_leaves_its_neighbours_as_they_are(tiny, tmp_path, bits, borrows):
+    def make_positive(tensors):
+        tensors["model.layers.0.self_attn.v_proj.weight"][::3].abs_()
+
+    dense = edited_copy(tiny, tmp_path / "dense", tensors=make_positive)
+    packed, twin, _ = quantized_copy(dense, tmp_path, Gptq(bits, symmetric=False, borrows=borrows))
+    LocalEngine(packed).check_greedy(Oracle(twin), PROMPTS, max_tokens=4)
+
+
+@pytest.mark.parametrize("desc_act", [None, False])
+def test_g_idx_decides_the_order_whatever_the_config_says(tiny, tmp_path, desc_act):
+    check_equals_twin(*quantized_copy(tiny, tmp_path, Gptq(group=40, order="shared"), desc_act=desc_act, sym=None))
+
+
+def test_awqs_scales_after_an_activation_are_divided_out(tmp_path):
+    scales, mlp = torch.linspace(0.5, 2, 136), "transformer.h.1.mlp"
+    packed, twin, _ = quantized_copy(save_variant(tmp_path / "dense", "starcoder"), tmp_path, Awq())
+
+    def with_scales(name, values):
+        return edited_copy(packed, tmp_path / name, tensors=lambda each: each.update({f"{mlp}.act.scales": values}))
+
+    folded = edited_copy(twin, tmp_path / "folded", tensors=lambda each: each[f"{mlp}.c_proj.weight"].div_(scales))
+    check_equals_twin(with_scales("scaled", scales), folded, {})
+    with pytest.raises(StartupError, match=r"act\.scales in .* not positive and finite"):
+        LocalEngine(with_scales("damaged", scales - 0.5))
 
 
 def test_fp8_activations_are_used_only_where_the_device_and_the_checkpoint_have_them(tiny, tmp_path):

@@ -68,7 +68,6 @@ def test_an_unknown_setting(tiny, tmp_path, settings, message):
         (GPTQ, GPTQ.config | {"group_size": 33}, "g_idx in .* has uneven groups, but the config's group size is 33"),
         (GPTQ, GPTQ.config | {"checkpoint_format": "gptq_v2"}, "qzeros .* zero points of checkpoint_format 'gptq',"),
         (Gptq(version="gptq_v2"), GPTQ.config, "qzeros .* zero points of checkpoint_format 'gptq_v2',"),
-        (ORDERED, GPTQ.config, "g_idx in .* reorders the inputs, but the config has no act-order"),
         (GPTQ, GPTQ.config | {"lm_head": True}, r"lacks lm_head.qweight, and has .weight there"),
         (GPTQ, GPTQ.config | {"dynamic": {"-:.*k_proj": {}}}, "treats .*v_proj and .*k_proj differently"),
         (GPTQ, AWQ.config, "qweight in .* has shape"),

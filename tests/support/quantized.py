@@ -50,10 +50,12 @@ class Integers:
 @dataclass(frozen=True)
 class Gptq(Integers):
     version: str = "gptq"
+    borrows: bool = False  # as GPTQModel writes the first version, and says so
 
     @property
     def config(self):
         named = {"quant_method": "gptq", "checkpoint_format": self.version}
+        named |= {"meta": {"quantizer": ["optimum:1.24.0", "gptqmodel:2.2.0"]}} if self.borrows else {}
         return named | {
             "bits": self.bits,
             "group_size": self.group,
@@ -63,7 +65,10 @@ class Gptq(Integers):
 
     def pack(self, module, weight):
         codes, scales, zeros, groups, twin = self.round(module, weight)
-        zero_words = words(zeros.T, self.bits) - words(torch.ones_like(zeros.T), self.bits) * (self.version == "gptq")
+        if self.borrows:
+            zero_words = words(zeros.T, self.bits) - words(torch.ones_like(zeros.T), self.bits)
+        else:
+            zero_words = words((zeros.T - int(self.version == "gptq")) % 2**self.bits, self.bits)
         return {"qweight": words(codes, self.bits).T, "qzeros": zero_words, "scales": scales.T, "g_idx": groups}, twin
 
 

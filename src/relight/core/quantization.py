@@ -26,6 +26,8 @@ class Scheme(msgspec.Struct, frozen=True):
     symmetric: bool = True
     reordered: bool = False  # act-order: a group's inputs are not neighbours
     activations: bool = False  # the inputs are quantized to FP8 too
+    borrows: bool = False  # in `gptq`, a zero point of 0 takes one from the next field of its word
+    divided: bool = False  # the result of the layer's activation is divided by a stored scale for each channel
 
     @property
     def floats(self) -> bool:

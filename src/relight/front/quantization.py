@@ -65,6 +65,7 @@ def _gptq_scheme(settings: Settings) -> Scheme:
         group=group,
         symmetric=checks.flag("sym", settings.get("sym", True)),
         reordered=sorts and not static and group is not None,
+        borrows="gptqmodel" in str(_section("meta", settings.get("meta", {})).get("quantizer")),
     )
 
 

@@ -45,6 +45,7 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(sum(self.heights), inputs))
         self.bias = nn.Parameter(torch.empty(sum(self.heights))) if bias else None
         self.quantized: Quantized | None = None  # instead of `weight`
+        self.divisors: Tensor | None = None  # a parameter, where the scheme divides the activation's result
         self._packed: Product | None = None
 
     def stored_modules(self, path: str) -> list[str]:
@@ -59,6 +60,8 @@ class Linear(nn.Module):
             self.quantized = FloatWeights(scheme, lines, self.inputs)
         else:
             self.quantized = IntegerWeights(scheme, lines, self.inputs, len(self.heights), dtype)
+        if scheme.divided:
+            self.divisors = nn.Parameter(torch.empty(lines, dtype=dtype, device="meta"), requires_grad=False)
 
     @property
     def pieces(self) -> list[Matrix]:
@@ -107,7 +110,9 @@ class Linear(nn.Module):
             return self.ops.linear(x, pieces[0], self.bias, True)
         else:
             product = self.ops.linear(x, pieces[0], self.bias, False)
-        return self.ops.activate(product, self.activation, self.gated) if self.activation else product
+        if self.activation:
+            product = self.ops.activate(product, self.activation, self.gated)
+        return product if self.divisors is None else product.div_(self.divisors)
 
 
 def _cuts(pieces: list[Matrix]) -> list[int]:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from relight.models.experts import Experts
 from relight.models.layers import CausalLM, PagedAttention
 from relight.models.linear import Linear
-from relight.models.quantized.formats import INTEGER_READERS, SCALARS, Source, read_fp8
+from relight.models.quantized.formats import INTEGER_READERS, SCALARS, Source, divisors_name, read_fp8
 from relight.models.quantized.parameters import IntegerWeights, Places, Quantized, quantize_lines
 from relight.models.stored import Stored
 
@@ -74,6 +74,10 @@ def fill_linear(layer: Linear, path: str, stored: Stored) -> None:
             _fill_quantized(layer, layer.quantized, part, module, places, stored)
         if layer.bias is not None:
             layer.bias[places] = stored.take(f"{module}.bias", (lines,)).to(layer.bias)
+    if layer.divisors is not None:
+        layer.divisors.copy_(stored.take(divisors_name(path), layer.divisors.shape))
+        if not (layer.divisors.isfinite() & (layer.divisors > 0)).all():
+            stored.refuse(divisors_name(path), "has scales that are not positive and finite; the checkpoint is damaged")
 
 
 def _dense(layer: Linear, module: str, lines: int, stored: Stored) -> Tensor:

@@ -39,6 +39,13 @@ class Stored:
     def spelling(self, name: str) -> str:
         return self._entries[name].name
 
+    def peek(self, name: str) -> object:
+        """Unchecked, and still there to be taken."""
+        entry = self._entries[name]
+        content = entry.read()
+        self._entries[name] = entry._replace(read=lambda: content)
+        return content
+
     def take(self, name: str, *shapes: Sequence[int], types: Sequence[torch.dtype] = FLOATS) -> Tensor:
         if name not in self:
             module = name.rpartition(".")[0]

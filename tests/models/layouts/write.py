@@ -103,7 +103,7 @@ def gptqmodel():
             if format == "gptq":
                 convert_gptq_v2_to_v1_format_module(packed, config)
             model.set_submodule(path, packed)
-        settings = {name: value for name, value in config.to_dict().items() if name != "meta"}
+        settings = config.to_dict() | {"meta": {"quantizer": ["gptqmodel:7.7.0"]}}  # its `save` adds this mark
         save(f"gptqmodel-{format}-{bits}", model, matrices, json.loads(json.dumps(settings)))
 
 

@@ -76,15 +76,21 @@ def read_gptq(source: Source) -> Codes:
     scheme, lines, depth = source.scheme, source.lines, source.depth
     words = source.take("qweight", (source.words(depth), lines), types=WORDS)
     zero_words = source.take("qzeros", (source.groups, source.words(lines)), types=WORDS)
-    if scheme.format == "gptq":
-        # The first format stores each zero less one. Its writer subtracts from whole words, so a zero of 0 borrows.
-        zero_words = zero_words + sum(1 << shift for shift in range(0, 32, scheme.bits))
-    zeros, middle = _fields(zero_words, scheme.bits)[:, :lines], 2 ** (scheme.bits - 1)
+    zeros, middle = _gptq_zeros(zero_words, scheme)[:, :lines], 2 ** (scheme.bits - 1)
     if scheme.symmetric and (zeros == (middle + 1 if scheme.format == "gptq" else middle - 1)).all():
         other = "gptq_v2" if scheme.format == "gptq" else "gptq"
         source.refuse("qzeros", f"has the zero points of checkpoint_format {other!r}, not of {scheme.format!r}")
     codes, order = _sorted(source, "g_idx", _fields(words.T, scheme.bits)[:, :depth])
     return Codes(codes, source.scales("scales", (source.groups, lines)), zeros, order)
+
+
+def _gptq_zeros(words: Tensor, scheme: Scheme) -> Tensor:
+    """The first format stores each zero less one. GPTQModel subtracts from whole words, and others from each field."""
+    if scheme.format == "gptq_v2":
+        return _fields(words, scheme.bits)
+    if scheme.borrows:
+        return _fields(words + sum(1 << shift for shift in range(0, 32, scheme.bits)), scheme.bits)
+    return (_fields(words, scheme.bits) + 1).bitwise_and_(2**scheme.bits - 1)
 
 
 def read_awq(source: Source) -> Codes:
@@ -94,6 +100,11 @@ def read_awq(source: Source) -> Codes:
 
     codes, zeros = unpacked("qweight", source.depth).T.contiguous(), unpacked("qzeros", source.groups)
     return Codes(codes, source.scales("scales", (source.groups, source.lines)), zeros, None)
+
+
+def divisors_name(module: str) -> str:
+    """AWQ scales a matrix's inputs, and undoes that in the layer before. After an activation it has to divide."""
+    return f"{module.rpartition('.')[0]}.act.scales"
 
 
 def read_pack_quantized(source: Source) -> Codes:
@@ -156,5 +167,5 @@ def _sorted(source: Source, kind: str, codes: Tensor) -> tuple[Tensor, Tensor | 
     if source.scheme.reordered:
         return codes.index_select(1, ranked.indices), ranked.indices
     if (groups != plain).any():
-        source.refuse(kind, "reorders the inputs, but the config has no act-order (desc_act, or actorder)")
+        source.refuse(kind, "reorders the inputs, but the config has no actorder")
     return codes.contiguous(), None

@@ -1,13 +1,14 @@
 """Decides, before a model has memory, which of its layers are quantized and how."""
 
 import msgspec
+from torch import Tensor
 
 from relight.core.errors import StartupError
 from relight.core.quantization import Quantization, Scheme
 from relight.models.experts import Experts
 from relight.models.layers import CausalLM
 from relight.models.linear import Linear
-from relight.models.quantized.formats import MARKS
+from relight.models.quantized.formats import INDICES, MARKS, divisors_name
 from relight.models.stored import Stored
 
 
@@ -34,8 +35,19 @@ def choose_schemes(
                 "but they are multiplied as one matrix; use a checkpoint that quantizes them alike"
             )
         if scheme := next(iter(found)):
-            schemes[path] = msgspec.structs.replace(scheme, activations=scheme.activations and activations)
+            schemes[path] = msgspec.structs.replace(
+                scheme,
+                activations=scheme.activations and activations,
+                reordered=scheme.reordered or any(_is_shuffled(f"{name}.g_idx", stored) for name in names),
+                divided=bool(layer.activation and not layer.gated and stored and divisors_name(path) in stored),
+            )
     return schemes
+
+
+def _is_shuffled(name: str, stored: Stored | None) -> bool:
+    """GPTQ's own readers follow `g_idx` whatever `desc_act` says, so a config may leave that out or have it wrong."""
+    groups = stored.peek(name) if stored and name in stored else None
+    return isinstance(groups, Tensor) and groups.dtype in INDICES and bool((groups.flatten().diff() < 0).any())
 
 
 def _spelling(module: str, stored: Stored | None) -> str:
