@@ -10,6 +10,7 @@ from relight.core.model import length_limit
 from relight.core.rope import Dynamic, Linear, LongRope, Rope, Yarn
 from relight.front.config import describe_model, read_generation_config
 from relight.models import weights
+from relight.models.rope import Rotary
 from relight.ops import reference
 
 FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2] * 48}
@@ -81,6 +82,44 @@ def test_a_published_shape_has_its_size_and_its_length(describe, name, millions,
     spec = describe(name)
     assert round(weights.count(weights.build(spec, reference)) / 1e6) == millions
     assert length_limit(spec, None) == positions
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("llama-2-13b", {"architectures": ["LLaMAForCausalLM"], "pad_token_id": -1, "sliding_window": 0}),
+        ("llama-2-13b", {"use_cache": None, "initializer_range": 2, "max_position_embeddings": 4096.0}),
+        ("llama-2-13b", {"output_attentions": True, "attn_implementation": "flash_attention_2"}),
+        ("qwen2.5-7b", {"sliding_window": 0, "attention_dropout": None}),
+        ("gemma-2-2b", {"final_logit_softcapping": 30, "query_pre_attn_scalar": 256.0}),
+    ],
+)
+def test_a_harmless_spelling_changes_nothing(describe, name, settings):
+    spec, plain = describe(name, **settings), describe(name)
+    assert (spec.rope, spec.max_positions) == (plain.rope, plain.max_positions)
+    assert {key for key, value in plain.config.items() if spec.config[key] != value} <= {"architectures"}
+
+
+def test_cutting_the_layers_cuts_their_types(describe):
+    kinds = ["full_attention", "sliding_attention"] * 13
+    assert describe("gemma-2-2b", {"num_hidden_layers": 3}, layer_types=kinds).config["layer_types"] == kinds[:3]
+
+
+def test_yarns_attn_factor_multiplies_its_amplitude(describe):
+    """DeepSeek-R1-0528-Qwen3-8B's, which brings it back to 1."""
+    scaling = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+    spec = describe("qwen2.5-7b", rope_scaling=scaling | {"attn_factor": 0.8782488562869419})
+    assert Rotary(spec.rope, spec.head_dim).amplitude == pytest.approx(1)
+
+
+def test_yarn_without_a_factor_reaches_the_declared_length(describe):
+    scaling = {"type": "yarn", "original_max_position_embeddings": 4096.0}
+    assert describe("codellama-7b", rope_scaling=scaling).rope.factor == 4
+
+
+def test_a_declared_length_below_a_trained_scalings_native_one_is_the_limit(describe):
+    scaling = LLAMA3 | {"low_freq_factor": 1, "original_max_position_embeddings": 8192}
+    assert describe("llama-2-13b", rope_scaling=scaling).max_positions == 4096
 
 
 def test_gemma_3_takes_its_text_model_from_a_multimodal_config(describe):
@@ -180,6 +219,10 @@ BY_LAYER = {"sliding_attention": {"rope_type": "dynamic", "factor": 2}}
         ("llama-2-13b", {"rope_parameters": BY_LAYER}, "each type of layer .* only for Gemma 3"),
         ("llama-2-13b", {"is_causal": False}, "is_causal is false"),
         ("llama-2-13b", {"intermediate_size": -1}, "intermediate_size must be an integer from 1"),
+        ("llama-2-13b", {"intermediate_size": 2**31 - 1}, "intermediate_size must be an integer from 1 to 1048576"),
+        ("qwen2.5-7b", {"num_hidden_layers": 10**9}, "num_hidden_layers must be an integer from 1 to 2048"),
+        ("qwen3-30b-a3b", {"num_experts": 10**9}, "num_local_experts must be an integer from 1 to 2048"),
+        ("gemma-3-4b", {"sliding_window_pattern": 0}, "sliding_window_pattern must be an integer from 1"),
         ("llama-2-13b", {"rms_norm_eps": -1.0}, "rms_norm_eps must be at least 0"),
         ("falcon-7b", {"rope_scaling": {"type": "dynamic", "factor": 2}, "alibi": True}, "no RoPE, so rope_scaling"),
         ("falcon-7b", {"num_attention_heads": 70}, "70 does not divide hidden_size 4544"),

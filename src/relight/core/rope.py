@@ -54,6 +54,7 @@ class Dynamic(Scaled, frozen=True, tag="dynamic"):
 
 class Yarn(Scaled, frozen=True, kw_only=True, tag="yarn"):
     attention_factor: Positive | None = None
+    attn_factor: Positive = 1.0  # YaRN's own code multiplies the amplitude by this; `attention_factor` replaces it
     beta_fast: Positive = 32.0
     beta_slow: Positive = 1.0
     mscale: Annotated[float, msgspec.Meta(ge=0)] = 0.0
@@ -69,7 +70,7 @@ class Trained(Scaled, frozen=True):
     """A scaling that a model is trained with. Its config declares the length reached, whatever the factor."""
 
     def positions(self, declared: int) -> int:
-        return declared if declared > self.native else super().positions(declared)
+        return declared if declared != self.native else super().positions(declared)
 
 
 class Llama3(Trained, frozen=True, kw_only=True, tag="llama3"):

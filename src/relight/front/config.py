@@ -1,6 +1,7 @@
 """Reads a checkpoint's `config.json` and `generation_config.json`."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,19 +36,19 @@ UNSUPPORTED = {
     "per_layer_config": False,
     "is_causal": True,
 }
-FAMILY_SIZES = (
-    "intermediate_size",
-    "moe_intermediate_size",
-    "ffn_dim",
-    "ffn_hidden_size",
-    "n_inner",
-    "word_embed_proj_dim",
-    "sliding_window",
-    "num_local_experts",
-    "num_experts_per_tok",
-    "decoder_sparse_step",
-    "query_pre_attn_scalar",
+# These change no logit, and transformers would refuse or warn of values that published configs have.
+UNUSED = re.compile(
+    r".*(dropout|drop|_loss_coef)|use_cache|init(_std|ializer_range)|output_.*|_?attn_implementation|(pad|bos)_token_id"
 )
+WIDTHS = "hidden_size", "intermediate_size", "moe_intermediate_size", "ffn_dim", "ffn_hidden_size", "n_inner"
+# Far above any model's, and low enough that a model is built, and found too large, within seconds.
+LARGEST = {
+    **dict.fromkeys((*WIDTHS, "word_embed_proj_dim"), 2**20),
+    **dict.fromkeys(("num_hidden_layers", "num_attention_heads", "head_dim"), 2**11),
+    **dict.fromkeys(("num_local_experts", "num_experts_per_tok", "decoder_sparse_step"), 2**11),
+    **dict.fromkeys(("vocab_size", "max_position_embeddings", "query_pre_attn_scalar"), 2**31 - 1),
+    **dict.fromkeys(("sliding_window", "sliding_window_pattern"), 2**31 - 1),
+}
 FAMILY_NUMBERS = "rms_norm_eps", "layer_norm_epsilon", "attn_logit_softcapping", "final_logit_softcapping"
 
 
@@ -106,13 +107,30 @@ def _with_defaults(model_type: str, stored: dict[str, Any], overrides: dict[str,
     def renamed(config: dict[str, Any]) -> dict[str, Any]:
         return {kind.attribute_map.get(key, key): value for key, value in config.items()}
 
-    stored, overrides = renamed(stored), renamed(overrides)
-    known = stored.keys() | kind().to_dict().keys() | rope_config.KEYS | OPTIONAL_KEYS
+    stored, overrides, defaults = renamed(stored), renamed(overrides), kind().to_dict()
+    known = stored.keys() | defaults.keys() | rope_config.KEYS | OPTIONAL_KEYS
     if unknown := overrides.keys() - known:
         raise ValueError(f"hf_overrides has {', '.join(sorted(unknown))}, which this model does not use")
-    given = {key: value for key, value in (stored | overrides).items() if key not in {*rope_config.KEYS, "model_type"}}
+    given: dict[str, Any] = {
+        key: _typed_like(defaults.get(key), value)
+        for key, value in (stored | overrides).items()
+        if key not in {*rope_config.KEYS, "model_type"} and not UNUSED.fullmatch(key)
+    }
+    for name, largest in LARGEST.items():  # before transformers, which makes a list as long as the layers
+        value = given.get(kind.attribute_map.get(name, name))
+        if value is not None and (value or name != "sliding_window"):  # a window that is not in use may be 0
+            checks.integer(name, value, 1, largest)
+    if "num_hidden_layers" in overrides and isinstance(given.get("layer_types"), list):
+        given["layer_types"] = given["layer_types"][: given["num_hidden_layers"]]
     config: dict[str, Any] = json.loads(json.dumps(kind.from_dict(given).to_dict(), default=str))
     return config | {common: config[own] for common, own in kind.attribute_map.items()}
+
+
+def _typed_like(default: object, value: object) -> object:
+    """JSON has one kind of number, but transformers refuses 30 for 30.0, and 4096.0 for 4096."""
+    if type(default) is float and type(value) is int:
+        return float(value)
+    return int(value) if type(default) is int and type(value) is float and value.is_integer() else value
 
 
 def _spec(folder: Path, architecture: str, stored: dict[str, Any], overrides: dict[str, Any]) -> ModelSpec:
@@ -123,11 +141,10 @@ def _spec(folder: Path, architecture: str, stored: dict[str, Any], overrides: di
     config = _with_defaults(model_type, stored, overrides)
 
     def size(name: str) -> int:
-        return checks.integer(name, config.get(name), 1, 2**31 - 1)
+        return checks.integer(name, config.get(name), 1, LARGEST[name])
 
-    for name in FAMILY_SIZES:
-        if config.get(name) is not None:
-            size(name)
+    if config.get("sliding_window") is not None and model_type not in ("llama", *PLAIN_HEADS):
+        size("sliding_window")
     for name in FAMILY_NUMBERS:
         if name in config and not (name.endswith("softcapping") and config[name] is None):
             checks.number(name, config[name], 0 if "eps" in name else 1e-6)

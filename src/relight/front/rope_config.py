@@ -105,8 +105,10 @@ def _check(settings: dict[str, Any], declared: int, head_dim: int) -> AnyRope:
         raise ValueError(f"RoPE type {name!r} is not supported; the supported types are {', '.join(KINDS)}")
     if name == "yarn":
         fields.pop("finetuned", None)  # a remark by YaRN's authors
-    if name == "longrope" and isinstance(fields[NATIVE], int) and fields[NATIVE] > 0:
-        fields.setdefault("factor", max(declared / fields[NATIVE], 1))
+    if isinstance(native := fields[NATIVE], float) and native.is_integer():
+        native = fields[NATIVE] = int(native)
+    if isinstance(native, int) and native > 0 and (name == "longrope" or (name == "yarn" and declared > native)):
+        fields.setdefault("factor", max(declared / native, 1))
     try:
         rope: AnyRope = msgspec.convert(fields, KINDS[name])
     except msgspec.ValidationError as error:

@@ -16,6 +16,7 @@ class Family(NamedTuple):
 # By a checkpoint's `architectures` entry.
 FAMILIES = {
     "LlamaForCausalLM": Family("llama", "llama", "Llama"),
+    "LLaMAForCausalLM": Family("llama", "llama", "Llama"),  # as the first conversions spell it
     "MistralForCausalLM": Family("mistral", "mistral", "Mistral"),
     "MixtralForCausalLM": Family("mixtral", "mixtral", "Mixtral"),
     "Qwen2ForCausalLM": Family("qwen2", "qwen2", "Qwen2"),

@@ -79,5 +79,5 @@ def _amplitude(rope: Rope) -> float:
         return math.sqrt(1 + math.log(rope.factor, rope.native))
     growth = 0.1 * math.log(rope.factor)
     if rope.mscale and rope.mscale_all_dim:
-        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
-    return 1 + growth
+        return rope.attn_factor * (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+    return rope.attn_factor * (1 + growth)
