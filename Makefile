@@ -27,7 +27,7 @@ test: setup
 # Without torch's cache of memory, each tensor is an allocation of its own, whose bounds the sanitizer knows.
 sanitize: setup
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes application-only --error-exitcode 1 \
-		$(BIN)/pytest tests/ops/test_kernels.py tests/ops/test_attention.py tests/ops/test_products.py -k 'not any_number'
+		$(BIN)/pytest $(addprefix tests/ops/test_,kernels.py attention.py products.py quantized.py) -k 'not any_number'
 
 lint: setup
 	$(BIN)/ruff check .

@@ -56,7 +56,8 @@ def test_any_shape(dtype, rows, lines, depth, gated):
 
 
 def test_the_rehearsal_reaches_every_entry_of_the_table():
-    bounds = {rows for rows, *_ in TABLES[False] + TABLES[True] + table.FLOATS + table.INTEGERS} - {table.ANY}
+    entries = TABLES[False] + TABLES[True] + table.FLOATS + table.BLOCKS + table.INTEGERS + table.ROUTED
+    bounds = {rows for rows, *_ in entries} - {table.ANY} | {table.MOST_WIDENED_ROWS}
     assert bounds <= set(PRODUCT_ROWS)
     assert max(bounds) < max(PRODUCT_ROWS)
 

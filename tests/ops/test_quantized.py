@@ -10,7 +10,7 @@ from tests.support.tensors import DEVICE, TOLERANCE, every_dtype, every_half, on
 
 pytest.importorskip("triton")
 from relight.ops import kernels
-from relight.ops.kernels import card, products
+from relight.ops.kernels import card, fp8, products
 from relight.ops.kernels.products import integers, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about NaN
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in
 TILES = sorted(
     {("int4", tile) for *_, tile in table.INTEGERS if tile}
     | {("fp8", tile) for *_, tile in table.FLOATS + table.ROUTED}
-    | {("fp8 blocks", tile) for *_, tile in table.FLOATS[-2:]}
+    | {("fp8 blocks", tile) for *_, tile in table.BLOCKS}
 )
 
 
@@ -62,10 +62,18 @@ def test_each_form_at_a_depth_that_no_group_divides(dtype, form):
 
 
 @every_dtype
-@pytest.mark.parametrize("form", [form for form in INTEGERS if "ordered" not in form])
-def test_expanded_codes_are_exactly_their_weights(dtype, form):
+@pytest.mark.parametrize("form", [form for form in INTEGERS if "ordered" not in form] + ["fp8", "fp8 blocks"])
+def test_an_expanded_matrix_is_exactly_its_weights(dtype, form):
     matrix = random_matrix(form, 70, 300, dtype, DEVICE)
-    assert torch.equal(integers.expand(matrix, 300), dequantize(matrix, 300, dtype))
+    expanded = integers.expand(matrix, 300) if form in INTEGERS else fp8.expand(matrix, dtype)
+    assert torch.equal(expanded, dequantize(matrix, 300, dtype))
+
+
+@every_half
+@pytest.mark.parametrize("form", ["int4 ordered", "fp8 weights"])
+def test_many_rows(dtype, form):
+    matrix, x = random_matrix(form, 32, 144, dtype, DEVICE), randn(600, 144, dtype=dtype)
+    assert_near(kernels.linear(x, matrix, None, True), reference.linear(x, matrix, None, True), matrix)
 
 
 @every_half
@@ -109,11 +117,12 @@ def check_experts(dtype, form, tokens, count, top_k, hidden, width):
 
 
 def test_a_token_that_is_not_finite_spoils_no_other():
-    stacks = [random_matrix("dense", lines, 32, torch.float16, DEVICE) for lines in (5 * 64, 5 * 32)]
-    x, logits = randn(4, 32, dtype=torch.float16), randn(4, 5, dtype=torch.float16)
-    clean = kernels.experts(x, logits, *stacks, 2, True)
+    """Each expert's order is looked up, which fails for one that does not exist."""
+    stacks = [random_matrix("int4 ordered", 12 * lines, 32, torch.float16, DEVICE, [12]) for lines in (64, 32)]
+    x, logits = randn(4, 32, dtype=torch.float16), randn(4, 12, dtype=torch.float16)
+    clean = kernels.experts(x, logits, *stacks, 3, True)
     logits[1], logits[2, 3] = torch.nan, torch.inf
-    spoiled = kernels.experts(x, logits, *stacks, 2, True)
+    spoiled = kernels.experts(x, logits, *stacks, 3, True)
     assert spoiled[1:3].isnan().all()
     assert torch.equal(spoiled[::3], clean[::3])
 

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from relight.ops.kernels import card
 from relight.ops.kernels.chain import await_inputs, chained, start_next
-from relight.ops.matrices import FP8, FP8_MAX
+from relight.ops.matrices import FP8, FP8_MAX, Floats
 
+TILE = 2048
 MAX = tl.constexpr(FP8_MAX)
 REBIAS = tl.constexpr(256.0)  # 2 to the difference between float16's exponent bias and theirs
 
@@ -73,3 +74,30 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
         x, out, scales, x.shape[1], padded, num_warps=min(max(padded // 1024, 1), 16), **chained()
     )
     return out, scales
+
+
+@triton.jit
+def _expand(
+    values: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    group_stride: int,
+    DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    line, inner = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    weights = widen(tl.load(values + line * DEPTH + inner, inner < DEPTH, other=0.0), tl.float32)
+    weights *= tl.load(scales + inner // GROUP * group_stride + line, inner < DEPTH, other=0.0)
+    await_inputs(CHAINED)
+    tl.store(out + line * DEPTH + inner, weights, inner < DEPTH)
+
+
+def expand(matrix: Floats, dtype: torch.dtype) -> Tensor:
+    """[lines, depth] of weights."""
+    values, scales, group, _ = matrix
+    out, (lines, depth) = torch.empty_like(values, dtype=dtype), values.shape
+    grid = lines, triton.cdiv(depth, TILE)
+    _expand[grid](for_kernels(values), scales, out, scales.stride(0), depth, group, TILE, **chained())
+    return out

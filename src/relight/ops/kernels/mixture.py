@@ -30,12 +30,13 @@ def _choose(
     scores = tl.load(own + numbers, numbers < EXPERTS, other=float("-inf")).to(tl.float32)
     top = tl.max(scores)
     weights = tl.exp(scores - top)
-    # A token whose logits are NaN still gets experts that exist, and its shares make the result NaN.
-    left = tl.where(numbers < EXPERTS, tl.where(weights >= 0, weights, 0.0), -1.0)
+    # Ranked as integers, so that a token with NaN, as padding may be, gets experts that exist too. Its shares make its
+    # result NaN. A test of the floats would not do: the compiler drops it, taking an exponential to be positive.
+    left = tl.where(numbers < EXPERTS, weights.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
     experts = tl.zeros_like(places)
     for place in tl.static_range(TOP_K):
         best = tl.argmax(left, 0)
-        experts, left = tl.where(places == place, best, experts), tl.where(numbers == best, -1.0, left)
+        experts, left = tl.where(places == place, best, experts), tl.where(numbers == best, -1, left)
     row, inside = tl.program_id(0) * TOP_K + places, places < TOP_K
     own_weights = tl.exp(tl.load(own + experts, inside, other=float("-inf")).to(tl.float32) - top)
     tl.store(shares + row, own_weights / tl.sum(own_weights if RENORMALIZE else weights), inside)

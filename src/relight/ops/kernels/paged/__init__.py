@@ -75,6 +75,8 @@ def _prefill_queries(cache: KVCache, group: int) -> int:
     """The rows of a prefill's tile of queries."""
     if _suits_hopper(cache, group):
         return 128
-    itemsize = max(cache.keys.itemsize, 2)
-    fitting = min(16384 // (_tile_shape(cache)[1] * itemsize), 64 if itemsize == 2 else 32)
+    itemsize, dim = max(cache.keys.itemsize, 2), _tile_shape(cache)[1]
+    fitting = min(16384 // (dim * itemsize), 64 if itemsize == 2 else 32)
+    if card.describe().capability == 90 and cache.keys.itemsize == 2 and dim == 256:
+        fitting = 128  # its fast matrix units take 64 rows or more, and it has the shared memory for them
     return max(fitting, int(triton.next_power_of_2(group)))

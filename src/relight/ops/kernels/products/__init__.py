@@ -24,9 +24,12 @@ def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tenso
     (rows, depth), lines = x.shape, num_lines(matrix)
     measured = card.describe().capability in (0, 90) and x.itemsize == 2
     if isinstance(matrix, Floats):
-        tile = table.choose(rows, lines, depth, gated, "floats") if measured and matrix.activations else None
-        return multiply(x, matrix, bias, gated, tile or _for_any_card(x, rows))
-    if isinstance(matrix, Integers):
+        form: table.Form = "blocks" if len(matrix.scales) > 1 else "floats"
+        tile = table.choose(rows, lines, depth, gated, form) if measured and matrix.activations else None
+        if _narrows_inputs(matrix) or rows <= table.MOST_WIDENED_ROWS:
+            return multiply(x, matrix, bias, gated, tile or _for_any_card(x, rows))
+        matrix = fp8.expand(matrix, x.dtype)
+    elif isinstance(matrix, Integers):
         x = x if matrix.order is None else x.index_select(1, matrix.order)
         if tile := table.choose(rows, lines, depth, gated, "integers"):
             return multiply(x, matrix, bias, gated, tile if measured else _for_any_card(x, rows, tile.splits))
@@ -54,10 +57,10 @@ def multiply(
         return out
     if isinstance(matrix, Floats):
         scales = Scales(lines=matrix.scales)
-        if len(matrix.scales) > 1:  # a tile keeps within a group, and needs registers for a second set of sums
+        if len(matrix.scales) > 1:  # a tile keeps within a group
             scales = scales._replace(group_stride=matrix.scales.stride(0), group=matrix.group)
-            tile = tile._replace(depth=math.gcd(tile.depth, matrix.group), lines=min(tile.lines, 128))
-        if matrix.activations and card.describe().capability not in range(80, 89):
+            tile = tile._replace(depth=math.gcd(tile.depth, matrix.group))
+        if _narrows_inputs(matrix):
             x, row_scales = fp8.quantize_rows(x)
             scales = scales._replace(rows=row_scales)
         matrix = fp8.for_kernels(matrix.values)
@@ -66,6 +69,10 @@ def multiply(
     else:
         tiled.multiply(x, matrix, scales, bias, out, gated, tile)
     return out
+
+
+def _narrows_inputs(matrix: Floats) -> bool:
+    return matrix.activations and card.describe().capability not in range(80, 89)
 
 
 def _for_any_card(x: Tensor, rows: float, splits: int = 1) -> Tile:

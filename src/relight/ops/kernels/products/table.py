@@ -17,7 +17,7 @@ class Tile(NamedTuple):
     splits: int = 1  # programs that share a tile's depth
 
 
-Form = Literal["dense", "integers", "floats"]
+Form = Literal["dense", "integers", "floats", "blocks"]
 ANY = math.inf
 # The first entry that covers a product is taken: (most rows, most lines in the weight, tile). None is cuBLAS.
 Table = list[tuple[float, float, Tile | None]]
@@ -58,6 +58,9 @@ FLOATS: Table = [
     (256, ANY, Tile("tiled", 128, 128, 128, 4, 3)),
     (ANY, ANY, Tile("resident", 128, 256, 128, 8, 3)),
 ]
+# The same with several scales in a line, which take registers for a second set of sums.
+BLOCKS: Table = [*(entry for entry in FLOATS if entry[0] <= 64), (ANY, ANY, Tile("tiled", 64, 128, 128, 4, 3))]
+MOST_WIDENED_ROWS = 256  # beyond this, 8-bit floats for wider inputs are expanded first
 # None expands the matrix, and multiplies by that.
 INTEGERS: Table = [
     (8, 8192, Tile("integers", 8, 32, 128, 2, 6, 8)),
@@ -89,6 +92,8 @@ def choose(rows: int, lines: int, depth: int, gated: bool, form: Form) -> Tile |
     ragged = lines // (1 + gated) % 8
     if form == "dense":
         table = UNALIGNED if depth % 8 or ragged else GATED if gated else PLAIN
+    elif form == "integers":
+        table = INTEGERS
     else:
-        table = INTEGERS if form == "integers" else ROUTED if depth % 16 or ragged else FLOATS
+        table = ROUTED if depth % 16 or ragged else BLOCKS if form == "blocks" else FLOATS
     return first_fit(table, rows, lines)

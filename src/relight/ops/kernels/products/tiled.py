@@ -12,7 +12,7 @@ from relight.ops.kernels.products.epilogue import Scales, conclude, rescale, wei
 from relight.ops.kernels.products.placement import in_bands
 from relight.ops.kernels.products.table import Tile
 
-AHEAD_BYTES = 2**23
+AHEAD_BYTES = 2**22  # of the weight, at most; four times as many are slower than none
 
 
 @triton.jit
@@ -40,12 +40,14 @@ def _one_tile(
     row, column = tl.maximum(tl.minimum(row_tile * ROWS, rows - ROWS), 0), column_tile * WIDTH
     sums = tl.zeros([ROWS, LINES], tl.float32)
     for step in range(tl.cdiv(depth, DEPTH)):
+        if GROUP:  # first, so that they arrive during the product
+            own = line_scales + step * DEPTH // GROUP * group_stride + weight_lines(column, width, LINES, WIDTH)
+            scales = tl.load(own)[None, :]
         inputs, weights = x.load([row, step * DEPTH]), weight.load([0, column, step * DEPTH]).reshape(LINES, DEPTH)
         if not inputs.dtype.is_fp8():
             inputs, weights = widen(inputs, out.dtype), widen(weights, out.dtype)
         if GROUP:
-            scales = line_scales + step * DEPTH // GROUP * group_stride + weight_lines(column, width, LINES, WIDTH)
-            sums = tl.fma(tl.dot(inputs, weights.T), tl.load(scales)[None, :], sums)
+            sums = tl.fma(tl.dot(inputs, weights.T), scales, sums)
         else:
             sums = tl.dot(inputs, weights.T, sums)
     start_next(THEN_START_NEXT)
