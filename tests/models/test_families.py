@@ -97,7 +97,7 @@ def test_the_comparison_notices_a_lost_bias(saved, tmp_path):
     [
         ("gpt2", "transformer.", "", ["h.0.attn.bias", "h.1.attn.masked_bias"]),
         ("opt-350m", "model.", "", ["decoder.version"]),
-        ("llama-2", "", "", ["model.layers.0.self_attn.rotary_emb.inv_freq"]),
+        ("llama-2", "", "", [f"model.layers.0.self_attn.rotary_emb.{kind}" for kind in ("inv_freq", "cos_cached")]),
         ("gemma3", "model.", "model.language_model.", ["model.vision_tower.embeddings.weight"]),
     ],
 )

@@ -188,8 +188,8 @@ def test_an_old_checkpoint_has_its_own_config_file_biases_of_zeros_and_no_g_idx(
     packed, twin, _ = quantized_copy(tiny, tmp_path, format)
     old = edited_copy(packed, tmp_path / "old", tensors=age, quantization_config=None)
     (old / file).write_text(json.dumps(settings))
-    if isinstance(format, Gptq):
-        (old / "model.safetensors").rename(old / "gptq_model-4bit-32g.safetensors")
+    name = "gptq_model-4bit-32g" if isinstance(format, Gptq) else "llama-w4-g32"
+    (old / "model.safetensors").rename(old / f"{name}.safetensors")
     check_equals_twin(old, twin, {})
 
 

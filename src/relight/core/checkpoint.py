@@ -8,9 +8,9 @@ import msgspec
 from relight.core.errors import StartupError
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
-AUTO_GPTQ = "gptq_model-*.safetensors"  # that library puts its settings in the name
+ANY_NAME = "*.safetensors"  # early quantizers put their settings in the name
 # The files that each `--load-format` takes, the preferred first. Each may be in shards, which an index names.
-KINDS = {"auto": [SAFETENSORS, PICKLE, AUTO_GPTQ], "safetensors": [SAFETENSORS, AUTO_GPTQ], "pt": [PICKLE]}
+KINDS = {"auto": [SAFETENSORS, PICKLE, ANY_NAME], "safetensors": [SAFETENSORS, ANY_NAME], "pt": [PICKLE]}
 
 
 class _Index(msgspec.Struct):
@@ -19,7 +19,7 @@ class _Index(msgspec.Struct):
 
 def file_names(folder: Path, kind: str) -> list[str]:
     """The shards that the index names, if there is one. Other files may be a second copy in another layout."""
-    if kind == AUTO_GPTQ:
+    if kind == ANY_NAME:
         return sorted(file.name for file in folder.glob(kind)) or [kind]
     index = folder / f"{kind}.index.json"
     if (folder / kind).exists() or not index.exists():
@@ -40,5 +40,5 @@ def weight_files(folder: Path, load_format: str) -> list[Path]:
             return [folder / name for name in names]
         if len(missing) < len(names):
             raise StartupError(f"{folder} has no {missing[0]}, which its index names; download it again")
-        sought += missing[:1] if kind != AUTO_GPTQ else []
+        sought += missing[:1] if kind != ANY_NAME else []
     raise StartupError(f"{folder} has no {' or '.join(sought)} (--load-format dummy runs without weights)")

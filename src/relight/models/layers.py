@@ -126,7 +126,7 @@ class CausalLM(nn.Module):
 
     def rename(self, stored: str) -> str | None:
         """The model's name for a checkpoint's tensor, or None for one that follows from the config or is not used."""
-        if stored.endswith("rotary_emb.inv_freq"):
+        if stored.endswith(("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")):
             return None
         # A checkpoint that was saved without the head names its tensors from one level down.
         children = dict(self.get_submodule(self.BASE).named_children())
