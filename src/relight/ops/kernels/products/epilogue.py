@@ -33,9 +33,8 @@ def rescale(
     there: tl.tensor,
     line_scales: tl.tensor | None,
     lines: tl.tensor,
-    GROUP: tl.constexpr,
 ) -> tl.tensor:
-    if line_scales is not None and not GROUP:
+    if line_scales is not None:
         sums *= tl.load(line_scales + lines)[None, :]
     if row_scales is not None:
         sums *= tl.load(row_scales + rows, there, other=0.0)

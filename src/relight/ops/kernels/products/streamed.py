@@ -36,6 +36,7 @@ def _streamed(
     ROWS: tl.constexpr,
     LINES: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
     GATED: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -56,7 +57,7 @@ def _streamed(
 
     # The weights are the left operand, whose tile the matrix units want 64 high.
     sums = tl.zeros([LINES, ROWS], tl.float32)
-    for start in range(0, depth, DEPTH):
+    for start in tl.range(0, depth, DEPTH, num_stages=STAGES):  # stated here, it has the scales fetched ahead too
         inner = start + tl.arange(0, DEPTH)[None, :]
         inputs = tl.load(x + row // FAN * depth + inner, there & (inner < depth), other=0.0)
         weights = tl.load(weight + inner, inner < depth, other=0.0, eviction_policy="evict_first" if ROWS < 64 else "")
@@ -69,9 +70,8 @@ def _streamed(
             sums = tl.dot(weights, inputs.T, sums, input_precision="ieee")
     start_next(CHAINED)
     columns = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :]
-    result = conclude(
-        rescale(sums.T, row_scales, row // FAN, there, line_scales, lines, GROUP), bias, lines, DTYPE, GATED
-    )
+    products = rescale(sums.T, row_scales, row // FAN, there, None if GROUP else line_scales, lines)
+    result = conclude(products, bias, lines, DTYPE, GATED)
     tl.store(out + row * width + columns, result, there & (columns < width))
 
 
@@ -89,5 +89,5 @@ def multiply(
     row_tiles = count_row_tiles(rows, tile.rows, routes)
     _streamed[(row_tiles * triton.cdiv(width, tile.lines // (1 + gated)),)](
         x, weight, bias, out, *scales, *route_arguments(routes), rows, row_tiles, width, x.shape[1],
-        tile.rows, tile.lines, tile.depth, gated, num_warps=tile.warps, num_stages=tile.stages, **chained(),
+        tile.rows, tile.lines, tile.depth, tile.stages, gated, num_warps=tile.warps, **chained(),
     )  # fmt: skip

@@ -1,4 +1,7 @@
-"""Which kernel and tile a product takes. The tables were measured on an H100, within layers."""
+"""Which kernel and tile a product takes.
+
+`PLAIN`, `GATED`, `FLOATS`, and `INTEGERS` up to 16 rows, are the best of many candidates on an H100, within layers.
+"""
 
 import functools
 import math
@@ -59,8 +62,15 @@ FLOATS: Table = [
     (ANY, ANY, Tile("resident", 128, 256, 128, 8, 3)),
 ]
 # The same with several scales in a line, which take registers for a second set of sums.
-BLOCKS: Table = [*(entry for entry in FLOATS if entry[0] <= 64), (ANY, ANY, Tile("tiled", 64, 128, 128, 4, 3))]
-MOST_WIDENED_ROWS = 256  # beyond this, 8-bit floats for wider inputs are expanded first
+BLOCKS: Table = [
+    (16, ANY, Tile("streamed", 16, 64, 128, 4, 6)),
+    (32, ANY, Tile("streamed", 32, 64, 128, 4, 6)),
+    (64, ANY, Tile("streamed", 64, 64, 128, 4, 6)),
+    (128, 8192, Tile("streamed", 64, 64, 128, 4, 6)),
+    (256, 8192, Tile("streamed", 128, 64, 128, 4, 6)),
+    (ANY, ANY, Tile("streamed", 128, 128, 128, 8, 4)),
+]
+MOST_WIDENED_ROWS = 512  # beyond this, 8-bit floats for wider inputs are expanded first
 # None expands the matrix, and multiplies by that.
 INTEGERS: Table = [
     (8, 8192, Tile("integers", 8, 32, 128, 2, 6, 8)),

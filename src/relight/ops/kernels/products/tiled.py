@@ -1,4 +1,7 @@
-"""The matrix product for more rows, fed by the copy engine. Its matrices' lines must be multiples of 16 bytes."""
+"""The matrix product for more rows, fed by the copy engine. Its matrices' lines must be multiples of 16 bytes.
+
+A line of 8-bit floats has one scale.
+"""
 
 import triton
 import triton.language as tl
@@ -24,8 +27,6 @@ def _one_tile(
     out: tl.tensor_descriptor,
     row_scales: tl.tensor | None,
     line_scales: tl.tensor | None,
-    group_stride: int,
-    GROUP: tl.constexpr,
     rows: int,
     width: int,
     depth: int,
@@ -40,19 +41,13 @@ def _one_tile(
     row, column = tl.maximum(tl.minimum(row_tile * ROWS, rows - ROWS), 0), column_tile * WIDTH
     sums = tl.zeros([ROWS, LINES], tl.float32)
     for step in range(tl.cdiv(depth, DEPTH)):
-        if GROUP:  # first, so that they arrive during the product
-            own = line_scales + step * DEPTH // GROUP * group_stride + weight_lines(column, width, LINES, WIDTH)
-            scales = tl.load(own)[None, :]
         inputs, weights = x.load([row, step * DEPTH]), weight.load([0, column, step * DEPTH]).reshape(LINES, DEPTH)
         if not inputs.dtype.is_fp8():
             inputs, weights = widen(inputs, out.dtype), widen(weights, out.dtype)
-        if GROUP:
-            sums = tl.fma(tl.dot(inputs, weights.T), scales, sums)
-        else:
-            sums = tl.dot(inputs, weights.T, sums)
+        sums = tl.dot(inputs, weights.T, sums)
     start_next(THEN_START_NEXT)
     lines, own_rows = weight_lines(column, width, LINES, WIDTH), row + tl.arange(0, ROWS)[:, None]
-    sums = rescale(sums, row_scales, own_rows, own_rows < rows, line_scales, lines, GROUP)
+    sums = rescale(sums, row_scales, own_rows, own_rows < rows, line_scales, lines)
     out.store([row, column], conclude(sums, bias, lines, out.dtype, LINES > WIDTH))
 
 
@@ -64,8 +59,6 @@ def _tiled(
     out: tl.tensor_descriptor,
     row_scales: tl.tensor | None,
     line_scales: tl.tensor | None,
-    group_stride: int,
-    GROUP: tl.constexpr,
     rows: int,
     width: int,
     depth: int,
@@ -85,12 +78,10 @@ def _tiled(
     await_inputs(CHAINED)
     if RESIDENT:
         for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-            _one_tile(
-                tile, x, weight, bias, out, row_scales, line_scales, group_stride, GROUP, rows, width, depth, False
-            )
+            _one_tile(tile, x, weight, bias, out, row_scales, line_scales, rows, width, depth, False)
     else:
         tile = tl.program_id(0)
-        _one_tile(tile, x, weight, bias, out, row_scales, line_scales, group_stride, GROUP, rows, width, depth, CHAINED)
+        _one_tile(tile, x, weight, bias, out, row_scales, line_scales, rows, width, depth, CHAINED)
 
 
 def multiply(
@@ -105,6 +96,6 @@ def multiply(
         TensorDescriptor(weight, [halves, width, depth], [width * depth, depth, 1], [halves, columns, tile.depth]),
         bias,
         TensorDescriptor.from_tensor(out, [tile.rows, columns]),
-        *scales, rows, width, depth, tiles, weight, ahead, resident,
+        scales.rows, scales.lines, rows, width, depth, tiles, weight, ahead, resident,
         num_warps=tile.warps, num_stages=tile.stages, **chained(),
     )  # fmt: skip
