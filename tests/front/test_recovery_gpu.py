@@ -76,7 +76,8 @@ class TestServer:
 
     def test_a_lowered_memory_cap_is_met_with_smaller_steps(self, server):
         before, running = server.status(), start_streams(server, 16).moving()
-        cap = "(torch.cuda.memory_reserved() + 2**28) / torch.cuda.mem_get_info()[1]"
+        # Less than a step of the server's 2,048 tokens takes.
+        cap = "(torch.cuda.memory_reserved() + 96 * 2**20) / torch.cuda.mem_get_info()[1]"
         server.hook.arm(f"disarm(); torch.cuda.empty_cache(); torch.cuda.set_per_process_memory_fraction({cap})")
         arriving = start_streams(server)
         running.join()
