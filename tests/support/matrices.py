@@ -8,6 +8,7 @@ INTEGERS = {  # bits and group
     "int4": (4, 128),
     "int4 by 32": (4, 32),
     "int4 by 24": (4, 24),
+    "int4 by 50": (4, 50),
     "int4 by line": (4, 2**20),
     "int4 ordered": (4, 64),
     "int8": (8, 128),

@@ -173,7 +173,7 @@ def multiply(
     parts = x.new_empty(tiles, splits, tile.rows, tile.lines, dtype=torch.float32) if splits > 1 else None
     _multiply[(tiles * splits,)](
         x, *_arguments(matrix, x.shape[1]), bias, out, parts, _arrivals(x.device), rows, row_tiles, width,
-        *route_arguments(routes), tile.rows, tile.lines, splits, tile.stages, gated,
+        *route_arguments(routes), tile.rows, tile.lines, splits, _fitting_stages(matrix, x, tile), gated,
         num_warps=tile.warps, **chained(),
     )  # fmt: skip
 
@@ -186,15 +186,26 @@ def expand(matrix: Integers, depth: int) -> Tensor:
     return out
 
 
+def _group_and_run(matrix: Integers, depth: int) -> tuple[int, int]:
+    group = PANEL.value * len(matrix.codes) if matrix.group >= depth else matrix.group
+    return group, math.gcd(group, PANEL.value)
+
+
+def _fitting_stages(matrix: Integers, x: Tensor, tile: Tile) -> int:
+    """A stage holds a panel of inputs, codes and steps in shared memory, and small groups have many steps."""
+    steps = PANEL.value // _group_and_run(matrix, x.shape[1])[1] * 2 * x.itemsize
+    stage = tile.rows * PANEL.value * x.itemsize + tile.lines * (PANEL.value * matrix.bits // 8 + steps)
+    capability, _, room = card.describe()
+    return max(min(tile.stages, (room - 2048) // stage + (capability < 90)), 1)  # before 9.0, one is in registers
+
+
 def _arguments(matrix: Integers, depth: int) -> tuple[object, ...]:
-    codes, steps, group, _ = matrix
-    group = PANEL.value * len(codes) if group >= depth else group
+    codes, steps, (group, run) = matrix.codes, matrix.steps, _group_and_run(matrix, depth)
     work = tl.float32
     if card.describe().capability and steps.dtype == torch.float16:
         work = tl.float16
     elif card.describe().capability and steps.dtype == torch.bfloat16 and matrix.bits == 4:  # it has 7 bits to spare
         work = tl.bfloat16
-    run = math.gcd(group, PANEL.value)
     pairs = steps.view(torch.int64 if steps.dtype == torch.float32 else torch.int32)
     return codes, pairs, codes.stride(0), pairs.stride(0), depth, group, run, work, codes.shape[2]
 

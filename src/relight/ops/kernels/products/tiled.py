@@ -90,7 +90,7 @@ def multiply(
     (rows, width), depth, halves = out.shape, x.shape[1], 1 + gated
     columns, resident = tile.lines // halves, tile.kernel == "resident"
     tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(width, columns)
-    ahead = 0 if resident else triton.next_power_of_2(AHEAD_BYTES // (64 * len(weight)) + 1) // 2
+    ahead = 0 if resident else min(triton.next_power_of_2(AHEAD_BYTES // (64 * len(weight)) + 1) // 2, 16)
     _tiled[(min(tiles, card.describe().processors) if resident else tiles,)](
         TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
         TensorDescriptor(weight, [halves, width, depth], [width * depth, depth, 1], [halves, columns, tile.depth]),
