@@ -38,9 +38,9 @@ CANDIDATES = {
     "floats": {tile._replace(depth=2 * tile.depth) for tile in _DENSE if tile},
     "integers": {
         None,
-        *(Tile("integers", 8, *tile, splits) for tile in _FEW for splits in (1, 2, 4, 8)),
-        *(Tile("integers", rows, *tile, splits) for rows in (16, 32, 64) for tile in _MORE for splits in (1, 2, 4, 8)),
-        *(Tile("integers", 128, *tile, splits) for tile in [(64, 128, 4, 3), (128, 128, 8, 3)] for splits in (1, 2, 4)),
+        *(Tile("streamed", 8, *tile, splits) for tile in _FEW for splits in (1, 2, 4, 8)),
+        *(Tile("streamed", rows, *tile, splits) for rows in (16, 32, 64) for tile in _MORE for splits in (1, 2, 4, 8)),
+        *(Tile("streamed", 128, *tile, splits) for tile in [(64, 128, 4, 3), (128, 128, 8, 3)] for splits in (1, 2, 4)),
     },
 }
 

@@ -1,7 +1,5 @@
 """What only a GPU shows: 16-bit types, graphs, overlap, a huge cache and the memory plan."""
 
-import gc
-
 import numpy as np
 import pytest
 import torch
@@ -14,7 +12,7 @@ from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import LocalEngine, record
 from tests.support.oracle import Oracle
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_leave_the_card_empty")]
 
 VOCAB = 32000
 LLAMA3 = {
@@ -45,13 +43,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def oracle(folder):
     return Oracle(folder, "cuda")
-
-
-@pytest.fixture(autouse=True)
-def _leave_the_card_empty():
-    yield
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def start(folder, **options):

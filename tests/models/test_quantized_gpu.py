@@ -3,8 +3,6 @@
 The yardstick is the same checkpoint through the reference operations on the CPU, with the same types.
 """
 
-import gc
-
 import pytest
 import torch
 
@@ -16,7 +14,7 @@ from tests.support.faults import hit, pid_of
 from tests.support.oracle import Oracle
 from tests.support.quantized import FORMATS, STAYS_PACKED, quantized_copy
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_leave_the_card_empty")]
 
 DEVICE = {"device": "cuda", "max_num_seqs": 4, "max_num_batched_tokens": 64, "kv_cache_tokens": 1024, "swap_space": 0}
 
@@ -24,13 +22,6 @@ DEVICE = {"device": "cuda", "max_num_seqs": 4, "max_num_batched_tokens": 64, "kv
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return save_variant(tmp_path_factory.mktemp("llama"), "llama-2", intermediate_size=576)
-
-
-@pytest.fixture(autouse=True)
-def _leave_the_card_empty():
-    yield
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def check_as_close_as_the_reference(label, runs, info, packed, twin, options):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
-from relight.models.families.llama import MLP, Attention, Llama
+from relight.models.families.llama import MLP, Llama
 from relight.models.layers import Batch, Norm, PagedAttention
 from relight.models.rope import Angles
 from relight.models.settings import sliding_window
@@ -47,10 +47,6 @@ class Gemma2(Llama):
         spec = self.spec
         scale, cap = spec.config["query_pre_attn_scalar"] ** -0.5, spec.config["attn_logit_softcapping"] or 0.0
         return PagedAttention(spec, layer, self.ops, scale=scale, window=sliding_window(spec, layer), cap=cap)
-
-    def make_attention(self, layer: int) -> Attention:
-        bias = self.spec.config["attention_bias"]
-        return Attention(self.spec, self.make_attend(layer), self.ops, bias, bias)
 
     def make_mlp(self, layer: int) -> nn.Module:
         return MLP(self.spec, self.ops, activation_key="hidden_activation")

@@ -81,9 +81,12 @@ class Llama(CausalLM):
     def make_norm(self) -> Norm:
         return Norm(self.spec.hidden_size, self.spec.config["rms_norm_eps"], self.ops)
 
+    def make_attend(self, layer: int) -> PagedAttention:
+        return PagedAttention(self.spec, layer, self.ops)
+
     def make_attention(self, layer: int) -> Attention:
         bias = self.spec.config["attention_bias"]
-        return Attention(self.spec, PagedAttention(self.spec, layer, self.ops), self.ops, bias, bias)
+        return Attention(self.spec, self.make_attend(layer), self.ops, bias, bias)
 
     def make_mlp(self, layer: int) -> nn.Module:
         return MLP(self.spec, self.ops, self.spec.config["mlp_bias"])

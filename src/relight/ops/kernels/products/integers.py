@@ -80,7 +80,7 @@ def _multiply(
     WORDS: tl.constexpr,
     bias: tl.tensor | None,
     out: tl.tensor,
-    parts: tl.tensor | None,  # [tiles, SPLITS, LINES, ROWS], float32
+    parts: tl.tensor | None,  # [tiles, SPLITS, ROWS, LINES], float32
     arrivals: tl.tensor,
     rows: int,
     row_tiles: int,

@@ -10,9 +10,7 @@ from relight.ops.kernels.products.epilogue import Scales, conclude, rescale, wei
 from relight.ops.kernels.products.placement import Routes, count_row_tiles, find_rows, in_bands, route_arguments
 from relight.ops.kernels.products.table import Tile
 
-AHEAD = tl.constexpr(
-    8
-)  # of each line of weights, so many times 64 bytes are fetched while the kernel before still runs
+AHEAD = tl.constexpr(8)  # so many times 64 bytes of each line are fetched while the kernel before still runs
 SHALLOW = tl.constexpr(4096)  # up to this depth the next kernel starts with this one, and beyond it near its end
 
 

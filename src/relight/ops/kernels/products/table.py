@@ -9,9 +9,7 @@ from typing import Literal, NamedTuple
 
 
 class Tile(NamedTuple):
-    kernel: Literal[
-        "streamed", "tiled", "resident", "integers"
-    ]  # a resident one is tiled, with a program per processor
+    kernel: Literal["streamed", "tiled", "resident"]  # the last is tiled, with one program for each processor
     rows: int
     lines: int  # of the weight
     depth: int
@@ -71,16 +69,16 @@ BLOCKS: Table = [
     (ANY, ANY, Tile("streamed", 128, 128, 128, 8, 4)),
 ]
 MOST_WIDENED_ROWS = 512  # beyond this, 8-bit floats for wider inputs are expanded first
-# None expands the matrix, and multiplies by that.
+# Integers have one kernel, which streams a panel at a time. None expands the matrix, and multiplies by that.
 INTEGERS: Table = [
-    (8, 8192, Tile("integers", 8, 32, 128, 2, 6, 8)),
-    (8, ANY, Tile("integers", 8, 32, 128, 2, 6, 2)),
-    (16, 8192, Tile("integers", 16, 64, 128, 4, 4, 8)),
-    (16, ANY, Tile("integers", 16, 128, 128, 4, 4, 2)),
-    (32, 8192, Tile("integers", 32, 64, 128, 4, 4, 4)),
-    (32, ANY, Tile("integers", 32, 64, 128, 4, 4, 1)),
-    (128, 8192, Tile("integers", 64, 64, 128, 4, 4, 2)),
-    (512, ANY, Tile("integers", 128, 128, 128, 8, 3, 1)),
+    (8, 8192, Tile("streamed", 8, 32, 128, 2, 6, 8)),
+    (8, ANY, Tile("streamed", 8, 32, 128, 2, 6, 2)),
+    (16, 8192, Tile("streamed", 16, 64, 128, 4, 4, 8)),
+    (16, ANY, Tile("streamed", 16, 128, 128, 4, 4, 2)),
+    (32, 8192, Tile("streamed", 32, 64, 128, 4, 4, 4)),
+    (32, ANY, Tile("streamed", 32, 64, 128, 4, 4, 1)),
+    (128, 8192, Tile("streamed", 64, 64, 128, 4, 4, 2)),
+    (512, ANY, Tile("streamed", 128, 128, 128, 8, 3, 1)),
     (ANY, ANY, None),
 ]
 # By the rows that an expert has on average; and for 8-bit floats where `FLOATS` does not serve. These fit every card.
