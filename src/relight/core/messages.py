@@ -131,6 +131,9 @@ class Load(msgspec.Struct, array_like=True, frozen=True):
     retried_steps: int = 0
     restored_tokens: int = 0
     peak_memory: int = 0  # bytes, as of the last idle moment
+    drafts: int = 0  # this and the next two count from the start too; a draft is one sequence's in one step
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Report(msgspec.Struct, tag=True):

@@ -29,6 +29,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     local_rope: AnyRope | None = None  # for the layers with a window, in a family that gives them their own
     config: dict[str, Any]  # the whole configuration, with defaults filled in, for what only one family needs
     quantization: Quantization | None = None  # the checkpoint's own
+    draft: "ModelSpec | None" = None  # the model that drafts for this one
 
     @property
     def qkv_width(self) -> int:

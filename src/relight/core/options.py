@@ -14,6 +14,8 @@ from relight.core.errors import InvalidRequestError, StartupError
 
 UNFIT_FOR_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control characters, and bytes that are not UTF-8
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
+DEFAULT_DRAFTS, MOST_DRAFTS = 4, 15
+NGRAM = "ngram"
 Method = Literal["fp8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8"]
 
 
@@ -141,6 +143,21 @@ class EngineOptions:
     step_timeout: float | None = option(
         None, "Seconds without a finished step before an engine is replaced. Default: 30 on a GPU, 300 on the CPU."
     )
+    speculative_model: str | None = option(
+        None, "What drafts tokens: a small model's hub id or folder, or `ngram` to look them up in the sequence."
+    )
+    num_speculative_tokens: int | None = option(
+        None, f"Most tokens drafted for a sequence in a step, up to {MOST_DRAFTS}. Default: {DEFAULT_DRAFTS}.", least=0
+    )
+    adaptive_drafting: bool = option(True, "Draft fewer tokens, or none, where measurements show that to be faster.")
+    speculative_model_quantization: Method | None = option(None, "`--quantization` for the draft model.")  # noqa: RUF009
+    speculative_model_revision: str | None = option(None, "`--revision` for the draft model.")
+    speculative_max_model_len: int | None = option(
+        None, "Longer sequences get no drafts. Default: the draft model's positions."
+    )
+    speculative_disable_by_batch_size: int | None = option(None, "Steps with more sequences get no drafts.")
+    ngram_prompt_lookup_max: int | None = option(None, "Longest run of tokens that `ngram` looks up. Default: 5.")
+    ngram_prompt_lookup_min: int | None = option(None, "The shortest. Default: 2.")
     enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     max_logprobs: int = option(20, "Most alternatives that a request may ask for; -1 lifts the limit.", least=-1)
@@ -149,6 +166,29 @@ class EngineOptions:
     )
     enable_log_requests: bool = option(False, "Log each request's prompt and parameters, escaped.")
     max_log_len: int | None = option(None, "Most characters or ids of a prompt that are logged. Default: all.", least=0)
+
+    @property
+    def most_drafts(self) -> int:
+        """0 if nothing is drafted."""
+        if self.speculative_model is None:
+            return 0
+        return DEFAULT_DRAFTS if self.num_speculative_tokens is None else self.num_speculative_tokens
+
+    @property
+    def ngram_lengths(self) -> range:
+        shortest = self.ngram_prompt_lookup_min or min(2, self.ngram_prompt_lookup_max or 2)
+        return range(shortest, (self.ngram_prompt_lookup_max or max(5, shortest)) + 1)
+
+    def for_draft(self) -> "EngineOptions | None":
+        """The options by which the draft model is fetched and loaded, if there is one."""
+        if not self.most_drafts or self.speculative_model in (None, NGRAM):
+            return None
+        own: dict[str, Any] = {
+            "model": self.speculative_model,
+            "revision": self.speculative_model_revision,
+            "quantization": self.speculative_model_quantization,
+        }
+        return dataclasses.replace(self, **own, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

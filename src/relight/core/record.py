@@ -32,5 +32,6 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     seed: int = 0  # unsigned, 64 bits
     priority: int = 0  # lower runs first
     salt: bytes = b""  # only sequences with the same salt share blocks
+    drafted: bool = True  # whether tokens may be drafted for it
     output: list[int] = []  # the tokens that the front has received
     num_prompt_logprobs: int = 0  # how many it has received; the first is for position 1

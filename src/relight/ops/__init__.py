@@ -17,6 +17,8 @@ from relight.ops.settings import Activation, HeadNorms, NormKind, Scoring
 class Ops(Protocol):
     """What both modules provide. `reference` documents each function."""
 
+    DECODE_TOKENS: int
+
     def norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
     ) -> tuple[Tensor, Tensor]: ...

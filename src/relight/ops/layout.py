@@ -15,8 +15,8 @@ class KVCache(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """A step's sequences lie end to end in one batch of tokens. Those with a single token come first."""
+    """A step's sequences lie end to end in one batch of tokens. The decodes, which have few tokens, come first."""
 
     block_table: Tensor  # [rows, most blocks in a sequence], int32; block 0 is for scratch
     plan: Tensor  # what `plan_attention` made of the sequences, for the `attention` of the same module
-    num_decodes: int  # sequences with a single token; the kernels take any bound that is short of a mixed step's tokens
+    num_decodes: int  # the tokens of all decodes; the kernels take any bound that is short of a mixed step's tokens

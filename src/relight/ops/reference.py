@@ -14,6 +14,7 @@ from relight.ops.layout import KVCache, Layout
 from relight.ops.matrices import FP8, Floats, Integers, Matrix, dequantize, num_lines, quantize_rows, take_lines, to_fp8
 from relight.ops.settings import Activation, HeadNorms, NormKind, Scoring
 
+DECODE_TOKENS = 1  # a sequence with up to this many in a step is a decode
 PREFILL_QUERIES = 512  # attended at a time, which bounds the mask
 MOST_SCORES = 2**26  # at a time, where they have to be written out
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
