@@ -55,8 +55,6 @@ FOREIGN = {
     "enable_lora": Foreign(bool, "LoRA is not supported", (False,)),
     "cpu_offload_gb": Foreign(float, "the weights stay on the device", (0,)),
     **_each(f"{SIZES} data_parallel_size {_phases(SIZES)}", Foreign(int, "the engine runs on one device", (1,))),
-    **_each("speculative_model spec_model speculative_config", Foreign(str, "there is no speculative decoding", ())),
-    **_each("num_speculative_tokens spec_tokens", Foreign(int, "there is no speculative decoding", (0,))),
 }
 # Each of these is another way to set one of Relight's options.
 SYNONYMS: dict[str, type] = {"use_dummy_weights": bool, "kv_offloading_size": float, "rope_scaling": dict}

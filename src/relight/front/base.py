@@ -9,6 +9,8 @@ import weakref
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
+import msgspec
+
 from relight.core import foreign
 from relight.core.errors import InvalidRequestError, RelightError
 from relight.core.model import length_limit
@@ -19,6 +21,7 @@ from relight.front import hub
 from relight.front.config import describe_model, read_generation_config
 from relight.front.dispatcher import Dispatcher
 from relight.front.door import Door
+from relight.front.draft import Draft
 from relight.front.encoder import Encoder
 from relight.front.stats import Stats
 from relight.front.stats_log import StatsLog
@@ -50,7 +53,7 @@ class Front:
         self._children.callback(self._supervisor.close)
         self._finalizer = weakref.finalize(self, _close, self._children, os.getpid())
         try:
-            self._start(environment)
+            notices += self._start(environment)
         except BaseException:
             self.close()
             raise
@@ -67,7 +70,8 @@ class Front:
         """From an `EngineArgs`, or anything else whose attributes are a model and options."""
         return cls(**vars(engine_args))
 
-    def _start(self, environment: dict[str, str]) -> None:
+    def _start(self, environment: dict[str, str]) -> list[str]:
+        """Returns notices."""
         options = self.options
         chat_template = options.chat_template and read_template(options.chat_template)
         folder = hub.model_folder(options)
@@ -84,6 +88,10 @@ class Front:
             self.tokenizer = Tokenizer(hub.tokenizer_folder(options, folder), options.trust_remote_code)
             if isinstance(eos := self.tokenizer.hf.eos_token_id, int):
                 eos_ids |= {eos}
+        draft = None
+        if draft_options := options.for_draft():
+            draft = Draft(draft_options, spec, self.tokenizer)
+            spec = self.spec = msgspec.structs.replace(spec, draft=draft.spec)
         eos_ids = frozenset(token for token in eos_ids if token < spec.vocab_size)
         vocabulary = self.tokenizer.vocabulary(spec.vocab_size, eos_ids) if self.tokenizer else None
         checker = None
@@ -92,10 +100,13 @@ class Front:
             self._children.callback(checker.close)
 
         if options.load_format != "dummy":
+            if draft:
+                draft.fetch_weights()
             hub.fetch_weights(options, folder)
         self.engine_info = self._supervisor.start(spec, vocabulary).result()
         self.encoder = Encoder(self.tokenizer, chat_template, spec.vocab_size, self.engine_info.max_model_len)
         self._door = Door(options, self.encoder, checker, eos_ids)
+        return draft.notices if draft else []
 
     @property
     def model_config(self) -> SimpleNamespace:

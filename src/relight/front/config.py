@@ -66,9 +66,9 @@ def describe_model(folder: Path, overrides: dict[str, Any] | None = None) -> Mod
     file, overrides = folder / "config.json", overrides or {}
     if not file.is_file():
         raise StartupError(f"{folder} has no config.json, so it is not a model's folder")
-    stored = _read_json(file)
+    stored = read_json(file)
     architecture = _architecture(file, stored | overrides)
-    quantization = read_quantization(folder, _respelled(stored | overrides), _read_json)
+    quantization = read_quantization(folder, _respelled(stored | overrides), read_json)
     try:
         spec = _spec(folder, architecture, _respelled(stored), _respelled(overrides))
         return msgspec.structs.replace(spec, quantization=quantization)
@@ -189,10 +189,10 @@ def read_generation_config(
 ) -> GenerationConfig:
     """The model's own end-of-text tokens hold whatever the `source`, unless that names others."""
     file = Path(spec.folder) / "generation_config.json"
-    own = _read_json(file) if file.exists() else {}
+    own = read_json(file) if file.exists() else {}
     if source not in ("auto", "vllm"):
         file = Path(source).expanduser() / file.name
-    stored = own if source == "auto" else {} if source == "vllm" else _read_json(file)
+    stored = own if source == "auto" else {} if source == "vllm" else read_json(file)
     if unknown := (overrides or {}).keys() - {*SAMPLING_DEFAULTS, "max_new_tokens", "eos_token_id"}:
         raise StartupError(f"override_generation_config has {', '.join(sorted(unknown))}, which nothing would use")
     stored = {key: value for key, value in (stored | (overrides or {})).items() if value is not None}
@@ -209,7 +209,7 @@ def read_generation_config(
     return GenerationConfig(frozenset(eos_ids), sampling, checked.max_tokens)
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def read_json(file: Path) -> dict[str, Any]:
     try:
         content = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:

@@ -47,12 +47,16 @@ def _cause(folder: Path, error: Exception) -> str:
     return brief(error)
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in VOCABULARY_FILES)
+
+
 class Tokenizer:
     def __init__(self, folder: Path, trust_remote_code: bool = False) -> None:
         from transformers import AutoTokenizer
 
         # Given a config alone, transformers would make up an empty vocabulary.
-        if not trust_remote_code and not any((folder / name).exists() for name in VOCABULARY_FILES):
+        if not trust_remote_code and not has_tokenizer(folder):
             raise StartupError(
                 f"{folder} has no tokenizer; name one with --tokenizer, or send token ids with --skip-tokenizer-init"
             )

@@ -1,0 +1,82 @@
+"""Finds and checks the draft model. Every refusal comes before its weights or the target's are downloaded."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from relight.core.errors import StartupError
+from relight.core.model import ModelSpec
+from relight.core.options import NGRAM, EngineOptions
+from relight.core.quantization import choose_quantization
+from relight.front import hub
+from relight.front.config import describe_model, read_json
+from relight.text.tokenizer import Tokenizer, has_tokenizer
+
+HEAD_MARKS = re.compile(r"eagle|medusa|speculator|draft_vocab_size", re.IGNORECASE)
+PADDING_IDS, PADDING_SHARE = 1024, 0.1  # sizes that are further apart than both belong to different vocabularies
+
+
+class Draft:
+    def __init__(self, options: EngineOptions, target: ModelSpec, tokenizer: Tokenizer | None) -> None:
+        """`options` are the draft's own, and `tokenizer` is the target's."""
+        self._options = options
+        self.notices: list[str] = []
+        with self._named_in_errors():
+            self._folder = hub.model_folder(options)
+            self._refuse_heads()
+            self.spec = describe_model(self._folder)
+            choose_quantization(self.spec.quantization, options)
+            if (length := options.speculative_max_model_len or 0) > self.spec.max_positions:
+                raise StartupError(
+                    f"speculative_max_model_len {length} exceeds its {self.spec.max_positions} positions; lower it"
+                )
+            if tokenizer and has_tokenizer(self._folder):
+                _compare_tokens(tokenizer, Tokenizer(self._folder, options.trust_remote_code))
+            else:
+                _compare_sizes(target.vocab_size, self.spec.vocab_size)
+                why = "it has no tokenizer" if tokenizer else "skip_tokenizer_init is set"
+                self.notices.append(f"the draft model's tokens were not compared with the model's, because {why}")
+
+    def fetch_weights(self) -> None:
+        with self._named_in_errors():
+            hub.fetch_weights(self._options, self._folder)
+
+    def _refuse_heads(self) -> None:
+        file = self._folder / "config.json"
+        config = read_json(file) if file.is_file() else {}
+        words = [*config, str(config.get("architectures")), str(config.get("model_type"))]
+        if config.get("num_hidden_layers") == 1:  # only the name tells the first EAGLE's heads from a Llama
+            words.append(Path(self._options.model).name)
+        if any(map(HEAD_MARKS.search, words)):
+            raise StartupError(
+                "it is a head on another model's hidden states (EAGLE, Medusa or the like), which is not supported; "
+                f"draft with a whole small model of the same tokenizer, or with {NGRAM!r}"
+            )
+
+    @contextlib.contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except StartupError as error:
+            raise StartupError(f"cannot use the draft model {self._options.model!r}: {error}") from None
+
+
+def _compare_tokens(target: Tokenizer, draft: Tokenizer) -> None:
+    """Models of one family add tokens of their own, and rename each other's. The learned tokens must be the same."""
+    ours, theirs = ({token: name for name, token in each.hf.get_vocab().items()} for each in (target, draft))
+    added = set(target.added_ids.values()) & set(draft.added_ids.values())
+    if differing := [token for token in (ours.keys() & theirs.keys()) - added if ours[token] != theirs[token]]:
+        first = min(differing)
+        raise StartupError(
+            f"its tokenizer differs from the model's: token id {first} is {theirs[first]!r} in the draft and "
+            f"{ours[first]!r} in the model; choose a draft of the model's own family, or {NGRAM!r}"
+        )
+
+
+def _compare_sizes(target: int, draft: int) -> None:
+    if abs(target - draft) > max(PADDING_IDS, PADDING_SHARE * max(target, draft)):
+        raise StartupError(
+            f"its vocabulary has {draft} tokens and the model's {target}, which padding does not explain; "
+            f"choose a draft of the model's own family, or {NGRAM!r}"
+        )
