@@ -59,11 +59,11 @@ JITFunction.run = compile_instead_of_running
 card.describe = lambda: card.Card(capability, 100, card_memory)
 
 for dtype, dim in (torch.bfloat16, 128), (torch.bfloat16, 64), (torch.float16, 256), (torch.float32, 64):
-    case = PagedCase([(1, 9), (5, 9)], heads=8, kv_heads=2, dim=dim, block_size=64, dtype=dtype, device="cpu")
+    case = PagedCase([(1, 9), (20, 20)], heads=8, kv_heads=2, dim=dim, block_size=64, dtype=dtype, device="cpu")
     case.attend(kernels)
-case = PagedCase([(1, 9), (5, 9)], heads=71, kv_heads=1, dim=64, block_size=64, dtype=torch.bfloat16, device="cpu")
+case = PagedCase([(1, 9), (20, 20)], heads=71, kv_heads=1, dim=64, block_size=64, dtype=torch.bfloat16, device="cpu")
 case.attend(kernels, window=5, cap=2.0, slopes=torch.zeros(71))
-case = PagedCase([(1, 9), (5, 9)], heads=8, kv_heads=2, dim=128, block_size=64, dtype=torch.bfloat16, device="cpu")
+case = PagedCase([(1, 9), (20, 20)], heads=8, kv_heads=2, dim=128, block_size=64, dtype=torch.bfloat16, device="cpu")
 case.cache = KVCache(*(part.to(FP8) for part in case.cache))
 case.attend(kernels, cache_scales=torch.ones(2))
 

@@ -21,7 +21,7 @@ from relight.ops.kernels.paged import tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about infinities
 
-MIXED = [(1, 1), (1, 64), (1, 65), (1, 300), (2, 2), (7, 71), (64, 64), (3, 130), (40, 275)]
+MIXED = [(1, 1), (1, 64), (1, 65), (1, 300), (2, 2), (3, 130), (7, 71), (17, 130), (64, 64), (40, 275)]
 PLAIN = Scoring(0.2)
 LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128, "block_size": 64}
 SHAPES = [(8, 2, 128, 64), (9, 3, 64, 64), (4, 2, 64, 16), (2, 2, 80, 128), (18, 1, 256, 32)]

@@ -29,10 +29,11 @@ class PagedCase:
         self.q = torch.randn(sum(count for count, _ in sequences), heads, dim).to(device, dtype)
 
     def layout(self, ops, chunks=None):
-        """`chunks` has (row, new tokens, all tokens) for each, those of one token first."""
+        """`chunks` has (row, new tokens, all tokens) for each, the decodes first."""
         rows, counts, lengths = np.array(chunks or self.chunks).T
         plan = ops.plan_attention(rows, counts, lengths, self.q.shape[1], self.cache)
-        return Layout(self.table, torch.from_numpy(plan).to(self.table.device), int((counts == 1).sum()))
+        num_decodes = int(counts[counts <= ops.DECODE_TOKENS].sum())
+        return Layout(self.table, torch.from_numpy(plan).to(self.table.device), num_decodes)
 
     def attend(self, ops, scale=0.2, **scoring):
         return ops.attention(self.q, self.cache, self.layout(ops), Scoring(scale, **scoring))

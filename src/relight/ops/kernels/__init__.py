@@ -9,11 +9,13 @@ from relight.ops.kernels.cutoffs import find_cutoffs
 from relight.ops.kernels.mixture import experts
 from relight.ops.kernels.norms import norm
 from relight.ops.kernels.paged import attention, plan_attention
+from relight.ops.kernels.paged.tasks import DECODE_TOKENS
 from relight.ops.kernels.products import linear
 from relight.ops.kernels.rope import rope_and_store
 from relight.ops.kernels.sampling import sample
 
 __all__ = [
+    "DECODE_TOKENS",
     "activate",
     "attention",
     "experts",

@@ -14,7 +14,7 @@ from relight.ops.kernels.paged.softmax import EXACT, LOG2_E
 from relight.ops.layout import KVCache, Layout
 from relight.ops.settings import Scoring
 
-SPARE_PROGRAMS = 6  # for each processor, beyond one for each sequence and KV head: they take the parts of split ones
+SPARE_PROGRAMS = 6  # for each processor, beyond one for each task and KV head: they take the spans of split ones
 DECODE_REGISTERS = 168  # for each thread, so that a processor holds three programs
 # Gluon still changes between releases. With any other, prefills take the general kernel.
 GLUON_RELEASES = "3.6.", "3.7.", "3.8.", "3.9."
@@ -24,7 +24,9 @@ def plan_attention(
     rows: NDArray[np.int64], counts: NDArray[np.int64], lengths: NDArray[np.int64], heads: int, cache: KVCache
 ) -> NDArray[np.int32]:
     kv_heads = cache.keys.shape[1]
-    return tasks.plan(rows, counts, lengths, kv_heads, _prefill_queries(cache, heads // kv_heads) * kv_heads // heads)
+    group = heads // kv_heads
+    heights = _decode_queries(group) // group, _prefill_queries(cache, group) // group
+    return tasks.plan(rows, counts, lengths, kv_heads, *heights)
 
 
 def attention(q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Tensor:
@@ -47,7 +49,7 @@ def attention(q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Te
 
     if layout.num_decodes:
         parts = q.new_empty(tasks.MOST_PARTS.value, heads, dim + general.PART_EXTRA.value, dtype=torch.float32)
-        launch_general(layout.num_decodes, max(triton.next_power_of_2(group), 16), parts, DECODE_REGISTERS)
+        launch_general(layout.num_decodes, _decode_queries(group), parts, DECODE_REGISTERS)
     if layout.num_decodes < tokens and _suits_hopper(cache, group):
         from relight.ops.kernels.paged import hopper
 
@@ -69,6 +71,11 @@ def _tile_shape(cache: KVCache) -> tuple[int, int]:
 def _suits_hopper(cache: KVCache, group: int) -> bool:
     fits = cache.keys.itemsize == 2 and _tile_shape(cache) in ((64, 64), (64, 128)) and group <= 128
     return fits and card.describe().capability == 90 and triton.__version__.startswith(GLUON_RELEASES)
+
+
+def _decode_queries(group: int) -> int:
+    """The rows of a decode's tile of queries: a power of 2."""
+    return max(1 << (group - 1).bit_length(), 16)
 
 
 def _prefill_queries(cache: KVCache, group: int) -> int:

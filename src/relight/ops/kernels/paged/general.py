@@ -7,7 +7,7 @@ from relight.ops.kernels.chain import await_inputs, prefetch, start_next
 from relight.ops.kernels.fp8 import widen_pairs
 from relight.ops.kernels.paged import softmax
 from relight.ops.kernels.paged.softmax import BLANK_TOP, State, add_halves, finish, fold, next_edge, row_sums, weigh
-from relight.ops.kernels.paged.tasks import FIELDS, MOST_PARTS, read_task
+from relight.ops.kernels.paged.tasks import FIELDS, read_task
 
 PART_EXTRA = tl.constexpr(16)  # a part's line has the weighted sum, the top, the total, and padding that aligns it
 AHEAD = tl.constexpr(400)  # tiles; about one for each program that an H100 holds at once
@@ -74,7 +74,7 @@ def _interleave(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _part(parts: tl.tensor, number: tl.tensor, heads: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    return parts + (number % MOST_PARTS.value * HEADS + heads) * (DIM + PART_EXTRA)
+    return parts + (number * HEADS + heads) * (DIM + PART_EXTRA)
 
 
 @triton.jit
@@ -146,13 +146,14 @@ def attend(
         begin, end = end, end + tl.load(tasks + 1)
     for number in range(begin + tl.program_id(0) // KV_HEADS, end, tl.num_programs(0) // KV_HEADS):
         task, token, count, length, row = read_task(tasks, number, KV_HEADS)
-        first, last, span, spans = tl.load(task + 4), tl.load(task + 5), tl.load(task + 6), tl.load(task + 7)
+        spans, first = tl.load(task + 4), tl.load(task + 7)
         blocks = table + row * table_width
         origin = (token * KV_HEADS + kv_head) * GROUP * DIM
         places = (query // GROUP * KV_HEADS * GROUP + query % GROUP) * DIM + dims
         inside = (query < count * GROUP) & (dims < DIM)
         position = tl.minimum(length - count + query // GROUP, length - 1)
         edge = next_edge(first)
+        last = tl.where(spans == 0, length, tl.minimum(edge, length))
         if WINDOW:
             first = tl.maximum(first, softmax.oldest_tile(length - count, WINDOW, TILE))
             edge = softmax.edge_after(first)
@@ -193,13 +194,17 @@ def attend(
         if spans == 0:
             tl.store(out + origin + places, _output(fold(merged, (top, total, acc)), cache_scales), inside)
         elif parts is not None:
-            part = _part(parts, number, kv_head * GROUP + query, KV_HEADS * GROUP, DIM)
+            base, span = tl.load(task + 5), tl.load(task + 6)
+            own = base + query // GROUP * spans + span
+            part = _part(parts, own, kv_head * GROUP + query % GROUP, KV_HEADS * GROUP, DIM)
             tl.store(part + dims, acc, inside)
-            tl.store(part + DIM, top, query < GROUP)
-            tl.store(part + DIM + 1, total, query < GROUP)
+            tl.store(part + DIM, top, query < count * GROUP)
+            tl.store(part + DIM + 1, total, query < count * GROUP)
             tl.debug_barrier()
-            # The last part to arrive merges them. The counter is the first part's, and runs on through the layers.
+            # The last span to be done merges them. The counter is the first span's, and runs on through the layers.
             if tl.atomic_add(task - span * (FIELDS + KV_HEADS) + FIELDS + kv_head, 1) % spans == spans - 1:
-                _merge(parts, number - span, spans, kv_head, out + origin, cache_scales, KV_HEADS, GROUP, DIM)
+                for offset in tl.range(count, num_stages=1):
+                    target = out + origin + offset * KV_HEADS * GROUP * DIM
+                    _merge(parts, base + offset * spans, spans, kv_head, target, cache_scales, KV_HEADS, GROUP, DIM)
     if tl.program_id(0) == 0:
         await_inputs(CHAINED)

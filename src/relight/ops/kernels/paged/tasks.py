@@ -14,11 +14,14 @@ from numpy.typing import NDArray
 from relight.ops.kernels import card
 from relight.ops.kernels.paged.softmax import span_end
 
-# A task's columns: its first token in the batch, how many it has, the keys that the last one sees, its row of the block
-# table, and the range of keys that it covers. A decode may be split into one task for each span; these have the span's
-# number and the number of spans. Last comes a counter for each KV head, of the parts that have arrived.
+# A task's columns: its first token in the batch, how many it has, the keys that the last one sees, and its row of the
+# block table. A decode's task may be split into one for each span; these have the number of spans, where their parts
+# begin (one for each span of the first token, then of the next), and the span's number and first key. Last comes a
+# counter for each KV head, of the spans that are done.
 FIELDS = tl.constexpr(8)
-MOST_PARTS = tl.constexpr(1024)  # of split sequences, in one step
+Columns = NDArray[np.int64]  # [some first fields, tasks]; the others are 0
+DECODE_TOKENS = 16  # a sequence with up to this many in a step is a decode
+MOST_PARTS = tl.constexpr(1024)  # of split tasks, in one step
 SHORTEST_SPLIT = 320  # tokens; up to here, merging the parts of a sequence takes longer than it saves
 EDGES = np.array(list(itertools.accumulate(range(MOST_PARTS.value + 1), lambda edge, _: span_end(edge))))
 
@@ -28,57 +31,57 @@ def plan(
     counts: NDArray[np.int64],
     lengths: NDArray[np.int64],
     kv_heads: int,
-    tokens_per_task: int,
+    decode_height: int,  # the tokens that a tile of queries holds
+    prefill_height: int,
 ) -> NDArray[np.int32]:
-    decodes = int(np.count_nonzero(counts == 1))
-    groups = _decodes(rows[:decodes], lengths[:decodes], kv_heads)
-    num_decode_tasks = sum(len(group[0]) for group in groups)
+    sequences = np.array([counts.cumsum() - counts, counts, lengths, rows])
+    decodes = np.count_nonzero(counts <= DECODE_TOKENS)
+    groups = _split(_cut(sequences[:, :decodes], decode_height, evenly=True), kv_heads) if decodes else []
+    num_decode_tasks = sum(group.shape[1] for group in groups)
     if decodes < len(rows):
-        groups.append(_prefills(rows[decodes:], counts[decodes:], lengths[decodes:], decodes, tokens_per_task))
-    table = np.zeros((1 + sum(len(group[0]) for group in groups), FIELDS.value + kv_heads), np.int32)
+        groups.append(_cut(sequences[:, decodes:], prefill_height, evenly=False))
+    table = np.zeros((1 + sum(group.shape[1] for group in groups), FIELDS.value + kv_heads), np.int32)
     table[0, :2] = num_decode_tasks, len(table) - 1 - num_decode_tasks
     line = 1
     for group in groups:
-        for column, values in enumerate(group):
-            table[line : line + len(group[0]), column] = values
-        line += len(group[0])
+        table[line : line + group.shape[1], : len(group)] = group.T
+        line += group.shape[1]
     return table.ravel()
 
 
-Columns = tuple[NDArray[np.int64], *tuple[NDArray[np.int64] | int, ...]]
+def _cut(tasks: Columns, height: int, evenly: bool) -> Columns:
+    """Into the fewest that fit a tile, the longest first. `evenly` keeps the tallest, which merges the most, low."""
+    if np.count_nonzero(tasks[1] > height):
+        tiles = (tasks[1] + (height - 1)) // height
+        tokens, counts, lengths, rows = tasks.repeat(tiles, 1)
+        heights = -(-counts // tiles.repeat(tiles)) if evenly else height
+        done = _count_up(tiles) * heights
+        left = counts - done
+        sizes = np.minimum(left, heights)
+        tasks = np.array([tokens + done, sizes, lengths - left + sizes, rows])
+    return tasks.take((-tasks[2]).argsort(), 1)
 
 
-def _decodes(rows: NDArray[np.int64], lengths: NDArray[np.int64], kv_heads: int) -> list[Columns]:
-    """A sequence is split if one program would still be reading it when the others have finished."""
-    order = np.argsort(-lengths)
-    fair_share = lengths.sum() * kv_heads // (3 * card.describe().processors)
-    long = order[: np.count_nonzero(lengths > max(fair_share, SHORTEST_SPLIT))]
-    spans = EDGES.searchsorted(lengths[long])
-    spans = spans[spans.cumsum() <= MOST_PARTS.value]
-    split, whole = order[: len(spans)], order[len(spans) :]
-    groups: list[Columns] = [(whole, 1, lengths[whole], rows[whole], 0, lengths[whole])]
-    if len(split):
-        owners, span = split.repeat(spans), _count_up(spans)
-        last = np.minimum(EDGES[span + 1], lengths[owners])
-        groups.append((owners, 1, lengths[owners], rows[owners], EDGES[span], last, span, spans.repeat(spans)))
-    return groups
-
-
-def _prefills(
-    rows: NDArray[np.int64], counts: NDArray[np.int64], lengths: NDArray[np.int64], first_token: int, height: int
-) -> Columns:
-    tiles = -(-counts // height)
-    owners, done = np.arange(len(rows)).repeat(tiles), _count_up(tiles) * height
-    tokens = first_token + (counts.cumsum() - counts)[owners] + done
-    sizes = np.minimum(counts[owners] - done, height)
-    seen = (lengths - counts)[owners] + done + sizes
-    order = np.argsort(-seen)
-    return tokens[order], sizes[order], seen[order], rows[owners[order]], 0, seen[order]
+def _split(tasks: Columns, kv_heads: int) -> list[Columns]:
+    """A task is split if one program would still be reading its keys when the others have finished."""
+    counts, lengths = tasks[1], tasks[2]
+    fair_share = int(lengths.sum()) * kv_heads // (3 * card.describe().processors)
+    long = np.count_nonzero(lengths > max(fair_share, SHORTEST_SPLIT))
+    if not long:
+        return [tasks]
+    spans = EDGES.searchsorted(lengths[:long])
+    parts = spans * counts[:long]
+    ends = parts.cumsum()
+    split = ends.searchsorted(MOST_PARTS.value, "right")
+    shared = np.concatenate([tasks[:, :long], [spans, ends - parts]])[:, :split].repeat(spans[:split], 1)
+    span = _count_up(spans[:split])
+    return [tasks[:, split:], np.concatenate([shared, [span, EDGES[span]]])]
 
 
 def _count_up(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
     """From 0 up to each size in turn."""
-    counted: NDArray[np.int64] = np.arange(sizes.sum()) - (sizes.cumsum() - sizes).repeat(sizes)
+    starts = (sizes.cumsum() - sizes).repeat(sizes)
+    counted: NDArray[np.int64] = np.arange(len(starts)) - starts
     return counted
 
 
