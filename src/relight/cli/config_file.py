@@ -7,6 +7,7 @@ from typing import Any
 
 from relight.cli.flags import json_object
 from relight.core.errors import StartupError, brief
+from relight.core.options import NGRAM
 
 MAX_BYTES = 2**20
 SWITCHES = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
@@ -35,6 +36,8 @@ def _words(flag: str, action: argparse.Action, value: Any) -> list[str]:
         if not isinstance(action, argparse.BooleanOptionalAction) or (on := SWITCHES.get(str(value).lower())) is None:
             raise ValueError(f"{flag[2:]} must be true or false")
         return [action.option_strings[on == flag.startswith("--no-")]]
+    if value == [NGRAM] and action.type is str:  # YAML takes the name `[ngram]` for a list
+        value = NGRAM
     if not isinstance(value, str) and action.type is not json_object and (action.nargs, type(value)) != ("+", list):
         raise ValueError(f"{flag[2:]} cannot be a {'list' if isinstance(value, list) else 'mapping'}")
     return [f"{flag}={value if isinstance(value, str) else json.dumps(value)}"]

@@ -8,6 +8,12 @@ from relight.cli.flags import add_engine_options, given_engine_options
 from relight.core import foreign
 from relight.core.options import EngineOptions, declared_options
 
+DEFAULTS = (
+    {option.name: option.default for option in declared_options(EngineOptions)}
+    | {name: next(iter(each.only or ()), None) for name, each in foreign.FOREIGN.items()}
+    | dict.fromkeys(foreign.SYNONYMS)
+)
+
 
 class EngineArgs:
     """Its attributes are `LLM`'s arguments, and are checked when an engine is made from them."""
@@ -15,12 +21,13 @@ class EngineArgs:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         foreign.refuse_unknown(type(self).__name__, options)
         self.model = model
-        vars(self).update({option.name: option.default for option in declared_options(EngineOptions)} | options)
+        vars(self).update(options)
 
     def __getattr__(self, name: str) -> object:
-        if name not in foreign.FOREIGN:
+        """Defaults are not stored, so that none conflicts with another spelling of its option."""
+        if name not in DEFAULTS:
             raise AttributeError(name)
-        return next(iter(foreign.FOREIGN[name].only or ()), None)
+        return DEFAULTS[name]
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

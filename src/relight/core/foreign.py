@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from relight.core import speculative
 from relight.core.errors import StartupError
 from relight.core.options import EngineOptions, declared_options
 
@@ -24,6 +25,7 @@ def _phases(names: str) -> str:
 
 
 SIZES = "tensor_parallel_size pipeline_parallel_size"
+ACCEPTANCE = "a drafted token is kept only if the model picks it too"
 FOREIGN = {
     **_each("engine_use_ray worker_use_ray", Foreign(bool, "the engine always has a process of its own")),
     "distributed_executor_backend": Foreign(str, "the engine runs on one device"),
@@ -55,9 +57,16 @@ FOREIGN = {
     "enable_lora": Foreign(bool, "LoRA is not supported", (False,)),
     "cpu_offload_gb": Foreign(float, "the weights stay on the device", (0,)),
     **_each(f"{SIZES} data_parallel_size {_phases(SIZES)}", Foreign(int, "the engine runs on one device", (1,))),
+    "speculative_draft_tensor_parallel_size": Foreign(int, "the engine runs on one device", (1,)),
+    "speculative_disable_mqa_scorer": Foreign(bool, "a draft is always verified as one run of tokens"),
+    "disable_logprobs_during_spec_decoding": Foreign(bool, "logprobs are the same with drafting and without"),
+    "spec_decoding_acceptance_method": Foreign(str, ACCEPTANCE),
+    "typical_acceptance_sampler_posterior_threshold": Foreign(float, ACCEPTANCE),
+    "typical_acceptance_sampler_posterior_alpha": Foreign(float, ACCEPTANCE),
 }
 # Each of these is another way to set one of Relight's options.
 SYNONYMS: dict[str, type] = {"use_dummy_weights": bool, "kv_offloading_size": float, "rope_scaling": dict}
+SYNONYMS |= speculative.SPELLINGS
 
 
 def refuse_unknown(owner: str, names: Iterable[str]) -> None:
@@ -67,6 +76,7 @@ def refuse_unknown(owner: str, names: Iterable[str]) -> None:
 
 def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The options without the foreign ones, and the notices about those."""
+    given = speculative.respell(given)
     options, notices = {name: value for name, value in given.items() if name not in FOREIGN}, []
     for name, value in given.items():
         if (foreign := FOREIGN.get(name)) and foreign.only is None:
@@ -79,4 +89,6 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         raise StartupError("kv_offloading_size is another name for swap_space; give one of them")
     if (scaling := options.pop("rope_scaling", None)) is not None:
         options["hf_overrides"] = {"rope_scaling": scaling, **options.get("hf_overrides", {})}
+    if options.get("num_speculative_tokens") == 0 and "speculative_model" in options:
+        notices.append("speculative_model has no effect: num_speculative_tokens is 0")
     return options, notices

@@ -15,7 +15,10 @@ from relight.core.errors import InvalidRequestError, StartupError
 UNFIT_FOR_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control characters, and bytes that are not UTF-8
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
 DEFAULT_DRAFTS, MOST_DRAFTS = 4, 15
-NGRAM = "ngram"
+NGRAM, LONGEST_NGRAM = "ngram", 64
+NGRAM_OPTIONS = "ngram_prompt_lookup_max", "ngram_prompt_lookup_min"
+DRAFT_MODEL_OPTIONS = "speculative_model_quantization", "speculative_model_revision"
+DRAFTER_OPTIONS = "num_speculative_tokens", "speculative_max_model_len", "speculative_disable_by_batch_size"
 Method = Literal["fp8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8"]
 
 
@@ -156,7 +159,9 @@ class EngineOptions:
         None, "Longer sequences get no drafts. Default: the draft model's positions."
     )
     speculative_disable_by_batch_size: int | None = option(None, "Steps with more sequences get no drafts.")
-    ngram_prompt_lookup_max: int | None = option(None, "Longest run of tokens that `ngram` looks up. Default: 5.")
+    ngram_prompt_lookup_max: int | None = option(
+        None, f"Longest run of tokens that `ngram` looks up, up to {LONGEST_NGRAM}. Default: 5."
+    )
     ngram_prompt_lookup_min: int | None = option(None, "The shortest. Default: 2.")
     enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
@@ -211,3 +216,29 @@ class EngineOptions:
             raise StartupError("kv_cache_tokens and kv_cache_memory_bytes both size the cache; give one of them")
         if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
             raise StartupError("skip_tokenizer_init loads no tokenizer, so tokenizer and chat_template cannot be used")
+        self._check_drafting()
+
+    def _check_drafting(self) -> None:
+        drafter = self.speculative_model
+        if drafter is not None and UNFIT_FOR_A_NAME.search(drafter):
+            raise StartupError(f"speculative_model must be a hub id, a folder or {NGRAM!r}, got {drafter!r}")
+        for names, usable, needed in [
+            (NGRAM_OPTIONS, drafter == NGRAM, f"speculative_model {NGRAM!r}"),
+            (DRAFT_MODEL_OPTIONS, drafter not in (None, NGRAM), "a draft model as speculative_model"),
+            (DRAFTER_OPTIONS, drafter is not None, f"a speculative_model: a small model, or {NGRAM!r}"),
+        ]:
+            if not usable and (name := next((name for name in names if getattr(self, name)), None)):
+                raise StartupError(f"{name} needs {needed}")
+        if drafter is None and not self.adaptive_drafting:
+            raise StartupError("adaptive_drafting can be turned off only with a speculative_model")
+        for name, most in {
+            "num_speculative_tokens": MOST_DRAFTS,
+            **dict.fromkeys(NGRAM_OPTIONS, LONGEST_NGRAM),
+        }.items():
+            if (getattr(self, name) or 0) > most:
+                raise StartupError(f"{name} must be at most {most}, got {getattr(self, name)}")
+        if not self.ngram_lengths:
+            raise StartupError(
+                f"ngram_prompt_lookup_min {self.ngram_prompt_lookup_min} is above ngram_prompt_lookup_max "
+                f"{self.ngram_prompt_lookup_max}"
+            )

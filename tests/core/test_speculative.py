@@ -1,0 +1,116 @@
+"""The options of speculative decoding, in all of their spellings."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from relight import EngineArgs, StartupError
+from relight.cli import build_parser
+from relight.cli.flags import given_engine_options
+from relight.cli.serve import with_config
+from relight.core import foreign
+from relight.core.options import EngineOptions
+
+LOOKUP = EngineOptions("m", speculative_model="ngram", num_speculative_tokens=5)
+
+
+def from_keywords(**given):
+    options, notices = foreign.translate(given)
+    return EngineOptions("m", **options), notices
+
+
+def from_flags(flags):
+    return from_keywords(**given_engine_options(with_config(build_parser().parse_args(["serve", *shlex.split(flags)]))))
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--speculative-model [ngram] --num-speculative-tokens 5 -spec-draft-tp 1",
+        "--spec-model ngram --spec-tokens 5",
+        "--spec-method ngram --spec-tokens 5",
+        """--speculative_config '{"method": "ngram", "num_speculative_tokens": 5, "model": null}'""",
+        """-sc '{"model": "[ngram]", "method": "ngram"}' --speculative-model ngram --spec-tokens 5""",
+    ],
+)
+def test_every_generation_of_flags_means_the_same(flags):
+    assert from_flags(flags) == (LOOKUP, [])
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "speculative-config:\n  method: ngram\n  num_speculative_tokens: 5",
+        """speculative_config: '{"model": "ngram", "num_speculative_tokens": 5}'""",
+        "speculative-model: [ngram]\nspec-tokens: 5",
+    ],
+)
+def test_so_does_a_config_file(content, tmp_path):
+    (tmp_path / "config.yaml").write_text(content)
+    assert from_flags(f"--config {tmp_path}/config.yaml") == (LOOKUP, [])
+
+
+def test_each_key_of_the_config_reaches_its_option():
+    config = {"model": Path("small"), "method": "draft_model", "quantization": "fp8", "revision": "v2"}
+    config |= {"max_model_len": 99, "disable_by_batch_size": 8, "adaptive": False, "draft_tensor_parallel_size": 1}
+    given = vars(EngineArgs("m", speculative_config=config, revision="v1", tokenizer="words"))
+    options, notices = from_keywords(**{name: value for name, value in given.items() if name != "model"})
+    assert (options.speculative_max_model_len, options.speculative_disable_by_batch_size, notices) == (99, 8, [])
+    draft = options.for_draft()
+    assert (draft.model, draft.revision, draft.quantization, draft.tokenizer) == ("small", "v2", "fp8", None)
+    assert (options.adaptive_drafting, options.revision, options.quantization) == (False, "v1", None)
+    text = json.dumps({"method": "ngram", "prompt_lookup_min": 3, "prompt_lookup_max": 7})
+    assert from_keywords(speculative_config=text)[0].ngram_lengths == range(3, 8)
+    assert (EngineArgs("m").speculative_config, EngineArgs("m").adaptive_drafting) == (None, True)
+
+
+def test_what_has_no_effect_gets_a_notice():
+    assert from_keywords(num_speculative_tokens=0)[1] == []
+    options, notices = from_keywords(spec_model="small", spec_tokens=0)
+    assert (options.most_drafts, options.for_draft()) == (0, None)
+    assert notices == ["speculative_model has no effect: num_speculative_tokens is 0"]
+    _, notices = from_flags(
+        """-sc '{"model": "small", "disable_logprobs": true}' --spec-decoding-acceptance-method rejection_sampler"""
+    )
+    named = {notice.split(" has no effect: ")[0] for notice in notices}
+    assert named == {"spec_decoding_acceptance_method", "disable_logprobs_during_spec_decoding"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("""-sc '{"method": "eagle3", "model": "x", "parallel_drafting": true}'""", "method 'eagle3' is not supported"),
+        ("--spec-method mtp", "method 'mtp' is not supported"),
+        ("""-sc '{"method": ["ngram"]}'""", "is not supported"),
+        ("""-sc '{"model": "x", "num_tokens": 3}'""", "has 'num_tokens', which nothing would use"),
+        ("""-sc '{"model": "x", "draft_tensor_parallel_size": 2}'""", "tensor_parallel_size cannot be 2"),
+        ("""-sc '{"model": "x", "num_speculative_tokens": "3"}'""", "num_speculative_tokens must be an integer"),
+        ("""-sc '{"model": "x\\n"}'""", "speculative_model must be a hub id"),
+        ("""-sc '{"model": "x"}' --spec-model y""", "spec_model is 'y', but speculative_config's model is 'x'"),
+        ("--spec-model x --spec-tokens 2 --num-speculative-tokens 3", "is 3, but spec_tokens is 2"),
+        ("--spec-method ngram --spec-model x", "uses no model, but 'x' is given"),
+        ("--spec-method draft_model", "needs a model"),
+        ("--spec-method draft_model --spec-model [ngram]", "needs a model"),
+        ("--spec-tokens 3", "num_speculative_tokens needs a speculative_model"),
+        ("--speculative-max-model-len 9", "speculative_max_model_len needs a speculative_model"),
+        ("--speculative-disable-by-batch-size 9", "by_batch_size needs a speculative_model"),
+        ("--no-adaptive-drafting", "only with a speculative_model"),
+        ("--spec-model x --ngram-prompt-lookup-min 2", "lookup_min needs speculative_model 'ngram'"),
+        ("--spec-model ngram --speculative-model-quantization fp8", "quantization needs a draft model"),
+        ("--speculative-model-revision v2", "revision needs a draft model"),
+        ("--spec-model ngram --ngram-prompt-lookup-min 4 --ngram-prompt-lookup-max 3", "min 4 is above .*max 3"),
+        ("--spec-model ngram --ngram-prompt-lookup-min 1m", "lookup_min must be at most 64"),
+        ("--spec-model ngram --spec-tokens 16", "must be at most 15, got 16"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(flags, words):
+    with pytest.raises(StartupError, match=words):
+        from_flags(flags)
+
+
+@pytest.mark.parametrize("config", ["{", 5, [("model", "x")]])
+def test_a_config_must_be_a_mapping_or_its_text(config):
+    with pytest.raises(StartupError, match=r"speculative_config .* JSON"):
+        from_keywords(speculative_config=config)
