@@ -91,3 +91,12 @@ def test_the_log_has_a_line_only_while_there_is_work(monkeypatch, caplog):
         for unfinished in 3, 3, 0:
             log.note(counts, Load(running=2, held_tokens=10), unfinished, 100)
     assert [re.findall(r"\d+", line) for line in caplog.messages] == [["20", "5", "2", "1", "10", "25"]]
+
+
+def test_the_log_has_the_acceptance_of_its_own_interval(monkeypatch, caplog):
+    with caplog.at_level(logging.INFO, "relight.stats"):
+        monkeypatch.setattr(stats_log, "INTERVAL", 0)
+        log = stats_log.StatsLog()
+        for drafted, accepted in (10, 9), (30, 14), (30, 14):
+            log.note(Counter(draft_tokens=drafted, accepted_tokens=accepted), Load(), 1, 100)
+    assert [re.findall(r"(\d+)% of drafted", line) for line in caplog.messages] == [["90"], ["25"], []]

@@ -61,8 +61,9 @@ class Front:
         for notice in notices + info.notices:
             logger.warning("%s", notice)
         logger.info(
-            "loaded %s in %.1f s: %s on %s, a KV cache of %d tokens, sequences of up to %d",
+            "loaded %s in %.1f s: %s on %s, a KV cache of %d tokens, sequences of up to %d%s",
             *(model, time.monotonic() - began, info.types, info.device_name, info.cache_tokens, info.max_model_len),
+            _drafting(self.options),
         )
 
     @classmethod
@@ -148,6 +149,12 @@ class Front:
 def refuse_lora(lora_request: object) -> None:
     if lora_request is not None:
         raise InvalidRequestError("lora_request cannot be used: LoRA is not supported", "lora_request")
+
+
+def _drafting(options: EngineOptions) -> str:
+    if not options.most_drafts:
+        return ""
+    return f", drafts of up to {options.most_drafts} tokens by {options.speculative_model}"
 
 
 def _show_logs(**wanted: bool) -> None:

@@ -26,6 +26,7 @@ BATCHES_PER_WINDOW = 4  # keeps the engine fed even when every sequence ends wit
 WINDOW_TOKENS = 2**22
 SETTLE_TIMEOUT = 2  # seconds that `status` gives the engine to take in the last aborts
 COUNTERS = "preemptions", "retried_steps", "restored_tokens"
+DRAFT_COUNTERS = "drafts", "draft_tokens", "accepted_tokens"
 
 
 class Dispatcher:
@@ -79,6 +80,7 @@ class Dispatcher:
                 "waiting": len(self._backlog) - running,
                 **{name: self._earlier[name] + getattr(load, name) for name in COUNTERS},
                 "quarantined": self._num_quarantined,
+                "speculation": {name: self._stats.counts[name] for name in DRAFT_COUNTERS},
                 "kv": {
                     "total_tokens": self._ready.cache_tokens,
                     "held_tokens": load.held_tokens,
@@ -131,6 +133,8 @@ class Dispatcher:
         """Returns the samples that it finishes."""
         if report.load.retried_steps > self._load.retried_steps:
             logger.warning("a step ran out of memory; going on with %d tokens a step", report.load.token_budget)
+        for name in DRAFT_COUNTERS:
+            self._stats.counts[name] += getattr(report.load, name) - getattr(self._load, name)
         computed, self._load = report.load.computed_tokens - self._load.computed_tokens, report.load
         finished: list[Sample] = []
         sampled, now = [], time.time()

@@ -55,12 +55,19 @@ class Stats:
         self._lengths[:] = itertools.takewhile(lambda size: size <= max_model_len, sizes)
 
     def note_step(self, computed: int, sampled: list[Sample], now: float) -> None:
+        """A sample is listed once for each of its new tokens. Those that come together share the wait equally."""
         self.counts["generation_tokens"] += len(sampled)
         if computed:
             self.histograms["iteration_tokens_total"].observe(computed)
-        gaps = Counter([sample.times[-1] - sample.times[-2] for sample in sampled if len(sample.times) > 1])
-        for gap, times in gaps.items():  # nearly all are the same
-            self.histograms["inter_token_latency_seconds"].observe(gap, times)
+        runs = Counter(
+            [
+                (now - sample.times[-1 - gaps], gaps)
+                for sample, count in Counter(sampled).items()
+                if (gaps := count if count < len(sample.times) else count - 1)  # none leads to the first token
+            ]
+        )
+        for (wait, gaps), times in runs.items():  # nearly all are the same
+            self.histograms["inter_token_latency_seconds"].observe(wait / gaps, gaps * times)
         for request in {sample.request for sample in sampled if sample.request.metrics.first_token_time == now}:
             self.counts.update(prompt_tokens=len(request.prompt_ids), prefix_cache_hits=request.num_cached_tokens)
             self.histograms["time_to_first_token_seconds"].observe(now - request.metrics.arrival_time)

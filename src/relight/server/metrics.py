@@ -70,14 +70,15 @@ class Scrape(Collector):
 
     def _counters(self) -> dict[str, tuple[float, str]]:
         status, counts = self._status, self._stats.counts
-        drafts = "drafts", "draft_tokens", "accepted_tokens"
         return {
             "vllm:prompt_tokens": (counts["prompt_tokens"], "Prompt tokens, cached ones too."),
             "vllm:generation_tokens": (counts["generation_tokens"], "Tokens generated."),
             "vllm:num_preemptions": (status["preemptions"], "Sequences sent back to wait."),
             "vllm:prefix_cache_queries": (counts["prompt_tokens"], "Prompt tokens looked up in the cache."),
             "vllm:prefix_cache_hits": (counts["prefix_cache_hits"], "Prompt tokens found in the cache."),
-            **{f"vllm:spec_decode_num_{name}": (0, "Always 0: nothing is drafted.") for name in drafts},
+            "vllm:spec_decode_num_drafts": (counts["drafts"], "Drafts verified; each is one sequence's in one step."),
+            "vllm:spec_decode_num_draft_tokens": (counts["draft_tokens"], "Tokens drafted."),
+            "vllm:spec_decode_num_accepted_tokens": (counts["accepted_tokens"], "Drafted tokens that were kept."),
             "relight:restarts": (status["restarts"], "Engines lost."),
             "relight:retried_steps": (status["retried_steps"], "Steps that ran out of memory, and were tried smaller."),
             "relight:quarantined_requests": (status["quarantined"], "Requests that failed for crashing engines."),
