@@ -43,16 +43,19 @@ def steady(ttft=0.0, gap=0.0, tokens_per_chunk=1):
 class MockServer:
     """`script(body)` gives a response, or the steps of a stream: bytes to send, seconds to wait, or None to hang up."""
 
-    def __init__(self, script, api_key=None, models=({"id": "mock", "root": "org/mock"},)):
+    def __init__(self, script, api_key=None, models=({"id": "mock", "root": "org/mock"},), metrics=None):
         self.bodies, self.arrivals = [], []
         self.open = self.most_open = 0
         self._script, self._api_key, self._models = script, api_key, models
+        self._metrics = metrics
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
 
     def __enter__(self):
         app = web.Application()
         app.add_routes([web.get("/v1/models", self._list), web.post("/v1/{route:(chat/)?completions}", self._generate)])
+        if self._metrics:
+            app.add_routes([web.get("/metrics", self._scrape)])
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         self._loop.run_until_complete(self._runner.setup())
         self._loop.run_until_complete(web.TCPSite(self._runner, "127.0.0.1", 0, backlog=1024).start())
@@ -74,6 +77,9 @@ class MockServer:
     async def _list(self, request):
         self._admit(request)
         return web.json_response({"data": list(self._models)})
+
+    async def _scrape(self, _):
+        return self._metrics()
 
     async def _generate(self, request):
         self._admit(request)

@@ -1,5 +1,6 @@
 """A streaming client of the completions and chat routes, which notes when each chunk comes."""
 
+import asyncio
 import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
@@ -15,6 +16,7 @@ from relight.core.errors import RelightError, brief
 LONGEST_EVENT = 2**24  # bytes; a reader that lags gets many tokens in one
 LONGEST_QUOTE = 400  # characters of a server's error
 KEEP_ALIVE = 2  # seconds; under uvicorn's 5, so that no request goes out on a connection that is being closed
+METRICS_TIMEOUT = 5  # seconds
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
@@ -109,6 +111,15 @@ async def fetch_status(session: aiohttp.ClientSession) -> dict[str, Any]:
     async with session.get("/status") as response:
         status: dict[str, Any] = await response.json()
         return status
+
+
+async def fetch_metrics(session: aiohttp.ClientSession, route: str) -> str:
+    """Empty where the server has none to give."""
+    try:
+        async with asyncio.timeout(METRICS_TIMEOUT), _request(session, "GET", route) as response:
+            return (await response.read()).decode(errors="replace")
+    except (ReplyError, TimeoutError):
+        return ""
 
 
 async def first_model(session: aiohttp.ClientSession, route: str) -> ModelCard:

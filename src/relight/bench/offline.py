@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from relight.bench.acceptance import acceptance
 from relight.bench.workloads import WORKLOADS, Workload, random_ids
 from relight.core.errors import RelightError
 from relight.core.params import SamplingParams
@@ -36,6 +37,7 @@ class Measurement:
     share_of_limit: float
     peak_memory_bytes: int
     start_seconds: float  # from the call of `LLM` to a first token
+    acceptance: dict[str, float]  # over all runs; empty if nothing was drafted
     peer: str | None = None
     peer_figure: float | None = None
     speedup: float | None = None
@@ -57,8 +59,12 @@ def measure(
         timer = Timer(spec.vocab_size, runs)
         if full_cache:
             _fill_cache(llm)
-        ours = functools.partial(_generate, llm)
-        timed = [(name, timer.time("relight", ours, name), llm.status()["peak_memory_bytes"]) for name in workloads]
+        ours, timed = functools.partial(_generate, llm), []
+        for name in workloads:
+            timer.warm_up(ours, name)
+            before, seconds, after = llm.status(), timer.time("relight", ours, name), llm.status()
+            accepted = acceptance(before["speculation"], after["speculation"])
+            timed.append((name, seconds, after["peak_memory_bytes"], accepted))
 
     from relight.bench.limit import find_ceilings, limit_seconds  # imports torch, which is part of the start's time
 
@@ -67,7 +73,7 @@ def measure(
         from relight.bench.peer import TransformersPeer
 
         theirs = TransformersPeer(spec, engine, dummy=llm.options.load_format == "dummy").generate
-    for name, seconds, peak_memory in timed:
+    for name, seconds, peak_memory, accepted in timed:
         workload, median = WORKLOADS[name], statistics.median(seconds)
         lengths = workload.lengths()
         limit = limit_seconds(spec, engine, lengths, ceilings)
@@ -85,8 +91,10 @@ def measure(
             share_of_limit=limit / median,
             peak_memory_bytes=peak_memory,
             start_seconds=start_seconds,
+            acceptance=accepted,
         )
         if peer:
+            timer.warm_up(theirs, name)
             their_median = statistics.median(timer.time(peer, theirs, name))
             result.peer, result.peer_figure, result.speedup = peer, workload.score(their_median), their_median / median
         yield result
@@ -98,11 +106,15 @@ class Timer:
         self._runs = runs
         self._run_numbers = itertools.count()
 
+    def warm_up(self, generate: Generate, name: str) -> None:
+        """A run with the same prompt lengths and short outputs."""
+        workload = WORKLOADS[name]
+        self._run(generate, workload, [min(output, WARM_UP_TOKENS) for _, output in workload.lengths()])
+
     def time(self, who: str, generate: Generate, name: str) -> list[float]:
-        """The seconds of each run, after a warm-up with the same prompt lengths and short outputs."""
+        """The seconds of each run."""
         workload = WORKLOADS[name]
         outputs = [output for _, output in workload.lengths()]
-        self._run(generate, workload, [min(output, WARM_UP_TOKENS) for output in outputs])
         seconds = []
         for run in range(self._runs):
             seconds.append(self._run(generate, workload, outputs))

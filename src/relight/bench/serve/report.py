@@ -1,5 +1,6 @@
 """Results as text."""
 
+from relight.bench.acceptance import describe_acceptance
 from relight.bench.serve.metrics import Result
 from relight.bench.serve.options import ServeOptions
 
@@ -19,6 +20,8 @@ def describe(result: Result, options: ServeOptions) -> str:
         ("most in flight", f"{result['max_concurrent_requests']:,}"),
         ("client lag, p99", f"{result['p99_send_lag_ms']:.1f} ms sending, {result['p99_read_lag_ms']:.1f} ms reading"),
     ]
+    if accepted := describe_acceptance(result):
+        facts.append(("acceptance", accepted))
     if result["slo_ms"]:
         facts.append(("SLO attainment", f"{result['slo_attainment']:.1%} within {describe_limits(result)}"))
         facts.append(("goodput", f"{result['request_goodput']:,.2f} a second"))

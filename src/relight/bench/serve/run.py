@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from relight.bench.client import Reply, connect, first_model, stream
+from relight.bench.acceptance import acceptance, read_counts
+from relight.bench.client import Reply, connect, fetch_metrics, first_model, stream
 from relight.bench.serve.arrivals import arrival_times
 from relight.bench.serve.load import apply_load, enough_senders
 from relight.bench.serve.messages import Target
@@ -54,7 +55,9 @@ def sweep(request_rates: Sequence[float], **keywords: Any) -> Iterator[Result]:
         concurrency = min(options.max_concurrency or len(bodies), len(bodies))
         processes = min(options.processes or enough_senders(concurrency), concurrency)
         logger.info("sending %d requests at rate %g, with --processes %d", len(bodies), rate, processes)
+        before = asyncio.run(_draft_counts(options, target))
         trace = asyncio.run(apply_load(target, bodies, arrivals, concurrency, processes))
+        after = asyncio.run(_draft_counts(options, target)) if before else {}
         result: Result = {
             "date": time.strftime("%Y%m%d-%H%M%S"),
             "backend": options.backend,
@@ -66,6 +69,7 @@ def sweep(request_rates: Sequence[float], **keywords: Any) -> Iterator[Result]:
             "max_concurrency": options.max_concurrency,
             "processes": processes,
         } | summarize(requests, trace, options, tokenizer)
+        result |= acceptance(before, after)
         for warning in result["warnings"]:
             logger.warning("%s", warning)
         yield result
@@ -78,6 +82,11 @@ async def _model_names(options: ServeOptions, target: Target) -> tuple[str, str]
     async with connect(None, target.timeout, target.api_key) as session:
         card = await first_model(session, f"{options.server_url}/v1/models")
     return options.served_model_name or card.id, card.root or card.id
+
+
+async def _draft_counts(options: ServeOptions, target: Target) -> dict[str, int]:
+    async with connect(None, target.timeout, target.api_key) as session:
+        return read_counts(await fetch_metrics(session, f"{options.server_url}/metrics"))
 
 
 def _load_tokenizer(name: str, options: ServeOptions) -> Tokenizer:

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 from typing import TYPE_CHECKING
 
+from relight.bench.acceptance import describe_acceptance
 from relight.bench.workloads import WORKLOADS
 from relight.cli.bench.subject import add_benchmark, save, subject
 from relight.cli.flags import Commands
@@ -30,7 +31,9 @@ def run(arguments: argparse.Namespace) -> None:
         label = arguments.shape or model
         for result in measure(model, label, arguments.workload, runs, arguments.vs, arguments.full_cache, options):
             print(_report(result), flush=True)
-            results.append(dataclasses.asdict(result))
+            fields = dataclasses.asdict(result)
+            del fields["acceptance"]
+            results.append(fields | result.acceptance)
             save(arguments, {"results": results})  # after each, so that a peer that fails later loses nothing
 
 
@@ -38,13 +41,16 @@ def _report(result: "Measurement") -> str:
     def shown(figure: float) -> str:
         return f"{figure:,.{3 if result.unit == 'seconds' else 1}f} {result.unit}"
 
+    plain = " without drafts" if result.acceptance else ""
     lines = [
         f"{result.model}, {result.workload}: {result.dtype} on {result.device}, median of {len(result.seconds)}",
         f"  relight       {shown(result.figure)}",
-        f"  limit         {shown(result.limit)}, of which this is {result.share_of_limit:.0%}",
+        f"  limit         {shown(result.limit)}{plain}, of which this is {result.share_of_limit:.0%}",
         f"  peak memory   {result.peak_memory_bytes / 2**30:.2f} GiB",
         f"  start         {result.start_seconds:.1f} s to a first token",
     ]
+    if accepted := describe_acceptance(result.acceptance):
+        lines.append(f"  acceptance    {accepted}")
     if result.peer_figure:
         lines.append(f"  {result.peer:<13} {shown(result.peer_figure)}; relight is {result.speedup:.2f}x as fast")
     return "\n".join(lines)

@@ -4,13 +4,13 @@ import argparse
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from relight.bench.workloads import SHAPES
 from relight.cli.flags import Commands, Parser, add_engine_options, add_model, given_engine_options, given_model
-from relight.core import foreign
+from relight.core import foreign, speculative
 from relight.core.errors import RelightError
 from relight.core.options import EngineOptions
 
@@ -28,17 +28,29 @@ def add_benchmark(kinds: Commands, name: str, summary: str) -> Parser:
 @contextmanager
 def subject(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
     """The model and its engine options."""
-    options = given_engine_options(arguments)
+    options = speculative.respell(given_engine_options(arguments))
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         raise RelightError(f"cannot write {arguments.json}: it must be a file in a folder that exists")
-    if not arguments.shape:
-        yield given_model(arguments), options
-    elif arguments.model or arguments.model_flag:
+    if arguments.shape and (arguments.model or arguments.model_flag):
         raise RelightError("give a model or --shape, not both")
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(json.dumps(SHAPES[arguments.shape]))
-            yield folder, {"load_format": "dummy", "skip_tokenizer_init": True} | options
+    with ExitStack() as folders:
+        if arguments.shape:
+            model = folders.enter_context(_shape_folder(arguments.shape))
+            options = {"load_format": "dummy", "skip_tokenizer_init": True} | options
+        else:
+            model = given_model(arguments)
+        if (draft := str(options.get("speculative_model"))) in SHAPES and not Path(draft).is_dir():
+            if options.get("load_format") != "dummy" and not options.get("use_dummy_weights"):
+                raise RelightError(f"the draft {draft} has random weights, so it needs --shape or --load-format dummy")
+            options["speculative_model"] = folders.enter_context(_shape_folder(draft))
+        yield model, options
+
+
+@contextmanager
+def _shape_folder(shape: str) -> Iterator[str]:
+    with tempfile.TemporaryDirectory(prefix=f"{shape}-") as folder:
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[shape]))
+        yield folder
 
 
 def vocab_size(model: str, options: dict[str, Any]) -> int:
