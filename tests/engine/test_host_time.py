@@ -13,6 +13,7 @@ import torch
 from relight.core.messages import Report
 from relight.core.params import RequestOutputKind, SamplingParams
 from relight.engine.run.inputs import Inputs
+from relight.engine.run.tables import Tables
 from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Result
@@ -36,7 +37,9 @@ class Host:
         self.scheduler = Scheduler(
             num_blocks=blocks, block_size=BLOCK, max_num_seqs=rows, max_num_batched_tokens=budget
         )
-        self.inputs = Inputs(kernels, 1, torch.empty(1, 2, 1, 1, BLOCK, 1), rows, context + OUTPUT)
+        cache = torch.empty(1, 2, 1, 1, BLOCK, 1)
+        self.tables = Tables(cache, rows, context + OUTPUT)
+        self.inputs = Inputs(kernels, SimpleNamespace(num_heads=1, vocab_size=2**16, rope=None), cache, self.tables)
         self.dispatcher = Dispatcher()
         engine = SimpleNamespace(send=lambda submit: list(map(self.scheduler.submit, submit.records)))
         ready = SimpleNamespace(max_num_seqs=rows, cache_tokens=blocks * BLOCK, max_model_len=context + OUTPUT)
@@ -53,7 +56,7 @@ class Host:
 
     def step(self):
         step = self.scheduler.schedule()
-        self.inputs.update_tables(step)
+        self.tables.update(step)
         self.inputs.send(step.chunks)
         progress = self.scheduler.commit(step, [Result(1 if chunk.samples else None) for chunk in step.chunks])
         self.dispatcher.apply([Report(progress, self.scheduler.load())])

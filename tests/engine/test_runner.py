@@ -11,14 +11,8 @@ from relight import StructuredOutputsParams
 from relight.text.grammar.source import Source, translate
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS, VOCAB, edited_copy, ids
-from tests.support.engines import LocalEngine, record
+from tests.support.engines import MODES, LocalEngine, record
 from tests.support.processes import wait_until
-
-MODES = {
-    "cpu": {},
-    "overlapped": {"platform": {"steps_in_flight": 2}},
-    "gpu": {"device": "cuda", "dtype": "float32", "block_size": 16, "max_num_seqs": 8, "max_num_batched_tokens": 256},
-}
 
 
 @pytest.fixture(params=["cpu", "overlapped", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -134,7 +128,8 @@ def test_padding_writes_to_the_scratch_block_alone(tiny, padded_to):
     with torch.inference_mode():
         local.engine.advance()
         step, before = local.scheduler.schedule(), runner.cache.clone()
-        runner.model(runner._inputs.batch(runner._inputs.send(step.chunks, pad_to=padded_to), len(step.chunks)))
+        inputs = runner.forward.inputs
+        runner.model(inputs.batch(inputs.send(step.chunks, pad_to=padded_to), len(step.chunks)))
     changed = ~torch.isclose(runner.cache, before, rtol=0, atol=0, equal_nan=True).all(dim=(0, 1, 3, 5))
     assert changed.nonzero().tolist() == [[0, 0], [1, 5], [2, 5], [3, 5]]
 

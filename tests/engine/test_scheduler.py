@@ -1,142 +1,15 @@
-"""The real scheduler, over a model of the device that remembers which prefix each slot's KV belongs to."""
+"""The real scheduler, over a model of the device."""
 
 import math
 import random
-from collections import deque
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relight.core.messages import Ranking
-from relight.core.rope import Dynamic, LongRope
-from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.schedule.step import Result
 from tests.support.engines import record
-
-STOP = 0
-NATIVE = {"rope_theta": 1e4, "factor": 4, "original_max_position_embeddings": 6}
-DYNAMIC, LONGROPE = Dynamic(**NATIVE), LongRope(short_factor=(), long_factor=(), **NATIVE)
-
-
-def next_token(prefix, seed):
-    return random.Random(hash((seed, *prefix))).choices([STOP, 1, 2], [1, 12, 12])[0]
-
-
-def alone(each):
-    """The output that a record must get, whatever else goes on."""
-    output = list(each.output)
-    while len(output) < each.sampling.max_tokens and not each.sampling.stop_ids & set(output):
-        output.append(next_token(each.prompt + output, each.seed))
-    return output
-
-
-class Simulation:
-    """Sees only what the runner sees, and fails when a sequence would attend to KV that is not its own."""
-
-    def __init__(self, num_blocks=16, block_size=4, max_num_seqs=8, budget=32, in_flight=1, host_slots=0, rope=None):
-        self.scheduler = Scheduler(
-            num_blocks=num_blocks,
-            block_size=block_size,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=budget,
-            rope=rope,
-        )
-        self.scheduler.host.pool.grow(host_slots)
-        self.size, self.budget, self.depth, self.rope = block_size, budget, in_flight, rope
-        self.slots, self.host, self.table, self.newest = {}, {}, {}, {}
-        self.flights = deque()
-        self.records, self.outputs, self.scored, self.finished, self.cached = {}, {}, {}, [], {}
-        self.computed = 0
-
-    def submit(self, each):
-        self.records[each.id], self.outputs[each.id], self.scored[each.id] = each, list(each.output), []
-        self.scheduler.submit(each)
-        return each
-
-    def advance(self):
-        if step := self.scheduler.schedule():
-            self.flights.append((step, self.run(step)))
-        else:
-            assert self.flights or not len(self.scheduler), "sequences wait, and nothing runs"
-        if self.flights and (not step or len(self.flights) == self.depth):
-            self.land()
-
-    def land(self):
-        for progress in self.scheduler.commit(*self.flights.popleft()):
-            self.receive(progress)
-
-    def run_out_of_memory(self, rng):
-        """A step fails before it has done anything, or after it has done all."""
-        if step := self.scheduler.schedule():
-            if rng.random() < 0.5:
-                self.run(step)
-            while self.flights:
-                self.land()
-            self.scheduler.undo(step)
-
-    def drain(self):
-        for _ in range(20_000):
-            if not self.flights and not len(self.scheduler):
-                break
-            self.advance()
-        load = self.scheduler.load()
-        assert (load.running, load.waiting, load.held_tokens) == (0, 0, 0)
-        for pool in self.scheduler.pool, self.scheduler.host.pool:
-            blocks = pool.acquire([], pool.num_blocks)
-            assert sorted(blocks) == list(range(1, pool.num_blocks + 1))
-            pool.release(blocks)
-
-    def receive(self, progress):
-        assert progress.id not in self.finished
-        self.cached[progress.id] = progress.num_cached
-        scored, output = self.scored[progress.id], self.outputs[progress.id]
-        if progress.prompt_rankings:
-            assert progress.position == len(scored) + 1
-            scored += [ranking.rank for ranking in progress.prompt_rankings]
-        else:
-            assert progress.position == len(self.records[progress.id].prompt) + len(output)
-        if progress.token is not None:
-            output.append(progress.token)
-        if progress.finish:
-            self.finished.append(progress.id)
-
-    def run(self, step):
-        counts = [chunk.end - chunk.start for chunk in step.chunks]
-        assert 0 < min(counts) <= sum(counts) <= self.budget
-        assert counts == sorted(counts, key=lambda count: count > 1)
-        assert len({chunk.sequence.row for chunk in step.chunks}) == len(counts)
-        self.computed += sum(counts)
-        for row, index, block in step.new_blocks:
-            self.table[row, index] = block
-        for kind, source, target in [*step.copies, *(("save", *pair) for pair in step.saves_ahead)]:
-            origin, goal = self.host if kind == "restore" else self.slots, self.host if kind == "save" else self.slots
-            goal.update({(target, offset): origin.get((source, offset)) for offset in range(self.size)})
-        written = {self.slot(chunk, place)[0] for chunk in step.chunks for place in range(chunk.start, chunk.end)}
-        assert not written & {block for block, _ in step.saves_ahead}  # those copies run beside the step
-        known = [[*chunk.sequence.tokens, self.newest.get(chunk.sequence.row)] for chunk in step.chunks]
-        for chunk, tokens in zip(step.chunks, known, strict=True):
-            for position in range(chunk.start, chunk.end):
-                self.slots[self.slot(chunk, position)] = self.kv(chunk, tokens, position, chunk.sequence.rope_length)
-        return [self.attend(chunk, tokens) for chunk, tokens in zip(step.chunks, known, strict=True)]
-
-    def attend(self, chunk, tokens):
-        prompt = self.records[chunk.sequence.id].prompt
-        length = max(len(chunk.sequence.tokens), chunk.end) if self.rope is LONGROPE else len(prompt)
-        for position in range(chunk.end):
-            assert self.slots.get(self.slot(chunk, position)) == self.kv(chunk, tokens, position, length)
-        result = Result(prompt_rankings=[Ranking(0.0, position, [], []) for position in chunk.scored])
-        if chunk.samples:
-            result.token = self.newest[chunk.sequence.row] = next_token(tokens[: chunk.end], chunk.sequence.seed)
-        return result
-
-    def slot(self, chunk, position):
-        return self.table[chunk.sequence.row, position // self.size], position % self.size
-
-    def kv(self, chunk, tokens, position, length):
-        length = max(length, position + 1, self.rope.native) if self.rope else None
-        frequencies = length > self.rope.native if self.rope is LONGROPE else length
-        return self.records[chunk.sequence.id].salt, frequencies, *tokens[: position + 1]
+from tests.support.simulation import DYNAMIC, LONGROPE, STOP, Simulation, alone
 
 
 def random_records(rng, capacity, stems):
@@ -154,7 +27,7 @@ def random_records(rng, capacity, stems):
         yield record(prompt, max_tokens, output=received, **common) if rng.random() < 0.2 and max_tokens else fresh
 
 
-@settings(max_examples=800, derandomize=True, deadline=None, database=None)
+@settings(max_examples=1000, derandomize=True, deadline=None, database=None)
 @given(
     seed=st.integers(0, 2**32),
     num_blocks=st.integers(2, 9),
@@ -164,9 +37,13 @@ def random_records(rng, capacity, stems):
     in_flight=st.sampled_from([1, 2]),
     host_slots=st.sampled_from([0, 1, 4, 50]),
     rope=st.sampled_from([None, None, DYNAMIC, LONGROPE]),
+    drafter=st.sampled_from([None, "ngram", "model", "model"]),
 )
-def test_every_sequence_finishes_and_every_block_comes_back(seed, **sizes):
+def test_every_sequence_finishes_and_every_block_comes_back(seed, drafter, **sizes):
     rng, simulation = random.Random(seed), Simulation(**sizes)
+    if drafter:  # a limit on the load turns drafting off and on, and so do random step times
+        simulation.draft_with(drafter, rng.choice([1, 3, 9]), adaptive=rng.random() < 0.3, most_load=rng.randrange(4))
+        simulation.seconds = lambda _: rng.random()
     capacity = sizes["num_blocks"] * sizes["block_size"]
     stems = [rng.choices([1, 2], k=capacity) for _ in range(2)]
     aborted = set()

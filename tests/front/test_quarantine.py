@@ -2,7 +2,9 @@ import dataclasses
 
 import pytest
 
+from relight.core.record import Record
 from relight.front.quarantine import Quarantine
+from tests.support.engines import record
 
 
 @dataclasses.dataclass(eq=False)
@@ -10,6 +12,7 @@ class Sample:
     tokens: list
     index: int = 0
     finish_reason: str | None = None
+    record: Record = dataclasses.field(default_factory=lambda: record([1]))
 
 
 def test_a_sample_that_advances_between_crashes_is_never_suspected():

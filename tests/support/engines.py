@@ -3,7 +3,9 @@
 import dataclasses
 import itertools
 from collections import defaultdict
+from pathlib import Path
 
+import msgspec
 import torch
 
 from relight.core.options import EngineOptions
@@ -12,6 +14,11 @@ from relight.engine.start.device import choose_platform
 from relight.engine.start.startup import start_engine
 from relight.front.config import describe_model
 
+MODES = {
+    "cpu": {},
+    "overlapped": {"platform": {"steps_in_flight": 2}},
+    "gpu": {"device": "cuda", "dtype": "float32", "block_size": 16, "max_num_seqs": 8, "max_num_batched_tokens": 256},
+}
 _ids = itertools.count()
 
 
@@ -43,10 +50,13 @@ class LocalEngine:
     def __init__(self, folder, *, platform=None, vocabulary=None, **options):
         options = EngineOptions(str(folder), **{"device": "cpu", "kv_cache_tokens": 2048} | options)
         spec = describe_model(folder, options.hf_overrides)
+        if draft := options.for_draft():
+            spec = msgspec.structs.replace(spec, draft=describe_model(Path(draft.model)))
         chosen = dataclasses.replace(choose_platform(options, spec, []), **platform or {})
         self.engine, self.ready = start_engine(options, spec, chosen, [], None, vocabulary)
         self.scheduler = self.engine.scheduler
-        self.engine.runner.cache.fill_(torch.nan)  # nothing may depend on a slot that was not written
+        for cache in self.engine.runner.caches:
+            cache.fill_(torch.nan)  # nothing may depend on a slot that was not written
 
     @torch.inference_mode()
     def run(self, records):

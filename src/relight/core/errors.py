@@ -1,5 +1,8 @@
 """The errors that a user can meet. Each message says what was wrong and what to do."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class RelightError(Exception):
     """An error whose message is the whole story: the command line prints it without a traceback."""
@@ -24,6 +27,15 @@ class EngineError(RelightError, RuntimeError):
 
 class EngineUnavailableError(EngineError):
     """No engine is running."""
+
+
+@contextlib.contextmanager
+def concerning_the_draft(name: str | None) -> Iterator[None]:
+    """The code that both models share speaks of "the model"."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(f"cannot use the draft model {name!r}: {error}") from None
 
 
 def brief(error: BaseException) -> str:

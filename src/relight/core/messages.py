@@ -27,9 +27,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
 class Kept(msgspec.Struct, tag=True, frozen=True):
     """The child has become the keeper. Engines map its memory, and follow its plan."""
 
-    handles: list[bytes]  # of the weights and the cache
+    handles: list[bytes]  # of each model's weights, and last of the caches
     checksum: int  # of the weights
-    storage: Storage
+    storages: list[Storage]  # the model's, and the draft model's
     plan: Plan
     notices: list[str]
 

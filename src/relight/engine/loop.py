@@ -96,7 +96,7 @@ class Engine:
         progress = [item for _ in range(len(self._flights)) for item in self._land()]
         self.scheduler.undo(step)
         torch.cuda.empty_cache()
-        if step.num_tokens == 1:
+        if step.size == 1:
             self._last_tries += 1
             time.sleep(LAST_TRY_PAUSE)
         return progress

@@ -1,11 +1,9 @@
 """Finds and checks the draft model. Every refusal comes before its weights or the target's are downloaded."""
 
-import contextlib
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
-from relight.core.errors import StartupError
+from relight.core.errors import StartupError, concerning_the_draft
 from relight.core.model import ModelSpec
 from relight.core.options import NGRAM, EngineOptions
 from relight.core.quantization import choose_quantization
@@ -22,7 +20,7 @@ class Draft:
         """`options` are the draft's own, and `tokenizer` is the target's."""
         self._options = options
         self.notices: list[str] = []
-        with self._named_in_errors():
+        with concerning_the_draft(options.model):
             self._folder = hub.model_folder(options)
             self._refuse_heads()
             self.spec = describe_model(self._folder)
@@ -39,7 +37,7 @@ class Draft:
                 self.notices.append(f"the draft model's tokens were not compared with the model's, because {why}")
 
     def fetch_weights(self) -> None:
-        with self._named_in_errors():
+        with concerning_the_draft(self._options.model):
             hub.fetch_weights(self._options, self._folder)
 
     def _refuse_heads(self) -> None:
@@ -53,13 +51,6 @@ class Draft:
                 "it is a head on another model's hidden states (EAGLE, Medusa or the like), which is not supported; "
                 f"draft with a whole small model of the same tokenizer, or with {NGRAM!r}"
             )
-
-    @contextlib.contextmanager
-    def _named_in_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except StartupError as error:
-            raise StartupError(f"cannot use the draft model {self._options.model!r}: {error}") from None
 
 
 def _compare_tokens(target: Tokenizer, draft: Tokenizer) -> None:

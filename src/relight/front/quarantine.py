@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import msgspec
+
 from relight.front.request import Sample
 
 # A crash is 3 strikes and a kill from outside is 1. Such a kill has to count, for it may be the system's answer to a
@@ -46,6 +48,9 @@ class Quarantine:
         unbegun = sorted((sample for sample in stalled if not sample.tokens), key=lambda sample: sample.index)
         self._suspects.extend([sample for sample in stalled if sample.tokens] + unbegun[:max_num_seqs])
         self._marks.update((sample, Mark(len(sample.tokens), 0)) for sample in self._suspects)
+        for sample in self._suspects:
+            # A crash may be the drafter's fault, or come at a drafted token, past where the sample stands.
+            sample.record = msgspec.structs.replace(sample.record, drafted=False)
         return None
 
     def clear_suspects(self) -> None:

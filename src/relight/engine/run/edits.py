@@ -29,6 +29,7 @@ class LogitEdits:
         self._history = newest.new_empty(len(newest), vocab_size)
         self._penalties = np.zeros((3, len(newest)), np.float32)
         self._tabled = np.zeros(len(newest), bool)
+        self._counted = [0] * len(newest)  # how many of the sequence's tokens its history has
 
     def admit(self, sequence: Sequence) -> None:
         sampling, row = sequence.sampling, sequence.row
@@ -36,17 +37,17 @@ class LogitEdits:
         if not self._tabled[row]:
             return
         self._penalties[:, row] = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-        tokens, allowed, biased, biases = upload(
+        self._counted[row] = sequence.prompt_len
+        prompt, allowed, biased, biases = upload(
             self._device,
-            np.array(sequence.tokens),
+            np.array(sequence.tokens[: sequence.prompt_len]),
             np.array(sampling.allowed_ids),
             np.array(list(sampling.logit_bias)),
             np.array(list(sampling.logit_bias.values()), np.float32),
         )
         bias = self._bias[row].fill_(-torch.inf if sampling.allowed_ids else 0)
         bias.index_fill_(0, allowed.long(), 0).index_add_(0, biased, biases)
-        prompt, output = tokens[: sequence.prompt_len], tokens[sequence.prompt_len :]
-        self._history[row].zero_().index_fill_(0, prompt.long(), 1).index_add_(0, output, torch.full_like(output, 2))
+        self._history[row].zero_().index_fill_(0, prompt.long(), 1)
 
     def apply(self, logits: Tensor, chunks: list[Chunk], rows: np.ndarray) -> Tensor:
         """The scores to sample from: `logits` itself if no sequence edits them, and otherwise a float32 copy."""
@@ -61,7 +62,7 @@ class LogitEdits:
             return logits
         scores = logits.to(torch.float32, copy=True)
         if len(tabled):
-            self._penalize(scores, tabled, rows[tabled])
+            self._penalize(scores, [chunks[index] for index in tabled], tabled, rows[tabled])
         if bans:
             indices, ban_rows, tokens, after = upload(self._device, *np.array(bans).T)
             banned = (after == ALWAYS) | (after == self._newest[ban_rows])
@@ -69,16 +70,26 @@ class LogitEdits:
             scores.view(-1).index_add_(0, places, torch.where(banned, -torch.inf, 0.0))
         return scores
 
-    def count(self, rows: np.ndarray) -> None:
-        """Add the tokens just sampled for these rows to their histories."""
-        if len(tabled := rows[self._tabled[rows]]):
-            [sent] = upload(self._device, tabled)
+    def count(self, chunks: list[Chunk], rows: np.ndarray) -> None:
+        """Add the tokens just sampled to their histories, but for those that follow drafts."""
+        if certain := [chunks[index] for index in np.flatnonzero(self._tabled[rows]) if not chunks[index].drafts]:
+            for chunk in certain:
+                self._counted[chunk.sequence.row] = chunk.end + 1
+            [sent] = upload(self._device, np.array([chunk.sequence.row for chunk in certain]))
             self._history[sent, self._newest[sent]] += 2
 
-    def _penalize(self, scores: Tensor, tabled: np.ndarray, table_rows: np.ndarray) -> None:
+    def _add(self, history: Tensor, rows_and_tokens: list[tuple[int, int]]) -> None:
+        if rows_and_tokens:
+            rows, tokens = upload(self._device, *np.array(rows_and_tokens).T)
+            history.view(-1).index_add_(0, rows.long() * history.shape[1] + tokens, torch.full_like(tokens, 2))
+
+    def _penalize(self, scores: Tensor, chunks: list[Chunk], tabled: np.ndarray, table_rows: np.ndarray) -> None:
+        certain = (chunk.sequence for chunk in chunks if not chunk.drafts)
+        self._add(self._history, [(s.row, token) for s in certain for token in s.tokens[self._counted[s.row] :]])
         indices, rows, *penalties = upload(self._device, tabled, table_rows, *self._penalties[:, table_rows])
         repetition, frequency, presence = (penalty[:, None] for penalty in penalties)
         edited, history = scores[indices].add_(self._bias[rows]), self._history[rows]
+        self._add(history, [(index, token) for index, chunk in enumerate(chunks) for token in chunk.drafts])
         edited = torch.where(history > 0, torch.where(edited > 0, edited / repetition, edited * repetition), edited)
         counts = history.bitwise_right_shift_(1)
         scores[indices] = edited.sub_(frequency * counts).sub_(presence * (counts > 0)).clamp_(max=LARGEST_SCORE)
@@ -94,7 +105,8 @@ def _bans(chunk: Chunk) -> list[tuple[int, int]]:
     bans = [(token, ALWAYS) for token in sampling.stop_ids] if generated < sampling.min_tokens else []
     for *lead, token in sampling.bad_words:
         if len(lead) <= generated:
-            known = sequence.tokens[chunk.end - len(lead) : chunk.end]
+            first = chunk.end - len(lead)
+            known = sequence.tokens[first : chunk.end] + chunk.drafts[max(first - len(sequence.tokens), 0) :]
             if known == lead:
                 bans.append((token, ALWAYS))
             elif known == lead[:-1]:

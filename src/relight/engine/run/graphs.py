@@ -22,11 +22,13 @@ def _up_to(sizes: list[int], most: int) -> list[int]:
 class Graphs:
     """A step is padded to the next size in tokens. Steps of decodes alone have graphs that launch no prefill kernel."""
 
-    def __init__(self, model: CausalLM, inputs: Inputs, *, max_num_seqs: int, max_tokens: int) -> None:
+    def __init__(self, model: CausalLM, inputs: Inputs, *, sequences: int, tokens_each: int, tokens: int) -> None:
         self._inputs = inputs
-        self._sizes = {False: _up_to(DECODE_SIZES, max_num_seqs), True: _up_to(MIXED_SIZES, max(max_tokens, 2))}
+        # Drafts get no larger graphs than there are without them, since the largest decides what all of them take.
+        decoded = max(sequences, min(sequences * tokens_each, tokens, MIXED_SIZES[-1]))
+        self._sizes = {False: _up_to(DECODE_SIZES, decoded), True: _up_to(MIXED_SIZES, max(tokens, 2))}
         self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._buffer = inputs.newest.new_zeros(INPUT_WORDS)
+        self._buffer = model.embedding.weight.new_zeros(INPUT_WORDS, dtype=torch.int32)
         # The graphs share one pool of memory, so each one's output holds only until the next replay. The largest is
         # captured first, and the others fit in what it freed.
         kinds = sorted(((size, mixed) for mixed, sizes in self._sizes.items() for size in sizes), reverse=True)
@@ -35,7 +37,7 @@ class Graphs:
         # Garbage may own a graph or pinned memory, and freeing either in the middle of a capture breaks it.
         with torch.cuda.stream(stream), collector_paused():
             for size, mixed in kinds:
-                sent, decodes = inputs.send([], size, self._buffer), min(size - mixed, max_num_seqs)
+                sent, decodes = inputs.send([], size, self._buffer), min(size - mixed, decoded)
                 if not self._graphs:
                     model(inputs.batch(sent, decodes))  # cuBLAS sets itself up for a stream, which a capture forbids
                 graph = torch.cuda.CUDAGraph()
@@ -48,9 +50,9 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def replay(self, chunks: list[Chunk], num_tokens: int) -> Tensor | None:
+    def replay(self, chunks: list[Chunk], num_tokens: int, *, mixed: bool) -> Tensor | None:
         """The hidden states of all tokens, padding last, if the step is small enough."""
-        mixed = num_tokens > len(chunks)
+        mixed = mixed or num_tokens > self._sizes[False][-1]
         sizes = self._sizes[mixed]
         if num_tokens > sizes[-1]:
             return None

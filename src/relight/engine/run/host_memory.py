@@ -23,19 +23,18 @@ SPARE_BYTES = 2**30  # the tier does not grow into the machine's last memory
 
 
 class HostMemory:
-    """Slots 1 to `num_slots`, each of which holds one block of every layer."""
+    """Slots 1 to `num_slots`, each of which holds one block of every layer of every cache."""
 
-    def __init__(self, cache: Tensor, most_slots: int = 0, free_memory: Callable[[], int] = lambda: 0) -> None:
-        # As 64-bit words, so that torch's copy kernels have fewer elements to move.
-        words = cache.flatten(3).flatten(0, 1)
-        self._blocks = (words.view(torch.int64) if words[0, 0].nbytes % 8 == 0 else words).transpose(0, 1)
+    def __init__(self, caches: list[Tensor], most_slots: int = 0, free_memory: Callable[[], int] = lambda: 0) -> None:
+        self._caches = [_by_block(cache) for cache in caches]
+        self._slot_bytes = sum(blocks[0].nbytes for blocks in self._caches)
         self._most_slots = most_slots
         self._free_memory = free_memory
-        self._slots: list[Tensor] = []
-        self._slots_per_slab = max(SLAB_BYTES // self._blocks[0].nbytes, 1)
+        self._slots: list[tuple[Tensor, ...]] = []  # a part for each cache
+        self._slots_per_slab = max(SLAB_BYTES // self._slot_bytes, 1)
         self._pinner = ThreadPoolExecutor(1, "relight-pinner")
         self._pinning: Future[None] | None = None
-        self._saver = torch.cuda.Stream(priority=-1) if cache.is_cuda else None
+        self._saver = torch.cuda.Stream(priority=-1) if caches[0].is_cuda else None
         self._saving = False
 
     @property
@@ -59,8 +58,9 @@ class HostMemory:
             torch.cuda.current_stream().wait_stream(self._saver)
         self._saving = before_saving
         for kind, source, target in copies:
-            origin = self._slots[source - 1] if kind == "restore" else self._blocks[source]
-            (self._slots[target - 1] if kind == "save" else self._blocks[target]).copy_(origin, non_blocking=True)
+            for part, blocks in enumerate(self._caches):
+                origin = self._slots[source - 1][part] if kind == "restore" else blocks[source]
+                (self._slots[target - 1][part] if kind == "save" else blocks[target]).copy_(origin, non_blocking=True)
         if self._saver and before_saving:
             self._saver.wait_stream(torch.cuda.current_stream())
 
@@ -70,22 +70,31 @@ class HostMemory:
             return
         with torch.cuda.stream(self._saver) if self._saver else contextlib.nullcontext():
             # Each gather has to wait for a gap between the step's kernels, so it takes many blocks at once.
-            [blocks] = upload(self._blocks.device, np.array([block for block, _ in pairs]))
-            parts = (self._blocks.index_select(0, part) for part in blocks.split(self._slots_per_slab))
-            for (_, slot), gathered in zip(pairs, itertools.chain.from_iterable(parts), strict=True):
-                self._slots[slot - 1].copy_(gathered, non_blocking=True)
+            [sources] = upload(self._caches[0].device, np.array([block for block, _ in pairs]))
+            for part, blocks in enumerate(self._caches):
+                gathers = (blocks.index_select(0, some) for some in sources.split(self._slots_per_slab))
+                for (_, slot), gathered in zip(pairs, itertools.chain.from_iterable(gathers), strict=True):
+                    self._slots[slot - 1][part].copy_(gathered, non_blocking=True)
 
     def _add_slabs(self, wanted: int) -> None:
         while self.num_slots < min(wanted, self._most_slots):
             count = min(self._slots_per_slab, self._most_slots - self.num_slots)
-            size = count * self._blocks[0].nbytes
+            size = count * self._slot_bytes
             slab = _take(size, pin=bool(self._saver)) if self._free_memory() > size + SPARE_BYTES else None
             if slab is None:
-                taken = self.num_slots * self._blocks[0].nbytes / 2**30
+                taken = self.num_slots * self._slot_bytes / 2**30
                 logger.warning("swap space stops growing at %.2f GiB: the machine has no more to give", taken)
                 self._most_slots = self.num_slots
                 return
-            self._slots += slab.view(self._blocks.dtype).view(count, *self._blocks.shape[1:]).unbind()
+            shares = zip(slab.split([count * blocks[0].nbytes for blocks in self._caches]), self._caches, strict=True)
+            parts = (share.view(blocks.dtype).view(count, *blocks.shape[1:]).unbind() for share, blocks in shares)
+            self._slots += list(zip(*parts, strict=True))
+
+
+def _by_block(cache: Tensor) -> Tensor:
+    """As 64-bit words, so that torch's copy kernels have fewer elements to move."""
+    words = cache.flatten(3).flatten(0, 1)
+    return (words.view(torch.int64) if words[0, 0].nbytes % 8 == 0 else words).transpose(0, 1)
 
 
 def _take(size: int, *, pin: bool) -> Tensor | None:

@@ -6,6 +6,7 @@ step's forward pass is queued: the host waits for that token and computes them w
 
 import contextlib
 import functools
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +29,8 @@ class Place:
     """Where a running sequence stands in its grammar."""
 
     matcher: LLMatcher
-    pending: tuple[Fence, Tensor, int] | None = None  # the token that it has yet to take: when, and where, it lands
+    length: int  # of the sequence as far as that has taken it
+    newest: tuple[Fence, Tensor, int] | None = None  # when, and where, the token that was sampled last lands
 
 
 class Masks:
@@ -50,29 +52,50 @@ class Masks:
 
     def apply(self, scores: Tensor, chunks: list[Chunk], constrained: list[int]) -> dict[int, str]:
         """Mask these rows of `scores`, in place. Returns the rows whose grammar has failed, and why."""
-        matchers = [self._catch_up(chunks[index]) for index in constrained]
-        words = np.empty((len(matchers), self._words), np.int32)
-        fill_next_token_bitmask_par(self._threads, [(matcher, row) for row, matcher in enumerate(matchers)], words)
+        words, problems = self._allowed([chunks[index] for index in constrained])
         indices, sent, bits = upload(scores.device, np.array(constrained), words.ravel(), 1 << np.arange(8))
         banned = (sent.view(torch.uint8)[:, None] & bits.to(torch.uint8) == 0).view(len(words), -1)
         # A token that another rule has banned is still a last resort, for that may be all that the grammar allows.
         kept = scores[indices].clamp_(min=-LARGEST_SCORE)
         scores[indices] = kept.masked_fill_(banned[:, : scores.shape[1]], -torch.inf)
-        problems = zip(constrained, map(problem, matchers), strict=True)
-        return {index: f"{DEAD_END}: {why}" for index, why in problems if why}
+        return {constrained[row]: f"{DEAD_END}: {why}" for row, why in problems.items()}
 
     def expect(self, tokens: Tensor, fence: Fence, chunks: list[Chunk], constrained: list[int]) -> None:
         """The tokens just sampled are on the host once `fence` is passed."""
         for index in constrained:
-            self._places[chunks[index].sequence.row].pending = fence, tokens, index
+            if place := self._places.get(chunks[index].sequence.row):
+                place.newest = fence, tokens, index
+
+    def _allowed(self, chunks: list[Chunk]) -> tuple[np.ndarray, dict[int, str]]:
+        """A row of bits for each chunk. Past a draft that the grammar forbids, no sample stands, and any will do."""
+        words, problems, ahead = np.full((len(chunks), self._words), -1, np.int32), {}, Counter[int]()
+        matchers = {row: self._catch_up(chunk) for row, chunk in enumerate(chunks) if not chunk.drafts}
+        while matchers:  # for all sequences at once, one draft further each time
+            fill_next_token_bitmask_par(self._threads, [(matcher, row) for row, matcher in matchers.items()], words)
+            masked, matchers = matchers, {}
+            for row, matcher in masked.items():
+                drafts = chunks[row + 1].drafts if row + 1 < len(chunks) else []
+                if why := problem(matcher):
+                    problems[row] = why
+                elif drafts and words[row, drafts[-1] // 32] >> drafts[-1] % 32 & 1:
+                    matcher.consume_token(drafts[-1])
+                    matchers[row + 1] = matcher
+                    ahead[chunks[row].sequence.row] += 1
+        for table_row, count in ahead.items():
+            if not self._places[table_row].matcher.rollback(count):  # then it starts over from the record
+                del self._places[table_row]
+        return words, problems
 
     def _catch_up(self, chunk: Chunk) -> LLMatcher:
         sequence = chunk.sequence
-        if (place := self._places.get(sequence.row)) is None:  # newly admitted, so all of its tokens are known
-            place = self._places[sequence.row] = Place(self._compiled(sequence.sampling.grammar).deep_copy())
-            place.matcher.consume_tokens(sequence.tokens[sequence.prompt_len :])
-        elif place.pending:
-            fence, tokens, index = place.pending
+        if (place := self._places.get(sequence.row)) is None:
+            matcher = self._compiled(sequence.sampling.grammar).deep_copy()
+            place = self._places[sequence.row] = Place(matcher, sequence.prompt_len)
+        new = sequence.tokens[place.length :]
+        if place.newest and chunk.end > len(sequence.tokens):
+            fence, tokens, index = place.newest
             fence.wait()
-            place.matcher.consume_token(int(tokens[index]))
+            new.append(int(tokens[index]))
+        place.matcher.consume_tokens(new)
+        place.length = chunk.end
         return place.matcher

@@ -10,6 +10,7 @@ from relight.core.grammar import Vocabulary
 from relight.engine.run.edits import LogitEdits
 from relight.engine.run.masks import Masks
 from relight.engine.run.rankings import Rankings
+from relight.engine.run.tables import Tables
 from relight.engine.run.transfer import Fence, download, upload
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Chunk, Result
@@ -52,15 +53,15 @@ class Samples:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, newest: Tensor, vocab_size: int, vocabulary: Vocabulary | None) -> None:
+    def __init__(self, ops: Ops, tables: Tables, vocab_size: int, vocabulary: Vocabulary | None) -> None:
         self._ops = ops
-        self._newest = newest
-        self._edits = LogitEdits(newest, vocab_size)
+        self._tables = tables
+        self._edits = LogitEdits(tables.sampled[: tables.num_rows], vocab_size)
         self._masks = Masks(vocabulary)
         # By row, like the tables on the device.
-        self._seeds = np.zeros(len(newest), np.uint64)
-        self._temperature, self._top_p, self._min_p = np.zeros((3, len(newest)), np.float32)
-        self._top_k, self._logprobs = np.zeros((2, len(newest)), np.int32)
+        self._seeds = np.zeros(tables.num_rows, np.uint64)
+        self._temperature, self._top_p, self._min_p = np.zeros((3, tables.num_rows), np.float32)
+        self._top_k, self._logprobs = np.zeros((2, tables.num_rows), np.int32)
 
     def admit(self, sequence: Sequence) -> None:
         sampling, row = sequence.sampling, sequence.row
@@ -72,23 +73,18 @@ class Sampler:
         self._masks.admit(sequence)
 
     def sample(self, logits: Tensor, chunks: list[Chunk]) -> Samples:
-        """Sample the token after each chunk from its row of `logits`."""
+        """Sample the token after each chunk from its row of `logits`.
+
+        After drafts, that is done as if they were the sequence's tokens, and leaves no trace in its penalties or its
+        grammar. Those take the accepted ones from the sequence when it next samples.
+        """
         rows = np.array([chunk.sequence.row for chunk in chunks])
-        keys = noise_keys(self._seeds[rows], np.array([chunk.end for chunk in chunks]))
-        no_cutoffs = np.full(len(rows), -np.inf, np.float32)
-        device_rows, device_keys, temperature, cutoffs = upload(
-            logits.device, rows, keys, self._temperature[rows], no_cutoffs
-        )
         scores, errors = self._edits.apply(logits, chunks, rows), {}
         if constrained := [index for index, chunk in enumerate(chunks) if chunk.sequence.sampling.grammar]:
             scores = scores.to(torch.float32, copy=scores is logits)
             errors = self._masks.apply(scores, chunks, constrained)
-        top_k, top_p, min_p = self._top_k[rows], self._top_p[rows], self._min_p[rows]
-        if top_k.any() or min_p.any() or top_p.min() < 1:
-            cutoffs = self._ops.find_cutoffs(scores, temperature, *upload(logits.device, top_k, top_p, min_p))
-        tokens, logprobs = self._ops.sample(logits, scores, temperature, cutoffs, device_keys.view(-1, 2))
-        self._newest[device_rows] = tokens
-        self._edits.count(rows)
+        tokens, logprobs = self._draw(logits, scores, chunks, rows)
+        self._edits.count(chunks, rows)
         landing = download(tokens)
         if constrained:
             self._masks.expect(landing, Fence(logits.device), chunks, constrained)
@@ -98,3 +94,21 @@ class Sampler:
             [indices] = upload(logits.device, ranked)
             rankings = Rankings(self._ops, logits[indices], tokens[indices], self._logprobs[rows[ranked]].tolist())
         return Samples(landing, download(logprobs), ranked.tolist(), rankings, errors)
+
+    def guess(self, logits: Tensor, chunks: list[Chunk]) -> None:
+        """Sample from a draft model's logits with the target's noise, so that where they are alike, the tokens are."""
+        self._draw(logits, logits, chunks, np.array([chunk.sequence.row for chunk in chunks]))
+
+    def _draw(self, logits: Tensor, scores: Tensor, chunks: list[Chunk], rows: np.ndarray) -> tuple[Tensor, Tensor]:
+        keys = noise_keys(self._seeds[rows], np.array([chunk.end for chunk in chunks]))
+        places = np.array([len(chunk.drafts) for chunk in chunks]) * self._tables.num_rows + rows
+        no_cutoffs = np.full(len(rows), -np.inf, np.float32)
+        sent_places, sent_keys, temperature, cutoffs = upload(
+            logits.device, places, keys, self._temperature[rows], no_cutoffs
+        )
+        top_k, top_p, min_p = self._top_k[rows], self._top_p[rows], self._min_p[rows]
+        if top_k.any() or min_p.any() or top_p.min() < 1:
+            cutoffs = self._ops.find_cutoffs(scores, temperature, *upload(logits.device, top_k, top_p, min_p))
+        tokens, logprobs = self._ops.sample(logits, scores, temperature, cutoffs, sent_keys.view(-1, 2))
+        self._tables.sampled[sent_places] = tokens
+        return tokens, logprobs

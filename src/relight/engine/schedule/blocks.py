@@ -24,6 +24,7 @@ class BlockPool:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
+        self.draft_fill = [0] * (num_blocks + 1)  # how many of a block's first tokens have a draft model's KV too
         self._holders = [0] * (num_blocks + 1)
         self._blank = list(range(num_blocks, 0, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -46,6 +47,7 @@ class BlockPool:
         if num_blocks > self.num_blocks:
             self._blank += range(num_blocks, self.num_blocks, -1)
             self._holders += [0] * (num_blocks - self.num_blocks)
+            self.draft_fill += [0] * (num_blocks - self.num_blocks)
             self.num_blocks = num_blocks
 
     def keys(self, block: int) -> list[bytes]:
@@ -83,6 +85,8 @@ class BlockPool:
             blocks.append(self._blank.pop())
         for block in blocks:
             self._holders[block] += 1
+        for block in blocks[len(shared) :]:
+            self.draft_fill[block] = 0
         return blocks
 
     def release(self, blocks: list[int]) -> None:

@@ -37,7 +37,9 @@ class HostTier:
         self.pool.release(slots)
         if blocks:
             self._looked_ahead = False
-            copies += [Copy("restore", slot, block) for slot, block in zip(slots, blocks[len(shared) :], strict=False)]
+            for slot, block in zip(slots, blocks[len(shared) :], strict=False):
+                copies.append(Copy("restore", slot, block))
+                self._device.draft_fill[block] = self.pool.draft_fill[slot]
             self.num_restored += len(slots)
         return blocks
 
@@ -78,5 +80,6 @@ class HostTier:
             return None
         for key in keys:
             self.pool.publish(key, slots[0])
+        self.pool.draft_fill[slots[0]] = self._device.draft_fill[block]
         self.pool.release(slots)
         return slots[0]

@@ -1,19 +1,20 @@
 """Decides what each step computes. It has no phases: prefill, decode and replay are all tokens not yet computed."""
 
+import functools
 import math
 import time
+from collections.abc import Iterator
 
 from relight.core.messages import Load, Progress
 from relight.core.record import Record
 from relight.core.rope import Rope
 from relight.engine.schedule.blocks import BlockPool
 from relight.engine.schedule.budget import Budget
+from relight.engine.schedule.drafts.rounds import Rounds
 from relight.engine.schedule.host_tier import HostTier
 from relight.engine.schedule.queue import Queue
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Chunk, Copy, Result, Step
-
-NOT_FINITE = "the model's logits are not finite for this sequence; in float16, try --dtype bfloat16"
 
 
 class Scheduler:
@@ -35,6 +36,7 @@ class Scheduler:
         self.block_size = block_size
         self.host = HostTier(self.pool, math.ceil(max_num_batched_tokens / block_size))
         self.budget = Budget(max_num_batched_tokens)
+        self.rounds: Rounds | None = None  # if tokens are drafted
         self.num_preemptions = 0
         self.num_computed_tokens = 0
         self.num_retried_steps = 0
@@ -68,6 +70,7 @@ class Scheduler:
             retried_steps=self.num_retried_steps,
             restored_tokens=self.host.num_restored * self.block_size,
             peak_memory=peak_memory,
+            **vars(self.rounds.counts) if self.rounds else {},
         )
 
     def submit(self, record: Record) -> None:
@@ -79,6 +82,8 @@ class Scheduler:
             self._retire(sequence)
 
     def schedule(self) -> Step | None:
+        if self.rounds and self.rounds.holds_back(self._running):
+            return None
         if self._crowded:
             self._share_the_batch()
         step, budget, preemptions = Step(), self.budget.tokens, self.num_preemptions
@@ -91,7 +96,9 @@ class Scheduler:
             budget -= self._assign(admitted, min(admitted.num_unscheduled, budget), step)
         if not step.chunks:
             return None
-        step.chunks.sort(key=lambda chunk: chunk.end - chunk.start > 1)
+        if self.rounds:
+            self.rounds.extend(step, budget, self.budget.tokens, functools.partial(self._take_blocks, step=step))
+        step.chunks.sort(key=lambda chunk: chunk.end - chunk.start)
         self.host.order_copies(step, self._copies, self.block_size)
         self._copies = []
         return step
@@ -99,8 +106,16 @@ class Scheduler:
     def commit(self, step: Step, results: list[Result]) -> list[Progress]:
         """Take in a step that succeeded, and return what the front must hear of it."""
         self.num_computed_tokens += step.num_tokens
-        pairs = zip(step.chunks, results, strict=True)
-        progress = (self._commit(chunk, result) for chunk, result in pairs if chunk.epoch == chunk.sequence.epoch)
+        progress: list[Progress | None] = []
+        for chunk, result in zip(step.chunks, results, strict=True):
+            if chunk.epoch != chunk.sequence.epoch:
+                continue
+            if self.rounds and chunk.drafts:
+                progress += self._commit_verified(chunk, self.rounds.verify(chunk, result))
+            else:
+                progress.append(self._commit(chunk, result))
+        if self.rounds:
+            self.rounds.note_landing(step)
         return [item for item in progress if item]
 
     def undo(self, step: Step) -> None:
@@ -109,9 +124,11 @@ class Scheduler:
         It may have changed any sequence's state on the device, so all are placed again, and find their blocks cached.
         """
         self.host.undo(step)
+        if self.rounds:
+            self.rounds.undo(step)
         for sequence in self._running[::-1]:
             self._send_back(sequence)
-        self.budget.shrink(step.num_tokens)
+        self.budget.shrink(step.size)
         self.num_retried_steps += 1
 
     def _share_the_batch(self) -> None:
@@ -131,16 +148,21 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, num_tokens: int, step: Step) -> bool:
         """Give a running sequence room for `num_tokens`, at the cost of the newest ones: itself, in the end."""
-        while len(sequence.blocks) * self.block_size < num_tokens:
-            if new := self.host.acquire([], 1, [], self._copies):
-                step.new_blocks.append((sequence.row, len(sequence.blocks), new[0]))
-                sequence.blocks += new
-                continue
+        while self._take_blocks(sequence, num_tokens, step) < num_tokens:
             newest = self._running[-1]
             self._preempt(newest)
             if newest is sequence:
                 return False
         return True
+
+    def _take_blocks(self, sequence: Sequence, num_tokens: int, step: Step) -> int:
+        """The same, as far as there are free blocks. Returns how many tokens it then has room for."""
+        while (room := len(sequence.blocks) * self.block_size) < num_tokens:
+            if not (new := self.host.acquire([], 1, [], self._copies)):
+                break
+            step.new_blocks.append((sequence.row, len(sequence.blocks), new[0]))
+            sequence.blocks += new
+        return room
 
     def _admit_next(self, step: Step) -> Sequence | None:
         """Start the first waiting sequence, if there is room for all of its known tokens."""
@@ -175,8 +197,11 @@ class Scheduler:
             self._refused = sequence, self.pool.cost(shared, num_new)
             return False
         self._refused = None, 0
+        fill, (last, rest) = self.pool.draft_fill, divmod(num_cached, self.block_size)
         if len(shared) < len(found):  # the last block is partly filled, and a shared block is never written
-            self._copies.append(Copy("clone", found[-1], blocks[len(shared)]))
+            self._copies.append(Copy("clone", found[-1], blocks[last]))
+            fill[blocks[last]] = fill[found[-1]]
+        fill[blocks[last]] = min(fill[blocks[last]], rest)  # what follows there is another sequence's
         sequence.blocks = blocks
         sequence.row = self._free_rows.pop()
         sequence.num_computed = len(shared) * self.block_size  # a copy counts once its step has succeeded
@@ -189,11 +214,21 @@ class Scheduler:
         step.new_blocks += [(sequence.row, index, block) for index, block in enumerate(blocks)]
         return True
 
+    def _commit_verified(self, chunk: Chunk, results: list[Result] | None) -> Iterator[Progress | None]:
+        """One token at a time, as if each had had a step of its own."""
+        sequence = chunk.sequence
+        if results is None:
+            self._send_back(sequence)
+        for depth, result in enumerate(results or ()):
+            if sequence.epoch == chunk.epoch:
+                sequence.num_scheduled, sequence.num_pending = chunk.start + depth + 1, 1
+                yield self._commit(chunk.at(depth), result)
+
     def _commit(self, chunk: Chunk, result: Result) -> Progress | None:
         sequence = chunk.sequence
         progress = Progress(sequence.id, chunk.end, num_cached=sequence.num_cached or 0, started=sequence.started)
-        if result.error or not math.isfinite(result.logprob):
-            progress.finish, progress.error = "error", result.error or NOT_FINITE
+        if failure := result.failure:
+            progress.finish, progress.error = "error", failure
             self._retire(sequence)
             return progress
 
@@ -267,5 +302,5 @@ class Scheduler:
         self._free_rows.append(sequence.row)
         self.pool.release(sequence.blocks)
         sequence.blocks = []
-        sequence.num_computed = sequence.num_scheduled = sequence.num_pending = 0
+        sequence.num_computed = sequence.num_scheduled = sequence.num_pending = sequence.draft_blocks = 0
         sequence.epoch += 1

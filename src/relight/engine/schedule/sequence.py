@@ -20,6 +20,7 @@ class Sequence:
         self.seed = record.seed
         self.priority = record.priority
         self.group = record.group
+        self.drafted = record.drafted
         self.tokens = record.prompt + record.output
         self.prompt_len = len(record.prompt)
         self.max_len = self.prompt_len + record.sampling.max_tokens
@@ -31,6 +32,7 @@ class Sequence:
         self.num_computed = 0
         self.num_scheduled = 0
         self.num_pending = 0  # tokens that steps in flight are sampling
+        self.draft_blocks = 0  # how many of its first blocks are known to be full in the draft model's cache
         self.num_cached: int | None = None  # found in the cache when it first ran
         self.started = 0.0  # when that was
         self.epoch = 0  # rises whenever it loses its blocks, which voids its part in the steps in flight

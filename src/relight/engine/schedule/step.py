@@ -1,11 +1,19 @@
 """What the scheduler asks of the runner, and what comes back."""
 
+import math
 from typing import Literal, NamedTuple
 
 import msgspec
 
 from relight.core.messages import Ranking
 from relight.engine.schedule.sequence import Sequence
+
+NOT_FINITE = "the model's logits are not finite for this sequence; in float16, try --dtype bfloat16"
+
+
+def on_device(depth: int) -> int:
+    """Stands for a token that the host does not have yet: the one `depth` places after the next."""
+    return -1 - depth
 
 
 class Chunk(msgspec.Struct, gc=False):
@@ -16,6 +24,11 @@ class Chunk(msgspec.Struct, gc=False):
     start: int
     end: int
     samples: bool  # whether it also samples the token at position `end`
+    drafts: list[int] = []  # the tokens that are supposed to come after the known ones, up to `end`
+
+    def at(self, depth: int) -> "Chunk":
+        """The decode that this chunk amounts to if its first `depth` drafts are right."""
+        return Chunk(self.sequence, self.epoch, self.start + depth, self.start + depth + 1, True, self.drafts[:depth])
 
     @property
     def scored(self) -> range:
@@ -30,7 +43,8 @@ class Copy(NamedTuple):
 
 
 class Step(msgspec.Struct):
-    chunks: list[Chunk] = []  # those of one token come first
+    chunks: list[Chunk] = []  # the shortest first
+    catch_up: list[Chunk] = []  # the same for the draft model; those that sample make a sequence's first draft
     admitted: list[Sequence] = []  # their rows on the device are set up afresh
     new_blocks: list[tuple[int, int, int]] = []  # row, index in the row, block
     copies: list[Copy] = []  # made in this order, before anything is computed
@@ -39,6 +53,15 @@ class Step(msgspec.Struct):
     @property
     def num_tokens(self) -> int:
         return sum(chunk.end - chunk.start for chunk in self.chunks)
+
+    @property
+    def size(self) -> int:
+        """The most tokens that a model takes at once."""
+        return max(self.num_tokens, sum(chunk.end - chunk.start for chunk in self.catch_up))
+
+    @property
+    def is_round(self) -> bool:
+        return bool(self.catch_up) or any(chunk.drafts for chunk in self.chunks)
 
 
 class Result(msgspec.Struct, gc=False):
@@ -49,3 +72,8 @@ class Result(msgspec.Struct, gc=False):
     ranking: Ranking | None = None
     prompt_rankings: list[Ranking] | None = None
     error: str | None = None
+    after_drafts: "list[Result] | None" = None  # what is sampled after each
+
+    @property
+    def failure(self) -> str | None:
+        return self.error or (None if math.isfinite(self.logprob) else NOT_FINITE)

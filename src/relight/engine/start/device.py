@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from relight.core.errors import StartupError
+from relight.core.errors import StartupError, concerning_the_draft
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.ops import Ops, reference
@@ -66,6 +66,15 @@ def choose_platform(options: EngineOptions, spec: ModelSpec, notices: list[str])
     )
 
 
+def _check_head_size(size: int, fp8_cache: bool) -> None:
+    if size % 8 or size > 256:
+        raise StartupError(f"head size {size} is not supported on a GPU: it must be 8, 16, 24, ... 256")
+    if fp8_cache and size % 16:
+        raise StartupError(
+            f"an FP8 cache needs a head size that 16 divides, and this model's is {size}; leave --kv-cache-dtype out"
+        )
+
+
 def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platform:
     card = torch.cuda.get_device_properties(0)
     ops: Ops = reference
@@ -74,13 +83,10 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platfo
         from relight.ops import kernels  # Triton is not installed everywhere
 
         ops = kernels
-        if spec.head_dim % 8 or spec.head_dim > 256:
-            raise StartupError(f"head size {spec.head_dim} is not supported on a GPU: it must be 8, 16, 24, ... 256")
-        if fp8_cache and spec.head_dim % 16:
-            raise StartupError(
-                f"an FP8 cache needs a head size that 16 divides, and this model's is {spec.head_dim}; "
-                "leave --kv-cache-dtype out"
-            )
+        _check_head_size(spec.head_dim, fp8_cache)
+        if spec.draft:
+            with concerning_the_draft(options.speculative_model):
+                _check_head_size(spec.draft.head_dim, fp8_cache)
         auto = torch.float16 if spec.stored_dtype == "float16" else torch.bfloat16
     elif options.dtype == "bfloat16":
         raise StartupError(f"{card.name} has no bfloat16; use --dtype float16")

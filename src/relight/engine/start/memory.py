@@ -27,6 +27,7 @@ class Card:
     held: int
     weights: int
     worst_step: int
+    models: int = 1  # each has graphs of its own
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,9 @@ def gpu_room(options: EngineOptions, card: Card, *, keeper: bool = False, standb
     What they need comes from the allocator's counts, never from the difference of two readings of the card, which other
     processes change. Their memory matters only as a ceiling.
     """
-    total, free, held, weights, worst_step = astuple(card)
+    total, free, held, weights, worst_step, models = astuple(card)
     share = options.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION
-    needed = weights + (worst_step + GPU_SLACK) * (1 + standby) + CUDA_CONTEXT * (keeper + standby)
+    needed = weights + (worst_step + models * GPU_SLACK) * (1 + standby) + CUDA_CONTEXT * (keeper + standby)
     unused = free + held - needed
     allowed = int(total * share) - CUDA_CONTEXT - needed
     account = f"the card has {gib(total)}, the weights take {gib(weights)} and the largest step {gib(worst_step)}; "

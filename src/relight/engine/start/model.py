@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from relight.core.checkpoint import weight_files
-from relight.core.errors import StartupError
+from relight.core.errors import StartupError, concerning_the_draft
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.quantization import Storage, choose_quantization
@@ -69,3 +69,14 @@ class BlankModel:
         promised = quantization is not None and quantization.cache_scales
         scaled = stored is not None and (promised or loading.has_cache_scales(model, stored))
         return Storage(schemes, cache_scales=scaled and self._platform.fp8_cache)
+
+
+def blank_models(
+    options: EngineOptions, spec: ModelSpec, platform: Platform, storages: list[Storage] | None = None
+) -> list[BlankModel]:
+    """The model, and then the draft model if there is one."""
+    blanks = [BlankModel(options, spec, platform, storages[0] if storages else None)]
+    if spec.draft and (draft_options := options.for_draft()):
+        with concerning_the_draft(options.speculative_model):
+            blanks.append(BlankModel(draft_options, spec.draft, platform, storages[1] if storages else None))
+    return blanks

@@ -18,26 +18,33 @@ from relight.ops import reference
 SMALLEST_PLANNED_STEP = 256  # tokens; the plan does not lower the step's size below this
 
 
-def blank_cache(spec: ModelSpec, platform: Platform, num_blocks: int) -> torch.Tensor:
-    """The cache's shape and type, without memory."""
-    shape = spec.num_layers, 2, num_blocks + 1, spec.num_kv_heads, platform.block_size, spec.head_dim
-    return torch.empty(shape, dtype=platform.cache_dtype, device="meta")
+def blank_caches(spec: ModelSpec, platform: Platform, num_blocks: int) -> list[torch.Tensor]:
+    """The shape and type of the model's cache and of the draft model's, without memory."""
+    size = platform.block_size
+    shapes = ((each.num_layers, 2, num_blocks + 1, each.num_kv_heads, size, each.head_dim) for each in spec.with_draft)
+    return [torch.empty(shape, dtype=platform.cache_dtype, device="meta") for shape in shapes]
 
 
 def make_plan(
-    options: EngineOptions, spec: ModelSpec, platform: Platform, model: CausalLM, kept_bytes: int, notices: list[str]
+    options: EngineOptions,
+    spec: ModelSpec,
+    platform: Platform,
+    models: list[CausalLM],
+    kept_bytes: int,
+    notices: list[str],
 ) -> Plan:
     """`kept_bytes` is the size of the weights if this process is a keeper, and otherwise 0."""
     block_size, asked_len = platform.block_size, length_limit(spec, options.max_model_len)
-    block_bytes = block_size * spec.kv_bytes_per_token(platform.cache_dtype.itemsize)
+    block_bytes = block_size * _token_bytes(spec, platform)
     free_on_host = memory.free_memory(torch.device("cpu"))
     if platform.device.type == "cuda":
-        tokens, standby, room = _plan_gpu(options, spec, platform, model, kept_bytes, notices)
+        tokens, standby, room = _plan_gpu(options, spec, platform, models, kept_bytes, notices)
     else:
         tokens, standby = platform.max_num_batched_tokens, bool(options.standby)
         one_sequence = math.ceil(asked_len / block_size) * block_bytes
         room = memory.cpu_room(free_on_host, one_sequence, one_sequence * platform.max_num_seqs)
-    num_blocks = memory.plan_blocks(options, room, block_size, block_bytes, spec.num_kv_heads)
+    kv_heads = max(each.num_kv_heads for each in spec.with_draft)
+    num_blocks = memory.plan_blocks(options, room, block_size, block_bytes, kv_heads)
     max_model_len = length_limit(spec, options.max_model_len, num_blocks * block_size)
     if max_model_len < asked_len:
         notices.append(f"max_model_len is lowered from {asked_len} to {max_model_len}, the KV cache's size")
@@ -57,8 +64,17 @@ def most_logprobs(options: EngineOptions, spec: ModelSpec) -> int:
     return spec.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, spec.vocab_size)
 
 
+def _token_bytes(spec: ModelSpec, platform: Platform) -> int:
+    return sum(each.kv_bytes_per_token(platform.cache_dtype.itemsize) for each in spec.with_draft)
+
+
 def _plan_gpu(
-    options: EngineOptions, spec: ModelSpec, platform: Platform, model: CausalLM, kept_bytes: int, notices: list[str]
+    options: EngineOptions,
+    spec: ModelSpec,
+    platform: Platform,
+    models: list[CausalLM],
+    kept_bytes: int,
+    notices: list[str],
 ) -> tuple[int, bool, memory.Room]:
     """Run the worst step to see what it takes, and halve the step until it leaves the cache at least as much."""
     torch.cuda.empty_cache()
@@ -67,7 +83,7 @@ def _plan_gpu(
         last_try = tokens <= SMALLEST_PLANNED_STEP
         torch.cuda.reset_peak_memory_stats()
         try:
-            _rehearse(options, spec, platform, model, tokens)
+            _rehearse(options, spec, platform, models, tokens)
             fits = True
         except torch.OutOfMemoryError:
             if last_try:
@@ -76,7 +92,8 @@ def _plan_gpu(
         step = torch.cuda.max_memory_reserved() - before
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        card = memory.Card(total, free, torch.cuda.memory_reserved() + kept_bytes, before + kept_bytes, step)
+        held = torch.cuda.memory_reserved() + kept_bytes
+        card = memory.Card(total, free, held, before + kept_bytes, step, len(models))
         room = memory.gpu_room(options, card, keeper=bool(kept_bytes))
         if last_try or (fits and room.available >= step):
             break
@@ -88,16 +105,15 @@ def _plan_gpu(
         )
     standby = bool(kept_bytes)
     if standby:
-        token_bytes = spec.kv_bytes_per_token(platform.cache_dtype.itemsize)
-        standby, room = memory.fit_standby(options, card, token_bytes, notices)
+        standby, room = memory.fit_standby(options, card, _token_bytes(spec, platform), notices)
     if platform.ops is reference:  # its attention gathers keys, which the rehearsal's short sequences do not show
         room = dataclasses.replace(room, preferred=room.preferred * 3 // 4)
     return tokens, standby, room
 
 
-def _rehearse(options: EngineOptions, spec: ModelSpec, platform: Platform, model: CausalLM, tokens: int) -> None:
+def _rehearse(options: EngineOptions, spec: ModelSpec, platform: Platform, models: list[CausalLM], tokens: int) -> None:
     limit, sequences = length_limit(spec, options.max_model_len), min(platform.max_num_seqs, tokens)
-    cache = torch.empty(blank_cache(spec, platform, 0).shape, device=platform.device, dtype=platform.cache_dtype)
-    runner = Runner(model, platform.ops, cache, max_num_seqs=sequences, max_model_len=limit)
+    caches = [torch.empty_like(blank, device=platform.device) for blank in blank_caches(spec, platform, 0)]
+    runner = Runner(models, caches, max_num_seqs=sequences, max_model_len=limit, most_drafts=options.most_drafts)
     logprobs = most_logprobs(options, spec)
     rehearse_worst_step(runner, tokens=tokens, sequences=sequences, max_model_len=limit, logprobs=logprobs)

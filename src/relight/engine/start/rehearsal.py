@@ -6,7 +6,8 @@ They run on a new runner, whose block table points at the scratch block througho
 from collections.abc import Hashable
 
 from relight.core.record import Record, Sampling
-from relight.engine.run.runner import LOGIT_ROWS, Runner
+from relight.engine.run.forward import LOGIT_ROWS
+from relight.engine.run.runner import Runner
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Chunk, Step
 from relight.models.experts import Experts, Stack
@@ -20,7 +21,7 @@ PRODUCT_ROWS = 8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048
 
 
 def rehearse_worst_step(runner: Runner, *, tokens: int, sequences: int, max_model_len: int, logprobs: int) -> None:
-    """A full step in which every sequence uses all that the sampler offers."""
+    """A full step in which every sequence uses all that the sampler offers; and then a round like it."""
     greediest = Sampling(
         max_tokens=1,
         min_tokens=1,
@@ -31,20 +32,22 @@ def rehearse_worst_step(runner: Runner, *, tokens: int, sequences: int, max_mode
         logprobs=logprobs,
         prompt_logprobs=logprobs,
     )
-    sequences = min(sequences, tokens)
-    spare = tokens - sequences
-    lengths = []
-    for _ in range(sequences):
-        extra = min(spare, max_model_len - 1)
-        lengths.append(1 + extra)
-        spare -= extra
-    _run(runner, lengths[::-1], greediest)
+    runner.launch(_step(runner, _fullest(tokens, sequences, max_model_len), greediest)).fence.wait()
+    if runner.most_drafts:
+        longest = _longest_draft(runner, max_model_len)
+        step = _step(runner, _fullest(tokens, sequences, longest), greediest)
+        step.catch_up = step.chunks if runner.draft else []
+        each = min(1 + runner.most_drafts, longest, tokens)
+        step.chunks = [Chunk(one, 0, 0, each, True, [0] * (each - 1)) for one in step.admitted[: tokens // each]]
+        runner.launch(step).fence.wait()
 
 
-def rehearse_small_steps(runner: Runner) -> None:
+def rehearse_small_steps(runner: Runner, max_model_len: int) -> None:
     """The kernels that the worst step may leave out: both kinds of attention, and the sampler's for unedited logits."""
-    for lengths, sampling in ([1], PLAIN), ([2], FILTERED):
-        _run(runner, lengths, sampling)
+    for length, sampling in (1, PLAIN), (runner.model.ops.DECODE_TOKENS + 1, FILTERED):
+        step = _step(runner, [min(length, _longest_draft(runner, max_model_len))], sampling)
+        step.catch_up = step.chunks if runner.draft else []
+        runner.launch(step).fence.wait()
 
 
 def rehearse_products(model: CausalLM, tokens: int) -> None:
@@ -68,7 +71,23 @@ def _kind(linear: Linear) -> Hashable:
     return linear.inputs, pieces, scheme, linear.activation, linear.gated, linear.bias is None
 
 
-def _run(runner: Runner, lengths: list[int], sampling: Sampling) -> None:
+def _longest_draft(runner: Runner, max_model_len: int) -> int:
+    return min(max_model_len, runner.draft.forward.model.spec.max_positions) if runner.draft else max_model_len
+
+
+def _fullest(tokens: int, sequences: int, longest: int) -> list[int]:
+    """The lengths of as many sequences as there may be, with as many tokens, the shortest first."""
+    sequences = min(sequences, tokens)
+    spare = tokens - sequences
+    lengths = []
+    for _ in range(sequences):
+        extra = min(spare, longest - 1)
+        lengths.append(1 + extra)
+        spare -= extra
+    return lengths[::-1]
+
+
+def _step(runner: Runner, lengths: list[int], sampling: Sampling) -> Step:
     step, block_size = Step(), runner.cache.shape[-2]
     for row, length in enumerate(lengths):
         sequence = Sequence(Record(id=row, prompt=[0] * length, sampling=sampling), block_size)
@@ -77,4 +96,4 @@ def _run(runner: Runner, lengths: list[int], sampling: Sampling) -> None:
         sequence.next_scored = max(sequence.next_scored, length - 2 * LOGIT_ROWS)
         step.admitted.append(sequence)
         step.chunks.append(Chunk(sequence, 0, 0, length, samples=True))
-    runner.launch(step).fence.wait()
+    return step

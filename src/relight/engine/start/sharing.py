@@ -43,8 +43,8 @@ class SharedMemory:
         return [part.view(blank.dtype).view(blank.shape) for part, blank in zip(parts, blanks, strict=True)]
 
     def checksum(self) -> int:
-        """Of the first buffer, which holds the weights."""
-        return int(self._buffers[0].view(torch.int64).sum())
+        """Of the weights, which are in all buffers but the last."""
+        return int(torch.stack([buffer.view(torch.int64).sum() for buffer in self._buffers[:-1]]).sum())
 
     def _next_buffer(self, size: int) -> Tensor:
         torch.cuda.synchronize()  # makes torch's context the current one

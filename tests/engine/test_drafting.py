@@ -1,0 +1,175 @@
+"""Drafts change no output: on the CPU with and without overlap, and in float32 on a GPU."""
+
+import itertools
+import json
+
+import pytest
+import torch
+from llguidance import LLMatcher
+
+from relight.text.tokenizer import Tokenizer
+from tests.support.checkpoints import EOS, VOCAB, edited_copy, ids, save_llama
+from tests.support.engines import MODES, LocalEngine, record
+from tests.support.processes import wait_until
+
+SCHEMA = {
+    "type": "array",
+    "items": {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]},
+    "minItems": 2,
+}
+GRAMMARS = [
+    LLMatcher.grammar_from_json_schema(json.dumps(SCHEMA)),
+    LLMatcher.grammar_from_regex("[a-z ]{5,25}"),
+    LLMatcher.grammar_from_lark('start: some "b" some\nsome[stop="a"]: /[a-z]*/'),  # this one cannot be rolled back
+]
+FEW = tuple(range(70, 76))  # so that tokens repeat, and lookups find something
+KINDS = [
+    {},
+    {"temperature": 0.9, "top_p": 0.9, "top_k": 40, "logprobs": 3, "prompt_logprobs": 1},
+    {"temperature": 1.0, "repetition_penalty": 1.3, "frequency_penalty": 0.1, "presence_penalty": 0.3},
+    {"allowed_ids": FEW, "frequency_penalty": 0.2, "logit_bias": {70: 1.0}},
+    {"logit_bias": dict.fromkeys(FEW, 20.0), "bad_words": ((70, 71), (72, 72, 72), (75,), (73, 74, 70, 70))},
+    {"temperature": 1.0, "stop_ids": frozenset(range(0, VOCAB, 6)), "min_tokens": 7},
+    *({"temperature": 0.7, "grammar": grammar, "stop_ids": frozenset([EOS])} for grammar in GRAMMARS),
+]
+
+
+def records(salt=b""):
+    """Two samples of each kind."""
+    pairs = itertools.product(enumerate(KINDS), range(2))
+    return [record(ids(9 + 7 * index), 40, seed=seed, salt=salt, **kind) for (index, kind), seed in pairs]
+
+
+def check_same(outcomes, expected):
+    def story(outcome):
+        ranked = (item.ranking and item.ranking.top_ids for item in outcome.progress if item.token is not None)
+        return outcome.tokens, list(ranked), outcome.progress[-1].finish, outcome.progress[-1].error
+
+    assert list(map(story, outcomes)) == list(map(story, expected))
+    for outcome, other in zip(outcomes, expected, strict=True):
+        assert outcome.logprobs == pytest.approx(other.logprobs, abs=1e-3)
+        assert outcome.prompt_logprobs == pytest.approx(other.prompt_logprobs, abs=1e-3)
+
+
+def acceptance(engine):
+    load = engine.scheduler.load()
+    return load.accepted_tokens / load.draft_tokens
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tiny):
+    return Tokenizer(tiny).vocabulary(VOCAB, frozenset([EOS]))
+
+
+@pytest.fixture(scope="module")
+def expected(tiny, vocabulary):
+    return LocalEngine(tiny, vocabulary=vocabulary).run(records())
+
+
+@pytest.fixture(scope="module")
+def similar(tiny, tmp_path_factory):
+    """A draft model that is right about half the time."""
+
+    def blur(tensors):
+        generator = torch.Generator().manual_seed(0)
+        for tensor in tensors.values():
+            tensor += 0.006 * torch.randn(tensor.shape, generator=generator)
+
+    return edited_copy(tiny, tmp_path_factory.mktemp("similar"), tensors=blur)
+
+
+@pytest.fixture(params=["cpu", "overlapped", pytest.param("gpu", marks=pytest.mark.gpu)])
+def start(request, tiny, vocabulary):
+    def start(drafter, folder=tiny, **options):
+        drafting = {"speculative_model": str(drafter), "adaptive_drafting": False, "vocabulary": vocabulary}
+        return LocalEngine(folder, **MODES[request.param] | drafting | options)
+
+    return start
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"adaptive_drafting": True},
+        {"max_num_batched_tokens": 23, "num_speculative_tokens": 2},
+        {"kv_cache_tokens": 192, "num_speculative_tokens": 15},
+    ],
+    ids=["roomy", "adaptive", "chunked", "cramped"],
+)
+@pytest.mark.parametrize("drafter", ["model", "ngram"])
+def test_every_kind_of_sampling_gives_the_same_output(start, similar, expected, drafter, options):
+    engine = start(similar if drafter == "model" else drafter, **options)
+    check_same(engine.run(records()), expected)
+    assert 0 < acceptance(engine) < 1
+    assert bool(engine.scheduler.num_preemptions) == ("kv_cache_tokens" in options)
+
+
+def test_a_model_that_drafts_for_itself_is_always_right_wherever_its_blocks_have_been(start, tiny, tiny_oracle):
+    """So the noise is shared, and the draft's KV is right after any copy, and after it has fallen behind."""
+    engine = start(tiny, kv_cache_tokens=256, swap_space=0.01, speculative_disable_by_batch_size=2)
+    engine.engine.runner.host.grow(10**6)
+    wait_until(lambda: engine.engine.runner.host.num_slots > 100)
+    sampled = {"temperature": 0.9, "top_k": 30}
+    for _ in range(2):
+        engine.run([record(ids(50 + 20 * (seed // 3)), 15 + 4 * seed, seed=seed, **sampled) for seed in range(9)])
+        engine.check_greedy(tiny_oracle, [ids(100)], max_tokens=40)
+    load = engine.scheduler.load()
+    assert min(load.restored_tokens, load.preemptions) > 0
+    assert load.accepted_tokens == load.draft_tokens > 100
+
+
+def test_more_drafts_than_one_part_of_the_logits(start, tiny, tiny_oracle):
+    engine = start(tiny, max_num_seqs=60, max_num_batched_tokens=512)
+    engine.check_greedy(tiny_oracle, [ids(3, seed) for seed in range(60)], max_tokens=7)
+    assert engine.scheduler.load().accepted_tokens == 60 * 4
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{"vocab_size": VOCAB - 17}, {"vocab_size": VOCAB + 64, "hidden_size": 48, "max_position_embeddings": 50}],
+    ids=["fewer ids", "more ids and fewer positions"],
+)
+def test_a_draft_of_another_shape(start, expected, tmp_path, shape):
+    engine = start(save_llama(tmp_path, num_hidden_layers=1, **shape), speculative_model_quantization="fp8")
+    check_same(engine.run(records()), expected)
+    assert engine.scheduler.load().drafts > 100
+
+
+def test_a_round_that_runs_out_of_memory_is_undone(start, tiny, expected):
+    engine = start(tiny, swap_space=0.01, kv_cache_tokens=320)
+    runner, rounds = engine.engine.runner, itertools.count(1)
+    launch = runner.launch
+
+    def launch_and_fail(step):
+        number = next(rounds) if step.is_round else 0
+        if number == 1:
+            torch.empty(2**50, device=runner.cache.device)
+        flight = launch(step)  # so that it has changed all that a step changes
+        if number in (9, 30):
+            torch.empty(2**50, device=runner.cache.device)
+        return flight
+
+    runner.launch = launch_and_fail
+    check_same(engine.run(records()), expected)
+    assert engine.scheduler.num_retried_steps == 3
+
+
+def test_a_wrong_draft_that_is_not_finite_fails_nobody(start, tiny, tiny_oracle, tmp_path):
+    folder = edited_copy(tiny, tmp_path, tensors=lambda t: t["model.embed_tokens.weight"][0].fill_(torch.nan))
+    always_0 = edited_copy(tiny, tmp_path / "draft", tensors=lambda t: t["lm_head.weight"].zero_())
+    engine = start(always_0, folder)
+    engine.check_greedy(tiny_oracle, [ids(20)])
+    [broken] = engine.run([record(ids(20), logit_bias={0: 100.0})])
+    assert (broken.tokens, broken.progress[-1].finish) == ([0], "error")
+
+
+def test_a_draft_model_that_is_not_finite_fails_nobody(start, tiny, tiny_oracle, tmp_path):
+    engine = start(edited_copy(tiny, tmp_path, tensors=lambda t: t["model.embed_tokens.weight"].fill_(torch.nan)))
+    engine.check_greedy(tiny_oracle, [ids(20)])
+    assert acceptance(engine) == 0
+
+
+@pytest.mark.parametrize("limit", [2, 3, 17])
+def test_drafts_keep_within_the_length_limit(start, tiny, tiny_oracle, limit):
+    start(tiny, max_model_len=limit, kv_cache_tokens=limit).check_greedy(tiny_oracle, [ids(1)], max_tokens=limit - 1)

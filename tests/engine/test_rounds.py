@@ -1,0 +1,112 @@
+"""When tokens are drafted, and how many. Times are made up: a plain step takes 1, as reading the weights would."""
+
+import pytest
+
+from relight.engine.schedule.drafts.ngram import NgramDrafter
+from relight.engine.schedule.sequence import Sequence
+from relight.engine.schedule.step import Step
+from tests.support.engines import record
+from tests.support.simulation import Simulation, alone
+
+ROOMY = {"num_blocks": 400, "block_size": 16, "max_num_seqs": 32, "budget": 256, "in_flight": 2}
+
+
+def seconds(step):
+    """Beyond 16 tokens the arithmetic is the bound. The draft model is a fifth of the target's size."""
+    passes = max(len(chunk.drafts) for chunk in step.chunks)
+    behind = sum(chunk.end - chunk.start for chunk in step.catch_up)
+    return max(1, step.num_tokens / 16) + 0.2 * max(passes, behind / 16)
+
+
+def speed_up(simulation, count, max_tokens):
+    began, simulation.seconds = simulation.now, seconds
+    records = [simulation.submit(record([1, 2], max_tokens, seed=len(simulation.records))) for _ in range(count)]
+    simulation.drain()
+    assert all(simulation.outputs[each.id] == alone(each) for each in records)
+    return max_tokens * max(1, count / 16) / (simulation.now - began)
+
+
+@pytest.mark.parametrize(
+    ("accuracy", "count", "held", "least"), [(0.9, 1, 2.0, 1.9), (0.0, 1, 0.6, 0.96), (0.6, 32, 0.6, 0.92)]
+)
+def test_the_length_follows_acceptance_and_load(accuracy, count, held, least):
+    def run(adaptive):
+        simulation = Simulation(**ROOMY).draft_with("model", accuracy=accuracy, adaptive=adaptive)
+        return speed_up(simulation, count, 300 if count == 1 else 100)
+
+    assert (run(adaptive=False) > held) == (held > 1)
+    assert run(adaptive=True) > least
+
+
+def test_drafts_that_become_useful_are_taken_up_again():
+    simulation = Simulation(**ROOMY).draft_with("model", accuracy=0, adaptive=True)
+    speed_up(simulation, 1, 100)
+    simulation.accuracy = 0.9
+    assert speed_up(simulation, 1, 400) > 1.5
+
+
+def test_drafts_that_cost_too_much_are_tried_again_later(monkeypatch):
+    monkeypatch.setattr("relight.engine.schedule.drafts.length.COST_LIFE", 60)
+    simulation = Simulation(**ROOMY).draft_with("model", accuracy=0.8, adaptive=True)
+    simulation.seconds = lambda step: 50 if step.is_round else 1
+    simulation.submit(record([1], 50))
+    simulation.drain()
+    assert simulation.scheduler.load().drafts <= 5
+    assert speed_up(simulation, 1, 300) > 1.3
+
+
+def test_samples_compute_their_prompt_once_for_the_draft_too_and_only_when_it_is_needed():
+    simulation = Simulation(**ROOMY).draft_with("model", most=1, accuracy=0)
+    simulation.submit(record([1] * 161, 1))
+    simulation.advance()
+    for seed in range(8):
+        simulation.submit(record([1] * 161, 2, seed=seed))
+    assert simulation.draft_computed == 0
+    simulation.drain()
+    assert simulation.draft_computed == 160 + 8
+
+
+@pytest.mark.parametrize(("host_slots", "computed"), [(50, 1), (0, 64)])
+def test_the_drafts_kv_comes_back_from_the_host_tier(host_slots, computed):
+    simulation = Simulation(num_blocks=6, block_size=16, budget=256, host_slots=host_slots).draft_with("model", most=1)
+    for prompt, max_tokens in ([1] * 63, 3), ([2] * 94, 2), ([1] * 63, 3):
+        before = simulation.draft_computed
+        simulation.submit(record(prompt, max_tokens))
+        while len(simulation.scheduler):
+            simulation.advance()
+    assert computed <= simulation.draft_computed - before <= computed + 1
+
+
+def test_drafts_never_preempt():
+    simulation = Simulation(num_blocks=4, block_size=4).draft_with("model", most=9, accuracy=0)
+    simulation.submit(record([1] * 2, 12))
+    simulation.submit(record([2] * 9, 3))
+    simulation.drain()
+    load = simulation.scheduler.load()
+    assert (load.preemptions, load.drafts > 0) == (0, True)
+
+
+@pytest.mark.parametrize(("limits", "drafts"), [({}, 2 * 18), ({"most_load": 1}, 0), ({"longest": 10}, 2 * 7)])
+def test_limits_on_load_and_length(limits, drafts):
+    simulation = Simulation().draft_with("model", accuracy=0, **limits)
+    for token in 1, 2:
+        simulation.submit(record([token] * 2, 20))
+    simulation.drain()
+    assert simulation.scheduler.load().drafts == drafts
+
+
+@pytest.mark.parametrize(
+    ("tokens", "drafts"),
+    [
+        ([1, 2, 3, 4, 5, 6, 1, 2], [3, 4, 5]),
+        ([1, 2, 7, 7, 7, 1, 2, 8, 8, 8, 1, 2], [8, 8, 8]),  # the latest match
+        ([0, 1, 2, 7, 7, 7, 1, 2, 8, 8, 0, 1, 2], [7, 7, 7]),  # the longest
+        ([9, 0, 1, 2, 7, 7, 0, 1, 2, 8, 8, 9, 0, 1, 2], [8, 8, 9]),  # of up to three tokens
+        ([5, 1, 2, 1, 2], [1, 2, 1]),
+        ([0xD800, 200_000, 4, 0xD800, 200_000], [4, 0xD800, 200_000]),
+        ([1, 2, 3, 2], []),
+        ([1], []),
+    ],
+)
+def test_lookup(tokens, drafts):
+    assert NgramDrafter(range(2, 4)).propose({Sequence(record(tokens), 16): 3}, Step(), 0) == [drafts]
