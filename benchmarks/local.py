@@ -5,7 +5,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from relight.bench.workloads import SHAPES
+from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.engine.loop import Engine
 from relight.engine.start.device import choose_platform
@@ -13,9 +16,14 @@ from relight.engine.start.startup import start_engine
 from relight.front.config import describe_model
 
 
-def start(shape: str, config: dict[str, Any] | None = None, **options: Any) -> Engine:
+def describe(config: dict[str, Any]) -> ModelSpec:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(SHAPES[shape] | (config or {})))
-        spec = describe_model(Path(folder))
-        chosen = EngineOptions(folder, load_format="dummy", device="cuda", **options)
-        return start_engine(chosen, spec, choose_platform(chosen, spec, []), [])[0]
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return describe_model(Path(folder))
+
+
+def start(shape: str, config: dict[str, Any] | None = None, draft: str | None = None, **options: Any) -> Engine:
+    spec = describe(SHAPES[shape] | (config or {}))
+    spec = msgspec.structs.replace(spec, draft=describe(SHAPES[draft]) if draft else None)
+    chosen = EngineOptions(shape, load_format="dummy", device="cuda", speculative_model=draft, **options)
+    return start_engine(chosen, spec, choose_platform(chosen, spec, []), [])[0]

@@ -99,10 +99,14 @@ def test_the_highest_blocks_of_a_huge_cache_give_the_same_result_as_the_lowest(t
     assert not keys[first_beyond:].isnan().all()
 
 
-def test_once_started_no_step_compiles_or_makes_the_host_wait(folder):
+@pytest.mark.parametrize("drafter", [None, "model", "ngram"])
+def test_once_started_no_step_compiles_or_makes_the_host_wait(folder, drafter, tmp_path):
     import triton
 
-    engine = start(folder, max_num_seqs=256, max_num_batched_tokens=2048, kv_cache_tokens=32768)
+    drafting = {"speculative_model": drafter, "adaptive_drafting": False} if drafter else {}
+    if drafter == "model":
+        drafting["speculative_model"] = str(save_llama(tmp_path, vocab_size=VOCAB - 64))
+    engine = start(folder, max_num_seqs=256, max_num_batched_tokens=2048, kv_cache_tokens=32768, **drafting)
     kinds = [
         {},
         {"temperature": 0.8, "top_k": 20, "logprobs": 3},
@@ -121,11 +125,14 @@ def test_once_started_no_step_compiles_or_makes_the_host_wait(folder):
         torch.cuda.set_sync_debug_mode("default")
         triton.knobs.runtime.jit_cache_hook = None
     assert compiled == []
+    assert bool(engine.scheduler.load().drafts) == bool(drafter)
 
 
-def test_the_gpu_is_chosen_and_its_memory_plan_holds_under_the_worst_load(folder, oracle):
+@pytest.mark.parametrize("drafted", [False, True])
+def test_the_gpu_is_chosen_and_its_memory_plan_holds_under_the_worst_load(folder, oracle, drafted):
     allowed = 0.08 * torch.cuda.get_device_properties(0).total_memory
-    with LLM(folder, gpu_memory_utilization=0.08, max_num_batched_tokens=2**20) as llm:
+    drafting = {"speculative_model": folder, "adaptive_drafting": False} if drafted else {}
+    with LLM(folder, gpu_memory_utilization=0.08, max_num_batched_tokens=2**20, **drafting) as llm:
         assert (llm.engine_info.device, llm.engine_info.dtype) == ("cuda", "bfloat16")
         assert "max_num_batched_tokens is lowered" in llm.engine_info.notices[0]
         greedy = SamplingParams(temperature=0, logprobs=0, ignore_eos=True)

@@ -2,9 +2,12 @@ import dataclasses
 
 import pytest
 
+from relight import LLM, SamplingParams
 from relight.core.record import Record
 from relight.front.quarantine import Quarantine
+from tests.support.checkpoints import ids
 from tests.support.engines import record
+from tests.support.faults import Hook
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,3 +45,13 @@ def test_suspects_run_in_turn_and_only_crashes_at_one_position_convict():
     quarantine.clear_suspects()
     assert [quarantine.note_crash([guilty], False, 8) for _ in range(2)] == [None, guilty]
     assert quarantine.suspect is None
+
+
+def test_a_request_whose_drafts_crash_engines_finishes_without_them(tiny, llm, tmp_path, monkeypatch):
+    (hook := Hook(tmp_path)).install(monkeypatch)
+    hook.arm("os._exit(1)", when="serving and step.is_round")
+    params = SamplingParams(temperature=0, max_tokens=30, ignore_eos=True)
+    with LLM(tiny, device="cpu", kv_cache_tokens=256, speculative_model=tiny, adaptive_drafting=False) as drafted:
+        [output], [expected] = (each.generate([ids(9)], params, use_tqdm=False) for each in (drafted, llm))
+        assert output.outputs[0].token_ids == expected.outputs[0].token_ids
+        assert (drafted.status()["restarts"], drafted.status()["quarantined"]) == (2, 0)

@@ -48,7 +48,8 @@ class Oracle:
             place = next(index for index, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
             logits = self.logits(prompt, one[: place + 1])[-1]
             key = noise_keys(np.array([seed], np.uint64), np.array([len(prompt) + place]))
-            scores = logits / temperature + gumbel_noise(torch.tensor(key)[None], len(logits))[0]
+            noise = gumbel_noise(torch.tensor(key)[None], len(logits))[0]
+            scores = logits / temperature + noise if temperature else logits
             assert abs(scores[one[place]] - scores[other[place]]) < NEAR_TIE
 
     def check_outputs(self, outputs, tolerance=NEAR_TIE):

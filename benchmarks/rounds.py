@@ -1,0 +1,69 @@
+"""What a round of drafts costs: `python -m benchmarks.rounds llama-8b llama-1b`.
+
+Each figure is wall-clock time from one step's result to the next, the host's work included. Drafting is held on, and
+what is accepted makes no difference to a round's cost. `verify` is a round whose drafts take no time to make.
+"""
+
+import itertools
+import statistics
+import sys
+import time
+
+import torch
+
+from benchmarks.local import start
+from relight.core.record import Record, Sampling
+from relight.engine.loop import Engine
+from relight.engine.schedule.drafts.ngram import NgramDrafter
+from relight.engine.schedule.drafts.rounds import Rounds
+from relight.engine.schedule.sequence import Sequence
+from relight.engine.schedule.step import Step
+
+DRAFTS, STEPS, SETTLING = 4, 100, 20
+LOADS = (1, 256), (1, 4096), (1, 32_000), (8, 1024), (32, 1024)  # sequences, and the tokens in each prompt
+_ids = itertools.count()
+
+
+class Constant(NgramDrafter):
+    def may_propose(self, sequence: Sequence) -> bool:
+        return True
+
+    def propose(self, wanted: dict[Sequence, int], step: Step, budget: int) -> list[list[int]]:
+        return [[0] * count for count in wanted.values()]
+
+
+def milliseconds(engine: Engine, sequences: int, context: int) -> float:
+    ids, sampling = list(itertools.islice(_ids, sequences)), Sampling(max_tokens=(STEPS + 2 * SETTLING) * (1 + DRAFTS))
+    for number, each in enumerate(ids):
+        engine.scheduler.submit(Record(id=each, prompt=list(range(number, number + context)), sampling=sampling))
+    times: list[float] = []
+    while len(times) <= SETTLING + STEPS:
+        if engine.advance():
+            times.append(time.perf_counter())
+    for each in ids:
+        engine.scheduler.abort(each)
+    while engine.busy:
+        engine.advance()
+    return 1000 * statistics.mean(after - before for before, after in itertools.pairwise(times[SETTLING:]))
+
+
+@torch.inference_mode()
+def main(shape: str, draft_shape: str) -> None:
+    sizes = {"kv_cache_tokens": 65536, "max_model_len": 40_000}
+    engine = start(shape, draft=draft_shape, num_speculative_tokens=DRAFTS, adaptive_drafting=False, **sizes)
+    alone = start(draft_shape, **sizes)
+    kinds = None, Rounds(Constant(range(0)), DRAFTS, adaptive=False), engine.scheduler.rounds
+    print(f"{shape}, {DRAFTS} drafts by {draft_shape}, on {torch.cuda.get_device_name()}; milliseconds")
+    print("sequences  context    plain    draft   verify  / plain    round  / (plain + drafts)")
+    for load in LOADS:
+        figures = []
+        for rounds in kinds:
+            engine.scheduler.rounds = rounds
+            figures.append(milliseconds(engine, *load))
+        (plain, verify, whole), draft = figures, milliseconds(alone, *load)
+        row = plain, draft, verify, verify / plain, whole, whole / (plain + DRAFTS * draft)
+        print(*(f"{size:>8}" for size in load), *(f"{figure:>8.3f}" for figure in row))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

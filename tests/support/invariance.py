@@ -1,0 +1,36 @@
+"""A hundred requests of all kinds, whose outputs are compared bit for bit."""
+
+import random
+
+from relight import SamplingParams
+from tests.support.checkpoints import ids
+
+KINDS = [
+    {"temperature": 0, "logprobs": 0},
+    {"temperature": 0.8, "logprobs": 5},
+    {"temperature": 1.0, "top_p": 0.9, "top_k": 500, "logprobs": 2, "prompt_logprobs": 1},
+    {"temperature": 0.7, "min_p": 0.05, "repetition_penalty": 1.2, "frequency_penalty": 0.3, "logprobs": 20},
+    {"temperature": 0.3, "allowed_token_ids": [5, 6, 7], "logprobs": 1},
+]
+
+
+def requests():
+    """Most prompts are short. Some reach far enough for a lone decode to be split."""
+    rng = random.Random(0)
+    lengths = [rng.randint(1, 4500 if number % 9 == 0 else 600) for number in range(100)]
+    prompts = [ids(length, number, 10_000) for number, length in enumerate(lengths)]
+    settings = [{"seed": number, "max_tokens": rng.randint(8, 48)} | KINDS[number % 5] for number in range(100)]
+    return prompts, [SamplingParams(ignore_eos=True, **each) for each in settings]
+
+
+def generate(llm, prompts, params, salt):
+    """Requests of another salt share no cached block."""
+    salted = [{"prompt_token_ids": prompt, "cache_salt": salt} for prompt in prompts]
+    return llm.generate(salted, params, use_tqdm=False)
+
+
+def check_identical(outputs, expected):
+    def bits(output):
+        return output.outputs[0].token_ids, output.outputs[0].logprobs, output.prompt_logprobs
+
+    assert [number for number in range(100) if bits(outputs[number]) != bits(expected[number])] == []
