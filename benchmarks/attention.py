@@ -20,9 +20,9 @@ LAYERS = 8  # each with a cache of its own, so that no run finds the last one's 
 Attend = Callable[[KVCache], Tensor]
 
 
-def decodes(count: int) -> list[tuple[int, int]]:
+def decodes(count: int, tokens: int = 1) -> list[tuple[int, int]]:
     rng = random.Random(count)
-    return [(1, rng.randint(100, 1700)) for _ in range(count)]
+    return [(tokens, rng.randint(100, 1700)) for _ in range(count)]
 
 
 # For each sequence, its tokens in the step and in all.
@@ -31,6 +31,9 @@ STEPS = {
     "decode, 1 x 32,000": [(1, 32000)],
     "decode, 32 x 100 to 1,700": decodes(32),
     "decode, 256 x 100 to 1,700": decodes(256),
+    "verify 5, 1 x 1,024": [(5, 1024)],
+    "verify 5, 1 x 32,000": [(5, 32000)],
+    "verify 5, 32 x 100 to 1,700": decodes(32, 5),
     "mixed, 64 decodes and 512 new": [*decodes(64), (512, 512)],
     "mixed, 128 decodes and 2,048 on 6,144": [*decodes(128), (2048, 8192)],
     "prefill, 16 x 512": [(512, 512)] * 16,
@@ -51,11 +54,12 @@ class Step:
     def relight(self) -> Attend:
         table = torch.nn.utils.rnn.pad_sequence(self.blocks.split(self.needs.tolist()), batch_first=True)
         plan = kernels.plan_attention(np.arange(len(table)), self.counts, self.lengths, HEADS, self.caches[0])
-        layout = Layout(table, torch.from_numpy(plan).cuda(), int((self.counts == 1).sum()))
+        num_decodes = int(self.counts[self.counts <= kernels.DECODE_TOKENS].sum())
+        layout = Layout(table, torch.from_numpy(plan).cuda(), num_decodes)
         return lambda cache: kernels.attention(self.q, cache, layout, Scoring(self.q.shape[2] ** -0.5))
 
     def flashinfer(self, backend: str) -> Attend:
-        """Decodes take its decode wrapper on tensor cores, and the rest its prefill wrapper, as in vLLM."""
+        """Single tokens take its decode wrapper on tensor cores, and the rest its prefill wrapper, as in vLLM."""
         import flashinfer
 
         def sums(sizes: np.ndarray) -> Tensor:

@@ -15,13 +15,15 @@ from tests.support.paging import PagedCase
 from tests.support.tensors import DEVICE, assert_close, every_dtype, every_half, on_hopper, randn, tensor
 
 pytest.importorskip("triton")
+import triton.language as tl
+
 from relight.ops import kernels
-from relight.ops.kernels import paged
+from relight.ops.kernels import card, paged
 from relight.ops.kernels.paged import tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about infinities
 
-MIXED = [(1, 1), (1, 64), (1, 65), (1, 300), (2, 2), (3, 130), (7, 71), (17, 130), (64, 64), (40, 275)]
+MIXED = [(1, 1), (1, 64), (1, 65), (1, 300), (2, 2), (3, 130), (7, 71), (64, 64), (40, 275)]
 PLAIN = Scoring(0.2)
 LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128, "block_size": 64}
 SHAPES = [(8, 2, 128, 64), (9, 3, 64, 64), (4, 2, 64, 16), (2, 2, 80, 128), (18, 1, 256, 32)]
@@ -42,6 +44,12 @@ def check(sequences, dtype, scoring=PLAIN, narrow=False, **shape):
 def scored(kind, heads):
     settings = {"window": 300, "cap": 2.0, "slopes": torch.linspace(1e-3, 0.3, heads, device=DEVICE)}
     return Scoring(0.2, **{name: value for name, value in settings.items() if kind in (name, "all")})
+
+
+def again(case, chunks):
+    """The queries and the layout that compute ranges of a case's only sequence, each as a sequence of its own."""
+    tokens = [token - case.chunks[0][2] for start, end in chunks for token in range(start, end)]
+    return tokens, case.layout(kernels, [(case.chunks[0][0], end - start, end) for start, end in chunks])
 
 
 def listed(plan, kv_heads):
@@ -71,7 +79,7 @@ def test_long_decodes(dtype, shortest_split, num_tasks, monkeypatch):
     ids=str,
 )
 def test_windows_caps_and_slopes(dtype, kind, shape):
-    sequences = [(1, 1), (1, 300), (1, 301), (1, 1400), (3, 3), (5, 770)] + [(140, 400)] * (shape != FALCON)
+    sequences = [(1, 1), (1, 300), (1, 301), (1, 1400), (3, 3), (2, 770), (17, 17)] + [(140, 400)] * (shape != FALCON)
     check(sequences, dtype, scored(kind, shape[0]), **dict(zip(LLAMA, shape, strict=True)))
 
 
@@ -83,63 +91,98 @@ def test_an_8_bit_cache(dtype, shape, scales):
 
 
 def test_a_plan_serves_every_layer_and_leaves_padding_alone():
-    case = PagedCase([(1, 600), (5, 9)], heads=2, kv_heads=1, dim=16, block_size=64, dtype=torch.float32, device=DEVICE)
-    padded = dataclasses.replace(case.layout(kernels), num_decodes=15)
+    sequences = [(1, 600), (3, 400), (17, 19)]
+    case = PagedCase(sequences, heads=2, kv_heads=1, dim=16, block_size=64, dtype=torch.float32, device=DEVICE)
+    padded = dataclasses.replace(case.layout(kernels), num_decodes=30)
     for _ in range(2):
         case.q = randn(*case.q.shape)
         out = kernels.attention(torch.cat([case.q, randn(10, 2, 16)]), case.cache, padded, PLAIN)
-        assert_close(out[:6], case.attend(reference), torch.float32)
+        assert_close(out[:21], case.attend(reference), torch.float32)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_tasks_cover_every_pair_of_query_and_key_once(seed):
     rng = np.random.default_rng(seed)
-    decodes, prefills = rng.integers(0, 40), rng.integers(0, 4)
-    counts = np.concatenate([np.ones(decodes, np.int64), rng.integers(2, 300, prefills)])
-    lengths = counts + (2 ** rng.uniform(0, 21, len(counts))).astype(np.int64) - 1
+    singles, drafts, prefills = rng.integers(0, [40, 10, 4])
+    counts = np.concatenate([[1] * singles, rng.integers(2, 17, drafts), rng.integers(17, 300, prefills)]).astype(int)
+    lengths = counts + (2 ** rng.uniform(0, 18, len(counts))).astype(np.int64) - 1
     rows = rng.permutation(len(counts))
-    decode_tasks, prefill_tasks = listed(tasks.plan(rows, counts, lengths, 64, 42), 64)
-    assert sum(task[7] > 0 for task in decode_tasks) <= tasks.MOST_PARTS.value
+    decode_tasks, prefill_tasks = listed(tasks.plan(rows, counts, lengths, 64, 3, 42), 64)
+    assert all(task[1] <= 3 for task in decode_tasks)
     assert all(task[1] <= 42 for task in prefill_tasks)
-    covered = {}
-    for token, count, length, row, first, last, *_ in decode_tasks + prefill_tasks:
-        assert first in tasks.EDGES
+    covered, parts = {}, []
+    for token, count, length, row, spans, base, span, first, *_ in decode_tasks + prefill_tasks:
+        last = tasks.EDGES[span + 1] if spans else length
         for offset in range(count):
-            assert covered.get(token + offset, (row, 0)) == (row, first)
-            covered[token + offset] = row, min(last, length - count + offset + 1)
+            seen = length - count + offset + 1
+            assert covered.get(token + offset, (row, 0)) == (row, min(first, seen))
+            covered[token + offset] = row, min(last, seen)
+            parts += [base + offset * spans + span] if spans else []
+    assert len(parts) == len(set(parts) & set(range(tasks.MOST_PARTS.value)))
     ends = zip(rows, counts, lengths, strict=True)
     expected = [(row, seen + 1) for row, count, length in ends for seen in range(length - count, length)]
     assert covered == dict(enumerate(expected))
 
 
+@pytest.mark.parametrize(("count", "sizes"), [(4, [4]), (5, [2, 3]), (9, [3, 3, 3]), (16, [4, 4, 4, 4])])
+def test_a_decode_is_cut_evenly_into_the_fewest_tasks(count, sizes):
+    case = PagedCase([(count, 20)], dtype=torch.float16, device=DEVICE, **LLAMA)
+    assert sorted(task[1] for task in listed(case.layout(kernels).plan, 8)[0]) == sizes
+
+
+@pytest.mark.parametrize(("kind", "most_parts", "spans"), [("all", 20, [3, 3, 3, 2, 2]), ("8 bits", 19, [0, 3, 3, 3])])
+def test_tokens_decoded_together_get_the_bits_of_a_prefill(kind, most_parts, spans, monkeypatch):
+    """They lie on both sides of a span's edge, and so do the far ends of their windows."""
+    # The interpreter multiplies with BLAS, whose rounding depends on a row's place.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(dtype)[:, :, None] * b).cumsum(1)[:, -1])
+    monkeypatch.setattr(card, "describe", lambda real=card.describe: real()._replace(processors=132))
+    monkeypatch.setattr(tasks, "MOST_PARTS", tl.constexpr(most_parts))  # the two tasks would take 12 and 8
+    case = PagedCase([(17, 514)], heads=6, kv_heads=2, dim=16, block_size=64, dtype=torch.float16, device=DEVICE)
+    scoring = scored(kind, 6)._replace(window=256 if kind == "all" else 0)
+    if kind == "8 bits":
+        case.cache = KVCache(*(part.to(FP8) for part in case.cache))
+    whole = kernels.attention(case.q, case.cache, case.layout(kernels), scoring)
+    tokens, layout = again(case, [(506, 514)])
+    assert [task[4] for task in listed(layout.plan, 2)[0]] == spans
+    assert torch.equal(kernels.attention(case.q[tokens], case.cache, layout, scoring), whole[tokens])
+
+
 @pytest.mark.gpu
 def test_the_sizes_of_a_busy_step():
-    sequences = [(1, 100 + 37 * index) for index in range(70)] + [(1, 20_000), (1500, 1500), (700, 5000), (2, 900)]
-    check(sequences, torch.bfloat16, **LLAMA)
+    decodes = [(1, 20_000)] + [(1 + index // 5, 100 + 37 * index) for index in range(70)] + [(5, 32_000)]
+    check([*decodes, (1500, 1500), (700, 5000), (17, 900)], torch.bfloat16, **LLAMA)
 
 
 @pytest.mark.gpu
 @on_hopper
 @every_half
-@pytest.mark.parametrize(("shape", "kind"), [*((shape, None) for shape in SHAPES), (SHAPES[0], "all"), (FALCON, None)])
+@pytest.mark.parametrize(
+    ("shape", "kind"), [*((shape, None) for shape in [*SHAPES, FALCON]), (SHAPES[0], "all"), (SHAPES[0], "8 bits")]
+)
 def test_a_query_gets_the_same_bits_however_it_is_computed(dtype, shape, kind, monkeypatch):
     shape = dict(zip(LLAMA, shape, strict=True))
     scoring = scored(kind, shape["heads"])
     length = 2700
     case = PagedCase([(length, length)], dtype=dtype, device=DEVICE, **shape)
-    whole, row = kernels.attention(case.q, case.cache, case.layout(kernels), scoring), case.chunks[0][0]
+    if kind == "8 bits":
+        case.cache = KVCache(*(part.to(FP8) for part in case.cache))
+    whole = kernels.attention(case.q, case.cache, case.layout(kernels), scoring)
 
-    def recomputed(spans):
-        tokens = [token for start, end in spans for token in range(start, end)]
-        layout = case.layout(kernels, [(row, end - start, end) for start, end in spans])
+    def recomputed(chunks):
+        tokens, layout = again(case, chunks)
         return torch.equal(kernels.attention(case.q[tokens], case.cache, layout, scoring), whole[tokens])
 
     assert recomputed([(token, token + 1) for token in range(length)])  # too many for any to be split
     for token in 0, 255, 256, 512, 1279, 1280, 2699:
         assert recomputed([(token, token + 1)])
-    assert recomputed([(2000, 2001), *itertools.pairwise([0, 3, 250, 261, 1031, 1033, length])])
+    for count, end in itertools.product([2, 5, 16], [16, 257, 514, 556, 1281, length]):
+        assert recomputed([(end - count, end)])
+    assert recomputed(list(itertools.pairwise(range(0, length, 7))))
+    assert recomputed([(2000, 2001), (0, 3), (250, 261), *itertools.pairwise([3, 250, 267, 1031, 1050, length])])
     monkeypatch.setattr(paged, "GLUON_RELEASES", ())
     assert recomputed([(0, length)])
+    monkeypatch.setattr(card, "describe", lambda real=card.describe: real()._replace(processors=2000))
+    assert recomputed(list(itertools.pairwise(range(2500, length, 16))))  # each would be split, if the parts sufficed
 
 
 @pytest.mark.gpu

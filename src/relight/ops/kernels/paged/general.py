@@ -146,7 +146,7 @@ def attend(
         begin, end = end, end + tl.load(tasks + 1)
     for number in range(begin + tl.program_id(0) // KV_HEADS, end, tl.num_programs(0) // KV_HEADS):
         task, token, count, length, row = read_task(tasks, number, KV_HEADS)
-        spans, first = tl.load(task + 4), tl.load(task + 7)
+        spans, base, span, first = tl.load(task + 4), tl.load(task + 5), tl.load(task + 6), tl.load(task + 7)
         blocks = table + row * table_width
         origin = (token * KV_HEADS + kv_head) * GROUP * DIM
         places = (query // GROUP * KV_HEADS * GROUP + query % GROUP) * DIM + dims
@@ -194,7 +194,6 @@ def attend(
         if spans == 0:
             tl.store(out + origin + places, _output(fold(merged, (top, total, acc)), cache_scales), inside)
         elif parts is not None:
-            base, span = tl.load(task + 5), tl.load(task + 6)
             own = base + query // GROUP * spans + span
             part = _part(parts, own, kv_head * GROUP + query % GROUP, KV_HEADS * GROUP, DIM)
             tl.store(part + dims, acc, inside)

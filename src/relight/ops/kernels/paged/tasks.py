@@ -50,7 +50,7 @@ def plan(
 
 
 def _cut(tasks: Columns, height: int, evenly: bool) -> Columns:
-    """Into the fewest that fit a tile, the longest first. `evenly` keeps the tallest, which merges the most, low."""
+    """Into the fewest tasks of up to `height` tokens, the longest first. Even ones are the quickest to merge."""
     if np.count_nonzero(tasks[1] > height):
         tiles = (tasks[1] + (height - 1)) // height
         tokens, counts, lengths, rows = tasks.repeat(tiles, 1)
