@@ -59,7 +59,8 @@ def _cut(tasks: Columns, height: int, evenly: bool) -> Columns:
         left = counts - done
         sizes = np.minimum(left, heights)
         tasks = np.array([tokens + done, sizes, lengths - left + sizes, rows])
-    return tasks.take((-tasks[2]).argsort(), 1)
+    ordered: Columns = tasks.take((-tasks[2]).argsort(), 1)
+    return ordered
 
 
 def _split(tasks: Columns, kv_heads: int) -> list[Columns]:
