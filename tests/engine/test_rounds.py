@@ -45,14 +45,14 @@ def test_drafts_that_become_useful_are_taken_up_again():
     assert speed_up(simulation, 1, 400) > 1.5
 
 
-def test_drafts_that_cost_too_much_are_tried_again_later(monkeypatch):
-    monkeypatch.setattr("relight.engine.schedule.drafts.length.COST_LIFE", 60)
+def test_drafts_that_cost_too_much_are_tried_again_later():
     simulation = Simulation(**ROOMY).draft_with("model", accuracy=0.8, adaptive=True)
-    simulation.seconds = lambda step: 50 if step.is_round else 1
+    simulation.seconds = lambda step: 3 if step.is_round else 1
     simulation.submit(record([1], 50))
     simulation.drain()
-    assert simulation.scheduler.load().drafts <= 5
-    assert speed_up(simulation, 1, 300) > 1.3
+    assert simulation.scheduler.load().drafts <= 8
+    speed_up(simulation, 1, 400)
+    assert speed_up(simulation, 1, 100) > 1.5
 
 
 def test_samples_compute_their_prompt_once_for_the_draft_too_and_only_when_it_is_needed():

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from relight import StructuredOutputsParams
+from relight.engine.run.transfer import upload
 from relight.text.grammar.source import Source, translate
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS, VOCAB, edited_copy, ids
@@ -129,7 +130,9 @@ def test_padding_writes_to_the_scratch_block_alone(tiny, padded_to):
         local.engine.advance()
         step, before = local.scheduler.schedule(), runner.cache.clone()
         inputs = runner.forward.inputs
-        runner.model(inputs.batch(inputs.send(step.chunks, pad_to=padded_to), len(step.chunks)))
+        runner.model(
+            inputs.batch(upload(runner.cache.device, *inputs.arrays(step.chunks, padded_to)), len(step.chunks))
+        )
     changed = ~torch.isclose(runner.cache, before, rtol=0, atol=0, equal_nan=True).all(dim=(0, 1, 3, 5))
     assert changed.nonzero().tolist() == [[0, 0], [1, 5], [2, 5], [3, 5]]
 

@@ -63,9 +63,10 @@ for dtype, dim in (torch.bfloat16, 128), (torch.bfloat16, 64), (torch.float16, 2
     case.attend(kernels)
 case = PagedCase([(1, 9), (20, 20)], heads=71, kv_heads=1, dim=64, block_size=64, dtype=torch.bfloat16, device="cpu")
 case.attend(kernels, window=5, cap=2.0, slopes=torch.zeros(71))
-case = PagedCase([(1, 9), (20, 20)], heads=8, kv_heads=2, dim=128, block_size=64, dtype=torch.bfloat16, device="cpu")
-case.cache = KVCache(*(part.to(FP8) for part in case.cache))
-case.attend(kernels, cache_scales=torch.ones(2))
+for dim, sequences in (16, [(1, 9)]), (128, [(1, 9), (20, 20)]):
+    case = PagedCase(sequences, heads=8, kv_heads=2, dim=dim, block_size=64, dtype=torch.bfloat16, device="cpu")
+    case.cache = KVCache(*(part.to(FP8) for part in case.cache))
+    case.attend(kernels, cache_scales=torch.ones(2))
 
 x, floats, integers = torch.zeros(6, 128256, dtype=torch.bfloat16), torch.zeros(6), torch.zeros(6, dtype=torch.int32)
 angles, norms = (torch.zeros(6, 48),) * 2, HeadNorms(x, x, 1e-5)

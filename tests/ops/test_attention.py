@@ -126,8 +126,14 @@ def test_the_tasks_cover_every_pair_of_query_and_key_once(seed):
 
 @pytest.mark.parametrize(("count", "sizes"), [(4, [4]), (5, [2, 3]), (9, [3, 3, 3]), (16, [4, 4, 4, 4])])
 def test_a_decode_is_cut_evenly_into_the_fewest_tasks(count, sizes):
-    case = PagedCase([(count, 20)], dtype=torch.float16, device=DEVICE, **LLAMA)
-    assert sorted(task[1] for task in listed(case.layout(kernels).plan, 8)[0]) == sizes
+    plan = tasks.plan(np.arange(100), np.full(100, count), np.full(100, 20), 8, 4, 32)
+    assert sorted(task[1] for task in listed(plan, 8)[0] if task[3] == 0) == sizes
+
+
+def test_a_card_with_programs_to_spare_takes_each_token_alone(monkeypatch):
+    monkeypatch.setattr(card, "describe", lambda real=card.describe: real()._replace(processors=132))
+    plans = (tasks.plan(np.array([0]), np.array([5]), np.array([length]), 8, 4, 32) for length in (1000, 8000))
+    assert [{task[1] for task in listed(plan, 8)[0]} for plan in plans] == [{1}, {2, 3}]
 
 
 @pytest.mark.parametrize(("kind", "most_parts", "spans"), [("all", 20, [3, 3, 3, 2, 2]), ("8 bits", 19, [0, 3, 3, 3])])
@@ -135,7 +141,7 @@ def test_tokens_decoded_together_get_the_bits_of_a_prefill(kind, most_parts, spa
     """They lie on both sides of a span's edge, and so do the far ends of their windows."""
     # The interpreter multiplies with BLAS, whose rounding depends on a row's place.
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(dtype)[:, :, None] * b).cumsum(1)[:, -1])
-    monkeypatch.setattr(card, "describe", lambda real=card.describe: real()._replace(processors=132))
+    monkeypatch.setattr(card, "describe", lambda real=card.describe: real()._replace(processors=12))
     monkeypatch.setattr(tasks, "MOST_PARTS", tl.constexpr(most_parts))  # the two tasks would take 12 and 8
     case = PagedCase([(17, 514)], heads=6, kv_heads=2, dim=16, block_size=64, dtype=torch.float16, device=DEVICE)
     scoring = scored(kind, 6)._replace(window=256 if kind == "all" else 0)

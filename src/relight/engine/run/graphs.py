@@ -1,14 +1,20 @@
 """CUDA graphs of the model's forward pass, for steps so small that launching their kernels would outlast them."""
 
 import bisect
+import contextlib
+from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from relight.core.collector import collector_paused
 from relight.engine.run.inputs import Inputs
+from relight.engine.run.transfer import pack, unpack
 from relight.engine.schedule.step import Chunk
-from relight.models.layers import CausalLM
+from relight.models.layers import CausalLM, PagedAttention
 
 DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
 MIXED_SIZES = [16, *range(32, 256, 32), *range(256, 513, 64)]
@@ -19,6 +25,26 @@ def _up_to(sizes: list[int], most: int) -> list[int]:
     return [size for size in sizes[:-1] if size < most] + [min(most, sizes[-1])]
 
 
+@contextlib.contextmanager
+def _capturing(model: CausalLM, pool: Any, *, in_two: bool) -> Iterator[list[torch.cuda.CUDAGraph]]:
+    """A graph starts only once all of it is launched, at a microsecond for each kernel, and before a round the device
+    is idle. So `in_two` makes the first layers a graph of their own, which runs while the rest is launched.
+    """
+    parts: list[torch.cuda.CUDAGraph] = []
+
+    def begin_part(*_: object) -> None:
+        if parts:
+            parts[-1].capture_end()
+        parts.append(torch.cuda.CUDAGraph())
+        parts[-1].capture_begin(pool)
+
+    layers = [module for module in model.modules() if isinstance(module, PagedAttention)]
+    begin_part()
+    with layers[len(layers) // 8].register_forward_pre_hook(begin_part) if in_two else contextlib.nullcontext():
+        yield parts
+    parts[-1].capture_end()
+
+
 class Graphs:
     """A step is padded to the next size in tokens. Steps of decodes alone have graphs that launch no prefill kernel."""
 
@@ -27,7 +53,7 @@ class Graphs:
         # Drafts get no larger graphs than there are without them, since the largest decides what all of them take.
         decoded = max(sequences, min(sequences * tokens_each, tokens, MIXED_SIZES[-1]))
         self._sizes = {False: _up_to(DECODE_SIZES, decoded), True: _up_to(MIXED_SIZES, max(tokens, 2))}
-        self._graphs: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[tuple[int, bool], tuple[list[torch.cuda.CUDAGraph], Tensor]] = {}
         self._buffer = model.embedding.weight.new_zeros(INPUT_WORDS, dtype=torch.int32)
         # The graphs share one pool of memory, so each one's output holds only until the next replay. The largest is
         # captured first, and the others fit in what it freed.
@@ -37,13 +63,11 @@ class Graphs:
         # Garbage may own a graph or pinned memory, and freeing either in the middle of a capture breaks it.
         with torch.cuda.stream(stream), collector_paused():
             for size, mixed in kinds:
-                sent, decodes = inputs.send([], size, self._buffer), min(size - mixed, decoded)
+                sent, decodes = unpack(self._buffer, *self._send([], size)), min(size - mixed, decoded)
                 if not self._graphs:
                     model(inputs.batch(sent, decodes))  # cuBLAS sets itself up for a stream, which a capture forbids
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool)
-                self._graphs[size, mixed] = graph, model(inputs.batch(sent, decodes))
-                graph.capture_end()
+                with _capturing(model, pool, in_two=tokens_each > 1) as parts:
+                    self._graphs[size, mixed] = parts, model(inputs.batch(sent, decodes))
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # what the side stream cached is of no use to the main one
 
@@ -57,7 +81,14 @@ class Graphs:
         if num_tokens > sizes[-1]:
             return None
         size = sizes[bisect.bisect_left(sizes, num_tokens)]
-        self._inputs.send(chunks, size, self._buffer)
-        graph, hidden = self._graphs[size, mixed]
-        graph.replay()
+        self._send(chunks, size)
+        parts, hidden = self._graphs[size, mixed]
+        for part in parts:
+            part.replay()
         return hidden
+
+    def _send(self, chunks: list[Chunk], size: int) -> list[NDArray[np.int32]]:
+        arrays = self._inputs.arrays(chunks, size)
+        host = pack(self._buffer.device, *arrays)
+        self._buffer[: host.numel()].copy_(host, non_blocking=True)
+        return arrays

@@ -27,11 +27,11 @@ class Inputs:
         self._block_size = cache.shape[-2]
         self._has_lengths = depend_on_length(spec.rope)
 
-    def send(self, chunks: list[Chunk], pad_to: int = 0, into: Tensor | None = None) -> list[Tensor]:
-        """Upload the chunks. Padded to a number of tokens, they land at addresses of `into` that depend only on that.
+    def send(self, chunks: list[Chunk]) -> list[Tensor]:
+        return upload(self._device, *self.arrays(chunks))
 
-        Padding belongs to no sequence, and writes to the scratch block.
-        """
+    def arrays(self, chunks: list[Chunk], pad_to: int = 0) -> list[NDArray[np.int32]]:
+        """What `batch` takes, on the host. Padding belongs to no sequence, and writes to the scratch block."""
         listed: list[int] = []
         for chunk in chunks:
             known = chunk.sequence.tokens[chunk.start : chunk.end]
@@ -51,7 +51,7 @@ class Inputs:
         by_token = np.zeros((len(columns), max(len(tokens), pad_to)), np.int32)
         by_token[:, : len(tokens)] = columns
         plan = self._ops.plan_attention(rows, counts, ends, self._spec.num_heads, self._caches[0])
-        return upload(self._device, *by_token, plan, into=into)  # the plan's length varies, so it comes last
+        return [*by_token, plan]  # the plan's length varies, so it comes last
 
     def send_ends(self, chunks: list[Chunk]) -> tuple[Tensor, Layout]:
         rows, counts, ends = _columns(chunks)

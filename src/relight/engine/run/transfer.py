@@ -11,20 +11,30 @@ from torch import Tensor
 ALIGNMENT = 4  # in 32-bit words; Triton would compile another kernel for a pointer that is aligned otherwise
 
 
-def upload(device: torch.device, *arrays: NDArray[Any], into: Tensor | None = None) -> list[Tensor]:
-    """Send arrays of one dimension in one copy: float32 as it is, and anything else as int32.
+def upload(device: torch.device, *arrays: NDArray[Any]) -> list[Tensor]:
+    """Send arrays of one dimension in one copy: float32 as it is, and anything else as int32."""
+    packed = pack(device, *arrays).to(device, non_blocking=True)
+    return unpack(packed, *arrays)
 
-    Arrays of the same lengths land at the same addresses of `into`, which is what a CUDA graph needs.
-    """
-    starts = [0, *itertools.accumulate(-(-len(array) // ALIGNMENT) * ALIGNMENT for array in arrays)]
+
+def pack(device: torch.device, *arrays: NDArray[Any]) -> Tensor:
+    """Host memory to copy from. Arrays of the same lengths lie at the same places, which a CUDA graph needs."""
+    starts = _starts(arrays)
     # torch keeps a pinned buffer from reuse until the copy that reads it has run.
     host = torch.empty(starts[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
     words = host.numpy()
     for start, array in zip(starts, arrays, strict=False):
         words[start : start + len(array)] = array.view(np.int32) if array.dtype == np.float32 else array
-    packed = host.to(device, non_blocking=True) if into is None else into[: len(host)].copy_(host, non_blocking=True)
-    parts = [packed[start : start + len(array)] for start, array in zip(starts, arrays, strict=False)]
+    return host
+
+
+def unpack(packed: Tensor, *arrays: NDArray[Any]) -> list[Tensor]:
+    parts = [packed[start : start + len(array)] for start, array in zip(_starts(arrays), arrays, strict=False)]
     return [p.view(torch.float32) if a.dtype == np.float32 else p for p, a in zip(parts, arrays, strict=True)]
+
+
+def _starts(arrays: tuple[NDArray[Any], ...]) -> list[int]:
+    return [0, *itertools.accumulate([-(-len(array) // ALIGNMENT) * ALIGNMENT for array in arrays])]
 
 
 def download(tensor: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ FADE = 0.9  # what a round leaves of the evidence on acceptance
 LEAST_GAIN = 1.03
 PROBE_SHARE = 0.01  # of the time, which may be lost to finding out whether drafts have become useful
 PLAIN_EVERY = 32  # rounds; then a step without drafts shows what they are compared with
-COST_LIFE = 5000  # steps without drafts; then drafts that cost too much get another try
 FIRST_LENGTH = 2  # the most, until their cost is measured
 
 
@@ -20,13 +19,13 @@ class Timings:
     plain: deque[float] = field(default_factory=lambda: deque(maxlen=2))  # seconds
     rounds: int = 0  # since the last of those
     costs: deque[float] = field(default_factory=lambda: deque(maxlen=4))  # of a token for each sequence, in plain steps
-    steps: int = 0  # since the last of those
 
 
 class DraftLength:
     """A *round* is a step with drafts, and the *load* is its number of decoding sequences.
 
-    A token is accepted with one chance whatever its place, and a round's time grows by the same for each token.
+    A token is accepted with one chance whatever its place, and a round's time grows by the same for each token. Where
+    no length pays, a *probe* of one token is drafted now and then.
     """
 
     def __init__(self, most: int, guessed_cost: float) -> None:
@@ -35,20 +34,19 @@ class DraftLength:
         self._accepted, self._compared = 2.0, 3.0  # hope, which fades like any evidence
         self._timings: defaultdict[int, Timings] = defaultdict(Timings)
         self._debt = 0.0  # seconds that probes have lost, and that their share of the time has yet to cover
+        self._probing = False  # the last probe could not show the cost, which is all that speaks against drafts
 
     def choose(self, load: int, *, timed: bool) -> int:
         """`timed` says that the step only decodes, so that its time will tell something."""
         timings = self._at(load)
         if timed and (not timings.plain or timings.rounds >= PLAIN_EVERY):
             return 0
-        return self._best(timings) or int(timed and self._debt <= 0)
+        return self._best(timings) or int(timed and (self._probing or self._debt <= 0))
 
     def note_plain(self, load: int, seconds: float) -> None:
         timings = self._at(load)
         timings.plain.append(seconds)
-        timings.rounds, timings.steps = 0, timings.steps + 1
-        if timings.steps > COST_LIFE:
-            timings.costs.clear()
+        timings.rounds = 0
         self._debt = max(self._debt - PROBE_SHARE * seconds, 0)
 
     def note_round(self, load: int, seconds: float, *, drafted: int, accepted: int, caught_up: bool) -> None:
@@ -57,11 +55,11 @@ class DraftLength:
             return
         plain = min(timings.plain)
         if not self._best(timings):
+            self._probing = caught_up and self._best(Timings()) > 0
             self._debt = max(self._debt + seconds - plain * (1 + accepted / load), 0)
         timings.rounds += 1
         if drafted and not caught_up:
             timings.costs.append(max(seconds / plain - 1, 0) * load / drafted)
-            timings.steps = 0
 
     def note_verdicts(self, accepted: int, rejected: int) -> None:
         """Only a sequence's first wrong token counts as rejected."""

@@ -61,10 +61,16 @@ def attention(q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Te
     return out
 
 
+def _power_of_2(least: int) -> int:
+    """Triton's own function takes microseconds, during which the device may be waiting for a plan."""
+    return 1 << (least - 1).bit_length()
+
+
 def _tile_shape(cache: KVCache) -> tuple[int, int]:
     """Tokens and padded head size of a tile. It lies within one block, and takes at most 16 KiB of shared memory."""
     _, _, block_size, head_dim = cache.keys.shape
-    padded_dim = max(triton.next_power_of_2(head_dim), 16)
+    # A product is at least 16 deep, and 8-bit floats are multiplied by halves of a head.
+    padded_dim = max(_power_of_2(head_dim), 32 if cache.keys.itemsize == 1 else 16)
     return max(min(block_size, 64, 16384 // (padded_dim * max(cache.keys.itemsize, 2))), 16), padded_dim
 
 
@@ -74,8 +80,8 @@ def _suits_hopper(cache: KVCache, group: int) -> bool:
 
 
 def _decode_queries(group: int) -> int:
-    """The rows of a decode's tile of queries: a power of 2."""
-    return max(1 << (group - 1).bit_length(), 16)
+    """The rows of a decode's tile of queries."""
+    return max(_power_of_2(group), 16)
 
 
 def _prefill_queries(cache: KVCache, group: int) -> int:
@@ -86,4 +92,4 @@ def _prefill_queries(cache: KVCache, group: int) -> int:
     fitting = min(16384 // (dim * itemsize), 64 if itemsize == 2 else 32)
     if card.describe().capability == 90 and cache.keys.itemsize == 2 and dim == 256:
         fitting = 128  # its fast matrix units take 64 rows or more, and it has the shared memory for them
-    return max(fitting, int(triton.next_power_of_2(group)))
+    return max(fitting, _power_of_2(group))

@@ -36,6 +36,8 @@ def plan(
 ) -> NDArray[np.int32]:
     sequences = np.array([counts.cumsum() - counts, counts, lengths, rows])
     decodes = np.count_nonzero(counts <= DECODE_TOKENS)
+    if int(counts.dot(lengths + SHORTEST_SPLIT)) * kv_heads < 3 * card.describe().processors * SHORTEST_SPLIT:
+        decode_height = 1  # with programs to spare, reading keys again is quicker than merging a tall task's parts
     groups = _split(_cut(sequences[:, :decodes], decode_height, evenly=True), kv_heads) if decodes else []
     num_decode_tasks = sum(group.shape[1] for group in groups)
     if decodes < len(rows):
