@@ -8,7 +8,7 @@ TORCH := $(if $(GPU),torch,torch==2.13.0)
 # Some tests take a whole card, so only those on a CPU run two at a time, with one thread each.
 PYTEST := $(if $(GPU),$(BIN)/pytest,OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile)
 
-.PHONY: setup serve test sanitize lint
+.PHONY: setup serve test test-all sanitize lint
 
 setup: .venv/.installed
 
@@ -23,6 +23,9 @@ serve: setup
 
 test: setup
 	$(PYTEST) $(ARGS)
+
+test-all: setup
+	$(PYTEST) -m '' $(ARGS)
 
 # Without torch's cache of memory, each tensor is an allocation of its own, whose bounds the sanitizer knows.
 sanitize: setup

@@ -54,7 +54,7 @@ def test_so_does_a_config_file(content, tmp_path):
 
 def test_each_key_of_the_config_reaches_its_option():
     config = {"model": Path("small"), "method": "draft_model", "quantization": "fp8", "revision": "v2"}
-    config |= {"max_model_len": 99, "disable_by_batch_size": 8, "adaptive": False, "draft_tensor_parallel_size": 1}
+    config |= {"max_model_len": 99, "disable_by_batch_size": 8, "adaptive": False}
     given = vars(EngineArgs("m", speculative_config=config, revision="v1", tokenizer="words"))
     options, notices = from_keywords(**{name: value for name, value in given.items() if name != "model"})
     assert (options.speculative_max_model_len, options.speculative_disable_by_batch_size, notices) == (99, 8, [])
@@ -85,7 +85,6 @@ def test_what_has_no_effect_gets_a_notice():
         ("--spec-method mtp", "method 'mtp' is not supported"),
         ("""-sc '{"method": ["ngram"]}'""", "is not supported"),
         ("""-sc '{"model": "x", "num_tokens": 3}'""", "has 'num_tokens', which nothing would use"),
-        ("""-sc '{"model": "x", "draft_tensor_parallel_size": 2}'""", "tensor_parallel_size cannot be 2"),
         ("""-sc '{"model": "x", "num_speculative_tokens": "3"}'""", "num_speculative_tokens must be an integer"),
         ("""-sc '{"model": "x\\n"}'""", "speculative_model must be a hub id"),
         ("""-sc '{"model": "x"}' --spec-model y""", "spec_model is 'y', but speculative_config's model is 'x'"),

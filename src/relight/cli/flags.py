@@ -17,6 +17,7 @@ Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
 SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "pipeline_parallel_size": ["-pp"], "quantization": ["-q"]}
+SHORT_FLAGS |= {"data_parallel_size": ["-dp"]}
 SHORT_FLAGS |= {"speculative_config": ["-sc"], "speculative_draft_tensor_parallel_size": ["-spec-draft-tp"]}
 FOREIGN_TYPES = {name: each.type for name, each in FOREIGN.items() if name != "served_model_name"} | SYNONYMS
 

@@ -27,9 +27,9 @@ def _phases(names: str) -> str:
 SIZES = "tensor_parallel_size pipeline_parallel_size"
 ACCEPTANCE = "a drafted token is kept only if the model picks it too"
 FOREIGN = {
-    **_each("engine_use_ray worker_use_ray", Foreign(bool, "the engine always has a process of its own")),
-    "distributed_executor_backend": Foreign(str, "the engine runs on one device"),
-    "disable_custom_all_reduce": Foreign(bool, "the engine runs on one device"),
+    "engine_use_ray": Foreign(bool, "the engine always has a process of its own"),
+    "disable_custom_all_reduce": Foreign(bool, "ranks always add up with NCCL or gloo"),
+    "speculative_draft_tensor_parallel_size": Foreign(int, "a draft model always runs whole on rank 0"),
     "use_v2_block_manager": Foreign(bool, "there is one block pool"),
     "max_num_blocks_per_req": Foreign(int, "max_model_len is the one limit on a sequence"),
     **_each("max_seq_len_to_capture max_context_len_to_capture", Foreign(int, "graphs serve sequences of any length")),
@@ -56,8 +56,7 @@ FOREIGN = {
     "task": Foreign(str, "Relight only generates text", ("auto", "generate")),
     "enable_lora": Foreign(bool, "LoRA is not supported", (False,)),
     "cpu_offload_gb": Foreign(float, "the weights stay on the device", (0,)),
-    **_each(f"{SIZES} data_parallel_size {_phases(SIZES)}", Foreign(int, "the engine runs on one device", (1,))),
-    "speculative_draft_tensor_parallel_size": Foreign(int, "the engine runs on one device", (1,)),
+    **_each(_phases(SIZES), Foreign(int, "one engine does both phases", (1,))),
     "speculative_disable_mqa_scorer": Foreign(bool, "a draft is always verified as one run of tokens"),
     "disable_logprobs_during_spec_decoding": Foreign(bool, "logprobs are the same with drafting and without"),
     "spec_decoding_acceptance_method": Foreign(str, ACCEPTANCE),
@@ -66,7 +65,7 @@ FOREIGN = {
 }
 # Each of these is another way to set one of Relight's options.
 SYNONYMS: dict[str, type] = {"use_dummy_weights": bool, "kv_offloading_size": float, "rope_scaling": dict}
-SYNONYMS |= speculative.SPELLINGS
+SYNONYMS |= {"worker_use_ray": bool, **speculative.SPELLINGS}
 
 
 def refuse_unknown(owner: str, names: Iterable[str]) -> None:
@@ -85,6 +84,8 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
             raise StartupError(f"{name} cannot be {value!r}: {foreign.why}")
     if options.pop("use_dummy_weights", False):
         options["load_format"] = "dummy"
+    if options.pop("worker_use_ray", False) and options.setdefault("distributed_executor_backend", "ray") != "ray":
+        raise StartupError("worker_use_ray is another way to say distributed_executor_backend 'ray'; give one of them")
     if (size := options.pop("kv_offloading_size", None)) is not None and options.setdefault("swap_space", size) != size:
         raise StartupError("kv_offloading_size is another name for swap_space; give one of them")
     if (scaling := options.pop("rope_scaling", None)) is not None:

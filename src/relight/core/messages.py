@@ -34,17 +34,37 @@ class Kept(msgspec.Struct, tag=True, frozen=True):
     notices: list[str]
 
 
+class Seat(msgspec.Struct, frozen=True, kw_only=True):
+    """A process's place in its engine, and on its machine. Rank 0 leads."""
+
+    rank: int = 0
+    slot: int = 0  # the ranks of all replicas that see the same GPUs take them in turn
+    slots: int = 1
+    host: str = "127.0.0.1"  # the address at which the other ranks reach it
+    secret: bytes = b""  # of this launch
+
+
 class Start(msgspec.Struct, tag=True):
-    """Answered by `Ready`; or by `Kept`, where a standby is wanted on a GPU that has no keeper yet."""
+    """Each rank answers with `Ready`; or with `Kept`, where a standby is wanted on a GPU that has no keeper yet."""
 
     options: EngineOptions
     spec: ModelSpec
     kept: Kept | None = None
     vocabulary: Vocabulary | None = None
+    seat: Seat = Seat()
+
+
+class Post(msgspec.Struct, tag=True):
+    """What a starting rank tells the others of its engine. The front passes it on to them, after their `Start`."""
+
+    key: str
+    value: bytes
 
 
 class Activate(msgspec.Struct, tag=True):
-    """No other engine is alive to touch the cache, so this one may serve."""
+    """No other engine is alive to touch the cache, so this one may serve. Each rank answers."""
+
+    failed_tokens: int = 0  # the step for which the engine before it had no memory
 
 
 class Activated(msgspec.Struct, tag=True):
@@ -94,6 +114,7 @@ class Failed(msgspec.Struct, tag=True):
 
     reason: str
     frames: str = ""  # the traceback, unless the reason is the whole story
+    failed_tokens: int = 0  # the size of a step that ran out of memory, which several ranks cannot undo
 
 
 class Ranking(msgspec.Struct, array_like=True, gc=False):
@@ -137,14 +158,14 @@ class Load(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Report(msgspec.Struct, tag=True):
-    """One message per step, for all sequences; and one per heartbeat when there is no step."""
+    """One message per step, for all sequences; and one per heartbeat when there is no step, or from a follower."""
 
     progress: list[Progress]
     load: Load
 
 
-Command = Start | Activate | Submit | Abort
-Event = Kept | Ready | Activated | Failed | Report
+Command = Start | Post | Activate | Submit | Abort
+Event = Post | Kept | Ready | Activated | Failed | Report
 
 
 def heartbeat(step_timeout: float) -> float:

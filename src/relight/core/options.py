@@ -16,6 +16,7 @@ UNFIT_FOR_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control c
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
 DEFAULT_DRAFTS, MOST_DRAFTS = 4, 15
 NGRAM, LONGEST_NGRAM = "ngram", 64
+MOST_RANKS = 256  # in all replicas
 NGRAM_OPTIONS = "ngram_prompt_lookup_max", "ngram_prompt_lookup_min"
 DRAFT_MODEL_OPTIONS = "speculative_model_quantization", "speculative_model_revision"
 DRAFTER_OPTIONS = "num_speculative_tokens", "speculative_max_model_len", "speculative_disable_by_batch_size"
@@ -146,6 +147,15 @@ class EngineOptions:
     step_timeout: float | None = option(
         None, "Seconds without a finished step before an engine is replaced. Default: 30 on a GPU, 300 on the CPU."
     )
+    tensor_parallel_size: int = option(1, "Ranks that share each layer. A rank is a process, with a GPU of its own.")
+    pipeline_parallel_size: int = option(1, "Stages that the layers are divided among, each with that many ranks.")
+    data_parallel_size: int = option(1, "Replicas of the whole engine, behind one front.")
+    data_parallel_routing: Literal["prefix", "load"] = option(
+        "prefix", "`prefix` weighs what each replica has cached against its load. `load` goes by the load alone."
+    )
+    distributed_executor_backend: Literal["mp", "uni", "ray"] = option(
+        "mp", "`ray` places the ranks on a Ray cluster. `mp` and `uni` both start them on this machine."
+    )
     speculative_model: str | None = option(
         None, "What drafts tokens: a small model's hub id or folder, or `ngram` to look them up in the sequence."
     )
@@ -173,6 +183,11 @@ class EngineOptions:
     max_log_len: int | None = option(None, "Most characters or ids of a prompt that are logged. Default: all.", least=0)
 
     @property
+    def num_ranks(self) -> int:
+        """Of one engine."""
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
     def most_drafts(self) -> int:
         """0 if nothing is drafted."""
         if self.speculative_model is None:
@@ -193,6 +208,7 @@ class EngineOptions:
             "revision": self.speculative_model_revision,
             "quantization": self.speculative_model_quantization,
         }
+        own |= {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}  # rank 0 has all of it
         return dataclasses.replace(self, **own, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
 
     def __post_init__(self) -> None:
@@ -216,6 +232,10 @@ class EngineOptions:
             raise StartupError("kv_cache_tokens and kv_cache_memory_bytes both size the cache; give one of them")
         if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
             raise StartupError("skip_tokenizer_init loads no tokenizer, so tokenizer and chat_template cannot be used")
+        if (ranks := self.num_ranks * self.data_parallel_size) > MOST_RANKS:
+            raise StartupError(f"the three parallel sizes multiply to {ranks} ranks, and the most is {MOST_RANKS}")
+        if self.data_parallel_routing != "prefix" and self.data_parallel_size == 1:
+            raise StartupError("data_parallel_routing needs a data_parallel_size above 1")
         self._check_drafting()
 
     def _check_drafting(self) -> None:

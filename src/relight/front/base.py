@@ -17,6 +17,7 @@ from relight.core.model import length_limit
 from relight.core.options import EngineOptions
 from relight.core.params import DEFAULT_MAX_TOKENS, SamplingParams
 from relight.core.quantization import choose_quantization
+from relight.core.shard import check_split
 from relight.front import hub
 from relight.front.config import describe_model, read_generation_config
 from relight.front.dispatcher import Dispatcher
@@ -82,6 +83,7 @@ class Front:
         )
         length_limit(spec, options.max_model_len)  # refuse now rather than after a long download
         choose_quantization(spec.quantization, options)
+        check_split(spec, options.tensor_parallel_size, options.pipeline_parallel_size)
 
         self.tokenizer: Tokenizer | None = None
         eos_ids = self.generation_config.eos_ids
