@@ -7,13 +7,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Protocol
 
 from relight.core.errors import EngineUnavailableError
-from relight.core.messages import Abort, Load, Ready, Report, Submit
+from relight.core.messages import Abort, Command, Load, Ready, Report, Submit
 from relight.core.outputs import RequestOutput
 from relight.front.backlog import Backlog
-from relight.front.child import Child, Loss
+from relight.front.child import Loss
 from relight.front.quarantine import Quarantine
 from relight.front.request import Request, Sample
 from relight.front.stats import Stats
@@ -29,6 +29,10 @@ COUNTERS = "preemptions", "retried_steps", "restored_tokens"
 DRAFT_COUNTERS = "drafts", "draft_tokens", "accepted_tokens"
 
 
+class Engine(Protocol):
+    def send(self, command: Command, /) -> None: ...
+
+
 class Dispatcher:
     """The supervisor's thread brings the reports, so requests advance whatever the caller is doing."""
 
@@ -36,7 +40,7 @@ class Dispatcher:
 
     def __init__(self, log: StatsLog | None = None) -> None:
         self._changed = threading.Condition()  # its lock guards everything here, the requests, and sending
-        self._engine: Child | None = None
+        self._engine: Engine | None = None
         self._backlog = Backlog()
         self._quarantine = Quarantine()
         self._record_ids = itertools.count()
@@ -91,7 +95,7 @@ class Dispatcher:
 
     # For the supervisor.
 
-    def attach(self, engine: Child, ready: Ready) -> None:
+    def attach(self, engine: Engine, ready: Ready, replica: int = 0) -> None:
         with self._changed:
             self._engine, self._ready = engine, ready
             self._stats.fit_to(ready.max_model_len)
@@ -100,7 +104,7 @@ class Dispatcher:
             self._backlog.most_tokens = max(WINDOW_TOKENS, 2 * ready.cache_tokens)
             self._resubmit()
 
-    def detach(self, crash: Loss | None) -> None:
+    def detach(self, crash: Loss | None, replica: int = 0) -> None:
         """The engine is gone, and its samples wait for the next. With `crash`, one of them may be to blame."""
         with self._changed:
             submitted, self._samples, self._engine = list(self._samples.values()), {}, None
@@ -115,13 +119,17 @@ class Dispatcher:
                 reason = f"this request keeps crashing the engine, even when it runs alone: {crash.cause}"
                 self._end(convict.request.samples, "error", reason)
 
+    def give_up(self, reason: str, replica: int = 0) -> None:
+        """This replica cannot start an engine."""
+        self.fail(reason)
+
     def fail(self, reason: str, *, for_good: bool = False) -> None:
         """End every request, and refuse new ones: until an engine is attached, or for good."""
         with self._changed:
             self.failure, self._closed = reason, self._closed or for_good
             self._end(list(self._backlog.unfinished), "error", reason)
 
-    def apply(self, reports: list[Report]) -> None:
+    def apply(self, reports: list[Report], replica: int = 0) -> None:
         with self._changed:
             touched: dict[Request, None] = {}
             finished = [sample for report in reports for sample in self._apply(report, touched)]
