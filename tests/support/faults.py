@@ -30,15 +30,16 @@ class Hook:
         self._file.unlink(missing_ok=True)
 
 
-def pid_of(front, role):
+def pid_of(front, role, rank=0, replica=0):
     """Of a server's or an `LLM`'s child, once it is ready."""
 
     def ready():
-        return [each["pid"] for each in front.status()["processes"] if each["role"] == role and each["ready"]]
+        wanted = {"role": role, "rank": rank, "replica": replica, "ready": True}
+        return [each["pid"] for each in front.status()["processes"] if wanted.items() <= each.items()]
 
     return wait_until(ready, 120)[0]
 
 
-def hit(front, role, sent=signal.SIGKILL):
-    os.kill(pid := pid_of(front, role), sent)
+def hit(front, role, sent=signal.SIGKILL, rank=0, replica=0):
+    os.kill(pid := pid_of(front, role, rank, replica), sent)
     return pid

@@ -115,6 +115,7 @@ class Failed(msgspec.Struct, tag=True):
     reason: str
     frames: str = ""  # the traceback, unless the reason is the whole story
     failed_tokens: int = 0  # the size of a step that ran out of memory, which several ranks cannot undo
+    echo: bool = False  # it only lost its connection to another rank, whose own loss is the cause
 
 
 class Ranking(msgspec.Struct, array_like=True, gc=False):

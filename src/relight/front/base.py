@@ -24,6 +24,7 @@ from relight.front.dispatcher import Dispatcher
 from relight.front.door import Door
 from relight.front.draft import Draft
 from relight.front.encoder import Encoder
+from relight.front.launch import choose_launcher
 from relight.front.stats import Stats
 from relight.front.stats_log import StatsLog
 from relight.front.supervisor import Supervisor
@@ -49,11 +50,14 @@ class Front:
         # As they are now: the caller may change CUDA_VISIBLE_DEVICES later, for a second model.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path if path)}
         self._dispatcher = Dispatcher(StatsLog() if logs_stats else None)
-        self._supervisor = Supervisor(self.options, self._dispatcher, environment)
         self._children = contextlib.ExitStack()
-        self._children.callback(self._supervisor.close)
         self._finalizer = weakref.finalize(self, _close, self._children, os.getpid())
         try:
+            launcher = choose_launcher(self.options, environment)
+            self._children.callback(launcher.close)
+            self._supervisor = Supervisor(self.options, self._dispatcher, launcher)
+            self._children.callback(self._supervisor.close)
+            self._children.callback(self._dispatcher.fail, "the engine has been closed", for_good=True)
             notices += self._start(environment)
         except BaseException:
             self.close()

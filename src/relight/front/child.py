@@ -1,23 +1,13 @@
-"""A child process, as the front holds it. The same program becomes an engine, a standby or a keeper."""
+"""One rank's process, as the front holds it. The same program becomes an engine, a standby or a keeper."""
 
-import os
-import select
-import shutil
 import signal
-import subprocess
-import sys
-import tempfile
 import time
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from pathlib import Path
-
-import psutil
 
 from relight.core.link import Link
-from relight.core.messages import Command, Event, Failed, Ready
+from relight.core.messages import Command, Event, Failed, Seat
 
-LONGEST_SOCKET_FOLDER = 70  # a Unix socket's whole path must stay under about 104 bytes
-START_TIMEOUT = 3600  # seconds; large weights on a slow disk take a good part of this
 REAP_TIMEOUT = 10
 LAST_WORDS_TIMEOUT = 0.1
 SENT_BY_OTHERS = {signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
@@ -31,99 +21,73 @@ class Loss:
     from_outside: bool = False  # killed or frozen, so that it is unlikely to be its own work's doing
     frames: str = ""
     noticed: float = field(default_factory=time.monotonic)
+    echo: bool = False  # what befell another rank may explain it
+    failed_tokens: int = 0  # the size of the step that ran out of memory
 
 
-class Child:
-    def __init__(self, environment: dict[str, str]) -> None:
-        parent = tempfile.gettempdir()
-        parent = parent if len(os.fsencode(parent)) <= LONGEST_SOCKET_FOLDER else "/tmp"
-        self._folder = Path(tempfile.mkdtemp(prefix="relight-", dir=parent))
-        self.link = Link.to_engine(self._folder)
-        # Only the child holds the other end of this pipe, so it closes the moment that the child exits.
-        self.lifeline, child_end = os.pipe()
-        try:
-            self._process = subprocess.Popen(
-                # As a module of its own: the caller's script may have no main guard.
-                [sys.executable, "-P", "-m", "relight.engine", str(self._folder), str(os.getpid())],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                pass_fds=[child_end],
-                start_new_session=True,  # Ctrl-C is for the front to handle
-            )
-        except BaseException:
-            self._clean_up()
-            raise
-        finally:
-            os.close(child_end)
-        self.pid = self._process.pid
-        self.briefed: float | None = None  # when it was told what to start
-        self.ready: Ready | None = None
-        self._last_heard = time.monotonic()
-        self._exit_watch = select.poll()
-        self._exit_watch.register(self.lifeline, select.POLLIN)
+class Child(ABC):
+    """Each launcher has its own kind, which knows how to reach the process."""
 
-    def send(self, command: Command) -> None:
-        self.link.send(command)
+    def __init__(self, link: Link[Command, Event], lifeline: int, seat: Seat, host: str) -> None:
+        self.link = link
+        self.lifeline = lifeline  # a pipe that closes when the process ends
+        self.seat = seat
+        self.host = host
+        self.pid: int | None = None
+        self.last_heard = time.monotonic()
 
-    def news(self, role: str, timeout: float | None) -> Event | Loss | None:
-        """Its next message, or its end, without waiting. With a `timeout`, silence for that long is its end too."""
-        event = self.link.receive(0)
-        if not event and self._exit_watch.poll(0):
-            noticed = time.monotonic()
-            if not self.reap():
-                return Loss(f"the {role} is stuck in exiting", noticed=noticed)
-            if (code := self._process.returncode) < 0:
-                return Loss(f"the {role} was killed by {_signal_name(-code)}", -code in SENT_BY_OTHERS, noticed=noticed)
-            # Its last message may still be on the way through ZeroMQ's thread.
-            if not (event := self.link.receive(LAST_WORDS_TIMEOUT)):
-                return Loss(f"the {role} exited with status {code}", noticed=noticed)
-        if not event:
-            return None if timeout is None else self._silence(role, timeout)
-        self._last_heard = time.monotonic()
-        return Loss(event.reason, frames=event.frames) if isinstance(event, Failed) else event
+    @property
+    def reachable(self) -> bool:
+        """Whether what is sent now will get there."""
+        return True
 
+    @abstractmethod
+    def end(self, name: str) -> Loss | None:
+        """How it ended, if it has."""
+
+    @abstractmethod
+    def frozen(self) -> bool: ...
+
+    @abstractmethod
     def kill(self) -> None:
         """A child holds nothing worth a polite exit."""
-        self._process.kill()
 
-    def reap(self) -> bool:
-        """Kill it, and say whether it is really gone, so that nothing of it can still run on the device."""
-        self.kill()
-        deadline = time.monotonic() + REAP_TIMEOUT
-        while self._process.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.002)  # `Popen.wait` would sleep for up to 50 ms at a time
-        return self._process.returncode is not None
-
+    @abstractmethod
     def close(self) -> bool:
-        """`reap`, for good. Nothing may be sending or receiving any more."""
-        reaped = self.reap()
-        self._clean_up()
-        return reaped
+        """Kill it, and say whether it is really gone, so that nothing of it can still run on the device."""
 
-    def _silence(self, role: str, timeout: float) -> Loss | None:
+    def news(self, name: str) -> Event | Loss | None:
+        """Its next message, or its end, without waiting."""
+        event = self.link.receive(0)
+        if not event and (end := self.end(name)):
+            # Its last message may still be on the way through ZeroMQ's thread.
+            return end if end.from_outside else self.link.receive(LAST_WORDS_TIMEOUT) or end
+        if event:
+            self.last_heard = time.monotonic()
+        return event
+
+    def silence(self, name: str, timeout: float, starting: bool) -> Loss | None:
         now = time.monotonic()
-        if not self.ready:  # loading and compiling take as long as they take, unless the process is frozen
-            if self.briefed and now - self.briefed > START_TIMEOUT:
-                return Loss(f"the {role} did not start in {START_TIMEOUT} s")
-            if now - self._last_heard > timeout / 4 and not self._frozen():
-                self._last_heard = now
-        if now - self._last_heard <= timeout:
+        # Loading and compiling take as long as they take, unless the process is frozen.
+        if starting and now - self.last_heard > timeout / 4 and not self.frozen():
+            self.last_heard = now
+        if now - self.last_heard <= timeout:
             return None
-        if self._frozen():
-            return Loss(f"the {role} was frozen for longer than --step-timeout", from_outside=True)
-        return Loss(f"the {role} finished no step within --step-timeout") if self.ready else None
-
-    def _frozen(self) -> bool:
-        try:
-            return psutil.Process(self.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-        except psutil.NoSuchProcess:
-            return False
-
-    def _clean_up(self) -> None:
-        self.link.close()
-        os.close(self.lifeline)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        if self.frozen():
+            return freeze(name)
+        return None if starting else Loss(f"{name} finished no step within --step-timeout", echo=True)
 
 
-def _signal_name(number: int) -> str:
-    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+def failure(failed: Failed, where: str) -> Loss:
+    return Loss(failed.reason + where, frames=failed.frames, echo=failed.echo, failed_tokens=failed.failed_tokens)
+
+
+def freeze(name: str) -> Loss:
+    return Loss(f"{name} was frozen for longer than --step-timeout", from_outside=True)
+
+
+def exit_loss(name: str, status: int, noticed: float) -> Loss:
+    if status >= 0:
+        return Loss(f"{name} exited with status {status}", noticed=noticed)
+    sent = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+    return Loss(f"{name} was killed by {sent}", -status in SENT_BY_OTHERS, noticed=noticed)

@@ -1,0 +1,83 @@
+"""Children on the front's own machine: subprocesses, each with Unix sockets in a private folder."""
+
+import contextlib
+import os
+import select
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from relight.core.link import Link
+from relight.core.messages import Seat
+from relight.core.options import EngineOptions
+from relight.front.child import Child, Loss, exit_loss
+from relight.front.launch.program import Program
+
+LONGEST_SOCKET_FOLDER = 70  # a Unix socket's whole path must stay under about 104 bytes
+
+
+class LocalLauncher:
+    def __init__(self, options: EngineOptions, environment: dict[str, str]) -> None:
+        self._num_ranks, self._num_replicas = options.num_ranks, options.data_parallel_size
+        self._environment = environment
+
+    def launch(self, replica: int) -> list[Child]:
+        children: list[Child] = []
+        with contextlib.ExitStack() as undo:
+            for rank in range(self._num_ranks):
+                slot, slots = replica * self._num_ranks + rank, self._num_replicas * self._num_ranks
+                children.append(LocalChild(Seat(rank=rank, slot=slot, slots=slots), self._environment))
+                undo.callback(children[-1].close)
+            undo.pop_all()
+        return children
+
+    def close(self) -> None:
+        pass
+
+
+class LocalChild(Child):
+    def __init__(self, seat: Seat, environment: dict[str, str]) -> None:
+        parent = tempfile.gettempdir()
+        parent = parent if len(os.fsencode(parent)) <= LONGEST_SOCKET_FOLDER else "/tmp"
+        self._folder = Path(tempfile.mkdtemp(prefix="relight-", dir=parent))
+        link = Link.to_engine(self._folder)
+        # Only the child holds the other end of this pipe, so it closes the moment that the child exits.
+        lifeline, child_end = os.pipe()
+        super().__init__(link, lifeline, seat, socket.gethostname())
+        try:
+            self._program = Program(str(self._folder), environment, stdin=subprocess.DEVNULL, pass_fds=[child_end])
+        except BaseException:
+            self._clean_up()
+            raise
+        finally:
+            os.close(child_end)
+        self.pid = self._program.pid
+        self._exit_watch = select.poll()
+        self._exit_watch.register(lifeline, select.POLLIN)
+
+    def end(self, name: str) -> Loss | None:
+        if not self._exit_watch.poll(0):
+            return None
+        noticed = time.monotonic()
+        if (status := self._program.reap()) is None:
+            return Loss(f"{name} is stuck in exiting", noticed=noticed)
+        return exit_loss(name, status, noticed)
+
+    def frozen(self) -> bool:
+        return self._program.frozen()
+
+    def kill(self) -> None:
+        self._program.kill()
+
+    def close(self) -> bool:
+        status = self._program.reap()
+        self._clean_up()
+        return status is not None
+
+    def _clean_up(self) -> None:
+        self.link.close()
+        os.close(self.lifeline)
+        shutil.rmtree(self._folder, ignore_errors=True)

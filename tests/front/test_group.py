@@ -1,0 +1,176 @@
+"""The supervisor with an engine of three ranks, which the tests play."""
+
+import contextlib
+import signal
+import time
+from unittest import mock
+
+import msgspec
+import pytest
+
+from relight.core.messages import (
+    Abort,
+    Activate,
+    Activated,
+    Failed,
+    Kept,
+    Load,
+    Plan,
+    Post,
+    Ready,
+    Report,
+    Start,
+)
+from relight.core.model import ModelSpec
+from relight.core.options import EngineOptions
+from relight.front.dispatcher import Dispatcher
+from relight.front.supervisor import Supervisor
+from tests.support.processes import wait_until
+from tests.support.puppets import PuppetLauncher
+
+ECHO = Failed("the connection broke", echo=True)
+
+
+def filled(kind, **given):
+    plain = {int: 64, str: "auto", bool: True}
+    return kind(**{field.name: plain.get(field.type) for field in msgspec.structs.fields(kind)} | given)
+
+
+def ready(*notices, step_timeout=60):
+    return filled(Ready, step_timeout=step_timeout, notices=list(notices))
+
+
+def kept(rank):
+    return Kept([bytes([rank])], 0, [], filled(Plan), [])
+
+
+@pytest.fixture
+def start():
+    with contextlib.ExitStack() as stack:
+
+        def start(**given):
+            options = EngineOptions("model", tensor_parallel_size=3, data_parallel_size=2, **given)
+            launcher = stack.enter_context(contextlib.closing(PuppetLauncher(3)))
+            dispatcher = mock.create_autospec(Dispatcher, instance=True)
+            supervisor = stack.enter_context(contextlib.closing(Supervisor(options, dispatcher, launcher, 1)))
+            supervisor.start(filled(ModelSpec, config={}), None)
+            return supervisor, dispatcher, launcher
+
+        yield start
+
+
+def answer(ranks, asked, reply):
+    heard = [rank.hear() for rank in ranks]
+    assert all(isinstance(command, asked) for command in heard), heard
+    for number, rank in enumerate(ranks):
+        rank.say(reply(number))
+    return heard
+
+
+def serve(supervisor, ranks, step_timeout=60):
+    answer(ranks, Start, lambda _: ready(step_timeout=step_timeout))
+    commands = answer(ranks, Activate, lambda _: Activated(True))
+    wait_until(lambda: supervisor.status()["ready"], 10)
+    return commands
+
+
+def loss_told(dispatcher):
+    loss, replica = wait_until(lambda: dispatcher.detach.call_args, 10).args
+    assert replica == 1
+    return loss
+
+
+def test_ranks_meet_through_the_front_and_rank_0_alone_speaks_for_them(start):
+    supervisor, dispatcher, launcher = start()
+    ranks = launcher.next_group()
+    ranks[1].say(Post("address", b"here"))
+    seats = [rank.hear().seat for rank in ranks]
+    assert [(seat.rank, len(seat.secret), seat.secret) for seat in seats] == [
+        (n, 32, seats[0].secret) for n in range(3)
+    ]
+    assert ranks[0].hear() == ranks[2].hear() == Post("address", b"here")
+
+    ranks[2].say(ready("b", "c", step_timeout=70))
+    ranks[0].say(ready("a", "b"))
+    assert [rank.hear(0.1) for rank in ranks] == [None] * 3
+    ranks[1].say(ready())
+    answer(ranks, Activate, lambda _: Activated(True))
+    engine, told, replica = wait_until(lambda: dispatcher.attach.call_args, 10).args
+    assert (told, replica) == (ready("a", "b", "c"), 1)
+
+    engine.send(Abort([1]))
+    ranks[1].say(Report([], Load(running=1)))
+    assert [ranks[0].hear(), ranks[1].hear(0.1), ranks[2].hear(0)] == [Abort([1]), None, None]
+    ranks[0].say(Report([], Load(running=2)))
+    assert wait_until(lambda: dispatcher.apply.call_args_list, 10) == [mock.call([Report([], Load(running=2))], 1)]
+    assert supervisor.status()["processes"] == [
+        {"role": "engine", "pid": rank.pid, "host": "stage", "rank": number, "replica": 1, "ready": True}
+        for number, rank in enumerate(ranks)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "from_outside"),
+    [
+        (lambda rank: setattr(rank, "status", -signal.SIGKILL), "rank 2 of the engine was killed by SIGKILL", True),
+        (lambda rank: setattr(rank, "stopped", True), "rank 2 of the engine was frozen", True),
+        (lambda rank: rank.say(Failed("bad index")), "bad index (rank 2)", False),
+    ],
+    ids=["kill", "freeze", "error"],
+)
+def test_the_cause_is_named_though_its_echoes_come_first(start, caplog, fault, cause, from_outside):
+    supervisor, dispatcher, launcher = start()
+    serve(supervisor, ranks := launcher.next_group())
+    ranks[0].say(ECHO)
+    ranks[1].say(ECHO)
+    time.sleep(0.2)
+    fault(ranks[2])
+    loss = loss_told(dispatcher)
+    assert (loss.cause.startswith(cause), loss.from_outside) == (True, from_outside)
+    serve(supervisor, launcher.next_group())
+    assert all(rank.closed for rank in ranks)
+    assert caplog.messages[-1].startswith("replica 1: recovered in ")
+
+
+@pytest.mark.parametrize(("stopped", "cause"), [(True, "was frozen"), (False, "finished no step")])
+def test_a_silent_follower_loses_the_group(start, stopped, cause):
+    supervisor, dispatcher, launcher = start()
+    serve(supervisor, ranks := launcher.next_group(), step_timeout=0.5)
+    ranks[1].stopped = stopped
+    for rank in ranks[::2]:
+        time.sleep(0.1)
+        rank.say(Report([], Load()))
+    assert loss_told(dispatcher).cause.startswith(f"rank 1 of the engine {cause}")
+
+
+@pytest.mark.parametrize(("tokens", "blamed"), [(300, False), (1, True)])
+def test_the_next_engine_learns_of_a_step_that_ran_out_of_memory(start, tokens, blamed):
+    supervisor, dispatcher, launcher = start()
+    serve(supervisor, ranks := launcher.next_group())
+    ranks[1].say(Failed("out of memory", failed_tokens=tokens))
+    assert (loss_told(dispatcher) is not None) == blamed
+    ranks = launcher.next_group()
+    assert serve(supervisor, ranks) == [Activate(tokens)] * 3
+    ranks[0].status = 3
+    assert serve(supervisor, launcher.next_group()) == [Activate(0)] * 3
+
+
+@pytest.mark.parametrize("fault", [None, "an old rank lives on", "a keeper rank dies", "one rank's weights differ"])
+def test_the_standby_takes_over_only_behind_the_fence(start, fault):
+    supervisor, _, launcher = start(standby=True)
+    keeper, engine = launcher.next_group(), launcher.next_group()
+    answer(keeper, Start, kept)
+    standby = launcher.next_group()
+    for ranks in engine, standby:
+        assert [each.kept for each in answer(ranks, Start, lambda _: ready())] == [kept(rank) for rank in range(3)]
+    answer(engine, Activate, lambda _: Activated(True))
+    wait_until(lambda: [each["ready"] for each in supervisor.status()["processes"]] == [True] * 9, 10)
+
+    engine[2].dies = fault != "an old rank lives on"
+    (keeper if fault == "a keeper rank dies" else engine)[1].status = -signal.SIGKILL
+    if fault in (None, "one rank's weights differ"):
+        answer(standby, Activate, lambda rank: Activated(rank != 2 or not fault))
+        assert all(rank.closed for rank in engine)
+    assert launcher.next_group()[1].hear().kept == (None if fault else kept(1))
+    assert [rank.closed for rank in keeper + standby] == [bool(fault)] * 6
+    assert standby[0].hear(0) is None
