@@ -22,8 +22,8 @@ from relight.engine.start import startup
 from relight.engine.start.device import choose_platform
 from relight.engine.start.rehearsal import PRODUCT_ROWS, rehearse_products
 from relight.front.config import describe_model
-from relight.models import loading
 from relight.models.linear import Linear
+from relight.models.loading.linears import fill_linear
 from relight.models.stored import Stored
 from relight.ops import reference
 from relight.ops.matrices import dequantize
@@ -295,5 +295,5 @@ def test_parts_with_their_own_orders_may_be_interleaved(tmp_path):
         layer = Linear(64, {"a": 8, "b": 8}, reference, lines=lines)
     layer.quantize(Scheme("gptq", bits=4, group=32, reordered=True))
     layer.to_empty(device="cpu")
-    loading.fill_linear(layer, "model.ab", Stored([save(tmp_path, {}, tensors) / "model.safetensors"], str))
+    fill_linear(layer, "model.ab", Stored([save(tmp_path, {}, tensors) / "model.safetensors"], str))
     assert torch.equal(layer(torch.eye(64)).T, torch.cat([twin for _, twin in stored.values()])[lines])

@@ -1,5 +1,6 @@
 """The layers that families are built from. A layer's attribute path is its tensors' name in the checkpoint."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,11 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
+from relight.core.shard import Shard
 from relight.models.linear import Linear
 from relight.models.rope import Angles
 from relight.ops import Ops
+from relight.ops.collectives import Peers
 from relight.ops.layout import KVCache, Layout
 from relight.ops.settings import HeadNorms, NormKind, Scoring
+
+Stream = tuple[Tensor, Tensor | None]  # between layers: the stream is the sum of these, and the next norm adds them
 
 
 @dataclass(frozen=True)
@@ -22,7 +27,7 @@ class Batch:
     positions: Tensor
     slots: Tensor  # where in the cache each token's key and value go
     layout: Layout
-    caches: list[KVCache]  # one per layer
+    caches: list[KVCache]  # one for each of the shard's layers
     # If only each sequence's last token is wanted: where those are, and their layout as decodes. The others have
     # nothing more to give once the last layer has their keys and values.
     ends: tuple[Tensor, Layout] | None = None
@@ -35,7 +40,14 @@ class Batch:
 class Embedding(nn.Module):
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
+        self.height = vocab_size  # of the stored table
+        self.rows = range(vocab_size)  # those of it that are here
         self.weight = nn.Parameter(torch.empty(vocab_size, width))
+
+    def keep_rows(self, rows: range) -> None:
+        """Before the layer has memory."""
+        self.rows = rows
+        self.weight = nn.Parameter(self.weight.new_empty(len(rows), self.weight.shape[1]))
 
     def forward(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.weight)
@@ -82,7 +94,7 @@ class PagedAttention(nn.Module):
     ) -> None:
         super().__init__()
         self.head_dim = spec.head_dim
-        self.layer = layer
+        self.layer = layer  # among the batch's caches
         self.last = layer == spec.num_layers - 1
         self.ops = ops
         self.scale = spec.head_dim**-0.5 if scale is None else scale
@@ -113,12 +125,45 @@ class CausalLM(nn.Module):
         super().__init__()
         self.spec = spec
         self.ops = ops
+        self.shard = Shard(spec)
+        self.peers = Peers()
+        self.elsewhere: list[str] = []  # the paths of modules and parameters that are left to other ranks
         self.lm_head = Linear(spec.hidden_size, spec.vocab_size, ops)
 
     @property
     def embedding(self) -> Embedding:
         """The input embedding, whose weight a tied head shares."""
         raise NotImplementedError
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        """Each is called with a `Stream`'s two parts, its angles and the batch, and returns a `Stream`."""
+        raise NotImplementedError
+
+    def begin(self, batch: Batch) -> Stream:
+        """What comes before the layers."""
+        return self.embedding(batch.tokens), None
+
+    def angles(self, batch: Batch) -> Sequence[Angles | None]:
+        """Those of each layer."""
+        return [None] * self.spec.num_layers
+
+    def end(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """What comes between the layers and the head."""
+        raise NotImplementedError
+
+    def forward(self, batch: Batch) -> Tensor:
+        shard, numbers = self.shard, self.shard.layers
+        x, residual = self.begin(batch) if shard.is_first else self._receive(batch)
+        for layer, angles in zip(self.layers, self.angles(batch)[numbers.start : numbers.stop], strict=True):
+            x, residual = layer(x, residual, angles, batch)
+        if shard.is_last:
+            return self.end(x, residual)
+        return self.peers.after.share(x if residual is None else residual.add_(x))
+
+    def _receive(self, batch: Batch) -> Stream:
+        zeros = self.embedding.weight.new_zeros(len(batch.positions), self.spec.hidden_size)
+        return self.peers.before.share(zeros), None
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.lm_head(hidden)

@@ -60,6 +60,11 @@ class Stored:
             self.refuse(name, f"has shape {list(tensor.shape)}, but the config implies {list(shapes[0])}")
         return tensor.detach()
 
+    def leave(self, paths: list[str]) -> None:
+        """These tensors, and those of these modules, are for another rank to take or refuse."""
+        starts = tuple(f"{path}." for path in paths)
+        self._entries = {name: entry for name, entry in self._entries.items() if not f"{name}.".startswith(starts)}
+
     def unstack(self, name: str, parts: list[str]) -> None:
         """Offer a tensor of stacked matrices, [stacks, lines, columns], as equal runs of its lines."""
         entry = self._entries.pop(name)

@@ -1,6 +1,6 @@
 """Gives a model its weights in separate moves: build it without memory, settle their types, give it memory, fill that.
 
-Filling from a checkpoint is in `loading`.
+Filling is in `loading`.
 """
 
 import torch
@@ -8,20 +8,29 @@ from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
 from relight.core.quantization import Storage
+from relight.core.shard import Shard
 from relight.models import family_class
 from relight.models.experts import Experts
 from relight.models.layers import CausalLM, PagedAttention
 from relight.models.linear import Linear
-from relight.models.quantized.parameters import Quantized
+from relight.models.parallel.pipeline import keep_stage
+from relight.models.parallel.tensor import divide_branches, fit_to_schemes
+from relight.models.parallel.vocabulary import divide_vocabulary
 from relight.ops import Ops
+from relight.ops.collectives import Peers
 
-DUMMY_STD = 0.02
 
-
-def build(spec: ModelSpec, ops: Ops) -> CausalLM:
+def build(spec: ModelSpec, ops: Ops, shard: Shard | None = None) -> CausalLM:
     with torch.device("meta"):
         model = family_class(spec.architecture)(spec, ops)
-    if spec.tied_head:
+    if shard:
+        model.shard, model.peers = shard, Peers(shard.tensor_size)
+    if model.shard.num_stages > 1:
+        keep_stage(model)
+    if model.shard.tensor_size > 1:
+        divide_branches(model)
+        divide_vocabulary(model)
+    if spec.tied_head and model.shard.num_stages == 1:
         model.lm_head.weight = model.embedding.weight
     return model.eval()
 
@@ -41,10 +50,14 @@ def count_active(model: CausalLM) -> int:
 def settle(model: CausalLM, storage: Storage, dtype: torch.dtype) -> None:
     """Give the parameters their final shapes and types."""
     attach(model, [torch.empty(blank.shape, dtype=dtype, device="meta") for blank in blanks(model)])
-    for path, module in list(model.named_modules()):
-        if isinstance(module, Linear) and path in storage.schemes:
-            module.quantize(storage.schemes[path])
-        elif isinstance(module, PagedAttention) and storage.cache_scales:
+    linears = ((path, module) for path, module in model.named_modules() if isinstance(module, Linear))
+    schemes = {linear: storage.schemes[path] for path, linear in linears if path in storage.schemes}
+    if model.shard.tensor_size > 1:
+        fit_to_schemes(model, schemes)
+    for linear, scheme in schemes.items():
+        linear.quantize(scheme)
+    for module in model.modules():
+        if isinstance(module, PagedAttention) and storage.cache_scales:
             module.cache_scales = nn.Parameter(torch.empty(2, dtype=torch.float32, device="meta"))
 
 
@@ -62,20 +75,6 @@ def attach(model: CausalLM, memory: list[Tensor]) -> None:
             setattr(module, name, replacements[blank])
     if not memory[0].is_meta:
         model.to(memory[0].device)  # the buffers
-
-
-def fill_randomly(model: CausalLM, seed: int) -> None:
-    generator = torch.Generator(model.embedding.weight.device).manual_seed(seed)
-    quantized = [module for module in model.modules() if isinstance(module, Quantized)]
-    packed = {parameter for module in quantized for parameter in module.parameters()}
-    for parameter in model.parameters():
-        if parameter not in packed:
-            parameter.normal_(std=DUMMY_STD, generator=generator)
-    for weights in quantized:
-        weights.randomize(DUMMY_STD, generator)
-    for module in model.modules():
-        if reset := getattr(module, "reset", None):
-            reset()
 
 
 def pack_for_cpu(model: CausalLM) -> None:

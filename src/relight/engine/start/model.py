@@ -10,9 +10,11 @@ from relight.core.errors import StartupError, concerning_the_draft
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.quantization import Storage, choose_quantization
+from relight.core.shard import Shard
 from relight.engine.start import memory
 from relight.engine.start.device import Platform
-from relight.models import loading, weights
+from relight.models import weights
+from relight.models.loading import checkpoint, dummy
 from relight.models.quantized.storage import choose_schemes
 from relight.models.stored import Stored
 
@@ -20,21 +22,28 @@ Allocate = Callable[[list[Tensor]], list[Tensor]]  # memory for tensors that hav
 
 
 class BlankModel:
-    """Given a keeper's `storage`, it opens no file: its memory will be the keeper's, which is filled already."""
+    """One rank's shard. The counts of parameters and `storage` are the whole model's, and `weight_bytes` is the rank's.
+
+    Given a keeper's `storage`, it opens no file: its memory will be the keeper's, which is filled already.
+    """
 
     def __init__(
-        self, options: EngineOptions, spec: ModelSpec, platform: Platform, storage: Storage | None = None
+        self, options: EngineOptions, spec: ModelSpec, platform: Platform, storage: Storage | None = None, rank: int = 0
     ) -> None:
         self._seed, self._platform = options.seed, platform
-        self.model = weights.build(spec, platform.ops)
-        self.num_parameters = weights.count(self.model)
-        self.num_active_parameters = weights.count_active(self.model)
+        shard = Shard(spec, options.tensor_parallel_size, options.pipeline_parallel_size, rank)
+        self.model = weights.build(spec, platform.ops, shard)
+        self._whole = self.model if shard.tensor_size == shard.num_stages == 1 else weights.build(spec, platform.ops)
+        self.num_parameters = weights.count(self._whole)
+        self.num_active_parameters = weights.count_active(self._whole)
+        self._dense_bytes = weights.count(self.model) * platform.dtype.itemsize
         self.quantization = choose_quantization(spec.quantization, options)
         self._stored = None
         if storage is None and options.load_format != "dummy":
-            self._stored = Stored(weight_files(Path(spec.folder), options.load_format), self.model.rename)
+            self._stored = Stored(weight_files(Path(spec.folder), options.load_format), self._whole.rename)
         self.storage = storage or self._choose_storage()
-        weights.settle(self.model, self.storage, platform.dtype)
+        for model in {self.model, self._whole}:
+            weights.settle(model, self.storage, platform.dtype)
         self.weight_bytes = sum(blank.nbytes for blank in weights.blanks(self.model))
 
     def attach(self, allocate: Allocate) -> None:
@@ -44,7 +53,7 @@ class BlankModel:
         platform, needed = self._platform, self.weight_bytes
         packed = bool(self.storage.schemes) and not platform.packs_for_cpu
         if not packed:
-            needed = max(needed, self.num_parameters * platform.dtype.itemsize)
+            needed = max(needed, self._dense_bytes)
         if needed > (free := memory.free_memory(platform.device)):
             raise StartupError(
                 f"the weights need {memory.gib(needed)} in {self.describe() if packed else platform.dtype}, "
@@ -52,9 +61,9 @@ class BlankModel:
             )
         self.attach(allocate)
         if self._stored:
-            loading.fill_from_checkpoint(self.model, self._stored)
+            checkpoint.fill_from_checkpoint(self.model, self._stored)
         else:
-            weights.fill_randomly(self.model, self._seed)
+            dummy.fill_randomly(self.model, self._whole, self._seed)
         if platform.packs_for_cpu:
             weights.pack_for_cpu(self.model)
 
@@ -64,19 +73,19 @@ class BlankModel:
         return " ".join(dict.fromkeys([self.quantization.method, *kinds])) if self.quantization and kinds else None
 
     def _choose_storage(self) -> Storage:
-        model, stored, quantization = self.model, self._stored, self.quantization
+        model, stored, quantization = self._whole, self._stored, self.quantization
         schemes = choose_schemes(model, quantization, stored, self._platform.fp8_products) if quantization else {}
         promised = quantization is not None and quantization.cache_scales
-        scaled = stored is not None and (promised or loading.has_cache_scales(model, stored))
+        scaled = stored is not None and (promised or checkpoint.has_cache_scales(model, stored))
         return Storage(schemes, cache_scales=scaled and self._platform.fp8_cache)
 
 
 def blank_models(
-    options: EngineOptions, spec: ModelSpec, platform: Platform, storages: list[Storage] | None = None
+    options: EngineOptions, spec: ModelSpec, platform: Platform, storages: list[Storage] | None = None, rank: int = 0
 ) -> list[BlankModel]:
-    """The model, and then the draft model if there is one."""
-    blanks = [BlankModel(options, spec, platform, storages[0] if storages else None)]
-    if spec.draft and (draft_options := options.for_draft()):
+    """The model, and then the draft model if there is one. Rank 0 has all of that."""
+    blanks = [BlankModel(options, spec, platform, storages[0] if storages else None, rank)]
+    if rank == 0 and spec.draft and (draft_options := options.for_draft()):
         with concerning_the_draft(options.speculative_model):
             blanks.append(BlankModel(draft_options, spec.draft, platform, storages[1] if storages else None))
     return blanks

@@ -102,10 +102,13 @@ class Falcon(CausalLM):
     def embedding(self) -> Embedding:
         return self.transformer.word_embeddings
 
-    def forward(self, batch: Batch) -> Tensor:
-        angles = self.rotary(batch.positions, batch.rope_lengths) if self.rotary else None
-        x, residual = self.embedding(batch.tokens), None
-        for layer in self.transformer.h:
-            x, residual = layer(x, residual, angles, batch)
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.transformer.h
+
+    def angles(self, batch: Batch) -> list[Angles | None]:
+        return [self.rotary(batch.positions, batch.rope_lengths) if self.rotary else None] * self.spec.num_layers
+
+    def end(self, x: Tensor, residual: Tensor | None) -> Tensor:
         hidden: Tensor = self.transformer.ln_f(x, residual)[0]
         return hidden

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
 from relight.models.families.llama import MLP, Llama
-from relight.models.layers import Batch, Norm, PagedAttention
+from relight.models.layers import Batch, Norm, PagedAttention, Stream
 from relight.models.rope import Angles
 from relight.models.settings import sliding_window
 from relight.ops import Ops
@@ -51,9 +51,9 @@ class Gemma2(Llama):
     def make_mlp(self, layer: int) -> nn.Module:
         return MLP(self.spec, self.ops, activation_key="hidden_activation")
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        x = super().embed(tokens)
-        return x.mul_(self.embedding_scale.to(x.dtype))  # rounded to the weights' type, as it was in training
+    def begin(self, batch: Batch) -> Stream:
+        x = self.embedding(batch.tokens)
+        return x.mul_(self.embedding_scale.to(x.dtype)), None  # rounded to the weights' type, as it was in training
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = super().logits(hidden), self.spec.config["final_logit_softcapping"]

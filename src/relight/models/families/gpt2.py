@@ -5,7 +5,7 @@ import re
 from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
-from relight.models.layers import Batch, CausalLM, Embedding, Norm, PagedAttention
+from relight.models.layers import Batch, CausalLM, Embedding, Norm, PagedAttention, Stream
 from relight.models.linear import Linear
 from relight.models.settings import activation
 from relight.ops import Ops
@@ -46,7 +46,7 @@ class Layer(nn.Module):
         self.ln_2 = family.make_norm()
         self.mlp = MLP(family.spec, family.ops, family.TRANSPOSED)
 
-    def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, residual: Tensor | None, angles: None, batch: Batch) -> Stream:
         x, stream = self.ln_1(x, residual)
         x, stream = self.ln_2(self.attn(x, batch), self.attn.attend.narrowed(stream, batch))
         return self.mlp(x), stream
@@ -86,13 +86,16 @@ class GPT2(CausalLM):
     def embedding(self) -> Embedding:
         return self.transformer.wte
 
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.transformer.h
+
     def rename(self, stored: str) -> str | None:
         return None if MASKS.search(stored) else super().rename(stored)
 
-    def forward(self, batch: Batch) -> Tensor:
-        decoder = self.transformer
-        x, residual = decoder.wte(batch.tokens), decoder.wpe(batch.positions)  # the first norm adds them
-        for layer in decoder.h:
-            x, residual = layer(x, residual, batch)
-        hidden: Tensor = decoder.ln_f(x, residual)[0]
+    def begin(self, batch: Batch) -> Stream:
+        return self.transformer.wte(batch.tokens), self.transformer.wpe(batch.positions)
+
+    def end(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        hidden: Tensor = self.transformer.ln_f(x, residual)[0]
         return hidden

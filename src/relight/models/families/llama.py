@@ -95,17 +95,13 @@ class Llama(CausalLM):
     def embedding(self) -> Embedding:
         return self.model.embed_tokens
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        x: Tensor = self.model.embed_tokens(tokens)
-        return x
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.model.layers
 
     def angles(self, batch: Batch) -> list[Angles]:
-        """Those of each layer."""
         return [self.rotary(batch.positions, batch.rope_lengths)] * self.spec.num_layers
 
-    def forward(self, batch: Batch) -> Tensor:
-        x, residual = self.embed(batch.tokens), None
-        for layer, angles in zip(self.model.layers, self.angles(batch), strict=True):
-            x, residual = layer(x, residual, angles, batch)
+    def end(self, x: Tensor, residual: Tensor | None) -> Tensor:
         hidden: Tensor = self.model.norm(x, residual)[0]
         return hidden

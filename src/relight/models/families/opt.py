@@ -5,7 +5,7 @@ from typing import cast
 from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
-from relight.models.layers import Batch, CausalLM, Embedding, Norm, PagedAttention
+from relight.models.layers import Batch, CausalLM, Embedding, Norm, PagedAttention, Stream
 from relight.models.linear import Linear
 from relight.models.settings import activation
 from relight.ops import Ops
@@ -40,7 +40,7 @@ class Layer(nn.Module):
         self.fc1 = Linear(spec.hidden_size, width, ops, bias, activation=activation(spec, "activation_function"))
         self.fc2 = Linear(width, spec.hidden_size, ops, bias)
 
-    def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, residual: Tensor | None, angles: None, batch: Batch) -> Stream:
         x, stream = self.self_attn_layer_norm(x, residual)
         x, stream = self.final_layer_norm(self.self_attn(x, batch), self.self_attn.attend.narrowed(stream, batch))
         return self.fc2(self.fc1(x)), stream
@@ -49,7 +49,7 @@ class Layer(nn.Module):
 class NormAfterLayer(Layer):
     """Its output is the whole stream, so it takes and leaves no residual."""
 
-    def forward(self, x: Tensor, residual: Tensor | None, batch: Batch) -> tuple[Tensor, None]:
+    def forward(self, x: Tensor, residual: Tensor | None, angles: None, batch: Batch) -> Stream:
         x, _ = self.self_attn_layer_norm(self.self_attn(x, batch), self.self_attn.attend.narrowed(x, batch))
         x, _ = self.final_layer_norm(self.fc2(self.fc1(x)), x)
         return x, None
@@ -68,18 +68,6 @@ class Decoder(nn.Module):
         self.final_layer_norm = _norm(spec, ops) if ends_in_norm else None
         self.project_out = Linear(width, narrow, ops) if narrow != width else nn.Identity()
 
-    def forward(self, batch: Batch) -> Tensor:
-        x = self.project_in(self.embed_tokens(batch.tokens)) + self.embed_positions(batch.positions + FIRST_POSITION)
-        residual = None
-        for layer in self.layers:
-            x, residual = layer(x, residual, batch)
-        if self.final_layer_norm:
-            x, _ = self.final_layer_norm(x, residual)
-        elif residual is not None:
-            x = x + residual
-        hidden: Tensor = self.project_out(x)
-        return hidden
-
 
 class OPT(CausalLM):
     BASE = "model"
@@ -90,12 +78,28 @@ class OPT(CausalLM):
         self.model = nn.ModuleDict({"decoder": Decoder(spec, ops)})
 
     @property
+    def decoder(self) -> Decoder:
+        return cast(Decoder, self.model["decoder"])
+
+    @property
     def embedding(self) -> Embedding:
-        return cast(Decoder, self.model["decoder"]).embed_tokens
+        return self.decoder.embed_tokens
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.decoder.layers
 
     def rename(self, stored: str) -> str | None:
         return None if stored.endswith("decoder.version") else super().rename(stored)  # a relic of fairseq
 
-    def forward(self, batch: Batch) -> Tensor:
-        hidden: Tensor = self.model["decoder"](batch)
+    def begin(self, batch: Batch) -> Stream:
+        x = self.decoder.project_in(self.embedding(batch.tokens))
+        return x + self.decoder.embed_positions(batch.positions + FIRST_POSITION), None
+
+    def end(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        if self.decoder.final_layer_norm:
+            x, _ = self.decoder.final_layer_norm(x, residual)
+        elif residual is not None:
+            x = x + residual
+        hidden: Tensor = self.decoder.project_out(x)
         return hidden

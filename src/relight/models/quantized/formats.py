@@ -1,4 +1,4 @@
-"""Reads one matrix in each checkpoint format. Its tensors go to the model's device first, and are unpacked there."""
+"""Reads one matrix in each checkpoint format. What a rank keeps goes to the model's device, and is unpacked there."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from relight.core.quantization import Scheme
+from relight.models.quantized.parameters import Places
 from relight.models.stored import FLOATS, Stored
 from relight.ops.matrices import FP8
 
@@ -26,6 +27,8 @@ class Source:
     scheme: Scheme
     lines: int
     depth: int
+    taken: Places  # the lines whose weights are wanted
+    columns: range  # the same; with act-order, counted in the order of their groups
     device: torch.device
     dtype: torch.dtype  # that the scales are kept in
 
@@ -44,8 +47,18 @@ class Source:
     def has(self, kind: str) -> bool:
         return f"{self.module}.{kind}" in self.stored
 
+    def mapped(self, kind: str, *shapes: tuple[int, ...], types: tuple[torch.dtype, ...]) -> Tensor:
+        """Still in its file, so that only what is used of it is read."""
+        return self.stored.take(f"{self.module}.{kind}", *shapes, types=types)
+
     def take(self, kind: str, *shapes: tuple[int, ...], types: tuple[torch.dtype, ...]) -> Tensor:
-        return self.stored.take(f"{self.module}.{kind}", *shapes, types=types).to(self.device)
+        return self.mapped(kind, *shapes, types=types).to(self.device)
+
+    def taken_lines(self, mapped: Tensor) -> Tensor:
+        """Scattered lines of a transposed tensor touch all of its pages, and the device picks them faster."""
+        if isinstance(self.taken, Tensor) and mapped.stride(1) != 1:
+            return mapped.to(self.device)[self.taken]
+        return mapped[self.taken].to(self.device)
 
     def refuse(self, kind: str, problem: str) -> NoReturn:
         self.stored.refuse(f"{self.module}.{kind}", problem)
@@ -66,21 +79,21 @@ class Source:
 
 
 class Codes(NamedTuple):
-    codes: Tensor  # [lines, depth], uint8, with each group's columns together
-    scales: Tensor  # [groups, lines]
+    codes: Tensor  # the source's taken lines and columns, uint8, with each group's columns together
+    scales: Tensor  # [groups, lines], of the whole matrix like the rest
     zeros: Tensor  # [groups, lines]
     order: Tensor | None  # [depth], with act-order: the input that each column multiplies
 
 
 def read_gptq(source: Source) -> Codes:
     scheme, lines, depth = source.scheme, source.lines, source.depth
-    words = source.take("qweight", (source.words(depth), lines), types=WORDS)
+    words = source.mapped("qweight", (source.words(depth), lines), types=WORDS)
     zero_words = source.take("qzeros", (source.groups, source.words(lines)), types=WORDS)
     zeros, middle = _gptq_zeros(zero_words, scheme)[:, :lines], 2 ** (scheme.bits - 1)
     if scheme.symmetric and (zeros == (middle + 1 if scheme.format == "gptq" else middle - 1)).all():
         other = "gptq_v2" if scheme.format == "gptq" else "gptq"
         source.refuse("qzeros", f"has the zero points of checkpoint_format {other!r}, not of {scheme.format!r}")
-    codes, order = _sorted(source, "g_idx", _fields(words.T, scheme.bits)[:, :depth])
+    codes, order = _codes(source, words.T, "g_idx")
     return Codes(codes, source.scales("scales", (source.groups, lines)), zeros, order)
 
 
@@ -94,11 +107,13 @@ def _gptq_zeros(words: Tensor, scheme: Scheme) -> Tensor:
 
 
 def read_awq(source: Source) -> Codes:
-    def unpacked(kind: str, count: int) -> Tensor:
-        fields = _fields(source.take(kind, (count, source.words(source.lines)), types=WORDS), 4).view(count, -1, 8)
+    def unpacked(words: Tensor) -> Tensor:
+        fields = _fields(words.to(source.device), 4).view(len(words), -1, 8)
         return torch.stack([fields[..., field] for field in AWQ_FIELDS], 2).flatten(1)[:, : source.lines]
 
-    codes, zeros = unpacked("qweight", source.depth).T.contiguous(), unpacked("qzeros", source.groups)
+    words = source.mapped("qweight", (source.depth, source.words(source.lines)), types=WORDS)
+    codes = unpacked(words[source.columns.start : source.columns.stop]).T[source.taken].contiguous()
+    zeros = unpacked(source.mapped("qzeros", (source.groups, source.words(source.lines)), types=WORDS))
     return Codes(codes, source.scales("scales", (source.groups, source.lines)), zeros, None)
 
 
@@ -110,7 +125,7 @@ def divisors_name(module: str) -> str:
 def read_pack_quantized(source: Source) -> Codes:
     """Its codes and zeros are signed, and are packed with half of their range added."""
     bits, lines, depth, groups = source.scheme.bits, source.lines, source.depth, source.groups
-    words = source.take("weight_packed", (lines, source.words(depth)), types=WORDS)
+    words = source.mapped("weight_packed", (lines, source.words(depth)), types=WORDS)
     if (shape := source.take("weight_shape", (2,), types=INDICES).tolist()) != [lines, depth]:
         source.refuse("weight_shape", f"is {shape}, but the config implies {[lines, depth]}")
     scales, middle = source.scales("weight_scale", (lines, groups)).T, 2 ** (bits - 1)
@@ -123,7 +138,7 @@ def read_pack_quantized(source: Source) -> Codes:
         if (zeros.dtype == torch.int8) != (zeros.shape[1] == lines):
             source.refuse(kind, f"has shape {list(zeros.T.shape)}, which does not go with {zeros.dtype}")
         zeros = zeros.int() + middle if zeros.dtype == torch.int8 else _fields(zeros, bits)[:, :lines]
-    codes, order = _sorted(source, "weight_g_idx", _fields(words, bits)[:, :depth])
+    codes, order = _codes(source, words, "weight_g_idx")
     return Codes(codes, scales, zeros, order)
 
 
@@ -131,10 +146,11 @@ INTEGER_READERS = {"gptq": read_gptq, "gptq_v2": read_gptq, "awq": read_awq, "pa
 
 
 def read_fp8(source: Source) -> tuple[Tensor, Tensor]:
-    """The values, [lines, depth], and their scales, [groups, lines]."""
+    """The values of the taken lines and columns, and the whole matrix's scales, [groups, lines]."""
     lines, block = source.lines, min(source.scheme.block or source.lines, source.lines)
-    values = source.take("weight", (lines, source.depth), types=(FP8,))
-    if (values.view(torch.uint8) & 0x7F == 0x7F).any():
+    mapped = source.mapped("weight", (lines, source.depth), types=(FP8,)).view(torch.uint8)
+    values = source.taken_lines(mapped[:, source.columns.start : source.columns.stop])
+    if (values & 0x7F == 0x7F).any():
         source.refuse("weight", "has values that are not finite; the checkpoint is damaged")
     grid = -(-lines // block), source.groups
     shapes = SCALARS if grid == (1, 1) else [grid, grid[:1]] if source.groups == 1 else [grid]
@@ -144,7 +160,7 @@ def read_fp8(source: Source) -> tuple[Tensor, Tensor]:
     source.skip_zeros("input_zero_point", "FP8 has no zero points", *SCALARS)
     for kind in filter(source.has, ["input_scale", "activation_scale", "input_scale_ub"]):
         source.scales(kind, *SCALARS)  # not needed: each token's inputs get a scale of their own
-    return values, scales.view(grid).repeat_interleave(block, 0)[:lines].T
+    return values.view(FP8), scales.view(grid).repeat_interleave(block, 0)[:lines].T
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
@@ -153,10 +169,20 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], 2).flatten(1)
 
 
-def _sorted(source: Source, kind: str, codes: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The codes with their columns sorted by group, and that order. The tensor `kind` has each column's group."""
+def _codes(source: Source, words: Tensor, kind: str) -> tuple[Tensor, Tensor | None]:
+    """From [lines, words]: the wanted codes with their columns sorted by group, and the order of all columns."""
+    bits, columns = source.scheme.bits, source.columns
+    if (order := _order(source, kind)) is not None:
+        return _fields(source.taken_lines(words), bits).index_select(1, order[columns.start : columns.stop]), order
+    first, skipped = divmod(columns.start, 32 // bits)
+    codes = _fields(source.taken_lines(words[:, first : source.words(columns.stop)]), bits)
+    return codes[:, skipped : skipped + len(columns)].contiguous(), None
+
+
+def _order(source: Source, kind: str) -> Tensor | None:
+    """The tensor `kind` has each column's group."""
     if not source.scheme.reordered and not source.has(kind):
-        return codes.contiguous(), None
+        return None
     groups = source.take(kind, (source.depth,), types=INDICES)
     plain = torch.arange(source.depth, device=source.device) // source.group
     if groups.min() < 0 or groups.max() >= source.groups:
@@ -165,7 +191,7 @@ def _sorted(source: Source, kind: str, codes: Tensor) -> tuple[Tensor, Tensor | 
     if (ranked.values != plain).any():
         source.refuse(kind, f"has uneven groups, but the config's group size is {source.group}")
     if source.scheme.reordered:
-        return codes.index_select(1, ranked.indices), ranked.indices
+        return ranked.indices
     if (groups != plain).any():
         source.refuse(kind, "reorders the inputs, but the config has no actorder")
-    return codes.contiguous(), None
+    return None

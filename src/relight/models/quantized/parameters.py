@@ -1,24 +1,25 @@
 """The parameters that hold a quantized layer's matrix, in the forms of `ops.matrices`."""
 
+import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from relight.core.quantization import Scheme
-from relight.ops.matrices import FP8, FP8_MAX, PANEL, Floats, Integers, pack_codes, quantize_rows, to_fp8
+from relight.ops.matrices import FP8, PANEL, Floats, Integers, pack_codes, quantize_rows
 
-Places = slice | Tensor  # where a stored matrix's lines go among the layer's
+Places = slice | Tensor  # some of a matrix's lines
 WEIGHTS_AT_A_TIME = 2**25  # bounds the temporary float32 copies
 
 
 class IntegerWeights(nn.Module):
-    def __init__(self, scheme: Scheme, lines: int, depth: int, parts: int, dtype: torch.dtype) -> None:
+    def __init__(self, scheme: Scheme, lines: int, columns: range, orders: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.scheme, self.depth, self.group = scheme, depth, min(scheme.group or depth, depth)
+        self.scheme, self.group, depth = scheme, _group(scheme, columns), len(columns)
         self.codes = _blank(torch.int16, -(-depth // PANEL), lines, PANEL * scheme.bits // 16)
         self.steps = _blank(dtype, -(-depth // self.group), lines, 2)
-        self.orders = _blank(torch.int32, parts, depth) if scheme.reordered else None
+        self.orders = _blank(torch.int32, orders, depth) if orders else None
 
     @property
     def matrix(self) -> Integers:
@@ -30,22 +31,11 @@ class IntegerWeights(nn.Module):
         self.codes[:, places] = pack_codes(codes, self.scheme.bits)
         self.steps[:, places] = torch.stack([scales.to(self.steps.dtype), zeros.to(self.steps.dtype)], 2)
 
-    def randomize(self, std: float, generator: torch.Generator) -> None:
-        middle = 2 ** (self.scheme.bits - 1)
-        spread = middle / 3
-        for lines in _runs(self.codes.shape[1], self.depth):
-            codes = self.codes.new_empty(lines.stop - lines.start, self.depth, dtype=torch.float32)
-            codes.normal_(middle + 0.5, spread, generator=generator).clamp_(1, 2 * middle - 1)  # truncated below
-            self.codes[:, lines] = pack_codes(codes.byte(), self.scheme.bits)
-        self.steps[..., 0], self.steps[..., 1] = std / spread, middle
-        if self.orders is not None:
-            self.orders[:] = torch.randperm(self.depth, generator=generator, device=self.orders.device)
-
 
 class FloatWeights(nn.Module):
-    def __init__(self, scheme: Scheme, lines: int, depth: int) -> None:
+    def __init__(self, scheme: Scheme, lines: int, columns: range) -> None:
         super().__init__()
-        self.scheme, self.depth, self.group = scheme, depth, min(scheme.group or depth, depth)
+        self.scheme, self.group, depth = scheme, _group(scheme, columns), len(columns)
         self.values = _blank(FP8, lines, depth)
         self.scales = _blank(torch.float32, -(-depth // self.group), lines)
 
@@ -58,13 +48,6 @@ class FloatWeights(nn.Module):
         self.values.view(torch.uint8)[places] = values.view(torch.uint8)  # not every device indexes 8-bit floats
         self.scales[:, places] = scales
 
-    def randomize(self, std: float, generator: torch.Generator) -> None:
-        spread = FP8_MAX / 4
-        for lines in _runs(*self.values.shape):
-            wide = torch.empty_like(self.values[lines], dtype=torch.float32)
-            self.values[lines] = to_fp8(wide.normal_(std=spread, generator=generator))
-        self.scales.fill_(std / spread)
-
 
 Quantized = IntegerWeights | FloatWeights
 
@@ -73,15 +56,22 @@ def quantize_lines(dense: Tensor, device: torch.device) -> tuple[Tensor, Tensor]
     """A matrix as 8-bit floats on `device`, with a scale for each line: [lines, depth] and [1, lines]."""
     values = torch.empty(dense.shape, dtype=FP8, device=device)
     scales = torch.empty(1, len(dense), device=device)
-    for lines in _runs(*dense.shape):
+    for lines in runs(*dense.shape):
         values[lines], scales[0, lines] = quantize_rows(dense[lines].to(device))
     return values, scales
+
+
+def _group(scheme: Scheme, columns: range) -> int:
+    """Columns that start inside a stored group get smaller groups, which repeat its scale."""
+    if not scheme.group or columns[0] // scheme.group == columns[-1] // scheme.group:
+        return len(columns)
+    return math.gcd(scheme.group, columns.start)
 
 
 def _blank(dtype: torch.dtype, *shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
 
 
-def _runs(lines: int, depth: int) -> Iterator[slice]:
+def runs(lines: int, depth: int) -> Iterator[slice]:
     step = max(WEIGHTS_AT_A_TIME // depth, 1)
     return (slice(start, min(start + step, lines)) for start in range(0, lines, step))

@@ -1,0 +1,1 @@
+"""Fills a model's parameters: from a checkpoint, or with random numbers."""

@@ -1,0 +1,137 @@
+"""Fills each of a model's parameters exactly once. Anything missing, unknown, repeated or misshapen is refused.
+
+Stored tensors are mapped, so a rank reads only the parts that it copies.
+"""
+
+import torch
+from torch import nn
+
+from relight.models.experts import Experts
+from relight.models.layers import CausalLM, Embedding, PagedAttention
+from relight.models.linear import Linear
+from relight.models.loading.linears import fill_linear
+from relight.models.parallel.branches import branches
+from relight.models.quantized.formats import MARKS, SCALARS
+from relight.models.quantized.parameters import IntegerWeights, Quantized
+from relight.models.stored import Stored
+
+HEAD = "lm_head.weight"
+# The names that writers give the scales of a layer's keys and of its values, below its attention module.
+CACHE_SCALES = [
+    ("k_scale", "v_scale"),
+    ("kv_scale", "kv_scale"),
+    ("attn.k_scale", "attn.v_scale"),
+    ("k_proj.k_scale", "v_proj.v_scale"),
+    ("k_proj.output_scale", "v_proj.output_scale"),
+]
+
+
+def fill_from_checkpoint(model: CausalLM, stored: Stored) -> None:
+    paths = {module: path for path, module in model.named_modules()}
+    filled: set[nn.Module] = set()
+    if model.spec.tied_head and not any(f"lm_head.{mark}" in stored for mark in MARKS):
+        _fill_tied(model, f"{paths[model.embedding]}.weight", stored)
+        filled |= {model.embedding, model.lm_head}
+    stored.leave(model.elsewhere)
+    sorting = _sorting_mlps(model)
+    for module, path in paths.items():
+        if module in filled:
+            continue
+        if isinstance(module, Experts):
+            _unstack_experts(module, path, stored)
+        elif isinstance(module, Linear):
+            units = None
+            if closing := sorting.get(module):
+                units = torch.stack(fill_linear(closing, paths[closing], stored)).cpu()
+                filled.add(closing)
+            fill_linear(module, path, stored, units)
+        elif isinstance(module, PagedAttention):
+            _fill_cache_scales(module, path, stored)
+        elif isinstance(module, Embedding):
+            _fill_embedding(module, path, stored)
+        elif not isinstance(module, Quantized):
+            _fill_plain(module, path, stored)
+    for module, path in paths.items():
+        if isinstance(module, Experts):
+            _check_orders(module, path, stored)
+    stored.check_all_taken()
+
+
+def has_cache_scales(model: CausalLM, stored: Stored) -> bool:
+    paths = (path for path, module in model.named_modules() if isinstance(module, PagedAttention))
+    return any(_cache_scale_names(path, stored)[0] in stored for path in paths)
+
+
+def _fill_plain(module: nn.Module, path: str, stored: Stored) -> None:
+    for kind, parameter in module.named_parameters(prefix=path, recurse=False):
+        parameter.copy_(stored.take(kind, parameter.shape))
+
+
+def _fill_embedding(embedding: Embedding, path: str, stored: Stored) -> None:
+    if rows := embedding.rows:
+        table = stored.take(f"{path}.weight", (embedding.height, embedding.weight.shape[1]))
+        embedding.weight.copy_(table[rows.start : rows.stop])
+
+
+def _fill_tied(model: CausalLM, name: str, stored: Stored) -> None:
+    """Either name may stand for the pair. A pipeline has it in its first stage and in its last."""
+    if model.shard.is_first:
+        weight, rows = model.embedding.weight, model.embedding.rows
+    elif model.shard.is_last:
+        weight, [rows] = model.lm_head.weight, model.lm_head.kept
+    else:
+        return
+    shape, own = (model.spec.vocab_size, weight.shape[1]), slice(rows.start, rows.stop)
+    weight.copy_(stored.take(HEAD if HEAD in stored and name not in stored else name, shape)[own])
+    if HEAD in stored and not torch.equal(stored.take(HEAD, shape)[own].to(weight), weight):
+        stored.refuse(
+            HEAD, "differs from the embedding, but the config ties them; set tie_word_embeddings to false to use it"
+        )
+
+
+def _sorting_mlps(model: CausalLM) -> dict[Linear, Linear]:
+    """The closing matrices of divided MLPs that have act-order, by their opening ones.
+
+    An MLP's units may come in any order. In that of the closing matrix's groups, a rank's units make whole groups.
+    """
+    return {
+        opening: closing
+        for opening, closing, attention, _ in branches(model)
+        if not attention and not closing.has_all_columns and closing.quantized and closing.quantized.scheme.reordered
+    }
+
+
+def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
+    """transformers can save all of a layer's experts as two tensors, as it holds them."""
+    for name, stack in ("gate_up_proj", experts.gate_up), ("down_proj", experts.down):
+        for suffix in "", "_scale_inv":
+            if (whole := f"{path}.{name}{suffix}") in stored:
+                stored.unstack(whole, [f"{path}.{part}.weight{suffix}" for part in stack.parts])
+
+
+def _check_orders(experts: Experts, path: str, stored: Stored) -> None:
+    """An expert's gate and up matrices see the same inputs, so a quantizer gives them the same order."""
+    weights = experts.gate_up.quantized
+    if isinstance(weights, IntegerWeights) and weights.orders is not None:
+        kind = "weight_g_idx" if weights.scheme.format == "pack-quantized" else "g_idx"
+        for expert in (weights.orders[::2] != weights.orders[1::2]).any(1).nonzero().flatten().tolist():
+            gate, up = list(experts.gate_up.parts)[2 * expert : 2 * expert + 2]
+            stored.refuse(f"{path}.{up}.{kind}", f"differs from that of {gate}, which is not supported in an expert")
+
+
+def _cache_scale_names(path: str, stored: Stored) -> list[str]:
+    pairs = [[f"{path.rpartition('.')[0]}.{kind}" for kind in pair] for pair in CACHE_SCALES]
+    return next((pair for pair in pairs if pair[0] in stored), pairs[0])
+
+
+def _fill_cache_scales(attention: PagedAttention, path: str, stored: Stored) -> None:
+    """A cache of 16 bits needs no scales, so there they are only checked."""
+    names = _cache_scale_names(path, stored)
+    if attention.cache_scales is None and names[0] not in stored:
+        return
+    scales = {name: float(stored.take(name, *SCALARS)) for name in dict.fromkeys(names)}
+    for name, scale in scales.items():
+        if not 0 < scale < torch.inf:
+            stored.refuse(name, f"is {scale}, but a scale must be positive and finite")
+    if attention.cache_scales is not None:
+        attention.cache_scales.copy_(torch.tensor([scales[name] for name in names]))

@@ -1,0 +1,76 @@
+"""Random weights. Every rank draws those of the whole model, a tensor at a time, and keeps its shard of them."""
+
+import torch
+from torch import Tensor, nn
+
+from relight.models.layers import CausalLM, Embedding
+from relight.models.linear import Linear
+from relight.models.quantized.parameters import FloatWeights, IntegerWeights, Quantized, runs
+from relight.ops.matrices import FP8_MAX, pack_codes, to_fp8
+
+STD = 0.02
+
+
+def fill_randomly(model: CausalLM, whole: CausalLM, seed: int) -> None:
+    """`whole` is the undivided model. It has the same types, and needs no memory."""
+    generator = torch.Generator(model.embedding.weight.device).manual_seed(seed)
+    _fill_dense(model, whole, generator)
+    kept = {path: module for path, module in model.named_modules() if isinstance(module, Linear)}
+    for path, module in whole.named_modules():
+        if isinstance(module, Linear) and module.quantized is not None:
+            _fill_quantized(kept.get(path), module.quantized, sum(module.heights), module.depth, generator)
+    for module in model.modules():
+        if reset := getattr(module, "reset", None):
+            reset()
+
+
+def _fill_dense(model: CausalLM, whole: CausalLM, generator: torch.Generator) -> None:
+    blanks = dict(whole.named_parameters(remove_duplicate=False))
+    parts = {
+        blanks[name]: (module, parameter)
+        for path, module in model.named_modules()
+        for name, parameter in module.named_parameters(prefix=path, recurse=False)
+        if name in blanks and parameter.numel()
+    }
+    packed = {each for module in whole.modules() if isinstance(module, Quantized) for each in module.parameters()}
+    for blank in (blank for blank in whole.parameters() if blank not in packed):
+        module, part = parts.get(blank, (None, None))
+        if part is not None and part.shape == blank.shape:
+            part.normal_(std=STD, generator=generator)
+            continue
+        drawn = torch.empty_like(blank, device=generator.device).normal_(std=STD, generator=generator)
+        if part is not None:
+            part.copy_(_kept(module, drawn))
+
+
+def _kept(module: nn.Module | None, drawn: Tensor) -> Tensor:
+    if isinstance(module, Embedding):
+        return drawn[module.rows.start : module.rows.stop]
+    assert isinstance(module, Linear)
+    return (drawn[:, module.columns.start : module.columns.stop] if drawn.dim() == 2 else drawn)[module.outputs()]
+
+
+def _fill_quantized(layer: Linear | None, blank: Quantized, lines: int, depth: int, generator: torch.Generator) -> None:
+    """Without a `layer`, the numbers are only drawn."""
+    middle = 2 ** (blank.scheme.bits - 1)
+    mean, spread = (0.0, FP8_MAX / 4) if blank.scheme.floats else (middle + 0.5, middle / 3)
+    outputs = layer.outputs() if layer else torch.arange(0)
+    for run in runs(lines, depth):
+        drawn = torch.empty(run.stop - run.start, depth, device=generator.device)
+        drawn.normal_(mean, spread, generator=generator)
+        if layer and len(places := ((outputs >= run.start) & (outputs < run.stop)).nonzero().flatten()):
+            own = drawn[outputs[places] - run.start, layer.columns.start : layer.columns.stop]
+            _put(layer.quantized, places, own, STD / spread)
+    if blank.scheme.reordered:
+        order = torch.randperm(depth, generator=generator, device=generator.device)
+        if layer:
+            layer.put_order(slice(None), order)
+
+
+def _put(weights: Quantized | None, places: Tensor, drawn: Tensor, scale: float) -> None:
+    if isinstance(weights, IntegerWeights):
+        bits = weights.scheme.bits
+        weights.codes[:, places] = pack_codes(drawn.clamp_(1, 2**bits - 1).byte(), bits)  # which truncates
+        weights.steps[..., 0], weights.steps[..., 1] = scale, 2 ** (bits - 1)
+    elif isinstance(weights, FloatWeights):
+        weights.put(places, to_fp8(drawn), drawn.new_tensor(scale))

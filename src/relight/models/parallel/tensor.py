@@ -1,0 +1,89 @@
+"""Tensor parallelism: a rank keeps some of each branch's heads or units, and the ranks add up their results."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from relight.core.errors import StartupError
+from relight.core.quantization import Scheme
+from relight.core.shard import Shard
+from relight.models.layers import CausalLM
+from relight.models.linear import Linear
+from relight.models.parallel.branches import Branch, branches
+from relight.ops.collectives import Peers
+from relight.ops.matrices import PANEL
+
+LEAST_GROUP = 32  # the kernels apply a scale of 8-bit floats to a multiple of this many inputs
+MOST_EXCESS = 1 / 16  # by which the widest run may exceed the mean, for the sake of whole groups
+
+
+def divide_branches(model: CausalLM) -> None:
+    shard, peers, paths = model.shard, model.peers, {module: path for path, module in model.named_modules()}
+    for branch in branches(model):
+        (_keep_heads if branch.attention else _keep_units)(branch, shard)
+        branch.result.register_forward_hook(lambda _, __, partial: peers.stage.sum(partial))
+        if shard.place and branch.closing.bias is not None:
+            branch.closing.bias = None
+            model.elsewhere.append(f"{paths[branch.closing]}.bias")
+
+
+def _keep_heads(branch: Branch, shard: Shard) -> None:
+    spec, heads, attention = shard.spec, shard.heads, branch.attention
+    starts = 0, spec.num_heads, spec.num_heads + spec.num_kv_heads
+    queries, keys, values = (
+        range((start + own.start) * spec.head_dim, (start + own.stop) * spec.head_dim)
+        for start, own in zip(starts, (heads, shard.kv_heads, shard.kv_heads), strict=True)
+    )
+    branch.opening.keep_outputs([queries, keys, values])
+    branch.closing.keep_inputs(queries)
+    if attention and attention.slopes is not None:
+        attention.slopes = attention.slopes[heads.start : heads.stop].clone()
+
+
+def _keep_units(branch: Branch, shard: Shard) -> None:
+    """The same ones of the gate and the up matrix, and of every expert."""
+    width = branch.closing.depth
+    own = cut(width, shard.tensor_size)[shard.place]
+    starts = range(0, sum(branch.opening.heights), width)
+    branch.opening.keep_outputs([range(start + own.start, start + own.stop) for start in starts])
+    branch.closing.keep_inputs(own)
+
+
+def cut(width: int, count: int) -> list[range]:
+    """Nearly equal runs that start at multiples of a high power of two, as quantization groups and fast tiles do.
+
+    Each starts at a multiple of `LEAST_GROUP`, or lies between two.
+    """
+    for step in (PANEL >> shift for shift in range(PANEL.bit_length())):
+        each, rest = divmod(-(-width // step), count)
+        if each and (step <= LEAST_GROUP or (each + bool(rest)) * step <= width / count * (1 + MOST_EXCESS)):
+            ends = (min((place * each + min(place, rest)) * step, width) for place in range(count + 1))
+            return list(itertools.starmap(range, itertools.pairwise(ends)))
+    raise StartupError(f"tensor_parallel_size {count} exceeds the width of this model's MLP, {width}; lower it")
+
+
+def fit_to_schemes(model: CausalLM, schemes: dict[Linear, Scheme]) -> None:
+    """Where a rank's heads do not make groups that the kernels take, it takes whole groups of all ranks' heads.
+
+    An MLP needs none of this: with act-order, its units are loaded in the order of the closing matrix's groups.
+    """
+    for _, closing, attention, _ in branches(model):
+        if not attention or not (scheme := schemes.get(closing)):
+            continue
+        if scheme.reordered or (scheme.floats and scheme.group and closing.inputs % LEAST_GROUP):
+            _gather_inputs(closing, model.shard, model.peers, scheme.reordered)
+
+
+def _gather_inputs(layer: Linear, shard: Shard, peers: Peers, reordered: bool) -> None:
+    given, own = layer.inputs, cut(layer.depth, shard.tensor_size)[shard.place]
+    layer.keep_inputs(own)
+    layer.inputs = given
+    if reordered:
+        layer.picks = nn.Parameter(torch.empty(len(own), dtype=torch.int32, device="meta"), requires_grad=False)
+
+    def gather(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
+        x = torch.cat(peers.stage.gather(*arguments).unbind(), 1)
+        return x[:, own.start : own.stop].contiguous() if layer.picks is None else x.index_select(1, layer.picks)
+
+    layer.register_forward_pre_hook(gather)

@@ -1,0 +1,154 @@
+"""A model's ranks as threads of the test's process, which run a few steps without an engine."""
+
+import contextlib
+import dataclasses
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from relight.core.options import EngineOptions
+from relight.engine.start.device import choose_platform
+from relight.engine.start.model import BlankModel
+from relight.front.config import describe_model
+from relight.models.layers import Batch
+from relight.ops.layout import KVCache, Layout
+from tests.support.checkpoints import ids
+
+BLOCK_SIZE = 64
+LENGTHS = 20, 42  # of two prompts; the second is longer than the families' windows
+_turn = threading.Lock()  # one rank runs at a time, since Triton's interpreter has global state
+
+
+class ThreadGroup:
+    """One rank's view of a group. It holds its callers to the terms of `Group`."""
+
+    def __init__(self, place, posts, barrier):
+        self._place, self._posts, self._barrier = place, posts, barrier
+
+    def _exchange(self, call, x):
+        assert x.is_contiguous()
+        self._posts[self._place] = (call, x.shape, x.dtype), x.clone()
+        _turn.release()
+        try:
+            self._barrier.wait()
+            calls, tensors = zip(*self._posts, strict=True)
+            self._barrier.wait()
+        finally:
+            _turn.acquire()
+        assert len(set(calls)) == 1, calls
+        return torch.stack(tensors)
+
+    def sum(self, x):
+        return x.copy_(self._exchange("sum", x).sum(0))
+
+    def share(self, x):
+        return x.copy_(self._exchange("share", x)[0])
+
+    def gather(self, x):
+        return self._exchange("gather", x)
+
+
+def allocator(device):
+    """Its memory is full of ones, which are NaN in every type of float."""
+
+    def allocate(blanks):
+        memory = [torch.full((each.nbytes,), 255, dtype=torch.uint8, device=device) for each in blanks]
+        return [raw.view(each.dtype).view(each.shape) for raw, each in zip(memory, blanks, strict=True)]
+
+    return allocate
+
+
+class Ranks:
+    """`platform` changes fields of the one that the options choose."""
+
+    @torch.inference_mode()
+    def __init__(self, folder, tensor=1, stages=1, *, platform=None, **options):
+        sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
+        options = EngineOptions(str(folder), **{"device": "cpu"} | sizes | options)
+        spec = describe_model(folder, options.hf_overrides)
+        self.platform = dataclasses.replace(choose_platform(options, spec, []), **platform or {})
+        self.blanks = [BlankModel(options, spec, self.platform, rank=rank) for rank in range(tensor * stages)]
+        self.models = [blank.model for blank in self.blanks]
+        for blank in self.blanks:
+            blank.load(allocator(self.platform.device))
+
+    def logits(self):
+        """Of all of `steps`, as every rank of the last stage has them."""
+        barriers = self._connect()
+
+        def run(model):
+            try:
+                with _turn:
+                    return self.steps(model)
+            except BaseException:
+                for barrier in barriers:
+                    barrier.abort()
+                raise
+
+        with ThreadPoolExecutor(len(self.models)) as pool:
+            futures = [pool.submit(run, model) for model in self.models]
+        for future in futures:  # the cause first
+            with contextlib.suppress(threading.BrokenBarrierError):
+                future.result()
+        first, *others = [logits for future in futures if (logits := future.result()) is not None]
+        assert first.isfinite().all()
+        assert all(torch.equal(first, other) for other in others)
+        return first
+
+    def _connect(self):
+        size, barriers = self.models[0].shard.tensor_size, []
+
+        def group(count):
+            barriers.append(threading.Barrier(count, timeout=300))
+            posts = [None] * count
+            return [ThreadGroup(place, posts, barriers[-1]) for place in range(count)]
+
+        for first in range(0, len(self.models), size):
+            for model, view in zip(self.models[first:], group(size), strict=False):
+                model.peers.stage = view
+        for later, earlier in zip(self.models, self.models[size:], strict=False):
+            earlier.peers.after, later.peers.before = group(2)
+        return barriers
+
+    @torch.inference_mode()
+    def steps(self, model):
+        """The first halves of two prompts with every token scored, the rest with only their ends, and a decode."""
+        shard, device = model.shard, self.platform.device
+        shape = len(shard.layers), 2, 1 + len(LENGTHS), len(shard.kv_heads), BLOCK_SIZE, model.spec.head_dim
+        cache = torch.full(shape, torch.nan, device=device).to(self.platform.cache_dtype)
+        caches, lengths, logits = [KVCache(*layer) for layer in cache], np.array(LENGTHS), []
+        for starts, ends in (0 * lengths, lengths // 2), (lengths // 2, lengths), (lengths, lengths + 1):
+            hidden = model(self.batch(model, caches, starts, ends, narrowed=ends is lengths))
+            if shard.is_last:
+                logits.append(model.logits(hidden))
+                assert logits[-1].is_contiguous()
+            else:
+                assert hidden.isfinite().all()
+        return torch.cat(logits) if logits else None
+
+    def batch(self, model, caches, starts, ends, *, narrowed=False):
+        def sent(values):
+            return torch.as_tensor(np.array(values), dtype=torch.int32, device=self.platform.device)
+
+        def layout(counts):
+            plan = model.ops.plan_attention(rows, counts, ends, len(model.shard.heads), caches[0])
+            return Layout(sent(1 + rows[:, None]), sent(plan), int(counts[counts <= model.ops.DECODE_TOKENS].sum()))
+
+        rows, counts, vocab = np.arange(len(ends)), ends - starts, model.spec.vocab_size
+        positions = np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)])
+        tokens = [0, vocab - 1, *(token % vocab for token in ids(len(positions), vocab=2**20))][: len(positions)]
+        slots = (1 + rows.repeat(counts)) * BLOCK_SIZE + positions
+        last = (sent(counts.cumsum() - 1), layout(np.ones_like(counts))) if narrowed else None
+        return Batch(sent(tokens), sent(positions), sent(slots), layout(counts), caches, last)
+
+
+def check_equals_whole(folder, splits, *, tolerance=1e-4, **options):
+    """`splits` has (tensor size, stages) for each. Returns the last one's ranks."""
+    expected = Ranks(folder, **options).logits()
+    for tensor, stages in splits:
+        ranks = Ranks(folder, tensor, stages, **options)
+        error = float((ranks.logits() - expected).abs().max() / expected.std())
+        assert error <= (tolerance if tensor > 1 else 0), f"tensor {tensor}, {stages} stages: off by {error:.1e}"
+    return ranks
