@@ -14,6 +14,7 @@ from relight.core.messages import Report
 from relight.core.params import RequestOutputKind, SamplingParams
 from relight.engine.run.inputs import Inputs
 from relight.engine.run.tables import Tables
+from relight.engine.run.transfer import upload
 from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Result
@@ -39,7 +40,8 @@ class Host:
         )
         cache = torch.empty(1, 2, 1, 1, BLOCK, 1)
         self.tables = Tables(cache, rows, context + OUTPUT)
-        self.inputs = Inputs(kernels, SimpleNamespace(num_heads=1, vocab_size=2**16, rope=None), cache, self.tables)
+        spec, shard = SimpleNamespace(vocab_size=2**16, rope=None), SimpleNamespace(heads=[0], num_stages=1)
+        self.inputs = Inputs(SimpleNamespace(ops=kernels, spec=spec, shard=shard, peers=None), cache, self.tables)
         self.dispatcher = Dispatcher()
         engine = SimpleNamespace(send=lambda submit: list(map(self.scheduler.submit, submit.records)))
         ready = SimpleNamespace(max_num_seqs=rows, cache_tokens=blocks * BLOCK, max_model_len=context + OUTPUT)
@@ -56,8 +58,9 @@ class Host:
 
     def step(self):
         step = self.scheduler.schedule()
-        self.tables.update(step)
-        self.inputs.send(step.chunks)
+        self.tables.note(step.new_blocks)
+        self.tables.send(step.new_blocks)
+        upload(torch.device("cpu"), *self.inputs.arrays(step.chunks))
         progress = self.scheduler.commit(step, [Result(1 if chunk.samples else None) for chunk in step.chunks])
         self.dispatcher.apply([Report(progress, self.scheduler.load())])
 

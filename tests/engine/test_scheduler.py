@@ -35,6 +35,7 @@ def random_records(rng, capacity, stems):
     max_num_seqs=st.integers(1, 8),
     budget=st.sampled_from([1, 2, 7, 64]),
     in_flight=st.sampled_from([1, 2]),
+    stages=st.sampled_from([1, 1, 1, 2, 3]),
     host_slots=st.sampled_from([0, 1, 4, 50]),
     rope=st.sampled_from([None, None, DYNAMIC, LONGROPE]),
     drafter=st.sampled_from([None, "ngram", "model", "model"]),
@@ -76,6 +77,25 @@ def test_samples_compute_their_prompt_once(prompt_len, in_flight):
         simulation.submit(record([1] * prompt_len, 1, seed=seed))
     simulation.drain()
     assert simulation.computed == prompt_len + 5
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_a_pipeline_has_an_equal_step_in_every_stage(stages):
+    simulation, steps = Simulation(num_blocks=200, max_num_seqs=12, budget=64, stages=stages), []
+    for seed in range(12):
+        simulation.submit(record([1, 2], 40, seed=seed))
+    for _ in range(30):
+        simulation.advance()
+        steps.append([len(step.chunks) for step, _ in simulation.flights])
+    assert steps[-15:] == [[12 // stages] * (stages - 1)] * 15  # and the one that has just landed
+
+
+def test_a_round_in_a_pipeline_is_alone_so_it_takes_every_sequence():
+    simulation = Simulation(num_blocks=200, budget=64, stages=2).draft_with("model")
+    records = [simulation.submit(record([1, 2], 60, seed=seed)) for seed in range(6)]
+    for _ in range(20):
+        simulation.advance()
+    assert min(len(simulation.outputs[each.id]) for each in records) > 10
 
 
 def test_followers_go_on_when_their_leader_is_aborted():

@@ -45,14 +45,19 @@ class Outcome:
         return [ranking.logprob for item in self.progress for ranking in item.prompt_rankings or ()]
 
 
+def describe(folder, options):
+    options = EngineOptions(str(folder), **{"device": "cpu", "kv_cache_tokens": 2048} | options)
+    spec = describe_model(folder, options.hf_overrides)
+    if draft := options.for_draft():
+        spec = msgspec.structs.replace(spec, draft=describe_model(Path(draft.model)))
+    return options, spec
+
+
 class LocalEngine:
     @torch.inference_mode()
-    def __init__(self, folder, *, platform=None, vocabulary=None, **options):
-        options = EngineOptions(str(folder), **{"device": "cpu", "kv_cache_tokens": 2048} | options)
-        spec = describe_model(folder, options.hf_overrides)
-        if draft := options.for_draft():
-            spec = msgspec.structs.replace(spec, draft=describe_model(Path(draft.model)))
-        chosen = dataclasses.replace(choose_platform(options, spec, []), **platform or {})
+    def __init__(self, folder, *, platform=None, vocabulary=None, roster=None, **options):
+        options, spec = describe(folder, options)
+        chosen = dataclasses.replace(choose_platform(options, spec, [], roster), **platform or {})
         self.engine, self.ready = start_engine(options, spec, chosen, [], None, vocabulary)
         self.scheduler = self.engine.scheduler
         for cache in self.engine.runner.caches:

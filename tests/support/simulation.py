@@ -32,16 +32,20 @@ def alone(each):
 class Simulation:
     """Sees only what the runner sees, and fails when a sequence would attend to KV that is not its own."""
 
-    def __init__(self, num_blocks=16, block_size=4, max_num_seqs=8, budget=32, in_flight=1, host_slots=0, rope=None):
+    def __init__(
+        self, num_blocks=16, block_size=4, max_num_seqs=8, budget=32, in_flight=1, host_slots=0, rope=None, stages=1
+    ):
         self.scheduler = Scheduler(
             num_blocks=num_blocks,
             block_size=block_size,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=budget,
             rope=rope,
+            num_stages=stages,
         )
         self.scheduler.host.pool.grow(host_slots)
-        self.size, self.budget, self.depth, self.rope = block_size, budget, in_flight, rope
+        self.size, self.budget, self.depth, self.rope = block_size, budget, max(in_flight, stages), rope
+        self.stages = stages
         self.slots, self.host, self.table, self.newest = {}, {}, {}, {}
         self.flights = deque()
         self.records, self.outputs, self.scored, self.finished, self.cached = {}, {}, {}, [], {}
@@ -115,6 +119,8 @@ class Simulation:
         assert step.size <= self.budget
         assert not any(other.is_round or step.is_round for other, _ in self.flights)
         assert len({chunk.sequence.row for chunk in step.chunks}) == len(counts)
+        if self.stages > 1:  # the first stage cannot see the tokens that the last one samples
+            assert all(chunk.end - len(chunk.drafts) <= len(chunk.sequence.tokens) for chunk in step.chunks)
         self.computed += sum(counts)
         for row, index, block in step.new_blocks:
             self.table[row, index] = block

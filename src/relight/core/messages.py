@@ -11,6 +11,7 @@ from relight.core.quantization import Storage
 from relight.core.record import Record
 
 Finish = Literal["stop", "length", "error"]
+START_TIMEOUT = 3600  # seconds; large weights on a slow disk take a good part of this
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):

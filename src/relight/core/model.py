@@ -32,10 +32,6 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     draft: "ModelSpec | None" = None  # the model that drafts for this one
 
     @property
-    def with_draft(self) -> "list[ModelSpec]":
-        return [self, self.draft] if self.draft else [self]
-
-    @property
     def qkv_width(self) -> int:
         return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
 

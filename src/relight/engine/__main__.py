@@ -1,7 +1,6 @@
 """A child of the front: `python -m relight.engine FOLDER FRONT_PID`. It becomes an engine or a keeper."""
 
 import ctypes
-import gc
 import os
 import shutil
 import signal
@@ -14,7 +13,7 @@ from typing import NoReturn
 
 from relight.core.errors import StartupError, brief
 from relight.core.link import Link
-from relight.core.messages import Command, Event, Failed, Start, heartbeat
+from relight.core.messages import Command, Event, Failed
 
 PR_SET_PDEATHSIG = 1
 
@@ -40,31 +39,12 @@ def tune_libraries() -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 
-def run(link: Link[Event, Command]) -> NoReturn:
+def run(link: Link[Event, Command]) -> None:
     tune_libraries()
+    # This takes seconds to import, which pass while the front reads the checkpoint's folder.
+    from relight.engine import program
 
-    # These take seconds to import, which pass while the front reads the checkpoint's folder.
-    import torch
-
-    from relight.engine.start.device import choose_platform
-    from relight.engine.start.startup import start_engine, start_keeper
-
-    while not isinstance(start := link.receive(60), Start):
-        pass
-    notices: list[str] = []
-    with torch.inference_mode():
-        try:
-            platform = choose_platform(start.options, start.spec, notices)
-            if start.options.standby and platform.device.type == "cuda" and not start.kept:
-                link.send(start_keeper(start.options, start.spec, platform, notices))
-                while True:
-                    signal.pause()
-            engine, ready = start_engine(start.options, start.spec, platform, notices, start.kept, start.vocabulary)
-        except torch.OutOfMemoryError as error:
-            raise StartupError(f"cannot start: {brief(error)}") from None
-        gc.freeze()  # a full collection would walk all of torch's objects in the middle of a step
-        link.send(ready)
-        engine.serve(link, heartbeat(ready.step_timeout))
+    link.send(program.run(link))
 
 
 def main(folder: Path, front_pid: int) -> NoReturn:

@@ -9,7 +9,9 @@ import torch
 
 from relight.core.link import Link
 from relight.core.messages import Abort, Activate, Activated, Command, Event, Progress, Report, Submit
-from relight.engine.run.runner import Flight, Runner
+from relight.engine.errors import is_out_of_memory
+from relight.engine.run.flight import Flight, Upstream
+from relight.engine.run.runner import Runner
 from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.schedule.step import Step
 
@@ -32,7 +34,7 @@ class Engine:
         self._steps_in_flight = steps_in_flight
         self._weights_intact = weights_intact
         self._peak_memory = peak_memory
-        self._flights: deque[Flight] = deque()
+        self._flights: deque[Flight | Upstream] = deque()
         self._last_tries = 0
 
     @property
@@ -47,7 +49,7 @@ class Engine:
             if not self._launch(step):
                 return self._undo(step)
             # A launch that had to wait, as for a kernel to load, may have outlasted the step before it, or itself.
-            if len(self._flights) < self._steps_in_flight and not self._flights[0].fence.passed:
+            if len(self._flights) < self._steps_in_flight and not self._flights[0].done:
                 return []
         return self._land() if self._flights else []
 
@@ -72,7 +74,9 @@ class Engine:
             case Abort(ids):
                 for sequence_id in ids:
                     self.scheduler.abort(sequence_id)
-            case Activate():
+            case Activate(failed_tokens):
+                if failed_tokens:
+                    self.scheduler.budget.shrink(failed_tokens, fatal=True)
                 self.scheduler.budget.ease_in()
                 link.send(Activated(self._weights_intact()))
 
@@ -81,7 +85,7 @@ class Engine:
         try:
             self._flights.append(self.runner.launch(step))
         except (RuntimeError, MemoryError) as error:
-            if not _is_out_of_memory(error) or self._last_tries >= LAST_TRIES:
+            if not is_out_of_memory(error) or self._last_tries >= LAST_TRIES:
                 raise
             return False
         return True
@@ -100,8 +104,3 @@ class Engine:
             self._last_tries += 1
             time.sleep(LAST_TRY_PAUSE)
         return progress
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    on_cpu = "DefaultCPUAllocator", "bad_alloc"  # where torch raises a plain RuntimeError
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in on_cpu)

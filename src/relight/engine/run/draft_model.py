@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from relight.engine.run.forward import Forward
+from relight.engine.run.forward import Forward, sampled_rows
 from relight.engine.run.sampler import Sampler
 from relight.engine.run.tables import Tables
 from relight.engine.run.transfer import Fence, download
@@ -36,5 +36,6 @@ class DraftModel:
         return fill_in
 
     def _draft(self, chunks: list[Chunk]) -> None:
-        for logits, sampling in self.forward.logits(chunks, *self.forward(chunks)):
-            self._sampler.guess(logits[:, : self._target_vocab].contiguous(), sampling)
+        feed, ends = self.forward.feed(chunks)
+        for hidden, sampling in sampled_rows(chunks, self.forward.run(feed), ends):
+            self._sampler.guess(self.forward.score(hidden)[:, : self._target_vocab].contiguous(), sampling)

@@ -13,12 +13,13 @@ from torch import Tensor
 from relight.core.collector import collector_paused
 from relight.engine.run.inputs import Inputs
 from relight.engine.run.transfer import pack, unpack
-from relight.engine.schedule.step import Chunk
 from relight.models.layers import CausalLM, PagedAttention
 
 DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
 MIXED_SIZES = [16, *range(32, 256, 32), *range(256, 513, 64)]
 INPUT_WORDS = 2**20  # several times what the largest graph's step can need
+
+Kind = tuple[int, bool]  # a graph's tokens, and whether it takes more than decodes
 
 
 def _up_to(sizes: list[int], most: int) -> list[int]:
@@ -36,7 +37,7 @@ def _capturing(model: CausalLM, pool: Any, *, in_two: bool) -> Iterator[list[tor
         if parts:
             parts[-1].capture_end()
         parts.append(torch.cuda.CUDAGraph())
-        parts[-1].capture_begin(pool)
+        parts[-1].capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog goes on asking the driver
 
     layers = [module for module in model.modules() if isinstance(module, PagedAttention)]
     begin_part()
@@ -49,11 +50,10 @@ class Graphs:
     """A step is padded to the next size in tokens. Steps of decodes alone have graphs that launch no prefill kernel."""
 
     def __init__(self, model: CausalLM, inputs: Inputs, *, sequences: int, tokens_each: int, tokens: int) -> None:
-        self._inputs = inputs
         # Drafts get no larger graphs than there are without them, since the largest decides what all of them take.
         decoded = max(sequences, min(sequences * tokens_each, tokens, MIXED_SIZES[-1]))
         self._sizes = {False: _up_to(DECODE_SIZES, decoded), True: _up_to(MIXED_SIZES, max(tokens, 2))}
-        self._graphs: dict[tuple[int, bool], tuple[list[torch.cuda.CUDAGraph], Tensor]] = {}
+        self._graphs: dict[Kind, tuple[list[torch.cuda.CUDAGraph], Tensor]] = {}
         self._buffer = model.embedding.weight.new_zeros(INPUT_WORDS, dtype=torch.int32)
         # The graphs share one pool of memory, so each one's output holds only until the next replay. The largest is
         # captured first, and the others fit in what it freed.
@@ -63,7 +63,8 @@ class Graphs:
         # Garbage may own a graph or pinned memory, and freeing either in the middle of a capture breaks it.
         with torch.cuda.stream(stream), collector_paused():
             for size, mixed in kinds:
-                sent, decodes = unpack(self._buffer, *self._send([], size)), min(size - mixed, decoded)
+                self._send(arrays := inputs.arrays([], size))
+                sent, decodes = unpack(self._buffer, *arrays), min(size - mixed, decoded)
                 if not self._graphs:
                     model(inputs.batch(sent, decodes))  # cuBLAS sets itself up for a stream, which a capture forbids
                 with _capturing(model, pool, in_two=tokens_each > 1) as parts:
@@ -74,21 +75,20 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def replay(self, chunks: list[Chunk], num_tokens: int, *, mixed: bool) -> Tensor | None:
-        """The hidden states of all tokens, padding last, if the step is small enough."""
+    def choose(self, num_tokens: int, *, mixed: bool) -> Kind | None:
+        """The graph for a step, if that is small enough."""
         mixed = mixed or num_tokens > self._sizes[False][-1]
         sizes = self._sizes[mixed]
-        if num_tokens > sizes[-1]:
-            return None
-        size = sizes[bisect.bisect_left(sizes, num_tokens)]
-        self._send(chunks, size)
-        parts, hidden = self._graphs[size, mixed]
+        return (sizes[bisect.bisect_left(sizes, num_tokens)], mixed) if num_tokens <= sizes[-1] else None
+
+    def replay(self, kind: Kind, arrays: list[NDArray[np.int32]]) -> Tensor:
+        """The hidden states of all tokens, padding last."""
+        self._send(arrays)
+        parts, hidden = self._graphs[kind]
         for part in parts:
             part.replay()
         return hidden
 
-    def _send(self, chunks: list[Chunk], size: int) -> list[NDArray[np.int32]]:
-        arrays = self._inputs.arrays(chunks, size)
+    def _send(self, arrays: list[NDArray[np.int32]]) -> None:
         host = pack(self._buffer.device, *arrays)
         self._buffer[: host.numel()].copy_(host, non_blocking=True)
-        return arrays

@@ -32,7 +32,8 @@ class HostMemory:
         self._free_memory = free_memory
         self._slots: list[tuple[Tensor, ...]] = []  # a part for each cache
         self._slots_per_slab = max(SLAB_BYTES // self._slot_bytes, 1)
-        self._pinner = ThreadPoolExecutor(1, "relight-pinner")
+        # A new thread would start on the first GPU, and take memory there.
+        self._pinner = ThreadPoolExecutor(1, "relight-pinner", torch.cuda.set_device, (caches[0].device,))
         self._pinning: Future[None] | None = None
         self._saver = torch.cuda.Stream(priority=-1) if caches[0].is_cuda else None
         self._saving = False
@@ -51,6 +52,15 @@ class HostMemory:
             if self._pinning:
                 self._pinning.result()
             self._pinning = self._pinner.submit(self._add_slabs, wanted)
+
+    def wait_for(self, slot: int) -> None:
+        """For a follower, whose slots rank 0 counts on as soon as it has them itself."""
+        while self.num_slots < slot:
+            if self._most_slots < slot:
+                raise OSError("the machine has no more memory for swap space; lower --swap-space")
+            self.grow(slot)
+            if self._pinning:
+                self._pinning.result()
 
     def copy(self, copies: list[Copy], *, before_saving: bool) -> None:
         """Queue a step's copies before its work."""

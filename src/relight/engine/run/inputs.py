@@ -5,30 +5,24 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.core.model import ModelSpec
 from relight.engine.run.tables import Tables
-from relight.engine.run.transfer import upload
 from relight.engine.schedule.frequencies import depend_on_length
 from relight.engine.schedule.step import Chunk, on_device
-from relight.models.layers import Batch
-from relight.ops import Ops
+from relight.models.layers import Batch, CausalLM
 from relight.ops.layout import KVCache, Layout
 
 IN_FLIGHT = [on_device(0)]
 
 
 class Inputs:
-    def __init__(self, ops: Ops, spec: ModelSpec, cache: Tensor, tables: Tables) -> None:
-        self._ops = ops
-        self._spec = spec
+    def __init__(self, model: CausalLM, cache: Tensor, tables: Tables) -> None:
+        self._ops, self._spec, self._peers = model.ops, model.spec, model.peers
+        self._num_heads = len(model.shard.heads)
+        self._shares_tokens = model.shard.num_stages == 1  # a pipeline is fed only tokens that the host knows
         self._tables = tables
-        self._device = cache.device
         self._caches = [KVCache(*layer) for layer in cache]
         self._block_size = cache.shape[-2]
-        self._has_lengths = depend_on_length(spec.rope)
-
-    def send(self, chunks: list[Chunk]) -> list[Tensor]:
-        return upload(self._device, *self.arrays(chunks))
+        self._has_lengths = depend_on_length(model.spec.rope)
 
     def arrays(self, chunks: list[Chunk], pad_to: int = 0) -> list[NDArray[np.int32]]:
         """What `batch` takes, on the host. Padding belongs to no sequence, and writes to the scratch block."""
@@ -50,19 +44,22 @@ class Inputs:
             columns.append(np.maximum(lengths.repeat(counts), positions + 1))
         by_token = np.zeros((len(columns), max(len(tokens), pad_to)), np.int32)
         by_token[:, : len(tokens)] = columns
-        plan = self._ops.plan_attention(rows, counts, ends, self._spec.num_heads, self._caches[0])
+        plan = self._ops.plan_attention(rows, counts, ends, self._num_heads, self._caches[0])
         return [*by_token, plan]  # the plan's length varies, so it comes last
 
-    def send_ends(self, chunks: list[Chunk]) -> tuple[Tensor, Layout]:
+    def end_arrays(self, chunks: list[Chunk]) -> list[NDArray[np.int32]]:
+        """Where each chunk's last token is, and the plan for those alone."""
         rows, counts, ends = _columns(chunks)
-        plan = self._ops.plan_attention(rows, np.ones_like(counts), ends, self._spec.num_heads, self._caches[0])
-        places, sent_plan = upload(self._device, counts.cumsum() - 1, plan)
-        return places, Layout(self._tables.blocks, sent_plan, len(chunks))
+        plan = self._ops.plan_attention(rows, np.ones_like(counts), ends, self._num_heads, self._caches[0])
+        return [counts.cumsum(dtype=np.int32) - 1, plan]
 
-    def batch(self, sent: list[Tensor], num_decodes: int, ends: tuple[Tensor, Layout] | None = None) -> Batch:
+    def batch(self, sent: list[Tensor], num_decodes: int, sent_ends: list[Tensor] | None = None) -> Batch:
         tokens, sources, positions, slots, *lengths, plan = sent
         tokens = torch.where(tokens < 0, self._tables.sampled.index_select(0, sources), tokens)
+        if self._shares_tokens:  # only rank 0 has those in flight
+            self._peers.stage.share(tokens)
         layout = Layout(self._tables.blocks, plan, num_decodes)
+        ends = (sent_ends[0], Layout(self._tables.blocks, sent_ends[1], len(sent_ends[0]))) if sent_ends else None
         return Batch(tokens, positions, slots, layout, self._caches, ends, *lengths)
 
 

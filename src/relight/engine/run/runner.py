@@ -1,49 +1,31 @@
 """Runs steps on the device. `launch` only queues work, so the next step is scheduled while this one runs."""
 
-import itertools
-import math
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
 
 from relight.core.grammar import Vocabulary
+from relight.engine.errors import StepTooLargeError, is_out_of_memory
+from relight.engine.ranks.orders import Capture, Followers, Order, Score, Work
 from relight.engine.run.draft_model import DraftModel
-from relight.engine.run.forward import LOGIT_ROWS, Forward
+from relight.engine.run.flight import Flight, Upstream
+from relight.engine.run.forward import LOGIT_ROWS, Forward, sampled_rows
 from relight.engine.run.host_memory import HostMemory
 from relight.engine.run.rankings import Rankings
-from relight.engine.run.sampler import Sampler, Samples
+from relight.engine.run.sampler import Sampler
 from relight.engine.run.tables import Tables
 from relight.engine.run.transfer import Fence, upload
-from relight.engine.schedule.step import Chunk, Result, Step
+from relight.engine.schedule.step import Chunk, Step
 from relight.models.layers import CausalLM
 
-
-@dataclass
-class Flight:
-    """A step that the device is working on."""
-
-    step: Step
-    samples: list[Samples]  # for the chunks that sample and their drafts, in their order
-    scores: dict[int, list[Rankings]]  # of prompts, by chunk
-    fence: Fence
-
-    def land(self) -> list[Result]:
-        """Wait for the step, and return one result per chunk."""
-        self.fence.wait()
-        sampled, results = itertools.chain.from_iterable(samples.read() for samples in self.samples), []
-        for chunk in self.step.chunks:
-            results.append(next(sampled) if chunk.samples else Result())
-            if chunk.drafts:
-                results[-1].after_drafts = list(itertools.islice(sampled, len(chunk.drafts)))
-        for index, parts in self.scores.items():
-            rankings = results[index].prompt_rankings = [ranking for part in parts for ranking in part.read()]
-            if any(math.isnan(ranking.logprob) for ranking in rankings):
-                results[index].logprob = math.nan
-        return results
+Ordered = tuple[Work, list[int]]  # with where each chunk's hidden states end
 
 
 class Runner:
+    """Rank 0's. It belongs to the last stage, with the ranks `beside` it; those `upstream` have the earlier layers."""
+
     def __init__(
         self,
         models: list[CausalLM],  # the target, and then the draft model if there is one
@@ -54,49 +36,92 @@ class Runner:
         max_model_len: int,
         most_drafts: int = 0,
         vocabulary: Vocabulary | None = None,
+        beside: Followers | None = None,
+        upstream: Followers | None = None,
     ) -> None:
         self.model, self.cache, self.caches = models[0], caches[0], caches
         self.host = host or HostMemory(caches)
         self.most_drafts = most_drafts
+        self._beside, self._upstream = beside or Followers(), upstream or Followers()
         self._tables = tables = Tables(self.cache, max_num_seqs, max_model_len, most_drafts)
         self._sampler = Sampler(self.model.ops, tables, vocab_size := self.model.spec.vocab_size, vocabulary)
         self.forward = Forward(self.model, self.cache, tables)
         self.draft = DraftModel(models[1], caches[1], tables, self._sampler, vocab_size) if models[1:] else None
 
-    def capture_graphs(self, tokens: int) -> int:
-        sizes = {"sequences": self._tables.num_rows, "tokens": tokens}
-        count = self.forward.capture_graphs(tokens_each=1 + self.most_drafts, **sizes)
-        # After a round whose drafts were all accepted, the draft model is two tokens behind.
-        return count + (self.draft.forward.capture_graphs(tokens_each=2, **sizes) if self.draft else 0)
+    def tell(self, order: Order) -> None:
+        self._upstream.tell(order)
+        self._beside.tell(order)
 
-    def launch(self, step: Step) -> Flight:
-        self._tables.update(step)
+    def capture_graphs(self, tokens: int) -> int:
+        sizes = {"sequences": self._tables.num_rows, "tokens": tokens, "tokens_each": 1 + self.most_drafts}
+        self.tell(Capture(sizes))
+        count = self.forward.capture_graphs(**sizes)
+        # After a round whose drafts were all accepted, the draft model is two tokens behind.
+        return count + (self.draft.forward.capture_graphs(**sizes | {"tokens_each": 2}) if self.draft else 0)
+
+    def launch(self, step: Step) -> Flight | Upstream:
+        self._tables.note(step.new_blocks)
+        if self._upstream and not step.catch_up:  # the draft model has to run first, and its round is alone in flight
+            return Upstream(step, functools.partial(self._run, step, self._order(step)))
+        return self._run(step)
+
+    def _order(self, step: Step) -> Ordered:
+        every_token = bool(_scoring(step.chunks) or (self.most_drafts and step.is_round))
+        feed, ends = self.forward.feed(step.chunks, every_token=every_token)
+        work = Work(step.new_blocks, step.copies, step.saves_ahead, self.host.num_slots, feed)
+        self._upstream.tell(work)
+        return work, ends
+
+    def _run(self, step: Step, ordered: Ordered | None = None) -> Flight:
+        try:
+            return self._sample(step, *self._compute(step, ordered))
+        except (RuntimeError, MemoryError) as error:
+            if (self._beside or self._upstream) and is_out_of_memory(error):
+                raise StepTooLargeError(step.size) from error
+            raise
+
+    def _compute(self, step: Step, ordered: Ordered | None) -> tuple[Tensor, list[int], Callable[[], None] | None]:
+        self._tables.send(step.new_blocks)
         for sequence in step.admitted:
             self._sampler.admit(sequence)
         self.host.copy(step.copies, before_saving=bool(step.saves_ahead))
         fill_in_drafts = self.draft.launch(step) if self.draft and step.catch_up else None
+        if fill_in_drafts and self._upstream:  # the first stage cannot read them from this device
+            fill_in_drafts()
+        work, ends = ordered or self._order(step)
+        self._beside.tell(work)
+        return self.forward.run(work.feed), ends, fill_in_drafts
 
+    def _sample(self, step: Step, hidden: Tensor, ends: list[int], fill_in_drafts: Callable[[], None] | None) -> Flight:
         chunks = step.chunks
-        scoring = [
-            index
-            for index, chunk in enumerate(chunks)
-            if chunk.sequence.next_scored < chunk.sequence.prompt_len and chunk.scored
-        ]
-        hidden, ends = self.forward(chunks, every_token=bool(scoring or (self.most_drafts and step.is_round)))
-        scores = {index: self._score_prompt(chunks[index], hidden[: ends[index]]) for index in scoring}
+        scores = {index: self._score_prompt(chunks[index], hidden[: ends[index]]) for index in _scoring(chunks)}
         if fill_in_drafts:  # the device has the target's pass to work on meanwhile
             fill_in_drafts()
-        samples = list(itertools.starmap(self._sampler.sample, self.forward.logits(chunks, hidden, ends)))
+        parts = sampled_rows(chunks, hidden, ends)
+        samples = [self._sampler.sample(self._logits(rows), sampling) for rows, sampling in parts]
         fence = Fence(hidden.device)
         self.host.save(step.saves_ahead)
         return Flight(step, samples, scores, fence)
 
+    def _logits(self, hidden: Tensor) -> Tensor:
+        self._beside.tell(Score(len(hidden)))
+        return self.forward.score(hidden)
+
     def _score_prompt(self, chunk: Chunk, hidden: Tensor) -> list[Rankings]:
         """Rank the chunk's prompt tokens. `hidden` ends with the chunk's last token."""
-        sequence, scored, model = chunk.sequence, chunk.scored, self.model
+        sequence, scored = chunk.sequence, chunk.scored
         [targets] = upload(hidden.device, np.array(sequence.tokens[scored.start : scored.stop]))
         hidden = hidden[scored.start - 1 - chunk.end :][: len(scored)]
         return [
-            Rankings(model.ops, model.logits(rows), tokens, [sequence.sampling.prompt_logprobs or 0] * len(rows))
+            Rankings(self.model.ops, self._logits(rows), tokens, [sequence.sampling.prompt_logprobs or 0] * len(rows))
             for rows, tokens in zip(hidden.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True)
         ]
+
+
+def _scoring(chunks: list[Chunk]) -> list[int]:
+    """Which of them yield prompt logprobs."""
+    return [
+        index
+        for index, chunk in enumerate(chunks)
+        if chunk.sequence.next_scored < chunk.sequence.prompt_len and chunk.scored
+    ]

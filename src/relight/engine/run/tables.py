@@ -6,7 +6,6 @@ from torch import Tensor
 
 from relight.engine.run.transfer import upload
 from relight.engine.schedule.blocks import SCRATCH_BLOCK
-from relight.engine.schedule.step import Step
 
 
 class Tables:
@@ -18,9 +17,12 @@ class Tables:
         # reads them here, and need not wait for the host to see them.
         self.sampled = torch.zeros((1 + most_drafts) * max_num_seqs, dtype=torch.int32, device=cache.device)
 
-    def update(self, step: Step) -> None:
-        if step.new_blocks:
-            rows, places, blocks = np.array(step.new_blocks).T
-            self.host_blocks[rows, places] = blocks
-            *where, values = upload(self.blocks.device, rows, places, blocks)
+    def note(self, new_blocks: list[tuple[int, int, int]]) -> None:
+        """On the host, which in a pipeline is several steps ahead of the device."""
+        for row, place, block in new_blocks:
+            self.host_blocks[row, place] = block
+
+    def send(self, new_blocks: list[tuple[int, int, int]]) -> None:
+        if new_blocks:
+            *where, values = upload(self.blocks.device, *np.array(new_blocks).T)
             self.blocks.index_put_(tuple(where), values)

@@ -26,10 +26,12 @@ class Budget:
         """Keep the first steps short, so that after a take-over the first streams move early."""
         self._eased_until = self._clock() + EASE_IN
 
-    def shrink(self, failed_tokens: int) -> None:
+    def shrink(self, failed_tokens: int, *, fatal: bool = False) -> None:
         """A step of this many tokens did not fit. While growing back keeps failing, it is tried ever more rarely."""
         now = self._clock()
-        if self._tokens == self._ceiling or now - self._shrunk_at > 10 * MOST_PATIENCE:
+        if fatal:  # each try may cost a restart
+            self._patience = MOST_PATIENCE
+        elif self._tokens == self._ceiling or now - self._shrunk_at > 10 * MOST_PATIENCE:
             self._patience = PATIENCE
         elif failed_tokens > self._tokens:
             self._patience = min(2 * self._patience, MOST_PATIENCE)

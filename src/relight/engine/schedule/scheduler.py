@@ -1,9 +1,10 @@
 """Decides what each step computes. It has no phases: prefill, decode and replay are all tokens not yet computed."""
 
 import functools
+import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from relight.core.messages import Load, Progress
 from relight.core.record import Record
@@ -31,6 +32,7 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         rope: Rope | None = None,
+        num_stages: int = 1,
     ) -> None:
         self.pool = BlockPool(num_blocks)
         self.block_size = block_size
@@ -41,6 +43,7 @@ class Scheduler:
         self.num_computed_tokens = 0
         self.num_retried_steps = 0
         self._rope = rope
+        self._num_stages = num_stages
         self._sequences: dict[int, Sequence] = {}
         self._waiting = Queue()
         self._crowded = False  # whether the first waiting sequence last found no room
@@ -87,7 +90,7 @@ class Scheduler:
         if self._crowded:
             self._share_the_batch()
         step, budget, preemptions = Step(), self.budget.tokens, self.num_preemptions
-        for sequence in self._running:  # growing may shorten the list, from its end
+        for sequence in self._due():  # growing may shorten the list of those running, from its end
             count = min(sequence.num_unscheduled, budget)
             if count and self._grow(sequence, sequence.num_scheduled + count, step):
                 budget -= self._assign(sequence, count, step)
@@ -130,6 +133,15 @@ class Scheduler:
             self._send_back(sequence)
         self.budget.shrink(step.size)
         self.num_retried_steps += 1
+
+    def _due(self) -> Iterable[Sequence]:
+        """A pipeline has a step in each stage, and they divide the sequences: one goes on once its token is known."""
+        running = self._running
+        if self._num_stages == 1:
+            return running
+        steps = 1 if self.rounds and self.rounds.is_due(running) else self._num_stages
+        free = (sequence for sequence in running if sequence.num_unscheduled and not sequence.num_pending)
+        return itertools.islice(free, math.ceil(len(running) / steps))
 
     def _share_the_batch(self) -> None:
         """Make room for the first waiting sequence, if another group has far more than its group has."""

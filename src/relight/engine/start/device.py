@@ -1,5 +1,6 @@
 """The device that an engine runs on, and every choice that follows from it."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,8 @@ import torch
 from relight.core.errors import StartupError, concerning_the_draft
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
+from relight.engine.ranks.groups import Backend
+from relight.engine.ranks.roster import Roster
 from relight.ops import Ops, reference
 from relight.ops.matrices import FP8
 
@@ -35,19 +38,44 @@ class Platform:
     max_num_batched_tokens: int
     swap_space: float
     step_timeout: float
+    roster: Roster
+    backend: Backend | None = None  # between ranks
+    sharers: int = 1  # the ranks, of any replica, that use this GPU
 
     @property
     def cache_dtype(self) -> torch.dtype:
         return FP8 if self.fp8_cache else self.dtype
 
 
-def choose_platform(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platform:
-    if options.device != "cpu" and torch.cuda.is_available():
-        return _cuda(options, spec, notices)
+def choose_platform(
+    options: EngineOptions, spec: ModelSpec, notices: list[str], roster: Roster | None = None
+) -> Platform:
+    roster = roster or Roster()
+    on_gpu = options.device != "cpu" and torch.cuda.is_available()
+    platform = _cuda(options, spec, notices, roster) if on_gpu else _cpu(options, notices, roster)
+    return _among_ranks(platform, notices) if roster.size > 1 else platform
+
+
+def _among_ranks(platform: Platform, notices: list[str]) -> Platform:
+    device, roster = platform.device, platform.roster
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    # Rank 0 lays out the attention of a step for all of them.
+    if len(kinds := set(roster.exchange("device", card.name if card else "a CPU"))) > 1:
+        raise StartupError(f"an engine's ranks need devices of one kind, and these have {' and '.join(sorted(kinds))}")
+    if card and len(set(roster.exchange("card", str(card.uuid)))) == roster.size:
+        return dataclasses.replace(platform, backend="nccl")
+    if card:
+        notices.append("ranks on one GPU talk over gloo and use no CUDA graphs, which is far slower than one rank")
+    return dataclasses.replace(platform, backend="gloo", graphs=False)
+
+
+def _cpu(options: EngineOptions, notices: list[str], roster: Roster) -> Platform:
     if options.device == "cuda":
         raise StartupError(f"--device cuda was asked for, but torch {torch.__version__} finds no CUDA device")
     if options.gpu_memory_utilization is not None:
         notices.append("gpu_memory_utilization has no effect on the CPU; --kv-cache-tokens sizes the cache there")
+    if roster.seat.slots > 1:
+        torch.set_num_threads(max(torch.get_num_threads() // roster.seat.slots, 1))
     return Platform(
         device=torch.device("cpu"),
         name=f"{torch.get_num_threads()} CPU threads",
@@ -63,6 +91,7 @@ def choose_platform(options: EngineOptions, spec: ModelSpec, notices: list[str])
         max_num_batched_tokens=options.max_num_batched_tokens or 512,
         swap_space=options.swap_space or 0,  # the cache is in host memory already
         step_timeout=options.step_timeout or 300,
+        roster=roster,
     )
 
 
@@ -75,8 +104,13 @@ def _check_head_size(size: int, fp8_cache: bool) -> None:
         )
 
 
-def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platform:
-    card = torch.cuda.get_device_properties(0)
+def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str], roster: Roster) -> Platform:
+    seat, count = roster.seat, torch.cuda.device_count()
+    device = torch.device("cuda", seat.slot % count)
+    torch.cuda.set_device(device)
+    if seat.slots > count:
+        notices.append(f"{seat.slots} ranks share the memory and the time of {count} GPU{'s' * (count > 1)}")
+    card = torch.cuda.get_device_properties(device)
     ops: Ops = reference
     fp8_cache = options.kv_cache_dtype != "auto"
     if card.major >= 8:
@@ -94,7 +128,7 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platfo
         notices.append(f"{card.name} is too old for the kernels (compute capability 8.0); using slower PyTorch code")
         auto = torch.float16
     return Platform(
-        device=torch.device("cuda", 0),
+        device=device,
         name=card.name,
         dtype=DTYPES.get(options.dtype, auto),
         fp8_cache=fp8_cache,
@@ -108,4 +142,6 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str]) -> Platfo
         max_num_batched_tokens=options.max_num_batched_tokens or (2048 if options.interactive else 8192),
         swap_space=4 if options.swap_space is None else options.swap_space,
         step_timeout=options.step_timeout or 30,
+        roster=roster,
+        sharers=len(range(seat.slot % count, seat.slots, count)),
     )

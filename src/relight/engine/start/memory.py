@@ -14,6 +14,7 @@ from relight.core.options import DEFAULT_GPU_MEMORY_UTILIZATION, EngineOptions
 MiB, GiB = 2**20, 2**30
 CUDA_CONTEXT = 768 * MiB  # the driver's and the libraries' share of the card, which torch does not count
 GPU_SLACK = 512 * MiB  # for CUDA graphs, and for the gaps that steps of other shapes leave in the allocator
+NCCL_BUFFERS = 1 * GiB
 CPU_CACHE = 4 * GiB
 HOST_TIER_SHARE = 0.8  # the most that it may take of the machine's free memory
 
@@ -28,6 +29,8 @@ class Card:
     weights: int
     worst_step: int
     models: int = 1  # each has graphs of its own
+    sharers: int = 1  # the ranks on this card, which get equal parts
+    nccl: bool = False
 
 
 @dataclass(frozen=True)
@@ -45,12 +48,14 @@ def gpu_room(options: EngineOptions, card: Card, *, keeper: bool = False, standb
     What they need comes from the allocator's counts, never from the difference of two readings of the card, which other
     processes change. Their memory matters only as a ceiling.
     """
-    total, free, held, weights, worst_step, models = astuple(card)
+    total, free, held, weights, worst_step, models, sharers, nccl = astuple(card)
     share = options.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION
-    needed = weights + (worst_step + models * GPU_SLACK) * (1 + standby) + CUDA_CONTEXT * (keeper + standby)
-    unused = free + held - needed
-    allowed = int(total * share) - CUDA_CONTEXT - needed
+    engine = worst_step + models * GPU_SLACK + nccl * NCCL_BUFFERS
+    needed = weights + engine * (1 + standby) + CUDA_CONTEXT * (keeper + standby)
+    unused = free // sharers + held - needed
+    allowed = int(total * share) // sharers - CUDA_CONTEXT - needed
     account = f"the card has {gib(total)}, the weights take {gib(weights)} and the largest step {gib(worst_step)}; "
+    account += f"{sharers} ranks share it; " * (sharers > 1)
     # A size that is asked for outright overrides the default share, but not one that is given with it.
     sized = options.kv_cache_tokens or options.kv_cache_memory_bytes
     if unused < allowed or (sized and options.gpu_memory_utilization is None):

@@ -1,4 +1,4 @@
-"""Settles an engine's sizes, once its weights are loaded."""
+"""Settles an engine's sizes, once its weights are loaded. Each rank measures itself, and the least room counts."""
 
 import dataclasses
 import math
@@ -8,20 +8,22 @@ import torch
 from relight.core.messages import Plan
 from relight.core.model import ModelSpec, length_limit
 from relight.core.options import EngineOptions
+from relight.engine.run.forward import Forward
 from relight.engine.run.runner import Runner
+from relight.engine.run.tables import Tables
 from relight.engine.start import memory
 from relight.engine.start.device import Platform
-from relight.engine.start.rehearsal import rehearse_worst_step
+from relight.engine.start.rehearsal import rehearse_worst_pass, rehearse_worst_step
 from relight.models.layers import CausalLM
 from relight.ops import reference
 
 SMALLEST_PLANNED_STEP = 256  # tokens; the plan does not lower the step's size below this
 
 
-def blank_caches(spec: ModelSpec, platform: Platform, num_blocks: int) -> list[torch.Tensor]:
+def blank_caches(models: list[CausalLM], platform: Platform, num_blocks: int) -> list[torch.Tensor]:
     """The shape and type of the model's cache and of the draft model's, without memory."""
-    size = platform.block_size
-    shapes = ((each.num_layers, 2, num_blocks + 1, each.num_kv_heads, size, each.head_dim) for each in spec.with_draft)
+    size, shards = platform.block_size, (model.shard for model in models)
+    shapes = ((len(s.layers), 2, num_blocks + 1, len(s.kv_heads), size, s.spec.head_dim) for s in shards)
     return [torch.empty(shape, dtype=platform.cache_dtype, device="meta") for shape in shapes]
 
 
@@ -35,28 +37,30 @@ def make_plan(
 ) -> Plan:
     """`kept_bytes` is the size of the weights if this process is a keeper, and otherwise 0."""
     block_size, asked_len = platform.block_size, length_limit(spec, options.max_model_len)
-    block_bytes = block_size * _token_bytes(spec, platform)
-    free_on_host = memory.free_memory(torch.device("cpu"))
+    block_bytes, least = block_size * _token_bytes(models, platform), platform.roster.least
+    free_on_host = memory.free_memory(torch.device("cpu")) // platform.roster.seat.slots
     if platform.device.type == "cuda":
         tokens, standby, room = _plan_gpu(options, spec, platform, models, kept_bytes, notices)
     else:
         tokens, standby = platform.max_num_batched_tokens, bool(options.standby)
         one_sequence = math.ceil(asked_len / block_size) * block_bytes
         room = memory.cpu_room(free_on_host, one_sequence, one_sequence * platform.max_num_seqs)
-    kv_heads = max(each.num_kv_heads for each in spec.with_draft)
-    num_blocks = memory.plan_blocks(options, room, block_size, block_bytes, kv_heads)
+    kv_heads = max(len(model.shard.kv_heads) for model in models)
+    num_blocks = least("blocks", memory.plan_blocks(options, room, block_size, block_bytes, kv_heads))
     max_model_len = length_limit(spec, options.max_model_len, num_blocks * block_size)
     if max_model_len < asked_len:
         notices.append(f"max_model_len is lowered from {asked_len} to {max_model_len}, the KV cache's size")
     if platform.device.type == "cpu":
         free_on_host -= num_blocks * block_bytes
+    num_slots = memory.plan_host_slots(platform.swap_space, free_on_host, block_bytes, notices)
+    tokens = least("tokens", tokens)
     return Plan(
         num_blocks=num_blocks,
-        num_host_slots=memory.plan_host_slots(platform.swap_space, free_on_host, block_bytes, notices),
+        num_host_slots=least("slots", num_slots),
         max_model_len=max_model_len,
-        max_num_seqs=min(platform.max_num_seqs, tokens),
+        max_num_seqs=least("sequences", min(platform.max_num_seqs, tokens)),
         max_num_batched_tokens=tokens,
-        standby=standby,
+        standby=bool(least("standby", int(standby))),
     )
 
 
@@ -64,8 +68,8 @@ def most_logprobs(options: EngineOptions, spec: ModelSpec) -> int:
     return spec.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, spec.vocab_size)
 
 
-def _token_bytes(spec: ModelSpec, platform: Platform) -> int:
-    return sum(each.kv_bytes_per_token(platform.cache_dtype.itemsize) for each in spec.with_draft)
+def _token_bytes(models: list[CausalLM], platform: Platform) -> int:
+    return sum(model.shard.kv_bytes_per_token(platform.cache_dtype.itemsize) for model in models)
 
 
 def _plan_gpu(
@@ -78,6 +82,7 @@ def _plan_gpu(
 ) -> tuple[int, bool, memory.Room]:
     """Run the worst step to see what it takes, and halve the step until it leaves the cache at least as much."""
     torch.cuda.empty_cache()
+    nccl = platform.backend == "nccl"
     before, tokens = torch.cuda.memory_reserved(), platform.max_num_batched_tokens
     while True:
         last_try = tokens <= SMALLEST_PLANNED_STEP
@@ -93,7 +98,7 @@ def _plan_gpu(
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         held = torch.cuda.memory_reserved() + kept_bytes
-        card = memory.Card(total, free, held, before + kept_bytes, step, len(models))
+        card = memory.Card(total, free, held, before + kept_bytes, step, len(models), platform.sharers, nccl)
         room = memory.gpu_room(options, card, keeper=bool(kept_bytes))
         if last_try or (fits and room.available >= step):
             break
@@ -105,7 +110,7 @@ def _plan_gpu(
         )
     standby = bool(kept_bytes)
     if standby:
-        standby, room = memory.fit_standby(options, card, _token_bytes(spec, platform), notices)
+        standby, room = memory.fit_standby(options, card, _token_bytes(models, platform), notices)
     if platform.ops is reference:  # its attention gathers keys, which the rehearsal's short sequences do not show
         room = dataclasses.replace(room, preferred=room.preferred * 3 // 4)
     return tokens, standby, room
@@ -113,7 +118,11 @@ def _plan_gpu(
 
 def _rehearse(options: EngineOptions, spec: ModelSpec, platform: Platform, models: list[CausalLM], tokens: int) -> None:
     limit, sequences = length_limit(spec, options.max_model_len), min(platform.max_num_seqs, tokens)
-    caches = [torch.empty_like(blank, device=platform.device) for blank in blank_caches(spec, platform, 0)]
+    caches = [torch.empty_like(blank, device=platform.device) for blank in blank_caches(models, platform, 0)]
+    if models[0].shard.rank:
+        forward = Forward(models[0], caches[0], Tables(caches[0], sequences, limit))
+        rehearse_worst_pass(forward, platform.block_size, tokens=tokens, sequences=sequences, max_model_len=limit)
+        return
     runner = Runner(models, caches, max_num_seqs=sequences, max_model_len=limit, most_drafts=options.most_drafts)
     logprobs = most_logprobs(options, spec)
     rehearse_worst_step(runner, tokens=tokens, sequences=sequences, max_model_len=limit, logprobs=logprobs)

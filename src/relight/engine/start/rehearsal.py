@@ -6,7 +6,7 @@ They run on a new runner, whose block table points at the scratch block througho
 from collections.abc import Hashable
 
 from relight.core.record import Record, Sampling
-from relight.engine.run.forward import LOGIT_ROWS
+from relight.engine.run.forward import LOGIT_ROWS, Forward
 from relight.engine.run.runner import Runner
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Chunk, Step
@@ -32,30 +32,39 @@ def rehearse_worst_step(runner: Runner, *, tokens: int, sequences: int, max_mode
         logprobs=logprobs,
         prompt_logprobs=logprobs,
     )
-    runner.launch(_step(runner, _fullest(tokens, sequences, max_model_len), greediest)).fence.wait()
+    block_size = runner.cache.shape[-2]
+    runner.launch(_step(block_size, _fullest(tokens, sequences, max_model_len), greediest)).wait()
     if runner.most_drafts:
         longest = _longest_draft(runner, max_model_len)
-        step = _step(runner, _fullest(tokens, sequences, longest), greediest)
+        step = _step(block_size, _fullest(tokens, sequences, longest), greediest)
         step.catch_up = step.chunks if runner.draft else []
         each = min(1 + runner.most_drafts, longest, tokens)
         step.chunks = [Chunk(one, 0, 0, each, True, [0] * (each - 1)) for one in step.admitted[: tokens // each]]
-        runner.launch(step).fence.wait()
+        runner.launch(step).wait()
+
+
+def rehearse_worst_pass(forward: Forward, block_size: int, *, tokens: int, sequences: int, max_model_len: int) -> None:
+    """A follower's part in that."""
+    step = _step(block_size, _fullest(tokens, sequences, max_model_len), PLAIN)
+    hidden = forward.run(forward.feed(step.chunks, every_token=True)[0])
+    if forward.model.shard.is_last:
+        forward.score(hidden[:LOGIT_ROWS])
 
 
 def rehearse_small_steps(runner: Runner, max_model_len: int) -> None:
     """The kernels that the worst step may leave out: both kinds of attention, and the sampler's for unedited logits."""
     for length, sampling in (1, PLAIN), (runner.model.ops.DECODE_TOKENS + 1, FILTERED):
-        step = _step(runner, [min(length, _longest_draft(runner, max_model_len))], sampling)
+        step = _step(runner.cache.shape[-2], [min(length, _longest_draft(runner, max_model_len))], sampling)
         step.catch_up = step.chunks if runner.draft else []
-        runner.launch(step).fence.wait()
+        runner.launch(step).wait()
 
 
 def rehearse_products(model: CausalLM, tokens: int) -> None:
     """Each kind of matrix with each number of rows that may select another kernel."""
-    zeros = model.embedding.weight.new_zeros
+    zeros, head = model.embedding.weight.new_zeros, model.lm_head if model.shard.is_last else None
     linears = (module for module in model.modules() if isinstance(module, Linear) and not isinstance(module, Stack))
-    for linear in {(_kind(each), each is model.lm_head): each for each in linears}.values():
-        most = LOGIT_ROWS if linear is model.lm_head else tokens
+    for linear in {(_kind(each), each is head): each for each in linears}.values():
+        most = LOGIT_ROWS if linear is head else tokens
         for rows in {min(rows, most) for rows in PRODUCT_ROWS}:
             linear(zeros(rows, linear.inputs))
     mixtures = (module for module in model.modules() if isinstance(module, Experts))
@@ -87,8 +96,8 @@ def _fullest(tokens: int, sequences: int, longest: int) -> list[int]:
     return lengths[::-1]
 
 
-def _step(runner: Runner, lengths: list[int], sampling: Sampling) -> Step:
-    step, block_size = Step(), runner.cache.shape[-2]
+def _step(block_size: int, lengths: list[int], sampling: Sampling) -> Step:
+    step = Step()
     for row, length in enumerate(lengths):
         sequence = Sequence(Record(id=row, prompt=[0] * length, sampling=sampling), block_size)
         sequence.row = row

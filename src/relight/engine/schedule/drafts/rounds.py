@@ -51,11 +51,11 @@ class Rounds:
         self._accepted = self._rejected = 0  # in the round that is being committed
 
     def holds_back(self, running: list[Sequence]) -> bool:
-        """Whether the steps in flight must land before the next is scheduled. That is taken to be like the last."""
-        if not self._num_in_flight:
-            return False
-        if self._last.is_round:
-            return True
+        """Whether the steps in flight must land before the next is scheduled."""
+        return bool(self._num_in_flight) and (self._last.is_round or self.is_due(running))
+
+    def is_due(self, running: list[Sequence]) -> bool:
+        """Whether the next step is likely to be a round. It is taken to be like the last."""
         if not (running and self._last_spare and self._choose(len(running), timed=_only_decodes(self._last))):
             return False
         polled = running[:: 1 + len(running) // POLLED]

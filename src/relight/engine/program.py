@@ -1,0 +1,50 @@
+"""What a child does once it has a link: wait to be told what to start, and then serve, follow or keep."""
+
+import gc
+import signal
+from typing import NoReturn
+
+import torch
+
+from relight.core.errors import StartupError, brief
+from relight.core.link import Link
+from relight.core.messages import Command, Event, Failed, Start, heartbeat
+from relight.engine.errors import PeerLostError, StepTooLargeError
+from relight.engine.ranks.roster import Roster
+from relight.engine.start.device import choose_platform
+from relight.engine.start.startup import start_engine, start_follower, start_keeper
+
+
+def run(link: Link[Event, Command]) -> Failed:
+    """Returns only what the front must tell apart from other errors."""
+    while not isinstance(start := link.receive(60), Start):
+        pass
+    try:
+        _run(link, start)
+    except StepTooLargeError as error:
+        return Failed(str(error), failed_tokens=error.tokens)
+    except PeerLostError as error:
+        return Failed(str(error), echo=True)
+
+
+def _run(link: Link[Event, Command], start: Start) -> NoReturn:
+    options, spec, kept = start.options, start.spec, start.kept
+    roster = Roster(start.seat, options.num_ranks, link)
+    notices: list[str] = []
+    with torch.inference_mode():
+        try:
+            platform = choose_platform(options, spec, notices, roster)
+            if options.standby and platform.device.type == "cuda" and not kept:
+                link.send(start_keeper(options, spec, platform, notices))
+                while True:
+                    signal.pause()
+            rank, ready = (
+                start_follower(options, spec, platform, notices, kept)
+                if start.seat.rank
+                else start_engine(options, spec, platform, notices, kept, start.vocabulary)
+            )
+        except torch.OutOfMemoryError as error:
+            raise StartupError(f"cannot start: {brief(error)}") from None
+        gc.freeze()  # a full collection would walk all of torch's objects in the middle of a step
+        link.send(ready)
+        rank.serve(link, heartbeat(ready.step_timeout))

@@ -1,0 +1,66 @@
+"""A rank other than the first: it makes the same copies and passes as that one, on its own shard."""
+
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from relight.core.link import Link
+from relight.core.messages import Activate, Activated, Command, Event, Load, Report
+from relight.engine.errors import StepTooLargeError, is_out_of_memory
+from relight.engine.ranks.orders import Capture, Order, Orders, Score, Warm, Work
+from relight.engine.run.forward import Forward
+from relight.engine.run.host_memory import HostMemory
+from relight.engine.run.tables import Tables
+
+
+class Follower:
+    def __init__(
+        self, forward: Forward, tables: Tables, host: HostMemory, orders: Orders, weights_intact: Callable[[], bool]
+    ) -> None:
+        self._forward = forward
+        self._tables = tables
+        self._host = host
+        self._orders = orders
+        self._weights_intact = weights_intact
+        self._num_tokens = 0  # in the step under way
+
+    def warm_up(self) -> None:
+        """Take part in rank 0's rehearsals. The front's limit on a start is the limit on this."""
+        while not isinstance(order := self._orders.receive(60), Warm):
+            self.obey(order)
+
+    def serve(self, link: Link[Event, Command], heartbeat: float) -> NoReturn:
+        beat = Report([], Load())
+        while not isinstance(link.receive(heartbeat), Activate):
+            link.send(beat)
+        link.send(Activated(self._weights_intact()))
+        while True:
+            due = time.monotonic() + heartbeat
+            while (left := due - time.monotonic()) > 0:
+                self.obey(self._orders.receive(left))
+            link.send(beat)
+
+    def obey(self, order: Order | None) -> None:
+        try:
+            match order:
+                case Work():
+                    self._work(order)
+                case Score(rows):
+                    model = self._forward.model
+                    self._forward.score(model.embedding.weight.new_empty(rows, model.lm_head.inputs))
+                case Capture(sizes):
+                    self._forward.capture_graphs(**sizes)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                raise StepTooLargeError(self._num_tokens) from error
+            raise
+
+    def _work(self, work: Work) -> None:
+        self._num_tokens = len(work.feed.arrays[0])
+        slots = [source if kind == "restore" else target for kind, source, target in work.copies if kind != "clone"]
+        self._host.grow(work.num_slots)
+        self._host.wait_for(max([0, *slots, *(slot for _, slot in work.saves_ahead)]))
+        self._tables.send(work.new_blocks)
+        self._host.copy(work.copies, before_saving=bool(work.saves_ahead))
+        self._forward.run(work.feed)
+        self._host.save(work.saves_ahead)

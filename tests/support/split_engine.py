@@ -1,0 +1,71 @@
+"""An engine whose followers are threads of the test's process. Orders and collectives go through real sockets."""
+
+import contextlib
+import dataclasses
+import queue
+import threading
+
+import torch
+
+from relight.core.messages import Activate, Post, Seat
+from relight.core.sockets import new_secret
+from relight.engine.ranks.roster import Roster
+from relight.engine.start.device import choose_platform
+from relight.engine.start.startup import start_follower
+from tests.support.engines import LocalEngine, describe
+
+
+class ClosedError(Exception):
+    pass
+
+
+class Relay:
+    """A rank's link to a front that only passes posts on."""
+
+    def __init__(self, everyone, closed):
+        self.inbox, self._everyone, self._closed = queue.SimpleQueue(), everyone, closed
+
+    def send(self, event):
+        if self._closed.is_set():
+            raise ClosedError
+        if isinstance(event, Post):
+            for other in self._everyone:
+                other.inbox.put(event)
+
+    def receive(self, timeout):
+        if self._closed.is_set():
+            raise ClosedError
+        with contextlib.suppress(queue.Empty):
+            return self.inbox.get(timeout=timeout)
+
+
+@contextlib.contextmanager
+def split_engine(folder, tensor=1, stages=1, *, platform=None, vocabulary=None, sizes=None, **options):
+    """`sizes` has options that differ by rank."""
+    options |= {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
+    size, secret, closed, relays = tensor * stages, new_secret(), threading.Event(), []
+    relays += [Relay(relays, closed) for _ in range(size)]
+    rosters = [Roster(Seat(rank=rank, secret=secret), size, relay) for rank, relay in enumerate(relays)]
+
+    @torch.inference_mode()
+    def follow(rank):
+        try:
+            chosen, spec = describe(folder, options | (sizes or {}).get(rank, {}))
+            own = dataclasses.replace(choose_platform(chosen, spec, [], rosters[rank]), **platform or {})
+            follower, _ = start_follower(chosen, spec, own, [])
+            relays[rank].inbox.put(Activate())
+            follower.serve(relays[rank], 0.05)
+        except ClosedError:
+            pass
+        finally:
+            closed.set()
+
+    threads = [threading.Thread(target=follow, args=(rank,), daemon=True) for rank in range(1, size)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield LocalEngine(folder, platform=platform, vocabulary=vocabulary, roster=rosters[0], **options)
+    finally:
+        closed.set()
+        for thread in threads:
+            thread.join(5)
