@@ -44,7 +44,8 @@ class Host:
         self.inputs = Inputs(SimpleNamespace(ops=kernels, spec=spec, shard=shard, peers=None), cache, self.tables)
         self.dispatcher = Dispatcher()
         engine = SimpleNamespace(send=lambda submit: list(map(self.scheduler.submit, submit.records)))
-        ready = SimpleNamespace(max_num_seqs=rows, cache_tokens=blocks * BLOCK, max_model_len=context + OUTPUT)
+        sizes = {"cache_tokens": blocks * BLOCK, "host_tokens": 0, "max_model_len": context + OUTPUT}
+        ready = SimpleNamespace(max_num_seqs=rows, **sizes)
         self.dispatcher.attach(engine, ready)
         for token in range(running):
             self.submit([token] * context)

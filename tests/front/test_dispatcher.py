@@ -13,7 +13,7 @@ from relight.front.dispatcher import Dispatcher
 from relight.front.request import Request
 from relight.text.tokenizer import Tokenizer
 
-READY = SimpleNamespace(max_model_len=64, max_num_seqs=4, cache_tokens=64)
+READY = SimpleNamespace(max_model_len=64, max_num_seqs=4, cache_tokens=64, host_tokens=0)
 
 
 def serving(params, tokenizer=None):

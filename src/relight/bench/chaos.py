@@ -13,7 +13,7 @@ import aiohttp
 import psutil
 
 from relight.bench.client import Reply, connect, fetch_status, stream
-from relight.bench.local_server import LocalServer
+from relight.bench.local_server import LocalServer, child_name
 from relight.bench.scenarios import ChaosOptions
 from relight.bench.workloads import random_ids
 from relight.core.errors import RelightError
@@ -26,9 +26,10 @@ PATIENCE = 900  # seconds that a stream may be silent, or the server unready
 @dataclass
 class Fault:
     role: str
+    name: str  # with its replica and rank, where there are several
     signal: str
     time: float  # since the epoch, like the next
-    recovered: float | None = None  # if it cost the engine
+    recovered: float | None = None  # if it cost an engine: when its records were submitted again
     first_resumed: float | None = None  # seconds from the fault until a stream moved again
     last_resumed: float | None = None
 
@@ -95,7 +96,7 @@ def _differs(reply: Reply, expected: Reply) -> bool:
 
 
 def resumptions(arrivals: list[list[float]], fault: float, recovered: float) -> list[float]:
-    """For each stream, the seconds from a fault to its first chunk from the new engine.
+    """For each stream, the seconds from a fault to its first chunk from another engine.
 
     The first chunk after the fault would not do: it may have been on its way already.
     """
@@ -106,43 +107,47 @@ def resumptions(arrivals: list[list[float]], fault: float, recovered: float) -> 
 async def _disturb(server: LocalServer, session: aiohttp.ClientSession, options: ChaosOptions) -> list[Fault]:
     rng, faults = random.Random(0), list[Fault]()
     status = await fetch_status(session)
-    if not _children(status, options.target):
-        raise RelightError(f"the server has no {options.target}")
-    wait_for_standby = options.wait_for_standby and bool(_children(status, "standby"))
+    if not _targets(server, status, options.target):
+        raise RelightError(f"the server has no {options.target.replace('any', 'process')} among its own children")
+    with_standby = {each["replica"] for each in status["processes"] if each["role"] == "standby"}
     while len(faults) < options.faults:
         await asyncio.sleep(rng.uniform(0, 2 * options.interval))
         status = await fetch_status(session)
-        own = {child.pid: child for child in server.process.children()}
-        if not (targets := [(role, pid) for role, pid in _children(status, options.target) if pid in own]):
+        if not (targets := _targets(server, status, options.target)):
             continue  # it is being replaced
-        role, pid = rng.choice(targets)
+        child, process = rng.choice(targets)
+        role, replica = child["role"], child["replica"]
         # A frozen keeper goes on keeping, so there would be nothing to see.
         freeze = role != "keeper" and (options.fault == "freeze" or (options.fault == "any" and rng.random() < 0.5))
         sent = signal.SIGSTOP if freeze else signal.SIGKILL
-        fault = Fault(role, sent.name, time.time())
+        fault = Fault(role, child_name(child, status), sent.name, time.time())
         try:
-            own[pid].send_signal(sent)
+            process.send_signal(sent)
         except psutil.NoSuchProcess:
             continue
         faults.append(fault)
-        logger.info("fault %d of %d: %s to the %s", len(faults), options.faults, sent.name, role)
-        status = await _recovery(session, fault, pid, wait_for_standby)
+        logger.info("fault %d of %d: %s to the %s", len(faults), options.faults, sent.name, fault.name)
+        status = await _recovery(session, fault, child, options.wait_for_standby and replica in with_standby)
         if role != "standby":
-            fault.recovered = status["last_recovery"]["ended"]
+            recovery = status["replicas"][replica]["last_recovery"]
+            # Other replicas take the records as soon as the loss is noticed.
+            fault.recovered = recovery["ended"] - (recovery["seconds"] if len(status["replicas"]) > 1 else 0)
     return faults
 
 
-def _children(status: dict[str, Any], target: str) -> list[tuple[str, int]]:
-    return [(each["role"], each["pid"]) for each in status["processes"] if target in ("any", each["role"])]
+def _targets(server: LocalServer, status: dict[str, Any], target: str) -> list[tuple[dict[str, Any], psutil.Process]]:
+    return [(child, process) for child, process in server.children(status) if target in ("any", child["role"])]
 
 
-async def _recovery(session: aiohttp.ClientSession, fault: Fault, pid: int, wait_for_standby: bool) -> dict[str, Any]:
-    """The server's status, once it is over the fault."""
+async def _recovery(session: aiohttp.ClientSession, fault: Fault, child: dict[str, Any], wait_for_standby: bool) -> dict[str, Any]:
+    """The server's status, once the child's replica is over the fault."""
     while time.time() < fault.time + PATIENCE:
         status = await fetch_status(session)
-        resumed = fault.role == "standby" or (status["last_recovery"] or {}).get("ended", 0) > fault.time
-        warm = any(each["role"] == "standby" and each["ready"] and each["pid"] != pid for each in status["processes"])
-        if status["ready"] and resumed and (warm or not wait_for_standby):
+        replica = status["replicas"][child["replica"]]
+        resumed = fault.role == "standby" or (replica["last_recovery"] or {}).get("ended", 0) > fault.time
+        standby = [p for p in status["processes"] if (p["role"], p["replica"]) == ("standby", child["replica"])]
+        warm = standby and all(rank["ready"] and rank["pid"] != child["pid"] for rank in standby)
+        if replica["ready"] and resumed and (warm or not wait_for_standby):
             return status
         await asyncio.sleep(0.1)
     raise RelightError(f"the server did not recover within {PATIENCE} s")

@@ -1,12 +1,14 @@
 """A server that a benchmark starts for itself, on loopback."""
 
 import re
+import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
@@ -19,6 +21,19 @@ EXIT_TIMEOUT = 30
 class LocalServer:
     url: str
     process: psutil.Process
+
+    def children(self, status: dict[str, Any]) -> list[tuple[dict[str, Any], psutil.Process]]:
+        """The entries of `status` that descend from this server, with their processes: not those on a Ray cluster."""
+        own = {child.pid: child for child in self.process.children(recursive=True)}
+        here = (each for each in status["processes"] if each["host"] == socket.gethostname())
+        return [(each, own[each["pid"]]) for each in here if each["pid"] in own]
+
+
+def child_name(child: dict[str, Any], status: dict[str, Any]) -> str:
+    """Such as "engine", or "engine (replica 1, rank 0)"."""
+    several = {"replica": len(status["replicas"]) > 1, "rank": any(each["rank"] for each in status["processes"])}
+    place = ", ".join(f"{key} {child[key]}" for key in several if several[key])
+    return f"{child['role']} ({place})" if place else str(child["role"])
 
 
 @contextmanager

@@ -33,8 +33,8 @@ class Measurement:
     seconds: list[float]  # of each run
     prompt_tokens: int
     output_tokens: int
-    limit: float
-    share_of_limit: float
+    limit: float | None  # None with several ranks or replicas, which may or may not share a device
+    share_of_limit: float | None
     peak_memory_bytes: int
     start_seconds: float  # from the call of `LLM` to a first token
     acceptance: dict[str, float]  # over all runs; empty if nothing was drafted
@@ -68,7 +68,7 @@ def measure(
 
     from relight.bench.limit import find_ceilings, limit_seconds  # imports torch, which is part of the start's time
 
-    ceilings = find_ceilings(engine)
+    ceilings = find_ceilings(engine) if llm.options.num_ranks * llm.options.data_parallel_size == 1 else None
     if peer:
         from relight.bench.peer import TransformersPeer
 
@@ -76,7 +76,7 @@ def measure(
     for name, seconds, peak_memory, accepted in timed:
         workload, median = WORKLOADS[name], statistics.median(seconds)
         lengths = workload.lengths()
-        limit = limit_seconds(spec, engine, lengths, ceilings)
+        limit = limit_seconds(spec, engine, lengths, ceilings) if ceilings else None
         result = Measurement(
             model=label,
             workload=name,
@@ -87,8 +87,8 @@ def measure(
             seconds=seconds,
             prompt_tokens=sum(prompt for prompt, _ in lengths),
             output_tokens=sum(output for _, output in lengths),
-            limit=workload.score(limit),
-            share_of_limit=limit / median,
+            limit=limit and workload.score(limit),
+            share_of_limit=limit and limit / median,
             peak_memory_bytes=peak_memory,
             start_seconds=start_seconds,
             acceptance=accepted,

@@ -7,10 +7,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import psutil
-
 from relight.bench.client import Reply, connect, fetch_status, stream
-from relight.bench.local_server import LocalServer
+from relight.bench.local_server import LocalServer, child_name
 from relight.bench.scenarios import SoakOptions
 from relight.bench.workloads import random_ids
 
@@ -29,8 +27,8 @@ class SoakReport:
     held_tokens: int  # when it was over
     resident_bytes: dict[str, list[int]]  # of each process, after each round
 
-    def growth(self, role: str) -> int:
-        return self.resident_bytes[role][-1] - self.resident_bytes[role][WARM_ROUNDS - 1]
+    def growth(self, name: str) -> int:
+        return self.resident_bytes[name][-1] - self.resident_bytes[name][WARM_ROUNDS - 1]
 
 
 async def run_soak(server: LocalServer, options: SoakOptions, vocab_size: int) -> SoakReport:
@@ -53,8 +51,8 @@ async def run_soak(server: LocalServer, options: SoakOptions, vocab_size: int) -
             while (status := await fetch_status(session))["kv"]["held_tokens"] and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
             report.held_tokens = status["kv"]["held_tokens"]
-            pids = {"front": server.process.pid} | {each["role"]: each["pid"] for each in status["processes"]}
-            for role, pid in pids.items():
-                report.resident_bytes.setdefault(role, []).append(psutil.Process(pid).memory_info().rss)
+            children = {child_name(child, status): process for child, process in server.children(status)}
+            for name, process in ({"front": server.process} | children).items():
+                report.resident_bytes.setdefault(name, []).append(process.memory_info().rss)
             logger.info("round %d of %d", index + 1, ROUNDS)
     return report

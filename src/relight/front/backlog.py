@@ -1,4 +1,4 @@
-"""Every unfinished sample. A call may bring any number, and the engine gets them a window at a time."""
+"""Every unfinished sample. A call may bring any number, and the engines get them a window at a time."""
 
 import itertools
 from collections import deque
@@ -20,7 +20,7 @@ class Group:
 class Backlog:
     def __init__(self) -> None:
         self.unfinished: set[Sample] = set()
-        self.open: dict[Sample, Group] = {}  # those that the engine should have, oldest first
+        self.open: dict[Sample, Group] = {}  # those that the engines should have, oldest first
         self.most_samples = self.most_tokens = 0  # that one group has open
         self._group_ids = itertools.count()
 

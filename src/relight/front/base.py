@@ -24,10 +24,9 @@ from relight.front.dispatcher import Dispatcher
 from relight.front.door import Door
 from relight.front.draft import Draft
 from relight.front.encoder import Encoder
-from relight.front.launch import choose_launcher
+from relight.front.replicas import Replicas
 from relight.front.stats import Stats
 from relight.front.stats_log import StatsLog
-from relight.front.supervisor import Supervisor
 from relight.text.chat import read_template
 from relight.text.grammar.checker import Checker
 from relight.text.tokenizer import Tokenizer
@@ -49,15 +48,13 @@ class Front:
         _show_logs(stats=logs_stats, requests=self.options.enable_log_requests)
         # As they are now: the caller may change CUDA_VISIBLE_DEVICES later, for a second model.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path if path)}
-        self._dispatcher = Dispatcher(StatsLog() if logs_stats else None)
+        by_prefix = self.options.data_parallel_routing == "prefix"
+        self._dispatcher = Dispatcher(StatsLog() if logs_stats else None, self.options.data_parallel_size, by_prefix)
         self._children = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, _close, self._children, os.getpid())
         try:
-            launcher = choose_launcher(self.options, environment)
-            self._children.callback(launcher.close)
-            self._supervisor = Supervisor(self.options, self._dispatcher, launcher)
-            self._children.callback(self._supervisor.close)
-            self._children.callback(self._dispatcher.fail, "the engine has been closed", for_good=True)
+            self._replicas = Replicas(self.options, self._dispatcher, environment)
+            self._children.callback(self._replicas.close)
             notices += self._start(environment)
         except BaseException:
             self.close()
@@ -66,9 +63,9 @@ class Front:
         for notice in notices + info.notices:
             logger.warning("%s", notice)
         logger.info(
-            "loaded %s in %.1f s: %s on %s, a KV cache of %d tokens, sequences of up to %d%s",
-            *(model, time.monotonic() - began, info.types, info.device_name, info.cache_tokens, info.max_model_len),
-            _drafting(self.options),
+            "loaded %s in %.1f s: %s on %s, a KV cache of %d tokens%s, sequences of up to %d%s",
+            *(model, time.monotonic() - began, info.types, info.device_name, info.cache_tokens),
+            *(_replicated(self.options), info.max_model_len, _drafting(self.options)),
         )
 
     @classmethod
@@ -110,7 +107,7 @@ class Front:
             if draft:
                 draft.fetch_weights()
             hub.fetch_weights(options, folder)
-        self.engine_info = self._supervisor.start(spec, vocabulary).result()
+        self.engine_info = self._replicas.start(spec, vocabulary)
         self.encoder = Encoder(self.tokenizer, chat_template, spec.vocab_size, self.engine_info.max_model_len)
         self._door = Door(options, self.encoder, checker, eos_ids)
         return draft.notices if draft else []
@@ -132,12 +129,11 @@ class Front:
         return SamplingParams(**config.sampling, max_tokens=config.max_tokens or DEFAULT_MAX_TOKENS)
 
     def status(self) -> dict[str, Any]:
-        requests = self._dispatcher.status()  # first, since it may wait a moment
-        return self._supervisor.status() | requests
+        return self._replicas.status()
 
     def stats(self) -> tuple[Stats, dict[str, Any]]:
         """The counts and the status, at once."""
-        return self._dispatcher.stats(), self._supervisor.status() | self._dispatcher.status(patience=0)
+        return self._dispatcher.stats(), self._replicas.status(patience=0)
 
     def close(self) -> None:
         """End the engine and free its memory. This also happens when the object is collected, or the program ends."""
@@ -155,6 +151,10 @@ class Front:
 def refuse_lora(lora_request: object) -> None:
     if lora_request is not None:
         raise InvalidRequestError("lora_request cannot be used: LoRA is not supported", "lora_request")
+
+
+def _replicated(options: EngineOptions) -> str:
+    return f" over {options.data_parallel_size} replicas" if options.data_parallel_size > 1 else ""
 
 
 def _drafting(options: EngineOptions) -> str:

@@ -1,21 +1,22 @@
-"""Submits the unfinished samples' records to whichever engine is serving, and applies its reports to them."""
+"""Submits the unfinished samples' records to the engines that serve, and applies their reports to them."""
 
 import copy
 import itertools
 import logging
 import threading
 import time
-from collections import Counter
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 from relight.core.errors import EngineUnavailableError
-from relight.core.messages import Abort, Command, Load, Ready, Report, Submit
+from relight.core.messages import Load, Ready, Report
 from relight.core.outputs import RequestOutput
 from relight.front.backlog import Backlog
 from relight.front.child import Loss
+from relight.front.ledger import COUNTERS, Engine, Ledger
 from relight.front.quarantine import Quarantine
 from relight.front.request import Request, Sample
+from relight.front.router import Router
 from relight.front.stats import Stats
 from relight.front.stats_log import StatsLog
 
@@ -25,28 +26,20 @@ RECORDS_PER_MESSAGE = 256
 BATCHES_PER_WINDOW = 4  # keeps the engine fed even when every sequence ends with its first token
 WINDOW_TOKENS = 2**22
 SETTLE_TIMEOUT = 2  # seconds that `status` gives the engine to take in the last aborts
-COUNTERS = "preemptions", "retried_steps", "restored_tokens"
 DRAFT_COUNTERS = "drafts", "draft_tokens", "accepted_tokens"
 
 
-class Engine(Protocol):
-    def send(self, command: Command, /) -> None: ...
-
-
 class Dispatcher:
-    """The supervisor's thread brings the reports, so requests advance whatever the caller is doing."""
+    """The supervisors' threads bring the reports, so requests advance whatever the caller is doing."""
 
-    _ready: Ready
-
-    def __init__(self, log: StatsLog | None = None) -> None:
+    def __init__(self, log: StatsLog | None = None, num_replicas: int = 1, by_prefix: bool = True) -> None:
         self._changed = threading.Condition()  # its lock guards everything here, the requests, and sending
-        self._engine: Engine | None = None
+        self._ledgers = [Ledger() for _ in range(num_replicas)]
+        self._router = Router(self._ledgers, by_prefix) if num_replicas > 1 else None
         self._backlog = Backlog()
         self._quarantine = Quarantine()
+        self._ward: Ledger | None = None  # the replica on which suspects run alone, while the others serve the rest
         self._record_ids = itertools.count()
-        self._samples: dict[int, Sample] = {}  # what the engine has, by record id
-        self._load = Load()
-        self._earlier: Counter[str] = Counter()  # the counts of the engines that are gone
         self._num_quarantined = 0
         self._stats = Stats()
         self._log = log
@@ -55,13 +48,13 @@ class Dispatcher:
 
     # For callers.
 
-    def submit(self, requests: Iterable[Request]) -> None:
+    def submit(self, requests: list[Request]) -> None:
+        if self._router:
+            self._router.prepare(requests)
         with self._changed:
             if self.failure:
                 raise EngineUnavailableError(self.failure)
-            opened = self._backlog.add([sample for request in requests for sample in request.samples])
-            if not self._quarantine.suspect:
-                self._send(opened)
+            self._send(self._backlog.add([sample for request in requests for sample in request.samples]))
 
     def abort(self, requests: Iterable[Request]) -> None:
         with self._changed:
@@ -77,51 +70,22 @@ class Dispatcher:
 
     def status(self, patience: float = SETTLE_TIMEOUT) -> dict[str, Any]:
         with self._changed:
-            self._changed.wait_for(lambda: len(self._backlog) or not self._load.held_tokens, patience)
-            load, running = self._load, min(self._load.running, len(self._backlog))
+            self._changed.wait_for(lambda: len(self._backlog) or not self._total_load().held_tokens, patience)
+            load, ledgers = self._total_load(), self._ledgers
             return {
-                "running": running,
-                "waiting": len(self._backlog) - running,
-                **{name: self._earlier[name] + getattr(load, name) for name in COUNTERS},
+                "running": load.running,
+                "waiting": len(self._backlog) - load.running,
+                **{name: sum(ledger.count(name) for ledger in ledgers) for name in COUNTERS},
                 "quarantined": self._num_quarantined,
                 "speculation": {name: self._stats.counts[name] for name in DRAFT_COUNTERS},
                 "kv": {
-                    "total_tokens": self._ready.cache_tokens,
+                    "total_tokens": self._cache_tokens,
                     "held_tokens": load.held_tokens,
-                    "host_tokens": load.host_tokens,
+                    "host_tokens": sum(ledger.load.host_tokens for ledger in ledgers),
                 },
-                "peak_memory_bytes": load.peak_memory,
+                "peak_memory_bytes": sum(ledger.load.peak_memory for ledger in ledgers),
+                "replicas": [ledger.status() for ledger in ledgers],
             }
-
-    # For the supervisor.
-
-    def attach(self, engine: Engine, ready: Ready, replica: int = 0) -> None:
-        with self._changed:
-            self._engine, self._ready = engine, ready
-            self._stats.fit_to(ready.max_model_len)
-            self.failure = self.failure if self._closed else None
-            self._backlog.most_samples = BATCHES_PER_WINDOW * ready.max_num_seqs
-            self._backlog.most_tokens = max(WINDOW_TOKENS, 2 * ready.cache_tokens)
-            self._resubmit()
-
-    def detach(self, crash: Loss | None, replica: int = 0) -> None:
-        """The engine is gone, and its samples wait for the next. With `crash`, one of them may be to blame."""
-        with self._changed:
-            submitted, self._samples, self._engine = list(self._samples.values()), {}, None
-            self._earlier.update({name: getattr(self._load, name) for name in COUNTERS})
-            self._load = Load(peak_memory=self._load.peak_memory)
-            self._changed.notify_all()
-            if crash and (
-                convict := self._quarantine.note_crash(submitted, crash.from_outside, self._ready.max_num_seqs)
-            ):
-                self._num_quarantined += 1
-                logger.error("request %r crashes engines when it runs alone, so it fails", convict.request.id)
-                reason = f"this request keeps crashing the engine, even when it runs alone: {crash.cause}"
-                self._end(convict.request.samples, "error", reason)
-
-    def give_up(self, reason: str, replica: int = 0) -> None:
-        """This replica cannot start an engine."""
-        self.fail(reason)
 
     def fail(self, reason: str, *, for_good: bool = False) -> None:
         """End every request, and refuse new ones: until an engine is attached, or for good."""
@@ -129,25 +93,63 @@ class Dispatcher:
             self.failure, self._closed = reason, self._closed or for_good
             self._end(list(self._backlog.unfinished), "error", reason)
 
+    # For the supervisors.
+
+    def attach(self, engine: Engine, ready: Ready, replica: int = 0) -> None:
+        with self._changed:
+            ledger = self._ledgers[replica]
+            ledger.attach(engine, ready)
+            self._stats.fit_to(min(each.max_model_len for each in self._ledgers if each.max_model_len))
+            self.failure = self.failure if self._closed else None
+            self._backlog.most_samples = BATCHES_PER_WINDOW * sum(each.max_num_seqs for each in self._ledgers)
+            self._backlog.most_tokens = max(WINDOW_TOKENS, 2 * self._cache_tokens)
+            self._ward = self._ward or ledger  # a new engine has no work that a suspect would put at risk
+            self._resubmit()
+            self._rebalance()
+
+    def detach(self, crash: Loss | None, replica: int = 0) -> None:
+        """The engine is gone, and its samples go to the others, or wait. With `crash`, one of them may be to blame."""
+        with self._changed:
+            ledger = self._ledgers[replica]
+            submitted = ledger.detach()
+            self._ward = None if self._ward is ledger else self._ward
+            self._changed.notify_all()
+            if crash and (convict := self._quarantine.note_crash(submitted, crash.from_outside, ledger.max_num_seqs)):
+                self._num_quarantined += 1
+                logger.error("request %r crashes engines when it runs alone, so it fails", convict.request.id)
+                reason = f"this request keeps crashing the engine, even when it runs alone: {crash.cause}"
+                self._end(convict.request.samples, "error", reason)
+            self._resubmit()
+
+    def give_up(self, reason: str, replica: int = 0) -> None:
+        """This replica cannot start an engine. Requests fail once none can."""
+        with self._changed:
+            self._ledgers[replica].failure = reason
+            if not self.failure and all(ledger.failure for ledger in self._ledgers):
+                self.fail(reason)
+            self._resubmit()
+
     def apply(self, reports: list[Report], replica: int = 0) -> None:
         with self._changed:
+            ledger = self._ledgers[replica]
             touched: dict[Request, None] = {}
-            finished = [sample for report in reports for sample in self._apply(report, touched)]
+            finished = [sample for report in reports for sample in self._apply(report, ledger, touched)]
             self._settle(finished, touched)
+            self._rebalance()
             if self._log:
-                self._log.note(self._stats.counts, self._load, len(self._backlog), self._ready.cache_tokens)
+                self._log.note(self._stats.counts, self._total_load(), len(self._backlog), self._cache_tokens)
 
-    def _apply(self, report: Report, touched: dict[Request, None]) -> list[Sample]:
+    def _apply(self, report: Report, ledger: Ledger, touched: dict[Request, None]) -> list[Sample]:
         """Returns the samples that it finishes."""
-        if report.load.retried_steps > self._load.retried_steps:
+        before, ledger.load, samples = ledger.load, report.load, ledger.samples
+        if report.load.retried_steps > before.retried_steps:
             logger.warning("a step ran out of memory; going on with %d tokens a step", report.load.token_budget)
         for name in DRAFT_COUNTERS:
-            self._stats.counts[name] += getattr(report.load, name) - getattr(self._load, name)
-        computed, self._load = report.load.computed_tokens - self._load.computed_tokens, report.load
+            self._stats.counts[name] += getattr(report.load, name) - getattr(before, name)
         finished: list[Sample] = []
         sampled, now = [], time.time()
         for progress in report.progress:
-            if (sample := self._samples.get(progress.id)) and not sample.finish_reason:
+            if (sample := samples.get(progress.id)) and not sample.finish_reason:
                 if progress.token is not None:
                     sampled.append(sample)
                 sample.advance(progress, now)
@@ -155,8 +157,8 @@ class Dispatcher:
                 if sample.finish_reason:
                     finished.append(sample)
                 if progress.finish:  # otherwise a stop string ended it, and the engine has to be told
-                    del self._samples[progress.id]
-        self._stats.note_step(computed, sampled, now)
+                    del samples[progress.id]
+        self._stats.note_step(report.load.computed_tokens - before.computed_tokens, sampled, now)
         return finished
 
     def _end(self, samples: list[Sample], reason: str, detail: str | None = None) -> None:
@@ -166,18 +168,20 @@ class Dispatcher:
         self._settle(samples, {sample.request for sample in samples})
 
     def _settle(self, finished: list[Sample], touched: Iterable[Request]) -> None:
-        self._withdraw(finished)
+        for ledger in self._ledgers if finished else ():
+            ledger.withdraw(finished)
         for sample in finished:
             if successors := sample.request.take_successors():
                 self._backlog.follow(sample, successors)
+            if self._router:
+                self._router.note_finished(sample)
         opened, suspect = self._backlog.remove(finished), self._quarantine.suspect
         self._quarantine.clear_suspects()
         for sample in finished:
             self._quarantine.forget(sample)
-        if not suspect:
+        if self._quarantine.suspect is suspect:
             self._send(opened)
-        elif self._quarantine.suspect is not suspect:
-            self._withdraw([suspect])
+        else:
             self._resubmit()
         for request in touched:
             if not request.num_unfinished:
@@ -187,21 +191,51 @@ class Dispatcher:
         self._changed.notify_all()
 
     def _resubmit(self) -> None:
-        suspect = self._quarantine.suspect
-        self._send([suspect] if suspect else list(self._backlog.open))
+        """Give the ward its suspect, and the other replicas every open sample that no engine has."""
+        suspect, ledgers = self._quarantine.suspect, self._ledgers
+        if suspect and not self._ward and all(each.engine or each.failure for each in ledgers):  # no new one will come
+            self._ward = min(self._serving(), key=lambda each: len(each.samples), default=None)
+        if ward := self._ward:
+            ward.withdraw([sample for sample in ward.samples.values() if sample is not suspect])
+            if not suspect:
+                self._ward = None
+            elif not ward.has(suspect):
+                self._route([suspect], [ward])
+        unplaced = (sample for sample in self._backlog.open if not any(each.has(sample) for each in ledgers))
+        self._send([sample for sample in unplaced if not self._quarantine.holds(sample)] if self._serving() else [])
 
     def _send(self, samples: list[Sample]) -> None:
-        if not self._engine:
-            return
+        if samples and (serving := self._serving()):
+            self._route(samples, serving)
+
+    def _route(self, samples: list[Sample], serving: list[Ledger]) -> None:
         for first in range(0, len(samples), RECORDS_PER_MESSAGE):
             batch = samples[first : first + RECORDS_PER_MESSAGE]
-            records = [sample.resume(next(self._record_ids), self._backlog.open[sample].id) for sample in batch]
-            self._samples.update((sample.record.id, sample) for sample in batch)
-            self._engine.send(Submit(records))
+            for ledger, share in (self._router.route(batch, serving) if self._router else {serving[0]: batch}).items():
+                self._submit(share, ledger)
 
-    def _withdraw(self, samples: list[Sample]) -> None:
-        ids = [sample.record.id for sample in samples if self._samples.get(sample.record.id) is sample]
-        for record_id in ids:
-            del self._samples[record_id]
-        if ids and self._engine:
-            self._engine.send(Abort(ids))
+    def _rebalance(self) -> None:
+        # A sample that has not moved since a crash stays, or else one faulty replica could have it suspected.
+        if self._router and (move := self._router.rebalance(self._serving(), self._quarantine.is_marked)):
+            giver, taker, samples = move
+            giver.withdraw(samples)
+            self._submit(samples, taker)
+
+    def _submit(self, samples: list[Sample], ledger: Ledger) -> None:
+        if samples:
+            groups = self._backlog.open
+            ledger.submit(samples, [sample.resume(next(self._record_ids), groups[sample].id) for sample in samples])
+
+    def _serving(self) -> list[Ledger]:
+        """The replicas that take ordinary work."""
+        return [ledger for ledger in self._ledgers if ledger.engine and ledger is not self._ward]
+
+    def _total_load(self) -> Load:
+        return Load(
+            running=sum(ledger.num_running for ledger in self._ledgers),
+            held_tokens=sum(ledger.load.held_tokens for ledger in self._ledgers),
+        )
+
+    @property
+    def _cache_tokens(self) -> int:
+        return sum(ledger.cache_tokens for ledger in self._ledgers)

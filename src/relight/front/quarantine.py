@@ -1,7 +1,5 @@
 """Finds the request that keeps crashing engines, so that it can fail alone."""
 
-from collections import deque
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import msgspec
@@ -25,30 +23,37 @@ class Quarantine:
 
     def __init__(self) -> None:
         self._marks: dict[Sample, Mark] = {}
-        self._suspects: deque[Sample] = deque()
+        self._suspects: dict[Sample, None] = {}  # in the order of their turns
 
     @property
     def suspect(self) -> Sample | None:
-        """The one sample that may run now, if there is a search."""
-        return self._suspects[0] if self._suspects else None
+        """The one sample that runs alone now, if there is a search."""
+        return next(iter(self._suspects), None)
 
-    def note_crash(self, submitted: Iterable[Sample], from_outside: bool, max_num_seqs: int) -> Sample | None:
+    def holds(self, sample: Sample) -> bool:
+        """Whether it may only run alone."""
+        return sample in self._suspects
+
+    def is_marked(self, sample: Sample) -> bool:
+        """Whether it stands where it stood when an engine died."""
+        return sample in self._marks and len(sample.tokens) - self._marks[sample].position <= SLACK
+
+    def note_crash(self, submitted: list[Sample], from_outside: bool, max_num_seqs: int) -> Sample | None:
         """Returns the sample that is convicted by this crash, if any."""
         weight = KILL if from_outside else CRASH
-        if suspect := self.suspect:
+        if (suspect := self.suspect) and suspect in submitted:
             self._marks[suspect] = mark = self._strike(suspect, weight, slack=0)
             if mark.strikes < ENOUGH:
                 return None
             self._suspects.clear()
             return suspect
 
-        self._marks = {sample: self._strike(sample, weight, SLACK) for sample in submitted}
-        stalled = [sample for sample, mark in self._marks.items() if mark.strikes >= ENOUGH]
+        self._marks.update((sample, self._strike(sample, weight, SLACK)) for sample in submitted)
+        stalled = [sample for sample in submitted if self._marks[sample].strikes >= ENOUGH]
         # Of those with no token yet, only the first can have been running. A miss just costs another search.
         unbegun = sorted((sample for sample in stalled if not sample.tokens), key=lambda sample: sample.index)
-        self._suspects.extend([sample for sample in stalled if sample.tokens] + unbegun[:max_num_seqs])
-        self._marks.update((sample, Mark(len(sample.tokens), 0)) for sample in self._suspects)
-        for sample in self._suspects:
+        for sample in [sample for sample in stalled if sample.tokens] + unbegun[:max_num_seqs]:
+            self._suspects[sample], self._marks[sample] = None, Mark(len(sample.tokens), 0)
             # A crash may be the drafter's fault, or come at a drafted token, past where the sample stands.
             sample.record = msgspec.structs.replace(sample.record, drafted=False)
         return None
@@ -56,10 +61,11 @@ class Quarantine:
     def clear_suspects(self) -> None:
         """Let go of those at the front that have ended, or passed the place where they stopped."""
         while (s := self.suspect) and (s.finish_reason or len(s.tokens) > self._marks[s].position + SLACK):
-            self._marks.pop(self._suspects.popleft(), None)
+            self.forget(s)
 
-    def forget(self, finished: Sample) -> None:
-        self._marks.pop(finished, None)
+    def forget(self, sample: Sample) -> None:
+        self._marks.pop(sample, None)
+        self._suspects.pop(sample, None)
 
     def _strike(self, sample: Sample, weight: int, slack: int) -> Mark:
         position, before = len(sample.tokens), self._marks.get(sample)

@@ -2,7 +2,7 @@
 
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 
 import msgspec
@@ -37,6 +37,8 @@ class Request:
         if params.prompt_logprobs is not None:
             self.prompt_logprobs = [None]
         self.num_cached_tokens = 0
+        self.prefix_keys: Sequence[int] = ()  # this and the next are the router's
+        self.replica = 0  # where its latest sample went
         self._selects = params.use_beam_search or params.width > params.n  # so that nothing is known before the end
         self.samples = [Sample(self, index, record) for index, record in enumerate(records)]
         self.num_unfinished = len(records)

@@ -46,7 +46,7 @@ class Scrape(Collector):
 
     def _gauges(self) -> dict[str, tuple[float, str]]:
         status, kv, counts = self._status, self._status["kv"], self._stats.counts
-        standbys = sum(child["role"] == "standby" and child["ready"] for child in status["processes"])
+        standbys = {child["replica"] for child in status["processes"] if child["role"] == "standby" and child["ready"]}
         hit_rate = counts["prefix_cache_hits"] / max(counts["prompt_tokens"], 1)
         return {
             "vllm:num_requests_running": (status["running"], "Sequences in the batch."),
@@ -59,7 +59,8 @@ class Scrape(Collector):
             ),
             "vllm:gpu_prefix_cache_hit_rate": (hit_rate, "Share of all prompt tokens that were found in the cache."),
             "relight:ready": (status["ready"], "1 while an engine is serving."),
-            "relight:standbys_ready": (standbys, "Engines that could take over at once."),
+            "relight:replicas_ready": (sum(each["ready"] for each in status["replicas"]), "Replicas that are serving."),
+            "relight:standbys_ready": (len(standbys), "Engines that could take over at once."),
             "relight:last_recovery_seconds": (
                 (status["last_recovery"] or {}).get("seconds", 0),
                 "How long the last recovery took.",

@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> None:
     for fault in report.faults:
         if fault.first_resumed:
             print(
-                f"{fault.signal} to the {fault.role}: the first stream moved after {fault.first_resumed:.2f} s, "
+                f"{fault.signal} to the {fault.name}: the first stream moved after {fault.first_resumed:.2f} s, "
                 f"the last after {fault.last_resumed:.2f} s"
             )
     print(f"{report.requests} requests through {len(report.faults)} faults and {report.restarts} restarts")

@@ -42,10 +42,13 @@ def _report(result: "Measurement") -> str:
         return f"{figure:,.{3 if result.unit == 'seconds' else 1}f} {result.unit}"
 
     plain = " without drafts" if result.acceptance else ""
+    limit = "not known for several ranks or replicas"
+    if result.limit:
+        limit = f"{shown(result.limit)}{plain}, of which this is {result.share_of_limit:.0%}"
     lines = [
         f"{result.model}, {result.workload}: {result.dtype} on {result.device}, median of {len(result.seconds)}",
         f"  relight       {shown(result.figure)}",
-        f"  limit         {shown(result.limit)}{plain}, of which this is {result.share_of_limit:.0%}",
+        f"  limit         {limit}",
         f"  peak memory   {result.peak_memory_bytes / 2**30:.2f} GiB",
         f"  start         {result.start_seconds:.1f} s to a first token",
     ]

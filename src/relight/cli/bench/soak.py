@@ -32,9 +32,10 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{report.requests} requests, {report.disconnected} of them disconnected")
     print(f"  requests lost     {report.lost}")
     print(f"  tokens held       {report.held_tokens}")
-    for role, sizes in report.resident_bytes.items():
-        growth = report.growth(role) / 2**20
-        print(f"  {role:<17} {sizes[-1] / 2**20:,.1f} MiB resident, {growth:+.1f} since the first fifth")
+    width = max(17, *map(len, report.resident_bytes))
+    for name, sizes in report.resident_bytes.items():
+        growth = report.growth(name) / 2**20
+        print(f"  {name:<{width}} {sizes[-1] / 2**20:,.1f} MiB resident, {growth:+.1f} since the first fifth")
     save(arguments, dataclasses.asdict(report))
     if report.lost or report.held_tokens:
         raise RelightError(f"{report.lost} requests were lost, and {report.held_tokens} tokens are still held")

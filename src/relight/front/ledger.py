@@ -1,0 +1,78 @@
+"""What the front knows of one replica: its engine, the records that it has, and its last report."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Protocol
+
+from relight.core.messages import Abort, Command, Load, Ready, Submit
+from relight.core.record import Record
+from relight.front.prefixes import Prefixes
+from relight.front.request import Sample
+
+COUNTERS = "preemptions", "retried_steps", "restored_tokens"
+
+
+class Engine(Protocol):
+    def send(self, command: Command, /) -> None: ...
+
+
+class Ledger:
+    """The dispatcher's lock guards all of this."""
+
+    def __init__(self) -> None:
+        self.engine: Engine | None = None
+        self.samples: dict[int, Sample] = {}  # by record id, oldest first
+        self.load = Load()
+        self.prefixes = Prefixes(0)
+        self.max_num_seqs = self.cache_tokens = self.max_model_len = 0  # of its latest engine
+        self.failure: str | None = None  # why it has given up, if it has
+        self._earlier: Counter[str] = Counter()  # the counts of the engines that are gone
+
+    def attach(self, engine: Engine, ready: Ready) -> None:
+        self.engine, self.failure = engine, None
+        self.max_num_seqs, self.cache_tokens = ready.max_num_seqs, ready.cache_tokens
+        self.max_model_len = ready.max_model_len
+        self.prefixes = Prefixes(ready.cache_tokens + ready.host_tokens)
+
+    def detach(self) -> list[Sample]:
+        """Returns what the engine had."""
+        submitted, self.samples, self.engine = list(self.samples.values()), {}, None
+        self._earlier.update({name: getattr(self.load, name) for name in COUNTERS})
+        self.load, self.prefixes = Load(peak_memory=self.load.peak_memory), Prefixes(0)
+        return submitted
+
+    def has(self, sample: Sample) -> bool:
+        return self.samples.get(sample.record.id) is sample
+
+    def submit(self, samples: list[Sample], records: list[Record]) -> None:
+        self.samples.update((sample.record.id, sample) for sample in samples)
+        if self.engine:
+            self.engine.send(Submit(records))
+
+    def withdraw(self, samples: Iterable[Sample]) -> None:
+        ids = [sample.record.id for sample in samples if self.has(sample)]
+        for record_id in ids:
+            del self.samples[record_id]
+        if ids and self.engine:
+            self.engine.send(Abort(ids))
+
+    def count(self, name: str) -> int:
+        """One of `COUNTERS`, over all of its engines."""
+        return self._earlier[name] + int(getattr(self.load, name))
+
+    @property
+    def num_running(self) -> int:
+        return min(self.load.running, len(self.samples))
+
+    @property
+    def num_waiting(self) -> int:
+        """Those that are still on their way to the engine too."""
+        return len(self.samples) - self.num_running
+
+    def status(self) -> dict[str, Any]:
+        return {
+            "running": self.num_running,
+            "waiting": self.num_waiting,
+            "kv": {"total_tokens": self.cache_tokens, "held_tokens": self.load.held_tokens},
+            "failure": self.failure,
+        }

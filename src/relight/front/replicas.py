@@ -1,0 +1,72 @@
+"""The replicas' supervisors, which are started, asked and closed as one."""
+
+import concurrent.futures
+import contextlib
+import threading
+from typing import Any
+
+from msgspec.structs import replace
+
+from relight.core.grammar import Vocabulary
+from relight.core.messages import Ready
+from relight.core.model import ModelSpec
+from relight.core.options import EngineOptions
+from relight.front.dispatcher import SETTLE_TIMEOUT, Dispatcher
+from relight.front.launch import choose_launcher
+from relight.front.supervisor import Supervisor
+
+
+class Replicas:
+    def __init__(self, options: EngineOptions, dispatcher: Dispatcher, environment: dict[str, str]) -> None:
+        self._dispatcher = dispatcher
+        self._supervisors: list[Supervisor] = []
+        with contextlib.ExitStack() as started:
+            launcher = choose_launcher(options, environment)
+            started.callback(launcher.close)
+            for replica in range(options.data_parallel_size):
+                self._supervisors.append(Supervisor(options, dispatcher, launcher, replica))
+                started.callback(self._supervisors[-1].close)
+            started.callback(dispatcher.fail, "the engine has been closed", for_good=True)
+            self._started = started.pop_all()
+
+    def start(self, spec: ModelSpec, vocabulary: Vocabulary | None) -> Ready:
+        """Returns once all serve, and raises as soon as one cannot."""
+        starts = [supervisor.start(spec, vocabulary) for supervisor in self._supervisors]
+        for start in concurrent.futures.as_completed(starts):
+            start.result()
+        return combine([start.result() for start in starts])
+
+    def status(self, patience: float = SETTLE_TIMEOUT) -> dict[str, Any]:
+        requests = self._dispatcher.status(patience)  # first, since it may wait a moment
+        replicas = [supervisor.status() for supervisor in self._supervisors]
+        processes = [process for replica in replicas for process in replica.pop("processes")]
+        recoveries = [replica["last_recovery"] for replica in replicas if replica["last_recovery"]]
+        return {
+            "ready": any(replica["ready"] for replica in replicas),
+            "restarts": sum(replica["restarts"] for replica in replicas),
+            "last_recovery": max(recoveries, key=lambda recovery: recovery["ended"], default=None),
+            "processes": processes,
+            **requests,
+            "replicas": [own | work for own, work in zip(replicas, requests["replicas"], strict=True)],
+        }
+
+    def close(self) -> None:
+        # The garbage collector may call this in a supervisor's thread, which may hold the lock that the others need.
+        if threading.current_thread().name.startswith("relight-supervisor"):
+            threading.Thread(target=self._started.close, name="relight-close").start()
+        else:
+            self._started.close()
+
+
+def combine(readies: list[Ready]) -> Ready:
+    """The caches add up. A record may go to any replica, so the other limits are the smallest."""
+    return replace(
+        readies[0],
+        device_name=" and ".join(dict.fromkeys(ready.device_name for ready in readies)),
+        max_model_len=min(ready.max_model_len for ready in readies),
+        max_num_seqs=min(ready.max_num_seqs for ready in readies),
+        max_num_batched_tokens=min(ready.max_num_batched_tokens for ready in readies),
+        cache_tokens=sum(ready.cache_tokens for ready in readies),
+        host_tokens=sum(ready.host_tokens for ready in readies),
+        notices=list(dict.fromkeys(notice for ready in readies for notice in ready.notices)),
+    )

@@ -1,0 +1,121 @@
+"""Chooses a replica for each sample, by what the replicas have cached and by their load."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from relight.front.ledger import Ledger
+from relight.front.prefixes import SPAN, span_keys
+from relight.front.request import Request, Sample
+
+SEQUENCE_COST = 64  # one more sequence on a replica weighs as much as computing this many tokens again
+
+
+class Route(NamedTuple):
+    ledger: Ledger
+    found: int  # spans of the prompt that were there before it came
+
+
+class Router:
+    """A replica's cost for a sample is its load, less the worth of the prompt's spans that it has.
+
+    A span's worth is divided among the samples that use it, since computing it once more elsewhere serves them all.
+    So a chat's own history holds it to its replica, while a popular system prompt or a large `n` spreads.
+    """
+
+    def __init__(self, ledgers: list[Ledger], by_prefix: bool) -> None:
+        self._ledgers = ledgers
+        self._by_prefix = by_prefix
+        self._routes: dict[Sample, Route] = {}
+        self._users: Counter[int] = Counter()  # by key, how many routed samples have it in their prompts
+        self._turns = dict.fromkeys(ledgers, 0)  # a tie goes to the replica that was chosen longest ago
+        self._turn = 0
+
+    def prepare(self, requests: Iterable[Request]) -> None:
+        """Needs no lock."""
+        for request in requests if self._by_prefix else ():
+            request.prefix_keys = span_keys(hash(request.samples[0].record.salt), request.prompt_ids)
+
+    def route(self, samples: list[Sample], serving: list[Ledger]) -> dict[Ledger, list[Sample]]:
+        shares: dict[Ledger, list[Sample]] = {ledger: [] for ledger in serving}
+        for sample in samples:
+            request, keys = sample.request, sample.request.prefix_keys
+            if sample not in self._routes:
+                self._users.update(keys)
+            if not (_is_later_beam(sample) and (ledger := self._ledgers[request.replica]) in shares):
+                found = [each.prefixes.find(keys) for each in serving]
+                common = min(found)
+                costs = {
+                    each: SEQUENCE_COST * (len(each.samples) + len(shares[each])) - self._worth(keys[common:count])
+                    for each, count in zip(serving, found, strict=True)
+                }
+                ledger = min(serving, key=lambda each: (costs[each], self._turns[each]))
+            self._assign(sample, ledger)
+            shares[ledger].append(sample)
+        return shares
+
+    def rebalance(
+        self, serving: list[Ledger], is_pinned: Callable[[Sample], bool]
+    ) -> tuple[Ledger, Ledger, list[Sample]] | None:
+        """A replica with a queue, one without, and the waiting samples that should go from the first to the second."""
+        if len(serving) < 2:
+            return None
+        giver = max(serving, key=_queue_length)
+        taker = min((each for each in serving if not each.num_waiting), key=lambda e: len(e.samples), default=giver)
+        lead = len(giver.samples) - len(taker.samples)
+        if lead < 2 or not _queue_length(giver):
+            return None
+        # The engine does not say which ones wait. They are the newest of those that have gone longest with no token.
+        waiting = sorted(reversed(giver.samples.values()), key=lambda sample: sample.times[-1] if sample.times else 0)
+        outmatched = len(giver.samples) > 2 * len(taker.samples)
+        moved = []
+        for sample in waiting[: _queue_length(giver)]:
+            if lead < 2:
+                break
+            if is_pinned(sample) or _is_later_beam(sample):
+                continue
+            keys = sample.request.prefix_keys
+            loss = self._worth(keys[taker.prefixes.find(keys) : self._routes[sample].found])
+            # A cached prefix is of no use in a queue that stands still.
+            if loss < SEQUENCE_COST * (lead - 1) or (outmatched and _has_no_room(giver, sample)):
+                self._assign(sample, taker)
+                moved.append(sample)
+                lead -= 2
+        return giver, taker, sorted(moved, key=lambda sample: sample.record.id)
+
+    def note_finished(self, sample: Sample) -> None:
+        """Its output is cached too, and a chat's next turn begins with it."""
+        if not (route := self._routes.pop(sample, None)) or not self._by_prefix:
+            return
+        keys, prompt, users = sample.request.prefix_keys, sample.request.prompt_ids, self._users
+        for key in keys:
+            if (count := users.pop(key)) > 1:
+                users[key] = count - 1
+        if sample.tokens:
+            rest = prompt[len(keys) * SPAN :] + sample.tokens
+            route.ledger.prefixes.use([*keys, *span_keys(keys[-1] if keys else hash(sample.record.salt), rest)])
+
+    def _assign(self, sample: Sample, ledger: Ledger) -> None:
+        """Its prompt counts as cached from now on: a sequence that comes later waits for it to be computed."""
+        keys = sample.request.prefix_keys
+        self._routes[sample] = Route(ledger, ledger.prefixes.find(keys))
+        ledger.prefixes.use(keys)
+        sample.request.replica = self._ledgers.index(ledger)
+        self._turns[ledger] = self._turn = self._turn + 1
+
+    def _worth(self, keys: Sequence[int]) -> float:
+        return sum(SPAN / self._users[key] for key in keys)
+
+
+def _is_later_beam(sample: Sample) -> bool:
+    """A step of a beam search goes on from any beam of the step before, so they all stay on one replica."""
+    return sample.request.params.use_beam_search and bool(sample.tokens)
+
+
+def _queue_length(ledger: Ledger) -> int:
+    return min(ledger.load.waiting, ledger.num_waiting)
+
+
+def _has_no_room(ledger: Ledger, sample: Sample) -> bool:
+    missing = len(sample.record.prompt) + len(sample.tokens)
+    return ledger.load.running >= ledger.max_num_seqs or ledger.load.held_tokens + missing > ledger.cache_tokens
