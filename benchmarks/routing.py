@@ -83,7 +83,7 @@ def main() -> None:
             tally = asyncio.run(run(llm, workload, given.seed))
         rates.append(tally.hit_rate)
         print(
-            f"{routing}: {tally.cached_tokens:,} of {tally.prompt_tokens:,} prompt tokens cached, {tally.hit_rate:.1%}; "
+            f"{routing}: {tally.cached_tokens:,} of {tally.prompt_tokens:,} tokens cached, {tally.hit_rate:.1%}; "
             f"median time to a first token {statistics.median(tally.first_token_seconds):.2f} s",
             flush=True,
         )

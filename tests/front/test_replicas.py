@@ -84,7 +84,7 @@ def test_streams_finish_unchanged_before_the_lost_replica_is_back(pair, hook, se
     before, streams = pair.status()["restarts"], Streams(pair, BODIES).moving(5)
     assert pair.status()["replicas"][replica]["running"] == 3
     hit(pair, "engine", sent, replica=replica)
-    hook.disarm()
+    hook.arm("while os.path.exists(os.environ['RELIGHT_TEST_HOOK']): time.sleep(0.05)", when="not serving")
     assert streams.outputs() == pair.expected
     status = pair.status()
     assert (status["ready"], status["replicas"][replica]["ready"], status["restarts"]) == (True, False, before + 1)

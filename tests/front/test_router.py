@@ -237,17 +237,18 @@ def test_cached_prompts_do_not_wait_for_a_full_replica_while_another_is_idle():
     cluster.submit(*prompts(8, 2000), max_tokens=100)
     assert cluster.loads() == [8, 0]
     cluster.step()
-    assert cluster.loads() == [5, 3]
+    assert cluster.loads() == [4, 4]
     cluster.drain()
 
 
-def test_a_lost_replica_s_records_go_on_at_once_and_it_takes_back_only_what_waits():
+@pytest.mark.parametrize("loss", [KILL, CRASH], ids=["kill", "crash"])
+def test_a_lost_replica_s_records_go_on_at_once_and_it_takes_back_only_what_waits(loss):
     cluster = Cluster(rows=8)
     cluster.submit(*prompts(12), max_tokens=30)
     for _ in range(5):
         cluster.step()
-    cluster.lose(0)
-    assert [len(each.output) for each in cluster.engines[1].records] == [0] * 6 + [5] * 6
+    cluster.lose(0, loss)
+    assert cluster.loads() == [12]
     cluster.step()
     cluster.attach(0)
     assert (cluster.loads(), cluster.engines[1].scheduler.load().running) == ([4, 8], 8)
@@ -288,13 +289,22 @@ def test_a_request_that_crashes_engines_fails_alone_and_reaches_two_replicas(siz
     assert (cluster.crashes.total(), len(cluster.crashes), cluster.dispatcher.status()["quarantined"]) == (4, 2, 1)
 
 
+def test_going_back_to_the_replica_that_it_crashed_does_not_save_a_request():
+    cluster = Cluster(rows=2)
+    cluster.submit(ids(7), seed=POISON)
+    for prompt in prompts(3):
+        cluster.submit(prompt, max_tokens=200)
+    cluster.drain()
+    assert (cluster.endings(), cluster.crashes.total()) == ({"length": 3, "error": 1}, 5)
+
+
 def test_the_other_replicas_serve_while_a_suspect_runs_alone_and_undrafted():
     cluster = Cluster(3)
     suspect = cluster.submit(ids(7), max_tokens=20)
     for _ in range(2):
         cluster.lose(lost := suspect.replica, CRASH)
     cluster.attach(lost)
-    others = cluster.submit(ids(9), n=3, max_tokens=2)
+    others = cluster.submit(ids(9), max_tokens=2)
     assert [(each.prompt, each.drafted) for each in cluster.engines[lost].records] == [(ids(7), False)]
     cluster.step()
     cluster.step()

@@ -139,7 +139,9 @@ def _targets(server: LocalServer, status: dict[str, Any], target: str) -> list[t
     return [(child, process) for child, process in server.children(status) if target in ("any", child["role"])]
 
 
-async def _recovery(session: aiohttp.ClientSession, fault: Fault, child: dict[str, Any], wait_for_standby: bool) -> dict[str, Any]:
+async def _recovery(
+    session: aiohttp.ClientSession, fault: Fault, child: dict[str, Any], wait_for_standby: bool
+) -> dict[str, Any]:
     """The server's status, once the child's replica is over the fault."""
     while time.time() < fault.time + PATIENCE:
         status = await fetch_status(session)

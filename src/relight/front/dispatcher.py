@@ -215,9 +215,9 @@ class Dispatcher:
                 self._submit(share, ledger)
 
     def _rebalance(self) -> None:
-        # A sample that has not moved since a crash stays, or else one faulty replica could have it suspected.
-        if self._router and (move := self._router.rebalance(self._serving(), self._quarantine.is_marked)):
+        if self._router and (move := self._router.rebalance(self._serving(), self._quarantine.is_pinned)):
             giver, taker, samples = move
+            self._quarantine.pardon(samples)
             giver.withdraw(samples)
             self._submit(samples, taker)
 

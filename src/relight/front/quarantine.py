@@ -16,6 +16,7 @@ SLACK = 2
 class Mark(NamedTuple):
     position: int  # tokens received when an engine last died
     strikes: int  # gathered at that position
+    pardoned: bool = False  # whether it has lost its strikes there once
 
 
 class Quarantine:
@@ -34,9 +35,15 @@ class Quarantine:
         """Whether it may only run alone."""
         return sample in self._suspects
 
-    def is_marked(self, sample: Sample) -> bool:
-        """Whether it stands where it stood when an engine died."""
-        return sample in self._marks and len(sample.tokens) - self._marks[sample].position <= SLACK
+    def pardon(self, moved: list[Sample]) -> None:
+        """They leave a queue, perhaps for the replica that lost them. If that is faulty, it must not accuse them."""
+        for sample in moved:
+            if self._mark(sample, SLACK):
+                self._marks[sample] = Mark(len(sample.tokens), 0, pardoned=True)
+
+    def is_pinned(self, sample: Sample) -> bool:
+        """Whether it has to stay in its queue: with a pardon for each crash, it could never be found."""
+        return bool((mark := self._mark(sample, SLACK)) and mark.pardoned)
 
     def note_crash(self, submitted: list[Sample], from_outside: bool, max_num_seqs: int) -> Sample | None:
         """Returns the sample that is convicted by this crash, if any."""
@@ -68,5 +75,10 @@ class Quarantine:
         self._suspects.pop(sample, None)
 
     def _strike(self, sample: Sample, weight: int, slack: int) -> Mark:
-        position, before = len(sample.tokens), self._marks.get(sample)
-        return Mark(position, weight + (before.strikes if before and position - before.position <= slack else 0))
+        before = self._mark(sample, slack) or Mark(0, 0)
+        return Mark(len(sample.tokens), before.strikes + weight, before.pardoned)
+
+    def _mark(self, sample: Sample, slack: int) -> Mark | None:
+        """Its mark, unless it has moved on."""
+        mark = self._marks.get(sample)
+        return mark if mark and len(sample.tokens) - mark.position <= slack else None

@@ -66,7 +66,9 @@ class Router:
         if lead < 2 or not _queue_length(giver):
             return None
         # The engine does not say which ones wait. They are the newest of those that have gone longest with no token.
-        waiting = sorted(reversed(giver.samples.values()), key=lambda sample: sample.times[-1] if sample.times else 0)
+        waiting = sorted(
+            giver.samples.values(), key=lambda each: (each.times[-1] if each.times else 0, -each.record.id)
+        )
         outmatched = len(giver.samples) > 2 * len(taker.samples)
         moved = []
         for sample in waiting[: _queue_length(giver)]:
