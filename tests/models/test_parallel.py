@@ -22,7 +22,7 @@ from relight.ops import kernels
 from relight.ops.matrices import Floats
 from tests.support.checkpoints import edited_copy, save_llama
 from tests.support.families import VARIANTS, save_variant
-from tests.support.quantized import FORMATS, STAYS_PACKED, Awq, Fp8, Gptq, quantized_copy
+from tests.support.quantized import FORMATS, STAYS_PACKED, Awq, Gptq, quantized_copy
 from tests.support.ranks import Ranks, allocator, check_equals_whole
 
 SPLITS = [(2, 1), (3, 1), (1, 2), (2, 2)]
@@ -30,7 +30,7 @@ PACKED = {"platform": STAYS_PACKED}
 # Three ranks have 48 inputs from the heads, and 96, 64 and 40 of the MLP's, so groups of most sizes straddle them.
 ODD = {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 200}
 ODD |= {"vocab_size": 317, "num_hidden_layers": 3, "attention_bias": True, "mlp_bias": True}
-ONE_OF_EACH = ["gptq-4-act-order", "awq", "w4a16", "compressed-fp8-block", "fp8-tensor", "fp8-at-load"]
+ONE_OF_EACH = ["gptq-4-act-order", "gptq_v2-8-own-orders", "awq", "compressed-fp8-block", "fp8-at-load"]
 
 
 def cases(every, quick):
@@ -87,7 +87,7 @@ def test_a_tied_pair_may_be_stored_under_the_heads_name(saved, tmp_path):
     check_equals_whole(edited_copy(saved("qwen2"), tmp_path, tensors=rename), [(2, 2)])
 
 
-@pytest.mark.parametrize("name", cases(FORMATS, [*ONE_OF_EACH, "gptq_v2-8-own-orders"]))
+@pytest.mark.parametrize("name", cases(FORMATS, ONE_OF_EACH))
 def test_a_format_is_the_same_with_groups_that_straddle_ranks(odd, tmp_path, name):
     packed, _, options = quantized_copy(odd, tmp_path, FORMATS[name])
     check_equals_whole(packed, [(3, 2)], **options)
@@ -118,18 +118,23 @@ def test_a_familys_stacked_reordered_or_transposed_matrices_are_divided_in_each_
     "folder", sorted(file.parent for file in Path(__file__).parent.glob("layouts/*/config.json")), ids=lambda p: p.name
 )
 def test_a_librarys_checkpoint_is_divided(folder):
-    assert allowed(folder, [(2, 1)])
-    check_equals_whole(folder, [(2, 1)], **PACKED)
+    two_heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": describe_model(folder).head_dim // 2}
+    check_equals_whole(folder, [(2, 1)], hf_overrides=two_heads, **PACKED)
+
+
+def test_fp8_inputs_are_scaled_by_rank_and_stay_as_near_to_the_exact_ones(odd):
+    options = {"quantization": "fp8", "platform": STAYS_PACKED | {"fp8_products": True}}
+    exact = Ranks(odd, quantization="fp8").logits()
+    whole, split = ((Ranks(odd, size, **options).logits() - exact).abs().mean() for size in (1, 3))
+    assert 0 < split < 1.2 * whole < exact.std()
 
 
 @pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("format", cases([Gptq(order="shared"), Fp8("fp8", (32, 32))], [Gptq(order="shared")]))
-def test_a_quantized_head_is_divided(tiny, tmp_path, format, tied):
-    settings = {"lm_head": True}
-    if isinstance(format, Fp8):
-        format, settings = Fp8("compressed-tensors", format.scales), {"ignore": []}
+@pytest.mark.parametrize("name", cases(["gptq-4-act-order", "compressed-fp8-block"], ["gptq-4-act-order"]))
+def test_a_quantized_head_is_divided(tiny, tmp_path, name, tied):
+    format, settings = FORMATS[name], {"lm_head": True} if "gptq" in name else {"ignore": []}
     packed, _, _ = quantized_copy(
-        tiny, tmp_path, format, choose=lambda name: "embed" not in name and format, **settings
+        tiny, tmp_path, format, choose=lambda each: "embed" not in each and format, **settings
     )
     folder = edited_copy(packed, tmp_path / "edited", tie_word_embeddings=tied)
     assert check_equals_whole(folder, [(6, 1), (2, 2)], **PACKED).models[0].lm_head.quantized

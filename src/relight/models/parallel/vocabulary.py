@@ -21,9 +21,9 @@ class DividedEmbedding(Embedding):
         self.peers = peers
 
     def forward(self, tokens: Tensor) -> Tensor:
-        own = (tokens >= self.first) & (tokens < self.rows.stop)
-        found = F.embedding(torch.where(own, tokens - self.rows.start, 0), self.weight)
-        return self.peers.stage.sum(torch.where(own[:, None], found, 0))
+        foreign = (tokens < self.first) | (tokens >= self.rows.stop)
+        found = F.embedding((tokens - self.rows.start).masked_fill_(foreign, 0), self.weight)
+        return self.peers.stage.sum(found.masked_fill_(foreign[:, None], 0))
 
 
 def divide_vocabulary(model: CausalLM) -> None:
