@@ -122,6 +122,12 @@ def test_a_librarys_checkpoint_is_divided(folder):
     check_equals_whole(folder, [(2, 1)], hf_overrides=two_heads, **PACKED)
 
 
+def test_a_dense_matrix_may_feed_one_with_act_order(odd, tmp_path):
+    format, closing = Gptq(order="own"), ("o_proj", "down_proj")
+    only = {"choose": lambda module: module.endswith(closing) and format, "modules_in_block_to_quantize": [closing]}
+    check_equals_whole(quantized_copy(odd, tmp_path, format, **only)[0], [(3, 1)], **PACKED)
+
+
 def test_fp8_inputs_are_scaled_by_rank_and_stay_as_near_to_the_exact_ones(odd):
     options = {"quantization": "fp8", "platform": STAYS_PACKED | {"fp8_products": True}}
     exact = Ranks(odd, quantization="fp8").logits()

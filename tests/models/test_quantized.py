@@ -18,7 +18,7 @@ from relight import StartupError
 from relight.core.messages import Kept
 from relight.core.options import EngineOptions
 from relight.core.quantization import Scheme
-from relight.engine.start import startup
+from relight.engine.start import holdings, startup
 from relight.engine.start.device import choose_platform
 from relight.engine.start.rehearsal import PRODUCT_ROWS, rehearse_products
 from relight.front.config import describe_model
@@ -252,7 +252,7 @@ def test_dummy_weights_have_the_spread_of_dense_ones(tiny, tmp_path, name):
 def test_an_engine_that_maps_a_keepers_memory_opens_no_file(tmp_path, monkeypatch):
     buffers = []
 
-    class InProcess(startup.SharedMemory):
+    class InProcess(holdings.SharedMemory):
         def _next_buffer(self, size):
             if len(self._buffers) == len(buffers):
                 buffers.append(torch.zeros(size, dtype=torch.uint8))
@@ -260,7 +260,7 @@ def test_an_engine_that_maps_a_keepers_memory_opens_no_file(tmp_path, monkeypatc
             assert len(self._buffers[-1]) == size
             return self._buffers[-1]
 
-    monkeypatch.setattr(startup, "SharedMemory", InProcess)
+    monkeypatch.setattr(holdings, "SharedMemory", InProcess)
     packed, twin, _ = quantized_copy(save_variant(tmp_path / "dense", "mixtral"), tmp_path, FORMATS["gptq-4-act-order"])
     options, spec = EngineOptions(str(packed), device="cpu", kv_cache_tokens=512), describe_model(packed)
     platform = dataclasses.replace(choose_platform(options, spec, []), **STAYS_PACKED)
