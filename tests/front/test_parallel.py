@@ -7,7 +7,7 @@ import pytest
 from relight import LLM, SamplingParams, StartupError
 from tests.support.checkpoints import SMOL, save_llama
 from tests.support.faults import Hook
-from tests.support.parallel import check_equals_one_process, generate, generate_and_hit, ranks
+from tests.support.parallel import MIDWAY, check_equals_one_process, generate, generate_and_hit, ranks
 from tests.support.processes import wait_until
 from tests.support.quantized import FORMATS, quantized_copy
 from tests.support.samplings import blurred_copy
@@ -62,7 +62,7 @@ def test_a_standby_takes_over_from_a_leader_and_from_a_hung_collective(tiny, hoo
         check_equals_one_process(generate_and_hit(llm, hook, 0, signal.SIGKILL), tiny)
         assert llm.status()["last_recovery"]["seconds"] < 1
         wait_until(standby_is_ready)
-        hook.arm("disarm(); runner.model.peers.before.sum(torch.zeros(1))", when="serving and step.chunks[0].end > 100")
+        hook.arm("disarm(); runner.model.peers.before.sum(torch.zeros(1))", when=MIDWAY)
         check_equals_one_process(generate(llm), tiny)
         assert llm.status()["restarts"] == 2
 

@@ -8,6 +8,7 @@ from tests.support.checkpoints import ids
 from tests.support.engines import LocalEngine, record
 
 PROMPTS, LENGTH = [ids(10 + 15 * number) for number in range(6)], 40
+MIDWAY = "serving and any(chunk.end > 100 for chunk in step.chunks)"
 KINDS = [{"temperature": number % 2, "seed": number, "frequency_penalty": 0.2} for number in range(6)]
 PARAMS = [SamplingParams(max_tokens=LENGTH, ignore_eos=True, logprobs=0, **kind) for kind in KINDS]
 
@@ -34,7 +35,7 @@ def ranks(llm):
 def generate_and_hit(llm, hook, rank, sent):
     """Rank 0 sends the signal, so that it lands in the middle of the outputs."""
     pids = ranks(llm)
-    hook.arm(f"disarm(); os.kill({pids[rank]}, {sent.value})", when="serving and step.chunks[0].end > 100")
+    hook.arm(f"disarm(); os.kill({pids[rank]}, {sent.value})", when=MIDWAY)
     outputs = generate(llm)
     assert not any(map(psutil.pid_exists, pids.values()))
     return outputs
