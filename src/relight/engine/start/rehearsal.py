@@ -75,7 +75,9 @@ def rehearse_products(model: CausalLM, tokens: int) -> None:
 
 def _kind(linear: Linear) -> Hashable:
     """Layers of one kind run the same kernels."""
-    pieces = tuple((num_lines(piece), getattr(piece, "order", None) is None) for piece in linear.pieces)
+    pieces = tuple(
+        (num_lines(piece), getattr(piece, "group", 0), getattr(piece, "order", None) is None) for piece in linear.pieces
+    )
     scheme = linear.quantized and linear.quantized.scheme
     return linear.inputs, pieces, scheme, linear.activation, linear.gated, linear.bias is None
 
