@@ -28,7 +28,7 @@ def wait_until(condition, timeout=60):
 class Program:
     """A command with a temporary folder of its own, and everything that it starts."""
 
-    def __init__(self, command, *, cwd=None, env=None):
+    def __init__(self, command, *, cwd=None, env=None, stdin=subprocess.DEVNULL):
         self._mark = uuid.uuid4().hex
         self._stack = contextlib.ExitStack()
         self.temporary = self._stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp"))
@@ -37,7 +37,7 @@ class Program:
             list(map(str, command)),
             cwd=cwd,
             env=os.environ | {MARK: self._mark, "TMPDIR": self.temporary} | (env or {}),
-            stdin=subprocess.DEVNULL,
+            stdin=stdin,
             stdout=self._out,
             stderr=self._err,
         )
@@ -51,8 +51,17 @@ class Program:
         return os.pread(self._err.fileno(), 2**24, 0).decode()
 
     def survivors(self):
-        found = psutil.process_iter(["environ"])
+        found = psutil.process_iter(["environ", "cmdline"])
         return [process for process in found if (process.info["environ"] or {}).get(MARK) == self._mark]
+
+    def listening(self):
+        """The address of each TCP socket on which one of its processes listens, with that process."""
+        found = []
+        # Not `survivors`, since a process that takes a title, as Ray's do, overwrites its environment.
+        for process in (first := psutil.Process(self.process.pid)), *first.children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                found += [(each.laddr, process) for each in process.net_connections() if each.status == "LISTEN"]
+        return found
 
     def sockets_left(self):
         return [name for name in os.listdir(self.temporary) if name.startswith("relight-")]
@@ -64,7 +73,7 @@ class Program:
         for process in self.survivors():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        self.process.wait()
+        self.process.communicate()
         print(self.log, file=sys.stderr)  # pytest shows it if the test failed
         self._stack.close()
 

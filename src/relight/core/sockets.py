@@ -1,10 +1,19 @@
-"""ZeroMQ over TCP, for the processes of one launch alone: what they say is encrypted, and strangers are turned away."""
+"""ZeroMQ over TCP, for the processes of one launch alone: what they say is encrypted, and strangers are turned away.
 
+Both ends derive the same CURVE key pair from the secret, and each lets in only a peer that proves that it has the
+private key.
+"""
+
+import contextlib
 import hashlib
 import secrets
+import threading
 
 import zmq
 from zmq.utils import z85
+
+LOOPBACK = "127.0.0.1"
+GATE = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to let a peer in (RFC 27)
 
 
 def new_secret() -> bytes:
@@ -13,8 +22,11 @@ def new_secret() -> bytes:
 
 def listen(socket: zmq.Socket[bytes], host: str, secret: bytes) -> str:
     """Bind to a free port, and return the address."""
-    socket.curve_publickey, socket.curve_secretkey = _keys(secret)
+    public, private = _keys(secret)
+    _open_gate(socket.context)
+    socket.curve_publickey, socket.curve_secretkey = public, private
     socket.curve_server = True
+    socket.zap_domain = public  # tells the gate which key this socket admits; it never leaves the process
     socket.ipv6 = ":" in host
     socket.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
     return socket.getsockopt_string(zmq.LAST_ENDPOINT)
@@ -27,9 +39,36 @@ def connect(socket: zmq.Socket[bytes], address: str, secret: bytes) -> None:
     socket.connect(address)
 
 
+def thread_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:
+    """One that `context.destroy` leaves to its own thread, which has to close it on `ContextTerminated`."""
+    socket: zmq.Socket[bytes] = zmq.Context.shadow(context.underlying).socket(kind)
+    socket.linger = 0
+    return socket
+
+
 def _keys(secret: bytes) -> tuple[bytes, bytes]:
-    """CURVE's handshake opens with a box for the listener's public key, which is never sent, and so stays secret."""
     if len(secret) < 32:
         raise ValueError("a launch's secret has 32 bytes")
     private: bytes = z85.encode(hashlib.sha256(secret).digest())
     return zmq.curve_public(private), private
+
+
+def _open_gate(context: zmq.Context[zmq.Socket[bytes]]) -> None:
+    """Without one, CURVE admits any client that knows the listener's public key, which it does not promise to hide."""
+    gate = thread_socket(context, zmq.REP)
+    try:
+        gate.bind(GATE)
+    except zmq.ZMQError as error:
+        gate.close()
+        if error.errno != zmq.EADDRINUSE:  # one serves all sockets of a context
+            raise
+    else:
+        threading.Thread(target=_keep_gate, args=(gate,), name="relight-gate", daemon=True).start()
+
+
+def _keep_gate(gate: zmq.Socket[bytes]) -> None:
+    with gate, contextlib.suppress(zmq.ContextTerminated):
+        while True:
+            version, request, admitted, _, _, mechanism, *keys = gate.recv_multipart()
+            known = mechanism == b"CURVE" and secrets.compare_digest(z85.encode(keys[0]), admitted)
+            gate.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])

@@ -1,4 +1,7 @@
-"""A child of the front: `python -m relight.engine FOLDER FRONT_PID`. It becomes an engine or a keeper."""
+"""A child of the front: `python -m relight.engine FOLDER PARENT_PID`. It becomes a rank of an engine or of a keeper.
+
+On Ray the parent is an agent, and FOLDER is `-`: a ticket to the front comes on standard input.
+"""
 
 import ctypes
 import os
@@ -11,18 +14,21 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+import msgspec
+
 from relight.core.errors import StartupError, brief
-from relight.core.link import Link
+from relight.core.link import Link, Ticket
 from relight.core.messages import Command, Event, Failed
 
 PR_SET_PDEATHSIG = 1
 
 
-def exit_with_front(front_pid: int, folder: Path) -> None:
+def exit_with_parent(parent_pid: int, folder: Path | None) -> None:
     # A pipe would not do: a process that the front has forked would keep it open.
-    while os.getppid() == front_pid:
+    while os.getppid() == parent_pid:
         time.sleep(0.2)
-    shutil.rmtree(folder, ignore_errors=True)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
@@ -47,11 +53,20 @@ def run(link: Link[Event, Command]) -> None:
     link.send(program.run(link))
 
 
-def main(folder: Path, front_pid: int) -> NoReturn:
-    if sys.platform == "linux":  # a frozen child has to wake up to see that the front is gone
+def connect(folder: Path | None) -> Link[Event, Command]:
+    if folder:
+        return Link.to_front(folder)
+    # By this signal the front knows that no request is to blame.
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    ticket = msgspec.json.decode(sys.stdin.buffer.read(), type=Ticket)
+    return Link.to_remote_front(ticket, on_break=lambda: os.kill(os.getpid(), signal.SIGHUP))
+
+
+def main(folder: Path | None, parent_pid: int) -> NoReturn:
+    if sys.platform == "linux":  # a frozen child has to wake up to see that its parent is gone
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGCONT)
-    threading.Thread(target=exit_with_front, args=(front_pid, folder), daemon=True).start()
-    link = Link.to_front(folder)
+    threading.Thread(target=exit_with_parent, args=(parent_pid, folder), daemon=True).start()
+    link = connect(folder)
     try:
         run(link)
     except StartupError as error:
@@ -64,4 +79,4 @@ def main(folder: Path, front_pid: int) -> NoReturn:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(None if sys.argv[1] == "-" else Path(sys.argv[1]), int(sys.argv[2]))

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
 from relight.core.link import Link
-from relight.core.messages import Command, Event, Failed, Seat
+from relight.core.messages import Command, Event, Failed, Seat, Start
 
 REAP_TIMEOUT = 10
 LAST_WORDS_TIMEOUT = 0.1
@@ -30,15 +30,14 @@ class Child(ABC):
 
     def __init__(self, link: Link[Command, Event], lifeline: int, seat: Seat, host: str) -> None:
         self.link = link
-        self.lifeline = lifeline  # a pipe that closes when the process ends
+        self.lifeline = lifeline  # a pipe that can be read once the process has ended
         self.seat = seat
         self.host = host
         self.pid: int | None = None
         self.last_heard = time.monotonic()
 
-    @property
-    def reachable(self) -> bool:
-        """Whether what is sent now will get there."""
+    def can_take(self, start: Start) -> bool:
+        """Asked until it is so, or the child ends."""
         return True
 
     @abstractmethod

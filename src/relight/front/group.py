@@ -27,7 +27,7 @@ class Group:
 
     def brief(self, start: Start, kept: list[Kept] | None) -> None:
         """All ranks or none, so that no `Post` can overtake a `Start`."""
-        if all(child.reachable for child in self.children):
+        if [child.can_take(start) for child in self.children].count(False) == 0:
             secret = new_secret()
             for rank, child in enumerate(self.children):
                 seat = replace(child.seat, secret=secret)

@@ -1,7 +1,9 @@
 """Where the children run: on this machine, or on a Ray cluster."""
 
+import importlib.util
 from typing import Protocol
 
+from relight.core.errors import StartupError
 from relight.core.options import EngineOptions
 from relight.front.child import Child
 from relight.front.launch.local import LocalLauncher
@@ -18,4 +20,14 @@ class Launcher(Protocol):
 
 
 def choose_launcher(options: EngineOptions, environment: dict[str, str]) -> Launcher:
-    return LocalLauncher(options, environment)
+    if options.distributed_executor_backend != "ray":
+        return LocalLauncher(options, environment)
+    if not importlib.util.find_spec("ray"):
+        raise StartupError(
+            "distributed_executor_backend 'ray' needs Ray: pip install 'relight[ray]'. One machine needs none: "
+            "leave the option out"
+        )
+
+    from relight.front.launch.ray.launcher import RayLauncher
+
+    return RayLauncher(options, environment)

@@ -1,0 +1,139 @@
+"""One replica's place on the cluster: a placement group with an agent for each rank. It is lost as a whole."""
+
+import itertools
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from relight.core.errors import brief
+from relight.core.version import VERSION
+from relight.front.child import Loss
+from relight.front.launch.ray.agent import Agent, Node
+from relight.front.launch.ray.child import RemoteChild
+
+TICK, HURRIED_TICK = 0.1, 0.005  # seconds between looks at the children; the second while one is being killed
+AGENT_START_TIMEOUT, ANSWER_TIMEOUT = 120, 20
+CLOSE_TIMEOUT = 5
+
+
+@dataclass(frozen=True)
+class Need:
+    """Of one replica."""
+
+    resource: str  # "GPU" or "CPU", of which a rank takes one
+    tensor_size: int
+    num_stages: int
+
+
+class Ended(Exception):
+    """Why the placement is over."""
+
+
+class Placement:
+    """Its thread makes all calls to Ray, so that a node that does not answer holds up nobody else."""
+
+    def __init__(self, need: Need) -> None:
+        self.has_room = False
+        self.nodes: list[Node] = []  # by rank, once all agents run
+        self.loss: Loss | None = None
+        self.hurry = threading.Event()
+        self._need = need
+        self._closing = False
+        self._lock = threading.Lock()  # so that no child is adopted after the others were let go
+        self._children: dict[int, RemoteChild] = {}
+        self._numbers = itertools.count()
+        # By this name, a close that the garbage collector makes here is handed to another thread.
+        self._thread = threading.Thread(target=self._run, name="relight-supervisor-placement", daemon=True)
+        self._thread.start()
+
+    def adopt(self, child: RemoteChild) -> None:
+        with self._lock:
+            if self.loss:
+                child.let_go(self.loss)
+            else:
+                self._children[next(self._numbers)] = child
+        self.hurry.set()
+
+    def close(self) -> None:
+        self._closing = True
+        self.hurry.set()
+        self._thread.join(CLOSE_TIMEOUT)
+
+    def _run(self) -> None:
+        need, group = self._need, None
+        try:
+            self._check_open()
+            # A bundle lies on one node.
+            group = ray.util.placement_group([{need.resource: need.tensor_size}] * need.num_stages, "PACK")
+            while not group.wait(1):
+                self._check_open()
+            self.has_room = True
+            agents = [self._start_agent(group, rank) for rank in range(need.tensor_size * need.num_stages)]
+            nodes = self._answers([agent.node.remote() for agent in agents], AGENT_START_TIMEOUT)
+            if odd := next((node for node in nodes if node.version != VERSION), None):
+                raise Ended(f"node {odd.name} has Relight {odd.version}, and the front has {VERSION}")
+            self.nodes = nodes
+            while True:
+                self._sync(agents)
+        except Exception as error:  # whatever ends this thread, no child may be left waiting for it
+            cause = str(error) if isinstance(error, Ended) else f"Ray failed: {brief(error)}"
+        with self._lock:
+            self.loss = Loss(cause, from_outside=True)
+            for child in self._children.values():
+                child.let_go(self.loss)
+        if group and ray.is_initialized():
+            ray.util.remove_placement_group(group)  # which ends the agents, and so their children
+
+    def _check_open(self) -> None:
+        # After `ray.shutdown`, most calls would start a new cluster.
+        if self._closing or not ray.is_initialized():
+            raise Ended("the connection to Ray was closed")
+
+    def _start_agent(self, group: PlacementGroup, rank: int) -> Any:
+        has_gpu = self._need.resource == "GPU"
+        bundle = PlacementGroupSchedulingStrategy(group, rank // self._need.tensor_size)
+        actor: Any = ray.remote(Agent)
+        return actor.options(num_gpus=int(has_gpu), num_cpus=int(not has_gpu), scheduling_strategy=bundle).remote(
+            has_gpu
+        )
+
+    def _sync(self, agents: list[Any]) -> None:
+        with self._lock:
+            children = self._children.copy()
+        orders: list[dict[int, Any]] = [{} for _ in agents]
+        for number, child in children.items():
+            if order := child.order():
+                orders[child.seat.rank][number] = order
+        self._check_open()
+        calls = [agent.sync.remote(each) for agent, each in zip(agents, orders, strict=True)]
+        states = self._answers(calls, ANSWER_TIMEOUT)
+        for number, child in children.items():
+            child.note(orders[child.seat.rank].get(number), states[child.seat.rank].get(number))
+            if child.gone.is_set():
+                with self._lock:
+                    del self._children[number]
+        self.hurry.wait(HURRIED_TICK if any(child.killed for child in children.values()) else TICK)
+        self.hurry.clear()
+
+    def _answers(self, calls: list[Any], timeout: int) -> list[Any]:
+        """By rank."""
+        for _ in range(timeout):  # counted, so that time in which the front itself stood still is not held against them
+            self._check_open()
+            if not (silent := ray.wait(calls, num_returns=len(calls), timeout=1)[1]):
+                return [self._answer(rank, call) for rank, call in enumerate(calls)]
+        raise Ended(f"{self._where(calls.index(silent[0]))} did not answer in {timeout} s")
+
+    def _answer(self, rank: int, call: Any) -> Any:
+        try:
+            return ray.get(call)
+        except ray.exceptions.RayError as error:
+            if self.nodes and isinstance(error, ray.exceptions.RayActorError):
+                raise Ended(f"Ray lost {self._where(rank)}") from None
+            raise Ended(f"{self._where(rank)} failed: {str(error).strip().splitlines()[-1]}") from None
+
+    def _where(self, rank: int) -> str:
+        return f"the worker of rank {rank}" + (f" on node {self.nodes[rank].name}" if self.nodes else "")
