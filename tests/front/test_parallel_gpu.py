@@ -57,7 +57,7 @@ def test_ranks_give_the_outputs_of_one(tiny, tmp_path, hook, monkeypatch, tensor
         folder = quantized_copy(tiny, tmp_path, FORMATS[kind])[0]
     with monkeypatch.context() as patch:
         use_cards(patch, cards)
-        llm = LLM(folder, **SMALL, **options)
+        llm = LLM(folder, skip_tokenizer_init=True, **SMALL, **options)
     with llm:
         assert bool(llm.engine_info.num_graphs) == (cards > 1)
         check_equals_one_process(generate(llm), folder, **SMALL)
