@@ -4,6 +4,7 @@ Several users chat at once. Each begins at a random moment, sends a turn, reads 
 time and sends the next with the history; after the last turn the user begins a new chat. Messages are drawn from
 `benchmarks.prompts`, and each chat opens with a name of its own, so that chats share only the template's system prompt.
 Both policies get the same messages and pauses, on new engines. Hits are the cached tokens that the engines report.
+The ceiling is what one cache without bound would have found, counted in whole blocks.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from benchmarks.prompts import PROMPTS
-from relight import AsyncLLM, SamplingParams
+from relight import AsyncLLM, RequestOutput, SamplingParams
 from relight.front.prompts import ChatPrompt
 from relight.text.chat import Conversation
 
@@ -33,9 +34,21 @@ class Workload:
 
 @dataclass
 class Tally:
+    block_size: int
     prompt_tokens: int = 0
     cached_tokens: int = 0
     first_token_seconds: list[float] = field(default_factory=list)
+    findable_tokens: int = 0
+    prefixes: set[tuple[int, ...]] = field(default_factory=set)
+
+    def note(self, output: RequestOutput) -> None:
+        prompt, size = output.prompt_token_ids, self.block_size
+        self.prompt_tokens += len(prompt)
+        self.cached_tokens += output.num_cached_tokens
+        self.first_token_seconds.append((output.metrics.first_token_time or 0) - output.metrics.arrival_time)
+        tokens = (*prompt, *output.outputs[0].token_ids)
+        self.findable_tokens += size * sum(tokens[:end] in self.prefixes for end in range(size, len(prompt), size))
+        self.prefixes.update(tokens[:end] for end in range(size, len(tokens), size))
 
     @property
     def hit_rate(self) -> float:
@@ -52,13 +65,11 @@ async def chat(llm: AsyncLLM, workload: Workload, rng: random.Random, tally: Tal
         params = SamplingParams(temperature=0.7, seed=rng.getrandbits(32), max_tokens=limit)
         *_, output = [each async for each in llm.generate(ChatPrompt(conversation=Conversation(messages)), params)]
         messages.append({"role": "assistant", "content": output.outputs[0].text})
-        tally.prompt_tokens += len(output.prompt_token_ids)
-        tally.cached_tokens += output.num_cached_tokens
-        tally.first_token_seconds.append((output.metrics.first_token_time or 0) - output.metrics.arrival_time)
+        tally.note(output)
 
 
 async def run(llm: AsyncLLM, workload: Workload, seed: int = 0) -> Tally:
-    tally, numbers = Tally(), itertools.count()
+    tally, numbers = Tally(llm.engine_info.block_size), itertools.count()
 
     async def user() -> None:
         while (number := next(numbers)) < workload.chats:
@@ -83,7 +94,8 @@ def main() -> None:
             tally = asyncio.run(run(llm, workload, given.seed))
         rates.append(tally.hit_rate)
         print(
-            f"{routing}: {tally.cached_tokens:,} of {tally.prompt_tokens:,} tokens cached, {tally.hit_rate:.1%}; "
+            f"{routing}: {tally.cached_tokens:,} of {tally.prompt_tokens:,} tokens cached, {tally.hit_rate:.1%} "
+            f"(ceiling {tally.findable_tokens / tally.prompt_tokens:.1%}); "
             f"median time to a first token {statistics.median(tally.first_token_seconds):.2f} s",
             flush=True,
         )

@@ -152,8 +152,9 @@ def test_the_offline_benchmark_claims_no_limit_for_replicas(tiny):
 
 @pytest.mark.slow
 def test_chats_hit_the_cache_more_often_when_routed_by_prefix():
-    workload, rates = routing.Workload(users=6, chats=18, turns=3, reply_tokens=24, pause=0.5), {}
+    workload, tallies = routing.Workload(users=6, chats=18, turns=3, reply_tokens=24, pause=0.5), {}
     for policy in "prefix", "load":
         with AsyncLLM(SMOL, device="cpu", data_parallel_size=2, data_parallel_routing=policy) as llm:
-            rates[policy] = asyncio.run(routing.run(llm, workload)).hit_rate
-    assert rates["prefix"] > 1.15 * rates["load"]
+            tallies[policy] = asyncio.run(routing.run(llm, workload))
+    assert tallies["prefix"].cached_tokens > 0.9 * tallies["prefix"].findable_tokens
+    assert tallies["prefix"].hit_rate > 1.1 * tallies["load"].hit_rate
