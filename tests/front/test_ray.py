@@ -176,7 +176,9 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_the_server(tiny, expected, 
         logged = len(server.log)
         server.process.send_signal(sent)
         assert (server.process.wait(30), server.log[logged:]) == (status, "")
-        wait_until(lambda: not server.survivors(), 20)
+        # When their node is killed, these two of Ray's take a minute or more to give up on it.
+        late = {"ray::DashboardAgent", "ray::RuntimeEnvAgent"} if sent == signal.SIGKILL else set()
+        wait_until(lambda: all(late & set(each.info["cmdline"] or []) for each in server.survivors()), 20)
 
 
 @pytest.mark.slow

@@ -36,7 +36,8 @@ class Program:
         self.process = subprocess.Popen(
             list(map(str, command)),
             cwd=cwd,
-            env=os.environ | {MARK: self._mark, "TMPDIR": self.temporary} | (env or {}),
+            # Ray's processes take titles, which would overwrite the mark but for SPT_NOENV.
+            env=os.environ | {MARK: self._mark, "SPT_NOENV": "1", "TMPDIR": self.temporary} | (env or {}),
             stdin=stdin,
             stdout=self._out,
             stderr=self._err,
@@ -57,8 +58,7 @@ class Program:
     def listening(self):
         """The address of each TCP socket on which one of its processes listens, with that process."""
         found = []
-        # Not `survivors`, since a process that takes a title, as Ray's do, overwrites its environment.
-        for process in (first := psutil.Process(self.process.pid)), *first.children(recursive=True):
+        for process in self.survivors():
             with contextlib.suppress(psutil.NoSuchProcess):
                 found += [(each.laddr, process) for each in process.net_connections() if each.status == "LISTEN"]
         return found
