@@ -13,6 +13,7 @@ import msgspec
 
 from relight.core import foreign
 from relight.core.errors import InvalidRequestError, RelightError
+from relight.core.messages import Ready
 from relight.core.model import length_limit
 from relight.core.options import EngineOptions
 from relight.core.params import DEFAULT_MAX_TOKENS, SamplingParams
@@ -64,7 +65,7 @@ class Front:
             logger.warning("%s", notice)
         logger.info(
             "loaded %s in %.1f s: %s on %s, a KV cache of %d tokens%s, sequences of up to %d%s",
-            *(model, time.monotonic() - began, info.types, info.device_name, info.cache_tokens),
+            *(model, time.monotonic() - began, info.types, _devices(self.options, info), info.cache_tokens),
             *(_replicated(self.options), info.max_model_len, _drafting(self.options)),
         )
 
@@ -151,6 +152,10 @@ class Front:
 def refuse_lora(lora_request: object) -> None:
     if lora_request is not None:
         raise InvalidRequestError("lora_request cannot be used: LoRA is not supported", "lora_request")
+
+
+def _devices(options: EngineOptions, info: Ready) -> str:
+    return info.device_name + f" for each of {options.num_ranks} ranks" * (options.num_ranks > 1)
 
 
 def _replicated(options: EngineOptions) -> str:

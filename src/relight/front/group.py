@@ -6,12 +6,11 @@ import time
 from msgspec.structs import replace
 
 from relight.core.link import MAX_UNREAD_REPORTS, wait_for_any
-from relight.core.messages import Activate, Activated, Command, Failed, Kept, Post, Ready, Report, Start
+from relight.core.messages import START_TIMEOUT, Activate, Activated, Command, Failed, Kept, Post, Ready, Report, Start
 from relight.core.sockets import new_secret
 from relight.front.child import Child, Loss, failure, freeze
 
-START_TIMEOUT = 3600  # seconds; large weights on a slow disk take a good part of this
-CAUSE_TIMEOUT = 3  # for the loss that an echo is of to show
+CAUSE_TIMEOUT = 3  # seconds for the loss that an echo is of to show
 
 Answer = list[Kept] | Ready | Activated
 

@@ -51,8 +51,8 @@ class Replicas:
         }
 
     def close(self) -> None:
-        # The garbage collector may call this in a supervisor's thread, which may hold the lock that the others need.
-        if threading.current_thread().name.startswith("relight-supervisor"):
+        # The garbage collector may call this in one of our threads, which closing would wait for.
+        if threading.current_thread().name.startswith("relight-"):
             threading.Thread(target=self._started.close, name="relight-close").start()
         else:
             self._started.close()

@@ -46,8 +46,7 @@ class Placement:
         self._lock = threading.Lock()  # so that no child is adopted after the others were let go
         self._children: dict[int, RemoteChild] = {}
         self._numbers = itertools.count()
-        # By this name, a close that the garbage collector makes here is handed to another thread.
-        self._thread = threading.Thread(target=self._run, name="relight-supervisor-placement", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="relight-placement", daemon=True)
         self._thread.start()
 
     def adopt(self, child: RemoteChild) -> None:
