@@ -2,6 +2,7 @@ import asyncio
 import json
 
 import psutil
+import pytest
 
 from relight.bench.chaos import resumptions, run_chaos
 from relight.bench.local_server import LocalServer
@@ -21,6 +22,7 @@ OPENINGS = [
 ]
 
 
+@pytest.mark.slow
 def test_smollm2_streams_through_20_kills_and_freezes_unchanged():
     bodies = [
         {"prompt": OPENINGS[number // 2], "max_tokens": 24, "temperature": number % 2, "seed": number, "logprobs": 0}
@@ -58,6 +60,7 @@ def test_the_chaos_command(tiny, tmp_path):
     assert f"longest pause     {report['longest_pause']:.2f} s" in output
 
 
+@pytest.mark.slow
 def test_a_short_soak_holds_no_block_and_no_more_memory(tiny, tmp_path):
     _, report = bench("soak", tiny, "--requests=2000", "--no-standby", file=tmp_path / "out.json")
     assert (report["disconnected"], report["lost"], report["held_tokens"]) == (400, 0, 0)

@@ -88,9 +88,9 @@ def test_the_flags_of_the_crash_reports_and_of_distserve_are_answered():
         "--decoding-pipeline-parallel-size 1 --use-dummy-weights --enable-chunked-prefill"
     )
     options, notices = foreign.translate(given_engine_options(build_parser().parse_args(words.split())))
-    own = {"swap_space": 64, "max_num_batched_tokens": 60000, "kv_cache_dtype": "auto"}
-    assert options == own | {"load_format": "dummy"}
-    assert len(notices) == 6
+    own = {"swap_space": 64, "max_num_batched_tokens": 60000, "kv_cache_dtype": "auto", "tensor_parallel_size": 1}
+    assert options == own | {"load_format": "dummy", "distributed_executor_backend": "ray"}
+    assert len(notices) == 5
 
 
 @pytest.mark.parametrize("module", ["entrypoints.api_server", "entrypoints.openai.api_server"])

@@ -25,7 +25,7 @@ def git_url(_):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_an_install_serves_from_outside_the_checkout(source, tiny, tmp_path):
     venv.create(home := tmp_path / "venv")
     python, [site] = home / "bin/python", home.glob("lib/*/site-packages")

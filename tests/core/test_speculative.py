@@ -28,7 +28,7 @@ def from_flags(flags):
 @pytest.mark.parametrize(
     "flags",
     [
-        "--speculative-model [ngram] --num-speculative-tokens 5 -spec-draft-tp 1",
+        "--speculative-model [ngram] --num-speculative-tokens 5",
         "--spec-model ngram --spec-tokens 5",
         "--spec-method ngram --spec-tokens 5",
         """--speculative_config '{"method": "ngram", "num_speculative_tokens": 5, "model": null}'""",
@@ -73,9 +73,14 @@ def test_what_has_no_effect_gets_a_notice():
     assert notices == ["speculative_model has no effect: num_speculative_tokens is 0"]
     _, notices = from_flags(
         """-sc '{"model": "small", "disable_logprobs": true}' --spec-decoding-acceptance-method rejection_sampler"""
+        " -spec-draft-tp 2"
     )
     named = {notice.split(" has no effect: ")[0] for notice in notices}
-    assert named == {"spec_decoding_acceptance_method", "disable_logprobs_during_spec_decoding"}
+    assert named == {
+        "spec_decoding_acceptance_method",
+        "disable_logprobs_during_spec_decoding",
+        "speculative_draft_tensor_parallel_size",
+    }
 
 
 @pytest.mark.parametrize(

@@ -41,12 +41,13 @@ def test_samples_that_outgrow_the_cache_finish_unchanged_with_any_swap_space(tin
     assert status["kv"]["host_tokens"] <= swap_space * 2**30 / 512  # bytes a token
 
 
-def test_scoring_long_prompts_takes_bounded_memory(tmp_path):
+@pytest.mark.parametrize("count", [1, pytest.param(4, marks=pytest.mark.slow)])
+def test_scoring_long_prompts_takes_bounded_memory(tmp_path, count):
     # Whole, each prompt's logits would take 1.6 GB.
     folder = save_llama(tmp_path, vocab_size=49152, max_position_embeddings=8192, num_hidden_layers=1)
     with LLM(folder, device="cpu", max_num_batched_tokens=8192) as llm:
         llm.generate(ids(5), use_tqdm=False)
         before, params = llm.status()["peak_memory_bytes"], SamplingParams(max_tokens=1, prompt_logprobs=5)
-        outputs = llm.generate([ids(8000, seed) for seed in range(4)], params, use_tqdm=False)
-        assert [len(output.prompt_logprobs) for output in outputs] == [8000] * 4
+        outputs = llm.generate([ids(8000, seed) for seed in range(count)], params, use_tqdm=False)
+        assert [len(output.prompt_logprobs) for output in outputs] == [8000] * count
         assert llm.status()["peak_memory_bytes"] - before < 0.8e9

@@ -76,7 +76,10 @@ def test_a_truncated_prompt_keeps_its_end(llm, keep, kept, repeats):
 
 def test_what_lm_eval_passes_is_taken_and_what_is_not_built_is_refused_by_name(tiny, llm):
     passed = {"enable_lora": False, "max_lora_rank": 16, "tokenizer_mode": "auto", "tensor_parallel_size": 1}
-    assert foreign.translate(passed) == ({}, ["max_lora_rank has no effect: LoRA is not supported"])
+    assert foreign.translate(passed) == (
+        {"tensor_parallel_size": 1},
+        ["max_lora_rank has no effect: LoRA is not supported"],
+    )
     synonyms = {"use_dummy_weights": True, "kv_offloading_size": 2}
     assert foreign.translate(synonyms) == ({"load_format": "dummy", "swap_space": 2}, [])
     for name, value in ("enable_lora", True), ("quantization", "bitsandbytes"), ("kv_cache_dtype", "fp8_e5m2"):

@@ -65,6 +65,7 @@ def test_under_preemption(smol_oracle):
         assert llm.status()["preemptions"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off where there is a GPU")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_through_the_triton_kernels_under_the_interpreter(smol, smol_oracle):

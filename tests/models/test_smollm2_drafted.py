@@ -35,6 +35,7 @@ def expected():
     return outputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("drafter", [SMOL, "ngram"])
 def test_the_replies_are_the_same(expected, drafter, tmp_path, monkeypatch):
     (hook := Hook(tmp_path)).install(monkeypatch)

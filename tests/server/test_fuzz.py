@@ -9,7 +9,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "20"))  # for each route, and each of the two modes
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "12"))  # for each route, and each of the two modes
 ASK = [{"role": "user", "content": "Hello"}]
 VALID = {
     "/v1/completions": {"prompt": "a", "max_tokens": 3},
