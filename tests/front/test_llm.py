@@ -136,6 +136,27 @@ def test_a_script_needs_no_main_guard_and_no_close(tiny, tmp_path):
     assert run([sys.executable, script])[:2] == (0, "started\n16\n")
 
 
+@pytest.mark.slow
+def test_the_garbage_collector_ends_the_engines_even_in_a_supervisors_thread(tiny):
+    code = f"""if True:
+        import gc, time, psutil
+        from relight import LLM
+        from relight.front import supervisor
+
+        llm = LLM({str(tiny)!r}, device="cpu", data_parallel_size=2)
+        engines = [psutil.Process(each["pid"]) for each in llm.status()["processes"]]
+        gc.disable()
+        llm.cycle = llm
+        del llm
+        supervisor.wait_for_any = lambda *_: gc.collect()
+        while any(engine.is_running() for engine in engines):
+            time.sleep(0.05)
+        print(len(engines))
+    """
+    status, output, log = run([sys.executable, "-c", code], timeout=90)
+    assert (status, output, "Traceback" in log) == (0, "2\n", False)
+
+
 def test_ctrl_c_ends_a_call_promptly_and_leaves_the_engine_usable(llm):
     def interrupt():
         wait_until(lambda: llm.status()["kv"]["held_tokens"] > 1000)

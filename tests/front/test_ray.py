@@ -134,6 +134,22 @@ def test_a_replica_serves_for_one_whose_node_is_gone_until_a_node_joins(tiny, ex
 
 
 @pytest.mark.slow
+def test_with_no_room_left_requests_fail_with_the_cause_until_a_node_joins(tiny, expected, hook):
+    impatient = "import relight.cli, relight.front.launch.ray.launcher as it; it.ROOM_TIMEOUT = 1; relight.cli.main()"
+    command = [sys.executable, "-c", impatient, "serve", tiny, "--port=0", "--device=cpu", ON_RAY, "--no-standby"]
+    with Cluster(ONE_CPU, env=hook.env) as cluster, Server(command=command, env=cluster.env) as server:
+        hook.arm(SLOWLY)
+        streams = Streams(server, BODIES).moving(5)
+        cluster.remove_node(0)
+        hook.disarm()
+        assert ["no room for 1 s: the ranks need 1 CPU" in reply.error for reply in streams.join()] == [True] * 4
+        assert server.http.get("/health").status_code == 503
+        cluster.add_node(cpus=1)
+        pid_of(server, "engine")
+        assert Streams(server, BODIES).outputs() == expected
+
+
+@pytest.mark.slow
 def test_remote_ranks_are_replaced_and_die_with_the_front(tiny, expected, hook):
     with (
         Cluster({"cpus": 2}, {"cpus": 2}, env=hook.env) as cluster,
