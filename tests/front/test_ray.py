@@ -77,6 +77,17 @@ def strangers(addresses):
         context.destroy(linger=0)
 
 
+def streams_that_lose(node, cluster, server, hook):
+    """Ray takes seconds to end a node's processes, and the streams must outlast that."""
+    hook.arm("time.sleep(0.3)")
+    streams = Streams(server, BODIES).moving(3)
+    cluster.remove_node(node)
+    wait_until(lambda: server.status()["restarts"])
+    assert not any(reply.finish_reason for reply in streams.replies)
+    hook.disarm()
+    return streams
+
+
 def script(code, *arguments, env=None):
     status, output, log = run([sys.executable, "-c", textwrap.dedent(code), *arguments], env=env)
     assert status == 0, log
@@ -100,10 +111,7 @@ def test_stages_on_two_nodes_lose_no_request_with_one_of_them(tiny, expected, ho
                 assert Streams(server, BODIES).outputs() == expected
                 assert not any(receiver.poll(0) for receiver in receivers)
 
-            hook.arm(SLOWLY)
-            streams = Streams(server, BODIES).moving(5)
-            cluster.remove_node(nodes[1])
-            hook.disarm()
+            streams = streams_that_lose(nodes[1], cluster, server, hook)
             wait_until(lambda: not (cluster.ranks() or server.status()["ready"]))
             cluster.add_node(cpus=1)
             assert streams.outputs() == expected
@@ -124,10 +132,7 @@ def test_a_replica_serves_for_one_whose_node_is_gone_until_a_node_joins(tiny, ex
     ):
         nodes = [cluster.node_of(pid_of(server, "engine", replica=replica)) for replica in range(2)]
         assert (sorted(nodes), Streams(server, BODIES).outputs()) == ([0, 1], expected)
-        hook.arm(SLOWLY)
-        streams = Streams(server, BODIES).moving(5)
-        cluster.remove_node(nodes[0])
-        assert streams.outputs() == expected
+        assert streams_that_lose(nodes[0], cluster, server, hook).outputs() == expected
         assert [each["replica"] for each in server.status()["processes"]] == [1]
         cluster.add_node(cpus=1)
         assert cluster.node_of(pid_of(server, "engine", replica=0)) == 2
@@ -138,10 +143,7 @@ def test_with_no_room_left_requests_fail_with_the_cause_until_a_node_joins(tiny,
     impatient = "import relight.cli, relight.front.launch.ray.launcher as it; it.ROOM_TIMEOUT = 1; relight.cli.main()"
     command = [sys.executable, "-c", impatient, "serve", tiny, "--port=0", "--device=cpu", ON_RAY, "--no-standby"]
     with Cluster(ONE_CPU, env=hook.env) as cluster, Server(command=command, env=cluster.env) as server:
-        hook.arm(SLOWLY)
-        streams = Streams(server, BODIES).moving(5)
-        cluster.remove_node(0)
-        hook.disarm()
+        streams = streams_that_lose(0, cluster, server, hook)
         assert ["no room for 1 s: the ranks need 1 CPU" in reply.error for reply in streams.join()] == [True] * 4
         assert server.http.get("/health").status_code == 503
         cluster.add_node(cpus=1)

@@ -13,15 +13,10 @@ from relight import LLM, EngineError, SamplingParams
 from tests.support.checkpoints import edited_copy, ids
 from tests.support.faults import Hook, hit, pid_of
 from tests.support.processes import Server, wait_until
-from tests.support.streams import Streams
+from tests.support.streams import Streams, body
 
 SLOWLY = "time.sleep(0.01)"
 POISON = 424242  # a seed
-
-
-def body(number, max_tokens=100):
-    sampling = {"temperature": number % 2, "seed": number, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
-    return {"prompt": ids(20, number), "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 0} | sampling
 
 
 BODIES = [body(number) for number in range(4)]

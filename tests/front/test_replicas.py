@@ -17,18 +17,13 @@ from relight.bench.scenarios import ChaosOptions, SoakOptions
 from relight.bench.soak import run_soak
 from relight.core.messages import Ready
 from relight.front.replicas import combine
-from tests.support.checkpoints import SMOL, ids
+from tests.support.checkpoints import SMOL
 from tests.support.faults import Hook, hit
 from tests.support.processes import RELIGHT, Server, run, wait_until
-from tests.support.streams import Streams
+from tests.support.streams import Streams, body
 
 POISON = 424242  # a seed
 FLAGS = "--data-parallel-size=2", "--no-standby", "--kv-cache-tokens=4096"
-
-
-def body(number, max_tokens=100):
-    sampling = {"temperature": number % 2, "seed": number, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
-    return {"prompt": ids(20, number), "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 0} | sampling
 
 
 BODIES = [body(number) for number in range(6)]

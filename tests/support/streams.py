@@ -4,7 +4,13 @@ import asyncio
 import threading
 
 from relight.bench.client import Reply, connect, stream
+from tests.support.checkpoints import ids
 from tests.support.processes import wait_until
+
+
+def body(number, max_tokens=100):
+    sampling = {"temperature": number % 2, "seed": number, "repetition_penalty": 1.1, "frequency_penalty": 0.2}
+    return {"prompt": ids(20, number), "max_tokens": max_tokens, "ignore_eos": True, "logprobs": 0} | sampling
 
 
 class Streams:
