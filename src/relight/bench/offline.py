@@ -68,7 +68,7 @@ def measure(
 
     from relight.bench.limit import find_ceilings, limit_seconds  # imports torch, which is part of the start's time
 
-    ceilings = find_ceilings(engine) if llm.options.num_ranks * llm.options.data_parallel_size == 1 else None
+    ceilings = find_ceilings(engine) if llm.options.total_ranks == 1 else None
     if peer:
         from relight.bench.peer import TransformersPeer
 

@@ -188,6 +188,11 @@ class EngineOptions:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
+    def total_ranks(self) -> int:
+        """Of all replicas."""
+        return self.num_ranks * self.data_parallel_size
+
+    @property
     def most_drafts(self) -> int:
         """0 if nothing is drafted."""
         if self.speculative_model is None:
@@ -232,7 +237,7 @@ class EngineOptions:
             raise StartupError("kv_cache_tokens and kv_cache_memory_bytes both size the cache; give one of them")
         if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
             raise StartupError("skip_tokenizer_init loads no tokenizer, so tokenizer and chat_template cannot be used")
-        if (ranks := self.num_ranks * self.data_parallel_size) > MOST_RANKS:
+        if (ranks := self.total_ranks) > MOST_RANKS:
             raise StartupError(f"the three parallel sizes multiply to {ranks} ranks, and the most is {MOST_RANKS}")
         if self.data_parallel_routing != "prefix" and self.data_parallel_size == 1:
             raise StartupError("data_parallel_routing needs a data_parallel_size above 1")

@@ -21,15 +21,15 @@ LONGEST_SOCKET_FOLDER = 70  # a Unix socket's whole path must stay under about 1
 
 class LocalLauncher:
     def __init__(self, options: EngineOptions, environment: dict[str, str]) -> None:
-        self._num_ranks, self._num_replicas = options.num_ranks, options.data_parallel_size
+        self._num_ranks, self._slots = options.num_ranks, options.total_ranks
         self._environment = environment
 
     def launch(self, replica: int) -> list[Child]:
         children: list[Child] = []
         with contextlib.ExitStack() as undo:
             for rank in range(self._num_ranks):
-                slot, slots = replica * self._num_ranks + rank, self._num_replicas * self._num_ranks
-                children.append(LocalChild(Seat(rank=rank, slot=slot, slots=slots), self._environment))
+                seat = Seat(rank=rank, slot=replica * self._num_ranks + rank, slots=self._slots)
+                children.append(LocalChild(seat, self._environment))
                 undo.callback(children[-1].close)
             undo.pop_all()
         return children

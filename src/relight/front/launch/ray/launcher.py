@@ -30,7 +30,7 @@ class RayLauncher:
         self._closed = False
         self._connection = contextlib.ExitStack()
         try:
-            self._connection.enter_context(connected(environment, options.num_ranks * self._num_replicas))
+            self._connection.enter_context(connected(environment, options.total_ranks))
             atexit.register(self.close)  # to run before Ray's own exit handler, which our threads must not outlive
             self._address = ray.util.get_node_ip_address()
             on_gpus = options.device == "cuda" or (options.device == "auto" and any(_sizes("GPU")))
