@@ -8,7 +8,6 @@ import pytest
 from relight import LLM, SamplingParams
 from relight.bench.workloads import SHAPES
 from tests.support.checkpoints import ids
-from tests.support.faults import Hook
 from tests.support.invariance import check_identical, generate, requests
 from tests.support.tensors import on_hopper
 
@@ -19,11 +18,6 @@ ENGINES = {
     "odd chunks": {"kv_cache_tokens": 40_000, "max_num_batched_tokens": 173, "enforce_eager": True},
     "cramped": {"kv_cache_tokens": 5_000, "swap_space": 0},
 }
-
-
-@pytest.fixture(scope="module")
-def hook(tmp_path_factory):
-    return Hook(tmp_path_factory.mktemp("hook"))
 
 
 @pytest.fixture(scope="module", params=["llama-8b", "llama-1b"])

@@ -17,14 +17,7 @@ from tests.support.streams import Streams, body
 
 SLOWLY = "time.sleep(0.01)"
 POISON = 424242  # a seed
-
-
 BODIES = [body(number) for number in range(4)]
-
-
-@pytest.fixture(scope="module")
-def hook(tmp_path_factory):
-    return Hook(tmp_path_factory.mktemp("hook"))
 
 
 @pytest.fixture(scope="module")

@@ -18,20 +18,13 @@ from relight.bench.soak import run_soak
 from relight.core.messages import Ready
 from relight.front.replicas import combine
 from tests.support.checkpoints import SMOL
-from tests.support.faults import Hook, hit
+from tests.support.faults import hit
 from tests.support.processes import RELIGHT, Server, run, wait_until
 from tests.support.streams import Streams, body
 
 POISON = 424242  # a seed
 FLAGS = "--data-parallel-size=2", "--no-standby", "--kv-cache-tokens=4096"
-
-
 BODIES = [body(number) for number in range(6)]
-
-
-@pytest.fixture(scope="module")
-def hook(tmp_path_factory):
-    return Hook(tmp_path_factory.mktemp("hook"))
 
 
 @pytest.fixture(scope="module")
