@@ -96,8 +96,8 @@ def test_ten_times_the_context_does_not_slow_a_step(base):
 
 
 def test_one_step_does_not_hash_all_the_requests_that_share_a_prompt(monkeypatch):
-    hashed, keys = [], Sequence.reusable_keys
-    monkeypatch.setattr(Sequence, "reusable_keys", lambda sequence: hashed.append(sequence) or keys(sequence))
+    hashed, keys = [], Sequence.keys
+    monkeypatch.setattr(Sequence, "keys", lambda sequence, end: hashed.append(sequence) or keys(sequence, end))
     scheduler = Scheduler(num_blocks=100, block_size=BLOCK, max_num_seqs=16, max_num_batched_tokens=8192)
     for group in range(10_000):
         scheduler.submit(record([1] * 100, group=group))

@@ -5,6 +5,7 @@ from typing import Literal
 import msgspec
 
 from relight.core.grammar import Vocabulary
+from relight.core.handover import Arrival, Offer, Role
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.quantization import Storage
@@ -43,6 +44,8 @@ class Seat(msgspec.Struct, frozen=True, kw_only=True):
     slots: int = 1
     host: str = "127.0.0.1"  # the address at which the other ranks reach it
     secret: bytes = b""  # of this launch
+    node: str = ""  # processes on the same one can map each other's memory
+    node_host: str = "127.0.0.1"  # the address at which other engines reach it
 
 
 class Start(msgspec.Struct, tag=True):
@@ -53,6 +56,7 @@ class Start(msgspec.Struct, tag=True):
     kept: Kept | None = None
     vocabulary: Vocabulary | None = None
     seat: Seat = Seat()
+    role: Role = "engine"
 
 
 class Post(msgspec.Struct, tag=True):
@@ -77,6 +81,14 @@ class Submit(msgspec.Struct, tag=True):
 
 
 class Abort(msgspec.Struct, tag=True):
+    """This also ends the leases of records that were handed over."""
+
+    ids: list[int]
+
+
+class Renew(msgspec.Struct, tag=True):
+    """The leases of these records last for another step timeout."""
+
     ids: list[int]
 
 
@@ -141,6 +153,8 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     prompt_rankings: list[Ranking] | None = None
     started: float = 0.0  # when the sequence was first scheduled, in seconds since the epoch
     error: str | None = None
+    offer: Offer | None = None  # with the token of a record that hands over; the engine has let go of the sequence
+    arrival: Arrival | None = None  # with the first token after a pull
 
 
 class Load(msgspec.Struct, array_like=True, frozen=True):
@@ -166,7 +180,7 @@ class Report(msgspec.Struct, tag=True):
     load: Load
 
 
-Command = Start | Post | Activate | Submit | Abort
+Command = Start | Post | Activate | Submit | Abort | Renew
 Event = Post | Kept | Ready | Activated | Failed | Report
 
 

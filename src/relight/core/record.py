@@ -2,6 +2,8 @@
 
 import msgspec
 
+from relight.core.handover import Offer
+
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`SamplingParams` after the door: in range, resolved against the model, and in token ids alone."""
@@ -35,3 +37,5 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     drafted: bool = True  # whether tokens may be drafted for it
     output: list[int] = []  # the tokens that the front has received
     num_prompt_logprobs: int = 0  # how many it has received; the first is for position 1
+    hands_over: bool = False  # whether the engine makes one more token alone, and then offers the KV to another
+    offer: Offer | None = None  # such an engine's

@@ -47,6 +47,7 @@ class HostTier:
         """Give a step its copies. A long prompt takes all its blocks at once, and need not wait until all are saved."""
         if copies:
             written = {target for kind, _, target in copies if kind != "save"}
+            written.update(block for pull in step.pulls for block in pull.targets)
             for chunk in step.chunks:
                 written.update(chunk.sequence.blocks[chunk.start // block_size : -(-chunk.end // block_size)])
             uses = Counter(target if kind == "save" else source for kind, source, target in copies if kind != "clone")

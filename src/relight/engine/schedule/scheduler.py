@@ -12,6 +12,7 @@ from relight.core.rope import Rope
 from relight.engine.schedule.blocks import BlockPool
 from relight.engine.schedule.budget import Budget
 from relight.engine.schedule.drafts.rounds import Rounds
+from relight.engine.schedule.handover import Leases, Pulls
 from relight.engine.schedule.host_tier import HostTier
 from relight.engine.schedule.queue import Queue
 from relight.engine.schedule.sequence import Sequence
@@ -21,7 +22,8 @@ from relight.engine.schedule.step import Chunk, Copy, Result, Step
 class Scheduler:
     """Steps are committed in the order in which they were scheduled, and several may be in flight.
 
-    Every sequence fits an empty cache, and the oldest running one may evict all others, so something always advances.
+    Every sequence fits an empty cache, and the oldest running one may evict all others, so something always advances;
+    at the latest once the leases have ended, which takes nothing of this engine.
     """
 
     def __init__(
@@ -37,6 +39,7 @@ class Scheduler:
         self.pool = BlockPool(num_blocks)
         self.block_size = block_size
         self.host = HostTier(self.pool, math.ceil(max_num_batched_tokens / block_size))
+        self.leases, self.pulls = Leases(self.pool), Pulls(block_size)
         self.budget = Budget(max_num_batched_tokens)
         self.rounds: Rounds | None = None  # if tokens are drafted
         self.num_preemptions = 0
@@ -83,8 +86,11 @@ class Scheduler:
     def abort(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
             self._retire(sequence)
+        self.leases.end(sequence_id)
 
     def schedule(self) -> Step | None:
+        self.leases.expire()
+        self.pulls.expire()
         if self.rounds and self.rounds.holds_back(self._running):
             return None
         if self._crowded:
@@ -96,14 +102,15 @@ class Scheduler:
                 budget -= self._assign(sequence, count, step)
         self._crowded = not self._free_rows
         while budget and preemptions == self.num_preemptions and (admitted := self._admit_next(step)):
-            budget -= self._assign(admitted, min(admitted.num_unscheduled, budget), step)
-        if not step.chunks:
+            if not admitted.pull:
+                budget -= self._assign(admitted, min(admitted.num_unscheduled, budget), step)
+        if not (step.chunks or step.pulls or self.pulls.dropped):
             return None
         if self.rounds:
             self.rounds.extend(step, budget, self.budget.tokens, functools.partial(self._take_blocks, step=step))
         step.chunks.sort(key=lambda chunk: chunk.end - chunk.start)
         self.host.order_copies(step, self._copies, self.block_size)
-        self._copies = []
+        step.dropped, self.pulls.dropped, self._copies = self.pulls.dropped, [], []
         return step
 
     def commit(self, step: Step, results: list[Result]) -> list[Progress]:
@@ -127,6 +134,7 @@ class Scheduler:
         It may have changed any sequence's state on the device, so all are placed again, and find their blocks cached.
         """
         self.host.undo(step)
+        self.pulls.dropped += step.dropped
         if self.rounds:
             self.rounds.undo(step)
         for sequence in self._running[::-1]:
@@ -156,6 +164,8 @@ class Scheduler:
         samples = end == len(sequence.tokens) + sequence.num_pending and end < sequence.max_len
         sequence.num_pending += samples
         step.chunks.append(Chunk(sequence, sequence.epoch, start, end, samples))
+        if samples and sequence.hands_over and end + 1 < sequence.max_len:
+            step.sealed.update(zip(sequence.blocks, sequence.keys(end), strict=True))
         return count
 
     def _grow(self, sequence: Sequence, num_tokens: int, step: Step) -> bool:
@@ -184,7 +194,7 @@ class Scheduler:
                 return None
             if sequence is self._refused[0] and self.pool.num_free < self._refused[1]:
                 break
-            keys = sequence.reusable_keys()
+            keys = sequence.keys(sequence.num_reusable)
             found = self.pool.find(keys)
             missing = keys[len(found) :]
             if missing and (leader := self._leaders.get(missing[0])):
@@ -192,8 +202,14 @@ class Scheduler:
                 self._promises[leader][1].append(sequence)
                 num_followers += 1
                 continue
-            if not self._place(sequence, found, self.host.pool.find(missing), step):
+            slots = self.host.pool.find(missing)
+            offer = sequence.offer if missing[len(slots) :] else None
+            if offer and not self.pulls.has_room:
+                return None
+            if not self._place(sequence, found, slots, step):
                 break
+            if offer:
+                step.pulls.append(self.pulls.start(sequence, offer, missing[len(slots) :]))
             self._waiting.pop(sequence)
             self._promise(sequence, missing)
             return sequence
@@ -262,7 +278,12 @@ class Scheduler:
             progress.finish = "length"
         elif not result.prompt_rankings:
             return None
-        if progress.finish:
+        if progress.token is not None:
+            progress.arrival, sequence.arrival, sequence.offer = sequence.arrival, None, None
+            if sequence.hands_over and not progress.finish:  # what has to be computed anew is not worth offering
+                useful = len(sequence.tokens) <= sequence.retunes_after
+                progress.offer = self.leases.grant(sequence.id, sequence.blocks if useful else [])
+        if progress.finish or progress.offer:
             self._publish_tail(sequence, chunk.end)  # the next step of a beam goes on from here
             self._retire(sequence)
         elif len(sequence.tokens) > sequence.retunes_after:
@@ -309,6 +330,7 @@ class Scheduler:
         # A step in flight may still write to these blocks and this row. That is harmless: it writes past what is
         # published, and the device runs it before any step that reuses them.
         self._dismiss_followers(sequence)
+        self.pulls.drop(sequence)
         self._running.remove(sequence)
         self._waiting.count_running(sequence.group, -1)
         self._free_rows.append(sequence.row)

@@ -1,5 +1,6 @@
 """A record while an engine works on it."""
 
+from relight.core.handover import Arrival
 from relight.core.messages import Finish
 from relight.core.record import Record
 from relight.core.rope import Rope
@@ -20,10 +21,14 @@ class Sequence:
         self.seed = record.seed
         self.priority = record.priority
         self.group = record.group
-        self.drafted = record.drafted
+        self.drafted = record.drafted and not record.hands_over
+        self.hands_over = record.hands_over
+        self.offer = record.offer if record.offer and record.offer.blocks else None
         self.tokens = record.prompt + record.output
         self.prompt_len = len(record.prompt)
         self.max_len = self.prompt_len + record.sampling.max_tokens
+        # The last token that this engine samples is never fed back.
+        self._most_fed = min(self.max_len - 1, len(self.tokens)) if self.hands_over else self.max_len - 1
         # The first prompt position whose logprob the front still lacks.
         self.next_scored = self.prompt_len if self.sampling.prompt_logprobs is None else record.num_prompt_logprobs + 1
 
@@ -36,6 +41,8 @@ class Sequence:
         self.num_cached: int | None = None  # found in the cache when it first ran
         self.started = 0.0  # when that was
         self.epoch = 0  # rises whenever it loses its blocks, which voids its part in the steps in flight
+        self.pull = 0  # the one that is filling its blocks, if any
+        self.arrival: Arrival | None = None  # what came of that, until the front has been told
         self.done = False
 
         self._block_size = block_size
@@ -50,9 +57,8 @@ class Sequence:
 
     @property
     def num_unscheduled(self) -> int:
-        # The last token of an output is sampled and never fed back.
-        goal = max(self.prompt_len, min(len(self.tokens) + self.num_pending, self.max_len - 1, self.retunes_after))
-        return goal - self.num_scheduled
+        goal = max(self.prompt_len, min(len(self.tokens) + self.num_pending, self._most_fed, self.retunes_after))
+        return 0 if self.pull else goal - self.num_scheduled
 
     @property
     def num_reusable(self) -> int:
@@ -67,9 +73,9 @@ class Sequence:
             self._keys.append(block_key(self._keys[-1], self.tokens[index * size : (index + 1) * size]))
         return block_key(self._keys[num_full], self.tokens[end - rest : end]) if rest else self._keys[num_full]
 
-    def reusable_keys(self) -> list[bytes]:
-        """One key per block of the reusable tokens."""
-        end, size = self.num_reusable, self._block_size
+    def keys(self, end: int) -> list[bytes]:
+        """One for each block of `tokens[:end]`."""
+        size = self._block_size
         return [self.key(min(start + size, end)) for start in range(0, end, size)]
 
     def append(self, token: int) -> Finish | None:

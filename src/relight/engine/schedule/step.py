@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from relight.core.handover import Source
 from relight.core.messages import Ranking
 from relight.engine.schedule.sequence import Sequence
 
@@ -42,13 +43,26 @@ class Copy(NamedTuple):
     target: int
 
 
+class Pull(msgspec.Struct, array_like=True):
+    """Blocks to copy from another engine, beside the steps."""
+
+    id: int
+    source: Source
+    keys: list[bytes]
+    origins: list[int]
+    targets: list[int]
+
+
 class Step(msgspec.Struct):
-    chunks: list[Chunk] = []  # the shortest first
+    chunks: list[Chunk] = []  # the shortest first; none in a step that only starts or drops pulls
     catch_up: list[Chunk] = []  # the same for the draft model; those that sample make a sequence's first draft
     admitted: list[Sequence] = []  # their rows on the device are set up afresh
     new_blocks: list[tuple[int, int, int]] = []  # row, index in the row, block
     copies: list[Copy] = []  # made in this order, before anything is computed
     saves_ahead: list[tuple[int, int]] = []  # block that the step leaves alone, host slot; made before the next step
+    dropped: list[int] = []  # pulls that may write nothing more, from before the copies on
+    pulls: list[Pull] = []  # started after the copies
+    sealed: dict[int, bytes] = {}  # blocks that will be offered once the step has filled them, with their keys
 
     @property
     def num_tokens(self) -> int:

@@ -135,4 +135,4 @@ def _is_decode(chunk: Chunk) -> bool:
 
 
 def _only_decodes(step: Step) -> bool:
-    return not step.admitted and all(map(_is_decode, step.chunks))
+    return bool(step.chunks) and not step.admitted and all(map(_is_decode, step.chunks))
