@@ -9,22 +9,7 @@ from hypothesis import strategies as st
 
 from relight.engine.schedule.step import Result
 from tests.support.engines import record
-from tests.support.simulation import DYNAMIC, LONGROPE, STOP, Simulation, alone
-
-
-def random_records(rng, capacity, stems):
-    """A request's samples. Few kinds of token and a few stems make prompts that share prefixes of every length."""
-    prompt = (rng.choice(stems)[: rng.randrange(capacity)] + rng.choices([1, 2], k=rng.randint(1, 3)))[: capacity - 1]
-    scored = rng.choice([None, None, None, 0])
-    room = capacity - len(prompt)
-    max_tokens = rng.choice([1, room, rng.randint(1 if scored is None else 0, room)])
-    common = {"salt": rng.choice([b"", b"", b"a"]), "stop_ids": frozenset(rng.choice([[], [STOP]]))}
-    common["group"] = rng.randrange(3)
-    for _ in range(rng.choice([1, 1, 4])):
-        common["seed"] = rng.randrange(3)
-        fresh = record(prompt, max_tokens, prompt_logprobs=scored, **common)
-        received = alone(fresh)[:-1][: rng.randrange(8)]
-        yield record(prompt, max_tokens, output=received, **common) if rng.random() < 0.2 and max_tokens else fresh
+from tests.support.simulation import DYNAMIC, LONGROPE, Simulation, alone, random_records
 
 
 @settings(max_examples=1000, derandomize=True, deadline=None, database=None)

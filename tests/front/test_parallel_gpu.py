@@ -10,7 +10,7 @@ from relight import LLM, SamplingParams
 from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import MODES
 from tests.support.faults import Hook
-from tests.support.parallel import check_equals_one_process, generate, generate_and_hit
+from tests.support.parallel import MIDWAY, check_equals_one_process, generate, generate_and_hit
 from tests.support.quantized import FORMATS, quantized_copy
 from tests.support.samplings import blurred_copy
 
@@ -67,6 +67,17 @@ def test_ranks_give_the_outputs_of_one(tiny, tmp_path, hook, monkeypatch, tensor
             print(status["last_recovery"])
             assert [each["role"] for each in status["processes"]].count("keeper") == tensor * stages
             assert (status["restarts"], status["last_recovery"]["seconds"] < 2) == (1, True)
+
+
+@pytest.mark.parametrize("cards", [1, pytest.param(2, marks=needs(2))])
+def test_two_replicas_lose_nothing_with_one_of_them(tiny, hook, monkeypatch, cards):
+    use_cards(monkeypatch, cards)
+    with LLM(tiny, skip_tokenizer_init=True, data_parallel_size=2, **SMALL) as llm:
+        check_equals_one_process(generate(llm), tiny, **SMALL)
+        assert all(each["computed_tokens"] for each in llm.status()["replicas"])
+        hook.arm("disarm(); os.kill(os.getpid(), signal.SIGKILL)", when=MIDWAY)
+        check_equals_one_process(generate(llm), tiny, **SMALL)
+        assert llm.status()["restarts"] == 1
 
 
 @pytest.mark.parametrize("cards", [1, pytest.param(2, marks=needs(2))])

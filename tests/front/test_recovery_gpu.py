@@ -13,9 +13,9 @@ from relight import LLM, SamplingParams
 from relight.bench.chaos import resumptions
 from relight.bench.workloads import SHAPES
 from tests.support.checkpoints import ids
-from tests.support.faults import Hook, hit, pid_of
+from tests.support.faults import DEVICE_ASSERT, Hook, hit, pid_of
 from tests.support.processes import Server, wait_until
-from tests.support.streams import Streams
+from tests.support.streams import check_nothing_lost, start_streams
 
 pytestmark = [
     pytest.mark.gpu,
@@ -24,24 +24,11 @@ pytestmark = [
     ),
 ]
 
-DEVICE_ASSERT = "torch._assert_async(torch.zeros((), dtype=torch.bool, device='cuda'))"
-
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     (folder := tmp_path_factory.mktemp("llama-8b")).joinpath("config.json").write_text(json.dumps(SHAPES["llama-8b"]))
     return folder
-
-
-def start_streams(server, count=64, max_tokens=300):
-    seed = time.monotonic()
-    bodies = [{"prompt": ids(1000, (seed, number), 10000), "max_tokens": max_tokens} for number in range(count)]
-    return Streams(server, [body | {"ignore_eos": True, "logprobs": 0} for body in bodies])
-
-
-def check_nothing_lost(server, streams, max_tokens=300):
-    assert {(len(tokens), reason) for _, tokens, reason in streams.outputs()} == {(max_tokens, "length")}
-    assert server.idle()
 
 
 class TestServer:

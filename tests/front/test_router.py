@@ -62,7 +62,7 @@ class Engine:
 
 class Cluster:
     def __init__(self, size=2, by_prefix=True, rows=256, cache_tokens=2**16):
-        self.dispatcher = Dispatcher(None, size, by_prefix)
+        self.dispatcher = Dispatcher(None, ["engine"] * size, by_prefix)
         self.rows, self.cache_tokens = rows, cache_tokens
         self.engines, self.requests, self.crashes = {}, [], Counter()
         self.size, self.now, self.back_at = size, 0, {}

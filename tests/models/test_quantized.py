@@ -18,7 +18,7 @@ from relight import StartupError
 from relight.core.messages import Kept
 from relight.core.options import EngineOptions
 from relight.core.quantization import Scheme
-from relight.engine.start import holdings, startup
+from relight.engine.start import holdings, sharing, startup
 from relight.engine.start.device import choose_platform
 from relight.engine.start.rehearsal import PRODUCT_ROWS, rehearse_products
 from relight.front.config import describe_model
@@ -252,15 +252,14 @@ def test_dummy_weights_have_the_spread_of_dense_ones(tiny, tmp_path, name):
 def test_an_engine_that_maps_a_keepers_memory_opens_no_file(tmp_path, monkeypatch):
     buffers = []
 
-    class InProcess(holdings.SharedMemory):
+    class InProcess(sharing.SharedMemory):
         def _next_buffer(self, size):
             if len(self._buffers) == len(buffers):
                 buffers.append(torch.zeros(size, dtype=torch.uint8))
-            self._buffers.append(buffers[len(self._buffers)])
-            assert len(self._buffers[-1]) == size
-            return self._buffers[-1]
+            assert len(buffers[len(self._buffers)]) == size
+            return buffers[len(self._buffers)]
 
-    monkeypatch.setattr(holdings, "SharedMemory", InProcess)
+    monkeypatch.setattr(holdings, "shared_memory", lambda _, handles: InProcess(handles))
     packed, twin, _ = quantized_copy(save_variant(tmp_path / "dense", "mixtral"), tmp_path, FORMATS["gptq-4-act-order"])
     options, spec = EngineOptions(str(packed), device="cpu", kv_cache_tokens=512), describe_model(packed)
     platform = dataclasses.replace(choose_platform(options, spec, []), **STAYS_PACKED)

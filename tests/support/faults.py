@@ -7,9 +7,11 @@ from pathlib import Path
 
 from tests.support.processes import wait_until
 
+DEVICE_ASSERT = "torch._assert_async(torch.zeros((), dtype=torch.bool, device='cuda'))"
+
 
 class Hook:
-    """Code that an engine runs before each step, with `runner`, `step` and `disarm()` in scope."""
+    """Code that an engine runs before each step, with `engine`, `runner`, `step` and `disarm()` in scope."""
 
     def __init__(self, folder):
         self._file = folder / "hook.py"

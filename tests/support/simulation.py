@@ -11,6 +11,7 @@ from relight.engine.schedule.drafts.ngram import NgramDrafter
 from relight.engine.schedule.drafts.rounds import Rounds
 from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.schedule.step import Result
+from tests.support.engines import record
 
 STOP = 0
 NATIVE = {"rope_theta": 1e4, "factor": 4, "original_max_position_embeddings": 6}
@@ -27,6 +28,21 @@ def alone(each):
     while len(output) < each.sampling.max_tokens and not each.sampling.stop_ids & set(output):
         output.append(next_token(each.prompt + output, each.seed))
     return output
+
+
+def random_records(rng, capacity, stems):
+    """A request's samples. Few kinds of token and a few stems make prompts that share prefixes of every length."""
+    prompt = (rng.choice(stems)[: rng.randrange(capacity)] + rng.choices([1, 2], k=rng.randint(1, 3)))[: capacity - 1]
+    scored = rng.choice([None, None, None, 0])
+    room = capacity - len(prompt)
+    max_tokens = rng.choice([1, room, rng.randint(1 if scored is None else 0, room)])
+    common = {"salt": rng.choice([b"", b"", b"a"]), "stop_ids": frozenset(rng.choice([[], [STOP]]))}
+    common["group"] = rng.randrange(3)
+    for _ in range(rng.choice([1, 1, 4])):
+        common["seed"] = rng.randrange(3)
+        fresh = record(prompt, max_tokens, prompt_logprobs=scored, **common)
+        received = alone(fresh)[:-1][: rng.randrange(8)]
+        yield record(prompt, max_tokens, output=received, **common) if rng.random() < 0.2 and max_tokens else fresh
 
 
 class Simulation:
@@ -49,6 +65,7 @@ class Simulation:
         self.slots, self.host, self.table, self.newest = {}, {}, {}, {}
         self.flights = deque()
         self.records, self.outputs, self.scored, self.finished, self.cached = {}, {}, {}, [], {}
+        self.pulls, self.seals, self.offers = {}, {}, {}
         self.computed = self.draft_computed = 0
         self.now, self.seconds = 0.0, lambda step: 1.0
 
@@ -68,7 +85,8 @@ class Simulation:
         if step := self.scheduler.schedule():
             self.flights.append((step, self.run(step)))
         else:
-            assert self.flights or not len(self.scheduler), "sequences wait, and nothing runs"
+            held_up = self.flights or self.scheduler.leases or self.scheduler.pulls
+            assert held_up or not len(self.scheduler), "sequences wait, and nothing runs"
         if self.flights and (not step or len(self.flights) == self.depth):
             self.land()
 
@@ -109,12 +127,15 @@ class Simulation:
             assert progress.position == len(self.records[progress.id].prompt) + len(output)
         if progress.token is not None:
             output.append(progress.token)
+        if progress.offer:
+            self.offers[progress.id] = progress.offer
         if progress.finish:
             self.finished.append(progress.id)
 
     def run(self, step):
         counts = [chunk.end - chunk.start for chunk in step.chunks]
-        assert 0 < min(counts) <= sum(counts) <= self.budget
+        assert all(counts)
+        assert counts or step.pulls or step.dropped
         assert counts == sorted(counts)
         assert step.size <= self.budget
         assert not any(other.is_round or step.is_round for other, _ in self.flights)
@@ -122,6 +143,9 @@ class Simulation:
         if self.stages > 1:  # the first stage cannot see the tokens that the last one samples
             assert all(chunk.end - len(chunk.drafts) <= len(chunk.sequence.tokens) for chunk in step.chunks)
         self.computed += sum(counts)
+        for pull_id in step.dropped:
+            self.pulls.pop(pull_id, None)
+        self.pulls.update((pull.id, pull) for pull in step.pulls)
         for row, index, block in step.new_blocks:
             self.table[row, index] = block
         for kind, source, target in [*step.copies, *(("save", *pair) for pair in step.saves_ahead)]:
@@ -130,7 +154,9 @@ class Simulation:
                 goal[target, *place] = origin.get((source, *place))
         chunks = step.chunks + step.catch_up
         written = {self.slot(chunk, place)[0] for chunk in chunks for place in range(chunk.start, chunk.end)}
-        assert not written & {block for block, _ in step.saves_ahead}  # those copies run beside the step
+        pulled = [block for pull in self.pulls.values() for block in pull.targets]
+        beside = [*pulled, *{block for block, _ in step.saves_ahead}]
+        assert len({*written, *beside}) == len(written) + len(beside)  # those copies run beside the step
         if step.catch_up:
             self.draft(step)
         known = [
@@ -139,7 +165,22 @@ class Simulation:
         for chunk, tokens in zip(step.chunks, known, strict=True):
             for position in range(chunk.start, chunk.end):
                 self.slots[self.slot(chunk, position)] = self.kv(chunk, tokens, position, chunk.sequence.rope_length)
+        self.seals.update((block, (key, self.block(block))) for block, key in step.sealed.items())
         return [self.attend(chunk, tokens) for chunk, tokens in zip(step.chunks, known, strict=True)]
+
+    def block(self, block):
+        return [self.slots.get((block, place, "target")) for place in range(self.size)]
+
+    def finish_pull(self, pull_id, source, *, corrupt=False, silently=False):
+        """Whatever is in the source's blocks now is written, as a puller does."""
+        pull, intact = self.pulls.pop(pull_id), not corrupt
+        for key, origin, target in zip(pull.keys, pull.origins, pull.targets, strict=True):
+            intact &= source.seals.get(origin) == (key, source.block(origin))
+            for place, kv in enumerate(source.block(origin)):
+                self.slots[target, place, "target"] = None if corrupt else kv
+        if not silently:
+            self.scheduler.pulls.note(pull_id, None if intact else "no match")
+        return intact
 
     def draft(self, step):
         def feed(chunks):

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 
 from relight.bench.client import Reply, connect, stream
 from tests.support.checkpoints import ids
@@ -37,3 +38,15 @@ class Streams:
     def outputs(self):
         assert [reply.error for reply in self.join() if reply.error] == []
         return [(reply.text, reply.tokens, reply.finish_reason) for reply in self.replies]
+
+
+def start_streams(server, count=64, max_tokens=300):
+    """For a large model, with prompts that nothing has cached."""
+    seed = time.monotonic()
+    bodies = [{"prompt": ids(1000, (seed, number), 10000), "max_tokens": max_tokens} for number in range(count)]
+    return Streams(server, [body | {"ignore_eos": True, "logprobs": 0} for body in bodies])
+
+
+def check_nothing_lost(server, streams, max_tokens=300):
+    assert {(len(tokens), reason) for _, tokens, reason in streams.outputs()} == {(max_tokens, "length")}
+    assert server.idle()

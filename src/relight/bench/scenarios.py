@@ -14,7 +14,7 @@ class ChaosOptions:
     output_tokens: int = option(64, "Length of each output.")
     faults: int = option(10, "How many signals to send.")
     fault: Literal["any", "kill", "freeze"] = option("any", "SIGKILL or SIGSTOP. A freeze lasts for `--step-timeout`.")
-    target: Literal["any", "engine", "standby", "keeper"] = option("any", "Which child gets them.")
+    target: Literal["any", "engine", "prefill", "decode", "standby", "keeper"] = option("any", "Which child gets them.")
     interval: float = option(2, "Mean seconds from a recovery to the next fault.")
     wait_for_standby: bool = option(True, "Count a recovery as over only once a standby is warm again.")
 

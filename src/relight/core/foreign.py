@@ -20,11 +20,16 @@ def _each(names: str, foreign: Foreign) -> dict[str, Foreign]:
     return dict.fromkeys(names.split(), foreign)
 
 
-def _phases(names: str) -> str:
-    return " ".join(f"{phase}_{name}" for phase in ("context", "decoding") for name in names.split())
-
-
-SIZES = "tensor_parallel_size pipeline_parallel_size"
+DISTSERVE = {  # its names for the options of split serving
+    f"{their_stage}_{theirs}": f"{our_stage}_{ours}"
+    for their_stage, our_stage in [("context", "prefill"), ("decoding", "decode")]
+    for theirs, ours in [
+        ("tensor_parallel_size", "tensor_parallel_size"),
+        ("pipeline_parallel_size", "pipeline_parallel_size"),
+        ("max_batch_size", "max_num_seqs"),
+        ("max_tokens_per_batch", "max_num_batched_tokens"),
+    ]
+}
 ACCEPTANCE = "a drafted token is kept only if the model picks it too"
 FOREIGN = {
     "engine_use_ray": Foreign(bool, "the engine always has a process of its own"),
@@ -37,11 +42,9 @@ FOREIGN = {
     "async_scheduling": Foreign(bool, "scheduling always overlaps with the step before"),
     "enable_chunked_prefill": Foreign(bool, "prompts are always computed in chunks of max_num_batched_tokens"),
     "preemption_mode": Foreign(str, "blocks are swapped while swap_space has room, and otherwise computed again"),
-    "scheduling_policy": Foreign(str, "requests go by priority, and then by arrival"),
-    **_each(_phases("sched_policy"), Foreign(str, "requests go by priority, and then by arrival")),
     **_each(
-        _phases("max_batch_size max_tokens_per_batch"),
-        Foreign(int, "one engine does both phases, within max_num_seqs and max_num_batched_tokens"),
+        "scheduling_policy context_sched_policy decoding_sched_policy",
+        Foreign(str, "requests go by priority, and then by arrival"),
     ),
     "guided_decoding_backend": Foreign(str, "structured output always uses llguidance"),
     "disable_log_requests": Foreign(bool, "requests are logged only with enable_log_requests"),
@@ -56,7 +59,6 @@ FOREIGN = {
     "task": Foreign(str, "Relight only generates text", ("auto", "generate")),
     "enable_lora": Foreign(bool, "LoRA is not supported", (False,)),
     "cpu_offload_gb": Foreign(float, "the weights stay on the device", (0,)),
-    **_each(_phases(SIZES), Foreign(int, "one engine does both phases", (1,))),
     "speculative_disable_mqa_scorer": Foreign(bool, "a draft is always verified as one run of tokens"),
     "disable_logprobs_during_spec_decoding": Foreign(bool, "logprobs are the same with drafting and without"),
     "spec_decoding_acceptance_method": Foreign(str, ACCEPTANCE),
@@ -65,7 +67,7 @@ FOREIGN = {
 }
 # Each of these is another way to set one of Relight's options.
 SYNONYMS: dict[str, type] = {"use_dummy_weights": bool, "kv_offloading_size": float, "rope_scaling": dict}
-SYNONYMS |= {"worker_use_ray": bool, **speculative.SPELLINGS}
+SYNONYMS |= {"worker_use_ray": bool, **dict.fromkeys(DISTSERVE, int), **speculative.SPELLINGS}
 
 
 def refuse_unknown(owner: str, names: Iterable[str]) -> None:
@@ -86,8 +88,9 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         options["load_format"] = "dummy"
     if options.pop("worker_use_ray", False) and options.setdefault("distributed_executor_backend", "ray") != "ray":
         raise StartupError("worker_use_ray is another way to say distributed_executor_backend 'ray'; give one of them")
-    if (size := options.pop("kv_offloading_size", None)) is not None and options.setdefault("swap_space", size) != size:
-        raise StartupError("kv_offloading_size is another name for swap_space; give one of them")
+    for theirs, ours in ({"kv_offloading_size": "swap_space"} | DISTSERVE).items():
+        if (value := options.pop(theirs, None)) is not None and options.setdefault(ours, value) != value:
+            raise StartupError(f"{theirs} is another name for {ours}; give one of them")
     if (scaling := options.pop("rope_scaling", None)) is not None:
         options["hf_overrides"] = {"rope_scaling": scaling, **options.get("hf_overrides", {})}
     if options.get("num_speculative_tokens") == 0 and "speculative_model" in options:

@@ -115,8 +115,8 @@ def _await_break(alarm: zmq.Socket[bytes], on_break: Callable[[], None]) -> None
         on_break()
 
 
-def wait_for_any(links: list[Link[Any, Any]], pipes: list[int], timeout: float) -> bool:
-    """Wait until a link has a message or a pipe can be read. False if `timeout` seconds passed first."""
+def wait_for_any(links: list[Link[Any, Any]], pipes: list[Any], timeout: float) -> bool:
+    """Wait until a link has a message, or a pipe or socket can be read. False after `timeout` seconds."""
     sources: list[Any] = [*(link._inbox for link in links), *pipes]
     if not sources:
         time.sleep(timeout)

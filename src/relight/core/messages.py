@@ -39,6 +39,7 @@ class Kept(msgspec.Struct, tag=True, frozen=True):
 class Seat(msgspec.Struct, frozen=True, kw_only=True):
     """A process's place in its engine, and on its machine. Rank 0 leads."""
 
+    role: Role = "engine"
     rank: int = 0
     slot: int = 0  # the ranks of all replicas that see the same GPUs take them in turn
     slots: int = 1
@@ -56,7 +57,6 @@ class Start(msgspec.Struct, tag=True):
     kept: Kept | None = None
     vocabulary: Vocabulary | None = None
     seat: Seat = Seat()
-    role: Role = "engine"
 
 
 class Post(msgspec.Struct, tag=True):

@@ -7,10 +7,11 @@ import types
 import typing
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError
+from relight.core.handover import Role
 
 UNFIT_FOR_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control characters, and bytes that are not UTF-8
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
@@ -20,6 +21,9 @@ MOST_RANKS = 256  # in all replicas
 NGRAM_OPTIONS = "ngram_prompt_lookup_max", "ngram_prompt_lookup_min"
 DRAFT_MODEL_OPTIONS = "speculative_model_quantization", "speculative_model_revision"
 DRAFTER_OPTIONS = "num_speculative_tokens", "speculative_max_model_len", "speculative_disable_by_batch_size"
+STAGES: tuple[Role, ...] = "prefill", "decode"
+STAGE_SIZES = "tensor_parallel_size", "pipeline_parallel_size", "max_num_seqs", "max_num_batched_tokens"
+SPLIT_OPTIONS = [f"{stage}_{name}" for stage in STAGES for name in ("instances", *STAGE_SIZES)]
 Method = Literal["fp8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8"]
 
 
@@ -83,6 +87,11 @@ def check_options(options: object) -> None:
             object.__setattr__(options, declared.name, declared.checked(getattr(options, declared.name)))
     except InvalidRequestError as error:
         raise StartupError(str(error)) from None
+
+
+class Replica(NamedTuple):
+    role: Role
+    options: "EngineOptions"  # of its engine
 
 
 @dataclass(frozen=True)
@@ -153,6 +162,18 @@ class EngineOptions:
     data_parallel_routing: Literal["prefix", "load"] = option(
         "prefix", "`prefix` weighs what each replica has cached against its load. `load` goes by the load alone."
     )
+    prefill_instances: int | None = option(
+        None, "Engines that only compute prompts. This or any of the next nine options splits serving. Default: 1."
+    )
+    decode_instances: int | None = option(None, "Engines that take over after the first token. Default: 1.")
+    prefill_tensor_parallel_size: int | None = option(None, "`--tensor-parallel-size` for the prefill instances.")
+    prefill_pipeline_parallel_size: int | None = option(None, "`--pipeline-parallel-size` for them.")
+    prefill_max_num_seqs: int | None = option(None, "`--max-num-seqs` for them.")
+    prefill_max_num_batched_tokens: int | None = option(None, "`--max-num-batched-tokens` for them.")
+    decode_tensor_parallel_size: int | None = option(None, "`--tensor-parallel-size` for the decode instances.")
+    decode_pipeline_parallel_size: int | None = option(None, "`--pipeline-parallel-size` for them.")
+    decode_max_num_seqs: int | None = option(None, "`--max-num-seqs` for them.")
+    decode_max_num_batched_tokens: int | None = option(None, "`--max-num-batched-tokens` for them.")
     distributed_executor_backend: Literal["mp", "uni", "ray"] = option(
         "mp", "`ray` places the ranks on a Ray cluster. `mp` and `uni` both start them on this machine."
     )
@@ -190,7 +211,27 @@ class EngineOptions:
     @property
     def total_ranks(self) -> int:
         """Of all replicas."""
-        return self.num_ranks * self.data_parallel_size
+        return sum(count * each.options.num_ranks for each, count in self._kinds())
+
+    @property
+    def is_split(self) -> bool:
+        return any(getattr(self, name) for name in SPLIT_OPTIONS)
+
+    @property
+    def replicas(self) -> list[Replica]:
+        """With a split, these are the prefill instances and then the decode instances."""
+        return [each for each, count in self._kinds() for _ in range(count)]
+
+    def _kinds(self) -> Iterator[tuple[Replica, int]]:
+        if not self.is_split:
+            yield Replica("engine", self), self.data_parallel_size
+            return
+        for stage in STAGES:
+            own: dict[str, Any] = {
+                name: getattr(self, f"{stage}_{name}") or getattr(self, name) for name in STAGE_SIZES
+            }
+            own |= dict.fromkeys(SPLIT_OPTIONS) | {"data_parallel_routing": "prefix"}
+            yield Replica(stage, dataclasses.replace(self, **own)), getattr(self, f"{stage}_instances") or 1
 
     @property
     def most_drafts(self) -> int:
@@ -237,11 +278,22 @@ class EngineOptions:
             raise StartupError("kv_cache_tokens and kv_cache_memory_bytes both size the cache; give one of them")
         if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
             raise StartupError("skip_tokenizer_init loads no tokenizer, so tokenizer and chat_template cannot be used")
-        if (ranks := self.total_ranks) > MOST_RANKS:
-            raise StartupError(f"the three parallel sizes multiply to {ranks} ranks, and the most is {MOST_RANKS}")
-        if self.data_parallel_routing != "prefix" and self.data_parallel_size == 1:
-            raise StartupError("data_parallel_routing needs a data_parallel_size above 1")
+        self._check_layout()
         self._check_drafting()
+
+    def _check_layout(self) -> None:
+        if self.is_split and self.data_parallel_size > 1:
+            raise StartupError("with split serving, give prefill_instances and decode_instances for data_parallel_size")
+        if (ranks := self.total_ranks) > MOST_RANKS:
+            sizes = "instances and their parallel sizes come" if self.is_split else "three parallel sizes multiply"
+            raise StartupError(f"the {sizes} to {ranks} ranks, and the most is {MOST_RANKS}")
+        if self.data_parallel_routing != "prefix" and all(count == 1 for _, count in self._kinds()):
+            raise StartupError(
+                "data_parallel_routing needs a data_parallel_size above 1, or a stage of several instances"
+            )
+        for name in STAGE_SIZES:
+            if getattr(self, name) not in (None, 1) and all(getattr(self, f"{stage}_{name}") for stage in STAGES):
+                raise StartupError(f"{name} would have no effect, since each stage has its own; leave it out")
 
     def _check_drafting(self) -> None:
         drafter = self.speculative_model

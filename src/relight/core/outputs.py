@@ -38,6 +38,8 @@ class RequestMetrics:
     first_token_time: float | None = None
     finished_time: float | None = None
     token_times: Sequence[float] = field(default=(), repr=False)  # of the first output's tokens, once it is finished
+    hand_over_start_time: float | None = None  # with split serving: when a decode engine first had room to pull its KV
+    hand_over_end_time: float | None = None
 
 
 @dataclass(slots=True)

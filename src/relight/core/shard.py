@@ -56,17 +56,17 @@ class Shard:
         return 2 * len(self.layers) * len(self.kv_heads) * self.spec.head_dim * itemsize
 
 
-def check_split(spec: ModelSpec, tensor_size: int, num_stages: int) -> None:
+def check_split(spec: ModelSpec, tensor_size: int, num_stages: int, prefix: str = "") -> None:
     """Refuse a split that this model does not allow, with the sizes that it does."""
     if num_stages > spec.num_layers:
         raise StartupError(
-            f"pipeline_parallel_size {num_stages} exceeds this model's {spec.num_layers} layers; "
+            f"{prefix}pipeline_parallel_size {num_stages} exceeds this model's {spec.num_layers} layers; "
             f"the sizes that work are 1 to {spec.num_layers}"
         )
     heads, kv_heads = spec.num_heads, spec.num_kv_heads
     sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
     if tensor_size not in sizes:
         raise StartupError(
-            f"tensor_parallel_size {tensor_size} cannot divide this model's {heads} heads and {kv_heads} KV heads "
-            f"evenly; the sizes that work are {', '.join(map(str, sizes))}"
+            f"{prefix}tensor_parallel_size {tensor_size} cannot divide this model's {heads} heads and {kv_heads} KV "
+            f"heads evenly; the sizes that work are {', '.join(map(str, sizes))}"
         )

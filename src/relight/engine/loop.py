@@ -7,9 +7,10 @@ from typing import NoReturn
 
 import torch
 
-from relight.core.link import Link
-from relight.core.messages import Abort, Activate, Activated, Command, Event, Progress, Report, Submit
+from relight.core.link import Link, wait_for_any
+from relight.core.messages import Abort, Activate, Activated, Command, Event, Progress, Renew, Report, Submit
 from relight.engine.errors import is_out_of_memory
+from relight.engine.handover.puller import Outcomes
 from relight.engine.run.flight import Flight, Upstream
 from relight.engine.run.runner import Runner
 from relight.engine.schedule.scheduler import Scheduler
@@ -17,6 +18,7 @@ from relight.engine.schedule.step import Step
 
 # When not even one token fits, whoever took the memory gets this long to give it back.
 LAST_TRIES, LAST_TRY_PAUSE = 20, 0.1
+LONGEST_STALL = 0.05  # seconds between turns while all sequences wait for leases or pulls to end
 
 
 class Engine:
@@ -31,11 +33,13 @@ class Engine:
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self.outcomes: Outcomes | None = None  # of a decode engine's pulls
         self._steps_in_flight = steps_in_flight
         self._weights_intact = weights_intact
         self._peak_memory = peak_memory
         self._flights: deque[Flight | Upstream] = deque()
         self._last_tries = 0
+        self._stalled = False
 
     @property
     def busy(self) -> bool:
@@ -45,7 +49,11 @@ class Engine:
         tier, host = self.scheduler.host, self.runner.host
         host.grow(tier.slots_wanted)
         tier.pool.grow(host.num_slots)
-        if step := self.scheduler.schedule():
+        for outcome in self.outcomes or ():
+            self.scheduler.pulls.note(*outcome)
+        step = self.scheduler.schedule()
+        self._stalled = not (step or self._flights) and bool(self.scheduler.leases or self.scheduler.pulls)
+        if step:
             if not self._launch(step):
                 return self._undo(step)
             # A launch that had to wait, as for a kernel to load, may have outlasted the step before it, or itself.
@@ -57,6 +65,8 @@ class Engine:
         """Every turn ends in a report, so silence means that the engine is stuck. A standby is one with no records."""
         peak = 0
         while True:
+            if self._stalled and self.busy:
+                wait_for_any([link], [self.outcomes.socket] if self.outcomes else [], min(heartbeat, LONGEST_STALL))
             command = link.receive(0 if self.busy else heartbeat)
             while command:
                 self._obey(command, link)
@@ -74,6 +84,9 @@ class Engine:
             case Abort(ids):
                 for sequence_id in ids:
                     self.scheduler.abort(sequence_id)
+            case Renew(ids):
+                for record_id in ids:
+                    self.scheduler.leases.renew(record_id)
             case Activate(failed_tokens):
                 if failed_tokens:
                     self.scheduler.budget.shrink(failed_tokens, fatal=True)

@@ -50,7 +50,8 @@ class Front:
         # As they are now: the caller may change CUDA_VISIBLE_DEVICES later, for a second model.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path if path)}
         by_prefix = self.options.data_parallel_routing == "prefix"
-        self._dispatcher = Dispatcher(StatsLog() if logs_stats else None, self.options.data_parallel_size, by_prefix)
+        roles = [replica.role for replica in self.options.replicas]
+        self._dispatcher = Dispatcher(StatsLog() if logs_stats else None, roles, by_prefix)
         self._children = contextlib.ExitStack()
         self._finalizer = weakref.finalize(self, _close, self._children, os.getpid())
         try:
@@ -85,7 +86,8 @@ class Front:
         )
         length_limit(spec, options.max_model_len)  # refuse now rather than after a long download
         choose_quantization(spec.quantization, options)
-        check_split(spec, options.tensor_parallel_size, options.pipeline_parallel_size)
+        for role, own in options.replicas:
+            check_split(spec, own.tensor_parallel_size, own.pipeline_parallel_size, f"{role}_" * options.is_split)
 
         self.tokenizer: Tokenizer | None = None
         eos_ids = self.generation_config.eos_ids
@@ -155,10 +157,13 @@ def refuse_lora(lora_request: object) -> None:
 
 
 def _devices(options: EngineOptions, info: Ready) -> str:
-    return info.device_name + f" for each of {options.num_ranks} ranks" * (options.num_ranks > 1)
+    ranks = options.total_ranks if options.is_split else options.num_ranks
+    return info.device_name + f" for each of {ranks} ranks" * (ranks > 1)
 
 
 def _replicated(options: EngineOptions) -> str:
+    if options.is_split:
+        return f" over {options.prefill_instances or 1} prefill and {options.decode_instances or 1} decode instances"
     return f" over {options.data_parallel_size} replicas" if options.data_parallel_size > 1 else ""
 
 

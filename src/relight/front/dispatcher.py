@@ -5,11 +5,12 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from relight.core.errors import EngineUnavailableError
-from relight.core.messages import Load, Ready, Report
+from relight.core.handover import Role
+from relight.core.messages import Load, Progress, Ready, Report
 from relight.core.outputs import RequestOutput
 from relight.front.backlog import Backlog
 from relight.front.child import Loss
@@ -17,6 +18,7 @@ from relight.front.ledger import COUNTERS, Engine, Ledger
 from relight.front.quarantine import Quarantine
 from relight.front.request import Request, Sample
 from relight.front.router import Router
+from relight.front.stages import Stages, by_stage
 from relight.front.stats import Stats
 from relight.front.stats_log import StatsLog
 
@@ -26,16 +28,21 @@ RECORDS_PER_MESSAGE = 256
 BATCHES_PER_WINDOW = 4  # keeps the engine fed even when every sequence ends with its first token
 WINDOW_TOKENS = 2**22
 SETTLE_TIMEOUT = 2  # seconds that `status` gives the engine to take in the last aborts
+WARNING_PAUSE = 10  # seconds between those of failed hand-overs
 DRAFT_COUNTERS = "drafts", "draft_tokens", "accepted_tokens"
+HAND_OVER_COUNTERS = "pulls", "pulled_tokens", "failed_pulls"
 
 
 class Dispatcher:
     """The supervisors' threads bring the reports, so requests advance whatever the caller is doing."""
 
-    def __init__(self, log: StatsLog | None = None, num_replicas: int = 1, by_prefix: bool = True) -> None:
+    def __init__(
+        self, log: StatsLog | None = None, roles: Sequence[Role] = ("engine",), by_prefix: bool = True
+    ) -> None:
         self._changed = threading.Condition()  # its lock guards everything here, the requests, and sending
-        self._ledgers = [Ledger() for _ in range(num_replicas)]
-        self._router = Router(self._ledgers, by_prefix) if num_replicas > 1 else None
+        self._ledgers = [Ledger(role) for role in roles]
+        self._router = Router(self._ledgers, by_prefix) if len(set(roles)) < len(roles) else None
+        self._stages = Stages()
         self._backlog = Backlog()
         self._quarantine = Quarantine()
         self._ward: Ledger | None = None  # the replica on which suspects run alone, while the others serve the rest
@@ -43,6 +50,7 @@ class Dispatcher:
         self._num_quarantined = 0
         self._stats = Stats()
         self._log = log
+        self._warned = 0.0
         self._closed = False
         self.failure: str | None = None  # why no request can be served, if that is so
 
@@ -78,6 +86,7 @@ class Dispatcher:
                 **{name: sum(ledger.count(name) for ledger in ledgers) for name in COUNTERS},
                 "quarantined": self._num_quarantined,
                 "speculation": {name: self._stats.counts[name] for name in DRAFT_COUNTERS},
+                "hand_over": {name: self._stats.counts[name] for name in HAND_OVER_COUNTERS},
                 "kv": {
                     "total_tokens": self._cache_tokens,
                     "held_tokens": load.held_tokens,
@@ -111,6 +120,7 @@ class Dispatcher:
         """The engine is gone, and its samples go to the others, or wait. With `crash`, one of them may be to blame."""
         with self._changed:
             ledger = self._ledgers[replica]
+            self._stages.forget(ledger.engine)
             submitted = ledger.detach()
             self._ward = None if self._ward is ledger else self._ward
             self._changed.notify_all()
@@ -135,6 +145,7 @@ class Dispatcher:
             touched: dict[Request, None] = {}
             finished = [sample for report in reports for sample in self._apply(report, ledger, touched)]
             self._settle(finished, touched)
+            self._stages.renew(ledger)
             self._rebalance()
             if self._log:
                 self._log.note(self._stats.counts, self._total_load(), len(self._backlog), self._cache_tokens)
@@ -147,19 +158,35 @@ class Dispatcher:
         for name in DRAFT_COUNTERS:
             self._stats.counts[name] += getattr(report.load, name) - getattr(before, name)
         finished: list[Sample] = []
-        sampled, now = [], time.time()
+        sampled, offered, now = [], [], time.time()
         for progress in report.progress:
             if (sample := samples.get(progress.id)) and not sample.finish_reason:
                 if progress.token is not None:
                     sampled.append(sample)
+                if progress.arrival:
+                    self._note_arrival(sample, progress, now)
                 sample.advance(progress, now)
                 touched[sample.request] = None
                 if sample.finish_reason:
                     finished.append(sample)
                 if progress.finish:  # otherwise a stop string ended it, and the engine has to be told
                     del samples[progress.id]
+                elif progress.offer and not sample.finish_reason:
+                    self._stages.note_offer(samples.pop(progress.id), ledger, progress.offer)
+                    offered.append(sample)
         self._stats.note_step(report.load.computed_tokens - before.computed_tokens, sampled, now)
+        if ledger.role == "decode":
+            self._stages.release(sampled)
+        self._send(offered)
         return finished
+
+    def _note_arrival(self, sample: Sample, progress: Progress, now: float) -> None:
+        assert progress.arrival
+        if (error := progress.arrival.error) and now > self._warned + WARNING_PAUSE:
+            self._warned = now
+            logger.warning("a hand-over failed, so its prompt was computed again: %s", error)
+        self._stats.note_arrival(progress.arrival)
+        sample.request.note_hand_over(progress.started, progress.arrival.ended, now)
 
     def _end(self, samples: list[Sample], reason: str, detail: str | None = None) -> None:
         samples = [sample for sample in samples if not sample.finish_reason]
@@ -170,6 +197,7 @@ class Dispatcher:
     def _settle(self, finished: list[Sample], touched: Iterable[Request]) -> None:
         for ledger in self._ledgers if finished else ():
             ledger.withdraw(finished)
+        self._stages.release(finished)
         for sample in finished:
             if successors := sample.request.take_successors():
                 self._backlog.follow(sample, successors)
@@ -201,12 +229,15 @@ class Dispatcher:
                 self._ward = None
             elif not ward.has(suspect):
                 self._route([suspect], [ward])
+        self._stages.recall(self._serving())
         unplaced = (sample for sample in self._backlog.open if not any(each.has(sample) for each in ledgers))
         self._send([sample for sample in unplaced if not self._quarantine.holds(sample)] if self._serving() else [])
+        self._stages.release_unplaced(ledgers)
 
     def _send(self, samples: list[Sample]) -> None:
         if samples and (serving := self._serving()):
-            self._route(samples, serving)
+            for share, stage in self._stages.divide(samples, serving):
+                self._route(share, stage)
 
     def _route(self, samples: list[Sample], serving: list[Ledger]) -> None:
         for first in range(0, len(samples), RECORDS_PER_MESSAGE):
@@ -215,16 +246,20 @@ class Dispatcher:
                 self._submit(share, ledger)
 
     def _rebalance(self) -> None:
-        if self._router and (move := self._router.rebalance(self._serving(), self._quarantine.is_pinned)):
-            giver, taker, samples = move
-            self._quarantine.pardon(samples)
-            giver.withdraw(samples)
-            self._submit(samples, taker)
+        if not self._router:
+            return
+        for stage in by_stage(self._serving()):
+            if move := self._router.rebalance(stage, self._quarantine.is_pinned):
+                giver, taker, samples = move
+                self._quarantine.pardon(samples)
+                giver.withdraw(samples)
+                self._submit(samples, taker)
 
     def _submit(self, samples: list[Sample], ledger: Ledger) -> None:
         if samples:
             groups = self._backlog.open
-            ledger.submit(samples, [sample.resume(next(self._record_ids), groups[sample].id) for sample in samples])
+            records = [sample.resume(next(self._record_ids), groups[sample].id) for sample in samples]
+            ledger.submit(samples, self._stages.with_terms(samples, records, ledger, self._serving()))
 
     def _serving(self) -> list[Ledger]:
         """The replicas that take ordinary work."""

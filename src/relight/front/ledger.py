@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Protocol
 
+from relight.core.handover import Role
 from relight.core.messages import Abort, Command, Load, Ready, Submit
 from relight.core.record import Record
 from relight.front.prefixes import Prefixes
 from relight.front.request import Sample
 
-COUNTERS = "preemptions", "retried_steps", "restored_tokens"
+COUNTERS = "preemptions", "computed_tokens", "retried_steps", "restored_tokens"
 
 
 class Engine(Protocol):
@@ -19,19 +20,22 @@ class Engine(Protocol):
 class Ledger:
     """The dispatcher's lock guards all of this."""
 
-    def __init__(self) -> None:
+    def __init__(self, role: Role = "engine") -> None:
+        self.role = role
+        self.decodes = False  # as a prefill engine, whether it has samples that it will not hand over
         self.engine: Engine | None = None
         self.samples: dict[int, Sample] = {}  # by record id, oldest first
         self.load = Load()
         self.prefixes = Prefixes(0)
         self.max_num_seqs = self.cache_tokens = self.max_model_len = 0  # of its latest engine
+        self.step_timeout = 0.0
         self.failure: str | None = None  # why it has given up, if it has
         self._earlier: Counter[str] = Counter()  # the counts of the engines that are gone
 
     def attach(self, engine: Engine, ready: Ready) -> None:
         self.engine, self.failure = engine, None
         self.max_num_seqs, self.cache_tokens = ready.max_num_seqs, ready.cache_tokens
-        self.max_model_len = ready.max_model_len
+        self.max_model_len, self.step_timeout = ready.max_model_len, ready.step_timeout
         self.prefixes = Prefixes(ready.cache_tokens + ready.host_tokens)
 
     def detach(self) -> list[Sample]:
@@ -71,8 +75,10 @@ class Ledger:
 
     def status(self) -> dict[str, Any]:
         return {
+            "role": self.role,
             "running": self.num_running,
             "waiting": self.num_waiting,
+            "computed_tokens": self.count("computed_tokens"),
             "kv": {"total_tokens": self.cache_tokens, "held_tokens": self.load.held_tokens},
             "failure": self.failure,
         }

@@ -23,7 +23,7 @@ class Replicas:
         with contextlib.ExitStack() as started:
             launcher = choose_launcher(options, environment)
             started.callback(launcher.close)
-            for replica in range(options.data_parallel_size):
+            for replica in range(len(options.replicas)):
                 self._supervisors.append(Supervisor(options, dispatcher, launcher, replica))
                 started.callback(self._supervisors[-1].close)
             started.callback(dispatcher.fail, "the engine has been closed", for_good=True)

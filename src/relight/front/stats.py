@@ -5,6 +5,7 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 
+from relight.core.handover import Arrival
 from relight.front.request import Request, Sample
 
 FIRST_TOKEN_SECONDS = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80]
@@ -27,7 +28,7 @@ class Histogram:
 
 
 class Stats:
-    """The names are vLLM's. The dispatcher's lock guards all of this."""
+    """The names are vLLM's, where it has one. The dispatcher's lock guards all of this."""
 
     def __init__(self) -> None:
         self._lengths: list[float] = []
@@ -48,6 +49,10 @@ class Stats:
             "request_params_max_tokens": Histogram(self._lengths, "A request's limit on each output."),
             "request_params_n": Histogram([1, 2, 5, 10, 20], "Outputs of a request."),
             "iteration_tokens_total": Histogram(STEP_TOKENS, "Tokens computed in a step."),
+        }
+        self.own_histograms = {
+            "request_hand_over_wait_seconds": Histogram(FIRST_TOKEN_SECONDS, "From the first token to the pull."),
+            "request_hand_over_seconds": Histogram(FIRST_TOKEN_SECONDS, "From the pull to the arrival of its KV."),
         }
 
     def fit_to(self, max_model_len: int) -> None:
@@ -71,6 +76,9 @@ class Stats:
         for request in {sample.request for sample in sampled if sample.request.metrics.first_token_time == now}:
             self.counts.update(prompt_tokens=len(request.prompt_ids), prefix_cache_hits=request.num_cached_tokens)
             self.histograms["time_to_first_token_seconds"].observe(now - request.metrics.arrival_time)
+
+    def note_arrival(self, arrival: Arrival) -> None:
+        self.counts.update({"failed_pulls": 1} if arrival.error else {"pulls": 1, "pulled_tokens": arrival.num_tokens})
 
     def note_finished(self, request: Request) -> None:
         samples, times = request.returned(), request.metrics
@@ -97,3 +105,8 @@ class Stats:
             values["request_time_per_output_token_seconds"] = (end - first) / (longest - 1)
         for name, value in values.items():
             self.histograms[name].observe(value)
+        if times.hand_over_start_time and times.hand_over_end_time:
+            self.own_histograms["request_hand_over_wait_seconds"].observe(times.hand_over_start_time - first)
+            self.own_histograms["request_hand_over_seconds"].observe(
+                times.hand_over_end_time - times.hand_over_start_time
+            )

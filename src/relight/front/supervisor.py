@@ -31,11 +31,12 @@ class Supervisor:
     """Once started, its thread alone touches the children, but for the dispatcher's sending to the serving engine."""
 
     def __init__(self, options: EngineOptions, dispatcher: Dispatcher, launcher: Launcher, replica: int = 0) -> None:
-        self._options = options
+        self._role, self._options = options.replicas[replica]
         self._dispatcher = dispatcher
         self._launcher = launcher
         self._replica = replica
-        self._label = f"replica {replica}: " if options.data_parallel_size > 1 else ""
+        kind = f" ({self._role})" * options.is_split
+        self._label = f"replica {replica}{kind}: " if len(options.replicas) > 1 else ""
         self._groups: dict[str, Group] = {}  # by role
         self._kept: list[Kept] | None = None  # by rank
         self._failed_tokens = 0  # for the next engine to know
@@ -68,8 +69,8 @@ class Supervisor:
         serving = self._serving
         ready = {"engine": serving, "keeper": True}
         processes = [
-            {"role": role, "pid": child.pid, "host": child.host, "rank": rank, "replica": self._replica}
-            | {"ready": ready.get(role, bool(group.ready))}
+            {"role": self._role if role == "engine" else role, "pid": child.pid, "host": child.host, "rank": rank}
+            | {"replica": self._replica, "ready": ready.get(role, bool(group.ready))}
             for role, group in sorted(self._groups.copy().items())
             for rank, child in enumerate(group.children)
             if child.pid

@@ -70,12 +70,12 @@ class GenerateWriter:
 
 
 def _timings(output: RequestOutput) -> Json:
-    """On the clock of `time.perf_counter`. One engine does both phases, so the migration takes no time."""
+    """On the clock of `time.perf_counter`. Where nothing was handed over, the migration takes no time."""
     times, shift = output.metrics, time.perf_counter() - time.time()
     events = {"issued": times.arrival_time, "context_begin": times.first_scheduled_time}
-    events |= dict.fromkeys(
-        ["context_end", "migration_begin", "migration_end", "decoding_begin"], times.first_token_time
-    )
+    events["context_end"] = first = times.first_token_time
+    events["migration_begin"] = times.hand_over_start_time or first
+    events["migration_end"] = events["decoding_begin"] = times.hand_over_end_time or first
     events["decoding_end"] = times.finished_time
     return {
         "timestamps": [when + shift for when in times.token_times],

@@ -41,6 +41,8 @@ class Scrape(Collector):
                     yield family
         for present, histogram in self._stats.histograms.items():
             yield from (self._histogram(name, histogram) for name in _spellings(f"vllm:{present}"))
+        for name, histogram in self._stats.own_histograms.items():
+            yield self._histogram(f"relight:{name}", histogram)
         yield self._finishes()
         yield self._cache_config()
 
@@ -84,6 +86,9 @@ class Scrape(Collector):
             "relight:retried_steps": (status["retried_steps"], "Steps that ran out of memory, and were tried smaller."),
             "relight:quarantined_requests": (status["quarantined"], "Requests that failed for crashing engines."),
             "relight:kv_restored_tokens": (status["restored_tokens"], "Tokens that came back from the host tier."),
+            "relight:hand_overs": (counts["pulls"], "Copies of KV from a prefill engine that arrived."),
+            "relight:hand_over_tokens": (counts["pulled_tokens"], "Tokens in those."),
+            "relight:failed_hand_overs": (counts["failed_pulls"], "Those that did not, and were computed again."),
         }
 
     def _histogram(self, name: str, histogram: Histogram) -> Metric:

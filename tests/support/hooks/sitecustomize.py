@@ -17,8 +17,8 @@ if "relight.engine" in sys.orig_argv:
             exec(hook.read_text(), scope | {"runner": runner, "step": step})
         return launch(runner, step)
 
-    def note_serving(*arguments):
-        scope["serving"] = True
-        serve(*arguments)
+    def note_serving(engine, *arguments):
+        scope.update(serving=True, engine=engine)
+        serve(engine, *arguments)
 
     Runner.launch, Engine.serve = launch_after_hook, note_serving

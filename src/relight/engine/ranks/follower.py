@@ -7,6 +7,7 @@ from typing import NoReturn
 from relight.core.link import Link
 from relight.core.messages import Activate, Activated, Command, Event, Load, Report
 from relight.engine.errors import StepTooLargeError, is_out_of_memory
+from relight.engine.handover import HandOver
 from relight.engine.ranks.orders import Capture, Order, Orders, Score, Warm, Work
 from relight.engine.run.forward import Forward
 from relight.engine.run.host_memory import HostMemory
@@ -17,6 +18,7 @@ class Follower:
     def __init__(
         self, forward: Forward, tables: Tables, host: HostMemory, orders: Orders, weights_intact: Callable[[], bool]
     ) -> None:
+        self.hand_over = HandOver()
         self._forward = forward
         self._tables = tables
         self._host = host
@@ -56,11 +58,15 @@ class Follower:
             raise
 
     def _work(self, work: Work) -> None:
-        self._num_tokens = len(work.feed.arrays[0])
+        self.hand_over.drop(work.dropped)
+        self._num_tokens = len(work.feed.arrays[0]) if work.feed else 0
         slots = [source if kind == "restore" else target for kind, source, target in work.copies if kind != "clone"]
         self._host.grow(work.num_slots)
         self._host.wait_for(max([0, *slots, *(slot for _, slot in work.saves_ahead)]))
         self._tables.send(work.new_blocks)
         self._host.copy(work.copies, before_saving=bool(work.saves_ahead))
-        self._forward.run(work.feed)
+        self.hand_over.pull(work.pulls)
+        if work.feed:
+            self._forward.run(work.feed)
+        self.hand_over.seal(work.sealed)
         self._host.save(work.saves_ahead)

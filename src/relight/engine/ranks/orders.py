@@ -7,7 +7,7 @@ import zmq
 from relight.core import sockets
 from relight.engine.ranks.roster import Roster
 from relight.engine.run.forward import Feed
-from relight.engine.schedule.step import Copy
+from relight.engine.schedule.step import Copy, Pull
 
 
 class Work(msgspec.Struct, tag=True, array_like=True):
@@ -17,7 +17,10 @@ class Work(msgspec.Struct, tag=True, array_like=True):
     copies: list[Copy]
     saves_ahead: list[tuple[int, int]]
     num_slots: int  # that rank 0's host tier has
-    feed: Feed
+    feed: Feed | None
+    dropped: list[int]
+    pulls: list[Pull]
+    sealed: dict[int, bytes]
 
 
 class Score(msgspec.Struct, tag=True, array_like=True):

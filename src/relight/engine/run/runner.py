@@ -8,6 +8,7 @@ from torch import Tensor
 
 from relight.core.grammar import Vocabulary
 from relight.engine.errors import StepTooLargeError, is_out_of_memory
+from relight.engine.handover import HandOver
 from relight.engine.ranks.orders import Capture, Followers, Order, Score, Work
 from relight.engine.run.draft_model import DraftModel
 from relight.engine.run.flight import Flight, Upstream
@@ -41,6 +42,7 @@ class Runner:
     ) -> None:
         self.model, self.cache, self.caches = models[0], caches[0], caches
         self.host = host or HostMemory(caches)
+        self.hand_over = HandOver()
         self.most_drafts = most_drafts
         self._beside, self._upstream = beside or Followers(), upstream or Followers()
         self._tables = tables = Tables(self.cache, max_num_seqs, max_model_len, most_drafts)
@@ -67,8 +69,9 @@ class Runner:
 
     def _order(self, step: Step) -> Ordered:
         every_token = bool(_scoring(step.chunks) or (self.most_drafts and step.is_round))
-        feed, ends = self.forward.feed(step.chunks, every_token=every_token)
-        work = Work(step.new_blocks, step.copies, step.saves_ahead, self.host.num_slots, feed)
+        feed, ends = self.forward.feed(step.chunks, every_token=every_token) if step.chunks else (None, [])
+        between_engines = step.dropped, step.pulls, step.sealed
+        work = Work(step.new_blocks, step.copies, step.saves_ahead, self.host.num_slots, feed, *between_engines)
         self._upstream.tell(work)
         return work, ends
 
@@ -81,16 +84,20 @@ class Runner:
             raise
 
     def _compute(self, step: Step, ordered: Ordered | None) -> tuple[Tensor, list[int], Callable[[], None] | None]:
+        self.hand_over.drop(step.dropped)
         self._tables.send(step.new_blocks)
         for sequence in step.admitted:
             self._sampler.admit(sequence)
         self.host.copy(step.copies, before_saving=bool(step.saves_ahead))
+        self.hand_over.pull(step.pulls)
         fill_in_drafts = self.draft.launch(step) if self.draft and step.catch_up else None
         if fill_in_drafts and self._upstream:  # the first stage cannot read them from this device
             fill_in_drafts()
         work, ends = ordered or self._order(step)
         self._beside.tell(work)
-        return self.forward.run(work.feed), ends, fill_in_drafts
+        hidden = self.forward.run(work.feed) if work.feed else self.cache.new_empty(0)
+        self.hand_over.seal(step.sealed)
+        return hidden, ends, fill_in_drafts
 
     def _sample(self, step: Step, hidden: Tensor, ends: list[int], fill_in_drafts: Callable[[], None] | None) -> Flight:
         chunks = step.chunks

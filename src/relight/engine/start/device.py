@@ -41,6 +41,7 @@ class Platform:
     roster: Roster
     backend: Backend | None = None  # between ranks
     sharers: int = 1  # the ranks, of any replica, that use this GPU
+    planners: int = 1  # this engine's among them
 
     @property
     def cache_dtype(self) -> torch.dtype:
@@ -144,4 +145,5 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str], roster: R
         step_timeout=options.step_timeout or 30,
         roster=roster,
         sharers=len(range(seat.slot % count, seat.slots, count)),
+        planners=len(range(seat.rank % count, min(roster.size, seat.slots), count)) or 1,
     )

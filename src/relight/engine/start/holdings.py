@@ -10,7 +10,7 @@ from relight.core.options import EngineOptions
 from relight.engine.start.device import Platform
 from relight.engine.start.model import blank_models
 from relight.engine.start.plan import blank_caches, make_plan
-from relight.engine.start.sharing import SharedMemory
+from relight.engine.start.sharing import shared_memory
 
 
 class Holdings:
@@ -27,9 +27,10 @@ class Holdings:
         self._kept, self._device, self._shares = kept, platform.device, to_share or kept is not None
         self.blanks = blank_models(options, spec, platform, kept.storages if kept else None, platform.roster.seat.rank)
         self.models = [blank.model for blank in self.blanks]
-        self.shared = SharedMemory(kept.handles if kept else None)
+        self.shared = shared_memory(platform.device, kept.handles if kept else None)
         self.notices = kept.notices if kept else notices
         self.plan = self._map(kept) if kept else self._load(options, spec, platform)
+        self._shares |= platform.roster.seat.role == "prefill"  # decode engines map its cache
         self.caches = self._allocate(blank_caches(self.models, platform, self.plan.num_blocks))
 
     def weights_intact(self) -> bool:

@@ -31,6 +31,7 @@ class Card:
     models: int = 1  # each has graphs of its own
     sharers: int = 1  # the ranks on this card, which get equal parts
     nccl: bool = False
+    planners: int = 1  # those of them that are this engine's, and have no cache yet; the others may have theirs
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,11 @@ def gpu_room(options: EngineOptions, card: Card, *, keeper: bool = False, standb
     What they need comes from the allocator's counts, never from the difference of two readings of the card, which other
     processes change. Their memory matters only as a ceiling.
     """
-    total, free, held, weights, worst_step, models, sharers, nccl = astuple(card)
+    total, free, held, weights, worst_step, models, sharers, nccl, planners = astuple(card)
     share = options.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION
     engine = worst_step + models * GPU_SLACK + nccl * NCCL_BUFFERS
     needed = weights + engine * (1 + standby) + CUDA_CONTEXT * (keeper + standby)
-    unused = free // sharers + held - needed
+    unused = free // planners + held - needed
     allowed = int(total * share) // sharers - CUDA_CONTEXT - needed
     account = f"the card has {gib(total)}, the weights take {gib(weights)} and the largest step {gib(worst_step)}; "
     account += f"{sharers} ranks share it; " * (sharers > 1)

@@ -1,13 +1,15 @@
-"""GPU memory that the keeper owns and its engines map, over CUDA IPC.
+"""Memory that one process owns and others map: a keeper's for its engines, and a prefill engine's cache.
 
-It comes straight from the driver. torch's own sharing counts references in files of shared memory, which a killed
-process leaves behind, and depends on how its allocator is configured.
+It comes straight from the driver or the kernel. torch's own sharing counts references in files of shared memory, which
+a killed process leaves behind, and depends on how its allocator is configured.
 """
 
 import ctypes
 import functools
 import itertools
-from types import SimpleNamespace
+import mmap
+import os
+import uuid
 
 import torch
 from torch import Tensor
@@ -24,7 +26,7 @@ class _Handle(ctypes.Structure):
 
 
 class SharedMemory:
-    """Each `allocate` makes one buffer; or, given the keeper's handles, maps the next of its buffers."""
+    """Over CUDA IPC. Each `allocate` makes one buffer; or, given the owner's handles, maps the next of its buffers."""
 
     def __init__(self, handles: list[bytes] | None = None) -> None:
         self.handles = handles or []
@@ -38,13 +40,19 @@ class SharedMemory:
         """A tensor of each one's shape and type."""
         sizes = [blank.nbytes for blank in blanks]
         *starts, total = itertools.accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0)
-        buffer = self._next_buffer(-(-total // PAGE) * PAGE)
+        self._buffers.append(buffer := self._next_buffer(-(-total // PAGE) * PAGE))
         parts = (buffer[start : start + size] for start, size in zip(starts, sizes, strict=True))
         return [part.view(blank.dtype).view(blank.shape) for part, blank in zip(parts, blanks, strict=True)]
 
     def checksum(self) -> int:
         """Of the weights, which are in all buffers but the last."""
         return int(torch.stack([buffer.view(torch.int64).sum() for buffer in self._buffers[:-1]]).sum())
+
+    def close(self) -> None:
+        """For one that maps. None of its tensors may be used again."""
+        while self._buffers:
+            torch.cuda.synchronize()
+            _call("cuIpcCloseMemHandle", ctypes.c_uint64(self._buffers.pop().data_ptr()))
 
     def _next_buffer(self, size: int) -> Tensor:
         torch.cuda.synchronize()  # makes torch's context the current one
@@ -56,9 +64,35 @@ class SharedMemory:
             _call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(size))
             _call("cuIpcGetMemHandle", ctypes.byref(handle := _Handle()), pointer)
             self.handles.append(bytes(handle))
-        interface = {"shape": (size,), "typestr": "|u1", "data": (pointer.value, False), "version": 2}
-        self._buffers.append(torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda"))
-        return self._buffers[-1]
+        # As this device's, even if it lies on another: `torch.as_tensor` would copy all of it here.
+        device = torch.device("cuda", torch.cuda.current_device())
+        storage = torch._C._construct_storage_from_data_pointer(pointer.value, device, size)
+        return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+class SharedHostMemory(SharedMemory):
+    """Files that have no name, and so end with their last user. Without those, the memory is private."""
+
+    def close(self) -> None:
+        self._buffers.clear()
+
+    def _next_buffer(self, size: int) -> Tensor:
+        if len(self._buffers) < len(self.handles):
+            path, name = self.handles[len(self._buffers)].decode().split()
+            if name not in os.readlink(path):  # the process's number may be another's by now
+                raise FileNotFoundError(f"{path} is not the memory that was offered")
+            with open(path, "r+b") as file:
+                return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+        if not hasattr(os, "memfd_create"):
+            return torch.empty(size, dtype=torch.uint8)
+        descriptor = os.memfd_create(name := f"relight-{uuid.uuid4().hex}")
+        os.ftruncate(descriptor, size)
+        self.handles.append(f"/proc/{os.getpid()}/fd/{descriptor} {name}".encode())
+        return torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
+
+
+def shared_memory(device: torch.device, handles: list[bytes] | None = None) -> SharedMemory:
+    return (SharedMemory if device.type == "cuda" else SharedHostMemory)(handles)
 
 
 @functools.cache
@@ -70,6 +104,6 @@ def _call(function: str, *arguments: object) -> None:
     if status := getattr(_driver(), function)(*arguments):
         _driver().cuGetErrorString(status, ctypes.byref(text := ctypes.c_char_p()))
         raise StartupError(
-            f"cannot share GPU memory with a standby ({function}: {(text.value or b'unknown error').decode()}); "
-            "--no-standby runs without one"
+            f"cannot share GPU memory between processes ({function}: {(text.value or b'unknown error').decode()}); "
+            "a standby and split serving need that, and --no-standby runs without the first"
         )

@@ -10,6 +10,9 @@ from relight.core.messages import Kept, Ready
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.rope import MOST_POSITIONS
+from relight.engine.handover import HandOver
+from relight.engine.handover.lender import Lender
+from relight.engine.handover.puller import Outcomes, Puller
 from relight.engine.loop import Engine
 from relight.engine.ranks.follower import Follower
 from relight.engine.ranks.groups import connect
@@ -88,6 +91,12 @@ def start_engine(
         weights_intact=held.weights_intact,
         peak_memory=lambda: memory.peak_memory(platform.device) + held.shared.nbytes,
     )
+    if platform.roster.seat.role == "decode":
+        engine.outcomes = Outcomes(platform.roster)
+        scheduler.pulls.num_ranks, scheduler.pulls.timeout = options.num_ranks, platform.step_timeout / 3
+    runner.hand_over = _hand_over(held, platform)
+    if isinstance(runner.hand_over, Lender):
+        scheduler.leases.source, scheduler.leases.period = runner.hand_over.source, platform.step_timeout
     return engine, _ready(held, platform, num_graphs)
 
 
@@ -101,6 +110,7 @@ def start_follower(
     host = HostMemory(held.caches, plan.num_host_slots, lambda: sys.maxsize)  # rank 0 decides when to stop growing
     follower = Follower(Forward(model, cache, tables), tables, host, orders, held.weights_intact)
     follower.warm_up()
+    follower.hand_over = _hand_over(held, platform)
     torch.cuda.empty_cache()
     return follower, _ready(held, platform, 0)
 
@@ -113,6 +123,13 @@ def _join(held: Holdings, platform: Platform) -> Holdings:
     if platform.backend:
         connect(held.models[0].peers, held.models[0].shard, platform.roster, platform.backend, platform.device)
     return held
+
+
+def _hand_over(held: Holdings, platform: Platform) -> HandOver:
+    shard, cache, roster = held.models[0].shard, held.caches[0], platform.roster
+    if roster.seat.role == "prefill":
+        return Lender(shard, cache, held.shared.handles[-1] if held.shared.handles else b"", roster)
+    return Puller(shard, cache, roster) if roster.seat.role == "decode" else HandOver()
 
 
 def _ready(held: Holdings, platform: Platform, num_graphs: int) -> Ready:

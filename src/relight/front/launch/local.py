@@ -21,14 +21,16 @@ LONGEST_SOCKET_FOLDER = 70  # a Unix socket's whole path must stay under about 1
 
 class LocalLauncher:
     def __init__(self, options: EngineOptions, environment: dict[str, str]) -> None:
-        self._num_ranks, self._slots = options.num_ranks, options.total_ranks
+        self._replicas, self._slots = options.replicas, options.total_ranks
         self._environment = environment
 
     def launch(self, replica: int) -> list[Child]:
         children: list[Child] = []
+        role, options = self._replicas[replica]
+        first_slot = sum(each.options.num_ranks for each in self._replicas[:replica])
         with contextlib.ExitStack() as undo:
-            for rank in range(self._num_ranks):
-                seat = Seat(rank=rank, slot=replica * self._num_ranks + rank, slots=self._slots)
+            for rank in range(options.num_ranks):
+                seat = Seat(role=role, rank=rank, slot=first_slot + rank, slots=self._slots)
                 children.append(LocalChild(seat, self._environment))
                 undo.callback(children[-1].close)
             undo.pop_all()

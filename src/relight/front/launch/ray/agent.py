@@ -14,6 +14,7 @@ from relight.front.launch.program import Program
 
 
 class Node(NamedTuple):
+    id: str
     name: str
     address: str
     version: str
@@ -45,7 +46,9 @@ class Agent:
             self._environment["CUDA_VISIBLE_DEVICES"] = ""
 
     def node(self) -> Node:
-        return Node(socket.gethostname(), ray.util.get_node_ip_address(), VERSION)
+        return Node(
+            ray.get_runtime_context().get_node_id(), socket.gethostname(), ray.util.get_node_ip_address(), VERSION
+        )
 
     def sync(self, orders: dict[int, Order]) -> dict[int, State]:
         """Run these children, and kill the others. Each is reported until it has been reaped and is not ordered."""

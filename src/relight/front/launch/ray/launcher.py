@@ -3,9 +3,11 @@
 import atexit
 import contextlib
 import logging
+import math
 import time
 
 import ray
+from msgspec.structs import replace
 
 from relight.core.errors import StartupError
 from relight.core.messages import Seat
@@ -24,28 +26,27 @@ ROOM_TIMEOUT = 100  # after a loss, this long without room counts as a refused s
 
 class RayLauncher:
     def __init__(self, options: EngineOptions, environment: dict[str, str]) -> None:
-        self._num_replicas = options.data_parallel_size
+        self._replicas = options.replicas
         self._placements: list[Placement] = []
-        self._deadlines = [0.0] * self._num_replicas
+        self._deadlines = [0.0] * len(self._replicas)
         self._closed = False
         self._connection = contextlib.ExitStack()
         try:
             self._connection.enter_context(connected(environment, options.total_ranks))
             atexit.register(self.close)  # to run before Ray's own exit handler, which our threads must not outlive
             self._address = ray.util.get_node_ip_address()
-            on_gpus = options.device == "cuda" or (options.device == "auto" and any(_sizes("GPU")))
-            self._need = Need("GPU" if on_gpus else "CPU", options.tensor_parallel_size, options.pipeline_parallel_size)
+            self._needs = _needs(options)
             self._place_all()
         except BaseException:
             self.close()
             raise
 
     def launch(self, replica: int) -> list[Child] | None:
-        placement = self._placements[replica]
+        placement, need = self._placements[replica], self._needs[replica]
         if self._closed:
             return None
         if placement.loss:
-            self._placements[replica] = Placement(self._need)
+            self._placements[replica] = Placement(need)
             self._deadlines[replica] = time.monotonic() + ROOM_TIMEOUT
             if not placement.nodes:
                 raise OSError(placement.loss.cause)
@@ -54,7 +55,7 @@ class RayLauncher:
         if not placement.nodes:
             if not placement.has_room and time.monotonic() > self._deadlines[replica]:
                 self._deadlines[replica] = time.monotonic() + ROOM_TIMEOUT
-                raise TimeoutError(f"the Ray cluster has had no room for {ROOM_TIMEOUT} s: {self._wanted(1)}")
+                raise TimeoutError(f"the Ray cluster has had no room for {ROOM_TIMEOUT} s: {_wanted([need])}")
             return None
         children: list[Child] = []
         with contextlib.ExitStack() as undo:
@@ -78,20 +79,22 @@ class RayLauncher:
         addresses = [[node.address for node in placement.nodes] for placement in self._placements]
         own = addresses[replica][rank]
         host = own if len(set(addresses[replica])) > 1 else LOOPBACK
-        if self._need.resource == "GPU":  # it sees its own alone
-            return Seat(rank=rank, host=host)
+        node = self._placements[replica].nodes[rank].id
+        seat = Seat(role=self._replicas[replica].role, rank=rank, host=host, node=node, node_host=own)
+        if (need := self._needs[replica]).resource == "GPU":  # it sees its own alone
+            return replace(seat, slots=need.sharers)
         slot = sum(each.count(own) for each in addresses[:replica]) + addresses[replica][:rank].count(own)
-        return Seat(rank=rank, slot=slot, slots=sum(each.count(own) for each in addresses), host=host)
+        return replace(seat, slot=slot, slots=sum(each.count(own) for each in addresses))
 
     def _place_all(self) -> None:
-        need, wanted = self._need, self._wanted(self._num_replicas)
+        need, wanted = self._needs[0], _wanted(self._needs)
         sizes = _sizes(need.resource)
-        if sum(size // need.tensor_size for size in sizes) < need.num_stages * self._num_replicas:
+        if not _may_fit(self._needs, [size * need.sharers for size in sizes]):
             raise StartupError(
                 f"the Ray cluster is too small: {wanted}, and its nodes have {', '.join(map(str, sizes))}; add nodes, "
                 "or lower the parallel sizes"
             )
-        self._placements += (Placement(need) for _ in range(self._num_replicas))
+        self._placements += map(Placement, self._needs)
         deadline = time.monotonic() + FIRST_ROOM_TIMEOUT
         while not all(placement.nodes for placement in self._placements):
             if loss := next((placement.loss for placement in self._placements if placement.loss), None):
@@ -104,11 +107,28 @@ class RayLauncher:
                 )
             time.sleep(0.02)
 
-    def _wanted(self, num_replicas: int) -> str:
-        need = self._need
-        count = need.tensor_size * need.num_stages * num_replicas
-        together = f", in sets of {need.tensor_size} on one node" if need.tensor_size > 1 else ""
-        return f"the ranks need {count} {need.resource}{'s' * (count > 1)}{together}"
+
+def _needs(options: EngineOptions) -> list[Need]:
+    """Prefill and decode instances of one rank each share the GPUs, if there are too few."""
+    num_gpus, replicas = sum(_sizes("GPU")), options.replicas
+    resource = "GPU" if options.device == "cuda" or (options.device == "auto" and num_gpus) else "CPU"
+    may_share = resource == "GPU" and num_gpus and options.is_split and options.total_ranks == len(replicas)
+    sharers = math.ceil(len(replicas) / num_gpus) if may_share else 1
+    return [Need(resource, own.tensor_parallel_size, own.pipeline_parallel_size, sharers) for _, own in replicas]
+
+
+def _may_fit(needs: list[Need], sizes: list[int]) -> bool:
+    """False only if no placement exists."""
+    sets = [need.tensor_size for need in needs for _ in range(need.num_stages)]
+    fits = (sum(size // least for size in sizes) >= sum(each // least for each in sets) for least in {1, *sets})
+    return all(fits)
+
+
+def _wanted(needs: list[Need]) -> str:
+    count = math.ceil(sum(need.tensor_size * need.num_stages for need in needs) / needs[0].sharers)
+    sets = " and ".join(map(str, sorted({need.tensor_size for need in needs} - {1})))
+    together = f", in sets of {sets} on one node" if sets else ""
+    return f"the ranks need {count} {needs[0].resource}{'s' * (count > 1)}{together}"
 
 
 def _sizes(resource: str) -> list[int]:

@@ -24,9 +24,15 @@ CLOSE_TIMEOUT = 5
 class Need:
     """Of one replica."""
 
-    resource: str  # "GPU" or "CPU", of which a rank takes one
+    resource: str  # "GPU" or "CPU"
     tensor_size: int
     num_stages: int
+    sharers: int = 1  # of each GPU
+
+    @property
+    def each(self) -> float:
+        """What a rank takes. Ray counts in ten-thousandths."""
+        return 10_000 // self.sharers / 10_000
 
 
 class Ended(Exception):
@@ -67,7 +73,7 @@ class Placement:
         try:
             self._check_open()
             # A bundle lies on one node.
-            group = ray.util.placement_group([{need.resource: need.tensor_size}] * need.num_stages, "PACK")
+            group = ray.util.placement_group([{need.resource: need.each * need.tensor_size}] * need.num_stages, "PACK")
             while not group.wait(1):
                 self._check_open()
             self.has_room = True
@@ -96,9 +102,8 @@ class Placement:
         has_gpu = self._need.resource == "GPU"
         bundle = PlacementGroupSchedulingStrategy(group, rank // self._need.tensor_size)
         actor: Any = ray.remote(Agent)
-        return actor.options(num_gpus=int(has_gpu), num_cpus=int(not has_gpu), scheduling_strategy=bundle).remote(
-            has_gpu
-        )
+        share = {"num_gpus": self._need.each * has_gpu, "num_cpus": int(not has_gpu)}
+        return actor.options(**share, scheduling_strategy=bundle).remote(has_gpu)
 
     def _sync(self, agents: list[Any]) -> None:
         with self._lock:

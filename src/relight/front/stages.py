@@ -1,0 +1,94 @@
+"""Split serving as the front sees it: which stage a sample goes to, and the leases on what prefill engines offer."""
+
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from relight.core.handover import Offer
+from relight.core.messages import Abort, Renew
+from relight.core.record import Record
+from relight.front.ledger import Engine, Ledger
+from relight.front.request import Sample
+
+RENEWALS = 4  # in each period of a lease
+
+
+class Lease(NamedTuple):
+    engine: Engine
+    record_id: int
+    offer: Offer
+
+
+class Stages:
+    """A sample goes to the prefill stage until it has an offer, and then to the decode stage; or to whichever serves.
+
+    Without a split, all engines are one stage, and nothing is ever offered. The dispatcher's lock guards all of this.
+    """
+
+    def __init__(self) -> None:
+        self._leases: dict[Sample, Lease] = {}
+        self._renewals: dict[Ledger, float] = {}  # when each is next due
+
+    def divide(self, samples: list[Sample], serving: list[Ledger]) -> list[tuple[list[Sample], list[Ledger]]]:
+        """Each stage's samples, with its engines."""
+        prefill, decode = by_stage(serving)
+        if not (prefill and decode):
+            return [(samples, serving)]
+        offered = [sample for sample in samples if sample in self._leases]
+        return [([sample for sample in samples if sample not in self._leases], prefill), (offered, decode)]
+
+    def with_terms(
+        self, samples: list[Sample], records: list[Record], to: Ledger, serving: list[Ledger]
+    ) -> list[Record]:
+        """Say in each record whether its KV is to be offered or pulled."""
+        if to.role == "decode" and to in serving:
+            leases = map(self._leases.get, samples)
+            return [
+                replace(each, offer=lease.offer) if lease else each for each, lease in zip(records, leases, strict=True)
+            ]
+        self.release(samples)
+        if to.role != "prefill":
+            return records
+        to.decodes = to not in serving or not by_stage(serving)[1]
+        return records if to.decodes else [replace(record, hands_over=True) for record in records]
+
+    def recall(self, serving: list[Ledger]) -> None:
+        """Take back what prefill engines were decoding for want of others. Submitted again, it is handed over."""
+        prefill, decode = by_stage(serving)
+        for ledger in prefill if decode else ():
+            if ledger.decodes:
+                ledger.withdraw(list(ledger.samples.values()))
+                ledger.decodes = False
+
+    def note_offer(self, sample: Sample, ledger: Ledger, offer: Offer) -> None:
+        assert ledger.engine
+        self._leases[sample] = Lease(ledger.engine, sample.record.id, offer)
+
+    def release(self, samples: Iterable[Sample]) -> None:
+        ended: dict[Engine, list[int]] = {}
+        for sample in samples if self._leases else ():
+            if lease := self._leases.pop(sample, None):
+                ended.setdefault(lease.engine, []).append(lease.record_id)
+        for engine, ids in ended.items():
+            engine.send(Abort(ids))
+
+    def release_unplaced(self, ledgers: list[Ledger]) -> None:
+        """Nobody is about to pull these, and their blocks may be what stands in everybody's way."""
+        self.release([sample for sample in self._leases if not any(each.has(sample) for each in ledgers)])
+
+    def renew(self, ledger: Ledger) -> None:
+        if self._leases and ledger.engine and (now := time.monotonic()) > self._renewals.get(ledger, 0):
+            self._renewals[ledger] = now + ledger.step_timeout / RENEWALS
+            if ids := [lease.record_id for lease in self._leases.values() if lease.engine is ledger.engine]:
+                ledger.engine.send(Renew(ids))
+
+    def forget(self, engine: Engine | None) -> None:
+        """It is gone, and its offers with it."""
+        self._leases = {sample: lease for sample, lease in self._leases.items() if lease.engine is not engine}
+
+
+def by_stage(ledgers: list[Ledger]) -> tuple[list[Ledger], list[Ledger]]:
+    """The others, and the decode engines."""
+    return [each for each in ledgers if each.role != "decode"], [each for each in ledgers if each.role == "decode"]

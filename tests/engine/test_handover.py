@@ -1,0 +1,159 @@
+"""A real lender and a real puller in one process, by shared memory and over TCP, with a front that the tests play."""
+
+import threading
+
+import pytest
+import torch
+import zmq
+from msgspec.structs import replace
+
+from relight.core import sockets
+from relight.core.messages import Seat
+from relight.engine.handover import puller, reader, rows
+from relight.engine.ranks.roster import Roster
+from tests.support.checkpoints import ids
+from tests.support.engines import MODES, LocalEngine, record
+from tests.support.processes import wait_until
+
+
+class Pair:
+    def __init__(self, folder, way, **options):
+        def engine(role, node):
+            return LocalEngine(
+                folder, roster=Roster(Seat(role=role, node=node, secret=sockets.new_secret())), **options
+            )
+
+        self.prefill, self.decode = engine("prefill", "here"), engine("decode", "here" if way == "mapped" else "there")
+
+    def offer(self, each):
+        """The record for the decode engine."""
+        self.prefill.scheduler.submit(replace(each, hands_over=True))
+        [progress] = self.advance(self.prefill, lambda found: found)
+        return replace(each, output=[progress.token], offer=progress.offer)
+
+    @torch.inference_mode()
+    def advance(self, engine, until):
+        found = []
+        wait_until(lambda: found.extend(engine.engine.advance()) or until(found), 30)
+        return found
+
+    def finish(self, handed):
+        """Checks the output, and returns what came of the pull."""
+        [outcome] = self.decode.run([handed])
+        self.prefill.scheduler.abort(handed.id)
+        [alone] = self.prefill.run([replace(handed, output=[], offer=None)])
+        assert handed.output + outcome.tokens == alone.tokens
+        assert outcome.logprobs == pytest.approx(alone.logprobs[1:], abs=1e-3)
+        return outcome.progress[0].arrival
+
+
+@pytest.fixture(scope="module", params=["mapped", "tcp", pytest.param("gpu", marks=pytest.mark.gpu)])
+def pair(request, tiny):
+    options = MODES["gpu"] if request.param == "gpu" else {}
+    pair = Pair(tiny, request.param, kv_cache_tokens=128, **options)
+    pair.way = request.param
+    return pair
+
+
+@pytest.mark.parametrize("length", [1, 16, 50])
+def test_the_kv_arrives_in_pieces(pair, length, monkeypatch):
+    monkeypatch.setattr(rows, "PIECE_BYTES", 5000)
+    asked, ask = [], reader.Reader._ask
+    monkeypatch.setattr(reader.Reader, "_ask", lambda self, numbers: asked.append(numbers) or ask(self, numbers))
+    before = pair.decode.scheduler.num_computed_tokens
+    arrival = pair.finish(pair.offer(record(ids(length), 12)))
+    assert (arrival.num_tokens, arrival.error, pair.decode.scheduler.num_computed_tokens - before) == (length, None, 11)
+    assert (len(asked) > 1) == (pair.way != "mapped")
+
+
+@pytest.mark.parametrize("where", ["in the source", "on the way"])
+def test_one_wrong_bit_has_the_prompt_computed_again(pair, where, monkeypatch):
+    handed, read = pair.offer(record(ids(40, where))), reader.Reader.read
+
+    @torch.inference_mode()
+    def flip(words):
+        words[-1, 3] ^= 1 << 30
+
+    def read_wrongly(self, numbers):
+        flip((found := read(self, numbers))[0])
+        return found
+
+    if where == "on the way":
+        monkeypatch.setattr(reader.Reader, "read", read_wrongly)
+    else:
+        flip(pair.prefill.engine.runner.cache[-1, 1, handed.offer.blocks[1], -1].view(torch.int32))
+    [outcome] = pair.decode.run([handed])
+    assert outcome.progress[0].arrival.error == "the copy did not match its seals"
+    pair.prefill.scheduler.abort(handed.id)
+    [alone] = pair.prefill.run([replace(handed, output=[], offer=None, salt=b"not the damaged blocks")])
+    assert handed.output + outcome.tokens == alone.tokens
+
+
+def test_blocks_that_were_reused_and_sealed_for_another_sequence_are_not_taken(pair):
+    late = pair.offer(record(ids(100, "late")))
+    pair.prefill.scheduler.abort(late.id)  # as when its lease has run out
+    other = pair.offer(record(ids(120, "other"), 4))
+    assert set(late.offer.blocks) <= set(other.offer.blocks)
+    assert pair.finish(other).error is None
+    assert pair.finish(late).error == "the copy did not match its seals"
+
+
+def test_a_late_write_for_an_aborted_sequence_is_dropped(pair, monkeypatch):
+    reading, release, read = threading.Event(), threading.Event(), reader.Reader.read
+
+    def read_slowly(self, numbers):
+        found = read(self, numbers)
+        reading.set()
+        release.wait(30)
+        return found
+
+    monkeypatch.setattr(reader.Reader, "read", read_slowly)
+    aborted, scheduler = pair.offer(record(ids(100, "aborted"))), pair.decode.scheduler
+    scheduler.submit(aborted)
+    pair.advance(pair.decode, lambda _: reading.is_set())
+    scheduler.abort(aborted.id)
+    pair.prefill.scheduler.abort(aborted.id)
+    assert scheduler.pool.num_held == 0
+
+    scheduler.submit(successor := record(ids(100, "successor"), 20))
+    progress = pair.advance(pair.decode, lambda found: found)
+    release.set()
+    wait_until(lambda: pair.decode.engine.outcomes.socket.poll(0))
+    progress += pair.advance(pair.decode, lambda _: not pair.decode.engine.busy)
+    assert [each.token for each in progress] == pair.prefill.run([successor])[0].tokens
+
+
+def test_a_lost_outcome_ends_at_the_deadline(pair, monkeypatch):
+    monkeypatch.setattr(pair.decode.scheduler.pulls, "timeout", 0.2)
+    monkeypatch.setattr(pair.decode.scheduler.pulls, "note", lose_successes(pair.decode.scheduler.pulls.note))
+    assert pair.finish(pair.offer(record(ids(40, "lost")))).error == "the copy did not arrive in 0.2 s"
+
+
+def lose_successes(note):
+    return lambda pull_id, error: error and note(pull_id, error)
+
+
+@pytest.mark.parametrize("fault", ["gone", "silent", "another secret", "no such block"])
+def test_a_source_that_gives_nothing_costs_only_time(pair, fault, monkeypatch):
+    for module in reader, puller:
+        monkeypatch.setattr(module, "ANSWER_TIMEOUT", 1)
+    handed = pair.offer(record(ids(40, fault)))
+    offer, source, [holder] = handed.offer, handed.offer.source, handed.offer.source.holders
+    holder = replace(holder, node=fault)  # so that there is no reader for it yet
+    with zmq.Context() as context, context.socket(zmq.REP) as socket:
+        if fault in ("gone", "silent"):
+            holder = replace(holder, address=sockets.listen(socket, sockets.LOOPBACK, source.secret))
+            if fault == "gone":
+                socket.close()
+        secret = sockets.new_secret() if fault == "another secret" else source.secret
+        blocks = [10**6] * 3 if fault == "no such block" else offer.blocks
+        offer = replace(offer, blocks=blocks, source=replace(source, holders=(holder,), secret=secret))
+        error = pair.finish(replace(handed, offer=offer)).error
+    causes = {"silent": "was silent for 1 s", "no such block": "could not read its cache"}
+    assert error == f"the prefill engine {causes.get(fault, 'is gone')}"
+
+
+@pytest.mark.parametrize("way", ["mapped", "tcp"])
+def test_an_fp8_cache_is_handed_over_as_it_is(tiny, way):
+    pair = Pair(tiny, way, kv_cache_dtype="fp8")
+    assert pair.finish(pair.offer(record(ids(50)))).error is None
