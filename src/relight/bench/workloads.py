@@ -82,11 +82,27 @@ FALCON_7B = {
     "layer_norm_epsilon": 1e-5,
     "max_position_embeddings": 2048,
 }
+OPT_6_7B = {
+    "architectures": ["OPTForCausalLM"],
+    "model_type": "opt",
+    "dtype": "float16",
+    "hidden_size": 4096,
+    "word_embed_proj_dim": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "ffn_dim": 16384,
+    "activation_function": "relu",
+    "do_layer_norm_before": True,
+    "vocab_size": 50272,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 2048,
+}
 SHAPES = {  # each is a config.json
     "llama-8b": _llama(hidden=4096, layers=32, head_dim=128, mlp=14336, rope_factor=8.0, tied=False),
     "llama-1b": _llama(hidden=2048, layers=16, head_dim=64, mlp=8192, rope_factor=32.0, tied=True),
     "llama-13b": LLAMA_2_13B,
     "falcon-7b": FALCON_7B,
+    "opt-6.7b": OPT_6_7B,
     "qwen2-7b": _qwen2(hidden=3584, layers=28, kv_heads=4, mlp=18944),
     "qwen2-72b": _qwen2(hidden=8192, layers=80, kv_heads=8, mlp=29568),
 }
