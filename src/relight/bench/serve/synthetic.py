@@ -22,11 +22,7 @@ def workload_runs(name: str, options: ServeOptions) -> Iterator[list[Request]]:
 
 def random_runs(options: ServeOptions, tokenizer: Tokenizer | None) -> Iterator[list[Request]]:
     """With a tokenizer the prompts are text, whose length counts the special tokens that the server will add."""
-    rng = random.Random(options.seed)
-    lengths = [
-        [_vary(rng, mean, options.random_range_ratio) for mean in (options.random_input_len, options.random_output_len)]
-        for _ in range(options.num_prompts)
-    ]
+    lengths = random_lengths(rng := random.Random(options.seed), options)
     words, special = (_words(tokenizer), len(tokenizer.encode(""))) if tokenizer else ([], 0)
     spell: Callable[[list[int]], str | list[int]] = tokenizer.decode if tokenizer else list
 
@@ -36,6 +32,12 @@ def random_runs(options: ServeOptions, tokenizer: Tokenizer | None) -> Iterator[
     while True:
         prefix = draw(options.random_prefix_len)
         yield [Request(spell(prefix + draw(max(prompt - special, 1))), output) for prompt, output in lengths]
+
+
+def random_lengths(rng: random.Random, options: ServeOptions) -> list[tuple[int, int]]:
+    """Each request's prompt, after the prefix, and its output."""
+    prompt, output, ratio = options.random_input_len, options.random_output_len, options.random_range_ratio
+    return [(_vary(rng, prompt, ratio), _vary(rng, output, ratio)) for _ in range(options.num_prompts)]
 
 
 def _vary(rng: random.Random, mean: int, ratio: float) -> int:

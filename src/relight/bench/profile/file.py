@@ -1,0 +1,95 @@
+"""The profile's file. It holds measurements and no fit, so a better fit needs no new run."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from relight.core.errors import RelightError
+
+VERSION = 1
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=2**50)]
+Size = Annotated[int, msgspec.Meta(ge=1, le=2**50)]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
+
+
+class Model(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    num_layers: Size
+    hidden_size: Size
+    num_heads: Size
+    num_kv_heads: Size
+    head_dim: Size
+    vocab_size: Size
+    tied_head: bool
+    num_parameters: Size
+    num_active_parameters: Size  # without the experts that a token is not routed to
+
+
+class Engine(msgspec.Struct, frozen=True, kw_only=True):
+    device: Literal["cuda", "cpu"]
+    device_name: str
+    types: str
+    options: dict[str, str]  # those that chose the types, which a server needs too
+    weight_bytes: Size
+    cache_itemsize: Size
+    cache_tokens: Size
+    block_size: Size
+    max_num_seqs: Size
+    max_num_batched_tokens: Size
+
+
+class Window(msgspec.Struct, frozen=True, array_like=True):
+    """Steps that ran one after the other. All have the probe's decodes, and the last has its prompts too."""
+
+    steps: Size
+    context: Count  # of a decode, on average
+    seconds: Seconds
+
+
+class Probe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    decodes: Count = 0
+    prompts: Count = 0
+    prompt_len: Count = 0  # the tokens that are computed of each
+    prompt_context: Count = 0  # the cached ones before those
+    windows: list[Window] = []
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    relight: str
+    date: str
+    model: Model
+    engine: Engine
+    round_trips: Annotated[list[Seconds], msgspec.Meta(min_length=1)]  # of a one-token request, on an idle engine
+    probes: list[Probe]
+
+
+class Header(msgspec.Struct):
+    version: int
+
+
+def write_profile(profile: Profile, file: Path) -> None:
+    """A line for each part, and for each probe."""
+    text = re.sub(rb'(?<=[,\[])(?="(model|engine|round_trips|probes)":|\{")', b"\n", msgspec.json.encode(profile))
+    try:
+        file.write_bytes(text + b"\n")
+    except OSError as error:
+        raise RelightError(f"cannot write {file}: {error.strerror}") from None
+
+
+def read_profile(file: Path) -> Profile:
+    try:
+        content = file.read_bytes()
+        if (version := msgspec.json.decode(content, type=Header).version) != VERSION:
+            raise RelightError(
+                f"{file} is a profile of version {version}, and this Relight reads version {VERSION}; "
+                "make a new one with `relight bench profile`"
+            )
+        return msgspec.json.decode(content, type=Profile)
+    except OSError as error:
+        raise RelightError(f"cannot read the profile {file}: {error.strerror}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise RelightError(f"{file} is not a profile as `relight bench profile` writes it: {error}") from None

@@ -1,0 +1,150 @@
+"""Times steps through the public `AsyncLLM`. The tokens of one step reach the front together, and share a time."""
+
+import asyncio
+import bisect
+import contextlib
+import itertools
+import logging
+import random
+import statistics
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from relight.bench.profile.file import Engine, Model, Probe, Profile, Window
+from relight.bench.profile.grid import probes
+from relight.bench.workloads import FIRST_ID, LAST_ID
+from relight.core.collector import collector_paused
+from relight.core.errors import RelightError
+from relight.core.outputs import RequestOutput
+from relight.core.params import RequestOutputKind, SamplingParams
+from relight.core.version import VERSION
+from relight.front.async_llm import AsyncLLM, Stream
+
+logger = logging.getLogger(__name__)
+
+WINDOWS = 5  # of each probe
+DECODE_STEPS = 6  # in a window without prompts
+ROUND_TRIPS = 9
+LOG_EVERY = 10  # probes
+TYPE_OPTIONS = "dtype", "kv_cache_dtype", "quantization"
+ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
+
+
+def measure(model: str, label: str, options: dict[str, Any]) -> Profile:
+    with AsyncLLM(model, **{"standby": True} | options) as llm:  # as in a server, whose cache it makes smaller
+        spec, info = llm.spec, llm.engine_info
+        if not (grid := probes(info)):
+            raise RelightError(
+                f"a cache of {info.cache_tokens} tokens and sequences of {info.max_model_len} are too small to profile"
+            )
+        with collector_paused():  # a collection would pass for a slow step
+            measured, round_trips = asyncio.run(Prober(llm).run(grid))
+    shape = "num_layers", "hidden_size", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "tied_head"
+    sizes = "weight_bytes", "cache_tokens", "block_size", "max_num_seqs", "max_num_batched_tokens"
+    return Profile(
+        relight=VERSION,
+        date=time.strftime("%Y-%m-%d"),
+        model=Model(
+            name=label,
+            num_parameters=info.num_parameters,
+            num_active_parameters=info.num_active_parameters,
+            **{name: getattr(spec, name) for name in shape},
+        ),
+        engine=Engine(
+            device="cpu" if info.device == "cpu" else "cuda",
+            device_name=info.device_name,
+            types=info.types,
+            options={name: options[name] for name in TYPE_OPTIONS if name in options},
+            cache_itemsize=ITEMSIZES[info.cache_dtype],
+            **{name: getattr(info, name) for name in sizes},
+        ),
+        round_trips=round_trips,
+        probes=[probe for probe in measured if probe.windows],
+    )
+
+
+class Prober:
+    def __init__(self, llm: AsyncLLM) -> None:
+        self._llm = llm
+        self._ids = range(FIRST_ID, min(LAST_ID, llm.spec.vocab_size))
+        self._rng = random.Random("prompts")
+
+    async def run(self, grid: list[tuple[int, Probe]]) -> tuple[list[Probe], list[float]]:
+        measured = []
+        for number, (context, probe) in enumerate(grid):
+            if number % LOG_EVERY == 0:
+                logger.info("probe %d of %d", number + 1, len(grid))
+            windows = await (self._beside_decodes(probe, context) if probe.decodes else self._packed(probe))
+            measured.append(msgspec.structs.replace(probe, windows=windows))
+        trips = [await self._prefill([self._new(1)]) for _ in range(ROUND_TRIPS)]
+        return measured, [round(_first_token(trip) - trip.metrics.arrival_time, 6) for [trip] in trips]
+
+    async def _packed(self, probe: Probe) -> list[Window]:
+        outputs = await self._prefill([self._new(probe.prompt_len) for _ in range(probe.prompts * (WINDOWS + 1))])
+        counts = Counter(map(_first_token, outputs))
+        steps = itertools.pairwise(sorted(counts))
+        return [Window(1, 0, round(end - start, 6)) for start, end in steps if counts[end] == probe.prompts]
+
+    async def _beside_decodes(self, probe: Probe, context: int) -> list[Window]:
+        """One decode is the clock. It starts last, so from its first token on, every step has all of them."""
+        llm = self._llm
+        # One token past whole blocks, which are then all found in the cache.
+        *others, last = [self._known(number, context + 1) for number in range(probe.decodes)]
+        length = llm.engine_info.max_model_len - context - 1
+        with (
+            await llm.submit(others, _params(length), "others") as crowd,
+            await llm.submit([last], _params(length, RequestOutputKind.DELTA), "clock", priority=1) as clock,
+        ):
+            ticks = await _read(clock, DECODE_STEPS * (1 if probe.prompts else WINDOWS + 1) + 1)
+            ends = await self._one_by_one(probe) if probe.prompts else []
+            await llm.abort(["others", "clock"])
+            ticks += [output async for _, output in clock]
+            decodes = [ticks[-1].metrics.token_times] + [output.metrics.token_times async for _, output in crowd]
+        ends = ends if probe.prompts else list(decodes[0][DECODE_STEPS::DECODE_STEPS])[: WINDOWS + 1]
+        complete = min(times[-1] for times in decodes)  # until then, none had reached its length
+        return [_window(decodes, context, start, end) for start, end in itertools.pairwise(ends) if end <= complete]
+
+    async def _one_by_one(self, probe: Probe) -> list[float]:
+        """When each prompt's step ended. The first also computes the prefix, and only opens the first window."""
+        prefix = self._known(-1, probe.prompt_context)
+        prompts = [prefix + self._new(probe.prompt_len) for _ in range(WINDOWS + 1)]
+        outputs = [(await self._prefill([prompt]))[0] for prompt in prompts]
+        hit = all(output.num_cached_tokens == len(prefix) for output in outputs[1:])
+        return list(map(_first_token, outputs)) if hit else []
+
+    async def _prefill(self, prompts: list[list[int]]) -> list[RequestOutput]:
+        with await self._llm.submit(prompts, _params(1)) as stream:
+            return [output async for _, output in stream]
+
+    def _new(self, length: int) -> list[int]:
+        return self._rng.choices(self._ids, k=length)
+
+    def _known(self, number: int, length: int) -> list[int]:
+        """The same number always begins with the same tokens."""
+        return random.Random(f"sequence {number}").choices(self._ids, k=length)
+
+
+def _params(max_tokens: int, kind: RequestOutputKind = RequestOutputKind.FINAL_ONLY) -> SamplingParams:
+    return SamplingParams(max_tokens=max_tokens, ignore_eos=True, detokenize=False, output_kind=kind)
+
+
+async def _read(stream: Stream, tokens: int) -> list[RequestOutput]:
+    outputs: list[RequestOutput] = []
+    with contextlib.suppress(StopAsyncIteration):
+        while sum(len(output.outputs[0].token_ids) for output in outputs) < tokens:
+            outputs.append((await anext(stream))[1])
+    return outputs
+
+
+def _first_token(output: RequestOutput) -> float:
+    return output.metrics.token_times[0]
+
+
+def _window(decodes: list[Sequence[float]], context: int, start: float, end: float) -> Window:
+    made = [[bisect.bisect_right(times, moment) for moment in (start, end)] for times in decodes]
+    grown = statistics.fmean(before + after for before, after in made) / 2
+    return Window(made[0][1] - made[0][0], context + 1 + round(grown), round(end - start, 6))
