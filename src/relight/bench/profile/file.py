@@ -32,7 +32,7 @@ class Engine(msgspec.Struct, frozen=True, kw_only=True):
     device: Literal["cuda", "cpu"]
     device_name: str
     types: str
-    options: dict[str, str]  # those that chose the types, which a server needs too
+    options: dict[str, str | int | float | bool]  # those that were given, and that a server needs to be as fast
     weight_bytes: Size
     cache_itemsize: Size
     cache_tokens: Size

@@ -30,7 +30,8 @@ WINDOWS = 5  # of each probe
 DECODE_STEPS = 6  # in a window without prompts
 ROUND_TRIPS = 9
 LOG_EVERY = 10  # probes
-TYPE_OPTIONS = "dtype", "kv_cache_dtype", "quantization"
+SERVER_OPTIONS = ["dtype", "kv_cache_dtype", "quantization", "enforce_eager", "block_size", "max_num_seqs", "standby"]
+SERVER_OPTIONS += ["gpu_memory_utilization", "kv_cache_memory_bytes"]
 ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 
 
@@ -58,7 +59,7 @@ def measure(model: str, label: str, options: dict[str, Any]) -> Profile:
             device="cpu" if info.device == "cpu" else "cuda",
             device_name=info.device_name,
             types=info.types,
-            options={name: options[name] for name in TYPE_OPTIONS if name in options},
+            options={name: options[name] for name in SERVER_OPTIONS if name in options},
             cache_itemsize=ITEMSIZES[info.cache_dtype],
             **{name: getattr(info, name) for name in sizes},
         ),

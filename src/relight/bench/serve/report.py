@@ -31,7 +31,7 @@ def describe(result: Result, options: ServeOptions) -> str:
         for metric in options.metrics()
     ]
     title = f"{result['num_prompts']:,} requests {rate}, in {result['duration']:,.2f} s"
-    return "\n".join([title, *(f"  {name:<17} {value}" for name, value in facts), _table(latencies)])
+    return "\n".join([title, *(f"  {name:<17} {value}" for name, value in facts), table(latencies)])
 
 
 def compare(results: list[Result], options: ServeOptions) -> str:
@@ -47,7 +47,7 @@ def compare(results: list[Result], options: ServeOptions) -> str:
     highest = shown_statistics(options)[-1]
     columns += [(f"{highest} {metric.upper()} ms", f"{highest}_{metric}_ms", ",.1f") for metric in options.metrics()]
     rows = [[format(float(result[key]), style) for _, key, style in columns] for result in results]
-    return _table([[title for title, _, _ in columns], *rows])
+    return table([[title for title, _, _ in columns], *rows])
 
 
 def describe_limits(result: Result) -> str:
@@ -58,6 +58,8 @@ def shown_statistics(options: ServeOptions) -> list[str]:
     return ["median", *(f"p{percentile:g}" for percentile in options.percentiles())]
 
 
-def _table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]], left: int = 0) -> str:
+    """The first `left` columns are aligned to the left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("".join(cell.rjust(width + 2) for cell, width in zip(row, widths, strict=True)) for row in rows)
+    styles = [f"{'<' if index < left else '>'}{width}" for index, width in enumerate(widths)]
+    return "\n".join("".join(f"  {cell:{style}}" for cell, style in zip(row, styles, strict=True)) for row in rows)

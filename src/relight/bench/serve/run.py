@@ -44,9 +44,9 @@ def sweep(request_rates: Sequence[float], **keywords: Any) -> Iterator[Result]:
     target = Target(options.url, os.environ.get("OPENAI_API_KEY"), options.timeout)
     model_name, model_id = asyncio.run(_model_names(options, target))
     tokenizer_id = None if options.skip_tokenizer_init or options.workload else options.tokenizer or model_id
-    tokenizer = _load_tokenizer(tokenizer_id, options) if tokenizer_id else None
+    tokenizer = load_tokenizer(tokenizer_id, options) if tokenizer_id else None
 
-    for number, (rate, requests) in enumerate(zip(request_rates, _runs(options, tokenizer), strict=False)):
+    for number, (rate, requests) in enumerate(zip(request_rates, request_runs(options, tokenizer), strict=False)):
         if number == 0:
             asyncio.run(_try_one(target, make_body(_trial(requests[0]), options, model_name, uuid.uuid4().hex)))
         salt = uuid.uuid4().hex
@@ -89,7 +89,7 @@ async def _draft_counts(options: ServeOptions, target: Target) -> dict[str, int]
         return read_counts(await fetch_metrics(session, f"{options.server_url}/metrics"))
 
 
-def _load_tokenizer(name: str, options: ServeOptions) -> Tokenizer:
+def load_tokenizer(name: str, options: ServeOptions) -> Tokenizer:
     settings = EngineOptions("", tokenizer=name, trust_remote_code=options.trust_remote_code)
     try:
         folder = tokenizer_folder(settings, Path())
@@ -101,7 +101,7 @@ def _load_tokenizer(name: str, options: ServeOptions) -> Tokenizer:
     return Tokenizer(folder, options.trust_remote_code)
 
 
-def _runs(options: ServeOptions, tokenizer: Tokenizer | None) -> Iterator[list[Request]]:
+def request_runs(options: ServeOptions, tokenizer: Tokenizer | None) -> Iterator[list[Request]]:
     """The requests of each run, without end."""
     if options.workload:
         return workload_runs(options.workload, options)

@@ -58,22 +58,22 @@ def run(arguments: argparse.Namespace) -> None:
     saving = output.save_result or output.result_dir or output.result_filename or options.save_detailed
     folder = Path(output.result_dir or "").expanduser()
     if saving:
-        _prepare(folder / (output.result_filename or "result.json"))
-    plot = _prepare_plot(output.plot) if output.plot else None
+        prepare_file(folder / (output.result_filename or "result.json"))
+    plot = prepare_plot(output.plot) if output.plot else None
 
     results, is_sweep = [], len(arguments.request_rate) > 1
     for result in sweep(arguments.request_rate, **keywords):
         print(describe(result, options), end="\n\n" if is_sweep else "\n", flush=True)
         results.append(result)
         if saving:  # after each, so that a sweep that is cut short loses nothing
-            with _writing(file := folder / (output.result_filename or _default_name(results[0], is_sweep))):
+            with writing(file := folder / (output.result_filename or _default_name(results[0], is_sweep))):
                 file.write_text("".join(json.dumps(each) + "\n" for each in results))
     if is_sweep:
         print(compare(results, options))
     if plot:
         from relight.bench.serve.plot import draw
 
-        with _writing(plot):
+        with writing(plot):
             draw(results, options, plot)
     if lost := next((result for result in results if not result["completed"]), None):
         raise RelightError(f"every request failed at rate {lost['request_rate']}: {next(iter(lost['failures']))}")
@@ -95,7 +95,7 @@ def _default_name(result: dict[str, Any], is_sweep: bool) -> str:
     return f"{result['backend']}-{rate}{concurrency}-{model}-{result['date']}.{suffix}"
 
 
-def _prepare_plot(name: str) -> Path:
+def prepare_plot(name: str) -> Path:
     try:
         from relight.bench.serve.plot import FORMATS
     except ImportError as error:
@@ -103,20 +103,20 @@ def _prepare_plot(name: str) -> Path:
     file = Path(name).expanduser()
     if file.suffix[1:].lower() not in FORMATS:
         raise StartupError(f"--plot must name a file that ends in one of {', '.join(FORMATS)}, got {name!r}")
-    _prepare(file)
+    prepare_file(file)
     return file
 
 
-def _prepare(file: Path) -> None:
+def prepare_file(file: Path) -> None:
     """Find out before the run whether its results can be kept."""
-    with _writing(file):
+    with writing(file):
         file.parent.mkdir(parents=True, exist_ok=True)
         if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
             raise StartupError(f"cannot write {file}: it is a folder, or it is not writable")
 
 
 @contextmanager
-def _writing(file: Path) -> Iterator[None]:
+def writing(file: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

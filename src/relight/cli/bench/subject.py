@@ -35,19 +35,19 @@ def subject(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]
         raise RelightError("give a model or --shape, not both")
     with ExitStack() as folders:
         if arguments.shape:
-            model = folders.enter_context(_shape_folder(arguments.shape))
+            model = folders.enter_context(shape_folder(arguments.shape))
             options = {"load_format": "dummy", "skip_tokenizer_init": True} | options
         else:
             model = given_model(arguments)
         if (draft := str(options.get("speculative_model"))) in SHAPES and not Path(draft).is_dir():
             if options.get("load_format") != "dummy" and not options.get("use_dummy_weights"):
                 raise RelightError(f"the draft {draft} has random weights, so it needs --shape or --load-format dummy")
-            options["speculative_model"] = folders.enter_context(_shape_folder(draft))
+            options["speculative_model"] = folders.enter_context(shape_folder(draft))
         yield model, options
 
 
 @contextmanager
-def _shape_folder(shape: str) -> Iterator[str]:
+def shape_folder(shape: str) -> Iterator[str]:
     with tempfile.TemporaryDirectory(prefix=f"{shape}-") as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPES[shape]))
         yield folder

@@ -1,0 +1,79 @@
+"""Reads a scenario: the model's config, the profile and the workload's lengths."""
+
+import random
+from pathlib import Path
+from typing import Any
+
+from relight.bench.profile.file import Profile, read_profile
+from relight.bench.serve.options import ServeOptions
+from relight.bench.serve.run import load_tokenizer, request_runs
+from relight.bench.serve.synthetic import random_lengths
+from relight.core.errors import RelightError
+from relight.core.model import ModelSpec
+from relight.core.options import EngineOptions
+from relight.core.quantization import FLAG_SYNONYMS
+from relight.front.config import describe_model
+from relight.front.hub import model_folder
+from relight.planner.options import PlanOptions
+from relight.planner.scenario import Scenario
+from relight.planner.timing.fit import fit_profile
+from relight.planner.timing.shape import is_profiled
+from relight.planner.workload import Workload
+
+SHIPPED = Path(__file__).with_name("profiles")
+SAMPLE = {"random": 4096, "sharegpt": 1000, "custom": 1000}  # requests; a trace goes through them again and again
+
+
+def read_scenario(model: str, options: PlanOptions, workload_options: dict[str, Any]) -> Scenario:
+    """`workload_options` are keywords of `relight bench serve`."""
+    requests = ServeOptions.from_keywords(_with_sample(workload_options))
+    profile = find_profile(options.profile)
+    spec = describe_model(model_folder(EngineOptions(model, hf_token=options.hf_token)))
+    _check_profile(spec, profile)
+    workload = _workload(requests, spec)
+    if workload.longest > spec.max_positions:
+        raise RelightError(
+            f"the workload's longest request has {workload.longest} tokens, and the model has {spec.max_positions} "
+            "positions; shorten the requests"
+        )
+    return Scenario(spec, profile, fit_profile(profile), workload, options, requests.seed)
+
+
+def find_profile(name: str) -> Profile:
+    shipped = {file.stem: file for file in SHIPPED.glob("*.json")}
+    if name not in shipped and not Path(name).expanduser().exists():
+        raise RelightError(
+            f"there is no profile {name!r}: Relight ships {', '.join(shipped)}; `relight bench profile` makes more"
+        )
+    return read_profile(shipped.get(name) or Path(name).expanduser())
+
+
+def _with_sample(given: dict[str, Any]) -> dict[str, Any]:
+    kind = given.get("dataset_name", "random")
+    if kind == "random" and (unused := sorted(given.keys() & {"tokenizer", "trust_remote_code"})):
+        raise RelightError(f"--{unused[0].replace('_', '-')} has no effect with --dataset-name random")
+    return given | {"num_prompts": SAMPLE[kind]}
+
+
+def _check_profile(spec: ModelSpec, profile: Profile) -> None:
+    """Other sizes can be extrapolated, but other kernels cannot."""
+    model, engine = profile.model, profile.engine
+    flag = str(engine.options.get("quantization", ""))
+    method = spec.quantization.method if spec.quantization else FLAG_SYNONYMS.get(flag, flag)
+    if not (f"({method} " in engine.types if method else " weights" not in engine.types):
+        raise RelightError(
+            f"the profile is of {engine.types}, and this model's weights are {method or 'not quantized'}; "
+            "make one for it with `relight bench profile`"
+        )
+    if model.num_active_parameters < model.num_parameters and not is_profiled(spec, model):
+        raise RelightError(f"the profile is of {model.name}, which has experts, so it holds for that model alone")
+
+
+def _workload(options: ServeOptions, spec: ModelSpec) -> Workload:
+    if options.dataset_name == "random":
+        return Workload(random_lengths(random.Random(options.seed), options), options.random_prefix_len)
+    if not options.tokenizer and not any(Path(spec.folder).glob("tokenizer*")):
+        raise RelightError("a data set's tokens have to be counted, and this model has no tokenizer; give --tokenizer")
+    tokenizer = load_tokenizer(options.tokenizer or spec.folder, options)
+    requests = next(request_runs(options, tokenizer))
+    return Workload([(len(tokenizer.encode(str(each.prompt))) or 1, each.max_tokens) for each in requests])

@@ -1,0 +1,33 @@
+"""Everything that a plan is made from."""
+
+from dataclasses import dataclass
+
+from relight.bench.profile.file import Profile
+from relight.core.model import ModelSpec
+from relight.planner.options import PlanOptions
+from relight.planner.timing.fit import Fit
+from relight.planner.workload import Workload
+
+
+@dataclass(frozen=True)
+class Scenario:
+    spec: ModelSpec
+    profile: Profile
+    fit: Fit
+    workload: Workload
+    options: PlanOptions
+    seed: int = 0
+
+    @property
+    def ttft(self) -> float:
+        """This and the next are limits, in seconds."""
+        return self.options.ttft_ms / 1000
+
+    @property
+    def tpot(self) -> float:
+        return self.options.tpot_ms / 1000
+
+    @property
+    def itemsize(self) -> int:
+        """Of activations, and of weights that are not quantized."""
+        return 4 if self.profile.engine.types.startswith("float32") else 2

@@ -1,0 +1,1 @@
+"""Which layouts are simulated, and at which rates."""

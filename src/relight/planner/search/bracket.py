@@ -1,0 +1,68 @@
+"""Closes in on a layout's goodput, one simulation at a time."""
+
+import math
+from collections.abc import Iterable
+
+from relight.planner.layout import Layout
+from relight.planner.search.trial import Outcome, Trial
+
+TOLERANCE = 1.05  # between a rate that passed and one that failed
+STRIDE = 1.09  # it grows with each simulation that leaves one side open
+LOWEST = 0.01  # of the ceiling; a layout that fails there has no goodput to speak of
+
+
+class Bracket:
+    def __init__(self, first: Trial, ceiling: float, target: float) -> None:
+        self.first = first
+        self.outcomes: list[Outcome] = []
+        self.further: list[Outcome] = []  # for the plot alone
+        self._ceiling = ceiling
+        self._target = target
+
+    @property
+    def layout(self) -> Layout:
+        return self.first.layout
+
+    @property
+    def failed(self) -> Outcome | None:
+        """At the lowest rate."""
+        return min((each for each in self.outcomes if each.overloaded or each.attainment < self._target), default=None)
+
+    @property
+    def passed(self) -> Outcome | None:
+        """At the highest rate below that."""
+        failed = self.failed
+        return max((each for each in self.outcomes if not failed or each.rate < failed.rate), default=None)
+
+    @property
+    def at_most(self) -> float:
+        """The goodput, once it is settled."""
+        passed, failed = self.passed, self.failed
+        if self.next_trial():
+            return failed.rate if failed else self._ceiling
+        if not passed or not failed or failed.attainment >= self._target:
+            return passed.rate if passed else 0
+        return crossing([(each.rate, each.attainment) for each in (passed, failed)], self._target)
+
+    def next_trial(self) -> Trial | None:
+        passed, failed, stride = self.passed, self.failed, STRIDE ** (2 ** max(len(self.outcomes) - 1, 0))
+        if passed and failed:
+            rate = math.sqrt(passed.rate * failed.rate) if failed.rate > TOLERANCE * passed.rate else None
+        elif passed:
+            rate = min(passed.rate * stride, self._ceiling) if passed.rate < self._ceiling else None
+        elif failed:
+            lowest = LOWEST * self._ceiling
+            rate = max(failed.rate / stride, lowest) if failed.rate > lowest else None
+        else:
+            rate = self.first.rate
+        return self.first._replace(rate=rate) if rate else None
+
+
+def crossing(points: Iterable[tuple[float, float]], target: float) -> float:
+    """The rate at which attainment first falls through the target, on a line between the points on either side."""
+    ordered = sorted(points)
+    index = next((index for index, (_, attainment) in enumerate(ordered) if attainment < target), 0)
+    if not index:
+        raise ValueError(f"no two rates lie on either side of an attainment of {target}: {ordered}")
+    (low, above), (high, below) = ordered[index - 1 : index + 1]
+    return low + (high - low) * (above - target) / (above - below)

@@ -1,0 +1,112 @@
+"""The search: each kind of instance apart, while a layout with it may be among the best; and then those layouts."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from relight.planner.layout import Instance, Layout, Pool
+from relight.planner.scenario import Scenario
+from relight.planner.search.bounds import Bound, bound
+from relight.planner.search.bracket import Bracket
+from relight.planner.search.candidates import instances, layouts
+from relight.planner.search.trial import Trial, affordable_sizes, run_trial
+
+SCREENING_EFFORT, FINAL_EFFORT = 100_000, 700_000  # for each pool of a simulation, in decodes
+FIRST_GUESS = 0.85  # of the bound
+FINALISTS = 2  # colocated ones, and as many split ones, that differ in their parallel sizes
+CURVE = 0.75, 1.15  # of the goodput: further rates for the plot, of the best colocated and the best split layout
+
+
+@dataclass(frozen=True)
+class Plan:
+    ranked: list[Bracket]  # the finalists that have any goodput, the best first
+    bounds: dict[Instance, Bound]  # of all that fit
+    num_layouts: int
+    num_simulations: int
+
+
+class Search:
+    def __init__(self, scenario: Scenario, executor: Executor, show: Callable[[str, int, int], None]) -> None:
+        """`show` hears the phase, its simulations so far, and those that are known to come in all."""
+        self._scenario = scenario
+        self._executor = executor
+        self._show = show
+        self._done: dict[str, int] = {}
+        self._bounds = {instance: bound(scenario, instance) for instance in instances(scenario)}
+        self._kinds = {each: self._apart(each) for each, best in self._bounds.items() if best.rate}
+        self._layouts = layouts(scenario.options, self._kinds)
+
+    def run(self) -> Plan:
+        while True:
+            leaders = self._leaders()
+            if not self._advance("Instances", (self._kinds[pool.instance] for each in leaders for pool in each.pools)):
+                break
+        effort = math.inf if self._scenario.options.whole else FINAL_EFFORT
+        finalists = [self._bracket(layout, estimate, effort) for layout, estimate in leaders.items()]
+        while self._advance("Finalists", finalists):
+            pass
+        ranked = sorted((each for each in finalists if each.at_most), key=lambda each: -each.at_most)
+        best = {each.layout.is_split: each for each in reversed(ranked)}
+        more = [(each, each.first._replace(rate=share * each.at_most)) for each in best.values() for share in CURVE]
+        self._simulate("Curves", more, curve_only=True)
+        num_layouts = len(layouts(self._scenario.options, self._bounds))
+        return Plan(ranked, self._bounds, num_layouts, sum(self._done.values()))
+
+    def _apart(self, instance: Instance) -> Bracket:
+        """Several together do better than one, since the front evens out their load."""
+        options = self._scenario.options
+        gpus = options.gpus if instance.role == "engine" else options.gpus_per_node // 2
+        layout = Layout((Pool(instance, max(gpus // instance.gpus, 1)),))
+        return self._bracket(layout, FIRST_GUESS * self._ceiling(layout), SCREENING_EFFORT)
+
+    def _bracket(self, layout: Layout, guess: float, effort: float) -> Bracket:
+        trial = Trial(layout, guess, affordable_sizes(self._scenario, layout, guess, effort), effort)
+        return Bracket(trial, self._ceiling(layout), self._scenario.options.attainment)
+
+    def _ceiling(self, layout: Layout) -> float:
+        return layout.servers * min(self._bounds[instance].rate * size for instance, size in layout.pools)
+
+    def _leaders(self) -> dict[Layout, float]:
+        """The layouts that may have the most goodput, with that. An instance is taken to do as it did apart."""
+        rates = {instance: each.at_most / each.layout.pools[0].size for instance, each in self._kinds.items()}
+        estimates = {each: each.servers * min(rates[kind] * n for kind, n in each.pools) for each in self._layouts}
+        ranked = sorted(filter(estimates.get, estimates), key=lambda each: -estimates[each])
+        leaders = []
+        for split in False, True:
+            family = [each for each in ranked if each.is_split == split]
+            leaders += _firsts(family, _parallel_sizes, FINALISTS)
+            if split and family:  # the estimate is too coarse to settle the counts
+                alike = [each for each in family if _parallel_sizes(each) == _parallel_sizes(family[0])]
+                leaders += _firsts(alike, lambda each: each.pools[0].size, 2)
+        return {each: estimates[each] for each in leaders}
+
+    def _advance(self, phase: str, brackets: Iterable[Bracket]) -> bool:
+        """One more simulation for each that is not settled, if there is any."""
+        jobs = [(each, trial) for each in dict.fromkeys(brackets) if (trial := each.next_trial())]
+        self._simulate(phase, jobs)
+        return bool(jobs)
+
+    def _simulate(self, phase: str, jobs: list[tuple[Bracket, Trial]], *, curve_only: bool = False) -> None:
+        total = self._done.setdefault(phase, 0) + len(jobs)
+        self._show(phase, self._done[phase], total)
+        outcomes = self._executor.map(functools.partial(run_trial, self._scenario), [trial for _, trial in jobs])
+        for (bracket, _), outcome in zip(jobs, outcomes, strict=True):
+            (bracket.further if curve_only else bracket.outcomes).append(outcome)
+            self._done[phase] += 1
+            self._show(phase, self._done[phase], total)
+
+
+def _parallel_sizes(layout: Layout) -> object:
+    return layout.servers, *((instance.tensor_size, instance.pipeline_size) for instance, _ in layout.pools)
+
+
+def _firsts(ranked: list[Layout], key: Callable[[Layout], object], count: int) -> list[Layout]:
+    """The first layout with each key, for so many keys."""
+    firsts: dict[object, Layout] = {}
+    for layout in ranked:
+        firsts.setdefault(key(layout), layout)
+        if len(firsts) == count:
+            break
+    return list(firsts.values())

@@ -1,0 +1,116 @@
+"""One simulation of a layout at one rate: how large it is made, and how it is judged."""
+
+import itertools
+import math
+import random
+import statistics
+from typing import NamedTuple
+
+from relight.bench.serve.arrivals import arrival_times
+from relight.planner.layout import Layout, Pool
+from relight.planner.scenario import Scenario
+from relight.planner.search.bounds import bound
+from relight.planner.simulation.server import Request, Server
+
+LEAST_SECONDS = 30
+LIFETIMES = 6  # of an average request, that a trace lasts at least
+LEAST_REQUESTS, ENOUGH_REQUESTS = 200, 1500
+WARM_UP = 1 / 3  # of a trace
+MOST_GROWTH = 0.02  # of the wait, in seconds a second; an overload of so much goes unnoticed
+# What the scheduler takes for these, where one decode takes 1.
+STEP_EFFORT, REQUEST_EFFORT, PROMPT_TOKEN_EFFORT = 10, 20, 0.04
+
+
+class Trial(NamedTuple):
+    layout: Layout
+    rate: float  # requests a second, for all of it
+    sizes: tuple[int, ...]  # how many instances of each pool are simulated, under their share of that
+    effort: float  # that each pool may take
+
+
+class Outcome(NamedTuple):
+    rate: float
+    attainment: float
+    overloaded: bool  # the queue kept growing, so in time every request would be late
+    ttft: float  # this and the next are at the target's percentile
+    tpot: float
+    unmeasured: float  # the share of time in steps that are larger than any in the profile
+    seconds: float
+    requests: int  # that were judged
+
+
+def affordable_sizes(scenario: Scenario, layout: Layout, rate: float, effort: float) -> tuple[int, ...]:
+    """The prefill instances that are simulated must bring enough requests for the decode instances that are."""
+    seconds, sizes = _least_seconds(scenario, layout), []
+    for pool in layout.pools:
+        each = seconds * _effort(scenario, pool, rate / layout.servers)
+        sizes.append(max(int(min(effort / each, pool.size)), 1))
+    sizes[0] = max(sizes[0], math.ceil(layout.pools[0].size * sizes[-1] / layout.pools[-1].size))
+    return tuple(sizes)
+
+
+def run_trial(scenario: Scenario, trial: Trial) -> Outcome:
+    layout, rate = trial.layout, trial.rate / trial.layout.servers
+    pairs = list(zip(layout.pools, trial.sizes, strict=True))
+    rates = [rate * size / pool.size for pool, size in pairs]
+    affordable = trial.effort / max(size * _effort(scenario, pool, rate) for pool, size in pairs)
+    wanted = max(LEAST_REQUESTS / rates[-1], min(ENOUGH_REQUESTS / rates[-1], affordable))
+    seconds = max(_least_seconds(scenario, layout), wanted)
+
+    alone = layout.pools[-1].instance.role == "prefill"
+    requests = _trace(scenario, rates[0], seconds, 0 if alone else rates[-1] / rates[0])
+    server = Server(scenario, [Pool(pool.instance, size) for pool, size in pairs], requests)
+    server.run(seconds)
+    # In a steady state, those that end in some time are a fair sample. They need no trace beyond it.
+    judged = [each for each in requests if WARM_UP * seconds < each.end < math.inf and (alone or each.decodes)]
+    if len(judged) < 2:
+        return Outcome(trial.rate, 0, True, math.inf, math.inf, server.unmeasured, seconds, 0)
+    place = math.ceil(scenario.options.attainment * len(judged)) - 1
+    return Outcome(
+        rate=trial.rate,
+        attainment=attainment(scenario, judged),
+        overloaded=_growth(requests, seconds) > MOST_GROWTH,
+        ttft=sorted(each.ttft for each in judged)[place],
+        tpot=sorted(each.tpot for each in judged)[place],
+        unmeasured=server.unmeasured,
+        seconds=seconds,
+        requests=len(judged),
+    )
+
+
+def attainment(scenario: Scenario, requests: list[Request]) -> float:
+    return statistics.fmean(each.ttft <= scenario.ttft and each.tpot <= scenario.tpot for each in requests)
+
+
+def _trace(scenario: Scenario, rate: float, seconds: float, decoded: float) -> list[Request]:
+    rng = random.Random(scenario.seed)
+    arrivals = arrival_times(math.ceil(rate * seconds), rate, 1, scenario.seed)
+    lengths = itertools.cycle(scenario.workload.lengths)
+    return [Request(time, *next(lengths), rng.random() < decoded) for time in arrivals]
+
+
+def _growth(requests: list[Request], seconds: float) -> float:
+    """Of the median wait, from the middle third of the trace to the last. It is taken when a wait ends."""
+    thirds: list[list[float]] = [[], [], []]
+    for each in requests:
+        if each.under_way < seconds:
+            thirds[int(3 * each.under_way / seconds)].append(each.under_way - each.arrival)
+    _, middle, last = thirds
+    return (statistics.median(last) - statistics.median(middle)) / (seconds / 3) if middle and last else math.inf
+
+
+def _least_seconds(scenario: Scenario, layout: Layout) -> float:
+    first, last = (bound(scenario, pool.instance) for pool in (layout.pools[0], layout.pools[-1]))
+    decoding = 0 if layout.pools[-1].instance.role == "prefill" else scenario.workload.mean_decodes * last.step
+    return max(LEAST_SECONDS, LIFETIMES * (first.ttft + decoding))
+
+
+def _effort(scenario: Scenario, pool: Pool, rate: float) -> float:
+    """For a second of one of its instances."""
+    workload, instance = scenario.workload, pool.instance
+    decodes = 0 if instance.role == "prefill" else workload.mean_decodes
+    effort = REQUEST_EFFORT + PROMPT_TOKEN_EFFORT * (workload.prefix_len + workload.mean_prompt) + decodes
+    steps = rate / pool.size * (decodes + math.ceil(workload.mean_prompt / instance.budget))
+    if decodes:
+        steps = min(steps, instance.pipeline_size / bound(scenario, instance).tpot)
+    return rate / pool.size * effort + STEP_EFFORT * steps

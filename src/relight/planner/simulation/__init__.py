@@ -1,0 +1,1 @@
+"""Instances and their front, in SimPy. Only the scheduler is real."""

@@ -1,0 +1,100 @@
+"""An engine in simulated time: the loop of `engine/loop.py` around the real scheduler, with a clock for a device."""
+
+from collections import deque
+from collections.abc import Callable, Generator
+from typing import Any
+
+import simpy
+
+from relight.core.messages import Progress
+from relight.core.record import Record
+from relight.engine.schedule.scheduler import Scheduler
+from relight.engine.schedule.step import Result, Step
+from relight.planner.layout import Instance
+from relight.planner.scenario import Scenario
+from relight.planner.timing.costs import Costs
+from relight.planner.timing.work import step_work
+
+Process = Generator[simpy.Event, Any, None]
+
+STEPS_IN_FLIGHT = {"cuda": 2, "cpu": 1}
+RESULTS = Result(), Result(token=0)  # of a chunk, by whether it samples
+
+
+class Engine:
+    def __init__(
+        self,
+        clock: simpy.Environment,
+        scenario: Scenario,
+        instance: Instance,
+        costs: Costs,
+        report: Callable[["Engine", list[Progress]], None],
+    ) -> None:
+        self.scheduler = Scheduler(
+            num_blocks=costs.num_blocks,
+            block_size=scenario.profile.engine.block_size,
+            max_num_seqs=costs.max_num_seqs,
+            max_num_batched_tokens=instance.budget,
+            num_stages=instance.pipeline_size,
+        )
+        self.busy = 0.0  # seconds of steps
+        self.unmeasured = 0.0  # those of steps that are larger than any in the profile
+        self._clock = clock
+        self._costs = costs
+        self._report = report
+        self._measured = scenario.fit.measured
+        self._steps_in_flight = max(STEPS_IN_FLIGHT[scenario.profile.engine.device], instance.pipeline_size)
+        self._free = [0.0] * instance.pipeline_size  # when each stage will have done what it was given
+        self._link_free = 0.0
+        self._news = clock.event()
+        clock.process(self._loop())
+
+    def submit(self, record: Record) -> None:
+        self.scheduler.submit(record)
+        self._wake()
+
+    def end_lease(self, record_id: int) -> None:
+        self.scheduler.abort(record_id)
+        self._wake()
+
+    def _wake(self) -> None:
+        if not self._news.triggered:
+            self._news.succeed()
+
+    def _loop(self) -> Process:
+        clock, scheduler = self._clock, self.scheduler
+        flights: deque[tuple[Step, float]] = deque()  # each with its end
+        while True:
+            if step := scheduler.schedule():
+                flights.append((step, self._launch(step)))
+                if len(flights) < self._steps_in_flight and flights[0][1] > clock.now:
+                    continue
+            if flights:
+                step, end = flights.popleft()
+                yield clock.timeout(max(end - clock.now, 0))
+                self._report(self, scheduler.commit(step, [RESULTS[chunk.samples] for chunk in step.chunks]))
+            else:
+                self._news = clock.event()
+                yield self._news
+
+    def _launch(self, step: Step) -> float:
+        """Returns when it will have ended."""
+        free, time = self._free, self._clock.now
+        for pull in step.pulls:  # one at a time, once the steps before have run
+            self._link_free = max(time, free[-1], self._link_free) + self._costs.pull(len(pull.targets))
+            self._clock.process(self._await_pull(pull.id, self._link_free - time))
+        if not step.chunks:
+            return max(time, free[-1])
+        work, most = step_work(step), self._measured
+        stages = self._costs.step(work)
+        for stage, seconds in enumerate(stages):
+            time = free[stage] = max(time, free[stage]) + seconds
+        self.busy += stages[0]
+        if work.keys > most.keys or work.longest > most.longest or work.tokens > most.tokens:
+            self.unmeasured += stages[0]
+        return time
+
+    def _await_pull(self, pull_id: int, seconds: float) -> Process:
+        yield self._clock.timeout(seconds)
+        self.scheduler.pulls.note(pull_id)
+        self._wake()

@@ -1,0 +1,69 @@
+"""The seconds that one kind of instance takes for a step, and for pulling KV."""
+
+import numpy as np
+
+from relight.planner.layout import Instance
+from relight.planner.scenario import Scenario
+from relight.planner.timing.fit import Floats
+from relight.planner.timing.memory import cache_blocks, stages
+from relight.planner.timing.shape import Shape, is_profiled, outside_layers
+from relight.planner.timing.work import Work
+
+GB = 1e9
+
+
+class Costs:
+    """A rank does its share of the profiled work at the profiled speed, and nothing overlaps with its transfers."""
+
+    def __init__(self, scenario: Scenario, instance: Instance) -> None:
+        spec, fit, options, engine = scenario.spec, scenario.fit, scenario.options, scenario.profile.engine
+        shards, ranks = stages(scenario, instance), instance.tensor_size
+        self.num_blocks = cache_blocks(scenario, instance)
+        self.max_num_seqs = min(engine.max_num_seqs, instance.budget)
+        self._layers = [len(shard.layers) for shard in shards]
+        self._latency, near = options.link_latency / 1e6, options.gpu_bandwidth * GB
+        far = options.network_bandwidth * GB / options.gpus_per_node  # a GPU's share
+
+        tokens = np.arange(instance.budget + 1.0)
+        states, logits = (tokens * width * scenario.itemsize for width in (spec.hidden_size, spec.vocab_size))
+        layer = fit.layer + _products(scenario, tokens) / ranks
+        head = fit.product(tokens) * spec.vocab_size * spec.hidden_size / ranks
+        if ranks > 1:  # in a ring, a sum sends twice what a gather does
+            layer += 2 * (self._latency + 2 * (ranks - 1) / ranks * states / near)
+            head += 2 * self._latency + (ranks - 1) / ranks * logits / near
+        hop = self._latency + states / (far if instance.gpus > options.gpus_per_node else near)
+        self._layer: list[float] = layer.tolist()
+        self._head: list[float] = head.tolist()
+        self._hop: list[float] = hop.tolist()
+
+        kv_width, width = (len(heads) * spec.head_dim for heads in (shards[0].kv_heads, shards[0].heads))
+        sequence, key, pair, earlier, self._prompts = fit.attention
+        self._attention = sequence * kv_width, key * kv_width, pair * width, earlier * width
+        block_bytes = engine.block_size * shards[0].kv_bytes_per_token(engine.cache_itemsize)
+        self._block = block_bytes / (min(far, options.socket_bandwidth * GB) if instance.remote else near)
+
+    def step(self, work: Work) -> list[float]:
+        """Of each stage, with passing its result on."""
+        sequence, key, pair, earlier = self._attention
+        layer = self._layer[work.tokens] + sequence * work.sequences + key * work.keys
+        if work.pairs:
+            layer += self._prompts + pair * work.pairs + earlier * work.earlier
+        seconds = [count * layer + self._hop[work.tokens] for count in self._layers[:-1]]
+        return [*seconds, self._layers[-1] * layer + self._head[work.sequences]]
+
+    def pull(self, blocks: float) -> float:
+        """The ranks copy their parts side by side."""
+        return self._latency + blocks * self._block
+
+
+def _products(scenario: Scenario, tokens: Floats) -> Floats:
+    """Of one whole layer."""
+    spec, model, product = scenario.spec, scenario.profile.model, scenario.fit.product
+    if is_profiled(spec, model):  # the curve has its experts in it
+        return product(tokens) * (model.num_active_parameters - outside_layers(model)) / model.num_layers
+    shape = Shape.of(spec)
+    seconds = product(tokens) * shape.common
+    if shape.num_experts:  # tokens are taken to choose evenly
+        used = shape.num_experts * (1 - (1 - shape.experts_per_token / shape.num_experts) ** np.maximum(tokens, 1))
+        seconds += product(tokens * shape.experts_per_token / used) * used * shape.expert
+    return seconds

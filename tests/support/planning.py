@@ -1,0 +1,67 @@
+"""Scenarios for the planner, on a made-up device whose step times are known exactly."""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import msgspec
+
+from relight.bench.profile.file import Engine, Model, Profile, Window
+from relight.bench.profile.grid import probes
+from relight.bench.workloads import SHAPES
+from relight.front.config import describe_model
+from relight.planner.options import PlanOptions
+from relight.planner.scenario import Scenario
+from relight.planner.timing.fit import fit_profile
+from relight.planner.timing.shape import DIMENSIONS
+from relight.planner.timing.work import Work, decode_work, probe_work
+from relight.planner.workload import Workload
+
+PARAMETERS, ROUND_TRIP = 8_030_261_248, 0.001
+SIZES = {"cache_tokens": 409_600, "block_size": 64, "max_num_seqs": 512, "max_num_batched_tokens": 8192}
+
+
+def true_seconds(work):
+    return max(0.005, work.tokens * 25e-6) + work.keys * 45e-9 + work.pairs * 1e-9
+
+
+@functools.cache
+def spec_of(shape):
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(SHAPES[shape]))
+        return describe_model(Path(folder))
+
+
+@functools.cache
+def made_up_profile(slowness=1):
+    def measured(context, probe):
+        steps = 3 if probe.decodes else 1
+        plain = (steps - 1) * true_seconds(decode_work(probe.decodes, context))
+        window = Window(steps, context, slowness * (plain + true_seconds(probe_work(probe, context))))
+        return msgspec.structs.replace(probe, windows=[window] * 3)
+
+    dimensions = {name: getattr(spec_of("llama-8b"), name) for name in DIMENSIONS}
+    kinds = {"device": "cuda", "device_name": "Made Up", "types": "bfloat16", "options": {}, "cache_itemsize": 2}
+    return Profile(
+        relight="0",
+        date="2000-01-01",
+        model=Model(name="llama-8b", num_parameters=PARAMETERS, num_active_parameters=PARAMETERS, **dimensions),
+        engine=Engine(weight_bytes=2 * PARAMETERS, **kinds, **SIZES),
+        round_trips=[slowness * true_seconds(Work(1, 1, 1)) + ROUND_TRIP],
+        probes=[measured(*each) for each in probes(SimpleNamespace(max_model_len=131072, **SIZES))],
+    )
+
+
+@functools.cache
+def _fit(slowness):
+    return fit_profile(made_up_profile(slowness))
+
+
+def scenario(lengths=((1000, 20),), *, shape="llama-8b", prefix_len=0, slowness=1, engine=None, **options):
+    """A slow device serves few requests in a trace, which makes a search quick."""
+    profile = made_up_profile(slowness)
+    profile = msgspec.structs.replace(profile, engine=msgspec.structs.replace(profile.engine, **engine or {}))
+    chosen = PlanOptions(**{"gpus": 8, "ttft_ms": 250 * slowness, "tpot_ms": 20 * slowness} | options)
+    return Scenario(spec_of(shape), profile, _fit(slowness), Workload(list(lengths), prefix_len), chosen)
