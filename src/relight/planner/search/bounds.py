@@ -10,7 +10,7 @@ from relight.planner.scenario import Scenario
 from relight.planner.timing.costs import Costs
 from relight.planner.timing.work import Work, decode_work
 
-LOADS = np.geomspace(1e-4, 1, 500).tolist()  # shares of the largest step
+LOADS = np.geomspace(1e-4, 1, 300).tolist()  # shares of the largest step
 
 
 class Bound(NamedTuple):
@@ -18,8 +18,14 @@ class Bound(NamedTuple):
 
     ttft: float
     tpot: float
-    rate: float  # requests a second; 0 if even such a request misses a limit
-    step: float  # the seconds between two tokens at that rate
+    states: list[tuple[float, float]]  # rising rates with their TPOT; none if even such a request misses a limit
+
+    @property
+    def rate(self) -> float:
+        return self.states[-1][0] if self.states else 0
+
+    def tpot_at(self, rate: float) -> float:
+        return next((tpot for most, tpot in self.states if most >= rate), self.states[-1][1])
 
 
 def bound(scenario: Scenario, instance: Instance) -> Bound:
@@ -30,9 +36,8 @@ def bound(scenario: Scenario, instance: Instance) -> Bound:
         ttft = scenario.fit.round_trip + _lone_prefill(costs, instance, workload.prefix_len, prompt)
     if instance.role != "prefill" and workload.mean_decodes:
         tpot = sum(costs.step(decode_work(1, workload.prefix_len + prompt)))
-    if ttft > scenario.ttft or tpot > scenario.tpot:
-        return Bound(ttft, tpot, 0, tpot)
-    return Bound(ttft, tpot, *_best_steady_state(scenario, instance, costs))
+    hopeless = ttft > scenario.ttft or tpot > scenario.tpot
+    return Bound(ttft, tpot, [] if hopeless else _steady_states(scenario, instance, costs))
 
 
 def _lone_prefill(costs: Costs, instance: Instance, first: int, length: int) -> float:
@@ -44,21 +49,29 @@ def _lone_prefill(costs: Costs, instance: Instance, first: int, length: int) -> 
     return seconds
 
 
-def _best_steady_state(scenario: Scenario, instance: Instance, costs: Costs) -> tuple[float, float]:
-    """The highest rate, and its time between tokens, if every step were the same. Uneven steps are less efficient."""
+def _steady_states(scenario: Scenario, instance: Instance, costs: Costs) -> list[tuple[float, float]]:
+    """As if all requests were average, and came at even gaps."""
     workload, block_size = scenario.workload, scenario.profile.engine.block_size
-    prompt, pairs = (0, 0) if instance.role == "decode" else (workload.mean_prompt, workload.mean_pairs)
+    prompt = 0 if instance.role == "decode" else workload.mean_prompt
     decodes = 0 if instance.role == "prefill" else workload.mean_decodes
     room = (costs.num_blocks * block_size - workload.prefix_len) / (workload.mean_context + block_size / 2)
     most_decodes = min(costs.max_num_seqs, room) / instance.pipeline_size
     most = min(instance.budget / (prompt + decodes), most_decodes / decodes if decodes else costs.max_num_seqs)
     link = 1 / costs.pull(workload.mean_prompt / block_size) if instance.role == "decode" else math.inf
-    best = 0.0, 0.0
+
+    def step(batch: float, chunk: float) -> list[float]:
+        tokens, keys = max(round(batch + chunk), 1), batch * (workload.prefix_len + workload.mean_context)
+        pairs = chunk / workload.mean_prompt * workload.mean_pairs
+        return costs.step(Work(tokens, min(math.ceil(batch) or 1, tokens), keys, pairs))
+
+    states: list[tuple[float, float]] = []
     for load in LOADS:
-        requests = load * most  # that a step serves, in all
-        tokens = max(round(requests * (prompt + decodes)), 1)
-        keys = requests * decodes * (workload.prefix_len + workload.mean_context)
-        stages = costs.step(Work(tokens, min(math.ceil(requests * decodes) or 1, tokens), keys, requests * pairs))
-        if (rate := min(requests / max(stages), link)) > best[0] and (not decodes or sum(stages) <= scenario.tpot):
-            best = rate, sum(stages)
-    return best
+        requests = load * most  # that an average step serves
+        batch = requests * decodes
+        chunk = min(max(requests, 1) * prompt, instance.budget - batch)
+        mixed = requests * prompt / chunk if prompt else 0  # the share of steps that have one
+        stages = [mixed * a + (1 - mixed) * b for a, b in zip(step(batch, chunk), step(batch, 0), strict=True)]
+        rate, tpot = min(requests / max(stages), link), sum(stages) if decodes else 0
+        if tpot <= scenario.tpot and (not states or rate > states[-1][0]):
+            states.append((rate, tpot))
+    return states

@@ -6,18 +6,19 @@ from collections.abc import Iterable
 from relight.planner.layout import Layout
 from relight.planner.search.trial import Outcome, Trial
 
-TOLERANCE = 1.05  # between a rate that passed and one that failed
 STRIDE = 1.09  # it grows with each simulation that leaves one side open
 LOWEST = 0.01  # of the ceiling; a layout that fails there has no goodput to speak of
 
 
 class Bracket:
-    def __init__(self, first: Trial, ceiling: float, target: float) -> None:
+    def __init__(self, first: Trial, ceiling: float, target: float, tolerance: float) -> None:
+        """It is settled once a rate that failed is within `tolerance` times one that passed."""
         self.first = first
         self.outcomes: list[Outcome] = []
         self.further: list[Outcome] = []  # for the plot alone
         self._ceiling = ceiling
         self._target = target
+        self._tolerance = tolerance
 
     @property
     def layout(self) -> Layout:
@@ -47,7 +48,7 @@ class Bracket:
     def next_trial(self) -> Trial | None:
         passed, failed, stride = self.passed, self.failed, STRIDE ** (2 ** max(len(self.outcomes) - 1, 0))
         if passed and failed:
-            rate = math.sqrt(passed.rate * failed.rate) if failed.rate > TOLERANCE * passed.rate else None
+            rate = math.sqrt(passed.rate * failed.rate) if failed.rate > self._tolerance * passed.rate else None
         elif passed:
             rate = min(passed.rate * stride, self._ceiling) if passed.rate < self._ceiling else None
         elif failed:

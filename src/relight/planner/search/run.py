@@ -14,7 +14,8 @@ from relight.planner.search.candidates import instances, layouts
 from relight.planner.search.trial import Trial, affordable_sizes, run_trial
 
 SCREENING_EFFORT, FINAL_EFFORT = 100_000, 700_000  # for each pool of a simulation, in decodes
-FIRST_GUESS = 0.85  # of the bound
+SCREENING_TOLERANCE, FINAL_TOLERANCE = 1.10, 1.05
+FIRST_GUESS = 0.88  # of the bound
 FINALISTS = 2  # colocated ones, and as many split ones, that differ in their parallel sizes
 CURVE = 0.75, 1.15  # of the goodput: further rates for the plot, of the best colocated and the best split layout
 
@@ -44,7 +45,7 @@ class Search:
             if not self._advance("Instances", (self._kinds[pool.instance] for each in leaders for pool in each.pools)):
                 break
         effort = math.inf if self._scenario.options.whole else FINAL_EFFORT
-        finalists = [self._bracket(layout, estimate, effort) for layout, estimate in leaders.items()]
+        finalists = [self._bracket(layout, estimate, effort, FINAL_TOLERANCE) for layout, estimate in leaders.items()]
         while self._advance("Finalists", finalists):
             pass
         ranked = sorted((each for each in finalists if each.at_most), key=lambda each: -each.at_most)
@@ -59,11 +60,11 @@ class Search:
         options = self._scenario.options
         gpus = options.gpus if instance.role == "engine" else options.gpus_per_node // 2
         layout = Layout((Pool(instance, max(gpus // instance.gpus, 1)),))
-        return self._bracket(layout, FIRST_GUESS * self._ceiling(layout), SCREENING_EFFORT)
+        return self._bracket(layout, FIRST_GUESS * self._ceiling(layout), SCREENING_EFFORT, SCREENING_TOLERANCE)
 
-    def _bracket(self, layout: Layout, guess: float, effort: float) -> Bracket:
+    def _bracket(self, layout: Layout, guess: float, effort: float, tolerance: float) -> Bracket:
         trial = Trial(layout, guess, affordable_sizes(self._scenario, layout, guess, effort), effort)
-        return Bracket(trial, self._ceiling(layout), self._scenario.options.attainment)
+        return Bracket(trial, self._ceiling(layout), self._scenario.options.attainment, tolerance)
 
     def _ceiling(self, layout: Layout) -> float:
         return layout.servers * min(self._bounds[instance].rate * size for instance, size in layout.pools)

@@ -1,20 +1,18 @@
 """One simulation of a layout at one rate: how large it is made, and how it is judged."""
 
-import itertools
 import math
-import random
 import statistics
 from typing import NamedTuple
 
-from relight.bench.serve.arrivals import arrival_times
 from relight.planner.layout import Layout, Pool
 from relight.planner.scenario import Scenario
 from relight.planner.search.bounds import bound
 from relight.planner.simulation.server import Request, Server
+from relight.planner.simulation.trace import new_requests, running_requests
 
-LEAST_SECONDS = 30
-LIFETIMES = 6  # of an average request, that a trace lasts at least
-LEAST_REQUESTS, ENOUGH_REQUESTS = 200, 1500
+LEAST_SECONDS, USUAL_SECONDS = 10, 20
+LIFETIMES = 3  # of an average request, that a trace lasts at least
+LEAST_REQUESTS, USUAL_REQUESTS = 200, 2000
 WARM_UP = 1 / 3  # of a trace
 MOST_GROWTH = 0.02  # of the wait, in seconds a second; an overload of so much goes unnoticed
 # What the scheduler takes for these, where one decode takes 1.
@@ -41,10 +39,9 @@ class Outcome(NamedTuple):
 
 def affordable_sizes(scenario: Scenario, layout: Layout, rate: float, effort: float) -> tuple[int, ...]:
     """The prefill instances that are simulated must bring enough requests for the decode instances that are."""
-    seconds, sizes = _least_seconds(scenario, layout), []
-    for pool in layout.pools:
-        each = seconds * _effort(scenario, pool, rate / layout.servers)
-        sizes.append(max(int(min(effort / each, pool.size)), 1))
+    rate /= layout.servers
+    seconds = max(_lifetimes(scenario, layout, rate), USUAL_SECONDS)
+    sizes = [max(int(min(effort / seconds / _effort(scenario, pool, rate), pool.size)), 1) for pool in layout.pools]
     sizes[0] = max(sizes[0], math.ceil(layout.pools[0].size * sizes[-1] / layout.pools[-1].size))
     return tuple(sizes)
 
@@ -54,12 +51,13 @@ def run_trial(scenario: Scenario, trial: Trial) -> Outcome:
     pairs = list(zip(layout.pools, trial.sizes, strict=True))
     rates = [rate * size / pool.size for pool, size in pairs]
     affordable = trial.effort / max(size * _effort(scenario, pool, rate) for pool, size in pairs)
-    wanted = max(LEAST_REQUESTS / rates[-1], min(ENOUGH_REQUESTS / rates[-1], affordable))
-    seconds = max(_least_seconds(scenario, layout), wanted)
+    wanted = min(max(USUAL_SECONDS, USUAL_REQUESTS / rates[-1]), affordable)
+    seconds = max(wanted, LEAST_SECONDS, LEAST_REQUESTS / rates[-1], _lifetimes(scenario, layout, rate))
 
     alone = layout.pools[-1].instance.role == "prefill"
-    requests = _trace(scenario, rates[0], seconds, 0 if alone else rates[-1] / rates[0])
-    server = Server(scenario, [Pool(pool.instance, size) for pool, size in pairs], requests)
+    requests = new_requests(scenario, rates[0], seconds, 0 if alone else rates[-1] / rates[0])
+    running = running_requests(scenario, rates[-1], _tpot(scenario, layout.pools[-1], rate))
+    server = Server(scenario, [Pool(pool.instance, size) for pool, size in pairs], running + requests)
     server.run(seconds)
     # In a steady state, those that end in some time are a fair sample. They need no trace beyond it.
     judged = [each for each in requests if WARM_UP * seconds < each.end < math.inf and (alone or each.decodes)]
@@ -82,13 +80,6 @@ def attainment(scenario: Scenario, requests: list[Request]) -> float:
     return statistics.fmean(each.ttft <= scenario.ttft and each.tpot <= scenario.tpot for each in requests)
 
 
-def _trace(scenario: Scenario, rate: float, seconds: float, decoded: float) -> list[Request]:
-    rng = random.Random(scenario.seed)
-    arrivals = arrival_times(math.ceil(rate * seconds), rate, 1, scenario.seed)
-    lengths = itertools.cycle(scenario.workload.lengths)
-    return [Request(time, *next(lengths), rng.random() < decoded) for time in arrivals]
-
-
 def _growth(requests: list[Request], seconds: float) -> float:
     """Of the median wait, from the middle third of the trace to the last. It is taken when a wait ends."""
     thirds: list[list[float]] = [[], [], []]
@@ -99,18 +90,22 @@ def _growth(requests: list[Request], seconds: float) -> float:
     return (statistics.median(last) - statistics.median(middle)) / (seconds / 3) if middle and last else math.inf
 
 
-def _least_seconds(scenario: Scenario, layout: Layout) -> float:
-    first, last = (bound(scenario, pool.instance) for pool in (layout.pools[0], layout.pools[-1]))
-    decoding = 0 if layout.pools[-1].instance.role == "prefill" else scenario.workload.mean_decodes * last.step
-    return max(LEAST_SECONDS, LIFETIMES * (first.ttft + decoding))
+def _tpot(scenario: Scenario, pool: Pool, rate: float) -> float:
+    """At best, under a server's rate. It is 0 for prefill instances."""
+    return bound(scenario, pool.instance).tpot_at(rate / pool.size)
+
+
+def _lifetimes(scenario: Scenario, layout: Layout, rate: float) -> float:
+    decoding = scenario.workload.mean_decodes * _tpot(scenario, layout.pools[-1], rate)
+    return LIFETIMES * (bound(scenario, layout.pools[0].instance).ttft + decoding)
 
 
 def _effort(scenario: Scenario, pool: Pool, rate: float) -> float:
     """For a second of one of its instances."""
-    workload, instance = scenario.workload, pool.instance
-    decodes = 0 if instance.role == "prefill" else workload.mean_decodes
-    effort = REQUEST_EFFORT + PROMPT_TOKEN_EFFORT * (workload.prefix_len + workload.mean_prompt) + decodes
-    steps = rate / pool.size * (decodes + math.ceil(workload.mean_prompt / instance.budget))
-    if decodes:
-        steps = min(steps, instance.pipeline_size / bound(scenario, instance).tpot)
+    workload, instance, tpot = scenario.workload, pool.instance, _tpot(scenario, pool, rate)
+    effort = REQUEST_EFFORT + PROMPT_TOKEN_EFFORT * (workload.prefix_len + workload.mean_prompt)
+    steps = rate / pool.size * math.ceil(workload.mean_prompt / instance.budget)
+    if tpot:
+        effort += workload.mean_decodes
+        steps = min(steps + rate / pool.size * workload.mean_decodes, instance.pipeline_size / tpot)
     return rate / pool.size * effort + STEP_EFFORT * steps

@@ -6,6 +6,7 @@ from typing import Any
 
 import simpy
 
+from relight.core.handover import Offer, Source
 from relight.core.messages import Progress
 from relight.core.record import Record
 from relight.engine.schedule.scheduler import Scheduler
@@ -19,6 +20,7 @@ Process = Generator[simpy.Event, Any, None]
 
 STEPS_IN_FLIGHT = {"cuda": 2, "cpu": 1}
 RESULTS = Result(), Result(token=0)  # of a chunk, by whether it samples
+IN_PLACE = Offer(Source(), [1])  # its KV takes no time to pull: the sequence was running before the simulation
 
 
 class Engine:
@@ -81,7 +83,8 @@ class Engine:
         """Returns when it will have ended."""
         free, time = self._free, self._clock.now
         for pull in step.pulls:  # one at a time, once the steps before have run
-            self._link_free = max(time, free[-1], self._link_free) + self._costs.pull(len(pull.targets))
+            seconds = 0 if pull.source is IN_PLACE.source else self._costs.pull(len(pull.targets))
+            self._link_free = max(time, free[-1], self._link_free) + seconds
             self._clock.process(self._await_pull(pull.id, self._link_free - time))
         if not step.chunks:
             return max(time, free[-1])

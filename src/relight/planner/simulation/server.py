@@ -12,10 +12,10 @@ from relight.core.messages import Progress
 from relight.core.record import Record, Sampling
 from relight.planner.layout import Pool
 from relight.planner.scenario import Scenario
-from relight.planner.simulation.engine import Engine, Process
+from relight.planner.simulation.engine import IN_PLACE, Engine, Process
 from relight.planner.timing.costs import Costs
 
-ANY_OFFER = Offer(Source(), [1])  # for decode instances that are simulated without prefill instances
+ELSEWHERE = Offer(Source(), [1])  # for decode instances that are simulated without prefill instances
 
 
 @dataclass(slots=True)
@@ -26,6 +26,7 @@ class Request:
     prompt_len: int  # after the prefix
     output_len: int
     decodes: bool = True  # false if it would go to a decode instance that is not simulated; it then ends there
+    made: int = 0  # the tokens that it has when the simulation starts, if it arrived before
     first_token: float = math.inf
     under_way: float = math.inf  # its first token from the engine that finishes it
     end: float = math.inf
@@ -69,11 +70,13 @@ class Server:
     def _arrive(self) -> Process:
         for number, request in enumerate(self._requests):
             yield self._clock.timeout(max(request.arrival - self._clock.now, 0))
-            if self._role != "decode":
+            if request.made:
+                self._submit(number, self._loads[-1], IN_PLACE)
+            elif self._role != "decode":
                 self._submit(number, self._loads[0])
             elif request.output_len > 1:
                 request.first_token = request.arrival
-                self._submit(number, self._loads[0], ANY_OFFER)
+                self._submit(number, self._loads[0], ELSEWHERE)
             else:
                 request.first_token = request.under_way = request.end = request.arrival
 
@@ -87,7 +90,7 @@ class Server:
                 group=number,
                 prompt=self._prefix + [number + 1] * request.prompt_len,
                 sampling=Sampling(max_tokens=request.output_len),
-                output=[0] if offer else [],
+                output=[0] * (request.made or 1) if offer else [],
                 hands_over=self._role == "prefill" and not offer,
                 offer=offer,
             )
