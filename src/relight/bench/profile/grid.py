@@ -18,7 +18,7 @@ MIXED |= {(1024, 128): [128, 384, 640, 896, 1408, 1920], (4096, 32): [480, 2016]
 CONTINUED = {512: [256], 1024: [768], 4096: [256, 2032], 16384: [256, 2032]}  # by the prompt's cached tokens
 PACKED = [128, 512, 2048, 8192]  # whole steps of such prompts, with no decode
 CACHE_SHARE = 0.6  # the most that a probe's decodes take
-HEADROOM = 128  # tokens that a decode may add while it is measured
+HEADROOM = 128  # tokens that a decode of a large batch may add while it is measured
 
 
 def probes(engine: Ready) -> list[tuple[int, Probe]]:

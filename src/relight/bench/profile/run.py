@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 WINDOWS = 5  # of each probe
 DECODE_STEPS = 6  # in a window without prompts
+# Seconds of a probe's load before it is timed. A card runs above its power limit for most of a second, and then slows.
+SETTLING = {"cuda": 0.8, "cpu": 0.0}
 ROUND_TRIPS = 9
 LOG_EVERY = 10  # probes
 SERVER_OPTIONS = ["dtype", "kv_cache_dtype", "quantization", "enforce_eager", "block_size", "max_num_seqs", "standby"]
@@ -73,6 +75,7 @@ class Prober:
         self._llm = llm
         self._ids = range(FIRST_ID, min(LAST_ID, llm.spec.vocab_size))
         self._rng = random.Random("prompts")
+        self._settling = SETTLING[llm.engine_info.device]
 
     async def run(self, grid: list[tuple[int, Probe]]) -> tuple[list[Probe], list[float]]:
         measured = []
@@ -85,7 +88,9 @@ class Prober:
         return measured, [round(_first_token(trip) - trip.metrics.arrival_time, 6) for [trip] in trips]
 
     async def _packed(self, probe: Probe) -> list[Window]:
-        outputs = await self._prefill([self._new(probe.prompt_len) for _ in range(probe.prompts * (WINDOWS + 1))])
+        prompts = [self._new(probe.prompt_len) for _ in range(probe.prompts * (WINDOWS + 1))]
+        await self._settle([], probe.prompt_len, 2 * probe.prompts)
+        outputs = await self._prefill(prompts)
         counts = Counter(map(_first_token, outputs))
         steps = itertools.pairwise(sorted(counts))
         return [Window(1, 0, round(end - start, 6)) for start, end in steps if counts[end] == probe.prompts]
@@ -100,22 +105,34 @@ class Prober:
             await llm.submit(others, _params(length), "others") as crowd,
             await llm.submit([last], _params(length, RequestOutputKind.DELTA), "clock", priority=1) as clock,
         ):
-            ticks = await _read(clock, DECODE_STEPS * (1 if probe.prompts else WINDOWS + 1) + 1)
-            ends = await self._one_by_one(probe) if probe.prompts else []
+            ticks, ends = await _read(clock, DECODE_STEPS), []
+            if probe.prompts:
+                ends = await self._one_by_one(probe)
+            else:
+                await asyncio.sleep(self._settling)
+                ticks += await _read(clock, 1)  # all that came meanwhile
+                ticks += await _read(clock, DECODE_STEPS * WINDOWS + 1)
             await llm.abort(["others", "clock"])
             ticks += [output async for _, output in clock]
             decodes = [ticks[-1].metrics.token_times] + [output.metrics.token_times async for _, output in crowd]
-        ends = ends if probe.prompts else list(decodes[0][DECODE_STEPS::DECODE_STEPS])[: WINDOWS + 1]
         complete = min(times[-1] for times in decodes)  # until then, none had reached its length
+        if not probe.prompts:
+            ends = [moment for moment in decodes[0] if moment <= complete][-DECODE_STEPS * WINDOWS - 1 :: DECODE_STEPS]
         return [_window(decodes, context, start, end) for start, end in itertools.pairwise(ends) if end <= complete]
 
     async def _one_by_one(self, probe: Probe) -> list[float]:
-        """When each prompt's step ended. The first also computes the prefix, and only opens the first window."""
+        """When each prompt's step ended. The first only opens the first window, and may compute the prefix."""
         prefix = self._known(-1, probe.prompt_context)
         prompts = [prefix + self._new(probe.prompt_len) for _ in range(WINDOWS + 1)]
+        await self._settle(prefix, probe.prompt_len, 1)
         outputs = [(await self._prefill([prompt]))[0] for prompt in prompts]
         hit = all(output.num_cached_tokens == len(prefix) for output in outputs[1:])
         return list(map(_first_token, outputs)) if hit else []
+
+    async def _settle(self, prefix: list[int], length: int, count: int) -> None:
+        deadline = time.monotonic() + self._settling
+        while time.monotonic() < deadline:
+            await self._prefill([prefix + self._new(length) for _ in range(count)])
 
     async def _prefill(self, prompts: list[list[int]]) -> list[RequestOutput]:
         with await self._llm.submit(prompts, _params(1)) as stream:
