@@ -6,6 +6,7 @@ from relight.planner.search.run import Plan
 from relight.planner.timing.shape import is_profiled
 
 NOTABLE = 0.05  # of the engines' time
+TIE = 0.97  # of the best goodput
 FRONT_TOKENS = 35_000  # the most output tokens a second that one server has been measured to stream
 
 
@@ -23,7 +24,9 @@ def caveats(plan: Plan, scenario: Scenario) -> list[str]:
         for reason in _extrapolations(finalist, scenario):
             rows.setdefault(reason, []).append(str(place))
     for reason, places in rows.items():
-        notes.append(f"* Extrapolated in row{'s' * (len(places) > 1)} {', '.join(places)}: {reason}.")
+        notes.append(f"* Extrapolated in {_rows(places)}: {reason}.")
+    if ties := [str(place) for place, each in enumerate(plan.ranked, 1) if each.at_most > TIE * best.at_most][1:]:
+        notes.append(f"Row 1 leads {_rows(ties)} by less than {1 - TIE:.0%}, which another --seed may undo.")
     if any(_is_part(each) for each in plan.ranked):
         notes.append(
             "Where fewer instances were simulated than a layout has, they got their share of the rate. More even out "
@@ -39,6 +42,10 @@ def caveats(plan: Plan, scenario: Scenario) -> list[str]:
             f"has been measured is {FRONT_TOKENS:,}; you may have to divide the instances among several servers."
         )
     return notes
+
+
+def _rows(places: list[str]) -> str:
+    return f"row{'s' * (len(places) > 1)} {', '.join(places)}"
 
 
 def _is_part(finalist: Bracket) -> bool:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from relight.planner.layout import Layout
 from relight.planner.search.trial import Outcome, Trial
 
-STRIDE = 1.09  # it grows with each simulation that leaves one side open
 LOWEST = 0.01  # of the ceiling; a layout that fails there has no goodput to speak of
 
 
@@ -46,7 +45,8 @@ class Bracket:
         return crossing([(each.rate, each.attainment) for each in (passed, failed)], self._target)
 
     def next_trial(self) -> Trial | None:
-        passed, failed, stride = self.passed, self.failed, STRIDE ** (2 ** max(len(self.outcomes) - 1, 0))
+        passed, failed = self.passed, self.failed
+        stride = (0.999 * self._tolerance) ** 2 ** max(len(self.outcomes) - 1, 0)  # while one side is open
         if passed and failed:
             rate = math.sqrt(passed.rate * failed.rate) if failed.rate > self._tolerance * passed.rate else None
         elif passed:

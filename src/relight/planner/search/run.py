@@ -13,10 +13,12 @@ from relight.planner.search.bracket import Bracket
 from relight.planner.search.candidates import instances, layouts
 from relight.planner.search.trial import Trial, affordable_sizes, run_trial
 
-SCREENING_EFFORT, FINAL_EFFORT = 100_000, 700_000  # for each pool of a simulation, in decodes
+SCREENING_EFFORT, FINAL_EFFORT = 100_000, 600_000  # for each pool of a simulation, in decodes
 SCREENING_TOLERANCE, FINAL_TOLERANCE = 1.10, 1.05
 FIRST_GUESS = 0.88  # of the bound
 FINALISTS = 2  # colocated ones, and as many split ones, that differ in their parallel sizes
+CONTENDER = 0.8  # of the best estimate in its family, that a finalist needs
+HANDICAP = 0.97  # of an estimate, for each pool whose instances have several GPUs: a near-tie goes to the simpler one
 CURVE = 0.75, 1.15  # of the goodput: further rates for the plot, of the best colocated and the best split layout
 
 
@@ -50,7 +52,11 @@ class Search:
             pass
         ranked = sorted((each for each in finalists if each.at_most), key=lambda each: -each.at_most)
         best = {each.layout.is_split: each for each in reversed(ranked)}
-        more = [(each, each.first._replace(rate=share * each.at_most)) for each in best.values() for share in CURVE]
+        more = [
+            (each, each.first._replace(rate=share * each.at_most, effort=SCREENING_EFFORT))
+            for each in best.values()
+            for share in CURVE
+        ]
         self._simulate("Curves", more, curve_only=True)
         num_layouts = len(layouts(self._scenario.options, self._bounds))
         return Plan(ranked, self._bounds, num_layouts, sum(self._done.values()))
@@ -73,10 +79,11 @@ class Search:
         """The layouts that may have the most goodput, with that. An instance is taken to do as it did apart."""
         rates = {instance: each.at_most / each.layout.pools[0].size for instance, each in self._kinds.items()}
         estimates = {each: each.servers * min(rates[kind] * n for kind, n in each.pools) for each in self._layouts}
-        ranked = sorted(filter(estimates.get, estimates), key=lambda each: -estimates[each])
+        ranked = sorted(filter(estimates.get, estimates), key=lambda each: -estimates[each] * _handicap(each))
         leaders = []
         for split in False, True:
             family = [each for each in ranked if each.is_split == split]
+            family = [each for each in family if estimates[each] >= CONTENDER * estimates[family[0]]]
             leaders += _firsts(family, _parallel_sizes, FINALISTS)
             if split and family:  # the estimate is too coarse to settle the counts
                 alike = [each for each in family if _parallel_sizes(each) == _parallel_sizes(family[0])]
@@ -97,6 +104,10 @@ class Search:
             (bracket.further if curve_only else bracket.outcomes).append(outcome)
             self._done[phase] += 1
             self._show(phase, self._done[phase], total)
+
+
+def _handicap(layout: Layout) -> float:
+    return HANDICAP ** sum(instance.gpus > 1 for instance, _ in layout.pools)
 
 
 def _parallel_sizes(layout: Layout) -> object:

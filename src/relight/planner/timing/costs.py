@@ -10,6 +10,8 @@ from relight.planner.timing.shape import Shape, is_profiled, outside_layers
 from relight.planner.timing.work import Work
 
 GB = 1e9
+# A hand-over within one H100: the seconds until its copy starts, and the rate at which a rank copies and checks it.
+PULL_DELAY, PULL_RATE = 0.001, 64 * GB
 
 
 class Costs:
@@ -40,7 +42,7 @@ class Costs:
         sequence, key, pair, earlier, self._prompts = fit.attention
         self._attention = sequence * kv_width, key * kv_width, pair * width, earlier * width
         block_bytes = engine.block_size * shards[0].kv_bytes_per_token(engine.cache_itemsize)
-        self._block = block_bytes / (min(far, options.socket_bandwidth * GB) if instance.remote else near)
+        self._block = block_bytes / min(PULL_RATE, min(far, options.socket_bandwidth * GB) if instance.remote else near)
 
     def step(self, work: Work) -> list[float]:
         """Of each stage, with passing its result on."""
@@ -53,7 +55,7 @@ class Costs:
 
     def pull(self, blocks: float) -> float:
         """The ranks copy their parts side by side."""
-        return self._latency + blocks * self._block
+        return PULL_DELAY + blocks * self._block
 
 
 def _products(scenario: Scenario, tokens: Floats) -> Floats:
