@@ -47,6 +47,8 @@ class Window(msgspec.Struct, frozen=True, array_like=True):
     steps: Size
     context: Count  # of a decode, on average
     seconds: Seconds
+    # What the last step but one seemed to take. It is reported only once the host has launched the last.
+    before_last: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 0
 
 
 class Probe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

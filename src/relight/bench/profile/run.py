@@ -165,4 +165,6 @@ def _first_token(output: RequestOutput) -> float:
 def _window(decodes: list[Sequence[float]], context: int, start: float, end: float) -> Window:
     made = [[bisect.bisect_right(times, moment) for moment in (start, end)] for times in decodes]
     grown = statistics.fmean(before + after for before, after in made) / 2
-    return Window(made[0][1] - made[0][0], context + 1 + round(grown), round(end - start, 6))
+    (first, last), clock = made[0], decodes[0]
+    before_last = clock[last - 2] - clock[last - 3] if last - first > 1 else 0
+    return Window(last - first, context + 1 + round(grown), round(end - start, 6), round(before_last, 6))
