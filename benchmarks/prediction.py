@@ -78,8 +78,9 @@ def step_errors(profile: str, other: Profile) -> list[float]:
     costs = Costs(scenario, Instance("engine", budget=other.engine.max_num_batched_tokens))
 
     def predicted(probe, steps: int, context: int) -> float:
-        plain = costs.step(decode_work(probe.decodes, context))[0]
-        return costs.step(probe_work(probe, context))[0] + (steps - 1) * plain
+        [plain], last = costs.step(decode_work(probe.decodes, context)), probe_work(probe, context)
+        overlapped = min(steps - 1, 1) * plain  # the last step is launched while the one before runs
+        return (steps - 1) * plain + max(costs.step(last)[0], costs.launch(last) - overlapped)
 
     ratios = ([predicted(probe, w.steps, w.context) / w.seconds for w in probe.windows] for probe in other.probes)
     return [float(np.median(each)) - 1 for each in ratios]

@@ -19,7 +19,7 @@ from relight.planner.timing.shape import DIMENSIONS
 from relight.planner.timing.work import Work, decode_work, probe_work
 from relight.planner.workload import Workload
 
-PARAMETERS, ROUND_TRIP = 8_030_261_248, 0.001
+PARAMETERS, ROUND_TRIP, LAUNCH = 8_030_261_248, 0.001, 0.024
 SIZES = {"cache_tokens": 409_600, "block_size": 64, "max_num_seqs": 512, "max_num_batched_tokens": 8192}
 
 
@@ -37,9 +37,12 @@ def spec_of(shape):
 @functools.cache
 def made_up_profile(slowness=1):
     def measured(context, probe):
-        steps = 3 if probe.decodes else 1
-        plain = (steps - 1) * true_seconds(decode_work(probe.decodes, context))
-        window = Window(steps, context, slowness * (plain + true_seconds(probe_work(probe, context))))
+        plain, work = true_seconds(decode_work(probe.decodes, context)), probe_work(probe, context)
+        launch = 0 if work.tokens <= 512 else LAUNCH
+        window = Window(1, context, slowness * true_seconds(work))
+        if probe.decodes:
+            seconds = plain + max(plain + true_seconds(work), launch)
+            window = Window(3, context, slowness * seconds, slowness * max(plain, launch))
         return msgspec.structs.replace(probe, windows=[window] * 3)
 
     dimensions = {name: getattr(spec_of("llama-8b"), name) for name in DIMENSIONS}

@@ -40,11 +40,16 @@ def bound(scenario: Scenario, instance: Instance) -> Bound:
     return Bound(ttft, tpot, [] if hopeless else _steady_states(scenario, instance, costs))
 
 
+def _stages(costs: Costs, work: Work, head_start: float = 0) -> list[float]:
+    """The host may launch a step while the one before runs."""
+    return [max(seconds, costs.launch(work) - head_start) for seconds in costs.step(work)]
+
+
 def _lone_prefill(costs: Costs, instance: Instance, first: int, length: int) -> float:
     seconds = 0.0
     for start in range(first, first + length, instance.budget):
         count = min(instance.budget, first + length - start)
-        stages = costs.step(Work(count, 1, 0, count * (start + count / 2), start))
+        stages = _stages(costs, Work(count, 1, 0, count * (start + count / 2), start))
         seconds += stages[0] if start + count < first + length else sum(stages)
     return seconds
 
@@ -59,10 +64,10 @@ def _steady_states(scenario: Scenario, instance: Instance, costs: Costs) -> list
     most = min(instance.budget / (prompt + decodes), most_decodes / decodes if decodes else costs.max_num_seqs)
     link = 1 / costs.pull(workload.mean_prompt / block_size) if instance.role == "decode" else math.inf
 
-    def step(batch: float, chunk: float) -> list[float]:
+    def step(batch: float, chunk: float, head_start: float = 0) -> list[float]:
         tokens, keys = max(round(batch + chunk), 1), batch * (workload.prefix_len + workload.mean_context)
         pairs = chunk / workload.mean_prompt * workload.mean_pairs
-        return costs.step(Work(tokens, min(math.ceil(batch) or 1, tokens), keys, pairs))
+        return _stages(costs, Work(tokens, min(math.ceil(batch) or 1, tokens), keys, pairs), head_start)
 
     states: list[tuple[float, float]] = []
     for load in LOADS:
@@ -70,7 +75,9 @@ def _steady_states(scenario: Scenario, instance: Instance, costs: Costs) -> list
         batch = requests * decodes
         chunk = min(max(requests, 1) * prompt, instance.budget - batch)
         mixed = requests * prompt / chunk if prompt else 0  # the share of steps that have one
-        stages = [mixed * a + (1 - mixed) * b for a, b in zip(step(batch, chunk), step(batch, 0), strict=True)]
+        plain = step(batch, 0)
+        longer = step(batch, chunk, plain[0] if decodes else 0)
+        stages = [mixed * a + (1 - mixed) * b for a, b in zip(longer, plain, strict=True)]
         rate, tpot = min(requests / max(stages), link), sum(stages) if decodes else 0
         if tpot <= scenario.tpot and (not states or rate > states[-1][0]):
             states.append((rate, tpot))

@@ -10,7 +10,7 @@ from relight.planner.search.bounds import bound
 from relight.planner.simulation.server import Request, Server
 from relight.planner.simulation.trace import new_requests, running_requests
 
-LEAST_SECONDS, USUAL_SECONDS = 10, 20
+LEAST_SECONDS, USUAL_SECONDS = 5, 20
 LIFETIMES = 3  # of an average request, that a trace lasts at least
 LEAST_REQUESTS, USUAL_REQUESTS = 200, 2000
 WARM_UP = 1 / 3  # of a trace

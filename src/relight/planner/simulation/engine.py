@@ -68,7 +68,10 @@ class Engine:
         flights: deque[tuple[Step, float]] = deque()  # each with its end
         while True:
             if step := scheduler.schedule():
-                flights.append((step, self._launch(step)))
+                launch, end = self._launch(step)
+                flights.append((step, end))
+                if launch:
+                    yield clock.timeout(launch)
                 if len(flights) < self._steps_in_flight and flights[0][1] > clock.now:
                     continue
             if flights:
@@ -79,23 +82,25 @@ class Engine:
                 self._news = clock.event()
                 yield self._news
 
-    def _launch(self, step: Step) -> float:
-        """Returns when it will have ended."""
+    def _launch(self, step: Step) -> tuple[float, float]:
+        """Returns for how long that keeps the loop, and when the step will have ended."""
         free, time = self._free, self._clock.now
         for pull in step.pulls:  # one at a time, once the steps before have run
             seconds = 0 if pull.source is IN_PLACE.source else self._costs.pull(len(pull.targets))
             self._link_free = max(time, free[-1], self._link_free) + seconds
             self._clock.process(self._await_pull(pull.id, self._link_free - time))
         if not step.chunks:
-            return max(time, free[-1])
+            return 0, max(time, free[-1])
         work, most = step_work(step), self._measured
-        stages = self._costs.step(work)
+        stages, launch = self._costs.step(work), self._costs.launch(work)
+        if len(stages) > 1:  # the last stage launches a step only as it lands, and the others have hosts of their own
+            stages, launch = [max(seconds, launch) for seconds in stages], 0
         for stage, seconds in enumerate(stages):
-            time = free[stage] = max(time, free[stage]) + seconds
+            time = free[stage] = max(max(time, free[stage]) + seconds, time + launch)
         self.busy += stages[0]
         if work.keys > most.keys or work.longest > most.longest or work.tokens > most.tokens:
             self.unmeasured += stages[0]
-        return time
+        return launch, time
 
     def _await_pull(self, pull_id: int, seconds: float) -> Process:
         yield self._clock.timeout(seconds)

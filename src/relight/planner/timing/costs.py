@@ -23,7 +23,8 @@ class Costs:
         self.num_blocks = cache_blocks(scenario, instance)
         self.max_num_seqs = min(engine.max_num_seqs, instance.budget)
         self._layers = [len(shard.layers) for shard in shards]
-        self._latency, near = options.link_latency / 1e6, options.gpu_bandwidth * GB
+        self._launch = fit.launch * self._layers[0]
+        latency, near = options.link_latency / 1e6, options.gpu_bandwidth * GB
         far = options.network_bandwidth * GB / options.gpus_per_node  # a GPU's share
 
         tokens = np.arange(instance.budget + 1.0)
@@ -31,9 +32,9 @@ class Costs:
         layer = fit.layer + _products(scenario, tokens) / ranks
         head = fit.product(tokens) * spec.vocab_size * spec.hidden_size / ranks
         if ranks > 1:  # in a ring, a sum sends twice what a gather does
-            layer += 2 * (self._latency + 2 * (ranks - 1) / ranks * states / near)
-            head += 2 * self._latency + (ranks - 1) / ranks * logits / near
-        hop = self._latency + states / (far if instance.gpus > options.gpus_per_node else near)
+            layer += 2 * (latency + 2 * (ranks - 1) / ranks * states / near)
+            head += 2 * latency + (ranks - 1) / ranks * logits / near
+        hop = latency + states / (far if instance.gpus > options.gpus_per_node else near)
         self._layer: list[float] = layer.tolist()
         self._head: list[float] = head.tolist()
         self._hop: list[float] = hop.tolist()
@@ -52,6 +53,10 @@ class Costs:
             layer += self._prompts + pair * work.pairs + earlier * work.earlier
         seconds = [count * layer + self._hop[work.tokens] for count in self._layers[:-1]]
         return [*seconds, self._layers[-1] * layer + self._head[work.sequences]]
+
+    def launch(self, work: Work) -> float:
+        """The host's, for a stage. More tensor ranks make it no shorter."""
+        return 0 if work.has_graph else self._launch
 
     def pull(self, blocks: float) -> float:
         """The ranks copy their parts side by side."""

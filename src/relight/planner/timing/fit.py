@@ -2,6 +2,7 @@
 
 A step takes a fixed time for each layer; a time for each parameter, which is a rising curve over the rows that it
 multiplies; and attention's time, which is linear in the keys that decodes read and in the pairs that prompts make.
+A step without a CUDA graph also ends no sooner than the host has launched it.
 """
 
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from relight.bench.profile.file import Profile
+from relight.bench.profile.file import Model, Profile, Window
 from relight.core.errors import RelightError
 from relight.planner.timing.shape import outside_layers
 from relight.planner.timing.work import Work, decode_work, probe_work
@@ -19,6 +20,7 @@ Floats = NDArray[np.float64]
 KNOT_RATIO = 1.04  # the least between two knots of the curve
 OUTLIER = 0.02  # a window that lies further from the fit counts for less
 ROUNDS = 5
+HOST_BOUND = 1.15  # times a launch; two steps that took less say nothing of the device
 
 
 class Attention(NamedTuple):
@@ -33,6 +35,7 @@ class Attention(NamedTuple):
 
 class Fit(NamedTuple):
     layer: float
+    launch: float  # the host's time for a layer, in a step without a graph
     rows: Floats
     per_parameter: Floats  # at each of those
     attention: Attention
@@ -46,37 +49,69 @@ class Fit(NamedTuple):
         return seconds
 
 
+class Sample(NamedTuple):
+    window: Window
+    plain: Work  # of each step but the last
+    last: Work
+
+
 def fit_profile(profile: Profile) -> Fit:
     model, engine = profile.model, profile.engine
-    windows = [(probe, window) for probe in profile.probes for window in probe.windows]
-    if not (any(probe.prompts for probe, _ in windows) and len({probe.decodes for probe, _ in windows}) > 2):
+    samples = [
+        Sample(window, decode_work(probe.decodes, window.context), probe_work(probe, window.context))
+        for probe in profile.probes
+        for window in probe.windows
+    ]
+    if not (any(each.last.pairs for each in samples) and len({each.plain.tokens for each in samples}) > 2):
         raise RelightError(
             "the profile has too few measurements: it needs prompts, and decodes at three batch sizes; "
             "make it with a larger cache and step budget"
         )
-    works = [probe_work(probe, window.context) for probe, window in windows]
-    knots = _knots([work.tokens for work in works])
-    head = model.vocab_size * model.hidden_size
-    layers = max(model.num_active_parameters - outside_layers(model), 1)
-    kv_width, width = (model.num_layers * model.head_dim * n for n in (model.num_kv_heads, model.num_heads))
+    launches = [window.before_last for window, plain, last in samples if plain.tokens == 1 and not last.has_graph]
+    launch = float(np.median(launches)) if launches and engine.device == "cuda" else 0
+    knots, solution = _fit_device(model, samples)
 
-    def terms(work: Work) -> Floats:
-        products = layers * _ramps(work.tokens, knots) + head * _ramps(work.sequences, knots)
-        attention = [kv_width * work.sequences, kv_width * work.keys, width * work.pairs, width * work.earlier]
-        return np.array([*products, *attention, model.num_layers * (work.pairs > 0)])
+    def waited_for_host(sample: Sample) -> bool:
+        last_two = sample.window.seconds - (sample.window.steps - 2) * _terms(model, knots, sample.plain) @ solution
+        return bool(sample.window.steps > 1 and not sample.last.has_graph and last_two < HOST_BOUND * launch)
 
-    rows = [
-        (terms(work) + (window.steps - 1) * terms(decode_work(probe.decodes, window.context))) / window.seconds
-        for work, (probe, window) in zip(works, windows, strict=True)
-    ]
-    solution = _solve(np.array(rows))
+    knots, solution = _fit_device(model, [each for each in samples if not waited_for_host(each)])
     curve, attention = np.cumsum(solution[: len(knots)]), Attention(*solution[len(knots) :].tolist())
     # Decodes read their keys at the memory's rate. What a lone token takes beyond its weights at that rate is fixed.
     reading = engine.weight_bytes / model.num_parameters * attention.key / (2 * engine.cache_itemsize)
-    fixed = max(curve[0] - reading, 0)
-    round_trip = max(float(np.median(profile.round_trips) - terms(decode_work(1, 1)) @ solution), 0)
-    measured = Work(*map(max, zip(*works, strict=True)))
-    return Fit(fixed * (layers + head) / model.num_layers, knots, curve - fixed, attention, round_trip, measured)
+    fixed, lone = max(float(curve[0]) - reading, 0), float(_terms(model, knots, decode_work(1, 1)) @ solution)
+    return Fit(
+        layer=fixed * sum(_parameters(model)) / model.num_layers,
+        launch=launch / model.num_layers,
+        rows=knots,
+        per_parameter=curve - fixed,
+        attention=attention,
+        round_trip=max(float(np.median(profile.round_trips)) - lone, 0),
+        measured=Work(*map(max, zip(*(each.last for each in samples), strict=True))),
+    )
+
+
+def _fit_device(model: Model, samples: list[Sample]) -> tuple[Floats, Floats]:
+    """The curve's knots, and a factor for each term."""
+    knots = _knots([each.last.tokens for each in samples])
+    rows = [
+        (_terms(model, knots, last) + (window.steps - 1) * _terms(model, knots, plain)) / window.seconds
+        for window, plain, last in samples
+    ]
+    return knots, _solve(np.array(rows))
+
+
+def _terms(model: Model, knots: Floats, work: Work) -> Floats:
+    layers, head = _parameters(model)
+    kv_width, width = (model.num_layers * model.head_dim * n for n in (model.num_kv_heads, model.num_heads))
+    products = layers * _ramps(work.tokens, knots) + head * _ramps(work.sequences, knots)
+    attention = [kv_width * work.sequences, kv_width * work.keys, width * work.pairs, width * work.earlier]
+    return np.array([*products, *attention, model.num_layers * (work.pairs > 0)])
+
+
+def _parameters(model: Model) -> tuple[int, int]:
+    """That a token is multiplied by: in the layers, and in the head."""
+    return max(model.num_active_parameters - outside_layers(model), 1), model.vocab_size * model.hidden_size
 
 
 def _knots(tokens: list[int]) -> Floats:

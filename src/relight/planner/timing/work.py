@@ -5,6 +5,8 @@ from typing import NamedTuple
 from relight.bench.profile.file import Probe
 from relight.engine.schedule.step import Step
 
+GRAPH_TOKENS = 512  # the most of a step with prompts that an engine has a CUDA graph for
+
 
 class Work(NamedTuple):
     tokens: int
@@ -13,6 +15,10 @@ class Work(NamedTuple):
     pairs: float = 0  # of a query and a key, in the prompts' chunks
     earlier: float = 0  # keys before those chunks
     longest: int = 0  # context
+
+    @property
+    def has_graph(self) -> bool:
+        return self.tokens <= GRAPH_TOKENS or not self.pairs
 
 
 def step_work(step: Step) -> Work:

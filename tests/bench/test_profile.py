@@ -1,0 +1,77 @@
+import json
+from types import SimpleNamespace
+
+import pytest
+
+from relight.bench.profile import run
+from relight.bench.profile.file import read_profile, write_profile
+from relight.bench.profile.grid import probes
+from relight.cli import main
+from relight.core.errors import RelightError
+from relight.planner.timing.fit import fit_profile
+from tests.support.planning import made_up_profile
+
+
+def test_a_profile_of_a_real_engine_has_every_probe_that_fits_and_can_be_fitted(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(run.SETTLING, "cpu", 0.01)
+    sizes = ["--max-num-seqs=16", "--max-num-batched-tokens=512", "--kv-cache-tokens=8K", "--block-size=64"]
+    flags = ["--device=cpu", "--no-standby", "--skip-tokenizer-init", *sizes, f"--output={tmp_path / 'tiny.json'}"]
+    assert main(["bench", "profile", str(tiny), *flags]) == 0
+    profile = read_profile(tmp_path / "tiny.json")
+    assert (profile.model.num_layers, profile.engine.types, profile.engine.cache_tokens) == (2, "float32", 8192)
+    assert profile.engine.options == {"block_size": 64, "max_num_seqs": 16, "standby": False}
+    kinds = {(each.decodes, each.prompts, each.prompt_len, each.prompt_context) for each in profile.probes}
+    assert {(1, 0, 0, 0), (16, 0, 0, 0), (1, 1, 496, 0), (1, 1, 256, 512), (0, 4, 128, 0)} <= kinds
+    for probe in profile.probes:
+        if not probe.prompts:
+            contexts = [window.context for window in probe.windows]
+            assert [window.steps for window in probe.windows] == [run.DECODE_STEPS] * run.WINDOWS
+            assert contexts[0] > 128
+            assert contexts[-1] - contexts[0] == pytest.approx(run.DECODE_STEPS * (run.WINDOWS - 1), abs=1)
+    assert fit_profile(profile).measured.tokens == 512
+
+
+def test_no_probe_exceeds_a_small_engine():
+    engine = SimpleNamespace(max_model_len=2048, cache_tokens=40_000, max_num_seqs=64, max_num_batched_tokens=1024)
+    grid = probes(engine)
+    assert max(probe.decodes for _, probe in grid) == 64
+    assert max(probe.decodes for context, probe in grid if context == 1024) == 16
+    assert max(probe.decodes + probe.prompts * probe.prompt_len for _, probe in grid) == 1024
+    assert max(context + probe.prompt_context for context, probe in grid) < 2048
+
+
+def test_a_profile_survives_its_file(tmp_path):
+    write_profile(made_up_profile(), tmp_path / "profile.json")
+    assert read_profile(tmp_path / "profile.json") == made_up_profile()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda saved: saved | {"version": 2, "probes": None}, "of version 2, and this Relight reads version 1"),
+        (lambda saved: {"results": []}, "missing required field `version`"),
+        (lambda saved: saved | {"probes": [{"decodes": 1, "windows": [[1, 1, -1]]}]}, r"probes\[0\].windows\[0\]"),
+        (lambda saved: saved | {"engine": saved["engine"] | {"block_size": 0}}, "engine.block_size"),
+        (lambda saved: [], "is not a profile"),
+    ],
+)
+def test_a_file_of_another_version_or_form_is_refused_with_the_cause(spoil, message, tmp_path):
+    write_profile(made_up_profile(), file := tmp_path / "profile.json")
+    file.write_text(json.dumps(spoil(json.loads(file.read_text()))))
+    with pytest.raises(RelightError, match=message):
+        read_profile(file)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("-tp=2", "of one rank"),
+        ("--prefill-instances=1", "of one rank"),
+        ("--speculative-model=ngram", "does not simulate drafts"),
+        ("--no-enable-prefix-caching", "prefix cache"),
+        ("--output=/no/such/folder/profile.json", "cannot write"),
+    ],
+)
+def test_what_cannot_be_profiled_is_refused_before_the_start(flag, message, tmp_path, capsys):
+    assert main(["bench", "profile", "--shape=llama-8b", f"--output={tmp_path / 'profile.json'}", flag]) == 1
+    assert message in capsys.readouterr().err

@@ -1,0 +1,113 @@
+import copy
+import dataclasses
+
+import msgspec
+import pytest
+from transformers import AutoConfig
+
+from relight.bench.profile.file import Window
+from relight.core.errors import RelightError
+from relight.core.record import Record, Sampling
+from relight.engine.run.graphs import MIXED_SIZES
+from relight.engine.schedule.scheduler import Scheduler
+from relight.engine.schedule.step import Result
+from relight.front.config import describe_model
+from relight.models import weights
+from relight.ops import reference
+from relight.planner.layout import Instance
+from relight.planner.timing.costs import Costs
+from relight.planner.timing.fit import fit_profile
+from relight.planner.timing.memory import cache_blocks
+from relight.planner.timing.shape import Shape, is_profiled
+from relight.planner.timing.work import Work, decode_work, step_work
+from tests.support.families import VARIANTS
+from tests.support.planning import LAUNCH, ROUND_TRIP, made_up_profile, scenario, spec_of, true_seconds
+
+ONE = Instance("engine", budget=8192)
+UNSEEN = [decode_work(77, 700), decode_work(300, 1200), Work(900, 51, 60_000, 2e6, 2000), Work(6000, 3, 0, 6e6)]
+
+
+@pytest.mark.parametrize("work", UNSEEN)
+def test_the_fit_predicts_steps_that_were_not_measured(work):
+    assert Costs(scenario(), ONE).step(work) == [pytest.approx(true_seconds(work), rel=0.02)]
+    assert scenario().fit.round_trip == pytest.approx(ROUND_TRIP, rel=0.05)
+
+
+def test_the_hosts_time_for_a_step_without_a_graph_is_not_taken_for_the_devices():
+    costs, largest = Costs(scenario(), Instance("engine", 4)), MIXED_SIZES[-1]
+    assert [costs.launch(Work(tokens, 1, 0, 1)) for tokens in (largest, largest + 1)] == [0, pytest.approx(LAUNCH)]
+    assert Costs(scenario(), ONE).step(Work(640, 1, 0, 1)) == [pytest.approx(640 * 25e-6, rel=0.03)]
+
+
+def test_a_stall_in_some_windows_does_not_move_the_fit():
+    profile = copy.deepcopy(made_up_profile())
+    for probe in profile.probes[::3]:
+        probe.windows[0] = Window(probe.windows[0].steps, probe.windows[0].context, 3 * probe.windows[0].seconds)
+    costs = Costs(dataclasses.replace(scenario(), fit=fit_profile(profile)), ONE)
+    assert [costs.step(work)[0] for work in UNSEEN] == pytest.approx(list(map(true_seconds, UNSEEN)), rel=0.02)
+
+
+def test_a_profile_without_prompts_cannot_be_fitted():
+    decodes = [probe for probe in made_up_profile().probes if not probe.prompts]
+    with pytest.raises(RelightError, match="too few measurements"):
+        fit_profile(msgspec.structs.replace(made_up_profile(), probes=decodes))
+
+
+def test_a_real_steps_work_is_counted():
+    scheduler = Scheduler(num_blocks=64, block_size=16, max_num_seqs=4, max_num_batched_tokens=100)
+    for number, length in enumerate([30, 200]):
+        scheduler.submit(Record(id=number, prompt=[number] * length, sampling=Sampling(max_tokens=9)))
+    scheduler.commit(scheduler.schedule(), [Result(token=0), Result()])
+    assert step_work(scheduler.schedule()) == Work(100, 2, 31, 99 * (70 + 169) // 2, 70, 169)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mixtral", "qwen3-moe-mixed", "gemma3", "falcon-40b", "opt", "starcoder"])
+def test_the_count_of_a_layers_parameters_is_the_real_models(name, tmp_path):
+    model_type, settings = VARIANTS[name]
+    AutoConfig.for_model(model_type, **copy.deepcopy(settings)).save_pretrained(tmp_path)
+    model = weights.build(spec := describe_model(tmp_path), reference)
+    matrices = sum(each.numel() for each in model.layers.parameters() if each.dim() > 1)
+    assert Shape.of(spec).total * spec.num_layers == pytest.approx(matrices)
+    unused = weights.count(model) - weights.count_active(model)
+    assert (Shape.of(spec).total - Shape.of(spec).active) * spec.num_layers == pytest.approx(unused)
+
+
+def test_a_model_with_another_mlp_is_not_the_profiled_one():
+    spec = spec_of("llama-8b")
+    assert is_profiled(spec, made_up_profile().model)
+    narrow = msgspec.structs.replace(spec, config=spec.config | {"intermediate_size": 11008})
+    assert not is_profiled(narrow, made_up_profile().model)
+
+
+def test_experts_cost_what_a_token_uses_and_what_a_batch_reads():
+    spec, dense = spec_of("llama-8b"), Costs(scenario(), ONE)
+    config = spec.config | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
+    mixtral = Costs(dataclasses.replace(scenario(), spec=msgspec.structs.replace(spec, config=config)), ONE)
+    lone, batch = (mixtral.step(Work(size, size))[0] / dense.step(Work(size, size))[0] for size in (1, 64))
+    assert (lone, batch) == pytest.approx((12.7 / 7.5, 46.6 / 7.5), rel=0.05)  # billions of parameters
+
+
+def test_tensor_ranks_divide_a_step_and_pay_for_two_sums_in_each_layer():
+    def seconds(ranks, **links):
+        return Costs(scenario(**links), Instance("engine", ranks)).step(Work(2048, 1))[0]
+
+    free = seconds(4, gpu_bandwidth=1e9, link_latency=0)
+    assert free == pytest.approx(seconds(1) / 4, rel=0.01)
+    ring = 2 * 3 / 4 * 2048 * 4096 * 2 / 50e9
+    assert seconds(4, gpu_bandwidth=50, link_latency=20) - free == pytest.approx(64 * (ring + 20e-6), rel=0.01)
+
+
+def test_stages_on_different_nodes_pass_their_results_over_the_network():
+    near, far = (
+        Costs(scenario(gpus=2, nodes=nodes, gpu_bandwidth=1e9, network_bandwidth=2), Instance("engine", 1, 2))
+        for nodes in (1, 2)
+    )
+    assert far.step(Work(2048, 1))[0] - near.step(Work(2048, 1))[0] == pytest.approx(2048 * 4096 * 2 / 2e9, rel=0.01)
+
+
+def test_the_cache_is_what_the_weights_leave():
+    assert 64 * cache_blocks(scenario(), ONE) == made_up_profile().engine.cache_tokens
+    room = 16.06e9 + 409_600 * 2**17
+    assert 64 * cache_blocks(scenario(shape="llama-13b"), ONE) == pytest.approx((room - 26.03e9) / 819_200, rel=0.01)
+    large = scenario(shape="qwen2-72b")
+    assert [cache_blocks(large, Instance("engine", ranks)) > 0 for ranks in (1, 2, 4)] == [False, False, True]
