@@ -89,12 +89,12 @@ def test_every_command_gives_the_real_server_the_layout_that_was_simulated():
 
 
 def test_splitting_wins_under_a_tight_tpot_and_loses_over_a_slow_link(search):
-    tight = {"lengths": [(600, 12)], "slowness": 8, "gpus": 2, "ttft_ms": 4000, "tpot_ms": 50}
-    plan = search(given := scenario(**tight))
+    tight = {"lengths": [(1500, 12)], "slowness": 8, "gpus": 2, "nodes": 2, "ttft_ms": 4000, "tpot_ms": 64}
+    plan = search(given := scenario(**tight, socket_bandwidth=25))
     assert [each.layout.is_split for each in plan.ranked[:2]] == [True, False]
     assert plan.ranked[0].at_most > 1.2 * plan.ranked[1].at_most
     assert any(note.startswith("* Extrapolated in row 1: the hand-over") for note in caveats(plan, given))
-    plan = search(given := scenario(**tight, nodes=2, socket_bandwidth=0.2))
+    plan = search(given := scenario(**tight, socket_bandwidth=0.2))
     assert not any(each.layout.is_split for each in plan.ranked)
     assert "No split layout meets the limits." in caveats(plan, given)
 
