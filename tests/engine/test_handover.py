@@ -1,15 +1,15 @@
 """A real lender and a real puller in one process, by shared memory and over TCP, with a front that the tests play."""
 
+import socket
 import threading
 
 import pytest
 import torch
-import zmq
 from msgspec.structs import replace
 
 from relight.core import sockets
 from relight.core.messages import Seat
-from relight.engine.handover import puller, reader, rows
+from relight.engine.handover import reader, rows, wire
 from relight.engine.ranks.roster import Roster
 from tests.support.checkpoints import ids
 from tests.support.engines import MODES, LocalEngine, record
@@ -63,7 +63,7 @@ def test_the_kv_arrives_in_pieces(pair, length, monkeypatch):
     before = pair.decode.scheduler.num_computed_tokens
     arrival = pair.finish(pair.offer(record(ids(length), 12)))
     assert (arrival.num_tokens, arrival.error, pair.decode.scheduler.num_computed_tokens - before) == (length, None, 11)
-    assert (len(asked) > 1) == (pair.way != "mapped")
+    assert bool(asked) == (pair.way != "mapped")
 
 
 @pytest.mark.parametrize("where", ["in the source", "on the way"])
@@ -135,22 +135,43 @@ def lose_successes(note):
 
 @pytest.mark.parametrize("fault", ["gone", "silent", "another secret", "no such block"])
 def test_a_source_that_gives_nothing_costs_only_time(pair, fault, monkeypatch):
-    for module in reader, puller:
-        monkeypatch.setattr(module, "ANSWER_TIMEOUT", 1)
+    monkeypatch.setattr(wire, "SILENCE", 1)
     handed = pair.offer(record(ids(40, fault)))
     offer, source, [holder] = handed.offer, handed.offer.source, handed.offer.source.holders
     holder = replace(holder, node=fault)  # so that there is no reader for it yet
-    with zmq.Context() as context, context.socket(zmq.REP) as socket:
+    with socket.create_server((sockets.LOOPBACK, 0)) as listener:
         if fault in ("gone", "silent"):
-            holder = replace(holder, address=sockets.listen(socket, sockets.LOOPBACK, source.secret))
-            if fault == "gone":
-                socket.close()
+            holder = replace(holder, address=listener.getsockname())
+        if fault == "gone":
+            listener.close()
         secret = sockets.new_secret() if fault == "another secret" else source.secret
         blocks = [10**6] * 3 if fault == "no such block" else offer.blocks
         offer = replace(offer, blocks=blocks, source=replace(source, holders=(holder,), secret=secret))
         error = pair.finish(replace(handed, offer=offer)).error
-    causes = {"silent": "was silent for 1 s", "no such block": "could not read its cache"}
-    assert error == f"the prefill engine {causes.get(fault, 'is gone')}"
+    causes = {"gone": "Connection refused", "silent": "it was silent for 1 s"}
+    assert error == f"cannot read from the prefill engine: {causes.get(fault, 'it closed the connection')}"
+
+
+def test_a_stranger_gets_a_random_number_and_holds_up_nobody(pair):
+    handed = pair.offer(record(ids(40, "stranger")))
+    [holder] = handed.offer.source.holders
+    with socket.create_connection(holder.address, 5) as idle, socket.create_connection(holder.address, 5) as asking:
+        nonce = wire.receive(asking, 32)
+        asking.sendall(nonce + nonce)
+        assert (asking.recv(1), wire.receive(idle, 32) != nonce) == (b"", True)
+        new_to_it = replace(handed.offer.source, holders=(replace(holder, node="beside strangers"),))
+        assert pair.finish(replace(handed, offer=replace(handed.offer, source=new_to_it))).error is None
+
+
+def test_a_lender_without_the_secret_is_not_believed():
+    with (
+        socket.create_server((sockets.LOOPBACK, 0)) as listener,
+        socket.create_connection(listener.getsockname()) as ours,
+        listener.accept()[0] as theirs,
+    ):
+        theirs.sendall(bytes(64))
+        with pytest.raises(ConnectionError, match="another secret"):
+            wire.greet(ours, sockets.new_secret(), as_lender=False)
 
 
 @pytest.mark.parametrize("way", ["mapped", "tcp"])

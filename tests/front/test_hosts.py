@@ -25,10 +25,10 @@ with LLM(sys.argv[1], device="cpu", distributed_executor_backend="ray", **json.l
 """
 
 
-@pytest.mark.parametrize("across", ["pipeline_parallel_size", "data_parallel_size"])
+@pytest.mark.parametrize("across", ["pipeline_parallel_size", "data_parallel_size", "decode_instances"])
 def test_tensor_pairs_on_two_hosts_give_the_outputs_of_one_process(tiny, llm, across):
     plain = llm.generate(PROMPTS, SamplingParams(**SETTINGS), use_tqdm=False)
-    sizes = json.dumps({across: 2, "tensor_parallel_size": 2})
+    sizes = json.dumps({across: 1 if across == "decode_instances" else 2, "tensor_parallel_size": 2})
     with (
         two_hosts() as hosts,
         ray_on(hosts, cpus=2) as (settings, nodes),
@@ -43,7 +43,10 @@ def test_tensor_pairs_on_two_hosts_give_the_outputs_of_one_process(tiny, llm, ac
             ranks = [process for process in node.survivors() if process.pid in pids]
             assert len(ranks) == 2
             # A replica that lies on one host opens no port to the other.
-            assert listening(host, ranks) == {host.address if across == "pipeline_parallel_size" else "127.0.0.1"}
+            expected = {host.address if across == "pipeline_parallel_size" else "127.0.0.1"}
+            lends = any(each["role"] == "prefill" and each["pid"] == ranks[0].pid for each in status["processes"])
+            assert listening(host, ranks) == expected | ({host.address} if lends else set())
+        assert status["hand_over"]["pulls"] == (4 if across == "decode_instances" else 0)
 
         front.process.communicate(timeout=60)
         assert front.process.returncode == 0

@@ -22,6 +22,7 @@ from tests.support.checkpoints import ids
 from tests.support.clusters import Cluster
 from tests.support.faults import Hook, hit, pid_of
 from tests.support.processes import RELIGHT, Server, run, wait_until
+from tests.support.split import Counts
 from tests.support.streams import Streams
 
 ON_RAY = "--distributed-executor-backend=ray"
@@ -136,6 +137,41 @@ def test_a_replica_serves_for_one_whose_node_is_gone_until_a_node_joins(tiny, ex
         assert [each["replica"] for each in server.status()["processes"]] == [1]
         cluster.add_node(cpus=1)
         assert cluster.node_of(pid_of(server, "engine", replica=0)) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lost", ["prefill", "decode"])
+def test_split_serving_on_two_nodes_loses_no_request_with_either(tiny, expected, hook, lost):
+    layout = "--context-tensor-parallel-size=2", "--decoding-pipeline-parallel-size=1", "--no-standby"
+    with (
+        Cluster({"cpus": 2}, ONE_CPU, env=hook.env) as cluster,
+        Server(tiny, ON_RAY, *layout, env=cluster.env) as server,
+    ):
+        pids = {"prefill": pid_of(server, "prefill"), "decode": pid_of(server, "decode", replica=1)}
+        assert {role: cluster.node_of(pid) for role, pid in pids.items()} == {"prefill": 0, "decode": 1}
+        counts = Counts(server)
+        assert Streams(server, BODIES).outputs() == expected
+        assert counts.since() == {"prefill": 80, "decode": 4 * 99, "pulls": 4, "pulled_tokens": 80, "failed_pulls": 0}
+        assert not any("memfd:relight" in each.path for each in psutil.Process(pids["decode"]).memory_maps())
+        assert beyond_loopback(cluster, server) == []
+        assert streams_that_lose(cluster.node_of(pids[lost]), cluster, server, hook).outputs() == expected
+        assert server.idle()
+        assert Streams(server, BODIES).outputs() == expected
+
+
+@pytest.mark.slow
+def test_prefill_and_decode_instances_share_a_gpu_if_there_is_no_other():
+    code = """
+        import json, os
+        from relight.core.options import EngineOptions
+        from relight.front.launch.ray.launcher import RayLauncher
+
+        launcher = RayLauncher(EngineOptions("model", prefill_instances=2), dict(os.environ))
+        seats = [launcher._seat(replica, 0) for replica in range(3)]
+        print(json.dumps([[seat.role, seat.slots] for seat in seats]))
+    """
+    with Cluster({"gpus": 1}) as cluster:
+        assert script(code, env=cluster.env) == [["prefill", 3], ["prefill", 3], ["decode", 3]]
 
 
 @pytest.mark.slow

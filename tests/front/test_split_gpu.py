@@ -92,7 +92,7 @@ def test_2048_tokens_are_handed_over_in_10_ms(tmp_path):
         waits, pulls = zip(*times, strict=True)
         wholes = list(map(sum, times))
         print(f"MEASURED {name}, ms: waited {statistics.median(waits):.2f}, pulled {statistics.median(pulls):.2f};")
-        print(f"MEASURED   both {statistics.median(wholes):.2f}, at most {max(wholes):.2f}")
+        print(f"MEASURED   both {statistics.median(wholes):.2f}, of", " ".join(f"{each:.1f}" for each in wholes))
         return statistics.median(wholes)
 
     with serve("llama-8b", tmp_path, "--no-standby") as server:

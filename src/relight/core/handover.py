@@ -10,7 +10,7 @@ Role = Literal["engine", "prefill", "decode"]  # the first does both jobs
 class Holder(msgspec.Struct, frozen=True, kw_only=True):
     """One rank of a prefill engine, as those that pull from it see it."""
 
-    address: str
+    address: tuple[str, int]
     node: str
     handles: tuple[bytes, ...]  # by which its own node maps its cache and its seals; none if that cannot be done
     layers: tuple[int, int]  # this and the next are a start and an end, in the whole model

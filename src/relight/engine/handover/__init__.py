@@ -2,6 +2,8 @@
 
 from relight.engine.schedule.step import Pull
 
+FAILURES = OSError, RuntimeError, MemoryError, ValueError  # these cost a copy, and never the engine
+
 
 class HandOver:
     """A rank's part in it, at three points of each step. An engine that does both jobs has none."""

@@ -1,20 +1,23 @@
 """A rank of a prefill engine. It seals what will be offered, and reads rows out for those who cannot map its memory."""
 
+import contextlib
+import socket
 import threading
+import time
 from typing import NoReturn
 
 import msgspec
 import numpy as np
 import torch
-import zmq
 from torch import Tensor
 
-from relight.core import sockets
 from relight.core.handover import Holder, Source
+from relight.core.options import MOST_RANKS
 from relight.core.shard import Shard
-from relight.engine.handover import HandOver
-from relight.engine.handover.rows import Part, as_rows, pieces, seals_of, send
+from relight.engine.handover import FAILURES, HandOver, wire
+from relight.engine.handover.rows import Numbers, Part, as_rows, pieces, seals_of, send
 from relight.engine.ranks.roster import Roster
+from relight.engine.run.transfer import Fence, download
 from relight.engine.schedule.blocks import SCRATCH_BLOCK
 from relight.engine.start.sharing import shared_memory
 
@@ -26,12 +29,16 @@ class Lender(HandOver):
         self._part, self._num_blocks, self._words = Part.of(shard), cache.shape[2], as_rows(cache)
         self._memory = shared_memory(cache.device)
         [self._seals] = self._memory.allocate([torch.empty(len(self._words), dtype=torch.int64, device="meta")])
+        self._stream = torch.cuda.Stream(cache.device, priority=-1) if cache.is_cuda else None
+        self._reading, self._places = threading.Lock(), threading.Semaphore(MOST_RANKS)  # of connections
         self.seal({SCRATCH_BLOCK: bytes(8)})  # loads the kernels
 
         seat = roster.seat
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.REP)
+        listener = socket.create_server(
+            (seat.node_host, 0), family=socket.AF_INET6 if ":" in seat.node_host else socket.AF_INET
+        )
         holder = Holder(
-            address=sockets.listen(socket, seat.node_host, seat.secret),
+            address=listener.getsockname()[:2],
             node=seat.node,
             handles=(cache_handle, *self._memory.handles) if cache_handle else (),
             layers=(shard.layers.start, shard.layers.stop),
@@ -41,7 +48,7 @@ class Lender(HandOver):
         )
         holders = roster.exchange("holder", msgspec.json.encode(holder).decode())
         self.source = Source(tuple(msgspec.json.decode(each, type=Holder) for each in holders), seat.secret)
-        threading.Thread(target=self._serve, args=(socket,), name="relight-lender", daemon=True).start()
+        threading.Thread(target=self._accept, args=(listener,), name="relight-lender", daemon=True).start()
 
     def seal(self, blocks: dict[int, bytes]) -> None:
         if not blocks:
@@ -52,21 +59,33 @@ class Lender(HandOver):
         sums = [seals_of(words.index_select(0, rows[some]), tags[some]) for some in pieces(len(rows), words[0].nbytes)]
         self._seals.index_copy_(0, rows, torch.cat(sums))
 
-    @torch.inference_mode()
-    def _serve(self, socket: zmq.Socket[bytes]) -> NoReturn:
-        if self._words.is_cuda:
-            torch.cuda.set_stream(torch.cuda.Stream(self._words.device, priority=-1))
+    def _accept(self, listener: socket.socket) -> NoReturn:
         while True:
-            request = socket.recv()
+            self._places.acquire()
             try:
-                reply = [each.cpu().numpy().data for each in self._read(request)]
-            except (RuntimeError, MemoryError, ValueError):  # the reader computes them instead
-                reply = [memoryview(b"")]
-            socket.send_multipart(reply, copy=False)
+                threading.Thread(target=self._serve, args=listener.accept()[:1], daemon=True).start()
+            except OSError:  # as when the process is out of descriptors
+                self._places.release()
+                time.sleep(0.1)
 
-    def _read(self, request: bytes) -> list[Tensor]:
-        numbers = np.frombuffer(request, np.int64)
+    @torch.inference_mode()
+    def _serve(self, connection: socket.socket) -> None:
+        """After any error the connection ends, and the reader computes the tokens instead."""
+        with contextlib.suppress(*FAILURES), connection:
+            if self._stream:
+                torch.cuda.set_stream(self._stream)
+            wire.greet(connection, self.source.secret, as_lender=True)
+            while wire.has_news(connection, None):
+                count = min(int.from_bytes(wire.receive(connection, 4)), len(self._words))
+                for answer in self._read(np.frombuffer(wire.receive(connection, 8 * count), np.int64)):
+                    connection.sendall(answer.numpy().data)
+        self._places.release()
+
+    def _read(self, numbers: Numbers) -> list[Tensor]:
         if not 0 <= numbers.min() <= numbers.max() < len(self._words):
             raise ValueError("no such row")
-        [rows] = send(self._words.device, numbers)
-        return [self._words.index_select(0, rows).flatten(), self._seals.index_select(0, rows)]
+        with self._reading:  # so that all readers together take one piece's worth of the device's memory
+            [rows] = send(self._words.device, numbers)
+            answers = [download(each.index_select(0, rows)) for each in (self._words, self._seals)]
+            Fence(self._words.device).wait()
+        return answers

@@ -1,5 +1,6 @@
 """A rank of a decode engine. A thread copies its part of each pull, on a stream of its own, and tells rank 0."""
 
+import contextlib
 import queue
 import threading
 import time
@@ -15,8 +16,8 @@ from relight.core import sockets
 from relight.core.errors import brief
 from relight.core.handover import Holder
 from relight.core.shard import Shard
-from relight.engine.handover import HandOver
-from relight.engine.handover.reader import ANSWER_TIMEOUT, Reader
+from relight.engine.handover import FAILURES, HandOver, wire
+from relight.engine.handover.reader import Reader
 from relight.engine.handover.rows import Numbers, Part, as_rows, pieces, seals_of, send
 from relight.engine.ranks.roster import Roster
 from relight.engine.run.transfer import Fence
@@ -77,7 +78,8 @@ class Puller(HandOver):
             torch.cuda.set_stream(self._stream)
         while True:
             for holder in [holder for holder, reader in self._readers.items() if reader.broken]:
-                self._readers.pop(holder).close()
+                with contextlib.suppress(*FAILURES):
+                    self._readers.pop(holder).close()
             try:
                 pull, fence = self._queue.get(timeout=TICK)
             except queue.Empty:
@@ -86,7 +88,7 @@ class Puller(HandOver):
             try:
                 fence.wait()
                 self._copy(pull)
-            except (OSError, RuntimeError, MemoryError, ValueError) as failure:
+            except FAILURES as failure:
                 error = brief(failure)
             self._wanted.discard(pull.id)
             socket.send(msgspec.msgpack.encode((pull.id, error)))
@@ -120,11 +122,13 @@ class Puller(HandOver):
         self._failures = {each: failure for each, failure in self._failures.items() if now < failure[0]}
         if holder in self._failures:
             raise ConnectionError(self._failures[holder][1])
-        if holder not in self._readers:
-            self._readers[holder] = Reader(holder, secret, self._node, self._device)
         try:
+            if holder not in self._readers:
+                self._readers[holder] = Reader(holder, secret, self._node, self._device)
             return self._readers[holder].read(rows)
-        except ConnectionError as error:
-            self._readers.pop(holder).close()
-            self._failures[holder] = time.monotonic() + ANSWER_TIMEOUT, str(error)
-            raise
+        except OSError as error:
+            if reader := self._readers.pop(holder, None):
+                reader.close()
+            cause = f"cannot read from the prefill engine: {error.strerror or error}"
+            self._failures[holder] = time.monotonic() + wire.SILENCE, cause
+            raise ConnectionError(cause) from None
