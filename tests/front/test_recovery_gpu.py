@@ -33,7 +33,8 @@ def folder(tmp_path_factory):
 
 class TestServer:
     @pytest.fixture(scope="class")
-    def server(self, folder, tmp_path_factory):
+    @classmethod
+    def server(cls, folder, tmp_path_factory):
         hook, shared_before = Hook(tmp_path_factory.mktemp("hook")), set(os.listdir("/dev/shm"))
         with Server(folder, "--load-format=dummy", "--skip-tokenizer-init", device="cuda", env=hook.env) as server:
             server.hook, server.shared_before = hook, shared_before
@@ -73,6 +74,8 @@ class TestServer:
         print(f"MEASURED retried steps: {server.status()['retried_steps']}")
         assert server.status()["retried_steps"] > before["retried_steps"]
         assert server.status()["restarts"] == before["restarts"]
+        capped = hit(server, "engine")  # lest the next test have steps this small
+        wait_until(lambda: pid_of(server, "engine") != capped)
 
     @pytest.mark.parametrize("fault", ["killed keeper", "damaged weights"])
     def test_the_whole_group_starts_cold_and_loses_nothing(self, server, fault):

@@ -5,7 +5,7 @@ import pytest
 from relight import LLM, SamplingParams, StartupError
 from tests.support.checkpoints import SMOL, ids, save_llama
 from tests.support.faults import hit, pid_of
-from tests.support.parallel import LENGTH, PROMPTS, check_equals_one_process, generate
+from tests.support.parallel import LENGTH, PARAMS, PROMPTS, check_equals_one_process, generate
 from tests.support.processes import wait_until
 from tests.support.samplings import blurred_copy
 from tests.support.split import IN_DECODE, IN_PREFILL, Counts, check_handed_over, split_llm
@@ -95,6 +95,32 @@ class TestOneOfEach:
         wait_until(lambda: all(each["ready"] for each in llm.status()["replicas"]))
         assert pid_of(llm, role, replica=replica) != pid
         check_handed_over(llm, tiny)
+
+
+@slow
+def test_a_request_that_crashes_either_stage_fails_alone(tiny, hook):
+    poison = ids(33, "poison")
+    with split_llm(tiny, hook, prefill_instances=1, standby=True) as llm:
+        hook.arm(
+            "os._exit(1)",
+            when=f"serving and any(c.end > 40 and c.sequence.tokens[:33] == {poison} for c in step.chunks)",
+        )
+        prompts = [{"prompt_token_ids": prompt} for prompt in (*PROMPTS, poison)]
+        *outputs, failed = llm.generate(prompts, [*PARAMS, PARAMS[0]], use_tqdm=False)
+        hook.disarm()
+        check_equals_one_process(outputs, tiny)
+        assert "keeps crashing the engine" in failed.outputs[0].stop_reason
+        assert (llm.status()["quarantined"], llm.status()["kv"]["held_tokens"]) == (1, 0)
+        wait_until(lambda: all(each["ready"] for each in llm.status()["replicas"]))
+        check_handed_over(llm, tiny)
+
+
+@slow
+def test_a_frozen_prefill_engine_is_replaced_and_its_prompts_go_on(tiny, hook):
+    with split_llm(tiny, hook, prefill_instances=1, step_timeout=2, prefill_max_num_batched_tokens=40) as llm:
+        hook.arm("disarm(); os.kill(os.getpid(), signal.SIGSTOP)", when=f"{IN_PREFILL} and engine.scheduler.leases")
+        check_equals_one_process(generate(llm), tiny)
+        assert (llm.status()["restarts"], llm.status()["kv"]["held_tokens"]) == (1, 0)
 
 
 @slow
