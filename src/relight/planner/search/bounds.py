@@ -1,0 +1,77 @@
+"""What an instance could do at best, from its step times alone."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from relight.planner.layout import Instance
+from relight.planner.scenario import Scenario
+from relight.planner.timing.costs import Costs
+from relight.planner.timing.work import Work, decode_work
+
+LOADS = np.geomspace(1e-4, 1, 300).tolist()  # shares of the largest step
+
+
+class Bound(NamedTuple):
+    """The first two are of a request that has the instance to itself, and is longer than those that may miss."""
+
+    ttft: float
+    tpot: float
+    states: list[tuple[float, float]]  # rising rates with their TPOT; none if even such a request misses a limit
+
+    @property
+    def rate(self) -> float:
+        return self.states[-1][0] if self.states else 0
+
+    def tpot_at(self, rate: float) -> float:
+        return next((tpot for most, tpot in self.states if most >= rate), self.states[-1][1])
+
+
+def bound(scenario: Scenario, instance: Instance) -> Bound:
+    workload, costs = scenario.workload, Costs(scenario, instance)
+    prompt = workload.prompt_at(scenario.options.attainment)
+    ttft = tpot = 0.0
+    if instance.role != "decode":
+        ttft = scenario.fit.round_trip + _lone_prefill(costs, instance, workload.prefix_len, prompt)
+    if instance.role != "prefill" and workload.mean_decodes:
+        tpot = sum(costs.step(decode_work(1, workload.prefix_len + prompt)))
+    hopeless = ttft > scenario.ttft or tpot > scenario.tpot
+    return Bound(ttft, tpot, [] if hopeless else _steady_states(scenario, instance, costs))
+
+
+def _lone_prefill(costs: Costs, instance: Instance, first: int, length: int) -> float:
+    seconds = 0.0
+    for start in range(first, first + length, instance.budget):
+        count = min(instance.budget, first + length - start)
+        stages = costs.step(Work(count, 1, 0, count * (start + count / 2), start))
+        seconds += stages[0] if start + count < first + length else sum(stages)
+    return seconds
+
+
+def _steady_states(scenario: Scenario, instance: Instance, costs: Costs) -> list[tuple[float, float]]:
+    """As if all requests were average, and came at even gaps."""
+    workload, block_size = scenario.workload, scenario.profile.engine.block_size
+    prompt = 0 if instance.role == "decode" else workload.mean_prompt
+    decodes = 0 if instance.role == "prefill" else workload.mean_decodes
+    room = (costs.num_blocks * block_size - workload.prefix_len) / (workload.mean_context + block_size / 2)
+    most_decodes = min(costs.max_num_seqs, room) / instance.pipeline_size
+    most = min(instance.budget / (prompt + decodes), most_decodes / decodes if decodes else costs.max_num_seqs)
+    link = 1 / costs.pull(workload.mean_prompt / block_size) if instance.role == "decode" else math.inf
+
+    def step(batch: float, chunk: float) -> list[float]:
+        tokens, keys = max(round(batch + chunk), 1), batch * (workload.prefix_len + workload.mean_context)
+        pairs = chunk / workload.mean_prompt * workload.mean_pairs
+        return costs.step(Work(tokens, min(math.ceil(batch) or 1, tokens), keys, pairs))
+
+    states: list[tuple[float, float]] = []
+    for load in LOADS:
+        requests = load * most  # that an average step serves
+        batch = requests * decodes
+        chunk = min(max(requests, 1) * prompt, instance.budget - batch)
+        mixed = requests * prompt / chunk if prompt else 0  # the share of steps that have one
+        stages = [mixed * a + (1 - mixed) * b for a, b in zip(step(batch, chunk), step(batch, 0), strict=True)]
+        rate, tpot = min(requests / max(stages), link), sum(stages) if decodes else 0
+        if tpot <= scenario.tpot and (not states or rate > states[-1][0]):
+            states.append((rate, tpot))
+    return states
