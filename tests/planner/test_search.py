@@ -10,7 +10,7 @@ from relight.core.options import EngineOptions
 from relight.planner import report
 from relight.planner.caveats import caveats
 from relight.planner.layout import Instance, Layout, Pool
-from relight.planner.search import run
+from relight.planner.search import candidates, run, trial
 from relight.planner.search.bounds import bound
 from relight.planner.search.bracket import Bracket
 from relight.planner.search.candidates import instances, layouts
@@ -22,7 +22,9 @@ ONE = Layout((Pool(Instance("engine"), 1),))
 
 @pytest.fixture
 def search(monkeypatch):
-    """With the shortest traces, in this process."""
+    """With short traces and one step budget, in this process."""
+    monkeypatch.setattr(candidates, "BUDGETS", [512])
+    monkeypatch.setattr(trial, "LEAST_REQUESTS", 80)
     monkeypatch.setattr(run, "SCREENING_EFFORT", 1)
     monkeypatch.setattr(run, "FINAL_EFFORT", 1)
     return lambda given: run.Search(given, SimpleNamespace(map=map), lambda *_: None).run()
@@ -30,8 +32,8 @@ def search(monkeypatch):
 
 def settled(attainment, overloaded=lambda _: False):
     bracket = Bracket(Trial(ONE, 80, (1,), 0), ceiling=100, target=0.9, tolerance=1.05)
-    while trial := bracket.next_trial():
-        bracket.outcomes.append(Outcome(trial.rate, attainment(trial.rate), overloaded(trial.rate), 0, 0, 0, 0, 0))
+    while each := bracket.next_trial():
+        bracket.outcomes.append(Outcome(each.rate, attainment(each.rate), overloaded(each.rate), 0, 0, 0, 0, 0))
         assert len(bracket.outcomes) < 15
     return bracket.at_most
 
