@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.prediction import compare_goodput, step_errors
+from relight.bench.profile.file import read_profile
 from relight.planner.inputs import find_profile
 
 MEASURED = Path(__file__).parents[2] / "benchmarks/h100"
@@ -22,3 +23,10 @@ def test_the_goodput_of_a_workload_that_was_not_fitted_is_predicted_within_a_ten
 
 def test_the_fit_follows_the_profile():
     assert np.percentile(np.abs(step_errors("h100", find_profile("h100"))), 90) < 0.05
+
+
+@pytest.mark.parametrize("shape", ["llama-1b", "opt-6.7b"])
+def test_the_steps_of_other_models_are_extrapolated(shape):
+    errors = np.abs(step_errors("h100", read_profile(MEASURED / f"{shape}.json")))
+    assert np.median(errors) < 0.07
+    assert errors.max() < 0.25

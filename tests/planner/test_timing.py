@@ -33,10 +33,15 @@ def test_the_fit_predicts_steps_that_were_not_measured(work):
     assert scenario().fit.round_trip == pytest.approx(ROUND_TRIP, rel=0.05)
 
 
-def test_the_hosts_time_for_a_step_without_a_graph_is_not_taken_for_the_devices():
-    costs, largest = Costs(scenario(), Instance("engine", 4)), MIXED_SIZES[-1]
-    assert [costs.launch(Work(tokens, 1, 0, 1)) for tokens in (largest, largest + 1)] == [0, pytest.approx(LAUNCH)]
-    assert Costs(scenario(), ONE).step(Work(640, 1, 0, 1)) == [pytest.approx(640 * 25e-6, rel=0.03)]
+@pytest.mark.parametrize("recorded", [True, False])
+def test_the_hosts_time_for_a_step_without_a_graph_is_not_taken_for_the_devices(recorded):
+    profile = copy.deepcopy(made_up_profile())
+    for probe in () if recorded else profile.probes:
+        probe.windows[:] = [msgspec.structs.replace(window, before_last=0) for window in probe.windows]
+    given = dataclasses.replace(scenario(), fit=fit_profile(profile))
+    launches = [Costs(given, Instance("engine", 4)).launch(Work(MIXED_SIZES[-1] + more, 1, 0, 1)) for more in (0, 1)]
+    assert launches == [0, pytest.approx(LAUNCH, rel=0.01)]
+    assert Costs(given, ONE).step(Work(640, 1, 0, 1)) == [pytest.approx(640 * 25e-6, rel=0.03)]
 
 
 def test_a_stall_in_some_windows_does_not_move_the_fit():

@@ -47,7 +47,7 @@ class Window(msgspec.Struct, frozen=True, array_like=True):
     steps: Size
     context: Count  # of a decode, on average
     seconds: Seconds
-    # What the last step but one seemed to take. It is reported only once the host has launched the last.
+    # What the last step but one seemed to take, if known. It is reported only once the host has launched the last.
     before_last: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 0
 
 

@@ -67,15 +67,20 @@ def fit_profile(profile: Profile) -> Fit:
             "the profile has too few measurements: it needs prompts, and decodes at three batch sizes; "
             "make it with a larger cache and step budget"
         )
-    launches = [window.before_last for window, plain, last in samples if plain.tokens == 1 and not last.has_graph]
-    launch = float(np.median(launches)) if launches and engine.device == "cuda" else 0
     knots, solution = _fit_device(model, samples)
 
-    def waited_for_host(sample: Sample) -> bool:
-        last_two = sample.window.seconds - (sample.window.steps - 2) * _terms(model, knots, sample.plain) @ solution
-        return bool(sample.window.steps > 1 and not sample.last.has_graph and last_two < HOST_BOUND * launch)
+    def last_two(sample: Sample) -> float:
+        return sample.window.seconds - (sample.window.steps - 2) * float(_terms(model, knots, sample.plain) @ solution)
 
-    knots, solution = _fit_device(model, [each for each in samples if not waited_for_host(each)])
+    # A launch shows where the step before it is short. In a window that did not record it, it took at most two steps.
+    launched = [
+        each for each in samples if engine.device == "cuda" and each.window.steps > 1 and not each.last.has_graph
+    ]
+    shortest = min(((each.plain.tokens, each.last.tokens) for each in launched), default=None)
+    telling = [each for each in launched if (each.plain.tokens, each.last.tokens) == shortest]
+    launch = float(np.median([each.window.before_last or last_two(each) for each in telling] or [0]))
+    host_bound = {each for each in launched if last_two(each) < HOST_BOUND * launch}
+    knots, solution = _fit_device(model, [each for each in samples if each not in host_bound])
     curve, attention = np.cumsum(solution[: len(knots)]), Attention(*solution[len(knots) :].tolist())
     # Decodes read their keys at the memory's rate. What a lone token takes beyond its weights at that rate is fixed.
     reading = engine.weight_bytes / model.num_parameters * attention.key / (2 * engine.cache_itemsize)
