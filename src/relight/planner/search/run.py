@@ -15,7 +15,8 @@ from relight.planner.search.trial import Trial, affordable_sizes, run_trial
 
 SCREENING_EFFORT, FINAL_EFFORT = 100_000, 600_000  # for each pool of a simulation, in decodes
 SCREENING_TOLERANCE, FINAL_TOLERANCE = 1.10, 1.05
-FIRST_GUESS = 0.88  # of the bound
+MOST_LOAD = 0.98  # of the bound; closer to it, a queue takes longer to build up than a trace lasts
+FIRST_GUESS = 0.9  # of that
 FINALISTS = 2  # colocated ones, and as many split ones, that differ in their parallel sizes
 CONTENDER = 0.8  # of the best estimate in its family, that a finalist needs
 HANDICAP = 0.97  # of an estimate, for each pool whose instances have several GPUs: a near-tie goes to the simpler one
@@ -73,7 +74,7 @@ class Search:
         return Bracket(trial, self._ceiling(layout), self._scenario.options.attainment, tolerance)
 
     def _ceiling(self, layout: Layout) -> float:
-        return layout.servers * min(self._bounds[instance].rate * size for instance, size in layout.pools)
+        return MOST_LOAD * layout.servers * min(self._bounds[each].rate * size for each, size in layout.pools)
 
     def _leaders(self) -> dict[Layout, float]:
         """The layouts that may have the most goodput, with that. An instance is taken to do as it did apart."""
