@@ -86,9 +86,9 @@ class Search:
             family = [each for each in ranked if each.is_split == split]
             family = [each for each in family if estimates[each] >= CONTENDER * estimates[family[0]]]
             leaders += _firsts(family, _parallel_sizes, FINALISTS)
-            if split and family:  # the estimate is too coarse to settle the counts
-                alike = [each for each in family if _parallel_sizes(each) == _parallel_sizes(family[0])]
-                leaders += _firsts(alike, lambda each: each.pools[0].size, 2)
+            # The estimates are too coarse to settle the best one's counts, or its step budget.
+            alike = [each for each in family if _parallel_sizes(each) == _parallel_sizes(family[0])]
+            leaders += _firsts(alike, lambda each: each.pools[0].size if each.is_split else each, 2)
         return {each: estimates[each] for each in leaders}
 
     def _advance(self, phase: str, brackets: Iterable[Bracket]) -> bool:
