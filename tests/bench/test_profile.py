@@ -23,6 +23,7 @@ def test_a_profile_of_a_real_engine_has_every_probe_that_fits_and_can_be_fitted(
     kinds = {(each.decodes, each.prompts, each.prompt_len, each.prompt_context) for each in profile.probes}
     assert {(1, 0, 0, 0), (16, 0, 0, 0), (1, 1, 496, 0), (1, 1, 256, 512), (0, 4, 128, 0)} <= kinds
     for probe in profile.probes:
+        assert all(0 < each.before_last < each.seconds for each in probe.windows if each.steps > 1 and probe.prompts)
         if not probe.prompts:
             contexts = [window.context for window in probe.windows]
             assert [window.steps for window in probe.windows] == [run.DECODE_STEPS] * run.WINDOWS

@@ -11,7 +11,7 @@ from relight.planner import report
 from relight.planner.caveats import caveats
 from relight.planner.layout import Instance, Layout, Pool
 from relight.planner.search import candidates, run, trial
-from relight.planner.search.bounds import bound
+from relight.planner.search.bounds import bound, sending_limit
 from relight.planner.search.bracket import Bracket
 from relight.planner.search.candidates import instances, layouts
 from relight.planner.search.trial import Outcome, Trial, affordable_sizes, run_trial
@@ -62,6 +62,12 @@ def test_a_part_of_a_layout_gets_its_share_of_the_rate():
     assert affordable_sizes(given, layout, 300, 1) == (2, 1)
     part = run_trial(given, Trial(layout, 300, (2, 1), 1))
     assert part.requests == pytest.approx(300 / 4 / 3 * part.seconds * 2 / 3, rel=0.2)
+
+
+def test_few_prefill_nodes_cannot_send_more_than_their_links_carry():
+    given, decode = scenario(gpus=32, network_bandwidth=10), Pool(Instance("decode", remote=True), 20)
+    limits = [sending_limit(given, Layout((Pool(Instance("prefill"), size), decode))) for size in (8, 12)]
+    assert limits == pytest.approx([10e9 / (1000 * 2**17), 20e9 / (1000 * 2**17)])
 
 
 def test_layouts_fit_the_heads_the_memory_and_the_nodes():

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from relight.planner.layout import Instance
+from relight.planner.layout import Instance, Layout
 from relight.planner.scenario import Scenario
-from relight.planner.timing.costs import Costs
+from relight.planner.timing.costs import GB, Costs
 from relight.planner.timing.work import Work, decode_work
 
 LOADS = np.geomspace(1e-4, 1, 300).tolist()  # shares of the largest step
@@ -38,6 +38,16 @@ def bound(scenario: Scenario, instance: Instance) -> Bound:
         tpot = sum(costs.step(decode_work(1, workload.prefix_len + prompt)))
     hopeless = ttft > scenario.ttft or tpot > scenario.tpot
     return Bound(ttft, tpot, [] if hopeless else _steady_states(scenario, instance, costs))
+
+
+def sending_limit(scenario: Scenario, layout: Layout) -> float:
+    """The rate at which the prefill instances' nodes fill their links with KV. A simulation has only the receivers'."""
+    if not layout.pools[-1].instance.remote:
+        return math.inf
+    options, (prefill, size) = scenario.options, layout.pools[0]
+    token_bytes = scenario.spec.kv_bytes_per_token(scenario.profile.engine.cache_itemsize)
+    nodes = math.ceil(size * prefill.gpus / options.gpus_per_node)
+    return nodes * options.network_bandwidth * GB / (scenario.workload.mean_prompt * token_bytes)
 
 
 def _stages(costs: Costs, work: Work, head_start: float = 0) -> list[float]:

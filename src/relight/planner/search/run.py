@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from relight.planner.layout import Instance, Layout, Pool
 from relight.planner.scenario import Scenario
-from relight.planner.search.bounds import Bound, bound
+from relight.planner.search.bounds import Bound, bound, sending_limit
 from relight.planner.search.bracket import Bracket
 from relight.planner.search.candidates import instances, layouts
 from relight.planner.search.trial import Trial, affordable_sizes, run_trial
@@ -40,7 +40,7 @@ class Search:
         self._done: dict[str, int] = {}
         self._bounds = {instance: bound(scenario, instance) for instance in instances(scenario)}
         self._kinds = {each: self._apart(each) for each, best in self._bounds.items() if best.rate}
-        self._layouts = layouts(scenario.options, self._kinds)
+        self._ceilings = {each: self._ceiling(each) for each in layouts(scenario.options, self._kinds)}
 
     def run(self) -> Plan:
         while True:
@@ -74,12 +74,16 @@ class Search:
         return Bracket(trial, self._ceiling(layout), self._scenario.options.attainment, tolerance)
 
     def _ceiling(self, layout: Layout) -> float:
-        return MOST_LOAD * layout.servers * min(self._bounds[each].rate * size for each, size in layout.pools)
+        rate = layout.servers * min(self._bounds[instance].rate * size for instance, size in layout.pools)
+        return MOST_LOAD * (min(rate, sending_limit(self._scenario, layout)) if layout.is_split else rate)
 
     def _leaders(self) -> dict[Layout, float]:
         """The layouts that may have the most goodput, with that. An instance is taken to do as it did apart."""
         rates = {instance: each.at_most / each.layout.pools[0].size for instance, each in self._kinds.items()}
-        estimates = {each: each.servers * min(rates[kind] * n for kind, n in each.pools) for each in self._layouts}
+        estimates = {
+            each: min(ceiling, *(each.servers * rates[instance] * size for instance, size in each.pools))
+            for each, ceiling in self._ceilings.items()
+        }
         ranked = sorted(filter(estimates.get, estimates), key=lambda each: -estimates[each] * _handicap(each))
         leaders = []
         for split in False, True:
