@@ -1,6 +1,7 @@
 """A real lender and a real puller in one process, by shared memory and over TCP, with a front that the tests play."""
 
 import socket
+import statistics
 import threading
 
 import pytest
@@ -11,7 +12,7 @@ from relight.core import sockets
 from relight.core.messages import Seat
 from relight.engine.handover import reader, rows, wire
 from relight.engine.ranks.roster import Roster
-from tests.support.checkpoints import ids
+from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import MODES, LocalEngine, record
 from tests.support.processes import wait_until
 
@@ -178,3 +179,17 @@ def test_a_lender_without_the_secret_is_not_believed():
 def test_an_fp8_cache_is_handed_over_as_it_is(tiny, way):
     pair = Pair(tiny, way, kv_cache_dtype="fp8")
     assert pair.finish(pair.offer(record(ids(50)))).error is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_256_mib_over_tcp(tmp_path, mode):
+    shape = {"num_hidden_layers": 32, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 256}
+    pair, rates = Pair(save_llama(tmp_path, **shape), "tcp", kv_cache_tokens=1024, **MODES[mode]), []
+    for seed in range(5):
+        pair.decode.scheduler.submit(handed := pair.offer(record(ids(512, seed), 2)))
+        [progress] = pair.advance(pair.decode, lambda found: found)
+        pair.prefill.scheduler.abort(handed.id)
+        assert (progress.arrival.num_tokens, progress.arrival.error) == (512, None)
+        rates.append(2**28 / (progress.arrival.ended - progress.started) / 1e9)
+    print(f"MEASURED {mode}: {statistics.median(rates):.2f} GB/s")

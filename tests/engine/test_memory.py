@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 
@@ -40,6 +42,13 @@ def test_memory_that_another_process_frees_or_takes_during_the_start_gives_a_saf
     assert 17 * GiB < cache_bytes(free=20 * GiB) < 18 * GiB
     with pytest.raises(StartupError, match=r"no memory is left for the KV cache: .* other processes hold 62.25 GiB"):
         cache_bytes(free=GiB)
+
+
+def test_engines_that_share_a_card_get_equal_parts_whichever_starts_first():
+    first, second = (dataclasses.replace(card(free), sharers=2) for free in (46 * GiB, 27 * GiB))
+    assert gpu_room(EngineOptions("model"), first) == gpu_room(EngineOptions("model"), second)
+    ranks_of_one = dataclasses.replace(second, planners=2)
+    assert gpu_room(EngineOptions("model"), ranks_of_one).available == 27 * GiB // 2 - 2 * GiB - GPU_SLACK
 
 
 def test_a_size_overrides_the_default_share_but_not_a_given_one():

@@ -142,13 +142,13 @@ def test_a_replica_serves_for_one_whose_node_is_gone_until_a_node_joins(tiny, ex
 @pytest.mark.slow
 @pytest.mark.parametrize("lost", ["prefill", "decode"])
 def test_split_serving_on_two_nodes_loses_no_request_with_either(tiny, expected, hook, lost):
-    layout = "--context-tensor-parallel-size=2", "--decoding-pipeline-parallel-size=1", "--no-standby"
+    layout = "--context-tensor-parallel-size=1", "--decoding-tensor-parallel-size=2", "--no-standby"
     with (
         Cluster({"cpus": 2}, ONE_CPU, env=hook.env) as cluster,
         Server(tiny, ON_RAY, *layout, env=cluster.env) as server,
     ):
         pids = {"prefill": pid_of(server, "prefill"), "decode": pid_of(server, "decode", replica=1)}
-        assert {role: cluster.node_of(pid) for role, pid in pids.items()} == {"prefill": 0, "decode": 1}
+        assert {role: cluster.node_of(pid) for role, pid in pids.items()} == {"prefill": 1, "decode": 0}
         counts = Counts(server)
         assert Streams(server, BODIES).outputs() == expected
         assert counts.since() == {"prefill": 80, "decode": 4 * 99, "pulls": 4, "pulled_tokens": 80, "failed_pulls": 0}

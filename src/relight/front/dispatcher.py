@@ -10,7 +10,7 @@ from typing import Any
 
 from relight.core.errors import EngineUnavailableError
 from relight.core.handover import Role
-from relight.core.messages import Load, Progress, Ready, Report
+from relight.core.messages import Load, Ready, Report
 from relight.core.outputs import RequestOutput
 from relight.front.backlog import Backlog
 from relight.front.child import Loss
@@ -28,7 +28,6 @@ RECORDS_PER_MESSAGE = 256
 BATCHES_PER_WINDOW = 4  # keeps the engine fed even when every sequence ends with its first token
 WINDOW_TOKENS = 2**22
 SETTLE_TIMEOUT = 2  # seconds that `status` gives the engine to take in the last aborts
-WARNING_PAUSE = 10  # seconds between those of failed hand-overs
 DRAFT_COUNTERS = "drafts", "draft_tokens", "accepted_tokens"
 HAND_OVER_COUNTERS = "pulls", "pulled_tokens", "failed_pulls"
 
@@ -50,7 +49,6 @@ class Dispatcher:
         self._num_quarantined = 0
         self._stats = Stats()
         self._log = log
-        self._warned = 0.0
         self._closed = False
         self.failure: str | None = None  # why no request can be served, if that is so
 
@@ -164,7 +162,8 @@ class Dispatcher:
                 if progress.token is not None:
                     sampled.append(sample)
                 if progress.arrival:
-                    self._note_arrival(sample, progress, now)
+                    self._stats.note_arrival(progress.arrival)
+                    self._stages.note_arrival(sample, progress.started, progress.arrival, now)
                 sample.advance(progress, now)
                 touched[sample.request] = None
                 if sample.finish_reason:
@@ -179,14 +178,6 @@ class Dispatcher:
             self._stages.release(sampled)
         self._send(offered)
         return finished
-
-    def _note_arrival(self, sample: Sample, progress: Progress, now: float) -> None:
-        assert progress.arrival
-        if (error := progress.arrival.error) and now > self._warned + WARNING_PAUSE:
-            self._warned = now
-            logger.warning("a hand-over failed, so its prompt was computed again: %s", error)
-        self._stats.note_arrival(progress.arrival)
-        sample.request.note_hand_over(progress.started, progress.arrival.ended, now)
 
     def _end(self, samples: list[Sample], reason: str, detail: str | None = None) -> None:
         samples = [sample for sample in samples if not sample.finish_reason]

@@ -75,13 +75,6 @@ class Request:
         if progress.token is not None and metrics.first_token_time is None:
             metrics.first_token_time = now
 
-    def note_hand_over(self, started: float, ended: float, now: float) -> None:
-        """The first one counts. The engine's clock may be another machine's."""
-        metrics = self.metrics
-        if metrics.hand_over_start_time is None:
-            start = metrics.hand_over_start_time = min(max(started, metrics.first_token_time or 0), now)
-            metrics.hand_over_end_time = min(start + max(ended - started, 0), now)
-
     def take_output(self) -> RequestOutput:
         """Whatever happened since the last call is merged into one output, so a slow reader costs no buffer."""
         delta = self.params.output_kind is RequestOutputKind.DELTA

@@ -1,18 +1,22 @@
 """Split serving as the front sees it: which stage a sample goes to, and the leases on what prefill engines offer."""
 
+import logging
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from relight.core.handover import Offer
+from relight.core.handover import Arrival, Offer
 from relight.core.messages import Abort, Renew
 from relight.core.record import Record
 from relight.front.ledger import Engine, Ledger
 from relight.front.request import Sample
 
+logger = logging.getLogger(__name__)
+
 RENEWALS = 4  # in each period of a lease
+WARNING_PAUSE = 10  # seconds between those of failed hand-overs
 
 
 class Lease(NamedTuple):
@@ -30,6 +34,7 @@ class Stages:
     def __init__(self) -> None:
         self._leases: dict[Sample, Lease] = {}
         self._renewals: dict[Ledger, float] = {}  # when each is next due
+        self._warned = 0.0
 
     def divide(self, samples: list[Sample], serving: list[Ledger]) -> list[tuple[list[Sample], list[Ledger]]]:
         """Each stage's samples, with its engines."""
@@ -44,10 +49,8 @@ class Stages:
     ) -> list[Record]:
         """Say in each record whether its KV is to be offered or pulled."""
         if to.role == "decode" and to in serving:
-            leases = map(self._leases.get, samples)
-            return [
-                replace(each, offer=lease.offer) if lease else each for each, lease in zip(records, leases, strict=True)
-            ]
+            leased = zip(records, map(self._leases.get, samples), strict=True)
+            return [replace(record, offer=lease.offer) if lease else record for record, lease in leased]
         self.release(samples)
         if to.role != "prefill":
             return records
@@ -65,6 +68,15 @@ class Stages:
     def note_offer(self, sample: Sample, ledger: Ledger, offer: Offer) -> None:
         assert ledger.engine
         self._leases[sample] = Lease(ledger.engine, sample.record.id, offer)
+
+    def note_arrival(self, sample: Sample, started: float, arrival: Arrival, now: float) -> None:
+        """A request's times are those of its first pull. The engine's clock may be another machine's."""
+        if (times := sample.request.metrics).hand_over_start_time is None:
+            times.hand_over_start_time = start = min(max(started, times.first_token_time or 0), now)
+            times.hand_over_end_time = min(start + max(arrival.ended - started, 0), now)
+        if arrival.error and now > self._warned + WARNING_PAUSE:
+            self._warned = now
+            logger.warning("a hand-over failed, so its prompt was computed again: %s", arrival.error)
 
     def release(self, samples: Iterable[Sample]) -> None:
         ended: dict[Engine, list[int]] = {}

@@ -7,7 +7,7 @@ import zmq
 from relight.core import sockets
 from relight.engine.ranks.roster import Roster
 from relight.engine.run.forward import Feed
-from relight.engine.schedule.step import Copy, Pull
+from relight.engine.schedule.step import Copy, Pull, Step
 
 
 class Work(msgspec.Struct, tag=True, array_like=True):
@@ -16,11 +16,17 @@ class Work(msgspec.Struct, tag=True, array_like=True):
     new_blocks: list[tuple[int, int, int]]
     copies: list[Copy]
     saves_ahead: list[tuple[int, int]]
-    num_slots: int  # that rank 0's host tier has
-    feed: Feed | None
     dropped: list[int]
     pulls: list[Pull]
     sealed: dict[int, bytes]
+    num_slots: int  # that rank 0's host tier has
+    feed: Feed | None
+
+    @classmethod
+    def of(cls, step: Step, num_slots: int, feed: Feed | None) -> "Work":
+        return cls(
+            step.new_blocks, step.copies, step.saves_ahead, step.dropped, step.pulls, step.sealed, num_slots, feed
+        )
 
 
 class Score(msgspec.Struct, tag=True, array_like=True):

@@ -70,8 +70,7 @@ class Runner:
     def _order(self, step: Step) -> Ordered:
         every_token = bool(_scoring(step.chunks) or (self.most_drafts and step.is_round))
         feed, ends = self.forward.feed(step.chunks, every_token=every_token) if step.chunks else (None, [])
-        between_engines = step.dropped, step.pulls, step.sealed
-        work = Work(step.new_blocks, step.copies, step.saves_ahead, self.host.num_slots, feed, *between_engines)
+        work = Work.of(step, self.host.num_slots, feed)
         self._upstream.tell(work)
         return work, ends
 

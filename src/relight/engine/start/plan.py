@@ -98,8 +98,8 @@ def _plan_gpu(
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         held = torch.cuda.memory_reserved() + kept_bytes
-        company = platform.sharers, nccl, platform.planners
-        card = memory.Card(total, free, held, before + kept_bytes, step, len(models), *company)
+        weights = before + kept_bytes
+        card = memory.Card(total, free, held, weights, step, len(models), platform.sharers, nccl, platform.planners)
         room = memory.gpu_room(options, card, keeper=bool(kept_bytes))
         if last_try or (fits and room.available >= step):
             break

@@ -27,7 +27,7 @@ ROOM_TIMEOUT = 100  # after a loss, this long without room counts as a refused s
 class RayLauncher:
     def __init__(self, options: EngineOptions, environment: dict[str, str]) -> None:
         self._replicas = options.replicas
-        self._placements: list[Placement] = []
+        self._placements: dict[int, Placement] = {}  # by replica
         self._deadlines = [0.0] * len(self._replicas)
         self._closed = False
         self._connection = contextlib.ExitStack()
@@ -71,12 +71,12 @@ class RayLauncher:
     def close(self) -> None:
         self._closed = True
         atexit.unregister(self.close)
-        for placement in self._placements:
+        for placement in self._placements.values():
             placement.close()
         self._connection.close()
 
     def _seat(self, replica: int, rank: int) -> Seat:
-        addresses = [[node.address for node in placement.nodes] for placement in self._placements]
+        addresses = [[node.address for node in placement.nodes] for _, placement in sorted(self._placements.items())]
         own = addresses[replica][rank]
         host = own if len(set(addresses[replica])) > 1 else LOOPBACK
         node = self._placements[replica].nodes[rank].id
@@ -94,16 +94,22 @@ class RayLauncher:
                 f"the Ray cluster is too small: {wanted}, and its nodes have {', '.join(map(str, sizes))}; add nodes, "
                 "or lower the parallel sizes"
             )
-        self._placements += map(Placement, self._needs)
+        # The largest sets first, lest small ones take a part of every node.
+        for size in sorted({each.tensor_size for each in self._needs}, reverse=True):
+            self._placements |= {i: Placement(each) for i, each in enumerate(self._needs) if each.tensor_size == size}
+            self._wait_for_nodes()
+
+    def _wait_for_nodes(self) -> None:
         deadline = time.monotonic() + FIRST_ROOM_TIMEOUT
-        while not all(placement.nodes for placement in self._placements):
-            if loss := next((placement.loss for placement in self._placements if placement.loss), None):
+        placements, resource = self._placements.values(), self._needs[0].resource
+        while not all(placement.nodes for placement in placements):
+            if loss := next((placement.loss for placement in placements if placement.loss), None):
                 raise StartupError(loss.cause)
-            if time.monotonic() > deadline and not all(placement.has_room for placement in self._placements):
-                free = ray.available_resources().get(need.resource, 0)
+            if time.monotonic() > deadline and not all(placement.has_room for placement in placements):
+                free, total = ray.available_resources().get(resource, 0), sum(_sizes(resource))
                 raise StartupError(
-                    f"the Ray cluster had no room in {FIRST_ROOM_TIMEOUT} s: {wanted}, and {sum(sizes) - free:g} of "
-                    f"its {sum(sizes)} are taken; end other jobs, or add nodes"
+                    f"the Ray cluster had no room in {FIRST_ROOM_TIMEOUT} s: {_wanted(self._needs)}, and "
+                    f"{total - free:g} of its {total} are taken; end other jobs, or add nodes"
                 )
             time.sleep(0.02)
 
