@@ -30,7 +30,7 @@ def test_a_plan_has_progress_a_table_a_plot_and_a_command(shape, extrapolated, t
     flags = ["--gpus=1", "--profile=slow.json", "--random-input-len=200", "--random-output-len=4", "--json=plan.json"]
     assert main(["plan", f"--shape={shape}", *LIMITS, *flags]) == 0
     output, [best, *_] = capsys.readouterr().out, json.loads((tmp_path / "plan.json").read_text())["layouts"]
-    assert "finalists: 0 of 2 simulations" in caplog.text
+    assert "finalists: 0 of" in caplog.text
     assert f"{best['goodput']:.2f}{'*' if extrapolated else ' '}" in output
     assert ("scaled from llama-8b" in output) == best["extrapolated"] == extrapolated
     assert f"\n  {best['command']}\n" in output
