@@ -13,7 +13,7 @@ from relight.core.options import EngineOptions
 from relight.engine.loop import Engine
 from relight.engine.start.device import choose_platform
 from relight.engine.start.startup import start_engine
-from relight.front.config import describe_model
+from relight.front.checkpoint.config import describe_model
 
 
 def describe(config: dict[str, Any]) -> ModelSpec:

@@ -6,7 +6,7 @@ import pytest
 from relight.bench.limit import KNOWN, Ceilings, limit_seconds
 from relight.bench.workloads import SHAPES, WORKLOADS
 from relight.core.messages import Ready
-from relight.front.config import describe_model
+from relight.front.checkpoint.config import describe_model
 from relight.models import weights
 from relight.ops import reference
 from tests.support.engines import LocalEngine

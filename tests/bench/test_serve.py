@@ -16,7 +16,7 @@ from relight.bench.serve.run import measure
 from relight.bench.workloads import WORKLOADS
 from relight.cli import main
 from relight.cli.bench.serve import OutputOptions
-from relight.core.options import declared_options
+from relight.core.declared import declared_options
 from tests.bench.mock_server import DONE, MockServer, delta, event, steady, text, usage
 from tests.support.processes import RELIGHT, Program, run, wait_until
 

@@ -6,7 +6,8 @@ from relight.bench.scenarios import ChaosOptions, SoakOptions
 from relight.cli.chat import ChatOptions
 from relight.cli.flags import describe
 from relight.cli.generate import GenerateOptions
-from relight.core.options import EngineOptions, declared_options
+from relight.core.declared import declared_options
+from relight.core.options import EngineOptions
 from relight.server.options import ServerOptions
 
 PAGE = Path(__file__).parents[2] / "docs/options.md"

@@ -18,8 +18,8 @@ from relight.engine.run.transfer import upload
 from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Result
-from relight.front.dispatcher import Dispatcher
-from relight.front.request import Request
+from relight.front.dispatch.dispatcher import Dispatcher
+from relight.front.requests.request import Request
 from tests.support.engines import record
 
 kernels = pytest.importorskip("relight.ops.kernels")  # for their plan of a step, which the references do without

@@ -1,9 +1,9 @@
-from relight.front.backoff import Backoff
+from relight.front.supervise.backoff import Backoff
 
 
 def test_the_wait_doubles_up_to_a_limit_and_starts_anew_after_a_reset(monkeypatch):
     now, backoff = [1000.0], Backoff()
-    monkeypatch.setattr("relight.front.backoff.time", type("Clock", (), {"monotonic": lambda: now[0]}))
+    monkeypatch.setattr("relight.front.supervise.backoff.time", type("Clock", (), {"monotonic": lambda: now[0]}))
 
     def wait():
         backoff.fail()

@@ -8,9 +8,9 @@ from relight import SamplingParams
 from relight.core.messages import Abort, Load, Progress, Ranking, Report
 from relight.core.params import RequestOutputKind
 from relight.core.record import Record, Sampling
-from relight.front import dispatcher as dispatcher_module
-from relight.front.dispatcher import Dispatcher
-from relight.front.request import Request
+from relight.front.dispatch import dispatcher as dispatcher_module
+from relight.front.dispatch.dispatcher import Dispatcher
+from relight.front.requests.request import Request
 from relight.text.tokenizer import Tokenizer
 
 READY = SimpleNamespace(max_model_len=64, max_num_seqs=4, cache_tokens=64, host_tokens=0)

@@ -6,9 +6,9 @@ import pytest
 
 from relight import LLM, StartupError
 from relight.core.options import EngineOptions
-from relight.front import hub
-from relight.front.config import describe_model
-from relight.front.draft import Draft
+from relight.front.checkpoint import hub
+from relight.front.checkpoint.config import describe_model
+from relight.front.checkpoint.draft import Draft
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import VOCAB, byte_level_tokenizer, edited_copy
 

@@ -23,8 +23,8 @@ from relight.core.messages import (
 )
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
-from relight.front.dispatcher import Dispatcher
-from relight.front.supervisor import Supervisor
+from relight.front.dispatch.dispatcher import Dispatcher
+from relight.front.supervise.supervisor import Supervisor
 from tests.support.processes import wait_until
 from tests.support.puppets import PuppetLauncher
 

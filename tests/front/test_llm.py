@@ -141,7 +141,7 @@ def test_the_garbage_collector_ends_the_engines_even_in_a_supervisors_thread(tin
     code = f"""if True:
         import gc, time, psutil
         from relight import LLM
-        from relight.front import supervisor
+        from relight.front.supervise import supervisor
 
         llm = LLM({str(tiny)!r}, device="cpu", data_parallel_size=2)
         engines = [psutil.Process(each["pid"]) for each in llm.status()["processes"]]

@@ -4,7 +4,7 @@ import pytest
 
 from relight import LLM, SamplingParams
 from relight.core.record import Record
-from relight.front.quarantine import Quarantine
+from relight.front.dispatch.quarantine import Quarantine
 from tests.support.checkpoints import ids
 from tests.support.engines import record
 from tests.support.faults import Hook

@@ -276,7 +276,7 @@ def test_ranks_get_a_gpu_each_and_a_cluster_that_cannot_do_says_why(tiny):
         from relight.core.errors import StartupError
         from relight.core.messages import Start
         from relight.core.options import EngineOptions
-        from relight.front.config import describe_model
+        from relight.front.checkpoint.config import describe_model
         from relight.front.launch import choose_launcher
         from relight.front.launch.ray import launcher as module
 

@@ -16,7 +16,7 @@ from relight.bench.local_server import LocalServer
 from relight.bench.scenarios import ChaosOptions, SoakOptions
 from relight.bench.soak import run_soak
 from relight.core.messages import Ready
-from relight.front.replicas import combine
+from relight.front.supervise.replicas import combine
 from tests.support.checkpoints import SMOL
 from tests.support.faults import hit
 from tests.support.processes import RELIGHT, Server, run, wait_until

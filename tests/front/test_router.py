@@ -12,12 +12,12 @@ from relight.core.errors import EngineUnavailableError
 from relight.core.messages import Ranking, Report, Submit
 from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.schedule.step import Result
-from relight.front import router
-from relight.front.beams import BeamSearch
-from relight.front.child import Loss
-from relight.front.dispatcher import Dispatcher
-from relight.front.prefixes import SPAN, Prefixes, span_keys
-from relight.front.request import Request
+from relight.front.dispatch import router
+from relight.front.dispatch.dispatcher import Dispatcher
+from relight.front.dispatch.prefixes import SPAN, Prefixes, span_keys
+from relight.front.launch.child import Loss
+from relight.front.requests.beams import BeamSearch
+from relight.front.requests.request import Request
 from tests.support.checkpoints import ids
 from tests.support.engines import record
 

@@ -12,7 +12,8 @@ from relight.utils import random_uuid
 
 from relight import LLM, AsyncLLMEngine, EngineArgs, InvalidRequestError, SamplingParams, StartupError
 from relight.core import foreign
-from relight.front.config import describe_model, read_generation_config
+from relight.front.checkpoint.config import describe_model
+from relight.front.checkpoint.generation import read_generation_config
 from tests.support.checkpoints import EOS, edited_copy, ids
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)

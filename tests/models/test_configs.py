@@ -8,7 +8,8 @@ import pytest
 from relight import StartupError
 from relight.core.model import length_limit
 from relight.core.rope import Dynamic, Linear, LongRope, Rope, Yarn
-from relight.front.config import describe_model, read_generation_config
+from relight.front.checkpoint.config import describe_model
+from relight.front.checkpoint.generation import read_generation_config
 from relight.models import weights
 from relight.models.rope import Rotary
 from relight.ops import reference

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers.models.falcon import modeling_falcon
 
-from relight.front.config import describe_model
+from relight.front.checkpoint.config import describe_model
 from relight.models import FAMILIES
 from tests.support.checkpoints import edited_copy, ids
 from tests.support.engines import LocalEngine, record

@@ -1,7 +1,7 @@
 """The real GPT-2 in float32, against transformers."""
 
 from relight.core.options import EngineOptions
-from relight.front import hub
+from relight.front.checkpoint import hub
 from relight.text.tokenizer import Tokenizer
 from tests.support.engines import LocalEngine, record
 from tests.support.families import errors

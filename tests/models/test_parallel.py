@@ -14,7 +14,7 @@ from relight.engine.start import memory
 from relight.engine.start.device import choose_platform
 from relight.engine.start.model import BlankModel, blank_models
 from relight.engine.start.rehearsal import rehearse_products
-from relight.front.config import describe_model
+from relight.front.checkpoint.config import describe_model
 from relight.models.layers import PagedAttention
 from relight.models.linear import Linear
 from relight.models.parallel.tensor import LEAST_GROUP, cut

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from relight import StartupError
 from relight.core.options import EngineOptions
-from relight.front import hub
+from relight.front.checkpoint import hub
 from tests.support.checkpoints import ids
 from tests.support.engines import LocalEngine
 

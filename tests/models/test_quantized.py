@@ -21,7 +21,7 @@ from relight.core.quantization import Scheme
 from relight.engine.start import holdings, sharing, startup
 from relight.engine.start.device import choose_platform
 from relight.engine.start.rehearsal import PRODUCT_ROWS, rehearse_products
-from relight.front.config import describe_model
+from relight.front.checkpoint.config import describe_model
 from relight.models.linear import Linear
 from relight.models.loading.linears import fill_linear
 from relight.models.stored import Stored

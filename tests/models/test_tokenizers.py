@@ -6,7 +6,7 @@ import pytest
 import sentencepiece
 
 from relight import StartupError
-from relight.front.config import describe_model
+from relight.front.checkpoint.config import describe_model
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import CORPUS, byte_level_tokenizer, edited_copy
 

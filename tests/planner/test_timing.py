@@ -11,7 +11,7 @@ from relight.core.record import Record, Sampling
 from relight.engine.run.graphs import MIXED_SIZES
 from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.schedule.step import Result
-from relight.front.config import describe_model
+from relight.front.checkpoint.config import describe_model
 from relight.models import weights
 from relight.ops import reference
 from relight.planner.layout import Instance

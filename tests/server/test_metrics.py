@@ -6,7 +6,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from relight.core.messages import Load
-from relight.front import stats_log
+from relight.front.dispatch import stats_log
 from tests.support.checkpoints import ids
 from tests.support.processes import wait_until
 from tests.support.streams import Streams

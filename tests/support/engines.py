@@ -12,7 +12,7 @@ from relight.core.options import EngineOptions
 from relight.core.record import Record, Sampling
 from relight.engine.start.device import choose_platform
 from relight.engine.start.startup import start_engine
-from relight.front.config import describe_model
+from relight.front.checkpoint.config import describe_model
 
 MODES = {
     "cpu": {},

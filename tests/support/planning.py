@@ -11,7 +11,7 @@ import msgspec
 from relight.bench.profile.file import Engine, Model, Profile, Window
 from relight.bench.profile.grid import probes
 from relight.bench.workloads import SHAPES
-from relight.front.config import describe_model
+from relight.front.checkpoint.config import describe_model
 from relight.planner.options import PlanOptions
 from relight.planner.scenario import Scenario
 from relight.planner.timing.fit import fit_profile

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from relight.core.link import Link
 from relight.core.messages import Seat
-from relight.front.child import Child, exit_loss
+from relight.front.launch.child import Child, exit_loss
 
 
 class Puppet(Child):

@@ -11,7 +11,7 @@ import torch
 from relight.core.options import EngineOptions
 from relight.engine.start.device import choose_platform
 from relight.engine.start.model import BlankModel
-from relight.front.config import describe_model
+from relight.front.checkpoint.config import describe_model
 from relight.models.layers import Batch
 from relight.ops.layout import KVCache, Layout
 from tests.support.checkpoints import ids

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from relight.core.declared import check_options, option
 from relight.core.errors import StartupError
-from relight.core.options import check_options, option
 
 
 @dataclass(frozen=True)

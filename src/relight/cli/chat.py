@@ -12,8 +12,8 @@ from typing import Any, TextIO
 
 from relight.cli.flags import Commands, add_options, given_options
 from relight.core import checks
+from relight.core.declared import check_options, option
 from relight.core.errors import RelightError
-from relight.core.options import check_options, option
 
 DIM = "\x1b[2m{}\x1b[0m"
 

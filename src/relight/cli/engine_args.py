@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from relight.cli.flags import add_engine_options, given_engine_options
 from relight.core import foreign
-from relight.core.options import EngineOptions, declared_options
+from relight.core.declared import declared_options
+from relight.core.options import EngineOptions
 
 DEFAULTS = (
     {option.name: option.default for option in declared_options(EngineOptions)}

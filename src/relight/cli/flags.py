@@ -9,9 +9,10 @@ from decimal import Decimal
 from typing import Any, TypeAlias
 
 from relight.core import checks
+from relight.core.declared import Option, declared_options
 from relight.core.errors import StartupError
 from relight.core.foreign import FOREIGN, SYNONYMS
-from relight.core.options import EngineOptions, Option, declared_options
+from relight.core.options import EngineOptions
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from relight.core import speculative
+from relight.core.declared import declared_options
 from relight.core.errors import StartupError
-from relight.core.options import EngineOptions, declared_options
+from relight.core.options import EngineOptions
 
 
 class Foreign(NamedTuple):

@@ -1,16 +1,14 @@
-"""Engine options. Each is declared once, here; its flag, its `LLM` keyword and its row in the docs follow from that."""
+"""The engine's options. Each is a flag, and a keyword of `LLM`."""
 
 import dataclasses
 import os
 import re
-import types
-import typing
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from relight.core import checks
-from relight.core.errors import InvalidRequestError, StartupError
+from relight.core.declared import check_options, option
+from relight.core.errors import StartupError
 from relight.core.handover import Role
 
 UNFIT_FOR_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control characters, and bytes that are not UTF-8
@@ -25,68 +23,6 @@ STAGES: tuple[Role, ...] = "prefill", "decode"
 STAGE_SIZES = "tensor_parallel_size", "pipeline_parallel_size", "max_num_seqs", "max_num_batched_tokens"
 SPLIT_OPTIONS = [f"{stage}_{name}" for stage in STAGES for name in ("instances", *STAGE_SIZES)]
 Method = Literal["fp8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8"]
-
-
-def option(default: Any, help: str, *, least: int = 1) -> Any:
-    """A field that is also a flag. `least` is the smallest value of an integer option; for a float it is 0."""
-    return dataclasses.field(default=default, metadata={"help": help, "least": least})
-
-
-@dataclass(frozen=True)
-class Option:
-    """One field of an options class, as the command line, the checks and the docs see it."""
-
-    name: str
-    type: type
-    choices: tuple[Any, ...]
-    default: Any
-    help: str
-    least: int
-
-    @property
-    def flag(self) -> str:
-        return "--" + self.name.replace("_", "-")
-
-    def checked(self, value: object) -> object:
-        if value is None and self.default is None:
-            return None
-        if self.choices:
-            if type(value) is not self.type or value not in self.choices:
-                checks.refuse(self.name, "one of " + ", ".join(map(str, self.choices)), value)
-        elif self.type is int:
-            return checks.integer(self.name, value, self.least)
-        elif self.type is float:
-            return checks.number(self.name, value, 0)
-        elif self.type is bool:
-            return checks.flag(self.name, value)
-        elif self.type is str:
-            return checks.text(self.name, value)
-        elif self.type is list:
-            return [checks.text(self.name, item) for item in checks.items(self.name, value)]
-        elif self.type is dict:
-            return checks.json_object(self.name, value)
-        return value
-
-
-def declared_options(owner: type) -> Iterator[Option]:
-    for field in dataclasses.fields(owner):
-        if not field.metadata:
-            continue
-        kind: Any = field.type
-        if typing.get_origin(kind) in (types.UnionType, typing.Union):
-            kind = typing.get_args(kind)[0]
-        choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
-        kind = type(choices[0]) if choices else typing.get_origin(kind) or kind
-        yield Option(field.name, kind, choices, field.default, **field.metadata)
-
-
-def check_options(options: object) -> None:
-    """Refuse a bad value of any declared option, and make the others plain Python values."""
-    try:
-        for declared in declared_options(type(options)):
-            object.__setattr__(options, declared.name, declared.checked(getattr(options, declared.name)))
-    except InvalidRequestError as error:
-        raise StartupError(str(error)) from None
 
 
 class Replica(NamedTuple):

@@ -17,9 +17,9 @@ from relight.core.grammar import DEAD_END
 from relight.core.outputs import RequestOutput
 from relight.core.params import SamplingParams
 from relight.front.base import Front, refuse_lora
-from relight.front.dispatcher import Dispatcher
-from relight.front.prompts import Prompt, may_need_a_grammar
-from relight.front.request import Request
+from relight.front.dispatch.dispatcher import Dispatcher
+from relight.front.requests.prompts import Prompt, may_need_a_grammar
+from relight.front.requests.request import Request
 
 GRAMMAR_THREADS = 8
 

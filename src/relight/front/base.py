@@ -19,15 +19,16 @@ from relight.core.options import EngineOptions
 from relight.core.params import DEFAULT_MAX_TOKENS, SamplingParams
 from relight.core.quantization import choose_quantization
 from relight.core.shard import check_split
-from relight.front import hub
-from relight.front.config import describe_model, read_generation_config
-from relight.front.dispatcher import Dispatcher
-from relight.front.door import Door
-from relight.front.draft import Draft
-from relight.front.encoder import Encoder
-from relight.front.replicas import Replicas
-from relight.front.stats import Stats
-from relight.front.stats_log import StatsLog
+from relight.front.checkpoint import hub
+from relight.front.checkpoint.config import describe_model
+from relight.front.checkpoint.draft import Draft
+from relight.front.checkpoint.generation import read_generation_config
+from relight.front.dispatch.dispatcher import Dispatcher
+from relight.front.dispatch.stats import Stats
+from relight.front.dispatch.stats_log import StatsLog
+from relight.front.requests.door import Door
+from relight.front.requests.encoder import Encoder
+from relight.front.supervise.replicas import Replicas
 from relight.text.chat import read_template
 from relight.text.grammar.checker import Checker
 from relight.text.tokenizer import Tokenizer

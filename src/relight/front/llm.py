@@ -13,8 +13,8 @@ from relight.core.outputs import BeamSearchOutput, BeamSearchSequence, RequestOu
 from relight.core.params import BeamSearchParams, RequestOutputKind, SamplingParams
 from relight.front.base import refuse_lora
 from relight.front.progress import ProgressBar
-from relight.front.prompts import ChatPrompt, Prompt
-from relight.front.request import Request
+from relight.front.requests.prompts import ChatPrompt, Prompt
+from relight.front.requests.request import Request
 from relight.front.stepping import LLMEngine
 from relight.text.chat import Conversation, read_template
 from relight.text.tools import Message

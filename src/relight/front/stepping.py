@@ -10,8 +10,8 @@ from relight.core.errors import InvalidRequestError
 from relight.core.outputs import RequestOutput
 from relight.core.params import SamplingParams
 from relight.front.base import Front, refuse_lora
-from relight.front.prompts import Prompt
-from relight.front.request import Request
+from relight.front.requests.prompts import Prompt
+from relight.front.requests.request import Request
 
 
 class LLMEngine(Front):

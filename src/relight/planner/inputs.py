@@ -8,12 +8,13 @@ from relight.bench.profile.file import Profile, read_profile
 from relight.bench.serve.options import ServeOptions
 from relight.bench.serve.run import load_tokenizer, request_runs
 from relight.bench.serve.synthetic import random_lengths
+from relight.core.declared import flag_of
 from relight.core.errors import RelightError
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.quantization import FLAG_SYNONYMS
-from relight.front.config import describe_model
-from relight.front.hub import model_folder
+from relight.front.checkpoint.config import describe_model
+from relight.front.checkpoint.hub import model_folder
 from relight.planner.options import PlanOptions
 from relight.planner.scenario import Scenario
 from relight.planner.timing.fit import fit_profile
@@ -51,7 +52,7 @@ def find_profile(name: str) -> Profile:
 def _with_sample(given: dict[str, Any]) -> dict[str, Any]:
     kind = given.get("dataset_name", "random")
     if kind == "random" and (unused := sorted(given.keys() & {"tokenizer", "trust_remote_code"})):
-        raise RelightError(f"--{unused[0].replace('_', '-')} has no effect with --dataset-name random")
+        raise RelightError(f"{flag_of(unused[0])} has no effect with --dataset-name random")
     return given | {"num_prompts": SAMPLE[kind]}
 
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from relight.bench.serve.options import ServeOptions
+from relight.core.declared import check_options, flag_of, option
 from relight.core.errors import StartupError
-from relight.core.options import MOST_RANKS, check_options, option
+from relight.core.options import MOST_RANKS
 
 GPUS_PER_NODE = 8
 POSITIVE = "ttft_ms", "tpot_ms", "gpu_bandwidth", "network_bandwidth", "socket_bandwidth"
@@ -49,14 +50,14 @@ class PlanOptions:
         options = cls(**given)
         unused = LINK_OPTIONS if options.gpus == 1 else NETWORK_OPTIONS if options.nodes == 1 else ()
         if name := next((name for name in unused if name in given), None):
-            raise StartupError(f"{_flag(name)} has no effect on one {'GPU' if options.gpus == 1 else 'node'}")
+            raise StartupError(f"{flag_of(name)} has no effect on one {'GPU' if options.gpus == 1 else 'node'}")
         if options.gpus_per_node == 1 and "gpu_bandwidth" in given:
             raise StartupError("--gpu-bandwidth has no effect with one GPU on each node")
         return options
 
     def __post_init__(self) -> None:
         check_options(self)
-        if missing := [_flag(name) for name in ("gpus", "ttft_ms", "tpot_ms") if getattr(self, name) is None]:
+        if missing := [flag_of(name) for name in ("gpus", "ttft_ms", "tpot_ms") if getattr(self, name) is None]:
             raise StartupError(f"a plan needs {', '.join(missing)}")
         for name in POSITIVE:
             if not 1e-6 <= getattr(self, name) <= 1e9:
@@ -72,7 +73,3 @@ class PlanOptions:
     @property
     def gpus_per_node(self) -> int:
         return self.gpus // self.nodes
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

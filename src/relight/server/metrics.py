@@ -8,7 +8,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from relight.front.stats import Histogram
+from relight.front.dispatch.stats import Histogram
 from relight.server.served import Served, ServedModel
 
 router = APIRouter()

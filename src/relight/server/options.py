@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
+from relight.core.declared import check_options, option
 from relight.core.errors import StartupError
-from relight.core.options import check_options, option
 
 KEY_VARIABLES = "RELIGHT_API_KEY", "VLLM_API_KEY"
 

@@ -13,7 +13,7 @@ from fastapi import Depends, HTTPException, Request
 from relight.core.errors import InvalidRequestError
 from relight.core.params import SamplingParams
 from relight.front.async_llm import AsyncLLM, Stream
-from relight.front.prompts import Prompt
+from relight.front.requests.prompts import Prompt
 from relight.server.errors import respelled
 from relight.server.gate import Gate
 from relight.server.options import ServerOptions

@@ -7,8 +7,8 @@ from os import PathLike, fspath
 from typing import Any, Literal, Self
 
 from relight.bench.workloads import FIRST_ID, LAST_ID, WORKLOADS
+from relight.core.declared import check_options, flag_of, option
 from relight.core.errors import StartupError
-from relight.core.options import check_options, option
 
 METRICS = ("ttft", "tpot", "itl", "e2el")
 LIMITED_METRICS = ("ttft", "tpot", "e2el")  # those with one value for each request
@@ -69,7 +69,7 @@ class ServeOptions:
         options = cls(**{name: fspath(v) if isinstance(v, PathLike) else v for name, v in given.items()})
         for reason, names in options._unused().items():
             if clashing := sorted(name for name in names if given.get(name) is not None):
-                raise StartupError(f"--{clashing[0].replace('_', '-')} has no effect {reason}")
+                raise StartupError(f"{flag_of(clashing[0])} has no effect {reason}")
         return options
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ from relight.bench.serve.request import Request, make_body
 from relight.bench.serve.synthetic import random_runs, workload_runs
 from relight.core.errors import RelightError, StartupError
 from relight.core.options import EngineOptions
-from relight.front.hub import tokenizer_folder
+from relight.front.checkpoint.hub import tokenizer_folder
 from relight.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

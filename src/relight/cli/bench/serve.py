@@ -13,8 +13,8 @@ from typing import Any
 
 from relight.bench.serve.options import ServeOptions
 from relight.cli.flags import Commands, add_options, given_options
+from relight.core.declared import option
 from relight.core.errors import RelightError, StartupError
-from relight.core.options import option
 
 
 @dataclass(frozen=True)

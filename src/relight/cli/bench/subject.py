@@ -54,8 +54,8 @@ def shape_folder(shape: str) -> Iterator[str]:
 
 
 def vocab_size(model: str, options: dict[str, Any]) -> int:
-    from relight.front.config import describe_model
-    from relight.front.hub import model_folder
+    from relight.front.checkpoint.config import describe_model
+    from relight.front.checkpoint.hub import model_folder
 
     checked = EngineOptions(model, **foreign.translate(options)[0])
     return describe_model(model_folder(checked), checked.hf_overrides).vocab_size

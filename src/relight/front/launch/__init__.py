@@ -5,7 +5,7 @@ from typing import Protocol
 
 from relight.core.errors import StartupError
 from relight.core.options import EngineOptions
-from relight.front.child import Child
+from relight.front.launch.child import Child
 from relight.front.launch.local import LocalLauncher
 
 

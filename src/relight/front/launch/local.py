@@ -13,7 +13,7 @@ from pathlib import Path
 from relight.core.link import Link
 from relight.core.messages import Seat
 from relight.core.options import EngineOptions
-from relight.front.child import Child, Loss, exit_loss
+from relight.front.launch.child import Child, Loss, exit_loss
 from relight.front.launch.program import Program
 
 LONGEST_SOCKET_FOLDER = 70  # a Unix socket's whole path must stay under about 104 bytes

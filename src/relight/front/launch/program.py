@@ -8,7 +8,7 @@ from typing import Any
 
 import psutil
 
-from relight.front.child import REAP_TIMEOUT
+from relight.front.launch.child import REAP_TIMEOUT
 
 
 class Program(subprocess.Popen[bytes]):

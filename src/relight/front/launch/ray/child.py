@@ -8,7 +8,7 @@ import msgspec
 
 from relight.core.link import Link
 from relight.core.messages import Seat, Start
-from relight.front.child import REAP_TIMEOUT, Child, Loss, exit_loss
+from relight.front.launch.child import REAP_TIMEOUT, Child, Loss, exit_loss
 from relight.front.launch.ray.agent import Order, State
 
 

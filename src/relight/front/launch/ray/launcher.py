@@ -13,7 +13,7 @@ from relight.core.errors import StartupError
 from relight.core.messages import Seat
 from relight.core.options import EngineOptions
 from relight.core.sockets import LOOPBACK
-from relight.front.child import Child
+from relight.front.launch.child import Child
 from relight.front.launch.ray.child import RemoteChild
 from relight.front.launch.ray.connection import connected
 from relight.front.launch.ray.placement import Need, Placement

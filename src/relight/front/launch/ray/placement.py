@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from relight.core.errors import brief
 from relight.core.version import VERSION
-from relight.front.child import Loss
+from relight.front.launch.child import Loss
 from relight.front.launch.ray.agent import Agent, Node
 from relight.front.launch.ray.child import RemoteChild
 

@@ -13,11 +13,11 @@ from relight.core.link import wait_for_any
 from relight.core.messages import Activate, Activated, Kept, Ready, Start, heartbeat
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
-from relight.front.backoff import Backoff
-from relight.front.child import Loss
-from relight.front.dispatcher import Dispatcher
-from relight.front.group import Answer, Group
+from relight.front.dispatch.dispatcher import Dispatcher
 from relight.front.launch import Launcher
+from relight.front.launch.child import Loss
+from relight.front.supervise.backoff import Backoff
+from relight.front.supervise.group import Answer, Group
 
 logger = logging.getLogger(__name__)
 

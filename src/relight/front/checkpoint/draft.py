@@ -7,8 +7,8 @@ from relight.core.errors import StartupError, concerning_the_draft
 from relight.core.model import ModelSpec
 from relight.core.options import NGRAM, EngineOptions
 from relight.core.quantization import choose_quantization
-from relight.front import hub
-from relight.front.config import describe_model, read_json
+from relight.front.checkpoint import hub
+from relight.front.checkpoint.config import describe_model
 from relight.text.tokenizer import Tokenizer, has_tokenizer
 
 HEAD_MARKS = re.compile(r"eagle|medusa|speculator|draft_vocab_size", re.IGNORECASE)
@@ -42,7 +42,7 @@ class Draft:
 
     def _refuse_heads(self) -> None:
         file = self._folder / "config.json"
-        config = read_json(file) if file.is_file() else {}
+        config = hub.read_json(file) if file.is_file() else {}
         words = [*config, str(config.get("architectures")), str(config.get("model_type"))]
         if config.get("num_hidden_layers") == 1:  # only the name tells the first EAGLE's heads from a Llama
             words.append(Path(self._options.model).name)

@@ -13,10 +13,10 @@ from relight.core.errors import InvalidRequestError
 from relight.core.options import EngineOptions
 from relight.core.params import SamplingParams
 from relight.core.record import Record, Sampling
-from relight.front.beams import BeamSearch
-from relight.front.encoder import Encoded, Encoder
-from relight.front.prompts import Prompt
-from relight.front.request import Request
+from relight.front.requests.beams import BeamSearch
+from relight.front.requests.encoder import Encoded, Encoder
+from relight.front.requests.prompts import Prompt
+from relight.front.requests.request import Request
 from relight.text.grammar.checker import Checker
 from relight.text.grammar.source import ANSWER_ALONE, Source
 

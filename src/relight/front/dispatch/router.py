@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from relight.front.ledger import Ledger
-from relight.front.prefixes import SPAN, span_keys
-from relight.front.request import Request, Sample
+from relight.front.dispatch.ledger import Ledger
+from relight.front.dispatch.prefixes import SPAN, span_keys
+from relight.front.requests.request import Request, Sample
 
 SEQUENCE_COST = 64  # one more sequence on a replica weighs as much as computing this many tokens again
 

@@ -12,15 +12,15 @@ from relight.core.errors import EngineUnavailableError
 from relight.core.handover import Role
 from relight.core.messages import Load, Ready, Report
 from relight.core.outputs import RequestOutput
-from relight.front.backlog import Backlog
-from relight.front.child import Loss
-from relight.front.ledger import COUNTERS, Engine, Ledger
-from relight.front.quarantine import Quarantine
-from relight.front.request import Request, Sample
-from relight.front.router import Router
-from relight.front.stages import Stages, by_stage
-from relight.front.stats import Stats
-from relight.front.stats_log import StatsLog
+from relight.front.dispatch.backlog import Backlog
+from relight.front.dispatch.ledger import COUNTERS, Engine, Ledger
+from relight.front.dispatch.quarantine import Quarantine
+from relight.front.dispatch.router import Router
+from relight.front.dispatch.stages import Stages, by_stage
+from relight.front.dispatch.stats import Stats
+from relight.front.dispatch.stats_log import StatsLog
+from relight.front.launch.child import Loss
+from relight.front.requests.request import Request, Sample
 
 logger = logging.getLogger(__name__)
 

@@ -1,31 +1,20 @@
-"""Reads a checkpoint's `config.json` and `generation_config.json`."""
+"""Reads a checkpoint's `config.json`."""
 
 import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from relight.core import checks
-from relight.core.errors import InvalidRequestError, StartupError, brief
+from relight.core.errors import StartupError, brief
 from relight.core.model import ModelSpec
-from relight.core.params import SamplingParams
-from relight.front import rope_config
-from relight.front.quantization import read_quantization
+from relight.front.checkpoint import rope_config
+from relight.front.checkpoint.hub import read_json
+from relight.front.checkpoint.quantization import read_quantization
 from relight.models import FAMILIES
 
-SAMPLING_DEFAULTS = (
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "skip_special_tokens",
-)
 FIRST_FALCON_NAMES = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_head_kv": "num_kv_heads"}
 PLAIN_HEADS = "falcon", "opt", "gpt2", "gpt_bigcode"  # these families have no head_dim or num_key_value_heads
 OPTIONAL_KEYS = {"head_dim", "torch_dtype", "quantization_config", "sliding_window_pattern"}  # absent by default
@@ -52,15 +41,6 @@ LARGEST = {
 FAMILY_NUMBERS = "rms_norm_eps", "layer_norm_epsilon", "attn_logit_softcapping", "final_logit_softcapping"
 
 
-@dataclass(frozen=True)
-class GenerationConfig:
-    """What the model's authors ask of generation."""
-
-    eos_ids: frozenset[int]
-    sampling: dict[str, Any]  # fields of SamplingParams
-    max_tokens: int | None
-
-
 def describe_model(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSpec:
     """No code of the checkpoint's runs for this: each family's config class is transformers' own."""
     file, overrides = folder / "config.json", overrides or {}
@@ -68,7 +48,7 @@ def describe_model(folder: Path, overrides: dict[str, Any] | None = None) -> Mod
         raise StartupError(f"{folder} has no config.json, so it is not a model's folder")
     stored = read_json(file)
     architecture = _architecture(file, stored | overrides)
-    quantization = read_quantization(folder, _respelled(stored | overrides), read_json)
+    quantization = read_quantization(folder, _respelled(stored | overrides))
     try:
         spec = _spec(folder, architecture, _respelled(stored), _respelled(overrides))
         return msgspec.structs.replace(spec, quantization=quantization)
@@ -182,38 +162,3 @@ def _num_kv_heads(model_type: str, config: dict[str, Any]) -> int | None:
     if model_type == "falcon" and config["new_decoder_architecture"]:
         return checks.integer("num_kv_heads", config["num_kv_heads"], 1)
     return 1 if model_type in ("falcon", "gpt_bigcode") and config["multi_query"] else None
-
-
-def read_generation_config(
-    spec: ModelSpec, source: str = "auto", overrides: dict[str, Any] | None = None
-) -> GenerationConfig:
-    """The model's own end-of-text tokens hold whatever the `source`, unless that names others."""
-    file = Path(spec.folder) / "generation_config.json"
-    own = read_json(file) if file.exists() else {}
-    if source not in ("auto", "vllm"):
-        file = Path(source).expanduser() / file.name
-    stored = own if source == "auto" else {} if source == "vllm" else read_json(file)
-    if unknown := (overrides or {}).keys() - {*SAMPLING_DEFAULTS, "max_new_tokens", "eos_token_id"}:
-        raise StartupError(f"override_generation_config has {', '.join(sorted(unknown))}, which nothing would use")
-    stored = {key: value for key, value in (stored | (overrides or {})).items() if value is not None}
-    sampling = {name: stored[name] for name in SAMPLING_DEFAULTS if name in stored}
-    eos: Any = next(
-        (each["eos_token_id"] for each in (stored, own, spec.config) if each.get("eos_token_id") is not None), []
-    )
-    try:
-        checked = SamplingParams(**sampling, max_tokens=stored.get("max_new_tokens"))
-        eos_ids = checks.token_ids("eos_token_id", eos if isinstance(eos, list) else [eos])
-    except InvalidRequestError as error:
-        where = "override_generation_config" if overrides and error.param in overrides else file
-        raise StartupError(f"cannot use {where}: {error}") from None
-    return GenerationConfig(frozenset(eos_ids), sampling, checked.max_tokens)
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {file}: {error}") from None
-    if not isinstance(content, dict):
-        raise StartupError(f"cannot read {file}: it does not hold a JSON object")
-    return content

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from relight.core.link import MAX_UNREAD_REPORTS, wait_for_any
 from relight.core.messages import START_TIMEOUT, Activate, Activated, Command, Failed, Kept, Post, Ready, Report, Start
 from relight.core.sockets import new_secret
-from relight.front.child import Child, Loss, failure, freeze
+from relight.front.launch.child import Child, Loss, failure, freeze
 
 CAUSE_TIMEOUT = 3  # seconds for the loss that an echo is of to show
 

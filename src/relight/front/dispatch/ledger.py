@@ -7,8 +7,8 @@ from typing import Any, Protocol
 from relight.core.handover import Role
 from relight.core.messages import Abort, Command, Load, Ready, Submit
 from relight.core.record import Record
-from relight.front.prefixes import Prefixes
-from relight.front.request import Sample
+from relight.front.dispatch.prefixes import Prefixes
+from relight.front.requests.request import Sample
 
 COUNTERS = "preemptions", "computed_tokens", "retried_steps", "restored_tokens"
 

@@ -4,7 +4,7 @@ import itertools
 from collections import deque
 from dataclasses import dataclass
 
-from relight.front.request import Sample
+from relight.front.requests.request import Sample
 
 
 @dataclass

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from relight.core.handover import Arrival, Offer
 from relight.core.messages import Abort, Renew
 from relight.core.record import Record
-from relight.front.ledger import Engine, Ledger
-from relight.front.request import Sample
+from relight.front.dispatch.ledger import Engine, Ledger
+from relight.front.requests.request import Sample
 
 logger = logging.getLogger(__name__)
 

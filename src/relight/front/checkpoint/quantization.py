@@ -8,6 +8,7 @@ from typing import Any
 from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError
 from relight.core.quantization import IN_A_LAYER, Quantization, Rule, Scheme
+from relight.front.checkpoint.hub import read_json
 
 Settings = dict[str, Any]
 
@@ -19,7 +20,7 @@ PER_MODULE_SETTINGS = {"bits", "group_size", "sym", "desc_act", "static_groups"}
 CALIBRATION_SETTINGS = {"mse", "damp_percent", "damp_auto_increment", "act_group_aware", "true_sequential"}
 
 
-def read_quantization(folder: Path, config: Settings, read_json: Callable[[Path], Settings]) -> Quantization | None:
+def read_quantization(folder: Path, config: Settings) -> Quantization | None:
     where = f"the quantization_config of {folder / 'config.json'}"
     settings = config.get("quantization_config") or config.get("compression_config")
     for name, implied in SEPARATE_FILES.items():

@@ -11,9 +11,9 @@ from relight.core.grammar import Vocabulary
 from relight.core.messages import Ready
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
-from relight.front.dispatcher import SETTLE_TIMEOUT, Dispatcher
+from relight.front.dispatch.dispatcher import SETTLE_TIMEOUT, Dispatcher
 from relight.front.launch import choose_launcher
-from relight.front.supervisor import Supervisor
+from relight.front.supervise.supervisor import Supervisor
 
 
 class Replicas:

@@ -1,5 +1,6 @@
 """Finds a checkpoint's files: in a folder, or on the Hugging Face hub."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,16 @@ def fetch_weights(options: EngineOptions, folder: Path) -> None:
             _fetch("model", options.model, folder.name, missing, options)
         if any((folder / name).exists() for name in file_names(folder, kind)):
             return
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {file}: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"cannot read {file}: it does not hold a JSON object")
+    return content
 
 
 def _fetch(what: str, name: str, revision: str | None, patterns: list[str], options: EngineOptions) -> Path:

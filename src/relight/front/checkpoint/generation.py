@@ -1,0 +1,56 @@
+"""Reads a checkpoint's `generation_config.json`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from relight.core import checks
+from relight.core.errors import InvalidRequestError, StartupError
+from relight.core.model import ModelSpec
+from relight.core.params import SamplingParams
+from relight.front.checkpoint.hub import read_json
+
+SAMPLING_DEFAULTS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "skip_special_tokens",
+)
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    """What the model's authors ask of generation."""
+
+    eos_ids: frozenset[int]
+    sampling: dict[str, Any]  # fields of SamplingParams
+    max_tokens: int | None
+
+
+def read_generation_config(
+    spec: ModelSpec, source: str = "auto", overrides: dict[str, Any] | None = None
+) -> GenerationConfig:
+    """The model's own end-of-text tokens hold whatever the `source`, unless that names others."""
+    file = Path(spec.folder) / "generation_config.json"
+    own = read_json(file) if file.exists() else {}
+    if source not in ("auto", "vllm"):
+        file = Path(source).expanduser() / file.name
+    stored = own if source == "auto" else {} if source == "vllm" else read_json(file)
+    if unknown := (overrides or {}).keys() - {*SAMPLING_DEFAULTS, "max_new_tokens", "eos_token_id"}:
+        raise StartupError(f"override_generation_config has {', '.join(sorted(unknown))}, which nothing would use")
+    stored = {key: value for key, value in (stored | (overrides or {})).items() if value is not None}
+    sampling = {name: stored[name] for name in SAMPLING_DEFAULTS if name in stored}
+    eos: Any = next(
+        (each["eos_token_id"] for each in (stored, own, spec.config) if each.get("eos_token_id") is not None), []
+    )
+    try:
+        checked = SamplingParams(**sampling, max_tokens=stored.get("max_new_tokens"))
+        eos_ids = checks.token_ids("eos_token_id", eos if isinstance(eos, list) else [eos])
+    except InvalidRequestError as error:
+        where = "override_generation_config" if overrides and error.param in overrides else file
+        raise StartupError(f"cannot use {where}: {error}") from None
+    return GenerationConfig(frozenset(eos_ids), sampling, checked.max_tokens)

@@ -1,0 +1,1 @@
+"""Which engine has which record, and what is counted of their reports."""

@@ -1,0 +1,1 @@
+"""Keeps each replica's engine alive."""
