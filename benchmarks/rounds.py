@@ -16,7 +16,7 @@ from benchmarks.local import start
 from relight.core.record import Record, Sampling
 from relight.engine.loop import Engine
 from relight.engine.schedule.drafts.ngram import NgramDrafter
-from relight.engine.schedule.drafts.rounds import Rounds
+from relight.engine.schedule.drafts.rounds import NoRounds, Rounds
 from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Step
 
@@ -74,7 +74,7 @@ def main(shape: str, draft_shape: str) -> None:
     engine = start(shape, draft=draft_shape, num_speculative_tokens=DRAFTS, adaptive_drafting=False, **sizes)
     alone = start(draft_shape, **sizes)
     constant = Rounds(Constant(range(0)), DRAFTS, adaptive=False)
-    kinds = (None, in_turn), (constant, queued), (constant, in_turn), (engine.scheduler.rounds, in_turn)
+    kinds = (NoRounds(), in_turn), (constant, queued), (constant, in_turn), (engine.scheduler.rounds, in_turn)
     print(f"{shape}, {DRAFTS} drafts by {draft_shape}, on {torch.cuda.get_device_name()}; milliseconds")
     print("sequences  context    plain    draft   queued  / plain   verify  / plain    round  / (plain + drafts)")
     for load in LOADS:

@@ -114,7 +114,7 @@ def test_a_late_write_for_an_aborted_sequence_is_dropped(pair, monkeypatch):
     pair.advance(pair.decode, lambda _: reading.is_set())
     scheduler.abort(aborted.id)
     pair.prefill.scheduler.abort(aborted.id)
-    assert scheduler.pool.num_held == 0
+    assert scheduler.cache.pool.num_held == 0
 
     scheduler.submit(successor := record(ids(100, "successor"), 20))
     progress = pair.advance(pair.decode, lambda found: found)
@@ -125,8 +125,10 @@ def test_a_late_write_for_an_aborted_sequence_is_dropped(pair, monkeypatch):
 
 
 def test_a_lost_outcome_ends_at_the_deadline(pair, monkeypatch):
-    monkeypatch.setattr(pair.decode.scheduler.pulls, "timeout", 0.2)
-    monkeypatch.setattr(pair.decode.scheduler.pulls, "note", lose_successes(pair.decode.scheduler.pulls.note))
+    monkeypatch.setattr(pair.decode.scheduler.cache.pulls, "timeout", 0.2)
+    monkeypatch.setattr(
+        pair.decode.scheduler.cache.pulls, "note", lose_successes(pair.decode.scheduler.cache.pulls.note)
+    )
     assert pair.finish(pair.offer(record(ids(40, "lost")))).error == "the copy did not arrive in 0.2 s"
 
 

@@ -18,7 +18,7 @@ PERIOD = 30
 class Pair:
     def __init__(self, **sizes):
         self.prefill, self.decode, self.now = Simulation(**sizes), Simulation(**sizes), 0
-        first, second = self.prefill.scheduler, self.decode.scheduler
+        first, second = self.prefill.scheduler.cache, self.decode.scheduler.cache
         first.leases, second.pulls = Leases(first.pool, lambda: self.now), Pulls(second.block_size, lambda: self.now)
         first.leases.period = second.pulls.timeout = PERIOD
         self.leased = {}  # by record id, how many tokens the front had then
@@ -147,8 +147,8 @@ def test_blocks_return_within_a_lease_period_unless_it_is_renewed():
     held = []
     for pair.now in PERIOD - 1, PERIOD + 1, 2 * PERIOD + 2:
         pair.prefill.advance()
-        pair.prefill.scheduler.leases.renew(first.id)
-        held.append(pair.prefill.scheduler.pool.num_held)
+        pair.prefill.scheduler.cache.leases.renew(first.id)
+        held.append(pair.prefill.scheduler.cache.pool.num_held)
     assert held == [4, 2, 0]
 
 
@@ -165,12 +165,12 @@ def test_a_pull_that_nobody_answers_is_computed_after_its_deadline():
 
 def test_a_pull_needs_every_rank():
     pair = Pair()
-    pair.decode.scheduler.pulls.num_ranks = 2
+    pair.decode.scheduler.cache.pulls.num_ranks = 2
     pair.submit(record([1] * 10, 3))
     pair.decode.finish_pull(pull_id := pair.until_pulled(), pair.prefill)
     pair.advance()
     assert pair.decode.computed == 0
-    pair.decode.scheduler.pulls.note(pull_id)
+    pair.decode.scheduler.cache.pulls.note(pull_id)
     pair.advance()
     assert pair.decode.computed == 1
 

@@ -45,7 +45,7 @@ class Host:
         self.dispatcher = Dispatcher()
         engine = SimpleNamespace(send=lambda submit: list(map(self.scheduler.submit, submit.records)))
         sizes = {"cache_tokens": blocks * BLOCK, "host_tokens": 0, "max_model_len": context + OUTPUT}
-        ready = SimpleNamespace(max_num_seqs=rows, **sizes)
+        ready = SimpleNamespace(max_num_seqs=rows, step_timeout=30, **sizes)
         self.dispatcher.attach(engine, ready)
         for token in range(running):
             self.submit([token] * context)

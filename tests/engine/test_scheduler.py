@@ -158,7 +158,7 @@ def test_logits_that_are_not_finite_end_that_sequence_alone_and_publish_nothing(
     step = scheduler.schedule()
     progress = scheduler.commit(step, [Result(1, math.nan), Result(1, -0.5)])
     assert [(item.token, item.finish) for item in progress] == [(None, "error"), (1, None)]
-    assert [len(scheduler.pool.find([chunk.sequence.key(4)])) for chunk in step.chunks] == [0, 1]
+    assert [len(scheduler.cache.pool.find([chunk.sequence.key(4)])) for chunk in step.chunks] == [0, 1]
 
 
 @pytest.mark.parametrize("room", [{"max_num_seqs": 4}, {"num_blocks": 8}], ids=["rows", "blocks"])

@@ -118,7 +118,9 @@ def test_a_request_that_crashes_either_stage_fails_alone(tiny, hook):
 @slow
 def test_a_frozen_prefill_engine_is_replaced_and_its_prompts_go_on(tiny, hook):
     with split_llm(tiny, hook, prefill_instances=1, step_timeout=2, prefill_max_num_batched_tokens=40) as llm:
-        hook.arm("disarm(); os.kill(os.getpid(), signal.SIGSTOP)", when=f"{IN_PREFILL} and engine.scheduler.leases")
+        hook.arm(
+            "disarm(); os.kill(os.getpid(), signal.SIGSTOP)", when=f"{IN_PREFILL} and engine.scheduler.cache.leases"
+        )
         check_equals_one_process(generate(llm), tiny)
         assert (llm.status()["restarts"], llm.status()["kv"]["held_tokens"]) == (1, 0)
 

@@ -71,7 +71,7 @@ class LocalEngine:
         while self.engine.busy:
             for progress in self.engine.advance():
                 outcomes[progress.id].progress.append(progress)
-        assert self.scheduler.pool.num_held == 0
+        assert self.scheduler.cache.pool.num_held == 0
         return [outcomes[each.id] for each in records]
 
     def check_greedy(self, oracle, prompts, max_tokens=12, **check):

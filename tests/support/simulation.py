@@ -59,7 +59,7 @@ class Simulation:
             rope=rope,
             num_stages=stages,
         )
-        self.scheduler.host.pool.grow(host_slots)
+        self.scheduler.cache.host.pool.grow(host_slots)
         self.size, self.budget, self.depth, self.rope = block_size, budget, max(in_flight, stages), rope
         self.stages = stages
         self.slots, self.host, self.table, self.newest = {}, {}, {}, {}
@@ -71,7 +71,9 @@ class Simulation:
 
     def draft_with(self, kind, most=4, *, accuracy=0.7, adaptive=False, **limits):
         """A draft model gives the right token with this `accuracy`."""
-        drafter = NgramDrafter(range(1, 4)) if kind == "ngram" else ModelDrafter(self.scheduler.pool, self.size, 0.1)
+        drafter = (
+            NgramDrafter(range(1, 4)) if kind == "ngram" else ModelDrafter(self.scheduler.cache.pool, self.size, 0.1)
+        )
         self.scheduler.rounds = Rounds(drafter, most, adaptive=adaptive, clock=lambda: self.now, **limits)
         self.accuracy = accuracy
         return self
@@ -85,7 +87,7 @@ class Simulation:
         if step := self.scheduler.schedule():
             self.flights.append((step, self.run(step)))
         else:
-            held_up = self.flights or self.scheduler.leases or self.scheduler.pulls
+            held_up = self.flights or self.scheduler.cache.leases or self.scheduler.cache.pulls
             assert held_up or not len(self.scheduler), "sequences wait, and nothing runs"
         if self.flights and (not step or len(self.flights) == self.depth):
             self.land()
@@ -111,7 +113,7 @@ class Simulation:
             self.advance()
         load = self.scheduler.load()
         assert (load.running, load.waiting, load.held_tokens) == (0, 0, 0)
-        for pool in self.scheduler.pool, self.scheduler.host.pool:
+        for pool in self.scheduler.cache.pool, self.scheduler.cache.host.pool:
             blocks = pool.acquire([], pool.num_blocks)
             assert sorted(blocks) == list(range(1, pool.num_blocks + 1))
             pool.release(blocks)
@@ -179,7 +181,7 @@ class Simulation:
             for place, kv in enumerate(source.block(origin)):
                 self.slots[target, place, "target"] = None if corrupt else kv
         if not silently:
-            self.scheduler.pulls.note(pull_id, None if intact else "no match")
+            self.scheduler.cache.pulls.note(pull_id, None if intact else "no match")
         return intact
 
     def draft(self, step):

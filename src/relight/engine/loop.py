@@ -13,6 +13,7 @@ from relight.engine.errors import is_out_of_memory
 from relight.engine.handover.puller import Outcomes
 from relight.engine.run.flight import Flight, Upstream
 from relight.engine.run.runner import Runner
+from relight.engine.schedule.cache import Cache
 from relight.engine.schedule.scheduler import Scheduler
 from relight.engine.schedule.step import Step
 
@@ -46,13 +47,9 @@ class Engine:
         return bool(self._flights or len(self.scheduler))
 
     def advance(self) -> list[Progress]:
-        tier, host = self.scheduler.host, self.runner.host
-        host.grow(tier.slots_wanted)
-        tier.pool.grow(host.num_slots)
-        for outcome in self.outcomes or ():
-            self.scheduler.pulls.note(*outcome)
+        self._note_background_work(cache := self.scheduler.cache)
         step = self.scheduler.schedule()
-        self._stalled = not (step or self._flights) and bool(self.scheduler.leases or self.scheduler.pulls)
+        self._stalled = not (step or self._flights) and bool(cache.leases or cache.pulls)
         if step:
             if not self._launch(step):
                 return self._undo(step)
@@ -86,12 +83,19 @@ class Engine:
                     self.scheduler.abort(sequence_id)
             case Renew(ids):
                 for record_id in ids:
-                    self.scheduler.leases.renew(record_id)
+                    self.scheduler.cache.leases.renew(record_id)
             case Activate(failed_tokens):
                 if failed_tokens:
                     self.scheduler.budget.shrink(failed_tokens, fatal=True)
                 self.scheduler.budget.ease_in()
                 link.send(Activated(self._weights_intact()))
+
+    def _note_background_work(self, cache: Cache) -> None:
+        """Other threads take the host tier's memory, and pull KV from other engines."""
+        self.runner.host.grow(cache.host.slots_wanted)
+        cache.host.pool.grow(self.runner.host.num_slots)
+        for outcome in self.outcomes or ():
+            cache.pulls.note(*outcome)
 
     def _launch(self, step: Step) -> bool:
         """False if memory ran out. Any other error ends the engine."""

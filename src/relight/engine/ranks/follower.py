@@ -4,24 +4,29 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from torch import Tensor
+
 from relight.core.link import Link
 from relight.core.messages import Activate, Activated, Command, Event, Load, Report
 from relight.engine.errors import StepTooLargeError, is_out_of_memory
-from relight.engine.handover import HandOver
 from relight.engine.ranks.orders import Capture, Order, Orders, Score, Warm, Work
-from relight.engine.run.forward import Forward
 from relight.engine.run.host_memory import HostMemory
 from relight.engine.run.tables import Tables
+from relight.engine.run.worker import Worker
+from relight.models.layers import CausalLM
 
 
-class Follower:
+class Follower(Worker):
     def __init__(
-        self, forward: Forward, tables: Tables, host: HostMemory, orders: Orders, weights_intact: Callable[[], bool]
+        self,
+        model: CausalLM,
+        cache: Tensor,
+        tables: Tables,
+        host: HostMemory,
+        orders: Orders,
+        weights_intact: Callable[[], bool],
     ) -> None:
-        self.hand_over = HandOver()
-        self._forward = forward
-        self._tables = tables
-        self._host = host
+        super().__init__(model, cache, tables, host)
         self._orders = orders
         self._weights_intact = weights_intact
         self._num_tokens = 0  # in the step under way
@@ -48,25 +53,19 @@ class Follower:
                 case Work():
                     self._work(order)
                 case Score(rows):
-                    model = self._forward.model
-                    self._forward.score(model.embedding.weight.new_empty(rows, model.lm_head.inputs))
+                    self.forward.score(self.model.embedding.weight.new_empty(rows, self.model.lm_head.inputs))
                 case Capture(sizes):
-                    self._forward.capture_graphs(**sizes)
+                    self.forward.capture_graphs(**sizes)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise StepTooLargeError(self._num_tokens) from error
             raise
 
     def _work(self, work: Work) -> None:
-        self.hand_over.drop(work.dropped)
         self._num_tokens = len(work.feed.arrays[0]) if work.feed else 0
         slots = [source if kind == "restore" else target for kind, source, target in work.copies if kind != "clone"]
-        self._host.grow(work.num_slots)
-        self._host.wait_for(max([0, *slots, *(slot for _, slot in work.saves_ahead)]))
-        self._tables.send(work.new_blocks)
-        self._host.copy(work.copies, before_saving=bool(work.saves_ahead))
-        self.hand_over.pull(work.pulls)
-        if work.feed:
-            self._forward.run(work.feed)
-        self.hand_over.seal(work.sealed)
-        self._host.save(work.saves_ahead)
+        self.host.grow(work.num_slots)
+        self.host.wait_for(max([0, *slots, *(slot for _, slot in work.saves_ahead)]))
+        self._fill_blocks(work)
+        self._compute(work)
+        self.host.save(work.saves_ahead)

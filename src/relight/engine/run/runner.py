@@ -1,30 +1,34 @@
 """Runs steps on the device. `launch` only queues work, so the next step is scheduled while this one runs."""
 
 import functools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from relight.core.grammar import Vocabulary
 from relight.engine.errors import StepTooLargeError, is_out_of_memory
-from relight.engine.handover import HandOver
 from relight.engine.ranks.orders import Capture, Followers, Order, Score, Work
 from relight.engine.run.draft_model import DraftModel
 from relight.engine.run.flight import Flight, Upstream
-from relight.engine.run.forward import LOGIT_ROWS, Forward, sampled_rows
+from relight.engine.run.forward import LOGIT_ROWS, sampled_rows
 from relight.engine.run.host_memory import HostMemory
 from relight.engine.run.rankings import Rankings
 from relight.engine.run.sampler import Sampler
 from relight.engine.run.tables import Tables
 from relight.engine.run.transfer import Fence, upload
+from relight.engine.run.worker import Worker
 from relight.engine.schedule.step import Chunk, Step
 from relight.models.layers import CausalLM
 
-Ordered = tuple[Work, list[int]]  # with where each chunk's hidden states end
+
+class Ordered(NamedTuple):
+    work: Work
+    ends: list[int]  # where each chunk's hidden states end
+    scoring: list[int]  # the chunks that yield prompt logprobs
 
 
-class Runner:
+class Runner(Worker):
     """Rank 0's. It belongs to the last stage, with the ranks `beside` it; those `upstream` have the earlier layers."""
 
     def __init__(
@@ -40,14 +44,12 @@ class Runner:
         beside: Followers | None = None,
         upstream: Followers | None = None,
     ) -> None:
-        self.model, self.cache, self.caches = models[0], caches[0], caches
-        self.host = host or HostMemory(caches)
-        self.hand_over = HandOver()
+        tables = Tables(caches[0], max_num_seqs, max_model_len, most_drafts)
+        super().__init__(models[0], caches[0], tables, host or HostMemory(caches))
+        self.caches = caches
         self.most_drafts = most_drafts
         self._beside, self._upstream = beside or Followers(), upstream or Followers()
-        self._tables = tables = Tables(self.cache, max_num_seqs, max_model_len, most_drafts)
         self._sampler = Sampler(self.model.ops, tables, vocab_size := self.model.spec.vocab_size, vocabulary)
-        self.forward = Forward(self.model, self.cache, tables)
         self.draft = DraftModel(models[1], caches[1], tables, self._sampler, vocab_size) if models[1:] else None
 
     def tell(self, order: Order) -> None:
@@ -64,46 +66,43 @@ class Runner:
     def launch(self, step: Step) -> Flight | Upstream:
         self._tables.note(step.new_blocks)
         if self._upstream and not step.catch_up:  # the draft model has to run first, and its round is alone in flight
-            return Upstream(step, functools.partial(self._run, step, self._order(step)))
-        return self._run(step)
+            return Upstream(step, functools.partial(self._attempt, step, self._order(step)))
+        return self._attempt(step)
 
     def _order(self, step: Step) -> Ordered:
-        every_token = bool(_scoring(step.chunks) or (self.most_drafts and step.is_round))
-        feed, ends = self.forward.feed(step.chunks, every_token=every_token) if step.chunks else (None, [])
+        chunks = step.chunks
+        scoring = [
+            index
+            for index, chunk in enumerate(chunks)
+            if chunk.sequence.next_scored < chunk.sequence.prompt_len and chunk.scored
+        ]
+        every_token = bool(scoring or (self.most_drafts and step.is_round))
+        feed, ends = self.forward.feed(chunks, every_token=every_token) if chunks else (None, [])
         work = Work.of(step, self.host.num_slots, feed)
         self._upstream.tell(work)
-        return work, ends
+        return Ordered(work, ends, scoring)
 
-    def _run(self, step: Step, ordered: Ordered | None = None) -> Flight:
+    def _attempt(self, step: Step, ordered: Ordered | None = None) -> Flight:
         try:
-            return self._sample(step, *self._compute(step, ordered))
+            return self._run(step, ordered)
         except (RuntimeError, MemoryError) as error:
             if (self._beside or self._upstream) and is_out_of_memory(error):
                 raise StepTooLargeError(step.size) from error
             raise
 
-    def _compute(self, step: Step, ordered: Ordered | None) -> tuple[Tensor, list[int], Callable[[], None] | None]:
-        self.hand_over.drop(step.dropped)
-        self._tables.send(step.new_blocks)
+    def _run(self, step: Step, ordered: Ordered | None) -> Flight:
         for sequence in step.admitted:
             self._sampler.admit(sequence)
-        self.host.copy(step.copies, before_saving=bool(step.saves_ahead))
-        self.hand_over.pull(step.pulls)
-        fill_in_drafts = self.draft.launch(step) if self.draft and step.catch_up else None
-        if fill_in_drafts and self._upstream:  # the first stage cannot read them from this device
-            fill_in_drafts()
-        work, ends = ordered or self._order(step)
+        self._fill_blocks(step)
+        await_drafts = self.draft.launch(step) if self.draft and step.catch_up else lambda: None
+        if self._upstream:  # the first stage cannot read them from this device
+            await_drafts()
+        work, ends, scoring = ordered or self._order(step)
         self._beside.tell(work)
-        hidden = self.forward.run(work.feed) if work.feed else self.cache.new_empty(0)
-        self.hand_over.seal(step.sealed)
-        return hidden, ends, fill_in_drafts
-
-    def _sample(self, step: Step, hidden: Tensor, ends: list[int], fill_in_drafts: Callable[[], None] | None) -> Flight:
-        chunks = step.chunks
-        scores = {index: self._score_prompt(chunks[index], hidden[: ends[index]]) for index in _scoring(chunks)}
-        if fill_in_drafts:  # the device has the target's pass to work on meanwhile
-            fill_in_drafts()
-        parts = sampled_rows(chunks, hidden, ends)
+        hidden = self._compute(work)
+        scores = {index: self._score_prompt(step.chunks[index], hidden[: ends[index]]) for index in scoring}
+        await_drafts()  # the device has the model's pass to work on meanwhile
+        parts = sampled_rows(step.chunks, hidden, ends)
         samples = [self._sampler.sample(self._logits(rows), sampling) for rows, sampling in parts]
         fence = Fence(hidden.device)
         self.host.save(step.saves_ahead)
@@ -122,12 +121,3 @@ class Runner:
             Rankings(self.model.ops, self._logits(rows), tokens, [sequence.sampling.prompt_logprobs or 0] * len(rows))
             for rows, tokens in zip(hidden.split(LOGIT_ROWS), targets.split(LOGIT_ROWS), strict=True)
         ]
-
-
-def _scoring(chunks: list[Chunk]) -> list[int]:
-    """Which of them yield prompt logprobs."""
-    return [
-        index
-        for index, chunk in enumerate(chunks)
-        if chunk.sequence.next_scored < chunk.sequence.prompt_len and chunk.scored
-    ]

@@ -17,7 +17,6 @@ from relight.engine.loop import Engine
 from relight.engine.ranks.follower import Follower
 from relight.engine.ranks.groups import connect
 from relight.engine.ranks.orders import Followers, Orders, Warm
-from relight.engine.run.forward import Forward
 from relight.engine.run.host_memory import HostMemory
 from relight.engine.run.runner import Runner
 from relight.engine.run.tables import Tables
@@ -91,12 +90,13 @@ def start_engine(
         weights_intact=held.weights_intact,
         peak_memory=lambda: memory.peak_memory(platform.device) + held.shared.nbytes,
     )
+    pulls, leases = scheduler.cache.pulls, scheduler.cache.leases
     if platform.roster.seat.role == "decode":
         engine.outcomes = Outcomes(platform.roster)
-        scheduler.pulls.num_ranks, scheduler.pulls.timeout = options.num_ranks, platform.step_timeout / 3
+        pulls.num_ranks, pulls.timeout = options.num_ranks, platform.step_timeout / 3
     runner.hand_over = _hand_over(held, platform)
     if isinstance(runner.hand_over, Lender):
-        scheduler.leases.source, scheduler.leases.period = runner.hand_over.source, platform.step_timeout
+        leases.source, leases.period = runner.hand_over.source, platform.step_timeout
     return engine, _ready(held, platform, num_graphs)
 
 
@@ -108,7 +108,7 @@ def start_follower(
     [model], [cache], plan = held.models, held.caches, held.plan
     tables = Tables(cache, plan.max_num_seqs, plan.max_model_len, options.most_drafts)
     host = HostMemory(held.caches, plan.num_host_slots, lambda: sys.maxsize)  # rank 0 decides when to stop growing
-    follower = Follower(Forward(model, cache, tables), tables, host, orders, held.weights_intact)
+    follower = Follower(model, cache, tables, host, orders, held.weights_intact)
     follower.warm_up()
     follower.hand_over = _hand_over(held, platform)
     torch.cuda.empty_cache()
@@ -162,7 +162,7 @@ def _rounds(options: EngineOptions, blanks: list[BlankModel], scheduler: Schedul
     if blanks[1:]:
         target, draft = blanks
         cost = draft.weight_bytes / target.weight_bytes / options.pipeline_parallel_size
-        drafter = ModelDrafter(scheduler.pool, scheduler.block_size, cost)
+        drafter = ModelDrafter(scheduler.cache.pool, scheduler.cache.block_size, cost)
         longest = min(longest, draft.model.spec.max_positions)
     most_load = options.speculative_disable_by_batch_size
     return Rounds(

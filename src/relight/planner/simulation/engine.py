@@ -104,5 +104,5 @@ class Engine:
 
     def _await_pull(self, pull_id: int, seconds: float) -> Process:
         yield self._clock.timeout(seconds)
-        self.scheduler.pulls.note(pull_id)
+        self.scheduler.cache.pulls.note(pull_id)
         self._wake()

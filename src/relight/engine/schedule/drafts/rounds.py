@@ -24,7 +24,35 @@ class Counts:
     accepted_tokens: int = 0
 
 
-class Rounds:
+class NoRounds:
+    """What the scheduler asks at each point of a step, as an engine that drafts nothing answers."""
+
+    def __init__(self) -> None:
+        self.counts = Counts()
+
+    def holds_back(self, running: list[Sequence]) -> bool:
+        """Whether the steps in flight must land before the next is scheduled."""
+        return False
+
+    def is_due(self, running: list[Sequence]) -> bool:
+        """Whether the next step is likely to be a round."""
+        return False
+
+    def extend(self, step: Step, spare: int, budget: int, make_room: Callable[[Sequence, int], int]) -> None:
+        """`spare` is what the step leaves of its `budget`. `make_room` takes blocks, and says for how many tokens."""
+
+    def verify(self, chunk: Chunk, result: Result) -> list[Result] | None:
+        """The results that stand, or None if the chunk has to be computed again."""
+        return [result]
+
+    def note_landing(self, step: Step) -> None:
+        """The step is committed."""
+
+    def undo(self, step: Step) -> None:
+        """The step has failed."""
+
+
+class Rounds(NoRounds):
     """A round is alone in flight: drafts follow from tokens that are known, and where it ends depends on its result.
 
     Drafts take what is left of a step's budget and of the cache, so they never make a sequence wait.
@@ -40,7 +68,7 @@ class Rounds:
         most_load: int | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.counts = Counts()
+        super().__init__()
         self._drafter = drafter
         self._most, self._longest, self._most_load = most, longest, most_load
         self._length = DraftLength(most, drafter.cost) if adaptive else None
@@ -51,18 +79,16 @@ class Rounds:
         self._accepted = self._rejected = 0  # in the round that is being committed
 
     def holds_back(self, running: list[Sequence]) -> bool:
-        """Whether the steps in flight must land before the next is scheduled."""
         return bool(self._num_in_flight) and (self._last.is_round or self.is_due(running))
 
     def is_due(self, running: list[Sequence]) -> bool:
-        """Whether the next step is likely to be a round. It is taken to be like the last."""
+        """The next step is taken to be like the last."""
         if not (running and self._last_spare and self._choose(len(running), timed=_only_decodes(self._last))):
             return False
         polled = running[:: 1 + len(running) // POLLED]
         return any(self._room(sequence) > 0 and self._drafter.may_propose(sequence) for sequence in polled)
 
     def extend(self, step: Step, spare: int, budget: int, make_room: Callable[[Sequence, int], int]) -> None:
-        """`spare` is what the step leaves of its `budget`. `make_room` takes blocks, and says for how many tokens."""
         self._last, self._last_spare = step, spare
         self._num_in_flight += 1
         if self._num_in_flight > 1:
@@ -81,10 +107,8 @@ class Rounds:
             decodes[sequence].end += len(drafts)
 
     def verify(self, chunk: Chunk, result: Result) -> list[Result] | None:
-        """The results that stand, or None if the chunk has to be computed again.
-
-        The KV of a wrong draft may not be finite, which spoils the tokens before it too. So an error counts only once
-        it has come without drafts.
+        """The KV of a wrong draft may not be finite, which spoils the tokens before it too. So an error counts only
+        once it has come without drafts.
         """
         results, accepted = [result, *(result.after_drafts or ())], 0
         while accepted < len(chunk.drafts) and results[accepted].token == chunk.drafts[accepted]:
