@@ -17,7 +17,7 @@ from relight.bench.profile.file import Profile, read_profile
 from relight.bench.serve.arrivals import arrival_times
 from relight.bench.serve.options import ServeOptions
 from relight.bench.serve.synthetic import random_lengths
-from relight.cli.bench.subject import shape_folder
+from relight.cli.subject import shape_folder
 from relight.planner.inputs import read_scenario
 from relight.planner.layout import Instance, Pool
 from relight.planner.options import PlanOptions

@@ -6,6 +6,7 @@ import pytest
 from relight.bench.limit import KNOWN, Ceilings, limit_seconds
 from relight.bench.workloads import SHAPES, WORKLOADS
 from relight.core.messages import Ready
+from relight.core.shard import Shard
 from relight.front.checkpoint.config import describe_model
 from relight.models import weights
 from relight.ops import reference
@@ -60,7 +61,7 @@ def test_the_limit_counts_the_true_bytes_of_quantized_weights_and_cache_and_the_
         return limit_seconds(spec, dense, [lengths], ceilings) - limit_seconds(spec, narrow, [lengths], ceilings)
 
     assert saved((100, 1)) == pytest.approx(100 * entries / ceilings.flops, rel=0.01)
-    read = entries - 4 * lines + 101 * spec.kv_bytes_per_token(1)
+    read = entries - 4 * lines + 101 * Shard(spec).kv_bytes_per_token(1)
     assert saved((100, 2)) - saved((100, 1)) == pytest.approx(read / ceilings.bytes_per_second)
 
 

@@ -89,7 +89,8 @@ def test_the_flags_of_the_crash_reports_and_of_distserve_are_answered():
     )
     options, notices = foreign.translate(given_engine_options(build_parser().parse_args(words.split())))
     own = {"swap_space": 64, "max_num_batched_tokens": 60000, "kv_cache_dtype": "auto", "tensor_parallel_size": 1}
-    assert options == own | {"load_format": "dummy", "distributed_executor_backend": "ray"}
+    respelled = {"load_format": "dummy", "distributed_executor_backend": "ray", "decode_pipeline_parallel_size": 1}
+    assert options == own | respelled
     assert len(notices) == 5
 
 

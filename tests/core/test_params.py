@@ -76,3 +76,20 @@ def test_a_clone_shares_nothing():
 def test_a_bad_engine_option_is_refused_by_name(options):
     with pytest.raises(StartupError, match=next(iter(options))):
         EngineOptions("model", **options)
+
+
+@pytest.mark.parametrize(
+    ("idle", "used"),
+    [
+        ({"model": ".", "revision": "v2"}, {"model": "org/name"}),
+        ({"tokenizer": ".", "tokenizer_revision": "v2"}, {"tokenizer": "org/name"}),
+        ({"skip_tokenizer_init": True, "tokenizer_revision": "v2"}, {"skip_tokenizer_init": False}),
+        ({"speculative_model": ".", "speculative_model_revision": "v2"}, {"speculative_model": "org/name"}),
+        ({"max_log_len": 0}, {"enable_log_requests": True}),
+    ],
+    ids=str,
+)
+def test_an_option_that_the_others_leave_idle_gets_a_notice(idle, used):
+    [notice] = EngineOptions(**{"model": "org/name"} | idle).without_effect()
+    assert notice.startswith(f"{list(idle)[-1]} has no effect: ")
+    assert EngineOptions(**{"model": "org/name"} | idle | used).without_effect() == []

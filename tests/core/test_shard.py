@@ -24,7 +24,7 @@ def test_kv_heads_are_replicated_where_there_are_fewer_than_ranks():
     shards = [Shard(spec(8, 2), 4, 2, rank) for rank in range(4, 8)]
     assert [list(shard.heads) for shard in shards] == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert [list(shard.kv_heads) for shard in shards] == [[0], [0], [1], [1]]
-    assert shards[0].kv_bytes_per_token(2) == spec(8, 2).kv_bytes_per_token(2) / 4
+    assert shards[0].kv_bytes_per_token(2) == Shard(spec(8, 2)).kv_bytes_per_token(2) / 4
 
 
 @pytest.mark.parametrize(

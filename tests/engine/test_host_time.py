@@ -20,7 +20,7 @@ from relight.engine.schedule.sequence import Sequence
 from relight.engine.schedule.step import Result
 from relight.front.dispatch.dispatcher import Dispatcher
 from relight.front.requests.request import Request
-from tests.support.engines import record
+from tests.support.engines import made_up_ready, record
 
 kernels = pytest.importorskip("relight.ops.kernels")  # for their plan of a step, which the references do without
 
@@ -44,8 +44,8 @@ class Host:
         self.inputs = Inputs(SimpleNamespace(ops=kernels, spec=spec, shard=shard, peers=None), cache, self.tables)
         self.dispatcher = Dispatcher()
         engine = SimpleNamespace(send=lambda submit: list(map(self.scheduler.submit, submit.records)))
-        sizes = {"cache_tokens": blocks * BLOCK, "host_tokens": 0, "max_model_len": context + OUTPUT}
-        ready = SimpleNamespace(max_num_seqs=rows, step_timeout=30, **sizes)
+        sizes = {"cache_tokens": blocks * BLOCK, "max_model_len": context + OUTPUT}
+        ready = made_up_ready(max_num_seqs=rows, **sizes)
         self.dispatcher.attach(engine, ready)
         for token in range(running):
             self.submit([token] * context)

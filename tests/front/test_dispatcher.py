@@ -12,8 +12,9 @@ from relight.front.dispatch import dispatcher as dispatcher_module
 from relight.front.dispatch.dispatcher import Dispatcher
 from relight.front.requests.request import Request
 from relight.text.tokenizer import Tokenizer
+from tests.support.engines import made_up_ready
 
-READY = SimpleNamespace(max_model_len=64, max_num_seqs=4, cache_tokens=64, host_tokens=0)
+READY = made_up_ready(max_model_len=64, max_num_seqs=4, cache_tokens=64)
 
 
 def serving(params, tokenizer=None):

@@ -2,13 +2,12 @@
 
 import json
 import math
-import random
 
 import pytest
 import torch
 
 from relight.bench.workloads import SHAPES
-from tests.support.checkpoints import byte_level_tokenizer, ids, save_llama
+from tests.support.checkpoints import byte_level_tokenizer, digits, ids, save_llama
 from tests.support.engines import LocalEngine
 from tests.support.oracle import Oracle
 from tests.support.processes import Server
@@ -33,14 +32,9 @@ def serve(tmp_path):
     return serve
 
 
-def text(tokens):
-    """The tokenizer adds a BOS, and has one token for each digit."""
-    return "".join(random.Random(tokens).choices("0123456789", k=tokens - 1))
-
-
 def check_completion(server, prompt_tokens, max_tokens):
     settings = {"ignore_eos": True, "logprobs": 0, "stream": True, "stream_options": {"include_usage": True}}
-    *chunks, last = server.complete(text(prompt_tokens), max_tokens=max_tokens, **settings)
+    *chunks, last = server.complete(digits(prompt_tokens), max_tokens=max_tokens, **settings)
     logprobs = [value for chunk in chunks for value in chunk["choices"][0]["logprobs"]["token_logprobs"]]
     assert (last["usage"]["prompt_tokens"], last["usage"]["completion_tokens"]) == (prompt_tokens, max_tokens)
     assert len(logprobs) == max_tokens
@@ -49,10 +43,10 @@ def check_completion(server, prompt_tokens, max_tokens):
 
 
 def test_llama_2_13b_cut_to_4_layers_writes_21000_tokens_after_6495(serve):
-    reported = "--swap-space=64", "--engine-use-ray", "--worker-use-ray", "--max-num-batched-tokens=60000"
+    reported = "--swap-space=64", "--engine-use-ray", "--max-num-batched-tokens=60000"
     scaled = "--max-model-len=60000", '--rope-scaling={"type": "linear", "factor": 16.0}', "--kv-cache-tokens=60000"
     with serve("llama-13b", *reported, *scaled, num_hidden_layers=4) as server:
-        body = {"prompt": text(6495), "max_tokens": 21000, "ignore_eos": True, "logprobs": 0}
+        body = {"prompt": digits(6495), "max_tokens": 21000, "ignore_eos": True, "logprobs": 0}
         reply = server.http.post("/generate", json=body, timeout=300).raise_for_status().json()
         assert len(reply["logprobs"][0]) == 21000
         assert server.status()["restarts"] == 0

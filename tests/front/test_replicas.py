@@ -7,7 +7,7 @@ import sys
 
 import psutil
 import pytest
-from msgspec.structs import fields, replace
+from msgspec.structs import replace
 
 from benchmarks import routing
 from relight import AsyncLLM, SamplingParams
@@ -15,9 +15,9 @@ from relight.bench.chaos import make_bodies, run_chaos
 from relight.bench.local_server import LocalServer
 from relight.bench.scenarios import ChaosOptions, SoakOptions
 from relight.bench.soak import run_soak
-from relight.core.messages import Ready
 from relight.front.supervise.replicas import combine
 from tests.support.checkpoints import SMOL
+from tests.support.engines import made_up_ready
 from tests.support.faults import hit
 from tests.support.processes import RELIGHT, Server, run, wait_until
 from tests.support.streams import Streams, body
@@ -101,7 +101,7 @@ def test_chaos_waits_for_the_replica_that_it_hit(pair):
 
 
 def test_replicas_of_different_sizes_are_described_as_one():
-    blank = Ready(**dict.fromkeys((field.name for field in fields(Ready)), 0))
+    blank = made_up_ready()
     small = replace(blank, device_name="A", max_model_len=10, cache_tokens=16, host_tokens=1, notices=["x", "y"])
     large = replace(blank, device_name="B", max_model_len=30, cache_tokens=32, host_tokens=2, notices=["x"])
     assert combine([large, small]) == replace(small, device_name="B and A", cache_tokens=48, host_tokens=3)

@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -19,7 +18,7 @@ from relight.front.launch.child import Loss
 from relight.front.requests.beams import BeamSearch
 from relight.front.requests.request import Request
 from tests.support.checkpoints import ids
-from tests.support.engines import record
+from tests.support.engines import made_up_ready, record
 
 BLOCK, POISON = 16, 424242
 CRASH, KILL = Loss("a crash"), Loss("a kill", from_outside=True)
@@ -71,8 +70,8 @@ class Cluster:
 
     def attach(self, replica):
         self.engines[replica] = Engine(self.rows, self.cache_tokens)
-        sizes = {"cache_tokens": self.cache_tokens, "host_tokens": 0, "max_model_len": self.cache_tokens}
-        self.dispatcher.attach(self.engines[replica], SimpleNamespace(max_num_seqs=self.rows, **sizes), replica)
+        sizes = {"cache_tokens": self.cache_tokens, "max_model_len": self.cache_tokens}
+        self.dispatcher.attach(self.engines[replica], made_up_ready(max_num_seqs=self.rows, **sizes), replica)
 
     def lose(self, replica, loss=KILL, back_after=None):
         del self.engines[replica]

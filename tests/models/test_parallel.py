@@ -10,6 +10,7 @@ import torch
 
 from relight import StartupError
 from relight.core.options import EngineOptions
+from relight.core.quantization import LEAST_GROUP
 from relight.engine.start import memory
 from relight.engine.start.device import choose_platform
 from relight.engine.start.model import BlankModel, blank_models
@@ -17,7 +18,7 @@ from relight.engine.start.rehearsal import rehearse_products
 from relight.front.checkpoint.config import describe_model
 from relight.models.layers import PagedAttention
 from relight.models.linear import Linear
-from relight.models.parallel.tensor import LEAST_GROUP, cut
+from relight.models.parallel.tensor import cut
 from relight.ops import kernels
 from relight.ops.matrices import Floats
 from tests.support.checkpoints import edited_copy, save_llama

@@ -24,6 +24,11 @@ def ids(count, seed=0, vocab=VOCAB):
     return [rng.randrange(3, vocab) for _ in range(count)]
 
 
+def digits(tokens):
+    """A text of so many tokens: `byte_level_tokenizer` adds a BOS, and has one for each digit."""
+    return "".join(random.Random(tokens).choices("0123456789", k=tokens - 1))
+
+
 def _wrap(backend):
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     return PreTrainedTokenizerFast(

@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 import torch
 
+from relight.core.messages import Ready
 from relight.core.options import EngineOptions
 from relight.core.record import Record, Sampling
 from relight.engine.start.device import choose_platform
@@ -43,6 +44,10 @@ class Outcome:
     @property
     def prompt_logprobs(self):
         return [ranking.logprob for item in self.progress for ranking in item.prompt_rankings or ()]
+
+
+def made_up_ready(**sizes):
+    return Ready(**dict.fromkeys(Ready.__struct_fields__, 0) | sizes)
 
 
 def describe(folder, options):

@@ -8,14 +8,13 @@ from types import SimpleNamespace
 
 import msgspec
 
-from relight.bench.profile.file import Engine, Model, Profile, Window
+from relight.bench.profile.file import DIMENSIONS, Engine, Model, Profile, Window
 from relight.bench.profile.grid import probes
 from relight.bench.workloads import SHAPES
 from relight.front.checkpoint.config import describe_model
 from relight.planner.options import PlanOptions
 from relight.planner.scenario import Scenario
 from relight.planner.timing.fit import fit_profile
-from relight.planner.timing.shape import DIMENSIONS
 from relight.planner.timing.work import Work, decode_work, probe_work
 from relight.planner.workload import Workload
 

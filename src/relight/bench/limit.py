@@ -8,6 +8,7 @@ import torch
 
 from relight.core.messages import Ready
 from relight.core.model import ModelSpec
+from relight.core.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ def limit_seconds(spec: ModelSpec, engine: Ready, lengths: list[tuple[int, int]]
     else:  # quantized weights are dense there, and those stored in 16 bits stay so, whatever it computes in
         narrow = spec.stored_dtype in ("bfloat16", "float16") and not engine.quantization
         weights = (layers + head) * (2 if narrow else itemsize)
-    read = steps * weights + cached_tokens * spec.kv_bytes_per_token(getattr(torch, engine.cache_dtype).itemsize)
+    read = steps * weights + cached_tokens * Shard(spec).kv_bytes_per_token(getattr(torch, engine.cache_dtype).itemsize)
     return operations / ceilings.flops + read / ceilings.bytes_per_second
 
 

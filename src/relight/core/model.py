@@ -35,9 +35,6 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     def qkv_width(self) -> int:
         return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
 
-    def kv_bytes_per_token(self, itemsize: int) -> int:
-        return 2 * self.num_layers * self.num_kv_heads * self.head_dim * itemsize
-
 
 def length_limit(spec: ModelSpec, requested: int | None, cache_tokens: int | None = None) -> int:
     """The most tokens in a sequence: one of that length has positions in the model, and fits an empty cache."""

@@ -38,7 +38,7 @@ class EngineOptions:
     tokenizer_revision: str | None = option(None, "The same for the tokenizer. Default: the model's.")
     download_dir: str | None = option(None, "Where downloads are kept. Default: the Hugging Face cache.")
     hf_token: str | None = option(None, "Token for gated models. Default: `HF_TOKEN`, or the saved login.")
-    trust_remote_code: bool = option(False, "Let the checkpoint's own config and tokenizer code run.")
+    trust_remote_code: bool = option(False, "Let the checkpoint's own tokenizer code run.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts are token ids, and outputs have no text.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file with one, instead of the tokenizer's.")
     hf_overrides: dict[str, Any] | None = option(None, "JSON with values that replace those of `config.json`.")  # noqa: RUF009
@@ -193,6 +193,19 @@ class EngineOptions:
         own |= {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}  # rank 0 has all of it
         return dataclasses.replace(self, **own, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
 
+    def without_effect(self) -> list[str]:
+        """A notice for each option that was given, and that the others leave nothing to do."""
+        tokenizer, draft = self.tokenizer or self.model, self.speculative_model or ""
+        reasons = {
+            "revision": _is_folder(self.model) and "the model is a folder",
+            "tokenizer_revision": (self.skip_tokenizer_init and "skip_tokenizer_init is set")
+            or (_is_folder(tokenizer) and "the tokenizer is a folder"),
+            "speculative_model_revision": _is_folder(draft) and "the draft model is a folder",
+            "max_log_len": not self.enable_log_requests and "requests are logged only with enable_log_requests",
+        }
+        given = (name for name in reasons if getattr(self, name) is not None)
+        return [f"{name} has no effect: {reasons[name]}" for name in given if reasons[name]]
+
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, os.PathLike):
@@ -255,3 +268,7 @@ class EngineOptions:
                 f"ngram_prompt_lookup_min {self.ngram_prompt_lookup_min} is above ngram_prompt_lookup_max "
                 f"{self.ngram_prompt_lookup_max}"
             )
+
+
+def _is_folder(name: str) -> bool:
+    return os.path.isdir(os.path.expanduser(name))

@@ -58,7 +58,7 @@ class Front:
         try:
             self._replicas = Replicas(self.options, self._dispatcher, environment)
             self._children.callback(self._replicas.close)
-            notices += self._start(environment)
+            notices += self.options.without_effect() + self._start(environment)
         except BaseException:
             self.close()
             raise

@@ -8,6 +8,7 @@ from pathlib import Path
 if "relight.engine" in sys.orig_argv:
     from relight.engine.loop import Engine
     from relight.engine.run.runner import Runner
+    from relight.engine.start import memory
 
     hook, launch, serve = Path(os.environ["RELIGHT_TEST_HOOK"]), Runner.launch, Engine.serve
     scope = {"serving": False, "disarm": hook.unlink}
@@ -21,4 +22,6 @@ if "relight.engine" in sys.orig_argv:
         scope.update(serving=True, engine=engine)
         serve(engine, *arguments)
 
+    if os.environ.get("RELIGHT_TEST_SMALL_MACHINE"):  # its cache then holds one sequence of the full length
+        memory.CPU_CACHE = 0
     Runner.launch, Engine.serve = launch_after_hook, note_serving

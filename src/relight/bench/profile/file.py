@@ -9,6 +9,7 @@ import msgspec
 from relight.core.errors import RelightError
 
 VERSION = 1
+DIMENSIONS = "num_layers", "hidden_size", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "tied_head"
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**50)]
 Size = Annotated[int, msgspec.Meta(ge=1, le=2**50)]
@@ -76,10 +77,7 @@ class Header(msgspec.Struct):
 def write_profile(profile: Profile, file: Path) -> None:
     """A line for each part, and for each probe."""
     text = re.sub(rb'(?<=[,\[])(?="(model|engine|round_trips|probes)":|\{")', b"\n", msgspec.json.encode(profile))
-    try:
-        file.write_bytes(text + b"\n")
-    except OSError as error:
-        raise RelightError(f"cannot write {file}: {error.strerror}") from None
+    file.write_bytes(text + b"\n")
 
 
 def read_profile(file: Path) -> Profile:

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from relight.bench.profile.file import Engine, Model, Probe, Profile, Window
+from relight.bench.profile.file import DIMENSIONS, Engine, Model, Probe, Profile, Window
 from relight.bench.profile.grid import probes
 from relight.bench.workloads import FIRST_ID, LAST_ID
 from relight.core.collector import collector_paused
@@ -46,7 +46,6 @@ def measure(model: str, label: str, options: dict[str, Any]) -> Profile:
             )
         with collector_paused():  # a collection would pass for a slow step
             measured, round_trips = asyncio.run(Prober(llm).run(grid))
-    shape = "num_layers", "hidden_size", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "tied_head"
     sizes = "weight_bytes", "cache_tokens", "block_size", "max_num_seqs", "max_num_batched_tokens"
     return Profile(
         relight=VERSION,
@@ -55,7 +54,7 @@ def measure(model: str, label: str, options: dict[str, Any]) -> Profile:
             name=label,
             num_parameters=info.num_parameters,
             num_active_parameters=info.num_active_parameters,
-            **{name: getattr(spec, name) for name in shape},
+            **{name: getattr(spec, name) for name in DIMENSIONS},
         ),
         engine=Engine(
             device="cpu" if info.device == "cpu" else "cuda",

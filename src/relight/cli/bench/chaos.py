@@ -5,8 +5,9 @@ import asyncio
 import dataclasses
 
 from relight.bench.scenarios import ChaosOptions
-from relight.cli.bench.subject import add_benchmark, save, subject, vocab_size
+from relight.cli.files import save_results
 from relight.cli.flags import Commands, add_options, as_flags, given_options
+from relight.cli.subject import add_benchmark, subject, vocab_size
 from relight.core.errors import RelightError
 
 
@@ -35,6 +36,6 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"  requests lost     {report.lost}")
     print(f"  outputs changed   {report.changed} (with no fault: {report.changed_undisturbed} of {len(bodies)})")
     print(f"  longest pause     {report.longest_pause:.2f} s")
-    save(arguments, dataclasses.asdict(report))
+    save_results(arguments.json, dataclasses.asdict(report))
     if report.lost:
         raise RelightError(f"{report.lost} requests were lost: {report.errors[0]}")

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from relight.bench.acceptance import describe_acceptance
 from relight.bench.workloads import WORKLOADS
-from relight.cli.bench.subject import add_benchmark, save, subject
+from relight.cli.files import save_results
 from relight.cli.flags import Commands
+from relight.cli.subject import add_benchmark, subject
 from relight.core import checks
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
             fields = dataclasses.asdict(result)
             del fields["acceptance"]
             results.append(fields | result.acceptance)
-            save(arguments, {"results": results})  # after each, so that a peer that fails later loses nothing
+            save_results(arguments.json, {"results": results})  # after each, lest a peer that fails lose them
 
 
 def _report(result: "Measurement") -> str:

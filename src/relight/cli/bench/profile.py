@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from relight.bench.workloads import SHAPES
-from relight.cli.bench.subject import subject
-from relight.cli.flags import Commands, add_engine_options, add_model
+from relight.cli.files import writing
+from relight.cli.flags import Commands, add_engine_options
+from relight.cli.subject import add_command, subject
 from relight.core import foreign
 from relight.core.errors import RelightError
 from relight.core.options import EngineOptions
@@ -13,10 +13,7 @@ from relight.core.options import EngineOptions
 
 def register(kinds: Commands) -> None:
     summary = "Measure how long steps take on one device, for `relight plan`."
-    usage = "%(prog)s (MODEL | --shape SHAPE) --output FILE [options]"
-    parser = kinds.add_parser("profile", help=summary, description=summary, usage=usage)
-    add_model(parser)
-    parser.add_argument("--shape", choices=SHAPES, help="A built-in model with random weights, instead of MODEL.")
+    parser = add_command(kinds, "profile", summary, "--output FILE ")
     parser.add_argument("--output", dest="json", type=Path, required=True, metavar="FILE", help="The profile, as JSON.")
     add_engine_options(parser)
     parser.set_defaults(run=run)
@@ -29,7 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
     with subject(arguments) as (model, options):
         _check(EngineOptions(model, **foreign.translate(options)[0]))
         profile = measure(model, arguments.shape or model, options)
-    write_profile(profile, arguments.json)
+    with writing(arguments.json):
+        write_profile(profile, arguments.json)
     engine = profile.engine
     print(f"{profile.model.name}, {engine.types} on {engine.device_name}: {len(profile.probes)} kinds of step")
     print(f"use it with: relight plan --profile {arguments.json}")

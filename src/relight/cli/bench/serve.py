@@ -3,15 +3,13 @@
 import argparse
 import json
 import math
-import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from relight.bench.serve.options import ServeOptions
+from relight.cli.files import check_writable, plot_file, writing
 from relight.cli.flags import Commands, add_options, given_options
 from relight.core.declared import option
 from relight.core.errors import RelightError, StartupError
@@ -58,8 +56,10 @@ def run(arguments: argparse.Namespace) -> None:
     saving = output.save_result or output.result_dir or output.result_filename or options.save_detailed
     folder = Path(output.result_dir or "").expanduser()
     if saving:
-        prepare_file(folder / (output.result_filename or "result.json"))
-    plot = prepare_plot(output.plot) if output.plot else None
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+        check_writable(folder / (output.result_filename or "result.json"))
+    plot = plot_file(output.plot) if output.plot else None
 
     results, is_sweep = [], len(arguments.request_rate) > 1
     for result in sweep(arguments.request_rate, **keywords):
@@ -93,31 +93,3 @@ def _default_name(result: dict[str, Any], is_sweep: bool) -> str:
     concurrency = f"-concurrency{result['max_concurrency']}" if result["max_concurrency"] else ""
     rate, suffix = ("sweep", "jsonl") if is_sweep else (f"{result['request_rate']}qps", "json")
     return f"{result['backend']}-{rate}{concurrency}-{model}-{result['date']}.{suffix}"
-
-
-def prepare_plot(name: str) -> Path:
-    try:
-        from relight.bench.serve.plot import FORMATS
-    except ImportError as error:
-        raise StartupError(f"--plot needs matplotlib ({error}); install it with: pip install 'relight[plot]'") from None
-    file = Path(name).expanduser()
-    if file.suffix[1:].lower() not in FORMATS:
-        raise StartupError(f"--plot must name a file that ends in one of {', '.join(FORMATS)}, got {name!r}")
-    prepare_file(file)
-    return file
-
-
-def prepare_file(file: Path) -> None:
-    """Find out before the run whether its results can be kept."""
-    with writing(file):
-        file.parent.mkdir(parents=True, exist_ok=True)
-        if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
-            raise StartupError(f"cannot write {file}: it is a folder, or it is not writable")
-
-
-@contextmanager
-def writing(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RelightError(f"cannot write {file}: {error.strerror}") from None

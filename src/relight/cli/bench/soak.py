@@ -5,8 +5,9 @@ import asyncio
 import dataclasses
 
 from relight.bench.scenarios import SoakOptions
-from relight.cli.bench.subject import add_benchmark, save, subject, vocab_size
+from relight.cli.files import save_results
 from relight.cli.flags import Commands, add_options, as_flags, given_options
+from relight.cli.subject import add_benchmark, subject, vocab_size
 from relight.core.errors import RelightError
 
 CACHE_TOKENS = 4096  # fills in the first rounds; on the CPU a larger cache would look like a leak until it is full
@@ -36,6 +37,6 @@ def run(arguments: argparse.Namespace) -> None:
     for name, sizes in report.resident_bytes.items():
         growth = report.growth(name) / 2**20
         print(f"  {name:<{width}} {sizes[-1] / 2**20:,.1f} MiB resident, {growth:+.1f} since the first fifth")
-    save(arguments, dataclasses.asdict(report))
+    save_results(arguments.json, dataclasses.asdict(report))
     if report.lost or report.held_tokens:
         raise RelightError(f"{report.lost} requests were lost, and {report.held_tokens} tokens are still held")

@@ -13,10 +13,11 @@ from torch import Tensor
 from relight.core.collector import collector_paused
 from relight.engine.run.inputs import Inputs
 from relight.engine.run.transfer import pack, unpack
+from relight.engine.schedule.step import GRAPH_TOKENS
 from relight.models.layers import CausalLM, PagedAttention
 
 DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
-MIXED_SIZES = [16, *range(32, 256, 32), *range(256, 513, 64)]
+MIXED_SIZES = [16, *range(32, 256, 32), *range(256, GRAPH_TOKENS + 1, 64)]
 INPUT_WORDS = 2**20  # several times what the largest graph's step can need
 
 Kind = tuple[int, bool]  # a graph's tokens, and whether it takes more than decodes

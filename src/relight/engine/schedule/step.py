@@ -9,6 +9,7 @@ from relight.core.handover import Source
 from relight.core.messages import Ranking
 from relight.engine.schedule.sequence import Sequence
 
+GRAPH_TOKENS = 512  # the most of a step with prompts for which a GPU has a CUDA graph
 NOT_FINITE = "the model's logits are not finite for this sequence; in float16, try --dtype bfloat16"
 
 

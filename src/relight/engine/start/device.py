@@ -77,9 +77,10 @@ def _cpu(options: EngineOptions, notices: list[str], roster: Roster) -> Platform
         notices.append("gpu_memory_utilization has no effect on the CPU; --kv-cache-tokens sizes the cache there")
     if roster.seat.slots > 1:
         torch.set_num_threads(max(torch.get_num_threads() // roster.seat.slots, 1))
+    threads = torch.get_num_threads()
     return Platform(
         device=torch.device("cpu"),
-        name=f"{torch.get_num_threads()} CPU threads",
+        name=f"{threads} CPU thread{'s' * (threads > 1)}",
         dtype=DTYPES.get(options.dtype, torch.float32),
         fp8_cache=options.kv_cache_dtype != "auto",
         fp8_products=False,

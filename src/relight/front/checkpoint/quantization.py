@@ -7,7 +7,7 @@ from typing import Any
 
 from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError
-from relight.core.quantization import IN_A_LAYER, Quantization, Rule, Scheme
+from relight.core.quantization import IN_A_LAYER, LEAST_GROUP, Quantization, Rule, Scheme
 from relight.front.checkpoint.hub import read_json
 
 Settings = dict[str, Any]
@@ -15,7 +15,6 @@ Settings = dict[str, Any]
 # Checkpoints from before transformers knew their formats have the settings in a file of their own.
 SEPARATE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 HEAD = r"(.*\.)?lm_head$"
-BLOCK_STEP = 32  # the kernels apply a scale to a multiple of this many inputs
 PER_MODULE_SETTINGS = {"bits", "group_size", "sym", "desc_act", "static_groups"}
 CALIBRATION_SETTINGS = {"mse", "damp_percent", "damp_auto_increment", "act_group_aware", "true_sequential"}
 
@@ -192,8 +191,8 @@ def _group(settings: Settings, name: str) -> int | None:
 
 def _block(settings: Settings, name: str) -> tuple[int, int]:
     sides = [checks.integer(name, side, 1, 2**31 - 1) for side in checks.items(name, settings.get(name))]
-    if len(sides) != 2 or sides[1] % BLOCK_STEP:
-        checks.refuse(name, f"a height, and a width that is a multiple of {BLOCK_STEP}", sides)
+    if len(sides) != 2 or sides[1] % LEAST_GROUP:
+        checks.refuse(name, f"a height, and a width that is a multiple of {LEAST_GROUP}", sides)
     return sides[0], sides[1]
 
 

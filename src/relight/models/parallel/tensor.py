@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from relight.core.errors import StartupError
-from relight.core.quantization import Scheme
+from relight.core.quantization import LEAST_GROUP, Scheme
 from relight.core.shard import Shard
 from relight.models.layers import CausalLM
 from relight.models.linear import Linear
@@ -14,7 +14,6 @@ from relight.models.parallel.branches import Branch, branches
 from relight.ops.collectives import Peers
 from relight.ops.matrices import PANEL
 
-LEAST_GROUP = 32  # the kernels apply a scale of 8-bit floats to a multiple of this many inputs
 MOST_EXCESS = 1 / 16  # by which the widest run may exceed the mean, for the sake of whole groups
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from relight.core.shard import Shard
 from relight.planner.layout import Instance, Layout
 from relight.planner.scenario import Scenario
 from relight.planner.timing.costs import GB, Costs
@@ -45,7 +46,7 @@ def sending_limit(scenario: Scenario, layout: Layout) -> float:
     if not layout.pools[-1].instance.remote:
         return math.inf
     options, (prefill, size) = scenario.options, layout.pools[0]
-    token_bytes = scenario.spec.kv_bytes_per_token(scenario.profile.engine.cache_itemsize)
+    token_bytes = Shard(scenario.spec).kv_bytes_per_token(scenario.profile.engine.cache_itemsize)
     nodes = math.ceil(size * prefill.gpus / options.gpus_per_node)
     return nodes * options.network_bandwidth * GB / (scenario.workload.mean_prompt * token_bytes)
 

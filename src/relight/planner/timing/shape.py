@@ -2,12 +2,11 @@
 
 from typing import NamedTuple, Self
 
-from relight.bench.profile.file import Model
+from relight.bench.profile.file import DIMENSIONS, Model
 from relight.core.model import ModelSpec
 
 # The families whose MLP has two matrices, with the name of its width. The others' have three.
 UNGATED = {"falcon": "ffn_hidden_size", "opt": "ffn_dim", "gpt2": "n_inner", "gpt_bigcode": "n_inner"}
-DIMENSIONS = "num_layers", "hidden_size", "num_heads", "num_kv_heads", "head_dim", "vocab_size", "tied_head"
 TOLERANCE = 0.02  # of a count of parameters, which leaves out norms, biases and learned positions
 
 

@@ -3,9 +3,7 @@
 from typing import NamedTuple
 
 from relight.bench.profile.file import Probe
-from relight.engine.schedule.step import Step
-
-GRAPH_TOKENS = 512  # the most of a step with prompts that an engine has a CUDA graph for
+from relight.engine.schedule.step import GRAPH_TOKENS, Step
 
 
 class Work(NamedTuple):

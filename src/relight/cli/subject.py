@@ -1,44 +1,51 @@
-"""The flags that every benchmark has: the model that it runs, and the file that its results go to."""
+"""The model that a benchmark runs or a plan is for: a checkpoint, or a built-in shape."""
 
 import argparse
 import json
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from relight.bench.workloads import SHAPES
+from relight.cli.files import add_json, check_writable
 from relight.cli.flags import Commands, Parser, add_engine_options, add_model, given_engine_options, given_model
 from relight.core import foreign, speculative
 from relight.core.errors import RelightError
 from relight.core.options import EngineOptions
 
 
-def add_benchmark(kinds: Commands, name: str, summary: str) -> Parser:
-    usage = "%(prog)s (MODEL | --shape SHAPE) [options]"
-    parser = kinds.add_parser(name, help=summary, description=summary, usage=usage)
+def add_command(commands: Commands, name: str, summary: str, required: str = "") -> Parser:
+    usage = f"%(prog)s (MODEL | --shape SHAPE) {required}[options]"
+    parser = commands.add_parser(name, help=summary, description=summary, usage=usage)
     add_model(parser)
     parser.add_argument("--shape", choices=SHAPES, help="A built-in model with random weights, instead of MODEL.")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="Also write the results to FILE.")
+    return parser
+
+
+def add_benchmark(kinds: Commands, name: str, summary: str) -> Parser:
+    add_json(parser := add_command(kinds, name, summary))
     add_engine_options(parser)
     return parser
 
 
-@contextmanager
-def subject(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The model and its engine options."""
-    options = speculative.respell(given_engine_options(arguments))
-    if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
-        raise RelightError(f"cannot write {arguments.json}: it must be a file in a folder that exists")
+def model_or_shape(arguments: argparse.Namespace) -> AbstractContextManager[str]:
+    """A hub id or a folder."""
     if arguments.shape and (arguments.model or arguments.model_flag):
         raise RelightError("give a model or --shape, not both")
+    return shape_folder(arguments.shape) if arguments.shape else nullcontext(given_model(arguments))
+
+
+@contextmanager
+def subject(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+    """A benchmark's model and its engine options."""
+    options = speculative.respell(given_engine_options(arguments))
+    check_writable(arguments.json)
     with ExitStack() as folders:
+        model = folders.enter_context(model_or_shape(arguments))
         if arguments.shape:
-            model = folders.enter_context(shape_folder(arguments.shape))
             options = {"load_format": "dummy", "skip_tokenizer_init": True} | options
-        else:
-            model = given_model(arguments)
         if (draft := str(options.get("speculative_model"))) in SHAPES and not Path(draft).is_dir():
             if options.get("load_format") != "dummy" and not options.get("use_dummy_weights"):
                 raise RelightError(f"the draft {draft} has random weights, so it needs --shape or --load-format dummy")
@@ -59,11 +66,3 @@ def vocab_size(model: str, options: dict[str, Any]) -> int:
 
     checked = EngineOptions(model, **foreign.translate(options)[0])
     return describe_model(model_folder(checked), checked.hf_overrides).vocab_size
-
-
-def save(arguments: argparse.Namespace, results: dict[str, Any]) -> None:
-    if file := arguments.json:
-        try:
-            file.write_text(json.dumps({"version": 1} | results, indent=2) + "\n")
-        except OSError as error:
-            raise RelightError(f"cannot write {file}: {error.strerror}") from None
