@@ -1,0 +1,64 @@
+"""Every pair of features gives the plain path's outputs. `COMBINATIONS_SEED` chooses other kinds of each."""
+
+import itertools
+import os
+
+import pytest
+
+from relight import InvalidRequestError, SamplingParams
+from tests.support.features import AT_THE_START, FEATURES, OF_A_REQUEST, Models, Subject
+
+SEED = os.environ.get("COMBINATIONS_SEED", "0")
+REFUSED = [("beams", "grammar")]
+ONE_RANK = [name for name in AT_THE_START if "parallelism" not in name]
+# Between them, these have every pair of the other features.
+REQUESTS = [["n", "grammar", "logprobs", "kill"], ["n", "beams", "logprobs", "kill"]]
+
+
+def at_the_start(features):
+    return [name for name in features if name in AT_THE_START]
+
+
+@pytest.fixture(scope="module")
+def check(tiny, tmp_path_factory, hook):
+    """It keeps an engine for as long as the next test needs the same."""
+    models, subjects = Models(tiny, tmp_path_factory), []
+
+    def check(features):
+        if subjects and subjects[0].features != at_the_start(features):
+            subjects.pop().llm.close()
+        if not subjects:
+            subjects.append(Subject(models, hook, at_the_start(features), SEED))
+        subjects[0].check([name for name in features if name not in AT_THE_START], SEED)
+
+    yield check
+    for subject in subjects:
+        subject.llm.close()
+    models.close()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "pair",
+    sorted(set(itertools.combinations(FEATURES, 2)) - set(REFUSED), key=lambda pair: (at_the_start(pair), pair)),
+    ids=" + ".join,
+)
+def test_a_pair_alone(check, pair):
+    check(pair)
+
+
+@pytest.mark.parametrize("requests", REQUESTS, ids=" + ".join)
+def test_all_that_needs_one_rank_at_once(check, requests):
+    check(ONE_RANK + requests)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("requests", REQUESTS, ids=" + ".join)
+def test_all_at_once(check, requests):
+    check(AT_THE_START + requests)
+
+
+@pytest.mark.parametrize(("other", "name"), [("grammar", "structured_outputs"), ("logprobs", "prompt_logprobs")])
+def test_what_beams_cannot_have_is_refused_by_name_before_anything_runs(other, name):
+    with pytest.raises(InvalidRequestError, match=f"{name} cannot be used with use_beam_search"):
+        SamplingParams(**OF_A_REQUEST["beams"][0] | OF_A_REQUEST[other][0])
