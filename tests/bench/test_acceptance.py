@@ -12,6 +12,7 @@ from relight.bench.workloads import SHAPES, WORKLOADS, Workload
 from relight.cli import build_parser
 from relight.core.errors import RelightError
 from tests.bench.mock_server import MockServer, steady
+from tests.support import surface
 
 SMALL = {"skip_tokenizer_init": True, "random_input_len": 8, "random_output_len": 4, "num_prompts": 2}
 
@@ -32,6 +33,7 @@ def test_a_servers_acceptance_is_that_of_the_run_alone():
     with MockServer(steady(), metrics=lambda: web.Response(text=next(pages))) as mock:
         result = measure(port=mock.port, **SMALL)
     assert (result["spec_decode_acceptance_rate"], result["spec_decode_num_drafts"]) == (60, 10)
+    surface.check("Keys of drafts", [key for key in result if key.startswith("spec_decode")])
     assert "60.0% of 40 drafted tokens, 3.40 output tokens a draft" in describe(result, ServeOptions())
 
 

@@ -10,6 +10,7 @@ from relight.core.shard import Shard
 from relight.front.checkpoint.config import describe_model
 from relight.models import weights
 from relight.ops import reference
+from tests.support import surface
 from tests.support.engines import LocalEngine
 from tests.support.processes import RELIGHT, run
 
@@ -69,7 +70,9 @@ def test_a_run_beside_transformers_is_printed_and_saved(tiny, tmp_path):
     flags = ["--workload=cpu-batch", "--runs=1", "--vs=transformers", "--device=cpu", "--json", tmp_path / "out.json"]
     status, output, _ = run([*RELIGHT, "bench", "offline", tiny, *flags])
     assert status == 0
-    [result] = json.loads((tmp_path / "out.json").read_text())["results"]
+    saved = json.loads((tmp_path / "out.json").read_text())
+    surface.check("File of bench offline", surface.keys(saved))
+    [result] = saved["results"]
     assert result["figure"] == pytest.approx(result["output_tokens"] / result["seconds"][0])
     assert result["speedup"] == pytest.approx(result["figure"] / result["peer_figure"])
     assert result["share_of_limit"] == pytest.approx(result["figure"] / result["limit"])

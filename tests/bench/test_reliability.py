@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import json
 
 import psutil
@@ -7,6 +8,8 @@ import pytest
 from relight.bench.chaos import resumptions, run_chaos
 from relight.bench.local_server import LocalServer
 from relight.bench.scenarios import ChaosOptions
+from relight.bench.soak import SoakReport
+from tests.support import surface
 from tests.support.checkpoints import SMOL
 from tests.support.processes import RELIGHT, Server, run
 
@@ -56,14 +59,20 @@ def test_the_chaos_command(tiny, tmp_path):
     output, report = bench("chaos", tiny, *flags, file=tmp_path / "out.json")
     assert (report["lost"], report["changed"], report["restarts"]) == (0, 0, 1)
     assert report["longest_pause"] > 1
+    surface.check("File of bench chaos", surface.keys(report))
     assert 1 < report["faults"][0]["first_resumed"] <= report["faults"][0]["last_resumed"]
     assert f"longest pause     {report['longest_pause']:.2f} s" in output
+
+
+def test_the_keys_of_a_soak():
+    surface.check("File of bench soak", ["version", *(field.name for field in dataclasses.fields(SoakReport))])
 
 
 @pytest.mark.slow
 def test_a_short_soak_holds_no_block_and_no_more_memory(tiny, tmp_path):
     _, report = bench("soak", tiny, "--requests=2000", "--no-standby", file=tmp_path / "out.json")
     assert (report["disconnected"], report["lost"], report["held_tokens"]) == (400, 0, 0)
+    surface.check("File of bench soak", report)
     assert report["resident_bytes"].keys() == {"front", "engine"}
     for sizes in report["resident_bytes"].values():
         assert sizes[-1] - sizes[4] < 6 * 2**20

@@ -3,7 +3,6 @@ import json
 import signal
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
@@ -11,13 +10,11 @@ from aiohttp import web
 
 from relight.bench.client import Reply, connect, stream
 from relight.bench.serve.arrivals import arrival_times
-from relight.bench.serve.options import ServeOptions
 from relight.bench.serve.run import measure
 from relight.bench.workloads import WORKLOADS
 from relight.cli import main
-from relight.cli.bench.serve import OutputOptions
-from relight.core.declared import declared_options
 from tests.bench.mock_server import DONE, MockServer, delta, event, steady, text, usage
+from tests.support import surface
 from tests.support.processes import RELIGHT, Program, run, wait_until
 
 SMALL = {"skip_tokenizer_init": True, "random_input_len": 8, "random_output_len": 4}
@@ -138,12 +135,14 @@ def test_events_may_be_split_anywhere_and_have_crlf_comments_and_no_space():
 
 def test_a_sweep_has_new_prompts_at_each_rate_and_gives_a_table_a_file_and_a_plot(tmp_path, capsys):
     flags = ["--request-rate", "100", "inf", "--goodput", "ttft:5000", f"--result-dir={tmp_path}/new"]
+    flags += ["--save-detailed"]
     with MockServer(steady()) as mock:
         assert main(["bench", "serve", f"--port={mock.port}", *SMALL_FLAGS, *flags, f"--plot={tmp_path}/a.svg"]) == 0
     assert len({tuple(body["prompt"][:4]) for body in mock.bodies}) == 1 + 4 + 4
     assert len({body["cache_salt"] for body in mock.bodies}) == 3
     [file] = (tmp_path / "new").glob("openai-sweep-mock-*.jsonl")
     assert [json.loads(line)["request_rate"] for line in file.read_text().splitlines()] == [100, "inf"]
+    surface.check("File of bench serve", json.loads(file.read_text().splitlines()[0]))
     header, *rows = [line.split() for line in capsys.readouterr().out.splitlines()[-3:]]
     assert ("attainment" in header, [(row[0], row[4]) for row in rows]) == (
         True,
@@ -223,12 +222,6 @@ def test_help_imports_nothing_heavy():
     status, output, imports = run([sys.executable, "-X", "importtime", "-m", "relight", "bench", "serve", "--help"])
     assert (status, "--request-rate" in output) == (0, True)
     assert not {line.split("|")[-1].strip() for line in imports.splitlines()} & {"aiohttp", "numpy", "matplotlib"}
-
-
-def test_the_manual_names_every_flag():
-    page = (Path(__file__).parents[2] / "docs/benchmarking.md").read_text()
-    flags = [option.flag for owner in (ServeOptions, OutputOptions) for option in declared_options(owner)]
-    assert [flag for flag in flags if f"`{flag}" not in page] == []
 
 
 @pytest.mark.parametrize("keywords", [{}, {"skip_tokenizer_init": True, "vocab_size": 300}], ids=["text", "ids"])

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from relight import LLM, EngineError, SamplingParams
+from tests.support import surface
 from tests.support.checkpoints import edited_copy, ids
 from tests.support.faults import Hook, hit, pid_of
 from tests.support.processes import Server, wait_until
@@ -57,6 +58,7 @@ def test_the_standby_takes_over_and_is_refilled(server, hook, sent, cause):
     assert (pid_of(server, "engine"), psutil.pid_exists(lost), rise(server, "restarts")) == (standby, False, 1)
     assert pid_of(server, "standby") != standby
     assert server.status()["last_recovery"]["seconds"] < 1
+    surface.check("Fields of a recovery", server.status()["last_recovery"])
     assert re.fullmatch(rf"\S+ WARNING recovered in [\d.]+ s after {cause}.*\n", server.log[server.logged :])
 
 

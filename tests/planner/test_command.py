@@ -9,7 +9,7 @@ from relight.cli import main
 from relight.planner.inputs import read_scenario
 from relight.planner.options import PlanOptions
 from relight.planner.search import run
-from tests.support import processes
+from tests.support import processes, surface
 from tests.support.planning import made_up_profile
 
 LIMITS = ["--ttft-ms=2000", "--tpot-ms=160"]
@@ -30,6 +30,7 @@ def test_a_plan_has_progress_a_table_a_plot_and_a_command(shape, extrapolated, t
     flags = ["--gpus=1", "--profile=slow.json", "--random-input-len=200", "--random-output-len=4", "--json=plan.json"]
     assert main(["plan", f"--shape={shape}", *LIMITS, *flags]) == 0
     output, [best, *_] = capsys.readouterr().out, json.loads((tmp_path / "plan.json").read_text())["layouts"]
+    surface.check("File of plan", surface.keys(json.loads((tmp_path / "plan.json").read_text())))
     assert "finalists: 0 of" in caplog.text
     assert f"{best['goodput']:.2f}{'*' if extrapolated else ' '}" in output
     assert ("scaled from llama-8b" in output) == best["extrapolated"] == extrapolated

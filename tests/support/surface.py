@@ -1,0 +1,33 @@
+"""docs/compatibility.md is the pin of the public surface: each section's entries are its spans of code."""
+
+import re
+from pathlib import Path
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def _sections():
+    return dict(re.findall(r"^### ([^\n]+)(.*?)(?=^#|\Z)", (DOCS / "compatibility.md").read_text(), re.M | re.S))
+
+
+def headings(start):
+    return {heading for heading in _sections() if heading.startswith(start)}
+
+
+def listed(heading):
+    return {" ".join(span.split()) for span in re.findall(r"`([^`]+)`", _sections().get(heading, ""))}
+
+
+def check(heading, found):
+    gone, new = sorted(listed(heading) - set(found)), sorted(set(found) - listed(heading))
+    assert not gone, f"{heading}: programs rely on {gone}; an entry may only grow. New are {new}"
+    assert not new, f"add these to docs/compatibility.md, under {heading!r}: {new}"
+
+
+def keys(value, prefix=""):
+    """The path of each leaf of a JSON value. The items of a list have the list's path."""
+    if isinstance(value, dict) and value:
+        return [path for key, each in value.items() for path in keys(each, f"{prefix}{key}.")]
+    if isinstance(value, list) and value:
+        return list(dict.fromkeys(path for each in value for path in keys(each, prefix)))
+    return [prefix.removesuffix(".")]
