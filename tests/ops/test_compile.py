@@ -10,7 +10,11 @@ pytest.importorskip("triton")
 
 @pytest.mark.parametrize(
     ("capability", "shared_memory"),
-    [(80, 163 * 1024), pytest.param(89, 99 * 1024, marks=pytest.mark.slow), (90, 227 * 1024)],
+    [
+        pytest.param(80, 163 * 1024, marks=pytest.mark.slow),
+        pytest.param(89, 99 * 1024, marks=pytest.mark.slow),
+        (90, 227 * 1024),
+    ],
     ids=["A100", "L40", "H100"],
 )
 def test_the_kernels_compile_and_fit_the_card(capability, shared_memory, pytestconfig):
