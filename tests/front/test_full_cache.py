@@ -28,6 +28,7 @@ def roomy(tiny):
     return samples
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swap_space", [0, 0.00003, 1], ids=["none", "tiny", "ample"])
 def test_samples_that_outgrow_the_cache_finish_unchanged_with_any_swap_space(tiny, tiny_oracle, roomy, swap_space):
     with LLM(tiny, device="cpu", kv_cache_tokens=512, swap_space=swap_space) as llm:

@@ -123,20 +123,26 @@ class Subject:
             SamplingParams(**{"temperature": number % 2, "seed": rng.getrandbits(32)} | each)
             for number, each in enumerate(settings)
         ]
-        wait_until(lambda: all(replica["ready"] for replica in llm.status()["replicas"]), 120)
+        self._await_engines()
         llm.reset_prefix_cache()
         before = _counts(llm)
         if "kill" in features:
             victim = rng.choice(llm.status()["processes"])["pid"]
             self._hook.arm(f"disarm(); os.kill({victim}, {signal.SIGKILL.value})", when=MIDWAY)
         outputs = llm.generate(prompts, params, use_tqdm=False)
-        outputs += llm.generate(prompts[1], SamplingParams(temperature=0), use_tqdm=False)  # finds its prompt cached
+        self._await_engines()
+        for _ in range(2):  # a kill may have emptied the cache, so only the second is sure to find its prompt
+            params.append(SamplingParams(temperature=0))
+            outputs += llm.generate(prompts[1], params[-1], use_tqdm=False)
 
         assert _took_part(llm, _counts(llm) - before, outputs) >= features - {*OF_A_REQUEST, *list(OF_THE_MODEL)[:2]}
         assert (_counts(llm) - before)["restarts"] == ("kill" in features)
         assert llm.status()["kv"]["held_tokens"] == 0
-        for output, asked in zip(outputs, [*params, SamplingParams(temperature=0)], strict=True):
+        for output, asked in zip(outputs, params, strict=True):
             self._compare(output, self._models.plain(self._twin, output.prompt_token_ids, asked), asked)
+
+    def _await_engines(self):
+        wait_until(lambda: all(replica["ready"] for replica in self.llm.status()["replicas"]), 120)
 
     def _compare(self, output, plain, params):
         assert _close(output.prompt_logprobs, plain.prompt_logprobs)
