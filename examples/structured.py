@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from relight import LLM, SamplingParams, StructuredOutputsParams
 
 
-class Review(BaseModel):
+class Review(BaseModel, extra="forbid"):  # or the schema lets the model add keys of its own
     sentiment: Literal["positive", "negative"]
     stars: Literal[1, 2, 3, 4, 5]
 
