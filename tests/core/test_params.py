@@ -82,6 +82,8 @@ def test_a_bad_engine_option_is_refused_by_name(options):
     ("idle", "used"),
     [
         ({"model": ".", "revision": "v2"}, {"model": "org/name"}),
+        ({"model": ".", "download_dir": "kept"}, {"tokenizer": "org/name"}),
+        ({"model": ".", "speculative_model": "ngram", "hf_token": "t"}, {"speculative_model": "org/name"}),
         ({"tokenizer": ".", "tokenizer_revision": "v2"}, {"tokenizer": "org/name"}),
         ({"skip_tokenizer_init": True, "tokenizer_revision": "v2"}, {"skip_tokenizer_init": False}),
         ({"speculative_model": ".", "speculative_model_revision": "v2"}, {"speculative_model": "org/name"}),

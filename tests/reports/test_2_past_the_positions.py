@@ -24,6 +24,7 @@ def check_against_transformers(server, folder, prompt):
     GeneratingOracle(folder).check_greedy(*found)
 
 
+@pytest.mark.slow
 def test_llama_2_is_refused_with_a_remedy_and_served_with_it(machine, tmp_path):
     model = save_llama(tmp_path / "llama", dtype=torch.float16, num_key_value_heads=6, max_position_embeddings=256)
     byte_level_tokenizer().save_pretrained(tokenizer := tmp_path / "tokenizer")
@@ -42,7 +43,6 @@ def test_llama_2_is_refused_with_a_remedy_and_served_with_it(machine, tmp_path):
         assert server.status()["restarts"] == 0
 
 
-@pytest.mark.slow
 def test_falcon_with_dynamic_scaling_streams_past_its_native_length(machine, tmp_path):
     plain = save_variant(tmp_path / "plain", "falcon-7b", max_position_embeddings=128)
     scaling = {"rope_parameters": None, "rope_theta": 1e4, "rope_scaling": {"type": "dynamic", "factor": 4.0}}

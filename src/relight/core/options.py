@@ -196,7 +196,11 @@ class EngineOptions:
     def without_effect(self) -> list[str]:
         """A notice for each option that was given, and that the others leave nothing to do."""
         tokenizer, draft = self.tokenizer or self.model, self.speculative_model or ""
+        fetched = [self.model, tokenizer, *([draft] if self.for_draft() else [])]
+        all_local = all(map(_is_folder, fetched)) and "nothing comes from the hub"
         reasons = {
+            "download_dir": all_local,
+            "hf_token": all_local,
             "revision": _is_folder(self.model) and "the model is a folder",
             "tokenizer_revision": (self.skip_tokenizer_init and "skip_tokenizer_init is set")
             or (_is_folder(tokenizer) and "the tokenizer is a folder"),
