@@ -23,7 +23,7 @@ def example(name, **env):
     ("name", "shown"),
     [
         ("batch.py", "Paris"),
-        ("structured.py", "Review(sentiment="),
+        ("structured.py", "City(name='Paris', continent='Europe')"),
         ("survive_a_kill.py", "restarts: 1, the same story: True"),
     ],
 )
