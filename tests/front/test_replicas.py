@@ -140,9 +140,13 @@ def test_the_offline_benchmark_claims_no_limit_for_replicas(tiny):
 
 @pytest.mark.slow
 def test_chats_hit_the_cache_more_often_when_routed_by_prefix():
-    workload, tallies = routing.Workload(users=6, chats=18, turns=3, reply_tokens=24, pause=0.5), {}
+    """Routing by load finds a history by chance, so it takes many chats for that chance to average out."""
+    workload, tallies = routing.Workload(users=6, chats=54, turns=3, reply_tokens=24, pause=0.5), {}
     for policy in "prefix", "load":
         with AsyncLLM(SMOL, device="cpu", data_parallel_size=2, data_parallel_routing=policy) as llm:
             tallies[policy] = asyncio.run(routing.run(llm, workload))
-    assert tallies["prefix"].cached_tokens > 0.9 * tallies["prefix"].findable_tokens
-    assert tallies["prefix"].hit_rate > 1.1 * tallies["load"].hit_rate
+    found = tallies["prefix"].cached_tokens / tallies["prefix"].findable_tokens
+    gain = tallies["prefix"].hit_rate / tallies["load"].hit_rate
+    print(f"by prefix: {found:.1%} of what could be found, and {gain:.2f} times the hits by load")
+    assert found > 0.9
+    assert gain > 1.1
