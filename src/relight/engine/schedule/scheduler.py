@@ -87,7 +87,8 @@ class Scheduler:
         step, budget, preemptions = Step(), self.budget.tokens, self.num_preemptions
         for sequence in self._due():  # growing may shorten the list of those running, from its end
             count = min(sequence.num_unscheduled, budget)
-            if count and self._grow(sequence, sequence.num_scheduled + count, step):
+            end = sequence.num_scheduled + count
+            if count and (end <= len(sequence.blocks) * self.cache.block_size or self._grow(sequence, end, step)):
                 budget -= self._assign(sequence, count, step)
         self._crowded = not self._free_rows
         while budget and preemptions == self.num_preemptions and (admitted := self._admit_next(step)):

@@ -15,6 +15,14 @@ class Sequence:
     in flight too.
     """
 
+    # Without slots, CPython reads the attributes of an object that has 30 or more by a slower path.
+    __slots__ = (
+        "__weakref__", "_block_size", "_keys", "_most_fed", "_most_scheduled", "_rope", "_salt", "arrival", "blocks",
+        "done", "draft_blocks", "drafted", "epoch", "group", "hands_over", "id", "max_len", "next_scored", "num_cached",
+        "num_computed", "num_pending", "num_scheduled", "offer", "priority", "prompt_len", "pull", "retunes_after",
+        "rope_length", "row", "sampling", "seed", "started", "tokens",
+    )  # fmt: skip
+
     def __init__(self, record: Record, block_size: int, rope: Rope | None = None) -> None:
         self.id = record.id
         self.sampling = record.sampling
@@ -54,11 +62,11 @@ class Sequence:
         """Take the RoPE frequencies for the tokens known now. It must hold no blocks."""
         self.rope_length, self.retunes_after = choose_frequencies(self._rope, self.prompt_len, len(self.tokens))
         self._keys = [root_key(self._salt, self.rope_length)]
+        self._most_scheduled = max(self.prompt_len, min(self._most_fed, self.retunes_after))
 
     @property
     def num_unscheduled(self) -> int:
-        goal = max(self.prompt_len, min(len(self.tokens) + self.num_pending, self._most_fed, self.retunes_after))
-        return 0 if self.pull else goal - self.num_scheduled
+        return 0 if self.pull else min(len(self.tokens) + self.num_pending, self._most_scheduled) - self.num_scheduled
 
     @property
     def num_reusable(self) -> int:
