@@ -30,7 +30,7 @@ class Place:
 
     matcher: LLMatcher
     length: int  # of the sequence as far as that has taken it
-    newest: tuple[Fence, Tensor, int] | None = None  # when, and where, the token that was sampled last lands
+    newest: tuple[Fence, np.ndarray, int] | None = None  # when, and where, the token that was sampled last lands
 
 
 class Masks:
@@ -62,13 +62,15 @@ class Masks:
 
     def expect(self, tokens: Tensor, fence: Fence, chunks: list[Chunk], constrained: list[int]) -> None:
         """The tokens just sampled are on the host once `fence` is passed."""
+        landing = tokens.numpy()  # the same memory, and far quicker to index
         for index in constrained:
             if place := self._places.get(chunks[index].sequence.row):
-                place.newest = fence, tokens, index
+                place.newest = fence, landing, index
 
     def _allowed(self, chunks: list[Chunk]) -> tuple[np.ndarray, dict[int, str]]:
         """A row of bits for each chunk. Past a draft that the grammar forbids, no sample stands, and any will do."""
-        words, problems, ahead = np.full((len(chunks), self._words), -1, np.int32), {}, Counter[int]()
+        words, problems, ahead = np.empty((len(chunks), self._words), np.int32), {}, Counter[int]()
+        words[[row for row, chunk in enumerate(chunks) if chunk.drafts]] = -1
         matchers = {row: self._catch_up(chunk) for row, chunk in enumerate(chunks) if not chunk.drafts}
         while matchers:  # for all sequences at once, one draft further each time
             fill_next_token_bitmask_par(self._threads, [(matcher, row) for row, matcher in matchers.items()], words)
@@ -93,9 +95,9 @@ class Masks:
             place = self._places[sequence.row] = Place(matcher, sequence.prompt_len)
         new = sequence.tokens[place.length :]
         if place.newest and chunk.end > len(sequence.tokens):
-            fence, tokens, index = place.newest
+            fence, landing, index = place.newest
             fence.wait()
-            new.append(int(tokens[index]))
+            new.append(landing.item(index))
         place.matcher.consume_tokens(new)
         place.length = chunk.end
         return place.matcher
