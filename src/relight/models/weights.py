@@ -66,6 +66,11 @@ def blanks(model: CausalLM) -> list[Tensor]:
     return list(model.parameters())
 
 
+def materialize(blank: Tensor, device: torch.device) -> Tensor:
+    """`torch.empty_like` would import SymPy for a meta tensor, which adds half a second to the start."""
+    return torch.empty(blank.shape, dtype=blank.dtype, device=device)
+
+
 def attach(model: CausalLM, memory: list[Tensor]) -> None:
     """Make `memory`, one tensor like each of `blanks`, the model's parameters. Another process may own it."""
     pairs = zip(blanks(model), memory, strict=True)

@@ -1,6 +1,5 @@
 """A rank's weights, memory plan and caches: loaded, or mapped from a keeper."""
 
-import torch
 from torch import Tensor
 
 from relight.core.errors import concerning_the_draft
@@ -11,6 +10,7 @@ from relight.engine.start.device import Platform
 from relight.engine.start.model import blank_models
 from relight.engine.start.plan import blank_caches, make_plan
 from relight.engine.start.sharing import shared_memory
+from relight.models.weights import materialize
 
 
 class Holdings:
@@ -56,4 +56,4 @@ class Holdings:
     def _allocate(self, blanks: list[Tensor]) -> list[Tensor]:
         if self._shares:
             return self.shared.allocate(blanks)
-        return [torch.empty(each.shape, device=self._device, dtype=each.dtype) for each in blanks]
+        return [materialize(blank, self._device) for blank in blanks]

@@ -15,6 +15,7 @@ from relight.engine.start import memory
 from relight.engine.start.device import Platform
 from relight.engine.start.rehearsal import rehearse_worst_pass, rehearse_worst_step
 from relight.models.layers import CausalLM
+from relight.models.weights import materialize
 from relight.ops import reference
 
 SMALLEST_PLANNED_STEP = 256  # tokens; the plan does not lower the step's size below this
@@ -119,7 +120,7 @@ def _plan_gpu(
 
 def _rehearse(options: EngineOptions, spec: ModelSpec, platform: Platform, models: list[CausalLM], tokens: int) -> None:
     limit, sequences = length_limit(spec, options.max_model_len), min(platform.max_num_seqs, tokens)
-    caches = [torch.empty_like(blank, device=platform.device) for blank in blank_caches(models, platform, 0)]
+    caches = [materialize(blank, platform.device) for blank in blank_caches(models, platform, 0)]
     if models[0].shard.rank:
         forward = Forward(models[0], caches[0], Tables(caches[0], sequences, limit))
         rehearse_worst_pass(forward, platform.block_size, tokens=tokens, sequences=sequences, max_model_len=limit)

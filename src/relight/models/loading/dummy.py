@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from relight.models.layers import CausalLM, Embedding
 from relight.models.linear import Linear
 from relight.models.quantized.parameters import FloatWeights, IntegerWeights, Quantized, runs
+from relight.models.weights import materialize
 from relight.ops.matrices import FP8_MAX, pack_codes, to_fp8
 
 STD = 0.02
@@ -38,7 +39,7 @@ def _fill_dense(model: CausalLM, whole: CausalLM, generator: torch.Generator) ->
         if part is not None and part.shape == blank.shape:
             part.normal_(std=STD, generator=generator)
             continue
-        drawn = torch.empty_like(blank, device=generator.device).normal_(std=STD, generator=generator)
+        drawn = materialize(blank, generator.device).normal_(std=STD, generator=generator)
         if part is not None:
             part.copy_(_kept(module, drawn))
 
