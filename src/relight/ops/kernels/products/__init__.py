@@ -82,7 +82,10 @@ def _for_any_card(x: Tensor, rows: float, splits: int = 1) -> Tile:
 
 @functools.cache
 def _forbid_split_sums() -> None:
-    """For the whole process. Only cuBLASLt obeys, and torch warns whoever asks for it."""
+    """For the whole process. Only cuBLASLt obeys, and torch warns whoever asks for it.
+
+    Where cuBLASLt fails, torch turns to plain cuBLAS, which then raises rather than add in another order.
+    """
     if torch.cuda.is_available():
         if torch.backends.cuda.preferred_blas_library() != torch._C._BlasBackend.Cublaslt:
             torch.backends.cuda.preferred_blas_library("cublaslt")
