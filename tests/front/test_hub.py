@@ -1,23 +1,151 @@
+"""Downloads, by the hub's own client from a mirror on loopback that has no `tree` route."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+from relight import StartupError
 from relight.core.options import EngineOptions
 from relight.front.checkpoint import hub
 
+BIN, SAFE = "pytorch_model.bin", "model.safetensors"
+SMALL = {"1_pooling/config.json", "config.json", "tokenizer.json"}
 
-def test_each_download_takes_the_token_the_folder_and_its_own_revision(tmp_path, monkeypatch):
-    asked = []
 
-    def download(name, revision, cache_dir, token, **_):
-        assert (cache_dir, token) == ("kept", "secret")
-        asked.append((name, revision))
-        return tmp_path / "commit"
+def digest(text):
+    return hashlib.sha1(text.encode()).hexdigest()
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    model = {"revision": "v1", "load_format": "safetensors", "download_dir": "kept", "hf_token": "secret"}
+
+class Routes(BaseHTTPRequestHandler):
+    def do_GET(self):
+        mirror = self.server
+        if "/org/" in self.path:
+            mirror.tokens.append(self.headers["Authorization"])
+        listing = re.fullmatch(r"/api/models/org/\w+(?:/revision/(?P<revision>\w+))?", self.path)
+        file = re.fullmatch(r"/org/\w+/resolve/(?P<revision>\w+)/(?P<name>.+)", self.path)
+        route = listing or file
+        if mirror.down or not route or (file and file["name"] not in mirror.files - mirror.lost):
+            self.send_error(503 if mirror.down else 404)
+            return
+        commit = mirror.branches.get(route["revision"] or "main", route["revision"])
+        siblings = [{"rfilename": name} for name in sorted(mirror.files)]
+        body = json.dumps({"id": "org/model", "sha": commit, "siblings": siblings}) if listing else commit
+        self.send_response(200)
+        for header in {"X-Repo-Commit": commit, "ETag": digest(self.path), "Content-Length": len(body)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body.encode())
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    """Each file holds the name of its commit."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Routes) as server:
+        server.files, server.lost, server.tokens, server.down = SMALL | {SAFE, "own.py"}, set(), [], False
+        server.branches = {branch: digest(branch) for branch in ("main", "v1", "v2", "v3")}
+        url = f"http://127.0.0.1:{server.server_port}"
+        for name in ("HUGGINGFACE_CO_URL_TEMPLATE", "ENDPOINT"):  # what HF_ENDPOINT sets at import
+            monkeypatch.setattr(constants, name, getattr(constants, name).replace(constants.ENDPOINT, url))
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def fetch(**settings):
+    folder = hub.model_folder(options := EngineOptions("org/model", **settings))
+    hub.fetch_weights(options, folder)
+    return folder
+
+
+def names(folder):
+    return {str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()}
+
+
+def test_each_download_takes_the_token_the_folder_and_its_own_revision(mirror, tmp_path):
+    model = {"revision": "v1", "download_dir": str(tmp_path / "kept"), "hf_token": "secret"}
     draft = {"speculative_model": "org/draft", "speculative_model_revision": "v3"}
     options = EngineOptions("org/model", tokenizer="org/words", tokenizer_revision="v2", **model, **draft)
 
     folder = hub.model_folder(options)
-    hub.tokenizer_folder(options, folder)
-    hub.model_folder(options.for_draft())
+    folders = [folder, hub.tokenizer_folder(options, folder), hub.model_folder(options.for_draft())]
+    assert [str(each.relative_to(tmp_path / "kept")) for each in folders] == [
+        f"models--org--{name}/snapshots/{digest(branch)}"
+        for name, branch in [("model", "v1"), ("words", "v2"), ("draft", "v3")]
+    ]
+    assert set(mirror.tokens) == {"Bearer secret"}
+
+
+def test_weights_come_later_and_from_the_commit_of_the_config(mirror):
+    folder = hub.model_folder(options := EngineOptions("org/model"))
+    assert names(folder) == SMALL
+    mirror.branches["main"] = digest("newer")
     hub.fetch_weights(options, folder)
-    assert asked[:3] == [("org/model", "v1"), ("org/words", "v2"), ("org/draft", "v3")]
-    assert set(asked[3:]) == {("org/model", "commit")}
+    assert (folder / SAFE).read_text() == digest("main")
+
+
+@pytest.mark.parametrize(
+    ("offered", "load_format", "fetched"),
+    [
+        ({SAFE, BIN}, "auto", {SAFE}),
+        ({BIN}, "auto", {BIN}),
+        ({SAFE, BIN}, "pt", {BIN}),
+        ({BIN}, "safetensors", set()),
+        ({"gptq-4bit.safetensors"}, "auto", {"gptq-4bit.safetensors"}),
+    ],
+)
+def test_only_one_kind_of_file_is_downloaded(mirror, offered, load_format, fetched):
+    mirror.files = SMALL | offered
+    assert names(fetch(load_format=load_format)) == SMALL | fetched
+
+
+def test_code_is_downloaded_only_when_trusted(mirror):
+    assert "own.py" not in names(fetch())
+    assert "own.py" in names(fetch(trust_remote_code=True))
+
+
+def test_a_mirror_may_leave_out_the_logs_of_training(mirror):
+    mirror.lost = {"all_results.json", "trainer_state.json"}
+    mirror.files |= mirror.lost
+    assert names(fetch()) == SMALL | {SAFE}
+
+
+def test_a_cache_that_another_program_began_is_completed(mirror):
+    hf_hub_download("org/model", "config.json")
+    assert names(fetch()) == SMALL | {SAFE}
+
+
+def test_without_the_hub_the_earlier_download_serves_with_a_warning(mirror, caplog):
+    folder = fetch()
+    mirror.down = True
+    assert fetch() == folder
+    assert re.search("did not list 'org/model' .*503.*downloaded before", caplog.text)
+
+
+def test_offline_mode_neither_asks_nor_warns(mirror, monkeypatch, caplog):
+    folder = fetch()
+    mirror.tokens.clear()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (fetch(), mirror.tokens, caplog.messages) == (folder, [], [])
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"),
+    [({"down": True}, "503"), ({"files": {"model.gguf"}}, "it has no config"), ({"lost": {SAFE}}, "404")],
+)
+def test_a_failed_download_names_its_cause(mirror, state, cause):
+    vars(mirror).update(state)
+    with pytest.raises(StartupError, match=f"cannot find model 'org/model'.*did not give it .*{cause}"):
+        fetch()

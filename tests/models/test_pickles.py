@@ -9,8 +9,6 @@ import torch
 from safetensors.torch import load_file
 
 from relight import StartupError
-from relight.core.options import EngineOptions
-from relight.front.checkpoint import hub
 from tests.support.checkpoints import ids
 from tests.support.engines import LocalEngine
 
@@ -101,18 +99,3 @@ def test_safetensors_is_preferred_unless_the_load_format_says_otherwise(tiny, ti
     LocalEngine(tmp_path).check_greedy(tiny_oracle, [ids(5)], max_tokens=2)
     with pytest.raises(StartupError, match=f"cannot read .*{BIN}"):
         LocalEngine(tmp_path, load_format="pt")
-
-
-@pytest.mark.parametrize(
-    ("offered", "load_format", "fetched"),
-    [({SAFE, BIN}, "auto", {SAFE}), ({BIN}, "auto", {BIN}), ({SAFE, BIN}, "pt", {BIN}), ({BIN}, "safetensors", set())],
-)
-def test_only_one_kind_of_file_is_downloaded(tmp_path, monkeypatch, offered, load_format, fetched):
-    def download(name, allow_patterns, **_):
-        for file in offered.intersection(allow_patterns):
-            (tmp_path / file).touch()
-        return tmp_path
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    hub.fetch_weights(EngineOptions("some/model", load_format=load_format), tmp_path)
-    assert {file.name for file in tmp_path.iterdir()} == fetched

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import pytest
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 from relight import StartupError
@@ -66,9 +66,8 @@ def test_a_format_equals_its_twin(tiny, tmp_path, name):
 
 @pytest.fixture(scope="module")
 def smol(tmp_path_factory):
-    whole = Path(snapshot_download(SMOL, allow_patterns=["config.json", "model.safetensors"]))
-    config = json.loads((whole / "config.json").read_text()) | {"num_hidden_layers": SMOL_LAYERS}
-    tensors = load_file(whole / "model.safetensors")
+    config = json.loads(Path(hf_hub_download(SMOL, "config.json")).read_text()) | {"num_hidden_layers": SMOL_LAYERS}
+    tensors = load_file(hf_hub_download(SMOL, "model.safetensors"))
     kept = {name: tensors[name] for name in tensors if all(int(n) < SMOL_LAYERS for n in re.findall(r"\d+", name))}
     if SMOL_LAYERS < 30:  # the embedding would be most of what is left
         config["vocab_size"] = 2048

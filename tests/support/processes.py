@@ -91,6 +91,7 @@ class Server(Program):
         super().__init__(command or [*RELIGHT, "serve", model, "--port=0", f"--device={device}", *flags], **settings)
         try:
             wait_until(lambda: "serving on" in self.log or self.process.poll() is not None, 240)
+            assert "serving on" in self.log, self.log
             self.url = re.search(r"serving on (\S+)", self.log)[1]
         except BaseException:
             self.__exit__()
