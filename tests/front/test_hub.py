@@ -85,6 +85,8 @@ def test_each_download_takes_the_token_the_folder_and_its_own_revision(mirror, t
         f"models--org--{name}/snapshots/{digest(branch)}"
         for name, branch in [("model", "v1"), ("words", "v2"), ("draft", "v3")]
     ]
+    hub.fetch_weights(options, folder)
+    assert (folder / SAFE).read_text() == digest("v1")
     assert set(mirror.tokens) == {"Bearer secret"}
 
 
