@@ -23,5 +23,5 @@ def test_the_kernels_compile_and_fit_the_card(capability, shared_memory, pytestc
     run = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     taken = json.loads(run.stdout)
-    assert len(taken) == {80: 14, 89: 15, 90: 17}[capability]
+    assert len(taken) == {80: 15, 89: 16, 90: 18}[capability]
     assert max(taken.values()) <= shared_memory, taken

@@ -69,6 +69,13 @@ def test_an_expanded_matrix_is_exactly_its_weights(dtype, form):
     assert torch.equal(expanded, dequantize(matrix, 300, dtype))
 
 
+@every_dtype
+@pytest.mark.parametrize("depth", [40, integers.ORDER_TILE, 2 * integers.ORDER_TILE + 7])
+def test_inputs_are_put_in_the_order_of_the_codes(dtype, depth):
+    x, order = randn(3, depth, dtype=dtype), torch.randperm(depth, dtype=torch.int32, device=DEVICE)
+    assert torch.equal(integers.reorder(x, order), x[:, order])
+
+
 @every_half
 @pytest.mark.parametrize("form", ["int4 ordered", "fp8 weights"])
 def test_many_rows(dtype, form):

@@ -30,7 +30,7 @@ def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tenso
             return multiply(x, matrix, bias, gated, tile or _for_any_card(x, rows))
         matrix = fp8.expand(matrix, x.dtype)
     elif isinstance(matrix, Integers):
-        x = x if matrix.order is None else x.index_select(1, matrix.order)
+        x = x if matrix.order is None else integers.reorder(x, matrix.order)
         if tile := table.choose(rows, lines, depth, gated, "integers"):
             return multiply(x, matrix, bias, gated, tile if measured else _for_any_card(x, rows, tile.splits))
         matrix = integers.expand(matrix, depth)

@@ -18,6 +18,7 @@ from relight.ops.matrices import Integers
 
 PANEL = tl.constexpr(matrices.PANEL)
 AHEAD = tl.constexpr(8)  # panels that a program has fetched while the kernel before still runs
+ORDER_TILE = 512
 MOST_SPLIT_TILES = 2**20  # far more than the tables give a product that they split
 
 
@@ -160,6 +161,25 @@ def _expand(
     inner = panel * PANEL + tl.arange(0, PANEL)[None, :]
     await_inputs(CHAINED)
     tl.store(out + lines[:, None] * DEPTH + inner, weights, inner < DEPTH)
+
+
+@triton.jit
+def _reorder(
+    x: tl.tensor, order: tl.tensor, out: tl.tensor, DEPTH: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr
+) -> None:
+    start_next(CHAINED)
+    TILES: tl.constexpr = (DEPTH + TILE - 1) // TILE
+    row, inner = (tl.program_id(0) // TILES).to(tl.int64), tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
+    sources = tl.load(order + inner, inner < DEPTH, other=0)
+    await_inputs(CHAINED)
+    tl.store(out + row * DEPTH + inner, tl.load(x + row * DEPTH + sources), inner < DEPTH)
+
+
+def reorder(x: Tensor, order: Tensor) -> Tensor:
+    """`x[:, order]`. torch's kernel is not chained, and would keep the product from fetching its weights early."""
+    out, (rows, depth) = torch.empty_like(x), x.shape
+    _reorder[(rows * triton.cdiv(depth, ORDER_TILE),)](x, order, out, depth, ORDER_TILE, **chained())
+    return out
 
 
 def multiply(
