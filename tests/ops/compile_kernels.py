@@ -79,9 +79,9 @@ square = x.new_zeros(512, 512)
 for form, tokens in ("int4", 4), ("int8 by 32", 512), ("fp8 blocks", 512):
     stacks = (random_matrix(form, lines, 512, x.dtype, "cpu") for lines in (2048, 1024))
     kernels.experts(square[:tokens], square[:tokens, :2], *stacks, 2, True)
-for form, rows in ("int4", 1), ("int4", 2000), ("int4 by 50", 300), ("fp8", 1), ("fp8", 2000), ("fp8 weights", 2000):
+integer_cases = ("int4", 1), ("int4", 2000), ("int4 by 50", 300), ("int4 ordered", 512)
+for form, rows in *integer_cases, ("fp8", 1), ("fp8", 2000), ("fp8 weights", 2000):
     kernels.linear(x.new_zeros(rows, 512), random_matrix(form, 512, 512, x.dtype, "cpu"), None, False)
-kernels.linear(square, random_matrix("int4 ordered", 512, 512, x.dtype, "cpu"), None, False)
 if capability == 90:
     for entries, gated in (table.PLAIN + table.UNALIGNED, False), (table.GATED + table.UNALIGNED, True):
         for tile in {tile for *_, tile in entries if tile}:
