@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from benchmarks.prompts import PROMPTS
 from relight import LLM, SamplingParams
-from relight.engine.run.sampler import noise_keys
+from relight.engine.sampling.sampler import noise_keys
 from relight.ops.reference import gumbel_noise
 
 TEMPERATURES = 0.0, 0.6, 1.0

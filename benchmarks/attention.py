@@ -12,7 +12,7 @@ from torch import Tensor
 
 from benchmarks.timing import Stopwatch
 from relight.ops import kernels
-from relight.ops.layout import KVCache, Layout
+from relight.ops.layout import AttentionMetadata, KVCache
 from relight.ops.settings import Scoring
 
 HEADS, KV_HEADS, DIM, BLOCK = 32, 8, 128, 64  # as in Llama 3.1 8B
@@ -55,7 +55,7 @@ class Step:
         table = torch.nn.utils.rnn.pad_sequence(self.blocks.split(self.needs.tolist()), batch_first=True)
         plan = kernels.plan_attention(np.arange(len(table)), self.counts, self.lengths, HEADS, self.caches[0])
         num_decodes = int(self.counts[self.counts <= kernels.DECODE_TOKENS].sum())
-        layout = Layout(table, torch.from_numpy(plan).cuda(), num_decodes)
+        layout = AttentionMetadata(table, torch.from_numpy(plan).cuda(), num_decodes)
         return lambda cache: kernels.attention(self.q, cache, layout, Scoring(self.q.shape[2] ** -0.5))
 
     def flashinfer(self, backend: str) -> Attend:

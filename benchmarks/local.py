@@ -11,8 +11,8 @@ from relight.bench.workloads import SHAPES
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.engine.loop import Engine
-from relight.engine.start.device import choose_platform
-from relight.engine.start.startup import start_engine
+from relight.engine.startup.device import choose_platform
+from relight.engine.startup.startup import start_engine
 from relight.front.checkpoint.config import describe_model
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from relight.core.options import EngineOptions
 from relight.core.record import Record, Sampling
-from relight.engine.start.device import choose_platform
-from relight.engine.start.startup import start_engine
+from relight.engine.startup.device import choose_platform
+from relight.engine.startup.startup import start_engine
 from relight.front.checkpoint import hub
 from relight.front.checkpoint.config import describe_model
 from relight.text.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ def score(folder: Path, prompts: list[list[int]], rounded: tuple[str, ...]) -> T
     for number, prompt in enumerate(prompts):
         engine.scheduler.submit(Record(id=number, prompt=prompt, sampling=Sampling(max_tokens=0, prompt_logprobs=0)))
         while engine.busy:
-            logprobs += [ranking.logprob for item in engine.advance() for ranking in item.prompt_rankings or ()]
+            logprobs += [ranking.logprob for item in engine.advance() for ranking in item.prompt_logprobs or ()]
     return torch.tensor(logprobs, dtype=torch.float64)
 
 

@@ -15,17 +15,17 @@ import torch
 from benchmarks.local import start
 from relight.core.record import Record, Sampling
 from relight.engine.loop import Engine
-from relight.engine.schedule.drafts.ngram import NgramDrafter
-from relight.engine.schedule.drafts.rounds import NoRounds, Rounds
-from relight.engine.schedule.sequence import Sequence
-from relight.engine.schedule.step import Step
+from relight.engine.scheduler.sequence import Sequence
+from relight.engine.spec_decode.ngram import NgramProposer
+from relight.engine.spec_decode.rounds import NoSpeculation, Rounds
+from relight.engine.step import Step
 
 DRAFTS, STEPS, SETTLING = 4, 100, 20
 LOADS = (1, 256), (1, 4096), (1, 32_000), (8, 1024), (32, 1024)  # sequences, and the tokens in each prompt
 _ids = itertools.count()
 
 
-class Constant(NgramDrafter):
+class Constant(NgramProposer):
     def may_propose(self, sequence: Sequence) -> bool:
         return True
 
@@ -44,7 +44,7 @@ def queued(engine: Engine) -> float:
     assert step, "a round has just landed"
     engine.runner.launch(step).fence.wait()
     began = time.perf_counter()
-    results = [engine.runner.launch(step) for _ in range(STEPS)][-1].land()
+    results = [engine.runner.launch(step) for _ in range(STEPS)][-1].wait_results()
     seconds = time.perf_counter() - began
     engine.scheduler.commit(step, results)
     return seconds
@@ -74,7 +74,7 @@ def main(shape: str, draft_shape: str) -> None:
     engine = start(shape, draft=draft_shape, num_speculative_tokens=DRAFTS, adaptive_drafting=False, **sizes)
     alone = start(draft_shape, **sizes)
     constant = Rounds(Constant(range(0)), DRAFTS, adaptive=False)
-    kinds = (NoRounds(), in_turn), (constant, queued), (constant, in_turn), (engine.scheduler.rounds, in_turn)
+    kinds = (NoSpeculation(), in_turn), (constant, queued), (constant, in_turn), (engine.scheduler.rounds, in_turn)
     print(f"{shape}, {DRAFTS} drafts by {draft_shape}, on {torch.cuda.get_device_name()}; milliseconds")
     print("sequences  context    plain    draft   queued  / plain   verify  / plain    round  / (plain + drafts)")
     for load in LOADS:

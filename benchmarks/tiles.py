@@ -1,6 +1,6 @@
-"""Measures the candidates for `ops/kernels/products/table.py`: `python -m benchmarks.tiles llama-8b dense 1 64 256`.
+"""Measures the candidates for `ops/kernels/gemm/table.py`: `python -m benchmarks.tiles llama-8b dense 1 64 256`.
 
-A tile is timed within whole layers, since chained kernels share the processors. For each number of rows and each
+A tile is timed within whole layers, since pdl_options kernels share the processors. For each number of rows and each
 matrix, it prints the microseconds of a layer with the table's tile, and with the best ones in its place.
 """
 
@@ -16,9 +16,9 @@ from benchmarks.timing import Stopwatch
 from relight.models.layers import Batch
 from relight.models.linear import Linear
 from relight.ops import kernels
-from relight.ops.kernels.products import table
-from relight.ops.kernels.products.table import Tile
-from relight.ops.layout import KVCache, Layout
+from relight.ops.kernels.gemm import table
+from relight.ops.kernels.gemm.table import Tile
+from relight.ops.layout import AttentionMetadata, KVCache
 
 LAYERS, CONTEXT = 6, 256
 QUANTIZATIONS = {"dense": None, "integers": "gptq", "floats": "fp8"}
@@ -51,7 +51,7 @@ def made_up_step(caches: list[KVCache], heads: int, rows: int) -> Batch:
     lengths = np.full(rows, CONTEXT // 4 if rows > 16 else CONTEXT)
     plan = kernels.plan_attention(np.zeros(rows, int), np.ones(rows, int), lengths, heads, caches[0])
     blocks = torch.arange(CONTEXT, dtype=torch.int32, device="cuda")[None]
-    layout = Layout(blocks, torch.from_numpy(plan).cuda(), rows)
+    layout = AttentionMetadata(blocks, torch.from_numpy(plan).cuda(), rows)
     return Batch(zeros.clone().random_(10_000), zeros, zeros, layout, caches)
 
 

@@ -46,7 +46,7 @@ class MockServer:
     def __init__(self, script, api_key=None, models=({"id": "mock", "root": "org/mock"},), metrics=None):
         self.bodies, self.arrivals = [], []
         self.authorizations = set()  # of all requests that had one
-        self.open = self.most_open = 0
+        self.open = self.max_open = 0
         self._script, self._api_key, self._models = script, api_key, models
         self._metrics = metrics
         self._loop = asyncio.new_event_loop()
@@ -92,7 +92,7 @@ class MockServer:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         self.open += 1
-        self.most_open = max(self.most_open, self.open)
+        self.max_open = max(self.max_open, self.open)
         try:
             for step in steps:
                 if step is None:

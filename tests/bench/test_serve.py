@@ -37,7 +37,7 @@ def test_known_timings_are_measured_and_tokens_come_from_usage(monkeypatch):
 def test_the_limit_on_concurrency_holds_across_processes_and_waiting_for_it_is_not_latency():
     with MockServer(steady(ttft=0.15)) as mock:
         result = measure(base_url=mock.url + "/", num_prompts=12, max_concurrency=3, processes=2, **SMALL)
-    assert (mock.most_open, result["max_concurrent_requests"], result["processes"]) == (3, 3, 2)
+    assert (mock.max_open, result["max_concurrent_requests"], result["processes"]) == (3, 3, 2)
     assert result["median_ttft_ms"] < 290
     assert result["median_send_lag_ms"] < 100
 

@@ -69,7 +69,7 @@ def test_each_key_of_the_config_reaches_its_option():
 def test_what_has_no_effect_gets_a_notice():
     assert from_keywords(num_speculative_tokens=0)[1] == []
     options, notices = from_keywords(spec_model="small", spec_tokens=0)
-    assert (options.most_drafts, options.for_draft()) == (0, None)
+    assert (options.max_drafts, options.for_draft()) == (0, None)
     assert notices == ["speculative_model has no effect: num_speculative_tokens is 0"]
     _, notices = from_flags(
         """-sc '{"model": "small", "disable_logprobs": true}' --spec-decoding-acceptance-method rejection_sampler"""

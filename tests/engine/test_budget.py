@@ -1,4 +1,4 @@
-from relight.engine.schedule.budget import Budget
+from relight.engine.scheduler.budget import Budget
 
 
 def test_the_budget_halves_grows_back_and_waits_longer_when_growing_fails():

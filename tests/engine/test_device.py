@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from relight import LLM, StartupError
-from relight.engine.start.device import choose_platform
+from relight.engine.startup.device import choose_platform
 from tests.support.engines import describe
 
 GEMMAS = ["Gemma2ForCausalLM", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"]

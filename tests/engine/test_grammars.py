@@ -10,9 +10,9 @@ import torch
 from llguidance import LLMatcher
 
 from relight.core.options import NGRAM
-from relight.engine.run import grammars, job_threads, masks, matchers
-from relight.engine.schedule.scheduler import Scheduler
-from relight.engine.schedule.step import MASK_DEFERRED
+from relight.engine.sampling.grammar import job_threads, manager, masks, matchers
+from relight.engine.scheduler.scheduler import Scheduler
+from relight.engine.step import MASK_DEFERRED
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import ids
 from tests.support.engines import MODES, LocalEngine, record
@@ -100,7 +100,7 @@ def test_a_grammar_that_is_never_ready_fails_its_sequences_alone(tiny, compiler,
     stuck, behind = (driver.submit(record(ids(9), 3, grammar=grammar)) for grammar in (DIGITS, LETTERS))
     wait_until(lambda: driver.advance() or compiler.compiled)
     with monkeypatch.context() as patch:
-        patch.setattr(grammars, "JOB_TIMEOUT", 0)
+        patch.setattr(manager, "JOB_TIMEOUT", 0)
         driver.advance()
     driver.finish(stuck)
     driver.finish(behind)
@@ -122,13 +122,13 @@ def test_sequences_that_are_aborted_while_they_wait_leave_nothing_behind(tiny, c
     assert not driver.engine.busy
     assert not kept.cursors
     assert not any(driver.progress.values())
-    assert len(kept._by_text) == grammars.GRAMMARS_KEPT
+    assert len(kept._by_text) == manager.GRAMMARS_KEPT
 
 
 @pytest.mark.parametrize("mode", ["cpu", "overlapped"])
 def test_steps_go_on_while_a_costly_mask_is_made(tiny, mode, monkeypatch):
     monkeypatch.setattr(job_threads, "NUM_THREADS", 2)
-    monkeypatch.setattr(grammars, "MAX_EXCESS", 0.02)
+    monkeypatch.setattr(manager, "MAX_EXCESS", 0.02)
     monkeypatch.setattr(masks, "MAX_EXCESS", 0.02)
     driver, gate, make_mask = Driver(tiny, **MODES[mode]), threading.Event(), matchers.Job._mask
 
@@ -189,7 +189,7 @@ def test_a_stuck_thread_is_replaced_once_the_system_has_threads_again(tiny, comp
     wait_until(lambda: driver.advance() or compiler.compiled)
     with monkeypatch.context() as patch:
         refuse_threads(patch)
-        patch.setattr(grammars, "JOB_TIMEOUT", 0)
+        patch.setattr(manager, "JOB_TIMEOUT", 0)
         driver.finish(stuck)
     assert not behind
     driver.finish(behind)

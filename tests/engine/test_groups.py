@@ -9,10 +9,10 @@ import torch
 
 from relight.core.messages import Seat
 from relight.core.shard import Shard
-from relight.engine.ranks import groups
-from relight.engine.ranks.roster import Roster
+from relight.engine.distributed import process_groups
+from relight.engine.distributed.rendezvous import Rendezvous
 from relight.front.checkpoint.config import describe_model
-from relight.ops.collectives import Peers
+from relight.ops.collectives import ProcessGroups
 from tests.support.split_engine import Relay
 
 pytestmark = pytest.mark.timeout(120)
@@ -26,9 +26,9 @@ def connect_ranks(spec, tensor_size, hosts):
     relays += [Relay(relays, closed) for _ in hosts]
 
     def connect(rank):
-        shard, peers = Shard(spec, tensor_size, len(hosts) // tensor_size, rank), Peers()
-        roster = Roster(Seat(rank=rank, host=hosts[rank]), len(hosts), relays[rank])
-        groups.connect(peers, shard, roster, "gloo", torch.device("cpu"))
+        shard, peers = Shard(spec, tensor_size, len(hosts) // tensor_size, rank), ProcessGroups()
+        rendezvous = Rendezvous(Seat(rank=rank, host=hosts[rank]), len(hosts), relays[rank])
+        process_groups.connect(peers, shard, rendezvous, "gloo", torch.device("cpu"))
         return peers
 
     with ThreadPoolExecutor(len(hosts)) as pool:
@@ -60,7 +60,7 @@ def test_only_the_groups_that_cross_machines_use_the_interface(tiny, monkeypatch
             super().__init__(store, rank, size, settings)
 
     monkeypatch.setattr(torch.distributed, "ProcessGroupGloo", Noting)
-    monkeypatch.setattr(groups, "PrefixStore", NamedStore)
+    monkeypatch.setattr(process_groups, "PrefixStore", NamedStore)
     connect_ranks(describe_model(tiny, {"num_hidden_layers": 3}), 2, [ONE] * 4 + [OTHER] * 2)
     # The last two ranks are the first stage. Both ends of each of their links are noted.
     assert sorted(on_interface) == ["into 1.0", "into 1.0", "into 1.1", "into 1.1"]

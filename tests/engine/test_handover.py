@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from relight.core import sockets
 from relight.core.messages import Seat
-from relight.engine.handover import reader, rows, wire
-from relight.engine.ranks.roster import Roster
+from relight.engine.distributed.rendezvous import Rendezvous
+from relight.engine.kv_transfer import reader, rows, wire
 from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import MODES, LocalEngine, record
 from tests.support.processes import wait_until
@@ -25,7 +25,7 @@ class Pair:
         def engine(role, node, own):
             host = NODE_ADDRESS if way == "between machines" else sockets.LOOPBACK
             seat = Seat(role=role, node=node, node_host=host, secret=sockets.new_secret())
-            return LocalEngine(folder, roster=Roster(seat), **options | own)
+            return LocalEngine(folder, rendezvous=Rendezvous(seat), **options | own)
 
         self.prefill = engine("prefill", "here", {})
         self.decode = engine("decode", "here" if way == "mapped" else "there", decode_options or {})
@@ -180,7 +180,7 @@ def test_a_lender_without_the_secret_is_not_believed():
     ):
         theirs.sendall(bytes(64))
         with pytest.raises(ConnectionError, match="another secret"):
-            wire.greet(ours, sockets.new_secret(), as_lender=False)
+            wire.greet(ours, sockets.new_secret(), as_sender=False)
 
 
 @contextlib.contextmanager
@@ -231,7 +231,7 @@ def test_a_change_between_machines_is_found_even_if_it_keeps_the_seal(tiny):
 
 
 def test_frames_are_taken_only_in_their_order_and_direction(monkeypatch):
-    from relight.engine.handover import encryption
+    from relight.engine.kv_transfer import encryption
 
     monkeypatch.setattr(encryption, "FRAME_BYTES", 8)
     keys, message, size = wire.Keys(bytes(32), bytes([1] * 32)), b"the same" * 2 + b"end", 8 + encryption.TAG_BYTES

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from relight.engine.schedule import handover
-from relight.engine.schedule.handover import Leases, Pulls
+from relight.engine.kv_transfer import connector
+from relight.engine.kv_transfer.connector import Leases, Pulls
 from tests.support.engines import record
 from tests.support.simulation import DYNAMIC, LONGROPE, Simulation, alone, random_records
 
@@ -204,7 +204,7 @@ def test_a_pull_needs_every_rank():
 
 
 def test_pulls_are_bounded(monkeypatch):
-    monkeypatch.setattr(handover, "MOST_PULLED_TOKENS", 10)
+    monkeypatch.setattr(connector, "MAX_PULLED_TOKENS", 10)
     pair = Pair()
     for seed in range(4):
         pair.submit(record([1, 2] * 3, 2, salt=bytes([seed])))

@@ -13,12 +13,12 @@ import torch
 from relight.core.messages import Report
 from relight.core.packing import RecordUnpacker
 from relight.core.params import RequestOutputKind, SamplingParams
-from relight.engine.run.inputs import Inputs
-from relight.engine.run.tables import Tables
-from relight.engine.run.transfer import upload
-from relight.engine.schedule.scheduler import Scheduler
-from relight.engine.schedule.sequence import Sequence
-from relight.engine.schedule.step import Result
+from relight.engine.copies import upload
+from relight.engine.runner.inputs import Inputs
+from relight.engine.runner.tables import Tables
+from relight.engine.scheduler.scheduler import Scheduler
+from relight.engine.scheduler.sequence import Sequence
+from relight.engine.step import Result
 from relight.front.dispatch.dispatcher import Dispatcher
 from relight.front.outputs.processor import OutputProcessor
 from relight.front.request import Request

@@ -5,8 +5,8 @@ import torch
 
 from relight import StartupError
 from relight.core.options import EngineOptions
-from relight.engine.run.host_memory import HostMemory
-from relight.engine.start.memory import (
+from relight.engine.kv.host_store import HostStore
+from relight.engine.startup.memory import (
     CUDA_CONTEXT,
     GPU_SLACK,
     Card,
@@ -111,7 +111,7 @@ def test_a_length_that_is_asked_for_gets_its_cache_where_memory_allows():
 
 def test_the_host_tier_stops_growing_with_a_notice_when_the_machine_fills_up(caplog):
     readings = iter([8 * GiB, GiB])
-    host = HostMemory([torch.empty(1, 2, 3, 1, 16, 2**17)], 100, lambda: next(readings))
+    host = HostStore([torch.empty(1, 2, 3, 1, 16, 2**17)], 100, lambda: next(readings))
     for _ in range(2):
         host.grow(100)
     assert (host.num_slots, caplog.text.count("swap space stops growing at 0.06 GiB")) == (4, 1)

@@ -5,16 +5,16 @@ from collections import Counter
 import pytest
 import torch
 
-from relight.engine.ranks import groups
-from relight.engine.ranks.groups import TorchGroup
-from relight.engine.ranks.roster import Roster, RosterStore
-from relight.engine.run.forward import Forward
-from relight.engine.run.tables import Tables
-from relight.engine.schedule.sequence import Sequence
-from relight.engine.schedule.step import Chunk
-from relight.engine.start.device import choose_platform
-from relight.engine.start.model import BlankModel
-from relight.engine.start.plan import blank_caches
+from relight.engine.distributed import process_groups
+from relight.engine.distributed.process_groups import TorchGroup
+from relight.engine.distributed.rendezvous import Rendezvous, RendezvousStore
+from relight.engine.runner.forward import Forward
+from relight.engine.runner.tables import Tables
+from relight.engine.scheduler.sequence import Sequence
+from relight.engine.startup.device import choose_platform
+from relight.engine.startup.model import BlankModel
+from relight.engine.startup.plan import blank_caches
+from relight.engine.step import Chunk
 from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import describe, record
 
@@ -23,8 +23,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_leave_the_card_empty")]
 
 @pytest.fixture(scope="module")
 def group():
-    groups.configure("127.0.0.1")
-    alone = TorchGroup("nccl", RosterStore(Roster()), "alone", 0, 1)
+    process_groups.configure("127.0.0.1")
+    alone = TorchGroup("nccl", RendezvousStore(Rendezvous()), "alone", 0, 1)
     alone.share(torch.zeros(1, device="cuda"))
     return alone
 
@@ -32,7 +32,7 @@ def group():
 def test_each_collective_is_replayed(group):
     x, graph = torch.zeros(4, 8, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        gathered = group.gather(group.share(group.sum(x * 2)))
+        gathered = group.all_gather(group.broadcast(group.all_reduce(x * 2)))
     for value in 1, 5:
         x.fill_(value)
         graph.replay()
@@ -48,7 +48,7 @@ def test_a_shards_graphs_hold_its_collectives(tmp_path, group, monkeypatch, stag
     blank = BlankModel(options, spec, platform, rank=rank)
     blank.load(lambda blanks: [torch.empty_like(each, device="cuda") for each in blanks])
     model, calls, run = blank.model, Counter(), group._run
-    model.peers.stage = model.peers.before = model.peers.after = group
+    model.groups.tensor_parallel = model.groups.previous_stage = model.groups.next_stage = group
     [cache] = (torch.zeros_like(each, device="cuda") for each in blank_caches([model], platform, 4))
     tables = Tables(cache, 4, 64)
     for update in tables.note, tables.send:

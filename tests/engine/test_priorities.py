@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from relight.engine.schedule.aging import MAX_WAIT, STARTS_PER_RAISE
+from relight.engine.scheduler.aging import MAX_WAIT, STARTS_PER_RAISE
 from tests.support.engines import LocalEngine, record
 from tests.support.simulation import Simulation, alone
 
@@ -160,7 +160,7 @@ def test_steps_stay_full_with_prompts_of_mixed_lengths():
 
 @pytest.mark.parametrize(("interactive", "place"), [(True, 1), (None, 6)])
 def test_only_an_interactive_engine_raises_priorities(tiny, monkeypatch, interactive, place):
-    monkeypatch.setattr("relight.engine.schedule.aging.MAX_WAIT", 0)
+    monkeypatch.setattr("relight.engine.scheduler.aging.MAX_WAIT", 0)
     records = [record([5], 1, priority=0 if group == 1 else -1, group=group) for group in range(7)]
     outcomes = LocalEngine(tiny, max_num_seqs=1, interactive=interactive).run(records)
     starts = [outcome.progress[0].started for outcome in outcomes]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from relight.engine.errors import StepTooLargeError
-from relight.engine.run.flight import Upstream
+from relight.engine.runner.pending_step import UpstreamStep
 from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import LocalEngine, record
 from tests.support.samplings import blurred_copy, check_same, records, vocabulary_of
@@ -60,7 +60,7 @@ def test_the_earlier_stages_get_their_next_steps_before_the_last_stage_takes_one
         runner.launch = lambda step: events.append(type(flight := launch(step))) or flight
         runner.forward.run = lambda feed: events.append("run") or run(feed)
         engine.run([record(ids(5, seed), 20) for seed in range(6)])
-    prompts, filling, full = [Upstream, "run"], [Upstream] * 3, ["run", Upstream] * 20
+    prompts, filling, full = [UpstreamStep, "run"], [UpstreamStep] * 3, ["run", UpstreamStep] * 20
     assert events[:45] == prompts + filling + full
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from relight.engine.schedule.drafts.ngram import NgramDrafter
-from relight.engine.schedule.sequence import Sequence
-from relight.engine.schedule.step import Step
+from relight.engine.scheduler.sequence import Sequence
+from relight.engine.spec_decode.ngram import NgramProposer
+from relight.engine.step import Step
 from tests.support.engines import record
 from tests.support.simulation import Simulation, alone
 
@@ -86,7 +86,7 @@ def test_drafts_never_preempt():
     assert (load.preemptions, load.drafts > 0) == (0, True)
 
 
-@pytest.mark.parametrize(("limits", "drafts"), [({}, 2 * 18), ({"most_load": 1}, 0), ({"longest": 10}, 2 * 7)])
+@pytest.mark.parametrize(("limits", "drafts"), [({}, 2 * 18), ({"max_load": 1}, 0), ({"longest": 10}, 2 * 7)])
 def test_limits_on_load_and_length(limits, drafts):
     simulation = Simulation().draft_with("model", accuracy=0, **limits)
     for token in 1, 2:
@@ -109,4 +109,4 @@ def test_limits_on_load_and_length(limits, drafts):
     ],
 )
 def test_lookup(tokens, drafts):
-    assert NgramDrafter(range(2, 4)).propose({Sequence(record(tokens), 16): 3}, Step(), 0) == [drafts]
+    assert NgramProposer(range(2, 4)).propose({Sequence(record(tokens), 16): 3}, Step(), 0) == [drafts]

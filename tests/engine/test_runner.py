@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from relight import StructuredOutputsParams
-from relight.engine.run.transfer import upload
+from relight.engine.copies import upload
 from relight.text.grammar.source import Source, translate
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS, VOCAB, edited_copy, ids
@@ -98,7 +98,7 @@ def test_prompt_rankings_equal_transformers_even_when_the_prompt_is_cached(start
     engine, prompt = start(max_num_batched_tokens=budget), ids(300)
     engine.run([record(prompt, 1)])
     _, outcome = engine.run([record(ids(9), 50), record(prompt, 0, prompt_logprobs=3)])
-    rankings = [ranking for progress in outcome.progress for ranking in progress.prompt_rankings or []]
+    rankings = [ranking for progress in outcome.progress for ranking in progress.prompt_logprobs or []]
     assert (outcome.tokens, outcome.progress[-1].finish) == ([], "length")
     for token, ranking, row in zip(prompt[1:], rankings, tiny_oracle.logprobs(prompt[:1], prompt[1:]), strict=True):
         assert ranking.logprob == pytest.approx(row[token].item(), abs=1e-3)
@@ -155,7 +155,7 @@ def test_a_step_that_runs_out_of_memory_is_undone_and_retried_smaller(start, lim
         return [record(ids(30, seed), 20, seed=seed, **sampling) for seed in range(6)]
 
     def received(outcomes):
-        scored = [sum(len(item.prompt_rankings or ()) for item in outcome.progress) for outcome in outcomes]
+        scored = [sum(len(item.prompt_logprobs or ()) for item in outcome.progress) for outcome in outcomes]
         return scored, [outcome.tokens for outcome in outcomes]
 
     expected, engine = received(start().run(records())), start(swap_space=0.01, kv_cache_tokens=192)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relight.engine.schedule.step import Result
+from relight.engine.step import Result
 from tests.support.engines import record
 from tests.support.simulation import DYNAMIC, LONGROPE, Simulation, alone, random_records
 
@@ -29,7 +29,7 @@ from tests.support.simulation import DYNAMIC, LONGROPE, Simulation, alone, rando
 def test_every_sequence_finishes_and_every_block_comes_back(seed, drafter, **sizes):
     rng, simulation = random.Random(seed), Simulation(**sizes)
     if drafter:  # a limit on the load turns drafting off and on, and so do random step times
-        simulation.draft_with(drafter, rng.choice([1, 3, 9]), adaptive=rng.random() < 0.3, most_load=rng.randrange(4))
+        simulation.draft_with(drafter, rng.choice([1, 3, 9]), adaptive=rng.random() < 0.3, max_load=rng.randrange(4))
         simulation.seconds = lambda _: rng.random()
     capacity = sizes["num_blocks"] * sizes["block_size"]
     stems = [rng.choices([1, 2], k=capacity) for _ in range(2)]

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from relight import SamplingParams
-from relight.core.messages import Abort, Load, Progress, Ranking, Report
+from relight.core.messages import Abort, Load, Progress, Report, TokenLogprobs
 from relight.core.params import RequestOutputKind
 from relight.core.record import Record, Sampling
 from relight.front.dispatch import dispatcher as dispatcher_module
@@ -34,7 +34,9 @@ def serving(params, tokenizer=None):
 
 
 def report(tokens, **load):
-    return [Report([Progress(0, 0, t, -1.0, ranking=Ranking(-1.0, 1, [], [])) for t in tokens], Load(**load))]
+    return [
+        Report([Progress(0, 0, t, -1.0, token_logprobs=TokenLogprobs(-1.0, 1, [], [])) for t in tokens], Load(**load))
+    ]
 
 
 def test_a_stop_string_in_the_middle_of_a_run_drops_the_rest(tiny):

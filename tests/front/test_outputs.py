@@ -10,7 +10,7 @@ import msgspec
 import pytest
 
 from relight import AsyncLLM, InvalidRequestError, RequestOutputKind, SamplingParams, StructuredOutputsParams
-from relight.core.messages import Load, Progress, Ranking, Report
+from relight.core.messages import Load, Progress, Report, TokenLogprobs
 from relight.core.options import EngineOptions
 from relight.front.dispatch.dispatcher import Dispatcher
 from relight.front.inputs.processor import InputProcessor
@@ -24,7 +24,7 @@ from tests.support.engines import made_up_ready, record
 from tests.support.processes import wait_until
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-RANKING = Ranking(-1.0, 3, list(range(20)), [-1.0] * 20)
+LOGPROBS = TokenLogprobs(-1.0, 3, list(range(20)), [-1.0] * 20)
 
 
 def scripted(tokenizer=None):
@@ -86,7 +86,7 @@ def test_a_scored_chunk_is_read_a_turn_at_a_time_and_never_under_the_dispatchers
     scoring = Request("s", None, [record(ids(8193), 0, prompt_logprobs=20)], SamplingParams(prompt_logprobs=20))
     [scored] = outputs.submit([scoring], lambda _: None)
     [stream] = outputs.submit([Request("b", None, [record([5], 9)], SamplingParams())], lambda _: None)
-    chunk = Progress(0, 1, finish="length", prompt_rankings=[RANKING] * 8192)
+    chunk = Progress(0, 1, finish="length", prompt_logprobs=[LOGPROBS] * 8192)
     dispatcher.apply([Report([chunk, Progress(1, 1, 7)], Load())])
     assert spelled == []
     outputs.process_updates()
@@ -152,13 +152,13 @@ def test_a_last_chunk_that_comes_in_the_middle_of_a_read_loses_no_prompt_logprob
     class Interrupted(deque):
         def __bool__(self):
             if len(self) == 0 and request.num_scored == 10:
-                dispatcher.apply([Report([Progress(0, 11, finish="length", prompt_rankings=[RANKING] * 10)], Load())])
+                dispatcher.apply([Report([Progress(0, 11, finish="length", prompt_logprobs=[LOGPROBS] * 10)], Load())])
                 return False  # as it was when the look began
             return len(self) > 0
 
-    request.prompt_rankings = Interrupted()
+    request.prompt_logprobs = Interrupted()
     [state] = outputs.submit([request], lambda _: None)
-    dispatcher.apply([Report([Progress(0, 1, prompt_rankings=[RANKING] * 10)], Load())])
+    dispatcher.apply([Report([Progress(0, 1, prompt_logprobs=[LOGPROBS] * 10)], Load())])
     while outputs.process_updates():
         pass
     assert len(state.take_output().prompt_logprobs) == 21

@@ -62,7 +62,7 @@ def test_a_standby_takes_over_from_a_leader_and_from_a_hung_collective(tiny, hoo
         check_equals_one_process(generate_and_hit(llm, hook, 0, signal.SIGKILL), tiny)
         assert llm.status()["last_recovery"]["seconds"] < 1
         wait_until(standby_is_ready)
-        hook.arm("disarm(); runner.model.peers.before.sum(torch.zeros(1))", when=MIDWAY)
+        hook.arm("disarm(); runner.model.groups.previous_stage.all_reduce(torch.zeros(1))", when=MIDWAY)
         check_equals_one_process(generate(llm), tiny)
         assert llm.status()["restarts"] == 2
 

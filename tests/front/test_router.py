@@ -8,10 +8,10 @@ import pytest
 
 from relight import SamplingParams
 from relight.core.errors import EngineUnavailableError
-from relight.core.messages import Ranking, Report, Submit
+from relight.core.messages import Report, Submit, TokenLogprobs
 from relight.core.packing import RecordUnpacker
-from relight.engine.schedule.scheduler import Scheduler
-from relight.engine.schedule.step import Result
+from relight.engine.scheduler.scheduler import Scheduler
+from relight.engine.step import Result
 from relight.front.dispatch import router
 from relight.front.dispatch.dispatcher import Dispatcher
 from relight.front.dispatch.prefixes import SPAN, PrefixIndex, span_keys
@@ -55,7 +55,9 @@ class Engine:
             for chunk, result in zip(step.chunks, results, strict=True):
                 if chunk.samples:
                     token = result.token = token_after(chunk.sequence.tokens, chunk.sequence.seed)
-                    result.ranking = Ranking(-1.0, 1, list(range(token, token + 8)), [-1.0 - i for i in range(8)])
+                    result.token_logprobs = TokenLogprobs(
+                        -1.0, 1, list(range(token, token + 8)), [-1.0 - i for i in range(8)]
+                    )
             progress = self.scheduler.commit(step, results)
         return Report(progress, self.scheduler.load())
 

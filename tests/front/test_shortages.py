@@ -15,8 +15,9 @@ from relight.core.errors import concerning_the_draft
 from relight.core.options import EngineOptions
 from relight.core.pinned import PinnedFile, Stamp, verify
 from relight.core.shortages import is_shortage
-from relight.engine.start import device, memory, sharing
-from relight.engine.start.holdings import Holdings
+from relight.engine import shared_memory
+from relight.engine.startup import device, memory
+from relight.engine.startup.rank_memory import RankMemory
 from relight.front.checkpoint.config import describe_model
 from relight.front.launch.local import LocalLauncher
 from relight.front.supervise import starts
@@ -49,7 +50,7 @@ def test_the_memory_plans_refusals_are_shortages(tiny, monkeypatch, free, settin
     options, spec = EngineOptions(str(tiny), device="cpu", **settings), describe_model(tiny)
     monkeypatch.setattr(memory, "free_memory", mock.Mock(side_effect=free))
     with pytest.raises(StartupError, match=refusal) as caught, concerning_the_draft("draft"):
-        Holdings(options, spec, device.choose_platform(options, spec, []), [])
+        RankMemory(options, spec, device.choose_platform(options, spec, []), [])
     assert is_shortage(caught.value)
 
 
@@ -75,10 +76,10 @@ def test_a_file_that_cannot_be_read_is_judged_by_the_error_number_and_not_its_na
 def test_only_a_refused_ipc_call_means_that_the_gpu_is_not_shared(
     monkeypatch, function, status, shortage, cannot_share
 ):
-    monkeypatch.setattr(sharing, "_driver", lambda: mock.Mock(**{f"{function}.return_value": status}))
+    monkeypatch.setattr(shared_memory, "_driver", lambda: mock.Mock(**{f"{function}.return_value": status}))
     with pytest.raises(StartupError, match=function) as caught:
-        sharing._call(function, ctypes.c_uint64())
-    assert (is_shortage(caught.value), isinstance(caught.value, sharing.SharingError)) == (shortage, cannot_share)
+        shared_memory._call(function, ctypes.c_uint64())
+    assert (is_shortage(caught.value), isinstance(caught.value, shared_memory.SharingError)) == (shortage, cannot_share)
 
 
 @pytest.mark.parametrize(("cause", "shortage"), [("out of memory", True), ("device(s) is/are busy", False)])

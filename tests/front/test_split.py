@@ -13,12 +13,12 @@ from tests.support.split import IN_DECODE, IN_PREFILL, Counts, check_handed_over
 slow = pytest.mark.slow
 BEFORE_THE_NEXT_READ = """disarm()
 def read(*arguments):
-    del runner.hand_over._read
+    del runner.kv_transfer._read
     {}
     time.sleep(0.5)
-    runner.hand_over._readers.clear()  # or the dead engine's memory would still be read, and rightly so
-    return runner.hand_over._read(*arguments)
-runner.hand_over._read = read"""
+    runner.kv_transfer._readers.clear()  # or the dead engine's memory would still be read, and rightly so
+    return runner.kv_transfer._read(*arguments)
+runner.kv_transfer._read = read"""
 
 
 class TestOneOfEach:
@@ -84,7 +84,7 @@ class TestOneOfEach:
         counts, restarts, pid = Counts(llm), llm.status()["restarts"], pid_of(llm, role, replica=replica)
         kill = f"os.kill({pid}, signal.SIGKILL)"
         if moment == "before":
-            hook.arm(f"disarm(); {kill}", when=f"{IN_PREFILL} and step.sealed")
+            hook.arm(f"disarm(); {kill}", when=f"{IN_PREFILL} and step.checksummed")
         elif moment == "after":
             hook.arm(f"disarm(); {kill}", when=f"{IN_DECODE} and any(chunk.end > 100 for chunk in step.chunks)")
         else:  # with blocks taken on both sides, and the first piece about to be read

@@ -10,17 +10,17 @@ import torch
 
 from relight import StartupError
 from relight.core.options import EngineOptions
-from relight.core.quantization import LEAST_GROUP
-from relight.engine.start import memory
-from relight.engine.start.device import choose_platform
-from relight.engine.start.model import BlankModel, blank_models
-from relight.engine.start.rehearsal import rehearse_products
+from relight.core.quantization import MIN_GROUP
+from relight.engine.startup import memory
+from relight.engine.startup.device import choose_platform
+from relight.engine.startup.model import BlankModel, blank_models
+from relight.engine.startup.warm_up import warm_up_gemms
 from relight.front.checkpoint.config import describe_model
 from relight.models.layers import PagedAttention
 from relight.models.linear import Linear
 from relight.models.parallel.tensor import cut
 from relight.ops import kernels
-from relight.ops.matrices import Floats
+from relight.ops.weights import Fp8Weight
 from tests.support.checkpoints import edited_copy, save_llama
 from tests.support.families import VARIANTS, save_variant
 from tests.support.quantized import FORMATS, STAYS_PACKED, Awq, Gptq, quantized_copy
@@ -94,8 +94,8 @@ def test_a_format_is_the_same_with_groups_that_straddle_ranks(odd, tmp_path, nam
     check_equals_whole(packed, [(3, 2)], **options)
     for model in check_equals_whole(packed, [(3, 1)], **PACKED | options).models:
         pieces = [piece for each in model.modules() if isinstance(each, Linear) for piece in each.pieces]
-        blocks = [piece for piece in pieces if isinstance(piece, Floats) and len(piece.scales) > 1]
-        assert all(piece.group % LEAST_GROUP == 0 for piece in blocks)
+        blocks = [piece for piece in pieces if isinstance(piece, Fp8Weight) and len(piece.scales) > 1]
+        assert all(piece.group % MIN_GROUP == 0 for piece in blocks)
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_dummy_weights_with_act_order_are_all_filled(saved):
 def test_a_rank_runs_alone_until_it_is_connected(odd, tmp_path, name):
     ranks = Ranks(quantized_copy(odd, tmp_path, FORMATS[name])[0], 3, 3, **PACKED)
     for model in ranks.models:
-        rehearse_products(model, 8)
+        warm_up_gemms(model, 8)
         logits = ranks.steps(model)
         assert logits.isfinite().all() if model.shard.is_last else logits is None
         assert sum(isinstance(each, PagedAttention) for each in model.modules()) == 1
@@ -260,7 +260,7 @@ def test_every_width_is_cut_into_runs_that_the_kernels_take():
         for width in range(count, 600):
             runs = cut(width, count)
             assert list(itertools.chain(*runs)) == list(range(width))
-            assert all(run[0] % LEAST_GROUP == 0 or run[0] // LEAST_GROUP == run[-1] // LEAST_GROUP for run in runs)
+            assert all(run[0] % MIN_GROUP == 0 or run[0] // MIN_GROUP == run[-1] // MIN_GROUP for run in runs)
 
 
 @pytest.mark.slow

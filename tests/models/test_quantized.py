@@ -18,15 +18,16 @@ from relight import StartupError
 from relight.core.messages import Kept
 from relight.core.options import EngineOptions
 from relight.core.quantization import Scheme
-from relight.engine.start import holdings, sharing, startup
-from relight.engine.start.device import choose_platform
-from relight.engine.start.rehearsal import PRODUCT_ROWS, rehearse_products
+from relight.engine import shared_memory
+from relight.engine.startup import rank_memory, startup
+from relight.engine.startup.device import choose_platform
+from relight.engine.startup.warm_up import GEMM_ROWS, warm_up_gemms
 from relight.front.checkpoint.config import describe_model
 from relight.models.linear import Linear
 from relight.models.loading.linears import fill_linear
 from relight.models.stored import Stored
 from relight.ops import reference
-from relight.ops.matrices import dequantize
+from relight.ops.weights import dequantize
 from tests.support import engines
 from tests.support.checkpoints import SMOL, edited_copy, ids
 from tests.support.engines import LocalEngine, record
@@ -251,14 +252,14 @@ def test_dummy_weights_have_the_spread_of_dense_ones(tiny, tmp_path, name):
 def test_an_engine_that_maps_a_keepers_memory_opens_no_file(tmp_path, monkeypatch):
     buffers = []
 
-    class InProcess(sharing.SharedMemory):
+    class InProcess(shared_memory.SharedMemory):
         def _next_buffer(self, size):
             if len(self._buffers) == len(buffers):
                 buffers.append(torch.zeros(size, dtype=torch.uint8))
             assert len(buffers[len(self._buffers)]) == size
             return buffers[len(self._buffers)]
 
-    monkeypatch.setattr(holdings, "shared_memory", lambda _, handles: InProcess(handles))
+    monkeypatch.setattr(rank_memory, "shared_memory", lambda _, handles: InProcess(handles))
     packed, twin, _ = quantized_copy(save_variant(tmp_path / "dense", "mixtral"), tmp_path, FORMATS["gptq-4-act-order"])
     options, spec = EngineOptions(str(packed), device="cpu", kv_cache_tokens=512), describe_model(packed)
     platform = dataclasses.replace(choose_platform(options, spec, []), **STAYS_PACKED)
@@ -278,10 +279,10 @@ def test_the_rehearsal_runs_each_kind_of_product_with_each_number_of_rows(tmp_pa
     monkeypatch.setattr(
         reference, "experts", lambda x, _, matrix, *__: calls.append((len(x), f"experts {matrix.bits}"))
     )
-    rehearse_products(model, max(PRODUCT_ROWS))
+    warm_up_gemms(model, max(GEMM_ROWS))
     kinds = {4: 2, 8: 2, 32: 2, "experts 4": 1, "experts 8": 1}  # the dense ones are the head and the routers
-    assert Counter(kind for rows, kind in calls if rows == min(PRODUCT_ROWS)) == kinds
-    assert set(calls) >= set(itertools.product(PRODUCT_ROWS, kinds))
+    assert Counter(kind for rows, kind in calls if rows == min(GEMM_ROWS)) == kinds
+    assert set(calls) >= set(itertools.product(GEMM_ROWS, kinds))
 
 
 @torch.inference_mode()

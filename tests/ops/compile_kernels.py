@@ -16,11 +16,11 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from relight.ops import kernels
-from relight.ops.kernels import card, products
-from relight.ops.kernels.products import table
+from relight.ops.kernels import card, gemm
+from relight.ops.kernels.gemm import table
 from relight.ops.layout import KVCache
-from relight.ops.matrices import FP8
 from relight.ops.settings import HeadNorms
+from relight.ops.weights import FP8
 from tests.support.matrices import random_matrix
 from tests.support.paging import PagedCase
 
@@ -85,5 +85,5 @@ for form, rows in *integer_cases, ("fp8", 1), ("fp8", 2000), ("fp8 weights", 200
 if capability == 90:
     for entries, gated in (table.PLAIN + table.UNALIGNED, False), (table.GATED + table.UNALIGNED, True):
         for tile in {tile for *_, tile in entries if tile}:
-            products.multiply(square, square, square[0] if gated else None, gated, tile)
+            gemm.multiply(square, square, square[0] if gated else None, gated, tile)
 print(json.dumps(shared))

@@ -9,8 +9,8 @@ import torch
 
 from relight.ops import reference
 from relight.ops.layout import KVCache
-from relight.ops.matrices import FP8
 from relight.ops.settings import Scoring
+from relight.ops.weights import FP8
 from tests.support.paging import PagedCase
 from tests.support.tensors import DEVICE, assert_close, every_dtype, every_half, on_hopper, randn, tensor
 
@@ -18,8 +18,8 @@ pytest.importorskip("triton")
 import triton.language as tl
 
 from relight.ops import kernels
-from relight.ops.kernels import card, paged
-from relight.ops.kernels.paged import tasks
+from relight.ops.kernels import card, paged_attention
+from relight.ops.kernels.paged_attention import tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about infinities
 
@@ -118,7 +118,7 @@ def test_the_tasks_cover_every_pair_of_query_and_key_once(seed):
             assert covered.get(token + offset, (row, 0)) == (row, min(first, seen))
             covered[token + offset] = row, min(last, seen)
             parts += [base + offset * spans + span] if spans else []
-    assert len(parts) == len(set(parts) & set(range(tasks.MOST_PARTS.value)))
+    assert len(parts) == len(set(parts) & set(range(tasks.MAX_PARTS.value)))
     ends = zip(rows, counts, lengths, strict=True)
     expected = [(row, seen + 1) for row, count, length in ends for seen in range(length - count, length)]
     assert covered == dict(enumerate(expected))
@@ -136,13 +136,13 @@ def test_a_card_with_programs_to_spare_takes_each_token_alone(monkeypatch):
     assert [{task[1] for task in listed(plan, 8)[0]} for plan in plans] == [{1}, {2, 3}]
 
 
-@pytest.mark.parametrize(("kind", "most_parts", "spans"), [("all", 20, [3, 3, 3, 2, 2]), ("8 bits", 19, [0, 3, 3, 3])])
-def test_tokens_decoded_together_get_the_bits_of_a_prefill(kind, most_parts, spans, monkeypatch):
+@pytest.mark.parametrize(("kind", "max_parts", "spans"), [("all", 20, [3, 3, 3, 2, 2]), ("8 bits", 19, [0, 3, 3, 3])])
+def test_tokens_decoded_together_get_the_bits_of_a_prefill(kind, max_parts, spans, monkeypatch):
     """They lie on both sides of a span's edge, and so do the far ends of their windows."""
     # The interpreter multiplies with BLAS, whose rounding depends on a row's place.
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(dtype)[:, :, None] * b).cumsum(1)[:, -1])
     monkeypatch.setattr(card, "describe", lambda real=card.describe: real()._replace(processors=12))
-    monkeypatch.setattr(tasks, "MOST_PARTS", tl.constexpr(most_parts))  # the two tasks would take 12 and 8
+    monkeypatch.setattr(tasks, "MAX_PARTS", tl.constexpr(max_parts))  # the two tasks would take 12 and 8
     case = PagedCase([(17, 514)], heads=6, kv_heads=2, dim=16, block_size=64, dtype=torch.float16, device=DEVICE)
     scoring = scored(kind, 6)._replace(window=256 if kind == "all" else 0)
     if kind == "8 bits":
@@ -185,7 +185,7 @@ def test_a_query_gets_the_same_bits_however_it_is_computed(dtype, shape, kind, m
         assert recomputed([(end - count, end)])
     assert recomputed(list(itertools.pairwise(range(0, length, 7))))
     assert recomputed([(2000, 2001), (0, 3), (250, 261), *itertools.pairwise([3, 250, 267, 1031, 1050, length])])
-    monkeypatch.setattr(paged, "GLUON_RELEASES", ())
+    monkeypatch.setattr(paged_attention, "GLUON_RELEASES", ())
     assert recomputed([(0, length)])
     monkeypatch.setattr(card, "describe", lambda real=card.describe: real()._replace(processors=2000))
     assert recomputed(list(itertools.pairwise(range(2500, length, 16))))  # each would be split, if the parts sufficed

@@ -7,8 +7,8 @@ import torch
 
 from relight.ops import reference
 from relight.ops.layout import KVCache
-from relight.ops.matrices import FP8
 from relight.ops.settings import HeadNorms
+from relight.ops.weights import FP8
 from tests.support.tensors import DEVICE, assert_close, every_dtype, every_half, randn, tensor
 
 pytest.importorskip("triton")

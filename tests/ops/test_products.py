@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from relight.engine.start.rehearsal import PRODUCT_ROWS
+from relight.engine.startup.warm_up import GEMM_ROWS
 from relight.ops import reference
 from tests.support.tensors import assert_close, every_dtype, every_half, on_hopper, randn
 
 pytest.importorskip("triton")
 from relight.ops import kernels
-from relight.ops.kernels import products
-from relight.ops.kernels.products import placement, table
+from relight.ops.kernels import gemm
+from relight.ops.kernels.gemm import placement, table
 
 TABLES = {False: table.PLAIN + table.UNALIGNED, True: table.GATED + table.UNALIGNED}  # by whether they are gated
 TILES = sorted({(tile, gated) for gated, entries in TABLES.items() for *_, tile in entries if tile})
@@ -35,7 +35,7 @@ def operands(rows, lines, depth, dtype, biased):
 @pytest.mark.parametrize(("tile", "gated"), TILES, ids=lambda x: "-".join(map(str, x)) if isinstance(x, tuple) else x)
 def test_each_tile_where_it_overhangs_every_edge(dtype, tile, gated):
     arguments = *operands(tile.rows + 3, tile.lines + 16, tile.depth + 24, dtype, biased=gated), gated
-    assert_close(products.multiply(*arguments, tile), reference.linear(*arguments), dtype)
+    assert_close(gemm.multiply(*arguments, tile), reference.linear(*arguments), dtype)
 
 
 def test_resident_programs_share_several_bands_of_tiles():
@@ -57,9 +57,9 @@ def test_any_shape(dtype, rows, lines, depth, gated):
 
 def test_the_rehearsal_reaches_every_entry_of_the_table():
     entries = TABLES[False] + TABLES[True] + table.FLOATS + table.BLOCKS + table.INTEGERS + table.ROUTED
-    bounds = {rows for rows, *_ in entries} - {table.ANY} | {table.MOST_WIDENED_ROWS}
-    assert bounds <= set(PRODUCT_ROWS)
-    assert max(bounds) < max(PRODUCT_ROWS)
+    bounds = {rows for rows, *_ in entries} - {table.ANY} | {table.MAX_WIDENED_ROWS}
+    assert bounds <= set(GEMM_ROWS)
+    assert max(bounds) < max(GEMM_ROWS)
 
 
 @pytest.mark.gpu

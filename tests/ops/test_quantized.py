@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from relight.ops import reference
-from relight.ops.matrices import Floats, Integers, dequantize, pack_codes, take_lines
+from relight.ops.weights import Fp8Weight, IntWeight, dequantize, pack_codes, slice_out_features
 from tests.support.matrices import FLOATS, INTEGERS, random_matrix
 from tests.support.tensors import DEVICE, TOLERANCE, every_dtype, every_half, on_hopper, randn
 
 pytest.importorskip("triton")
 from relight.ops import kernels
-from relight.ops.kernels import card, fp8, products
-from relight.ops.kernels.products import integers, table
+from relight.ops.kernels import card, fp8, gemm
+from relight.ops.kernels.gemm import integers, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about NaN
 
@@ -29,7 +29,7 @@ def _seed():
 
 def as_run(matrix):
     """An A100 has no products in 8 bits."""
-    lacking = isinstance(matrix, Floats) and card.describe().capability in range(80, 89)
+    lacking = isinstance(matrix, Fp8Weight) and card.describe().capability in range(80, 89)
     return matrix._replace(activations=False) if lacking else matrix
 
 
@@ -47,7 +47,7 @@ def assert_near(actual, expected, matrix, products=1):
 def test_packed_codes_stand_for_what_their_definition_says(bits):
     codes, order = torch.randint(2**bits, (3, 200), dtype=torch.uint8), torch.randperm(200)
     steps = torch.rand(5, 3, 2)
-    weight = dequantize(Integers(pack_codes(codes, bits), steps, 48, order.int()), 200, torch.float32)
+    weight = dequantize(IntWeight(pack_codes(codes, bits), steps, 48, order.int()), 200, torch.float32)
     for column in range(200):
         scales, zeros = steps[column // 48].T
         assert torch.equal(weight[:, order[column]], (codes[:, column] - zeros) * scales)
@@ -57,7 +57,7 @@ def test_packed_codes_stand_for_what_their_definition_says(bits):
 @pytest.mark.parametrize("form", [*INTEGERS, *FLOATS])
 def test_each_form_at_a_depth_that_no_group_divides(dtype, form):
     matrix, x = random_matrix(form, 80, 304, dtype, DEVICE), randn(3, 304, dtype=dtype)
-    for own, bias, gated in (matrix, randn(80, dtype=dtype), True), (take_lines(matrix, 9, 42), None, False):
+    for own, bias, gated in (matrix, randn(80, dtype=dtype), True), (slice_out_features(matrix, 9, 42), None, False):
         assert_near(kernels.linear(x, own, bias, gated), reference.linear(x, as_run(own), bias, gated), own)
 
 
@@ -92,7 +92,7 @@ def test_each_tile_where_it_overhangs_every_edge(dtype, form, tile):
     matrix, x = random_matrix(form, tile.lines + 16, depth, dtype, DEVICE), randn(tile.rows + 3, depth, dtype=dtype)
     expected = reference.linear(x, as_run(matrix), None, True)
     for _ in range(1 + (tile.splits > 1)):  # the parts' counters are ready for the next product
-        assert_near(products.multiply(x, matrix, None, True, tile), expected, matrix)
+        assert_near(gemm.multiply(x, matrix, None, True, tile), expected, matrix)
 
 
 @every_half

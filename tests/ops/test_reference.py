@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from relight.engine.run.sampler import noise_keys
+from relight.engine.sampling.sampler import noise_keys
 from relight.ops import reference
 from tests.support.paging import PagedCase
 

@@ -24,7 +24,7 @@ ONE = Layout((Pool(Instance("engine"), 1),))
 def search(monkeypatch):
     """With short traces and one step budget, in this process."""
     monkeypatch.setattr(candidates, "BUDGETS", [512])
-    monkeypatch.setattr(trial, "LEAST_REQUESTS", 80)
+    monkeypatch.setattr(trial, "MIN_REQUESTS", 80)
     monkeypatch.setattr(run, "SCREENING_EFFORT", 1)
     monkeypatch.setattr(run, "FINAL_EFFORT", 1)
     return lambda given: run.Search(given, SimpleNamespace(map=map), lambda *_: None).run()

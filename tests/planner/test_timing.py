@@ -8,9 +8,9 @@ from transformers import AutoConfig
 from relight.bench.profile.file import Window
 from relight.core.errors import RelightError
 from relight.core.record import Record, Sampling
-from relight.engine.run.graphs import MIXED_SIZES
-from relight.engine.schedule.scheduler import Scheduler
-from relight.engine.schedule.step import Result
+from relight.engine.runner.graphs import MIXED_SIZES
+from relight.engine.scheduler.scheduler import Scheduler
+from relight.engine.step import Result
 from relight.front.checkpoint.config import describe_model
 from relight.models import weights
 from relight.ops import reference

@@ -11,14 +11,14 @@ from tests.support.streams import Streams, body
 
 FLAGS = "--context-tensor-parallel-size 1 --decoding-max-batch-size 64 --context-sched-policy fcfs --no-standby"
 PAUSE = """disarm()
-read = runner.hand_over._read
+read = runner.kv_transfer._read
 def read_late(*arguments):
-    del runner.hand_over._read
+    del runner.kv_transfer._read
     open({paused!r}, "w").close()
     while os.path.exists({paused!r}):
         time.sleep(0.01)
     return read(*arguments)
-runner.hand_over._read = read_late"""
+runner.kv_transfer._read = read_late"""
 
 
 @pytest.fixture(scope="module")

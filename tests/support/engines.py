@@ -11,8 +11,8 @@ import torch
 from relight.core.messages import Ready
 from relight.core.options import EngineOptions
 from relight.core.record import Record, Sampling
-from relight.engine.start.device import choose_platform
-from relight.engine.start.startup import start_engine
+from relight.engine.startup.device import choose_platform
+from relight.engine.startup.startup import start_engine
 from relight.front.checkpoint.config import describe_model
 
 MODES = {
@@ -43,7 +43,7 @@ class Outcome:
 
     @property
     def prompt_logprobs(self):
-        return [ranking.logprob for item in self.progress for ranking in item.prompt_rankings or ()]
+        return [ranking.logprob for item in self.progress for ranking in item.prompt_logprobs or ()]
 
 
 def made_up_ready(**sizes):
@@ -60,9 +60,9 @@ def describe(folder, options):
 
 class LocalEngine:
     @torch.inference_mode()
-    def __init__(self, folder, *, platform=None, vocabulary=None, roster=None, **options):
+    def __init__(self, folder, *, platform=None, vocabulary=None, rendezvous=None, **options):
         options, spec = describe(folder, options)
-        chosen = dataclasses.replace(choose_platform(options, spec, [], roster), **platform or {})
+        chosen = dataclasses.replace(choose_platform(options, spec, [], rendezvous), **platform or {})
         self.engine, self.ready = start_engine(options, spec, chosen, [], None, vocabulary)
         self.scheduler = self.engine.scheduler
         for cache in self.engine.runner.caches:

@@ -2,7 +2,7 @@
 
 import torch
 
-from relight.ops.matrices import Floats, Integers, pack_codes, to_fp8
+from relight.ops.weights import Fp8Weight, IntWeight, pack_codes, to_fp8
 
 INTEGERS = {  # bits and group
     "int4": (4, 128),
@@ -29,9 +29,9 @@ def random_matrix(form, lines, depth, dtype, device, experts=()):
     group = INTEGERS[form][1] if form in INTEGERS else FLOATS[form][0]
     scales = (0.5 + torch.rand(-(-depth // group), lines, device=device)) * depth**-0.5
     if form in FLOATS:
-        return Floats(to_fp8(torch.randn(lines, depth, device=device) * 100), scales / 100, *FLOATS[form])
+        return Fp8Weight(to_fp8(torch.randn(lines, depth, device=device) * 100), scales / 100, *FLOATS[form])
     bits = INTEGERS[form][0]
     codes = torch.randint(2**bits, (lines, depth), dtype=torch.uint8, device=device)
     steps = torch.stack([scales * 2 / 2**bits, torch.randint_like(scales, 2**bits + 1)], 2).to(dtype)
     order = torch.rand(*experts, depth, device=device).argsort().int() if "ordered" in form else None
-    return Integers(pack_codes(codes, bits), steps, group, order)
+    return IntWeight(pack_codes(codes, bits), steps, group, order)

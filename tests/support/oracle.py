@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from relight.engine.run.sampler import noise_keys
+from relight.engine.sampling.sampler import noise_keys
 from relight.ops.reference import gumbel_noise
 
 NEAR_TIE = 1e-3

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from relight.ops.layout import KVCache, Layout
+from relight.ops.layout import AttentionMetadata, KVCache
 from relight.ops.settings import Scoring
 
 
@@ -33,7 +33,7 @@ class PagedCase:
         rows, counts, lengths = np.array(chunks or self.chunks).T
         plan = ops.plan_attention(rows, counts, lengths, self.q.shape[1], self.cache)
         num_decodes = int(counts[counts <= ops.DECODE_TOKENS].sum())
-        return Layout(self.table, torch.from_numpy(plan).to(self.table.device), num_decodes)
+        return AttentionMetadata(self.table, torch.from_numpy(plan).to(self.table.device), num_decodes)
 
     def attend(self, ops, scale=0.2, **scoring):
         return ops.attention(self.q, self.cache, self.layout(ops), Scoring(scale, **scoring))

@@ -25,7 +25,7 @@ def words(codes, bits):
 
 
 @dataclass(frozen=True)
-class Integers:
+class IntWeight:
     bits: int = 4
     group: int = 32
     symmetric: bool = True
@@ -48,7 +48,7 @@ class Integers:
 
 
 @dataclass(frozen=True)
-class Gptq(Integers):
+class Gptq(IntWeight):
     version: str = "gptq"
     borrows: bool = False  # as GPTQModel writes the first version, and says so
 
@@ -73,7 +73,7 @@ class Gptq(Integers):
 
 
 @dataclass(frozen=True)
-class Awq(Integers):
+class Awq(IntWeight):
     symmetric: bool = False
 
     @property
@@ -93,7 +93,7 @@ def compressed_config(format, weights, inputs=None):
 
 
 @dataclass(frozen=True)
-class PackQuantized(Integers):
+class PackQuantized(IntWeight):
     @property
     def config(self):
         weights = {

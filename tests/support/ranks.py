@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from relight.core.options import EngineOptions
-from relight.engine.start.device import choose_platform
-from relight.engine.start.model import BlankModel
+from relight.engine.startup.device import choose_platform
+from relight.engine.startup.model import BlankModel
 from relight.front.checkpoint.config import describe_model
 from relight.models.layers import Batch
-from relight.ops.layout import KVCache, Layout
+from relight.ops.layout import AttentionMetadata, KVCache
 from tests.support.checkpoints import ids
 
 BLOCK_SIZE = 64
@@ -40,13 +40,13 @@ class ThreadGroup:
         assert len(set(calls)) == 1, calls
         return torch.stack(tensors)
 
-    def sum(self, x):
+    def all_reduce(self, x):
         return x.copy_(self._exchange("sum", x).sum(0))
 
-    def share(self, x):
+    def broadcast(self, x):
         return x.copy_(self._exchange("share", x)[0])
 
-    def gather(self, x):
+    def all_gather(self, x):
         return self._exchange("gather", x)
 
 
@@ -107,9 +107,9 @@ class Ranks:
 
         for first in range(0, len(self.models), size):
             for model, view in zip(self.models[first:], group(size), strict=False):
-                model.peers.stage = view
+                model.groups.tensor_parallel = view
         for later, earlier in zip(self.models, self.models[size:], strict=False):
-            earlier.peers.after, later.peers.before = group(2)
+            earlier.groups.next_stage, later.groups.previous_stage = group(2)
         return barriers
 
     @torch.inference_mode()
@@ -134,7 +134,9 @@ class Ranks:
 
         def layout(counts):
             plan = model.ops.plan_attention(rows, counts, ends, len(model.shard.heads), caches[0])
-            return Layout(sent(1 + rows[:, None]), sent(plan), int(counts[counts <= model.ops.DECODE_TOKENS].sum()))
+            return AttentionMetadata(
+                sent(1 + rows[:, None]), sent(plan), int(counts[counts <= model.ops.DECODE_TOKENS].sum())
+            )
 
         rows, counts, vocab = np.arange(len(ends)), ends - starts, model.spec.vocab_size
         positions = np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)])

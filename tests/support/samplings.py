@@ -41,7 +41,9 @@ def records(salt=b""):
 
 def check_same(outcomes, expected):
     def story(outcome):
-        ranked = (item.ranking and item.ranking.top_ids for item in outcome.progress if item.token is not None)
+        ranked = (
+            item.token_logprobs and item.token_logprobs.top_ids for item in outcome.progress if item.token is not None
+        )
         return outcome.tokens, list(ranked), outcome.progress[-1].finish, outcome.progress[-1].error
 
     assert list(map(story, outcomes)) == list(map(story, expected))

@@ -4,14 +4,14 @@ import itertools
 import random
 from collections import deque
 
-from relight.core.messages import Ranking
+from relight.core.messages import TokenLogprobs
 from relight.core.rope import Dynamic, LongRope
-from relight.engine.schedule.aging import Aging
-from relight.engine.schedule.drafts.model import ModelDrafter
-from relight.engine.schedule.drafts.ngram import NgramDrafter
-from relight.engine.schedule.drafts.rounds import Rounds
-from relight.engine.schedule.scheduler import Scheduler
-from relight.engine.schedule.step import Result
+from relight.engine.scheduler.aging import Aging
+from relight.engine.scheduler.scheduler import Scheduler
+from relight.engine.spec_decode.draft_model import DraftModelProposer
+from relight.engine.spec_decode.ngram import NgramProposer
+from relight.engine.spec_decode.rounds import Rounds
+from relight.engine.step import Result
 from tests.support.engines import record
 
 STOP = 0
@@ -84,7 +84,9 @@ class Simulation:
     def draft_with(self, kind, most=4, *, accuracy=0.7, adaptive=False, **limits):
         """A draft model gives the right token with this `accuracy`."""
         drafter = (
-            NgramDrafter(range(1, 4)) if kind == "ngram" else ModelDrafter(self.scheduler.cache.pool, self.size, 0.1)
+            NgramProposer(range(1, 4))
+            if kind == "ngram"
+            else DraftModelProposer(self.scheduler.cache.pool, self.size, 0.1)
         )
         self.scheduler.rounds = Rounds(drafter, most, adaptive=adaptive, clock=lambda: self.now, **limits)
         self.accuracy = accuracy
@@ -134,9 +136,9 @@ class Simulation:
         assert progress.id not in self.finished
         self.cached[progress.id] = progress.num_cached
         scored, output = self.scored[progress.id], self.outputs[progress.id]
-        if progress.prompt_rankings:
+        if progress.prompt_logprobs:
             assert progress.position == len(scored) + 1
-            scored += [ranking.rank for ranking in progress.prompt_rankings]
+            scored += [ranking.rank for ranking in progress.prompt_logprobs]
         else:
             assert progress.position == len(self.records[progress.id].prompt) + len(output)
         if progress.token is not None:
@@ -179,7 +181,7 @@ class Simulation:
         for chunk, tokens in zip(step.chunks, known, strict=True):
             for position in range(chunk.start, chunk.end):
                 self.slots[self.slot(chunk, position)] = self.kv(chunk, tokens, position, chunk.sequence.rope_length)
-        self.seals.update((block, (key, self.block(block))) for block, key in step.sealed.items())
+        self.seals.update((block, (key, self.block(block))) for block, key in step.checksummed.items())
         return [self.attend(chunk, tokens) for chunk, tokens in zip(step.chunks, known, strict=True)]
 
     def block(self, block):
@@ -223,7 +225,7 @@ class Simulation:
         length = max(len(chunk.sequence.tokens), chunk.end) if self.rope is LONGROPE else len(prompt)
         for position in range(chunk.end):
             assert self.slots.get(self.slot(chunk, position)) == self.kv(chunk, tokens, position, length)
-        result = Result(prompt_rankings=[Ranking(0.0, position, [], []) for position in chunk.scored])
+        result = Result(prompt_logprobs=[TokenLogprobs(0.0, position, [], []) for position in chunk.scored])
         if chunk.samples:
             result.token = self.newest[chunk.sequence.row] = next_token(tokens[: chunk.end], chunk.sequence.seed)
         if chunk.drafts:

@@ -1,4 +1,4 @@
-"""An engine whose followers are threads of the test's process. Orders and collectives go through real sockets."""
+"""An engine whose workers are threads of the test's process. Commands and collectives go through real sockets."""
 
 import contextlib
 import dataclasses
@@ -9,9 +9,9 @@ import torch
 
 from relight.core.messages import Activate, Post, Seat
 from relight.core.sockets import new_secret
-from relight.engine.ranks.roster import Roster
-from relight.engine.start.device import choose_platform
-from relight.engine.start.startup import start_follower
+from relight.engine.distributed.rendezvous import Rendezvous
+from relight.engine.startup.device import choose_platform
+from relight.engine.startup.startup import start_worker
 from tests.support.engines import LocalEngine, describe
 
 
@@ -45,14 +45,14 @@ def split_engine(folder, tensor=1, stages=1, *, platform=None, vocabulary=None, 
     options |= {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
     size, secret, closed, relays = tensor * stages, new_secret(), threading.Event(), []
     relays += [Relay(relays, closed) for _ in range(size)]
-    rosters = [Roster(Seat(rank=rank, secret=secret), size, relay) for rank, relay in enumerate(relays)]
+    rendezvous_points = [Rendezvous(Seat(rank=rank, secret=secret), size, relay) for rank, relay in enumerate(relays)]
 
     @torch.inference_mode()
     def follow(rank):
         try:
             chosen, spec = describe(folder, options | (sizes or {}).get(rank, {}))
-            own = dataclasses.replace(choose_platform(chosen, spec, [], rosters[rank]), **platform or {})
-            follower, _ = start_follower(chosen, spec, own, [])
+            own = dataclasses.replace(choose_platform(chosen, spec, [], rendezvous_points[rank]), **platform or {})
+            follower, _ = start_worker(chosen, spec, own, [])
             relays[rank].inbox.put(Activate())
             follower.serve(relays[rank], 0.05)
         except ClosedError:
@@ -64,7 +64,7 @@ def split_engine(folder, tensor=1, stages=1, *, platform=None, vocabulary=None, 
     for thread in threads:
         thread.start()
     try:
-        yield LocalEngine(folder, platform=platform, vocabulary=vocabulary, roster=rosters[0], **options)
+        yield LocalEngine(folder, platform=platform, vocabulary=vocabulary, rendezvous=rendezvous_points[0], **options)
     finally:
         closed.set()
         for thread in threads:

@@ -26,7 +26,7 @@ class ChaosOptions:
 
 @dataclass(frozen=True)
 class SoakOptions:
-    requests: int = option(10_000, "How many to send. Every fifth is disconnected.", least=10)
+    requests: int = option(10_000, "How many to send. Every fifth is disconnected.", minimum=10)
     concurrency: int = option(32, "Requests at once.")
 
     def __post_init__(self) -> None:

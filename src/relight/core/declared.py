@@ -15,9 +15,9 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def option(default: Any, help: str, *, least: int = 1) -> Any:
-    """A field that is also a flag. `least` is the smallest value of an integer option; for a float it is 0."""
-    return dataclasses.field(default=default, metadata={"help": help, "least": least})
+def option(default: Any, help: str, *, minimum: int = 1) -> Any:
+    """A field that is also a flag. `minimum` is the smallest value of an integer option; for a float it is 0."""
+    return dataclasses.field(default=default, metadata={"help": help, "minimum": minimum})
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Option:
     choices: tuple[Any, ...]
     default: Any
     help: str
-    least: int
+    minimum: int
 
     @property
     def flag(self) -> str:
@@ -42,7 +42,7 @@ class Option:
             if type(value) is not self.type or value not in self.choices:
                 checks.refuse(self.name, "one of " + ", ".join(map(str, self.choices)), value)
         elif self.type is int:
-            return checks.integer(self.name, value, self.least)
+            return checks.integer(self.name, value, self.minimum)
         elif self.type is float:
             return checks.number(self.name, value, 0)
         elif self.type is bool:

@@ -1,4 +1,4 @@
-"""Grammars as llguidance runs them: in the process that checks a request's grammar, and then in the engine."""
+"""GrammarManager as llguidance runs them: in the process that checks a request's grammar, and then in the engine."""
 
 import llguidance
 import msgspec

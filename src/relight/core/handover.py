@@ -7,7 +7,7 @@ import msgspec
 Role = Literal["engine", "prefill", "decode"]  # the first does both jobs
 
 
-class Holder(msgspec.Struct, frozen=True, kw_only=True):
+class SenderRank(msgspec.Struct, frozen=True, kw_only=True):
     """One rank of a prefill engine, as those that pull from it see it."""
 
     address: tuple[str, int]
@@ -21,17 +21,17 @@ class Holder(msgspec.Struct, frozen=True, kw_only=True):
     cache_dtype: str  # which may differ between nodes, since `--dtype auto` follows the card
 
 
-class Source(msgspec.Struct, frozen=True):
+class KVSource(msgspec.Struct, frozen=True):
     """A prefill engine."""
 
-    holders: tuple[Holder, ...] = ()
+    holders: tuple[SenderRank, ...] = ()
     secret: bytes = b""
 
 
 class Offer(msgspec.Struct, frozen=True):
     """Where the KV of all tokens but the last lies. Without blocks, there is none of any use."""
 
-    source: Source
+    source: KVSource
     blocks: list[int]
 
 

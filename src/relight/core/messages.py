@@ -156,7 +156,7 @@ class Failed(msgspec.Struct, tag=True):
     cannot_share: bool = False  # a keeper and its engines cannot share the GPU, but an engine alone may start
 
 
-class Ranking(msgspec.Struct, array_like=True, gc=False):
+class TokenLogprobs(msgspec.Struct, array_like=True, gc=False):
     """Where one token stood at its position, and the likeliest tokens there."""
 
     logprob: float
@@ -174,8 +174,8 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     logprob: float = 0.0
     finish: Finish | None = None
     num_cached: int = 0  # prompt tokens that were found in the cache
-    ranking: Ranking | None = None
-    prompt_rankings: list[Ranking] | None = None
+    token_logprobs: TokenLogprobs | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None
     started: float = 0.0  # when the sequence was first scheduled, in seconds since the epoch
     error: str | None = None
     offer: Offer | None = None  # with the token of a record that hands over; the engine has let go of the sequence

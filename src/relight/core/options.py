@@ -13,9 +13,9 @@ from relight.core.handover import Role
 
 UNFIT_FOR_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control characters, and bytes that are not UTF-8
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
-DEFAULT_DRAFTS, MOST_DRAFTS = 4, 15
+DEFAULT_DRAFTS, MAX_DRAFTS = 4, 15
 NGRAM, LONGEST_NGRAM = "ngram", 64
-MOST_RANKS = 256  # in all replicas
+MAX_RANKS = 256  # in all replicas
 NGRAM_OPTIONS = "ngram_prompt_lookup_max", "ngram_prompt_lookup_min"
 DRAFT_MODEL_OPTIONS = "speculative_model_quantization", "speculative_model_revision"
 DRAFTER_OPTIONS = "num_speculative_tokens", "speculative_max_model_len", "speculative_disable_by_batch_size"
@@ -65,10 +65,10 @@ class EngineOptions:
     seed: int = option(
         0,
         "Seeds dummy weights, and requests that bring no seed. Unless it is given, a server seeds those at random.",
-        least=0,
+        minimum=0,
     )
     max_model_len: int | None = option(
-        None, "Limit on prompt plus output. Default (or -1): the model's, lowered to what the cache holds.", least=-1
+        None, "Limit on prompt plus output. Default (or -1): the model's, lowered to what the cache holds.", minimum=-1
     )
     gpu_memory_utilization: float | None = option(
         None, f"Share of the card that the engine may use in all. Default: {DEFAULT_GPU_MEMORY_UTILIZATION}."
@@ -123,7 +123,7 @@ class EngineOptions:
         None, "What drafts tokens: a small model's hub id or folder, or `ngram` to look them up in the sequence."
     )
     num_speculative_tokens: int | None = option(
-        None, f"Most tokens drafted for a sequence in a step, up to {MOST_DRAFTS}. Default: {DEFAULT_DRAFTS}.", least=0
+        None, f"Most tokens drafted for a sequence in a step, up to {MAX_DRAFTS}. Default: {DEFAULT_DRAFTS}.", minimum=0
     )
     adaptive_drafting: bool = option(True, "Draft fewer tokens, or none, where measurements show that to be faster.")
     speculative_model_quantization: Method | None = option(None, "`--quantization` for the draft model.")  # noqa: RUF009
@@ -138,12 +138,14 @@ class EngineOptions:
     ngram_prompt_lookup_min: int | None = option(None, "The shortest. Default: 2.")
     enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
-    max_logprobs: int = option(20, "Most alternatives that a request may ask for; -1 lifts the limit.", least=-1)
+    max_logprobs: int = option(20, "Most alternatives that a request may ask for; -1 lifts the limit.", minimum=-1)
     disable_log_stats: bool | None = option(
         None, "Log no line of statistics every 10 s. Default: off for the server, otherwise on."
     )
     enable_log_requests: bool = option(False, "Log each request's prompt and parameters, escaped.")
-    max_log_len: int | None = option(None, "Most characters or ids of a prompt that are logged. Default: all.", least=0)
+    max_log_len: int | None = option(
+        None, "Most characters or ids of a prompt that are logged. Default: all.", minimum=0
+    )
 
     @property
     def num_ranks(self) -> int:
@@ -176,7 +178,7 @@ class EngineOptions:
             yield Replica(stage, dataclasses.replace(self, **own)), getattr(self, f"{stage}_instances") or 1
 
     @property
-    def most_drafts(self) -> int:
+    def max_drafts(self) -> int:
         """0 if nothing is drafted."""
         if self.speculative_model is None:
             return 0
@@ -189,7 +191,7 @@ class EngineOptions:
 
     def for_draft(self) -> "EngineOptions | None":
         """The options by which the draft model is fetched and loaded, if there is one."""
-        if not self.most_drafts or self.speculative_model in (None, NGRAM):
+        if not self.max_drafts or self.speculative_model in (None, NGRAM):
             return None
         own: dict[str, Any] = {
             "model": self.speculative_model,
@@ -243,9 +245,9 @@ class EngineOptions:
     def _check_layout(self) -> None:
         if self.is_split and self.data_parallel_size > 1:
             raise StartupError("with split serving, give prefill_instances and decode_instances for data_parallel_size")
-        if (ranks := self.total_ranks) > MOST_RANKS:
+        if (ranks := self.total_ranks) > MAX_RANKS:
             sizes = "instances and their parallel sizes come" if self.is_split else "three parallel sizes multiply"
-            raise StartupError(f"the {sizes} to {ranks} ranks, and the most is {MOST_RANKS}")
+            raise StartupError(f"the {sizes} to {ranks} ranks, and the most is {MAX_RANKS}")
         if self.data_parallel_routing != "prefix" and all(count == 1 for _, count in self._kinds()):
             raise StartupError(
                 "data_parallel_routing needs a data_parallel_size above 1, or a stage of several instances"
@@ -268,7 +270,7 @@ class EngineOptions:
         if drafter is None and not self.adaptive_drafting:
             raise StartupError("adaptive_drafting can be turned off only with a speculative_model")
         for name, most in {
-            "num_speculative_tokens": MOST_DRAFTS,
+            "num_speculative_tokens": MAX_DRAFTS,
             **dict.fromkeys(NGRAM_OPTIONS, LONGEST_NGRAM),
         }.items():
             if (getattr(self, name) or 0) > most:

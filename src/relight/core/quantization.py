@@ -13,7 +13,7 @@ from relight.core.options import EngineOptions
 Format = Literal["gptq", "gptq_v2", "awq", "pack-quantized", "fp8", "dense"]
 
 IN_A_LAYER = r".*\.\d+\."  # leaves out the head, and projections to and from the embedding
-LEAST_GROUP = 32  # the kernels apply a scale of 8-bit floats to a multiple of this many inputs
+MIN_GROUP = 32  # the kernels apply a scale of 8-bit floats to a multiple of this many inputs
 FLAG_SYNONYMS = {"gptq_marlin": "gptq", "awq_marlin": "awq"}
 
 

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import msgspec
 
-MOST_POSITIONS = 2**31 - 1
+MAX_POSITIONS = 2**31 - 1
 
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
-Factor = Annotated[float, msgspec.Meta(ge=1, le=MOST_POSITIONS)]
+Factor = Annotated[float, msgspec.Meta(ge=1, le=MAX_POSITIONS)]
 
 
 class Rope(
@@ -21,7 +21,7 @@ class Rope(
 ):
     rope_theta: Annotated[float, msgspec.Meta(gt=1, le=1e30)]
     partial_rotary_factor: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
-    original_max_position_embeddings: Annotated[int, msgspec.Meta(ge=2, le=MOST_POSITIONS)]
+    original_max_position_embeddings: Annotated[int, msgspec.Meta(ge=2, le=MAX_POSITIONS)]
 
     @property
     def native(self) -> int:
@@ -41,7 +41,7 @@ class Scaled(Rope, frozen=True, kw_only=True):
     factor: Factor
 
     def positions(self, declared: int) -> int:
-        return min(round(self.native * self.factor), MOST_POSITIONS)
+        return min(round(self.native * self.factor), MAX_POSITIONS)
 
 
 class Linear(Scaled, frozen=True, tag="linear"):

@@ -12,12 +12,12 @@ from relight.core.link import Link, wait_for_any
 from relight.core.messages import Abort, Activate, Activated, Command, Event, Progress, Renew, Report, Submit
 from relight.core.packing import RecordUnpacker
 from relight.engine.errors import is_out_of_memory
-from relight.engine.handover.puller import Outcomes
-from relight.engine.run.flight import Flight, Upstream
-from relight.engine.run.runner import Runner
-from relight.engine.schedule.cache import Cache
-from relight.engine.schedule.scheduler import Scheduler
-from relight.engine.schedule.step import Step
+from relight.engine.kv.manager import Cache
+from relight.engine.kv_transfer.receiver import Outcomes
+from relight.engine.runner.pending_step import PendingStep, UpstreamStep
+from relight.engine.runner.runner import Runner
+from relight.engine.scheduler.scheduler import Scheduler
+from relight.engine.step import Step
 
 # When not even one token fits, whoever took the memory gets this long to give it back.
 LAST_TRIES, LAST_TRY_PAUSE = 20, 0.1
@@ -41,7 +41,7 @@ class Engine:
         self._steps_in_flight = steps_in_flight
         self._weights_intact = weights_intact
         self._peak_memory = peak_memory
-        self._flights: deque[Flight | Upstream] = deque()
+        self._flights: deque[PendingStep | UpstreamStep] = deque()
         self._unpacker = RecordUnpacker()
         self._last_tries = 0
         self._stalled = False
@@ -121,7 +121,7 @@ class Engine:
 
     def _land(self) -> list[Progress]:
         flight = self._flights.popleft()
-        if progress := self.scheduler.commit(flight.step, flight.land()):
+        if progress := self.scheduler.commit(flight.step, flight.wait_results()):
             self._last_tries = 0
         return progress
 

@@ -9,11 +9,11 @@ import torch
 from relight.core.errors import ShortageError, brief
 from relight.core.link import Link
 from relight.core.messages import Command, Event, Failed, Start, heartbeat
+from relight.engine.distributed.rendezvous import Rendezvous
 from relight.engine.errors import PeerLostError, StepTooLargeError, is_out_of_memory
-from relight.engine.ranks.roster import Roster
-from relight.engine.start.device import NoContextError, Platform, choose_platform
-from relight.engine.start.sharing import SharingError
-from relight.engine.start.startup import start_engine, start_follower, start_keeper
+from relight.engine.shared_memory import SharingError
+from relight.engine.startup.device import NoContextError, Platform, choose_platform
+from relight.engine.startup.startup import start_engine, start_keeper, start_worker
 
 
 def run(link: Link[Event, Command]) -> Failed:
@@ -40,17 +40,17 @@ def becomes_keeper(start: Start, platform: Platform) -> bool:
 
 def _run(link: Link[Event, Command], start: Start) -> NoReturn:
     options, spec, kept = start.options, start.spec, start.kept
-    roster = Roster(start.seat, options.num_ranks, link)
+    rendezvous = Rendezvous(start.seat, options.num_ranks, link)
     notices: list[str] = []
     with torch.inference_mode():
         try:
-            platform = choose_platform(options, spec, notices, roster)
+            platform = choose_platform(options, spec, notices, rendezvous)
             if becomes_keeper(start, platform):
                 link.send(start_keeper(options, spec, platform, notices))
                 while True:
                     signal.pause()
             rank, ready = (
-                start_follower(options, spec, platform, notices, kept)
+                start_worker(options, spec, platform, notices, kept)
                 if start.seat.rank
                 else start_engine(options, spec, platform, notices, kept, start.vocabulary)
             )

@@ -154,9 +154,9 @@ def _replicated(options: EngineOptions) -> str:
 
 
 def _drafting(options: EngineOptions) -> str:
-    if not options.most_drafts:
+    if not options.max_drafts:
         return ""
-    return f", drafts of up to {options.most_drafts} tokens by {options.speculative_model}"
+    return f", drafts of up to {options.max_drafts} tokens by {options.speculative_model}"
 
 
 def _show_logs(**wanted: bool) -> None:

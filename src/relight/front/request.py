@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from relight.core.logs import supervisor_logger
-from relight.core.messages import Progress, Ranking
+from relight.core.messages import Progress, TokenLogprobs
 from relight.core.outputs import RequestMetrics
 from relight.core.params import SamplingParams
 from relight.core.record import Record
@@ -38,8 +38,8 @@ class Request:
         self.params = params
         self.metrics = RequestMetrics(time.time())
         self.num_cached_tokens = 0
-        self.num_scored = 0  # prompt positions whose rankings have been received
-        self.prompt_rankings: deque[Ranking] = deque()  # the output thread takes them from here
+        self.num_scored = 0  # prompt positions whose logprobs have been received
+        self.prompt_logprobs: deque[TokenLogprobs] = deque()  # the output thread takes them from here
         self.call = Call()
         self.prefix_keys: Sequence[int] = ()  # the router's hashes of the prompt
         self.replica = 0  # where the router sent its latest sample
@@ -77,7 +77,7 @@ class Sample:
         self.times = array("d")  # when each token came
         self.logprobs = array("d")
         # One for each token, if the record asks for them. The output thread takes them from here.
-        self.rankings: deque[Ranking] = deque()
+        self.token_logprobs: deque[TokenLogprobs] = deque()
         self.finish_reason: str | None = None
         self.error: str | None = None
         # The number of tokens and the finish reason, in one value so that another thread sees them change together.
@@ -94,15 +94,15 @@ class Sample:
         request = self.request
         if not self.tokens:
             request.note_start(progress, now)
-        if progress.prompt_rankings and self.index == 0:
-            request.prompt_rankings.extend(progress.prompt_rankings)
-            request.num_scored += len(progress.prompt_rankings)
+        if progress.prompt_logprobs and self.index == 0:
+            request.prompt_logprobs.extend(progress.prompt_logprobs)
+            request.num_scored += len(progress.prompt_logprobs)
         if progress.token is not None:
             self.tokens.append(progress.token)
             self.times.append(now)
             self.logprobs.append(progress.logprob)
-            if progress.ranking:
-                self.rankings.append(progress.ranking)
+            if progress.token_logprobs:
+                self.token_logprobs.append(progress.token_logprobs)
         self.finish_reason, self.error = progress.finish, progress.error
         self.received = len(self.tokens), progress.finish
 

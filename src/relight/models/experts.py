@@ -4,10 +4,10 @@ from torch import Tensor, nn
 
 from relight.models.linear import Linear
 from relight.ops import Ops
-from relight.ops.matrices import Integers, Matrix
+from relight.ops.weights import IntWeight, Weight
 
 
-class Stack(Linear):
+class ExpertWeights(Linear):
     """Every expert's matrix of one kind, one below the other. They are never multiplied as a whole."""
 
     def __init__(self, inputs: int, outputs: dict[str, int], count: int, ops: Ops) -> None:
@@ -17,7 +17,7 @@ class Stack(Linear):
     def pack_for_cpu(self) -> None:
         pass
 
-    def _ordered(self, whole: Integers, orders: Tensor) -> list[Matrix]:
+    def _ordered(self, whole: IntWeight, orders: Tensor) -> list[Weight]:
         """An order for each expert. Loading has checked that its parts agree."""
         return [whole._replace(order=orders[:: len(orders) // self.count].contiguous())]
 
@@ -34,8 +34,8 @@ class Experts(nn.Module):
         self.top_k = top_k
         self.renormalize = renormalize
         pairs = {f"{expert}.{name}": width for expert in range(count) for name in names[:2]}
-        self.gate_up = Stack(hidden, pairs, count, ops)
-        self.down = Stack(width, {f"{expert}.{names[2]}": hidden for expert in range(count)}, count, ops)
+        self.gate_up = ExpertWeights(hidden, pairs, count, ops)
+        self.down = ExpertWeights(width, {f"{expert}.{names[2]}": hidden for expert in range(count)}, count, ops)
 
     def forward(self, x: Tensor, router_logits: Tensor) -> Tensor:
         [gate_up], [down] = self.gate_up.pieces, self.down.pieces

@@ -12,8 +12,8 @@ from relight.core.shard import Shard
 from relight.models.linear import Linear
 from relight.models.rope import Angles
 from relight.ops import Ops
-from relight.ops.collectives import Peers
-from relight.ops.layout import KVCache, Layout
+from relight.ops.collectives import ProcessGroups
+from relight.ops.layout import AttentionMetadata, KVCache
 from relight.ops.settings import HeadNorms, NormKind, Scoring
 
 Stream = tuple[Tensor, Tensor | None]  # between layers: the stream is the sum of these, and the next norm adds them
@@ -26,11 +26,11 @@ class Batch:
     tokens: Tensor  # [tokens], int32 like the next two
     positions: Tensor
     slots: Tensor  # where in the cache each token's key and value go
-    layout: Layout
+    layout: AttentionMetadata
     caches: list[KVCache]  # one for each of the shard's layers
     # If only each sequence's last token is wanted: where those are, and their layout as decodes. The others have
     # nothing more to give once the last layer has their keys and values.
-    ends: tuple[Tensor, Layout] | None = None
+    ends: tuple[Tensor, AttentionMetadata] | None = None
     rope_lengths: Tensor | None = None  # [tokens], if RoPE's frequencies depend on a length: the one for each token
 
     def narrowed(self, x: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class CausalLM(nn.Module):
         self.spec = spec
         self.ops = ops
         self.shard = Shard(spec)
-        self.peers = Peers()
+        self.groups = ProcessGroups()
         self.elsewhere: list[str] = []  # the paths of modules and parameters that are left to other ranks
         self.lm_head = Linear(spec.hidden_size, spec.vocab_size, ops)
 
@@ -159,11 +159,11 @@ class CausalLM(nn.Module):
             x, residual = layer(x, residual, angles, batch)
         if shard.is_last:
             return self.end(x, residual)
-        return self.peers.after.share(x if residual is None else residual.add_(x))
+        return self.groups.next_stage.broadcast(x if residual is None else residual.add_(x))
 
     def _receive(self, batch: Batch) -> Stream:
         zeros = self.embedding.weight.new_zeros(len(batch.positions), self.spec.hidden_size)
-        return self.peers.before.share(zeros), None
+        return self.groups.previous_stage.broadcast(zeros), None
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.lm_head(hidden)

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from relight.core.quantization import Scheme
 from relight.models.packing import Product, pack
-from relight.models.quantized.parameters import FloatWeights, IntegerWeights, Quantized
+from relight.models.quantized.parameters import Fp8Parameters, IntParameters, Quantized
 from relight.ops import Ops
-from relight.ops.matrices import Integers, Matrix, dequantize, num_lines, take_lines
 from relight.ops.settings import Activation
+from relight.ops.weights import IntWeight, Weight, dequantize, num_out_features, slice_out_features
 
 
 class Linear(nn.Module):
@@ -84,10 +84,10 @@ class Linear(nn.Module):
         lines, dtype = len(self.weight), self.weight.dtype
         del self.weight
         if scheme.floats:
-            self.quantized = FloatWeights(scheme, lines, self.columns)
+            self.quantized = Fp8Parameters(scheme, lines, self.columns)
         else:
             orders = len(self.heights) if scheme.reordered and self.has_all_columns else 0
-            self.quantized = IntegerWeights(scheme, lines, self.columns, orders, dtype)
+            self.quantized = IntParameters(scheme, lines, self.columns, orders, dtype)
         if scheme.divided:
             self.divisors = nn.Parameter(torch.empty(lines, dtype=dtype, device="meta"), requires_grad=False)
 
@@ -95,33 +95,33 @@ class Linear(nn.Module):
         """`order` has the input that each column of a stored matrix multiplies."""
         if self.picks is not None:
             self.picks.copy_(order[self.columns.start : self.columns.stop])
-        elif isinstance(self.quantized, IntegerWeights) and self.quantized.orders is not None:
+        elif isinstance(self.quantized, IntParameters) and self.quantized.orders is not None:
             self.quantized.orders[part] = order
 
     @property
-    def pieces(self) -> list[Matrix]:
+    def pieces(self) -> list[Weight]:
         """The matrix: in one piece, unless its parts take the inputs in different orders."""
         return [self.weight] if self.quantized is None else self._quantized_pieces
 
     @functools.cached_property
-    def _quantized_pieces(self) -> list[Matrix]:
+    def _quantized_pieces(self) -> list[Weight]:
         """This reads the weights, so its first use comes after they are filled, and before any graph is captured."""
         assert self.quantized is not None
-        if isinstance(self.quantized, FloatWeights) or self.quantized.orders is None:
+        if isinstance(self.quantized, Fp8Parameters) or self.quantized.orders is None:
             return [self.quantized.matrix]
         whole, orders = self.quantized.matrix, self.quantized.orders
         if (orders == torch.arange(self.inputs, device=orders.device)).all():
             return [whole]
         return self._ordered(whole, orders)
 
-    def _ordered(self, whole: Integers, orders: Tensor) -> list[Matrix]:
+    def _ordered(self, whole: IntWeight, orders: Tensor) -> list[Weight]:
         if (orders == orders[0]).all():
             return [whole._replace(order=orders[0])]
         owners = [part for part, height in enumerate(self.heights) for _ in range(height)]
         pieces, stop = [], 0
         for part, run in itertools.groupby(owners[line] for line in self.stored_lines().tolist()):
             start, stop = stop, stop + len(list(run))
-            pieces.append(take_lines(whole._replace(order=orders[part]), start, stop))
+            pieces.append(slice_out_features(whole._replace(order=orders[part]), start, stop))
         return pieces
 
     def dequantize(self, dtype: torch.dtype) -> None:
@@ -150,5 +150,5 @@ class Linear(nn.Module):
         return product if self.divisors is None else product.div_(self.divisors)
 
 
-def _cuts(pieces: list[Matrix]) -> list[int]:
-    return list(itertools.accumulate(map(num_lines, pieces[:-1])))
+def _cuts(pieces: list[Weight]) -> list[int]:
+    return list(itertools.accumulate(map(num_out_features, pieces[:-1])))

@@ -1,4 +1,4 @@
-"""Matrix products on the CPU, with each weight laid out once. Otherwise every product of a few rows does that anew."""
+"""Weight products on the CPU, with each weight laid out once. Otherwise every product of a few rows does that anew."""
 
 import math
 import platform
@@ -11,7 +11,7 @@ Product = Callable[[Tensor], Tensor]
 
 HALF_RANGE = 15  # a weight is scaled to just under 2 to this power, near the top of float16's range
 HALF_UNDERFLOW = 2.0**-25  # the most that float16 then takes from a tiny entry: 2^-39 of the largest
-MOST_ENTRIES = 2**30  # FBGEMM takes its sizes as 32-bit integers
+MAX_ENTRIES = 2**30  # FBGEMM takes its sizes as 32-bit integers
 CHECKED_ROWS = 1024  # at a time, so that the check needs no second copy of the weight
 
 
@@ -24,7 +24,7 @@ def pack(weight: Tensor, bias: Tensor | None) -> Product | None:
 
 def _in_16_bits(weight: Tensor, bias: Tensor | None) -> Product | None:
     """Most checkpoints are saved in 16 bits. Kept that way, a step reads half the bytes, and computes in float32."""
-    if "fbgemm" not in torch.backends.quantized.supported_engines or weight.numel() > MOST_ENTRIES:
+    if "fbgemm" not in torch.backends.quantized.supported_engines or weight.numel() > MAX_ENTRIES:
         return None
     # Scaling by a power of two is exact, and brings bfloat16's wider range into float16's.
     _, exponent = math.frexp(max(abs(float(extreme)) for extreme in weight.aminmax()))

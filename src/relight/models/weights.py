@@ -17,14 +17,14 @@ from relight.models.parallel.pipeline import keep_stage
 from relight.models.parallel.tensor import divide_branches, fit_to_schemes
 from relight.models.parallel.vocabulary import divide_vocabulary
 from relight.ops import Ops
-from relight.ops.collectives import Peers
+from relight.ops.collectives import ProcessGroups
 
 
 def build(spec: ModelSpec, ops: Ops, shard: Shard | None = None) -> CausalLM:
     with torch.device("meta"):
         model = family_class(spec.architecture)(spec, ops)
     if shard:
-        model.shard, model.peers = shard, Peers(shard.tensor_size)
+        model.shard, model.groups = shard, ProcessGroups(shard.tensor_size)
     if model.shard.num_stages > 1:
         keep_stage(model)
     if model.shard.tensor_size > 1:

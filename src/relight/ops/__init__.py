@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.ops.layout import KVCache, Layout
-from relight.ops.matrices import Matrix
+from relight.ops.layout import AttentionMetadata, KVCache
 from relight.ops.settings import Activation, HeadNorms, NormKind, Scoring
+from relight.ops.weights import Weight
 
 
 class Ops(Protocol):
@@ -23,12 +23,12 @@ class Ops(Protocol):
         self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
     ) -> tuple[Tensor, Tensor]: ...
 
-    def linear(self, x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor: ...
+    def linear(self, x: Tensor, matrix: Weight, bias: Tensor | None, gated: bool) -> Tensor: ...
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor: ...
 
     def experts(
-        self, x: Tensor, logits: Tensor, gate_up: Matrix, down: Matrix, top_k: int, renormalize: bool
+        self, x: Tensor, logits: Tensor, gate_up: Weight, down: Weight, top_k: int, renormalize: bool
     ) -> Tensor: ...
 
     def rope_and_store(
@@ -45,7 +45,7 @@ class Ops(Protocol):
         self, rows: NDArray[np.int64], counts: NDArray[np.int64], lengths: NDArray[np.int64], heads: int, cache: KVCache
     ) -> NDArray[np.int32]: ...
 
-    def attention(self, q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Tensor: ...
+    def attention(self, q: Tensor, cache: KVCache, layout: AttentionMetadata, scoring: Scoring) -> Tensor: ...
 
     def find_cutoffs(
         self, scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor

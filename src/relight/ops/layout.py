@@ -14,7 +14,7 @@ class KVCache(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class AttentionMetadata:
     """A step's sequences lie end to end in one batch of tokens. The decodes, which have few tokens, come first."""
 
     block_table: Tensor  # [rows, most blocks in a sequence], int32; block 0 is for scratch

@@ -10,13 +10,23 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.ops.layout import KVCache, Layout
-from relight.ops.matrices import FP8, Floats, Integers, Matrix, dequantize, num_lines, quantize_rows, take_lines, to_fp8
+from relight.ops.layout import AttentionMetadata, KVCache
 from relight.ops.settings import Activation, HeadNorms, NormKind, Scoring
+from relight.ops.weights import (
+    FP8,
+    Fp8Weight,
+    IntWeight,
+    Weight,
+    dequantize,
+    num_out_features,
+    quantize_rows,
+    slice_out_features,
+    to_fp8,
+)
 
 DECODE_TOKENS = 1  # a sequence with up to this many in a step is a decode
 PREFILL_QUERIES = 512  # attended at a time, which bounds the mask
-MOST_SCORES = 2**26  # at a time, where they have to be written out
+MAX_SCORES = 2**26  # at a time, where they have to be written out
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -40,9 +50,9 @@ def norm(
     return wide.to(x.dtype) * weight if kind == "rms" else (wide * (1 + weight.float())).to(x.dtype), residual
 
 
-def linear(x: Tensor, matrix: Matrix, bias: Tensor | None, gated: bool) -> Tensor:
+def linear(x: Tensor, matrix: Weight, bias: Tensor | None, gated: bool) -> Tensor:
     """[tokens, depth] times [lines, depth]. If `gated`, the SiLU of the result's first half times its second."""
-    if isinstance(matrix, Floats) and matrix.activations:
+    if isinstance(matrix, Fp8Weight) and matrix.activations:
         values, scales = quantize_rows(x)
         weight = dequantize(matrix, x.shape[1], torch.float32)
         product = F.linear(values.float() * scales[:, None], weight, None if bias is None else bias.float()).to(x.dtype)
@@ -62,8 +72,8 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 def experts(
     x: Tensor,  # [tokens, hidden]
     logits: Tensor,  # [tokens, experts], the router's
-    gate_up: Matrix,  # each expert's gate and up matrices in turn
-    down: Matrix,  # each expert's in turn
+    gate_up: Weight,  # each expert's gate and up matrices in turn
+    down: Weight,  # each expert's in turn
     top_k: int,
     renormalize: bool,  # whether the chosen experts' shares are made to sum to 1
 ) -> Tensor:
@@ -80,10 +90,10 @@ def experts(
     return out.to(x.dtype)
 
 
-def _of_expert(matrix: Matrix, expert: int, count: int) -> Matrix:
-    lines = num_lines(matrix) // count
-    own = take_lines(matrix, expert * lines, (expert + 1) * lines)
-    return own._replace(order=own.order[expert]) if isinstance(own, Integers) and own.order is not None else own
+def _of_expert(matrix: Weight, expert: int, count: int) -> Weight:
+    lines = num_out_features(matrix) // count
+    own = slice_out_features(matrix, expert * lines, (expert + 1) * lines)
+    return own._replace(order=own.order[expert]) if isinstance(own, IntWeight) and own.order is not None else own
 
 
 def rope_and_store(
@@ -124,7 +134,7 @@ def plan_attention(
     return np.concatenate([rows, counts, lengths], dtype=np.int32)
 
 
-def attention(q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Tensor:
+def attention(q: Tensor, cache: KVCache, layout: AttentionMetadata, scoring: Scoring) -> Tensor:
     """Causal attention of [tokens, heads, head_dim] over each sequence's cached tokens."""
     out = q.new_empty(q.shape)
     if decodes := layout.num_decodes:
@@ -135,7 +145,7 @@ def attention(q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Te
         blocks = layout.block_table[row, : math.ceil(length / cache.keys.shape[2])]
         keys, values = (_read(cache, part, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2) for part in (0, 1))
         plain = not scoring.cap and scoring.slopes is None
-        height = PREFILL_QUERIES if plain else min(max(MOST_SCORES // (q.shape[1] * length), 1), PREFILL_QUERIES)
+        height = PREFILL_QUERIES if plain else min(max(MAX_SCORES // (q.shape[1] * length), 1), PREFILL_QUERIES)
         for first in range(start, end, height):
             last = min(first + height, end)
             seen = length - (end - last)
@@ -176,7 +186,7 @@ def _prefill(q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tenso
     return (weights.reshape(len(keys), -1, keys.shape[1]) @ values).view(q.shape)
 
 
-def _decode(q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Tensor:
+def _decode(q: Tensor, cache: KVCache, layout: AttentionMetadata, scoring: Scoring) -> Tensor:
     """All single-token sequences at once, block by block, so that a long one does not pad the others."""
     count, heads, head_dim = q.shape
     _, kv_heads, block_size, _ = cache.keys.shape
@@ -199,7 +209,7 @@ def _decode(q: Tensor, cache: KVCache, layout: Layout, scoring: Scoring) -> Tens
 
 @functools.lru_cache(maxsize=2)  # a step's layers ask the same, with a window or without
 def _decode_indices(
-    layout: Layout, heads: int, kv_heads: int, block_size: int, window: int, in_place: bool
+    layout: AttentionMetadata, heads: int, kv_heads: int, block_size: int, window: int, in_place: bool
 ) -> tuple[Tensor, ...]:
     rows, _, lengths = layout.plan.view(3, -1)[:, : layout.num_decodes].long()
     arange = functools.partial(torch.arange, device=lengths.device)

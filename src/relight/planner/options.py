@@ -7,7 +7,7 @@ from typing import Any, Self
 from relight.bench.serve.options import ServeOptions
 from relight.core.declared import check_options, flag_of, option
 from relight.core.errors import StartupError
-from relight.core.options import MOST_RANKS
+from relight.core.options import MAX_RANKS
 
 GPUS_PER_NODE = 8
 POSITIVE = "ttft_ms", "tpot_ms", "gpu_bandwidth", "network_bandwidth", "socket_bandwidth"
@@ -64,8 +64,8 @@ class PlanOptions:
                 raise StartupError(f"{name} must be between 1e-6 and 1e9, got {getattr(self, name):g}")
         if not 0.5 <= self.attainment <= 0.99:
             raise StartupError(f"attainment must be a share from 0.5 to 0.99, got {self.attainment:g}")
-        if self.gpus > MOST_RANKS:
-            raise StartupError(f"gpus must be at most {MOST_RANKS}, the most ranks of one server, got {self.gpus}")
+        if self.gpus > MAX_RANKS:
+            raise StartupError(f"gpus must be at most {MAX_RANKS}, the most ranks of one server, got {self.gpus}")
         object.__setattr__(self, "nodes", self.nodes or -(-self.gpus // GPUS_PER_NODE))
         if self.gpus % self.nodes:
             raise StartupError(f"{self.nodes} nodes cannot have {self.gpus} GPUs in equal parts; set --nodes")

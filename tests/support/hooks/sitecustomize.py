@@ -10,8 +10,8 @@ if "RELIGHT_TEST_SHORTAGES" in os.environ:
 
 if "relight.engine" in sys.orig_argv:
     from relight.engine.loop import Engine
-    from relight.engine.run.runner import Runner
-    from relight.engine.start import memory
+    from relight.engine.runner.runner import Runner
+    from relight.engine.startup import memory
 
     hook, launch, serve = Path(os.environ["RELIGHT_TEST_HOOK"]), Runner.launch, Engine.serve
     scope = {"serving": False, "disarm": hook.unlink}

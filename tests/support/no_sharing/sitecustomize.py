@@ -15,13 +15,13 @@ FUNCTIONS = {"export": "cuIpcGetMemHandle", "import": "cuIpcOpenMemHandle_v2"}
 if "relight.engine" in sys.orig_argv:
     import torch
 
-    from relight.engine import program
-    from relight.engine.start import device, sharing
+    from relight.engine import program, shared_memory
+    from relight.engine.startup import device
 
     fault = os.environ["RELIGHT_TEST_NO_SHARING"]
     lock = os.open(os.path.join(tempfile.gettempdir(), "context.lock"), os.O_CREAT | os.O_RDWR)
-    real_driver, real_set_device = sharing._driver, torch.cuda.set_device
-    real_next_buffer, real_cpu = sharing.SharedHostMemory._next_buffer, device._cpu
+    real_driver, real_set_device = shared_memory._driver, torch.cuda.set_device
+    real_next_buffer, real_cpu = shared_memory.SharedHostMemory._next_buffer, device._cpu
 
     class Driver:
         def __getattr__(self, name):
@@ -40,7 +40,7 @@ if "relight.engine" in sys.orig_argv:
 
     def next_buffer(memory, size):
         is_mapping = len(memory._buffers) < len(memory.handles)
-        error = sharing.SharingError(f"{FUNCTIONS.get(fault)}: operation not supported")
+        error = shared_memory.SharingError(f"{FUNCTIONS.get(fault)}: operation not supported")
         if is_mapping and fault == "import":
             raise error
         if fault == "export":
@@ -52,8 +52,8 @@ if "relight.engine" in sys.orig_argv:
         device._create_context(torch.device("cuda", 0))
         return real_cpu(*arguments)
 
-    sharing._driver, torch.cuda.set_device = Driver, set_device
+    shared_memory._driver, torch.cuda.set_device = Driver, set_device
     if os.environ.get("RELIGHT_TEST_CPU_KEEPER"):
         program.becomes_keeper = lambda start, _: start.options.standby and not start.kept
-        sharing.SharedHostMemory._next_buffer, device._cpu = next_buffer, cpu_with_context
+        shared_memory.SharedHostMemory._next_buffer, device._cpu = next_buffer, cpu_with_context
         torch.cuda.synchronize = lambda _=None: None

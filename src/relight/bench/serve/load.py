@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 STREAMS_PER_SENDER = 32
-MOST_SENDERS = 8
+MAX_SENDERS = 8
 LOG_EVERY = 10  # seconds
 
 
@@ -49,7 +49,7 @@ class Sender:
 def enough_senders(streams: int) -> int:
     """Half of the cores are left to the server, which may be on this machine."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(min(math.ceil(streams / STREAMS_PER_SENDER), cores // 2, MOST_SENDERS), 1)
+    return max(min(math.ceil(streams / STREAMS_PER_SENDER), cores // 2, MAX_SENDERS), 1)
 
 
 async def apply_load(

@@ -65,7 +65,7 @@ def summarize(requests: list[Request], trace: Trace, options: ServeOptions, toke
         "output_throughput": outputs / duration,
         "total_token_throughput": (inputs + outputs) / duration,
         "max_output_tokens_per_s": _busiest_second(completed, duration),
-        "max_concurrent_requests": _most_at_once(completed),
+        "max_concurrent_requests": _max_at_once(completed),
     }
     for metric in options.metrics():
         result |= _statistics(metric, _latencies(completed, metric), options.percentiles())
@@ -113,7 +113,7 @@ def _busiest_second(completed: list[Timing], duration: float) -> float:
     return float(tokens.max())
 
 
-def _most_at_once(completed: list[Timing]) -> int:
+def _max_at_once(completed: list[Timing]) -> int:
     changes = sorted(change for timing in completed for change in ((timing.sent, 1), (timing.chunks[-1], -1)))
     return max(accumulate(step for _, step in changes), default=0)
 

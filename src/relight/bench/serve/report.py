@@ -4,7 +4,7 @@ from relight.bench.acceptance import describe_acceptance
 from relight.bench.serve.metrics import Result
 from relight.bench.serve.options import ServeOptions
 
-MOST_FAILURES_SHOWN = 3
+MAX_FAILURES_SHOWN = 3
 
 
 def describe(result: Result, options: ServeOptions) -> str:
@@ -12,7 +12,7 @@ def describe(result: Result, options: ServeOptions) -> str:
     facts = [
         ("completed", f"{result['completed']:,}, {result['request_throughput']:,.2f} a second"),
         ("failed", f"{result['failed']:,}"),
-        *(("", f"{count} x {error}") for error, count in list(result["failures"].items())[:MOST_FAILURES_SHOWN]),
+        *(("", f"{count} x {error}") for error, count in list(result["failures"].items())[:MAX_FAILURES_SHOWN]),
         ("input tokens", f"{result['total_input_tokens']:,}, of which {result['total_cached_tokens']:,} cached"),
         ("output tokens", f"{result['total_output_tokens']:,} in {result['total_chunks']:,} chunks"),
         ("output tokens/s", f"{result['output_throughput']:,.1f}, peak {result['max_output_tokens_per_s']:,.0f}"),

@@ -7,7 +7,7 @@ from typing import Any
 
 from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError
-from relight.core.quantization import IN_A_LAYER, LEAST_GROUP, Quantization, Rule, Scheme
+from relight.core.quantization import IN_A_LAYER, MIN_GROUP, Quantization, Rule, Scheme
 from relight.front.checkpoint.hub import quantization_settings, read_json
 
 Settings = dict[str, Any]
@@ -193,8 +193,8 @@ def _group(settings: Settings, name: str) -> int | None:
 
 def _block(settings: Settings, name: str) -> tuple[int, int]:
     sides = [checks.integer(name, side, 1, 2**31 - 1) for side in checks.items(name, settings.get(name))]
-    if len(sides) != 2 or sides[1] % LEAST_GROUP:
-        checks.refuse(name, f"a height, and a width that is a multiple of {LEAST_GROUP}", sides)
+    if len(sides) != 2 or sides[1] % MIN_GROUP:
+        checks.refuse(name, f"a height, and a width that is a multiple of {MIN_GROUP}", sides)
     return sides[0], sides[1]
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from relight.core.messages import Progress, Ranking
+from relight.core.messages import Progress, TokenLogprobs
 from relight.core.record import Sampling
 from relight.front.outputs.sample_text import SampleText
 from relight.front.outputs.state import Effects, RequestState, SampleState
@@ -26,7 +26,7 @@ class Link:
 
     before: "Link | None"
     token: int
-    ranking: Ranking
+    token_logprobs: TokenLogprobs
     time: float
 
 
@@ -84,7 +84,7 @@ class BeamSearchState(RequestState):
         if sample not in self._awaited or not sample.received[1]:
             return 0
         self._awaited.remove(sample)
-        effects.num_tokens += len(sample.rankings)
+        effects.num_tokens += len(sample.token_logprobs)
         if self._awaited:
             return 1
         for probe, beam in self._probes.items():  # the token that the engine chose is no part of a beam
@@ -161,7 +161,7 @@ class BeamSearchState(RequestState):
 
         A beam that ends counts only among the best `width`, so a stop token of a later rank is passed over.
         """
-        beam, found, width = self._probes[probe], probe.rankings[0], self._params.width
+        beam, found, width = self._probes[probe], probe.token_logprobs[0], self._params.width
         stop_ranks = width if beam.length >= self._asked.min_tokens else 0
         for rank, token in enumerate(found.top_ids):
             if rank < stop_ranks or token not in self._asked.stop_ids:
@@ -169,7 +169,7 @@ class BeamSearchState(RequestState):
 
     def _extend(self, probe: Sample, rank: int) -> Beam:
         """Add the token of this rank to a probe's beam."""
-        beam, found, asked = self._probes[probe], probe.rankings[0], self._asked
+        beam, found, asked = self._probes[probe], probe.token_logprobs[0], self._asked
         token, logprob, text = found.top_ids[rank], found.top_logprobs[rank], beam.text
         stops = token in asked.stop_ids
         if text and not stops:
@@ -178,8 +178,8 @@ class BeamSearchState(RequestState):
             stops = text.stop_string is not None
         finish_reason = "length" if beam.length + 1 == asked.max_tokens else None
         shown = slice(asked.logprobs or 0)
-        ranking = Ranking(logprob, rank + 1, found.top_ids[shown], found.top_logprobs[shown])
-        link = Link(beam.last, token, ranking, probe.times[-1])
+        token_logprobs = TokenLogprobs(logprob, rank + 1, found.top_ids[shown], found.top_logprobs[shown])
+        link = Link(beam.last, token, token_logprobs, probe.times[-1])
         return Beam(
             link, beam.logprob + logprob, beam.length + 1, text, "stop" if stops else finish_reason, probe.tokens
         )
@@ -201,7 +201,9 @@ def _play(beam: Beam, sample: Sample) -> None:
     """Give a sample a beam's tokens and its ending, as if an engine had reported them."""
     error = sample.error
     for link in beam.links():
-        sample.advance(Progress(0, 0, link.token, link.ranking.logprob, ranking=link.ranking), link.time)
+        sample.advance(
+            Progress(0, 0, link.token, link.token_logprobs.logprob, token_logprobs=link.token_logprobs), link.time
+        )
     # A sample's own "stop" is for a stop token. Reading its text finds a stop string again, at its last token.
     by_string = beam.text and beam.text.stop_string
     sample.finish("length" if by_string else str(beam.finish_reason), error)

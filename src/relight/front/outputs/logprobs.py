@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from relight.core.messages import Ranking
+from relight.core.messages import TokenLogprobs
 from relight.core.outputs import Logprob
 from relight.text.tokenizer import Tokenizer
 
@@ -23,12 +23,12 @@ class FlatLogprobs(Sequence[Any]):
         self._starts = array("q", [0])
         self._ranks = array("i")  # of each position's actual token
 
-    def add(self, token: int, ranking: Ranking | None) -> None:
-        if ranking:
-            self._token_ids.fromlist([token, *ranking.top_ids])
-            self._logprobs.fromlist([ranking.logprob, *ranking.top_logprobs])
+    def add(self, token: int, token_logprobs: TokenLogprobs | None) -> None:
+        if token_logprobs:
+            self._token_ids.fromlist([token, *token_logprobs.top_ids])
+            self._logprobs.fromlist([token_logprobs.logprob, *token_logprobs.top_logprobs])
         self._starts.append(len(self._token_ids))
-        self._ranks.append(ranking.rank if ranking else 0)
+        self._ranks.append(token_logprobs.rank if token_logprobs else 0)
 
     def copy(self) -> "FlatLogprobs":
         twin = FlatLogprobs(self._tokenizer)
@@ -72,13 +72,15 @@ class LogprobsCollector:
         self._flat = flat
         self.positions = self._empty()
 
-    def add(self, token: int, ranking: Ranking | None) -> None:
-        """Add the next position. A prompt's first has no ranking, and reads as None."""
+    def add(self, token: int, token_logprobs: TokenLogprobs | None) -> None:
+        """Add the next position. A prompt's first has no logprobs, and reads as None."""
         if isinstance(self.positions, FlatLogprobs):
-            self.positions.add(token, ranking)
-        elif ranking:
-            pairs = zip([token, *ranking.top_ids], [ranking.logprob, *ranking.top_logprobs], strict=True)
-            self.positions.append(_entries(pairs, ranking.rank, self._tokenizer))
+            self.positions.add(token, token_logprobs)
+        elif token_logprobs:
+            pairs = zip(
+                [token, *token_logprobs.top_ids], [token_logprobs.logprob, *token_logprobs.top_logprobs], strict=True
+            )
+            self.positions.append(_entries(pairs, token_logprobs.rank, self._tokenizer))
         else:
             self.positions.append(None)
 

@@ -56,7 +56,7 @@ class SampleState:
             token = sample.tokens[position]
             piece = maker.push(token) if maker and not (hides_last and position == num_received - 1) else ""
             if self._logprobs:
-                self._logprobs.add(token, sample.rankings.popleft())
+                self._logprobs.add(token, sample.token_logprobs.popleft())
             self._text += piece.encode()
             self.cumulative_logprob += sample.logprobs[position]
             self.num_tokens = position + 1
@@ -111,9 +111,9 @@ class RequestState:
 
     def read(self, sample: Sample, max_tokens: int, effects: Effects) -> int:
         """Work on at most `max_tokens` of what a sample has received, and return how many. The lock must be held."""
-        # This is read first: all rankings that came before a token or an ending are then in their queue.
+        # This is read first: all logprobs that came before a token or an ending are then in their queue.
         received = sample.received
-        if sample.index == 0 and self.request.prompt_rankings:
+        if sample.index == 0 and self.request.prompt_logprobs:
             effects.unread.append(sample)
             return self._read_prompt(max_tokens)
         state = self.samples[sample.index]
@@ -159,10 +159,10 @@ class RequestState:
 
     def _read_prompt(self, max_tokens: int) -> int:
         assert self._prompt_logprobs
-        rankings, first = self.request.prompt_rankings, len(self._prompt_logprobs.positions)
-        count = min(len(rankings), max_tokens)
+        received, first = self.request.prompt_logprobs, len(self._prompt_logprobs.positions)
+        count = min(len(received), max_tokens)
         for token in self.request.prompt_ids[first : first + count]:
-            self._prompt_logprobs.add(token, rankings.popleft())
+            self._prompt_logprobs.add(token, received.popleft())
         return count
 
     # For the reader.

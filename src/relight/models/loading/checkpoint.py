@@ -12,7 +12,7 @@ from relight.models.linear import Linear
 from relight.models.loading.linears import fill_linear
 from relight.models.parallel.branches import branches
 from relight.models.quantized.formats import MARKS, SCALARS
-from relight.models.quantized.parameters import IntegerWeights, Quantized
+from relight.models.quantized.parameters import IntParameters, Quantized
 from relight.models.stored import Stored
 
 HEAD = "lm_head.weight"
@@ -112,7 +112,7 @@ def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
 def _check_orders(experts: Experts, path: str, stored: Stored) -> None:
     """An expert's gate and up matrices see the same inputs, so a quantizer gives them the same order."""
     weights = experts.gate_up.quantized
-    if isinstance(weights, IntegerWeights) and weights.orders is not None:
+    if isinstance(weights, IntParameters) and weights.orders is not None:
         kind = "weight_g_idx" if weights.scheme.format == "pack-quantized" else "g_idx"
         for expert in (weights.orders[::2] != weights.orders[1::2]).any(1).nonzero().flatten().tolist():
             gate, up = list(experts.gate_up.parts)[2 * expert : 2 * expert + 2]

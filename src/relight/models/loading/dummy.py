@@ -5,9 +5,9 @@ from torch import Tensor, nn
 
 from relight.models.layers import CausalLM, Embedding
 from relight.models.linear import Linear
-from relight.models.quantized.parameters import FloatWeights, IntegerWeights, Quantized, runs
+from relight.models.quantized.parameters import Fp8Parameters, IntParameters, Quantized, runs
 from relight.models.weights import materialize
-from relight.ops.matrices import FP8_MAX, pack_codes, to_fp8
+from relight.ops.weights import FP8_MAX, pack_codes, to_fp8
 
 STD = 0.02
 
@@ -69,9 +69,9 @@ def _fill_quantized(layer: Linear | None, blank: Quantized, lines: int, depth: i
 
 
 def _put(weights: Quantized | None, places: Tensor, drawn: Tensor, scale: float) -> None:
-    if isinstance(weights, IntegerWeights):
+    if isinstance(weights, IntParameters):
         bits = weights.scheme.bits
         weights.codes[:, places] = pack_codes(drawn.clamp_(1, 2**bits - 1).byte(), bits)  # which truncates
         weights.steps[..., 0], weights.steps[..., 1] = scale, 2 ** (bits - 1)
-    elif isinstance(weights, FloatWeights):
+    elif isinstance(weights, Fp8Parameters):
         weights.put(places, to_fp8(drawn), drawn.new_tensor(scale))

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from relight.models.linear import Linear
-from relight.models.quantized.formats import INTEGER_READERS, Source, divisors_name, read_fp8
-from relight.models.quantized.parameters import IntegerWeights, Places, Quantized, quantize_lines
+from relight.models.quantized.formats import INTEGER_READERS, StoredMatrix, divisors_name, read_fp8
+from relight.models.quantized.parameters import IntParameters, Places, Quantized, quantize_lines
 from relight.models.stored import Stored
 
 
@@ -26,7 +26,7 @@ def fill_linear(layer: Linear, path: str, stored: Stored, units: Tensor | None =
         else:
             scheme, scales = layer.quantized.scheme, layer.quantized.matrix[1]
             shape = height, layer.depth, taken, layer.columns
-            source = Source(stored, module, scheme, *shape, scales.device, scales.dtype)
+            source = StoredMatrix(stored, module, scheme, *shape, scales.device, scales.dtype)
             if (order := _fill_quantized(layer, layer.quantized, source, places)) is not None:
                 layer.put_order(part, order)
                 orders.append(order)
@@ -67,11 +67,11 @@ def _dense(layer: Linear, module: str, height: int, stored: Stored) -> Tensor:
     return stored.take(f"{module}.weight", (height, layer.depth))
 
 
-def _fill_quantized(layer: Linear, weights: Quantized, source: Source, places: Places) -> Tensor | None:
+def _fill_quantized(layer: Linear, weights: Quantized, source: StoredMatrix, places: Places) -> Tensor | None:
     """Every quantized format has an orientation of its own, also for a layer whose dense weight is transposed."""
     scheme, columns, order = weights.scheme, layer.columns, None
     groups = torch.arange(columns.start, columns.stop, weights.group, device=source.device) // source.group
-    if isinstance(weights, IntegerWeights):
+    if isinstance(weights, IntParameters):
         codes, scales, zeros, order = INTEGER_READERS[scheme.format](source)
         weights.put(places, codes, scales[:, source.taken][groups], zeros[:, source.taken][groups])
     elif scheme.format == "fp8":

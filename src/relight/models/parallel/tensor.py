@@ -6,22 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from relight.core.errors import StartupError
-from relight.core.quantization import LEAST_GROUP, Scheme
+from relight.core.quantization import MIN_GROUP, Scheme
 from relight.core.shard import Shard
 from relight.models.layers import CausalLM
 from relight.models.linear import Linear
 from relight.models.parallel.branches import Branch, branches
-from relight.ops.collectives import Peers
-from relight.ops.matrices import PANEL
+from relight.ops.collectives import ProcessGroups
+from relight.ops.weights import PANEL
 
-MOST_EXCESS = 1 / 16  # by which the widest run may exceed the mean, for the sake of whole groups
+MAX_EXCESS = 1 / 16  # by which the widest run may exceed the mean, for the sake of whole groups
 
 
 def divide_branches(model: CausalLM) -> None:
-    shard, peers, paths = model.shard, model.peers, {module: path for path, module in model.named_modules()}
+    shard, groups, paths = model.shard, model.groups, {module: path for path, module in model.named_modules()}
     for branch in branches(model):
         (_keep_heads if branch.attention else _keep_units)(branch, shard)
-        branch.result.register_forward_hook(lambda _, __, partial: peers.stage.sum(partial))
+        branch.result.register_forward_hook(lambda _, __, partial: groups.tensor_parallel.all_reduce(partial))
         if shard.place and branch.closing.bias is not None:
             branch.closing.bias = None
             model.elsewhere.append(f"{paths[branch.closing]}.bias")
@@ -52,11 +52,11 @@ def _keep_units(branch: Branch, shard: Shard) -> None:
 def cut(width: int, count: int) -> list[range]:
     """Nearly equal runs that start at multiples of a high power of two, as quantization groups and fast tiles do.
 
-    Each starts at a multiple of `LEAST_GROUP`, or lies between two.
+    Each starts at a multiple of `MIN_GROUP`, or lies between two.
     """
     for step in (PANEL >> shift for shift in range(PANEL.bit_length())):
         each, rest = divmod(-(-width // step), count)
-        if each and (step <= LEAST_GROUP or (each + bool(rest)) * step <= width / count * (1 + MOST_EXCESS)):
+        if each and (step <= MIN_GROUP or (each + bool(rest)) * step <= width / count * (1 + MAX_EXCESS)):
             ends = (min((place * each + min(place, rest)) * step, width) for place in range(count + 1))
             return list(itertools.starmap(range, itertools.pairwise(ends)))
     raise StartupError(f"tensor_parallel_size {count} exceeds the width of this model's MLP, {width}; lower it")
@@ -70,11 +70,11 @@ def fit_to_schemes(model: CausalLM, schemes: dict[Linear, Scheme]) -> None:
     for _, closing, attention, _ in branches(model):
         if not attention or not (scheme := schemes.get(closing)):
             continue
-        if scheme.reordered or (scheme.floats and scheme.group and closing.inputs % LEAST_GROUP):
-            _gather_inputs(closing, model.shard, model.peers, scheme.reordered)
+        if scheme.reordered or (scheme.floats and scheme.group and closing.inputs % MIN_GROUP):
+            _gather_inputs(closing, model.shard, model.groups, scheme.reordered)
 
 
-def _gather_inputs(layer: Linear, shard: Shard, peers: Peers, reordered: bool) -> None:
+def _gather_inputs(layer: Linear, shard: Shard, groups: ProcessGroups, reordered: bool) -> None:
     given, own = layer.inputs, cut(layer.depth, shard.tensor_size)[shard.place]
     layer.keep_inputs(own)
     layer.inputs = given
@@ -82,7 +82,7 @@ def _gather_inputs(layer: Linear, shard: Shard, peers: Peers, reordered: bool) -
         layer.picks = nn.Parameter(torch.empty(len(own), dtype=torch.int32, device="meta"), requires_grad=False)
 
     def gather(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
-        x = torch.cat(peers.stage.gather(*arguments).unbind(), 1)
+        x = torch.cat(groups.tensor_parallel.all_gather(*arguments).unbind(), 1)
         return x[:, own.start : own.stop].contiguous() if layer.picks is None else x.index_select(1, layer.picks)
 
     layer.register_forward_pre_hook(gather)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from relight.models.layers import CausalLM, Embedding
-from relight.ops.collectives import Peers
+from relight.ops.collectives import ProcessGroups
 
 ALIGNMENT = 16  # of a rank's tokens; the fast products want whole multiples of 16 bytes in a row
 
@@ -13,22 +13,22 @@ ALIGNMENT = 16  # of a rank's tokens; the fast products want whole multiples of 
 class DividedEmbedding(Embedding):
     """It answers for the tokens from `first` to the end of its rows, and gives zeros for the others."""
 
-    def __init__(self, whole: Embedding, rows: range, first: int, peers: Peers) -> None:
+    def __init__(self, whole: Embedding, rows: range, first: int, groups: ProcessGroups) -> None:
         with torch.device("meta"):
             super().__init__(*whole.weight.shape)
         self.keep_rows(rows)
         self.first = first
-        self.peers = peers
+        self.groups = groups
 
     def forward(self, tokens: Tensor) -> Tensor:
         foreign = (tokens < self.first) | (tokens >= self.rows.stop)
         found = F.embedding((tokens - self.rows.start).masked_fill_(foreign, 0), self.weight)
-        return self.peers.stage.sum(found.masked_fill_(foreign[:, None], 0))
+        return self.groups.tensor_parallel.all_reduce(found.masked_fill_(foreign[:, None], 0))
 
 
 def divide_vocabulary(model: CausalLM) -> None:
     """Gathering needs equal parts, so one that would run past the end moves back, and repeats some tokens."""
-    shard, peers, size = model.shard, model.peers, model.spec.vocab_size
+    shard, groups, size = model.shard, model.groups, model.spec.vocab_size
     each = min(-(-size // (shard.tensor_size * ALIGNMENT)) * ALIGNMENT, size)
     firsts = range(0, shard.tensor_size * each, each)
     repeated = [max(first + each - size, 0) for first in firsts]
@@ -36,12 +36,12 @@ def divide_vocabulary(model: CausalLM) -> None:
     rows = range(start, start + each)
 
     def gather(_: nn.Module, __: object, logits: Tensor) -> Tensor:
-        parts = zip(peers.stage.gather(logits), repeated, strict=True)
+        parts = zip(groups.tensor_parallel.all_gather(logits), repeated, strict=True)
         return torch.cat([part[:, skipped:] for part, skipped in parts], 1)
 
     if shard.is_first:
         path = next(path for path, module in model.named_modules() if module is model.embedding)
-        model.set_submodule(path, DividedEmbedding(model.embedding, rows, firsts[shard.place], peers))
+        model.set_submodule(path, DividedEmbedding(model.embedding, rows, firsts[shard.place], groups))
     if shard.is_last:
         model.lm_head.keep_outputs([rows])
         model.lm_head.register_forward_hook(gather)

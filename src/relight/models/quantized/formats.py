@@ -9,7 +9,7 @@ from torch import Tensor
 from relight.core.quantization import Scheme
 from relight.models.quantized.parameters import Places
 from relight.models.stored import FLOATS, Stored
-from relight.ops.matrices import FP8
+from relight.ops.weights import FP8
 
 WORDS = (torch.int32,)
 INDICES = torch.int32, torch.int64
@@ -19,7 +19,7 @@ MARKS = "qweight", "weight_packed", "weight_scale", "weight_scale_inv"  # a quan
 
 
 @dataclass(frozen=True)
-class Source:
+class StoredMatrix:
     """The stored tensors of one matrix, whose names start with `module`."""
 
     stored: Stored
@@ -85,7 +85,7 @@ class Codes(NamedTuple):
     order: Tensor | None  # [depth], with act-order: the input that each column multiplies
 
 
-def read_gptq(source: Source) -> Codes:
+def read_gptq(source: StoredMatrix) -> Codes:
     scheme, lines, depth = source.scheme, source.lines, source.depth
     words = source.mapped("qweight", (source.words(depth), lines), types=WORDS)
     zero_words = source.take("qzeros", (source.groups, source.words(lines)), types=WORDS)
@@ -106,7 +106,7 @@ def _gptq_zeros(words: Tensor, scheme: Scheme) -> Tensor:
     return (_fields(words, scheme.bits) + 1).bitwise_and_(2**scheme.bits - 1)
 
 
-def read_awq(source: Source) -> Codes:
+def read_awq(source: StoredMatrix) -> Codes:
     def unpacked(words: Tensor) -> Tensor:
         fields = _fields(words.to(source.device), 4).view(len(words), -1, 8)
         return torch.stack([fields[..., field] for field in AWQ_FIELDS], 2).flatten(1)[:, : source.lines]
@@ -122,7 +122,7 @@ def divisors_name(module: str) -> str:
     return f"{module.rpartition('.')[0]}.act.scales"
 
 
-def read_pack_quantized(source: Source) -> Codes:
+def read_pack_quantized(source: StoredMatrix) -> Codes:
     """Its codes and zeros are signed, and are packed with half of their range added."""
     bits, lines, depth, groups = source.scheme.bits, source.lines, source.depth, source.groups
     words = source.mapped("weight_packed", (lines, source.words(depth)), types=WORDS)
@@ -145,7 +145,7 @@ def read_pack_quantized(source: Source) -> Codes:
 INTEGER_READERS = {"gptq": read_gptq, "gptq_v2": read_gptq, "awq": read_awq, "pack-quantized": read_pack_quantized}
 
 
-def read_fp8(source: Source) -> tuple[Tensor, Tensor]:
+def read_fp8(source: StoredMatrix) -> tuple[Tensor, Tensor]:
     """The values of the taken lines and columns, and the whole matrix's scales, [groups, lines]."""
     lines, block = source.lines, min(source.scheme.block or source.lines, source.lines)
     mapped = source.mapped("weight", (lines, source.depth), types=(FP8,)).view(torch.uint8)
@@ -169,7 +169,7 @@ def _fields(words: Tensor, bits: int) -> Tensor:
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], 2).flatten(1)
 
 
-def _codes(source: Source, words: Tensor, kind: str) -> tuple[Tensor, Tensor | None]:
+def _codes(source: StoredMatrix, words: Tensor, kind: str) -> tuple[Tensor, Tensor | None]:
     """From [lines, words]: the wanted codes with their columns sorted by group, and the order of all columns."""
     bits, columns = source.scheme.bits, source.columns
     if (order := _order(source, kind)) is not None:
@@ -179,7 +179,7 @@ def _codes(source: Source, words: Tensor, kind: str) -> tuple[Tensor, Tensor | N
     return codes[:, skipped : skipped + len(columns)].contiguous(), None
 
 
-def _order(source: Source, kind: str) -> Tensor | None:
+def _order(source: StoredMatrix, kind: str) -> Tensor | None:
     """The tensor `kind` has each column's group."""
     if not source.scheme.reordered and not source.has(kind):
         return None

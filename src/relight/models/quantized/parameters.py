@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from relight.core.quantization import Scheme
-from relight.ops.matrices import FP8, PANEL, Floats, Integers, pack_codes, quantize_rows
+from relight.ops.weights import FP8, PANEL, Fp8Weight, IntWeight, pack_codes, quantize_rows
 
 Places = slice | Tensor  # some of a matrix's lines
 WEIGHTS_AT_A_TIME = 2**25  # bounds the temporary float32 copies
 
 
-class IntegerWeights(nn.Module):
+class IntParameters(nn.Module):
     def __init__(self, scheme: Scheme, lines: int, columns: range, orders: int, dtype: torch.dtype) -> None:
         super().__init__()
         self.scheme, self.group, depth = scheme, _group(scheme, columns), len(columns)
@@ -22,9 +22,9 @@ class IntegerWeights(nn.Module):
         self.orders = _blank(torch.int32, orders, depth) if orders else None
 
     @property
-    def matrix(self) -> Integers:
+    def matrix(self) -> IntWeight:
         """Without an order: that is the layer's to choose."""
-        return Integers(self.codes, self.steps, self.group)
+        return IntWeight(self.codes, self.steps, self.group)
 
     def put(self, places: Places, codes: Tensor, scales: Tensor, zeros: Tensor) -> None:
         """`codes` is [lines, depth], uint8, with each group's columns together. The others are [groups, lines]."""
@@ -32,7 +32,7 @@ class IntegerWeights(nn.Module):
         self.steps[:, places] = torch.stack([scales.to(self.steps.dtype), zeros.to(self.steps.dtype)], 2)
 
 
-class FloatWeights(nn.Module):
+class Fp8Parameters(nn.Module):
     def __init__(self, scheme: Scheme, lines: int, columns: range) -> None:
         super().__init__()
         self.scheme, self.group, depth = scheme, _group(scheme, columns), len(columns)
@@ -40,8 +40,8 @@ class FloatWeights(nn.Module):
         self.scales = _blank(torch.float32, -(-depth // self.group), lines)
 
     @property
-    def matrix(self) -> Floats:
-        return Floats(self.values, self.scales, self.group, self.scheme.activations)
+    def matrix(self) -> Fp8Weight:
+        return Fp8Weight(self.values, self.scales, self.group, self.scheme.activations)
 
     def put(self, places: Places, values: Tensor, scales: Tensor) -> None:
         """[lines, depth] and [groups, lines]."""
@@ -49,7 +49,7 @@ class FloatWeights(nn.Module):
         self.scales[:, places] = scales
 
 
-Quantized = IntegerWeights | FloatWeights
+Quantized = IntParameters | Fp8Parameters
 
 
 def quantize_lines(dense: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -1,16 +1,16 @@
 """The Triton twins of `relight.ops.reference`, for compute capability 8.0 and up.
 
-Every offset that grows with the batch or the cache is computed in 64 bits. Integers that change from step to step are
+Every offset that grows with the batch or the cache is computed in 64 bits. IntWeight that change from step to step are
 marked `do_not_specialize`, so that nothing compiles after the warm-up.
 """
 
 from relight.ops.kernels.activation import activate
 from relight.ops.kernels.cutoffs import find_cutoffs
-from relight.ops.kernels.mixture import experts
+from relight.ops.kernels.gemm import linear
+from relight.ops.kernels.moe import experts
 from relight.ops.kernels.norms import norm
-from relight.ops.kernels.paged import attention, plan_attention
-from relight.ops.kernels.paged.tasks import DECODE_TOKENS
-from relight.ops.kernels.products import linear
+from relight.ops.kernels.paged_attention import attention, plan_attention
+from relight.ops.kernels.paged_attention.tasks import DECODE_TOKENS
 from relight.ops.kernels.rope import rope_and_store
 from relight.ops.kernels.sampling import sample
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from relight.ops.kernels.chain import await_inputs, chained, start_next
+from relight.ops.kernels.pdl import await_inputs, pdl_options, start_next
 from relight.ops.settings import Activation
 
 TILE = 1024
@@ -33,10 +33,10 @@ def _activate(
     TILE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    start_next(CHAINED)
-    await_inputs(CHAINED)
+    start_next(USE_PDL)
+    await_inputs(USE_PDL)
     tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
     token = (tl.program_id(0) // tiles).to(tl.int64)
     columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
@@ -51,5 +51,5 @@ def _activate(
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     tokens, width = x.shape[0], x.shape[1] // (1 + gated)
     out = x.new_empty(tokens, width)
-    _activate[(tokens * triton.cdiv(width, TILE),)](x, out, width, TILE, activation, gated, **chained())
+    _activate[(tokens * triton.cdiv(width, TILE),)](x, out, width, TILE, activation, gated, **pdl_options())
     return out

@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels import card
-from relight.ops.kernels.chain import await_inputs, chained, start_next
-from relight.ops.matrices import FP8, FP8_MAX, Floats
+from relight.ops.kernels.pdl import await_inputs, pdl_options, start_next
+from relight.ops.weights import FP8, FP8_MAX, Fp8Weight
 
 TILE = 2048
 MAX = tl.constexpr(FP8_MAX)
@@ -55,10 +55,10 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _quantize_rows(
-    x: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr, CHAINED: tl.constexpr
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
-    start_next(CHAINED)
-    await_inputs(CHAINED)
+    start_next(USE_PDL)
+    await_inputs(USE_PDL)
     inside = tl.arange(0, PADDED) < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, PADDED)
     row = tl.load(x + offsets, inside, other=0.0).to(tl.float32)
@@ -71,7 +71,7 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     out, scales = for_kernels(x.new_empty(x.shape, dtype=FP8)), x.new_empty(len(x), dtype=torch.float32)
     padded = triton.next_power_of_2(x.shape[1])
     _quantize_rows[(len(x),)](
-        x, out, scales, x.shape[1], padded, num_warps=min(max(padded // 1024, 1), 16), **chained()
+        x, out, scales, x.shape[1], padded, num_warps=min(max(padded // 1024, 1), 16), **pdl_options()
     )
     return out, scales
 
@@ -85,19 +85,19 @@ def _expand(
     DEPTH: tl.constexpr,
     GROUP: tl.constexpr,
     TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     line, inner = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     weights = widen(tl.load(values + line * DEPTH + inner, inner < DEPTH, other=0.0), tl.float32)
     weights *= tl.load(scales + inner // GROUP * group_stride + line, inner < DEPTH, other=0.0)
-    await_inputs(CHAINED)
+    await_inputs(USE_PDL)
     tl.store(out + line * DEPTH + inner, weights, inner < DEPTH)
 
 
-def expand(matrix: Floats, dtype: torch.dtype) -> Tensor:
+def expand(matrix: Fp8Weight, dtype: torch.dtype) -> Tensor:
     """[lines, depth] of weights."""
     values, scales, group, _ = matrix
     out, (lines, depth) = torch.empty_like(values, dtype=dtype), values.shape
     grid = lines, triton.cdiv(depth, TILE)
-    _expand[grid](for_kernels(values), scales, out, scales.stride(0), depth, group, TILE, **chained())
+    _expand[grid](for_kernels(values), scales, out, scales.stride(0), depth, group, TILE, **pdl_options())
     return out

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from relight.ops.kernels.chain import await_inputs, chained, start_next
+from relight.ops.kernels.pdl import await_inputs, pdl_options, start_next
 from relight.ops.settings import NormKind
 
 
@@ -27,15 +27,15 @@ def _norm(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     KIND: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    start_next(CHAINED)
+    start_next(USE_PDL)
     columns = tl.arange(0, PADDED)
     inside = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     if weight is not None:
         gain = tl.load(weight + columns, inside, other=0.0)
-    await_inputs(CHAINED)
+    await_inputs(USE_PDL)
     stream = tl.load(x + offsets, inside, other=0.0)
     if residual is not None:
         stream = (stream.to(tl.float32) + tl.load(residual + offsets, inside, other=0.0)).to(stream.dtype)
@@ -58,5 +58,5 @@ def norm(
     out = x.new_empty(x.shape)
     padded = triton.next_power_of_2(width)
     warps = min(max(padded // 512, 1), 16)
-    _norm[(tokens,)](x, residual, weight, bias, out, eps, width, padded, kind, num_warps=warps, **chained())
+    _norm[(tokens,)](x, residual, weight, bias, out, eps, width, padded, kind, num_warps=warps, **pdl_options())
     return out, x if residual is None else residual

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from relight.ops.kernels.chain import await_inputs, chained, start_next
 from relight.ops.kernels.fp8 import for_kernels, narrow
 from relight.ops.kernels.norms import apply_gain
+from relight.ops.kernels.pdl import await_inputs, pdl_options, start_next
 from relight.ops.layout import KVCache
 from relight.ops.settings import HeadNorms
 
@@ -40,10 +40,10 @@ def _rope_and_store(
     TURNED: tl.constexpr,  # pairs of dimensions, of `HALF`
     NORM: tl.constexpr,
     TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    start_next(CHAINED)
-    await_inputs(CHAINED)
+    start_next(USE_PDL)
+    await_inputs(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * TILE + tl.arange(0, TILE))[:, None]  # counts through queries, keys and values
     pairs = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
@@ -95,6 +95,6 @@ def rope_and_store(
     _rope_and_store[(tokens, triton.cdiv(all_heads, HEADS_PER_PROGRAM))](
         qkv, *angles or (None, None), *norms[:3] if norms else (None, None, 0.0), slots, q, *map(for_kernels, cache),
         cache_scales, heads, kv_heads, block_size, half, angles[0].shape[1] if angles else half,
-        "rms_offset" if norms and norms.offset else "rms", HEADS_PER_PROGRAM, **chained(),
+        "rms_offset" if norms and norms.offset else "rms", HEADS_PER_PROGRAM, **pdl_options(),
     )  # fmt: skip
     return q

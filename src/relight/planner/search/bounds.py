@@ -71,8 +71,8 @@ def _steady_states(scenario: Scenario, instance: Instance, costs: Costs) -> list
     prompt = 0 if instance.role == "decode" else workload.mean_prompt
     decodes = 0 if instance.role == "prefill" else workload.mean_decodes
     room = (costs.num_blocks * block_size - workload.prefix_len) / (workload.mean_context + block_size / 2)
-    most_decodes = min(costs.max_num_seqs, room) / instance.pipeline_size
-    most = min(instance.budget / (prompt + decodes), most_decodes / decodes if decodes else costs.max_num_seqs)
+    max_decodes = min(costs.max_num_seqs, room) / instance.pipeline_size
+    most = min(instance.budget / (prompt + decodes), max_decodes / decodes if decodes else costs.max_num_seqs)
     link = 1 / costs.pull(workload.mean_prompt / block_size) if instance.role == "decode" else math.inf
 
     def step(batch: float, chunk: float, head_start: float = 0) -> list[float]:

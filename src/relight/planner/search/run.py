@@ -15,7 +15,7 @@ from relight.planner.search.trial import Trial, affordable_sizes, run_trial
 
 SCREENING_EFFORT, FINAL_EFFORT = 100_000, 600_000  # for each pool of a simulation, in decodes
 SCREENING_TOLERANCE, FINAL_TOLERANCE = 1.10, 1.05
-MOST_LOAD = 0.98  # of the bound; closer to it, a queue takes longer to build up than a trace lasts
+MAX_LOAD = 0.98  # of the bound; closer to it, a queue takes longer to build up than a trace lasts
 FIRST_GUESS = 0.9  # of that
 FINALISTS = 2  # colocated ones, and as many split ones, that differ in their parallel sizes
 CONTENDER = 0.8  # of the best estimate in its family, that a finalist needs
@@ -44,7 +44,7 @@ class Search:
 
     def run(self) -> Plan:
         while True:
-            leaders = self._leaders()
+            leaders = self._pending_prefixes()
             if not self._advance("Instances", (self._kinds[pool.instance] for each in leaders for pool in each.pools)):
                 break
         effort = math.inf if self._scenario.options.whole else FINAL_EFFORT
@@ -75,9 +75,9 @@ class Search:
 
     def _ceiling(self, layout: Layout) -> float:
         rate = layout.servers * min(self._bounds[instance].rate * size for instance, size in layout.pools)
-        return MOST_LOAD * (min(rate, sending_limit(self._scenario, layout)) if layout.is_split else rate)
+        return MAX_LOAD * (min(rate, sending_limit(self._scenario, layout)) if layout.is_split else rate)
 
-    def _leaders(self) -> dict[Layout, float]:
+    def _pending_prefixes(self) -> dict[Layout, float]:
         """The layouts that may have the most goodput, with that. An instance is taken to do as it did apart."""
         rates = {instance: each.at_most / each.layout.pools[0].size for instance, each in self._kinds.items()}
         estimates = {

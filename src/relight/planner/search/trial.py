@@ -10,11 +10,11 @@ from relight.planner.search.bounds import bound
 from relight.planner.simulation.server import Request, Server
 from relight.planner.simulation.trace import new_requests, running_requests
 
-LEAST_SECONDS, USUAL_SECONDS = 5, 20
+MIN_SECONDS, USUAL_SECONDS = 5, 20
 LIFETIMES = 3  # of an average request, that a trace lasts at least
-LEAST_REQUESTS, USUAL_REQUESTS = 200, 2000
+MIN_REQUESTS, USUAL_REQUESTS = 200, 2000
 WARM_UP = 1 / 3  # of a trace
-MOST_GROWTH = 0.02  # of the wait, in seconds a second; an overload of so much goes unnoticed
+MAX_GROWTH = 0.02  # of the wait, in seconds a second; an overload of so much goes unnoticed
 # What the scheduler takes for these, where one decode takes 1.
 STEP_EFFORT, REQUEST_EFFORT, PROMPT_TOKEN_EFFORT = 10, 20, 0.04
 
@@ -52,7 +52,7 @@ def run_trial(scenario: Scenario, trial: Trial) -> Outcome:
     rates = [rate * size / pool.size for pool, size in pairs]
     affordable = trial.effort / max(size * _effort(scenario, pool, rate) for pool, size in pairs)
     wanted = min(max(USUAL_SECONDS, USUAL_REQUESTS / rates[-1]), affordable)
-    seconds = max(wanted, LEAST_SECONDS, LEAST_REQUESTS / rates[-1], _lifetimes(scenario, layout, rate))
+    seconds = max(wanted, MIN_SECONDS, MIN_REQUESTS / rates[-1], _lifetimes(scenario, layout, rate))
 
     alone = layout.pools[-1].instance.role == "prefill"
     requests = new_requests(scenario, rates[0], seconds, 0 if alone else rates[-1] / rates[0])
@@ -67,7 +67,7 @@ def run_trial(scenario: Scenario, trial: Trial) -> Outcome:
     return Outcome(
         rate=trial.rate,
         attainment=attainment(scenario, judged),
-        overloaded=_growth(requests, seconds) > MOST_GROWTH,
+        overloaded=_growth(requests, seconds) > MAX_GROWTH,
         ttft=sorted(each.ttft for each in judged)[place],
         tpot=sorted(each.tpot for each in judged)[place],
         unmeasured=server.unmeasured,

@@ -11,14 +11,14 @@ from contextlib import contextmanager
 
 from relight.core.errors import RelightError
 
-MOST_WORKERS = 8  # a round of the search has about as many simulations
+MAX_WORKERS = 8  # a round of the search has about as many simulations
 
 
 @contextmanager
 def workers() -> Iterator[Executor]:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     others = set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(min(cores, MOST_WORKERS), multiprocessing.get_context("spawn"), _follow_parent)
+    pool = ProcessPoolExecutor(min(cores, MAX_WORKERS), multiprocessing.get_context("spawn"), _follow_parent)
     try:
         yield pool
     except BrokenExecutor:

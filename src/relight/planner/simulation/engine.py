@@ -6,11 +6,11 @@ from typing import Any
 
 import simpy
 
-from relight.core.handover import Offer, Source
+from relight.core.handover import KVSource, Offer
 from relight.core.messages import Progress
 from relight.core.record import Record
-from relight.engine.schedule.scheduler import Scheduler
-from relight.engine.schedule.step import Result, Step
+from relight.engine.scheduler.scheduler import Scheduler
+from relight.engine.step import Result, Step
 from relight.planner.layout import Instance
 from relight.planner.scenario import Scenario
 from relight.planner.timing.costs import Costs
@@ -20,7 +20,7 @@ Process = Generator[simpy.Event, Any, None]
 
 STEPS_IN_FLIGHT = {"cuda": 2, "cpu": 1}
 RESULTS = Result(), Result(token=0)  # of a chunk, by whether it samples
-IN_PLACE = Offer(Source(), [1])  # its KV takes no time to pull: the sequence was running before the simulation
+IN_PLACE = Offer(KVSource(), [1])  # its KV takes no time to pull: the sequence was running before the simulation
 
 
 class Engine:

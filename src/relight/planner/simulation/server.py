@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import simpy
 
 from relight.core.collector import collector_paused
-from relight.core.handover import Offer, Source
+from relight.core.handover import KVSource, Offer
 from relight.core.messages import Progress
 from relight.core.record import Record, Sampling
 from relight.planner.layout import Pool
@@ -15,7 +15,7 @@ from relight.planner.scenario import Scenario
 from relight.planner.simulation.engine import IN_PLACE, Engine, Process
 from relight.planner.timing.costs import Costs
 
-ELSEWHERE = Offer(Source(), [1])  # for decode instances that are simulated without prefill instances
+ELSEWHERE = Offer(KVSource(), [1])  # for decode instances that are simulated without prefill instances
 
 
 @dataclass(slots=True)

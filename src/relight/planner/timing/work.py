@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from relight.bench.profile.file import Probe
-from relight.engine.schedule.step import GRAPH_TOKENS, Step
+from relight.engine.step import GRAPH_TOKENS, Step
 
 
 class Work(NamedTuple):

@@ -1,0 +1,1 @@
+"""The KV cache: which blocks each sequence holds, and the memory behind them."""

@@ -1,0 +1,15 @@
+"""Opens the channel between a reader and a lender."""
+
+import socket
+
+from relight.engine.kv_transfer import wire
+
+
+def open_channel(connection: socket.socket, secret: bytes, *, as_sender: bool, encrypted: bool) -> wire.Channel:
+    keys = wire.greet(connection, secret, as_sender=as_sender)
+    if not encrypted:
+        return wire.Channel(connection)
+    # Only engines that listen beyond loopback, as on Ray, have to load its library.
+    from relight.engine.kv_transfer.encryption import EncryptedChannel
+
+    return EncryptedChannel(connection, keys)

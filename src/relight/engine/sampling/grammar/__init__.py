@@ -1,0 +1,1 @@
+"""Structured output: compiles grammars, and masks the tokens that they forbid."""

@@ -1,0 +1,24 @@
+"""Some kinds of RoPE choose their frequencies by a sequence's length, so its tokens alone do not determine its KV."""
+
+from typing import NamedTuple
+
+from relight.core.rope import MAX_POSITIONS, Dynamic, LongRope, Rope
+
+
+class Frequencies(NamedTuple):
+    """Position p is rotated as in a sequence of length max(`length`, p + 1). Only equal `length`s share blocks."""
+
+    length: int = 0
+    hold_until: int = MAX_POSITIONS  # a sequence that grows longer has others, and is computed again
+
+
+def depend_on_length(rope: Rope | None) -> bool:
+    return isinstance(rope, Dynamic | LongRope)
+
+
+def choose_frequencies(rope: Rope | None, prompt_len: int, num_tokens: int) -> Frequencies:
+    if isinstance(rope, Dynamic) and prompt_len > rope.native:
+        return Frequencies(prompt_len)
+    if isinstance(rope, LongRope):
+        return Frequencies(rope.native + 1) if num_tokens > rope.native else Frequencies(hold_until=rope.native)
+    return Frequencies()

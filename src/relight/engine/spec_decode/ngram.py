@@ -1,0 +1,47 @@
+"""Drafts by lookup: what followed the last time that the sequence had the tokens with which it now ends."""
+
+import itertools
+import sys
+from weakref import WeakKeyDictionary
+
+from relight.engine.scheduler.sequence import Sequence
+from relight.engine.step import Chunk, Step
+
+
+class NgramProposer:
+    """A sequence is kept as a string with a character for each token, which Python searches at the speed of C."""
+
+    cost = 0.02
+
+    def __init__(self, lengths: range) -> None:
+        self._lengths = lengths
+        self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
+
+    def may_propose(self, sequence: Sequence) -> bool:
+        return self._continuation(sequence) > 0
+
+    def propose(self, wanted: dict[Sequence, int], step: Step, budget: int) -> list[list[int]]:
+        return [self._draft(sequence, count) for sequence, count in wanted.items()]
+
+    def keep(self, chunk: Chunk, num_accepted: int) -> None:
+        pass
+
+    def undo(self, step: Step) -> None:
+        pass
+
+    def _draft(self, sequence: Sequence, count: int) -> list[int]:
+        start = self._continuation(sequence)
+        following = sequence.tokens[start : start + count] if start else []
+        return list(itertools.islice(itertools.cycle(following), count))  # one that reaches the end is a loop
+
+    def _continuation(self, sequence: Sequence) -> int:
+        """Where the latest of the longest matches ends, or 0."""
+        text = self._texts.get(sequence, "")
+        text += "".join([chr(token % sys.maxunicode) for token in sequence.tokens[len(text) :]])
+        self._texts[sequence] = text
+        found, bound = 0, len(text) - 1
+        for length in self._lengths:  # a longer match contains a shorter one, so it ends no later
+            if (place := text.rfind(text[-length:], 0, bound)) < 0:
+                break
+            found = bound = place + length
+        return found

@@ -1,0 +1,98 @@
+"""A model on its way to the device: built, with the types of its weights settled, and then filled."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from torch import Tensor
+
+from relight.core.checkpoint import weight_files
+from relight.core.errors import ShortageError, concerning_the_draft
+from relight.core.model import ModelSpec
+from relight.core.options import EngineOptions
+from relight.core.pinned import VerifiedFile, verify
+from relight.core.quantization import Storage, choose_quantization
+from relight.core.shard import Shard
+from relight.engine.startup import memory
+from relight.engine.startup.device import Platform
+from relight.models import weights
+from relight.models.loading import checkpoint, dummy
+from relight.models.quantized.storage import choose_schemes
+from relight.models.stored import Stored
+
+Allocate = Callable[[list[Tensor]], list[Tensor]]  # memory for tensors that have none
+
+
+class BlankModel:
+    """One rank's shard. The counts of parameters and `storage` are the whole model's, and `weight_bytes` is the rank's.
+
+    Given a keeper's `storage`, it opens no file: its memory will be the keeper's, which is filled already.
+    """
+
+    def __init__(
+        self, options: EngineOptions, spec: ModelSpec, platform: Platform, storage: Storage | None = None, rank: int = 0
+    ) -> None:
+        self._seed, self._platform = options.seed, platform
+        shard = Shard(spec, options.tensor_parallel_size, options.pipeline_parallel_size, rank)
+        self.model = weights.build(spec, platform.ops, shard)
+        self._whole = self.model if shard.tensor_size == shard.num_stages == 1 else weights.build(spec, platform.ops)
+        self.num_parameters = weights.count(self._whole)
+        self.num_active_parameters = weights.count_active(self._whole)
+        self._dense_bytes = weights.count(self.model) * platform.dtype.itemsize
+        self.quantization = choose_quantization(spec.quantization, options)
+        self._stored = None
+        self._verified: list[VerifiedFile] = []
+        if storage is None and options.load_format != "dummy":
+            self._verified = [verify(file) for file in spec.weight_files]
+            sources = {Path(file.pinned.path): file.path for file in self._verified}
+            files = list(sources) or weight_files(Path(spec.folder), options.load_format)
+            self._stored = Stored(files, self._whole.rename, sources)
+        self.storage = storage or self._choose_storage()
+        for model in {self.model, self._whole}:
+            weights.settle(model, self.storage, platform.dtype)
+        self.weight_bytes = sum(blank.nbytes for blank in weights.blanks(self.model))
+
+    def attach(self, allocate: Allocate) -> None:
+        weights.attach(self.model, allocate(weights.blanks(self.model)))
+
+    def load(self, allocate: Allocate) -> None:
+        platform, needed = self._platform, self.weight_bytes
+        packed = bool(self.storage.schemes) and not platform.packs_for_cpu
+        if not packed:
+            needed = max(needed, self._dense_bytes)
+        if needed > (free := memory.free_memory(platform.device)):
+            raise ShortageError(
+                f"the weights need {memory.gib(needed)} in {self.describe() if packed else platform.dtype}, "
+                f"and {memory.gib(free)} is free on the {platform.device.type} device"
+            )
+        self.attach(allocate)
+        if self._stored:
+            checkpoint.fill_from_checkpoint(self.model, self._stored)
+            for file in self._verified:
+                file.check_unchanged()
+        else:
+            dummy.fill_randomly(self.model, self._whole, self._seed)
+        if platform.packs_for_cpu:
+            weights.pack_for_cpu(self.model)
+
+    def describe(self) -> str | None:
+        """Such as "gptq int4"."""
+        kinds = sorted({"fp8" if scheme.floats else f"int{scheme.bits}" for scheme in self.storage.schemes.values()})
+        return " ".join(dict.fromkeys([self.quantization.method, *kinds])) if self.quantization and kinds else None
+
+    def _choose_storage(self) -> Storage:
+        model, stored, quantization = self._whole, self._stored, self.quantization
+        schemes = choose_schemes(model, quantization, stored, self._platform.fp8_products) if quantization else {}
+        promised = quantization is not None and quantization.cache_scales
+        scaled = stored is not None and (promised or checkpoint.has_cache_scales(model, stored))
+        return Storage(schemes, cache_scales=scaled and self._platform.fp8_cache)
+
+
+def blank_models(
+    options: EngineOptions, spec: ModelSpec, platform: Platform, storages: list[Storage] | None = None, rank: int = 0
+) -> list[BlankModel]:
+    """The model, and then the draft model if there is one. Rank 0 has all of that."""
+    blanks = [BlankModel(options, spec, platform, storages[0] if storages else None, rank)]
+    if rank == 0 and spec.draft and (draft_options := options.for_draft()):
+        with concerning_the_draft(options.speculative_model):
+            blanks.append(BlankModel(draft_options, spec.draft, platform, storages[1] if storages else None))
+    return blanks
