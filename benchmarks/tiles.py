@@ -13,8 +13,8 @@ import triton
 
 from benchmarks.local import start
 from benchmarks.timing import Stopwatch
-from relight.models.layers import Batch
-from relight.models.linear import Linear
+from relight.models.base import AttentionInput, ModelInput
+from relight.models.layers.linear import Linear
 from relight.ops import kernels
 from relight.ops.kernels.gemm import table
 from relight.ops.kernels.gemm.table import Tile
@@ -45,14 +45,15 @@ CANDIDATES = {
 }
 
 
-def made_up_step(caches: list[KVCache], heads: int, rows: int) -> Batch:
+def made_up_step(caches: list[KVCache], heads: int, rows: int) -> ModelInput:
     """Decodes that all read the first blocks, so that attention adds little."""
     zeros = torch.zeros(rows, dtype=torch.int32, device="cuda")
     lengths = np.full(rows, CONTEXT // 4 if rows > 16 else CONTEXT)
     plan = kernels.plan_attention(np.zeros(rows, int), np.ones(rows, int), lengths, heads, caches[0])
     blocks = torch.arange(CONTEXT, dtype=torch.int32, device="cuda")[None]
     layout = AttentionMetadata(blocks, torch.from_numpy(plan).cuda(), rows)
-    return Batch(zeros.clone().random_(10_000), zeros, zeros, layout, caches)
+    attention = {layer: AttentionInput(cache, zeros, layout) for layer, cache in enumerate(caches)}
+    return ModelInput(tokens=zeros.clone().random_(10_000), positions=zeros, attention=attention)
 
 
 @torch.inference_mode()
@@ -64,7 +65,7 @@ def main(shape: str, form: str, *row_counts: str) -> None:
     linears = (each for each in model.modules() if isinstance(each, Linear) and each is not model.lm_head)
     matrices = dict.fromkeys((sum(each.heights), each.inputs, each.gated) for each in linears)
 
-    def time(batch: Batch, matrix: tuple[int, int, bool], tile: Tile | None) -> float:
+    def time(batch: ModelInput, matrix: tuple[int, int, bool], tile: Tile | None) -> float:
         table.choose = lambda rows, *other: tile if other == (*matrix, form) else shipped(rows, *other)
         try:
             model(batch)

@@ -11,7 +11,7 @@ from relight.core.rope import Dynamic, Linear, LongRope, Rope, Yarn
 from relight.front.checkpoint.config import describe_model
 from relight.front.checkpoint.generation import read_generation_config
 from relight.models import weights
-from relight.models.rope import Rotary
+from relight.models.layers.rope import Rotary
 from relight.ops import reference
 
 FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2] * 48}
@@ -127,7 +127,7 @@ def test_a_declared_length_below_a_trained_scalings_native_one_is_the_limit(desc
 def test_gemma_3_takes_its_text_model_from_a_multimodal_config(describe):
     spec = describe("gemma-3-4b", {"rope_local_base_freq": 500})
     assert (type(spec.rope), spec.rope.rope_theta, spec.rope.factor) == (Linear, 1e6, 8)
-    assert (type(spec.local_rope), spec.local_rope.rope_theta) == (Rope, 500)
+    assert (type(spec.layers[0].rope), spec.layers[0].rope.rope_theta) == (Rope, 500)
     assert (read_generation_config(spec).eos_ids, spec.stored_dtype) == ({1, 106}, "float16")
 
 

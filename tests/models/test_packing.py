@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from relight.models import packing
+from relight.models.layers import packing
 
 needs_fbgemm = pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="needs AVX2")
 

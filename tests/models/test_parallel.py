@@ -14,11 +14,11 @@ from relight.core.quantization import MIN_GROUP
 from relight.engine.startup import memory
 from relight.engine.startup.device import choose_platform
 from relight.engine.startup.model import BlankModel, blank_models
-from relight.engine.startup.warm_up import warm_up_gemms
 from relight.front.checkpoint.config import describe_model
-from relight.models.layers import PagedAttention
-from relight.models.linear import Linear
+from relight.models.layers.attention import PagedAttention
+from relight.models.layers.linear import Linear
 from relight.models.parallel.tensor import cut
+from relight.models.warm_up import warm_up_gemms
 from relight.ops import kernels
 from relight.ops.weights import Fp8Weight
 from tests.support.checkpoints import edited_copy, save_llama
@@ -181,7 +181,7 @@ def test_dummy_weights_with_act_order_are_all_filled(saved):
 def test_a_rank_runs_alone_until_it_is_connected(odd, tmp_path, name):
     ranks = Ranks(quantized_copy(odd, tmp_path, FORMATS[name])[0], 3, 3, **PACKED)
     for model in ranks.models:
-        warm_up_gemms(model, 8)
+        warm_up_gemms(model, 8, 8)
         logits = ranks.steps(model)
         assert logits.isfinite().all() if model.shard.is_last else logits is None
         assert sum(isinstance(each, PagedAttention) for each in model.modules()) == 1
@@ -216,7 +216,7 @@ def test_rank_0_alone_has_the_draft_model_and_all_of_it(tiny):
     platform = choose_platform(options, spec, [])
     (_, draft), [follower] = (blank_models(options, spec, platform, rank=rank) for rank in (0, 1))
     assert draft.weight_bytes == blank(tiny).weight_bytes
-    assert follower.model.shard.place == 1
+    assert follower.model.shard.tensor_rank == 1
 
 
 UP, BIAS = "model.layers.2.mlp.up_proj.weight", "model.layers.0.mlp.down_proj.bias"

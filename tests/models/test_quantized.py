@@ -21,11 +21,11 @@ from relight.core.quantization import Scheme
 from relight.engine import shared_memory
 from relight.engine.startup import rank_memory, startup
 from relight.engine.startup.device import choose_platform
-from relight.engine.startup.warm_up import GEMM_ROWS, warm_up_gemms
 from relight.front.checkpoint.config import describe_model
-from relight.models.linear import Linear
+from relight.models.layers.linear import Linear
 from relight.models.loading.linears import fill_linear
 from relight.models.stored import Stored
+from relight.models.warm_up import GEMM_ROWS, warm_up_gemms
 from relight.ops import reference
 from relight.ops.weights import dequantize
 from tests.support import engines
@@ -279,7 +279,7 @@ def test_the_rehearsal_runs_each_kind_of_product_with_each_number_of_rows(tmp_pa
     monkeypatch.setattr(
         reference, "experts", lambda x, _, matrix, *__: calls.append((len(x), f"experts {matrix.bits}"))
     )
-    warm_up_gemms(model, max(GEMM_ROWS))
+    warm_up_gemms(model, max(GEMM_ROWS), max(GEMM_ROWS))
     kinds = {4: 2, 8: 2, 32: 2, "experts 4": 1, "experts 8": 1}  # the dense ones are the head and the routers
     assert Counter(kind for rows, kind in calls if rows == min(GEMM_ROWS)) == kinds
     assert set(calls) >= set(itertools.product(GEMM_ROWS, kinds))

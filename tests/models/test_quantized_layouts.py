@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from relight.models.linear import Linear
+from relight.models.layers.linear import Linear
 from tests.support.engines import LocalEngine
 from tests.support.quantized import STAYS_PACKED
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from relight.engine.startup.warm_up import GEMM_ROWS
+from relight.models.warm_up import GEMM_ROWS
 from relight.ops import reference
 from tests.support.tensors import assert_close, every_dtype, every_half, on_hopper, randn
 

@@ -12,7 +12,7 @@ from relight.core.options import EngineOptions
 from relight.engine.startup.device import choose_platform
 from relight.engine.startup.model import BlankModel
 from relight.front.checkpoint.config import describe_model
-from relight.models.layers import Batch
+from relight.models.base import AttentionInput, ModelInput
 from relight.ops.layout import AttentionMetadata, KVCache
 from tests.support.checkpoints import ids
 
@@ -116,11 +116,18 @@ class Ranks:
     def steps(self, model):
         """The first halves of two prompts with every token scored, the rest with only their ends, and a decode."""
         shard, device = model.shard, self.platform.device
-        shape = len(shard.layers), 2, 1 + len(LENGTHS), len(shard.kv_heads), BLOCK_SIZE, model.spec.head_dim
+        shape = (
+            len(shard.layers),
+            2,
+            1 + len(LENGTHS),
+            len(shard.kv_heads(model.spec.layers[0])),
+            BLOCK_SIZE,
+            model.spec.head_dim,
+        )
         cache = torch.full(shape, torch.nan, device=device).to(self.platform.cache_dtype)
         caches, lengths, logits = [KVCache(*layer) for layer in cache], np.array(LENGTHS), []
         for starts, ends in (0 * lengths, lengths // 2), (lengths // 2, lengths), (lengths, lengths + 1):
-            hidden = model(self.batch(model, caches, starts, ends, narrowed=ends is lengths))
+            hidden = model(self.batch(model, caches, starts, ends, narrowed=ends is lengths)).hidden_states
             if shard.is_last:
                 logits.append(model.logits(hidden))
                 assert logits[-1].is_contiguous()
@@ -133,7 +140,7 @@ class Ranks:
             return torch.as_tensor(np.array(values), dtype=torch.int32, device=self.platform.device)
 
         def layout(counts):
-            plan = model.ops.plan_attention(rows, counts, ends, len(model.shard.heads), caches[0])
+            plan = model.ops.plan_attention(rows, counts, ends, len(model.shard.heads(model.spec.layers[0])), caches[0])
             return AttentionMetadata(
                 sent(1 + rows[:, None]), sent(plan), int(counts[counts <= model.ops.DECODE_TOKENS].sum())
             )
@@ -142,8 +149,12 @@ class Ranks:
         positions = np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)])
         tokens = [0, vocab - 1, *(token % vocab for token in ids(len(positions), vocab=2**20))][: len(positions)]
         slots = (1 + rows.repeat(counts)) * BLOCK_SIZE + positions
-        last = (sent(counts.cumsum() - 1), layout(np.ones_like(counts))) if narrowed else None
-        return Batch(sent(tokens), sent(positions), sent(slots), layout(counts), caches, last)
+        rest = sent(slots), layout(counts), layout(np.ones_like(counts)) if narrowed else None
+        attention = {
+            layer: AttentionInput(cache, *rest) for layer, cache in zip(model.shard.layers, caches, strict=True)
+        }
+        wanted_rows = sent(counts.cumsum() - 1) if narrowed else None
+        return ModelInput(tokens=sent(tokens), positions=sent(positions), attention=attention, wanted_rows=wanted_rows)
 
 
 def check_equals_whole(folder, splits, *, tolerance=1e-4, **options):

@@ -19,6 +19,26 @@ class SafeLength(msgspec.Struct, frozen=True):
     reason: str
 
 
+class Paged(msgspec.Struct, frozen=True):
+    """A layer's keys and values, one of each for every token and KV head, in blocks of the cache."""
+
+    kv_heads: int
+    head_dim: int
+    window: int = 0  # a query sees this many keys, its own included; 0 is all, as is any window that hides nothing
+
+
+CacheSpec = Paged  # the kinds of state that a layer can keep between steps
+
+
+class LayerSpec(msgspec.Struct, frozen=True):
+    """One layer's attention, and the state that it keeps."""
+
+    num_heads: int
+    head_dim: int
+    rope: AnyRope | None
+    cache: CacheSpec
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """What the front reads from a checkpoint's folder. The engine builds the model from this alone."""
 
@@ -26,21 +46,36 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     architecture: str
     vocab_size: int
     hidden_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
+    layers: tuple[LayerSpec, ...]
     max_positions: int  # with RoPE scaling
     safe_length: SafeLength | None = None
     tied_head: bool
     stored_dtype: str | None
     overflows_float16: bool = False
-    rope: AnyRope | None
-    local_rope: AnyRope | None = None  # for the layers with a window, in a family that gives them their own
+    rope: AnyRope | None  # the one that decides the length limit, and whether frequencies depend on the length
     config: dict[str, Any]  # the whole configuration, with defaults filled in, for what only one family needs
     quantization: Quantization | None = None  # the checkpoint's own
     weight_files: list[PinnedFile] = []  # once the front has pinned them; until then the folder's files count
     draft: "ModelSpec | None" = None  # the model that drafts for this one
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def num_heads(self) -> int:
+        """The first layer's heads, by which a profile describes a model. An engine reads each layer's own."""
+        return self.layers[0].num_heads
+
+    @property
+    def num_kv_heads(self) -> int:
+        """The first layer's KV heads, by which a profile describes a model."""
+        return self.layers[0].cache.kv_heads
+
+    @property
+    def head_dim(self) -> int:
+        """The first layer's head size, by which a profile describes a model."""
+        return self.layers[0].head_dim
 
     @property
     def qkv_width(self) -> int:

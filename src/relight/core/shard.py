@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from relight.core.errors import StartupError
-from relight.core.model import ModelSpec
+from relight.core.model import LayerSpec, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -16,8 +16,8 @@ class Shard:
     rank: int = 0
 
     @property
-    def place(self) -> int:
-        """Among the ranks of its stage."""
+    def tensor_rank(self) -> int:
+        """Its rank within the tensor-parallel group of its stage."""
         return self.rank % self.tensor_size
 
     @property
@@ -41,19 +41,20 @@ class Shard:
         start = self.stage * each + min(self.stage, rest)
         return range(start, start + each + (self.stage < rest))
 
-    @property
-    def heads(self) -> range:
-        each = self.spec.num_heads // self.tensor_size
-        return range(self.place * each, (self.place + 1) * each)
+    def heads(self, layer: LayerSpec) -> range:
+        """Return the query heads of `layer` that this rank computes."""
+        each = layer.num_heads // self.tensor_size
+        return range(self.tensor_rank * each, (self.tensor_rank + 1) * each)
 
-    @property
-    def kv_heads(self) -> range:
-        """Those that its heads read. With fewer of them than ranks, several ranks hold the same one."""
-        group = self.spec.num_heads // self.spec.num_kv_heads
-        return range(self.heads[0] // group, self.heads[-1] // group + 1)
+    def kv_heads(self, layer: LayerSpec) -> range:
+        """Return the KV heads that this rank's heads read. With fewer KV heads than ranks, several hold the same."""
+        heads, group = self.heads(layer), layer.num_heads // layer.cache.kv_heads
+        return range(heads[0] // group, heads[-1] // group + 1)
 
     def kv_bytes_per_token(self, itemsize: int) -> int:
-        return 2 * len(self.layers) * len(self.kv_heads) * self.spec.head_dim * itemsize
+        """Return the bytes that one token's keys and values take in all of this rank's layers."""
+        layers = (self.spec.layers[number] for number in self.layers)
+        return sum(2 * len(self.kv_heads(layer)) * layer.cache.head_dim * itemsize for layer in layers)
 
 
 def check_split(spec: ModelSpec, tensor_size: int, num_stages: int, prefix: str = "") -> None:
@@ -63,10 +64,15 @@ def check_split(spec: ModelSpec, tensor_size: int, num_stages: int, prefix: str 
             f"{prefix}pipeline_parallel_size {num_stages} exceeds this model's {spec.num_layers} layers; "
             f"the sizes that work are 1 to {spec.num_layers}"
         )
-    heads, kv_heads = spec.num_heads, spec.num_kv_heads
-    sizes = [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
-    if tensor_size not in sizes:
-        raise StartupError(
-            f"{prefix}tensor_parallel_size {tensor_size} cannot divide this model's {heads} heads and {kv_heads} KV "
-            f"heads evenly; the sizes that work are {', '.join(map(str, sizes))}"
-        )
+    shapes = list(dict.fromkeys((layer.num_heads, layer.cache.kv_heads) for layer in spec.layers))
+    for heads, kv_heads in shapes:
+        if not _divides(tensor_size, heads, kv_heads):
+            sizes = [size for size in range(1, heads + 1) if all(_divides(size, *shape) for shape in shapes)]
+            raise StartupError(
+                f"{prefix}tensor_parallel_size {tensor_size} cannot divide this model's {heads} heads and {kv_heads} "
+                f"KV heads evenly; the sizes that work are {', '.join(map(str, sizes))}"
+            )
+
+
+def _divides(tensor_size: int, heads: int, kv_heads: int) -> bool:
+    return heads % tensor_size == 0 and (kv_heads % tensor_size == 0 or tensor_size % kv_heads == 0)

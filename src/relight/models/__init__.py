@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from relight.models.layers import CausalLM
+    from relight.models.base import CausalLM
 
 
 class Family(NamedTuple):

@@ -18,18 +18,6 @@ def activation(spec: ModelSpec, key: str) -> Activation:
     return ACTIVATIONS[name]
 
 
-def sliding_window(spec: ModelSpec, layer: int) -> int:
-    """How many keys a query of this layer sees, or 0 for all. Without `layer_types`, every layer has the window."""
-    window, kinds = spec.config.get("sliding_window") or 0, spec.config.get("layer_types")
-    if not kinds:
-        return window
-    if kinds[layer] not in ("full_attention", "sliding_attention"):
-        raise StartupError(f"layer_types has {kinds[layer]!r}; only full_attention and sliding_attention are supported")
-    if kinds[layer] == "sliding_attention" and not window:
-        raise StartupError("layer_types has sliding_attention, but sliding_window is null or not in use; set it")
-    return window if kinds[layer] == "sliding_attention" else 0
-
-
 def grouped_lines(spec: ModelSpec) -> list[int] | None:
     """`Linear.lines` for a checkpoint that has each group's queries, key and value together."""
     groups, size = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads

@@ -10,9 +10,10 @@ from relight.core.model import ModelSpec
 from relight.core.quantization import Storage
 from relight.core.shard import Shard
 from relight.models import family_class
-from relight.models.experts import Experts
-from relight.models.layers import CausalLM, PagedAttention
-from relight.models.linear import Linear
+from relight.models.base import CausalLM
+from relight.models.layers.attention import PagedAttention
+from relight.models.layers.experts import Experts
+from relight.models.layers.linear import Linear
 from relight.models.parallel.pipeline import keep_stage
 from relight.models.parallel.tensor import divide_branches, fit_to_schemes
 from relight.models.parallel.vocabulary import divide_vocabulary

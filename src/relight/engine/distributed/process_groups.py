@@ -100,11 +100,11 @@ def connect(
         return group
 
     if shard.tensor_size > 1:
-        groups.tensor_parallel = join(f"stage {shard.stage}", shard.place, shard.tensor_size, shard.stage)
+        groups.tensor_parallel = join(f"stage {shard.stage}", shard.tensor_rank, shard.tensor_size, shard.stage)
     if not shard.is_first:
-        groups.previous_stage = join(f"into {shard.stage}.{shard.place}", 1, 2, shard.stage - 1)
+        groups.previous_stage = join(f"into {shard.stage}.{shard.tensor_rank}", 1, 2, shard.stage - 1)
     if not shard.is_last:
-        groups.next_stage = join(f"into {shard.stage + 1}.{shard.place}", 0, 2, shard.stage + 1)
+        groups.next_stage = join(f"into {shard.stage + 1}.{shard.tensor_rank}", 0, 2, shard.stage + 1)
 
 
 def configure(host: str) -> None:

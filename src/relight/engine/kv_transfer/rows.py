@@ -31,7 +31,7 @@ class Part:
     @classmethod
     def of(cls, rank: Shard | SenderRank) -> "Part":
         if isinstance(rank, Shard):
-            return cls(rank.layers, rank.kv_heads)
+            return cls(rank.layers, rank.kv_heads(rank.spec.layers[0]))
         return cls(range(*rank.layers), range(*rank.kv_heads))
 
     def __and__(self, other: "Part") -> "Part":

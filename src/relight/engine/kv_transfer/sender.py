@@ -40,13 +40,14 @@ class KVSender(KVTransfer):
         listener = socket.create_server(
             (seat.node_host, 0), family=socket.AF_INET6 if ":" in seat.node_host else socket.AF_INET
         )
+        kv_heads = shard.kv_heads(shard.spec.layers[0])
         holder = SenderRank(
             address=listener.getsockname()[:2],
             encrypted=self._encrypted,
             node=seat.node,
             handles=(cache_handle, *self._memory.handles) if cache_handle else (),
             layers=(shard.layers.start, shard.layers.stop),
-            kv_heads=(shard.kv_heads.start, shard.kv_heads.stop),
+            kv_heads=(kv_heads.start, kv_heads.stop),
             num_blocks=self._num_blocks,
             row_bytes=self._words[0].nbytes,
             cache_dtype=str(cache.dtype),

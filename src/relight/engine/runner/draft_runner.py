@@ -9,7 +9,7 @@ from relight.engine.runner.forward import Forward, sampled_rows
 from relight.engine.runner.tables import Tables
 from relight.engine.sampling.sampler import Sampler
 from relight.engine.step import Chunk, Step
-from relight.models.layers import CausalLM
+from relight.models.base import CausalLM
 
 
 class DraftRunner:

@@ -12,7 +12,7 @@ from relight.engine.runner.graphs import Graphs, Kind
 from relight.engine.runner.inputs import Inputs
 from relight.engine.runner.tables import Tables
 from relight.engine.step import Chunk
-from relight.models.layers import CausalLM
+from relight.models.base import CausalLM, ModelOutput
 
 LOGIT_ROWS = 256  # anything shaped rows by vocabulary is computed this many rows at a time
 
@@ -54,8 +54,8 @@ class Forward:
         if self._graphs and feed.graph:
             return self._graphs.replay(feed.graph, feed.arrays)
         sent, ends = upload(self._device, *feed.arrays), upload(self._device, *feed.ends) if feed.ends else None
-        hidden: Tensor = self.model(self.inputs.batch(sent, feed.num_decodes, ends))
-        return hidden
+        output: ModelOutput = self.model(self.inputs.batch(sent, feed.num_decodes, ends))
+        return output.hidden_states
 
     def score(self, hidden: Tensor) -> Tensor:
         """The logits of rank 0's `hidden`. The ranks beside it have parts of the head, and call this too."""

@@ -14,7 +14,8 @@ from relight.core.collector import collector_paused
 from relight.engine.copies import pack, unpack
 from relight.engine.runner.inputs import Inputs
 from relight.engine.step import GRAPH_TOKENS
-from relight.models.layers import CausalLM, PagedAttention
+from relight.models.base import CausalLM
+from relight.models.layers.attention import PagedAttention
 
 DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
 MIXED_SIZES = [16, *range(32, 256, 32), *range(256, GRAPH_TOKENS + 1, 64)]
@@ -55,7 +56,7 @@ class Graphs:
         decoded = max(sequences, min(sequences * tokens_each, tokens, MIXED_SIZES[-1]))
         self._sizes = {False: _up_to(DECODE_SIZES, decoded), True: _up_to(MIXED_SIZES, max(tokens, 2))}
         self._graphs: dict[Kind, tuple[list[torch.cuda.CUDAGraph], Tensor]] = {}
-        self._buffer = model.embedding.weight.new_zeros(INPUT_WORDS, dtype=torch.int32)
+        self._buffer = torch.zeros(INPUT_WORDS, dtype=torch.int32, device=model.device)
         # The graphs share one pool of memory, so each one's output holds only until the next replay. The largest is
         # captured first, and the others fit in what it freed.
         kinds = sorted(((size, mixed) for mixed, sizes in self._sizes.items() for size in sizes), reverse=True)
@@ -69,7 +70,7 @@ class Graphs:
                 if not self._graphs:
                     model(inputs.batch(sent, decodes))  # cuBLAS sets itself up for a stream, which a capture forbids
                 with _capturing(model, pool, in_two=tokens_each > 1) as parts:
-                    self._graphs[size, mixed] = parts, model(inputs.batch(sent, decodes))
+                    self._graphs[size, mixed] = parts, model(inputs.batch(sent, decodes)).hidden_states
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # what the side stream cached is of no use to the main one
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from relight.engine.runner.tables import Tables
 from relight.engine.scheduler.frequencies import depend_on_length
 from relight.engine.step import Chunk, on_device
-from relight.models.layers import Batch, CausalLM
+from relight.models.base import AttentionInput, CausalLM, ModelInput
 from relight.ops.layout import AttentionMetadata, KVCache
 
 IN_FLIGHT = [on_device(0)]
@@ -17,7 +17,8 @@ IN_FLIGHT = [on_device(0)]
 class Inputs:
     def __init__(self, model: CausalLM, cache: Tensor, tables: Tables) -> None:
         self._ops, self._spec, self._groups = model.ops, model.spec, model.groups
-        self._num_heads = len(model.shard.heads)
+        self._num_heads = len(model.shard.heads(model.spec.layers[0]))
+        self._layers = model.shard.layers
         self._shares_tokens = model.shard.num_stages == 1  # a pipeline is fed only tokens that the host knows
         self._tables = tables
         self._caches = [KVCache(*layer) for layer in cache]
@@ -53,18 +54,26 @@ class Inputs:
         plan = self._ops.plan_attention(rows, np.ones_like(counts), ends, self._num_heads, self._caches[0])
         return [counts.cumsum(dtype=np.int32) - 1, plan]
 
-    def batch(self, sent: list[Tensor], num_decodes: int, sent_ends: list[Tensor] | None = None) -> Batch:
+    def batch(self, sent: list[Tensor], num_decodes: int, sent_ends: list[Tensor] | None = None) -> ModelInput:
         tokens, sources, positions, slots, *lengths, plan = sent
         tokens = torch.where(tokens < 0, self._tables.sampled.index_select(0, sources), tokens)
         if self._shares_tokens:  # only rank 0 has those in flight
             self._groups.tensor_parallel.broadcast(tokens)
-        layout = AttentionMetadata(self._tables.blocks, plan, num_decodes)
-        ends = (
-            (sent_ends[0], AttentionMetadata(self._tables.blocks, sent_ends[1], len(sent_ends[0])))
-            if sent_ends
-            else None
+        metadata = AttentionMetadata(self._tables.blocks, plan, num_decodes)
+        wanted_rows = wanted_metadata = None
+        if sent_ends:
+            wanted_rows = sent_ends[0]
+            wanted_metadata = AttentionMetadata(self._tables.blocks, sent_ends[1], len(wanted_rows))
+        return ModelInput(
+            tokens=tokens,
+            positions=positions,
+            attention={
+                layer: AttentionInput(cache, slots, metadata, wanted_metadata)
+                for layer, cache in zip(self._layers, self._caches, strict=True)
+            },
+            wanted_rows=wanted_rows,
+            rope_lengths=lengths[0] if lengths else None,
         )
-        return Batch(tokens, positions, slots, layout, self._caches, ends, *lengths)
 
 
 def _columns(chunks: list[Chunk]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:

@@ -20,7 +20,7 @@ from relight.engine.sampling.grammar.manager import GrammarManager
 from relight.engine.sampling.logprobs import PendingLogprobs
 from relight.engine.sampling.sampler import Sampler
 from relight.engine.step import Chunk, Step
-from relight.models.layers import CausalLM
+from relight.models.base import CausalLM
 
 
 class Ordered(NamedTuple):

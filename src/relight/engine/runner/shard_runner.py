@@ -8,7 +8,7 @@ from relight.engine.runner.commands import Work
 from relight.engine.runner.forward import Forward
 from relight.engine.runner.tables import Tables
 from relight.engine.step import Step
-from relight.models.layers import CausalLM
+from relight.models.base import CausalLM
 
 
 class ShardRunner:

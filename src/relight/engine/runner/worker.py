@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
 from relight.core.link import Link
@@ -13,7 +14,7 @@ from relight.engine.kv.host_store import HostStore
 from relight.engine.runner.commands import Capture, CommandReceiver, Order, Score, Warm, Work
 from relight.engine.runner.shard_runner import ShardRunner
 from relight.engine.runner.tables import Tables
-from relight.models.layers import CausalLM
+from relight.models.base import CausalLM
 
 
 class Worker(ShardRunner):
@@ -53,7 +54,8 @@ class Worker(ShardRunner):
                 case Work():
                     self._work(order)
                 case Score(rows):
-                    self.forward.score(self.model.embedding.weight.new_empty(rows, self.model.lm_head.inputs))
+                    model = self.model
+                    self.forward.score(torch.empty(rows, model.output_size, dtype=model.dtype, device=model.device))
                 case Capture(sizes):
                     self.forward.capture_graphs(**sizes)
         except (RuntimeError, MemoryError) as error:

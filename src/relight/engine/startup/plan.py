@@ -15,7 +15,7 @@ from relight.engine.runner.tables import Tables
 from relight.engine.startup import memory
 from relight.engine.startup.device import Platform
 from relight.engine.startup.warm_up import profile_forward, profile_run
-from relight.models.layers import CausalLM
+from relight.models.base import CausalLM
 from relight.models.weights import materialize
 from relight.ops import reference
 
@@ -25,7 +25,9 @@ SMALLEST_PLANNED_STEP = 256  # tokens; the plan does not lower the step's size b
 def blank_caches(models: list[CausalLM], platform: Platform, num_blocks: int) -> list[torch.Tensor]:
     """The shape and type of the model's cache and of the draft model's, without memory."""
     size, shards = platform.block_size, (model.shard for model in models)
-    shapes = ((len(s.layers), 2, num_blocks + 1, len(s.kv_heads), size, s.spec.head_dim) for s in shards)
+    shapes = (
+        (len(s.layers), 2, num_blocks + 1, len(s.kv_heads(s.spec.layers[0])), size, s.spec.head_dim) for s in shards
+    )
     return [torch.empty(shape, dtype=platform.cache_dtype, device="meta") for shape in shapes]
 
 
@@ -47,7 +49,7 @@ def make_plan(
         tokens, standby = platform.max_num_batched_tokens, bool(options.standby)
         one_sequence = math.ceil(asked_len / block_size) * block_bytes
         room = memory.cpu_room(free_on_host, one_sequence, one_sequence * platform.max_num_seqs)
-    kv_heads = max(len(model.shard.kv_heads) for model in models)
+    kv_heads = max(len(model.shard.kv_heads(model.spec.layers[0])) for model in models)
     num_blocks = minimum("blocks", memory.plan_blocks(options, room, block_size, block_bytes, kv_heads))
     try:
         max_model_len = length_limit(spec, options.max_model_len, num_blocks * block_size)

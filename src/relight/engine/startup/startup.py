@@ -17,6 +17,7 @@ from relight.engine.kv_transfer.receiver import KVReceiver, Outcomes
 from relight.engine.kv_transfer.sender import KVSender
 from relight.engine.loop import Engine
 from relight.engine.runner.commands import CommandReceiver, Warm, WorkerChannel
+from relight.engine.runner.forward import LOGIT_ROWS
 from relight.engine.runner.runner import Runner
 from relight.engine.runner.tables import Tables
 from relight.engine.runner.worker import Worker
@@ -31,7 +32,8 @@ from relight.engine.startup.device import Platform
 from relight.engine.startup.model import BlankModel
 from relight.engine.startup.plan import max_logprobs
 from relight.engine.startup.rank_memory import RankMemory
-from relight.engine.startup.warm_up import profile_run, warm_up_gemms, warm_up_small_steps
+from relight.engine.startup.warm_up import profile_run, warm_up_small_steps
+from relight.models.warm_up import warm_up_gemms
 
 
 def start_keeper(options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str]) -> Kept:
@@ -122,7 +124,7 @@ def _join(held: RankMemory, platform: Platform) -> RankMemory:
     """Do the last of what a rank can do alone, and connect to the others."""
     if platform.device.type == "cuda":
         for model in held.models:
-            warm_up_gemms(model, held.plan.max_num_batched_tokens)
+            warm_up_gemms(model, held.plan.max_num_batched_tokens, LOGIT_ROWS)
     if platform.backend:
         connect(held.models[0].groups, held.models[0].shard, platform.rendezvous, platform.backend, platform.device)
     return held

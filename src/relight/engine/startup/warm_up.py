@@ -3,21 +3,14 @@
 They run on a new runner, whose block table points at the scratch block throughout, so they touch no sequence's KV.
 """
 
-from collections.abc import Hashable
-
 from relight.core.record import Record, Sampling
 from relight.engine.runner.forward import LOGIT_ROWS, Forward
 from relight.engine.runner.runner import Runner
 from relight.engine.scheduler.sequence import Sequence
 from relight.engine.step import Chunk, Step
-from relight.models.experts import Experts, ExpertWeights
-from relight.models.layers import CausalLM
-from relight.models.linear import Linear
-from relight.ops.weights import num_out_features
 
 PLAIN = Sampling(max_tokens=1)
 FILTERED = Sampling(max_tokens=1, temperature=1, top_k=1, top_p=0.5)
-GEMM_ROWS = 8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048
 
 
 def profile_run(runner: Runner, *, tokens: int, sequences: int, max_model_len: int, logprobs: int) -> None:
@@ -57,32 +50,6 @@ def warm_up_small_steps(runner: Runner, max_model_len: int) -> None:
         step = _step(runner.cache.shape[-2], [min(length, _longest_draft(runner, max_model_len))], sampling)
         step.catch_up = step.chunks if runner.draft else []
         runner.launch(step).wait()
-
-
-def warm_up_gemms(model: CausalLM, tokens: int) -> None:
-    """Each kind of matrix with each number of rows that may select another kernel."""
-    zeros, head = model.embedding.weight.new_zeros, model.lm_head if model.shard.is_last else None
-    linears = (
-        module for module in model.modules() if isinstance(module, Linear) and not isinstance(module, ExpertWeights)
-    )
-    for linear in {(_kind(each), each is head): each for each in linears}.values():
-        most = LOGIT_ROWS if linear is head else tokens
-        for rows in {min(rows, most) for rows in GEMM_ROWS}:
-            linear(zeros(rows, linear.inputs))
-    mixtures = (module for module in model.modules() if isinstance(module, Experts))
-    for experts in {(_kind(each.gate_up), _kind(each.down)): each for each in mixtures}.values():
-        for rows in {min(rows, tokens) for rows in GEMM_ROWS}:
-            experts(zeros(rows, experts.gate_up.inputs), zeros(rows, experts.count))
-
-
-def _kind(linear: Linear) -> Hashable:
-    """Layers of one kind run the same kernels."""
-    pieces = tuple(
-        (num_out_features(piece), getattr(piece, "group", 0), getattr(piece, "order", None) is None)
-        for piece in linear.pieces
-    )
-    scheme = linear.quantized and linear.quantized.scheme
-    return linear.inputs, pieces, scheme, linear.activation, linear.gated, linear.bias is None
 
 
 def _longest_draft(runner: Runner, max_model_len: int) -> int:

@@ -9,7 +9,7 @@ import msgspec
 
 from relight.core import checks
 from relight.core.errors import StartupError, brief
-from relight.core.model import ModelSpec
+from relight.core.model import LayerSpec, ModelSpec, Paged
 from relight.front.checkpoint import rope_config
 from relight.front.checkpoint.default_length import safe_length
 from relight.front.checkpoint.hub import read_json
@@ -138,24 +138,38 @@ def _spec(folder: Path, architecture: str, stored: dict[str, Any], overrides: di
         raise ValueError(f"num_attention_heads {heads} does not divide hidden_size {hidden}")
     head_dim, declared = size("head_dim") if own_head_dim else hidden // heads, size("max_position_embeddings")
     rope, local_rope = rope_config.read(model_type, config, stored, overrides, head_dim)
+    positions = rope.positions(declared) if rope else declared
+    layers = []
+    for layer in range(size("num_hidden_layers")):
+        window = 0 if model_type in ("llama", *PLAIN_HEADS) else _sliding_window(config, layer)
+        cache = Paged(kv_heads, head_dim, window if window < positions else 0)
+        layers.append(LayerSpec(heads, head_dim, local_rope if window and local_rope else rope, cache))
     return ModelSpec(
         folder=str(folder),
         architecture=architecture,
         vocab_size=size("vocab_size"),
         hidden_size=hidden,
-        num_layers=size("num_hidden_layers"),
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=head_dim,
-        max_positions=rope.positions(declared) if rope else declared,
+        layers=tuple(layers),
+        max_positions=positions,
         safe_length=safe_length(rope, config, stored, overrides),
         tied_head=bool(config["tie_word_embeddings"]),
         stored_dtype=config.get("dtype"),
         overflows_float16=FAMILIES[architecture].overflows_float16,
         rope=rope,
-        local_rope=local_rope,
         config=config,
     )
+
+
+def _sliding_window(config: dict[str, Any], layer: int) -> int:
+    """How many keys a query of this layer sees, or 0 for all. Without `layer_types`, every layer has the window."""
+    window, kinds = config.get("sliding_window") or 0, config.get("layer_types")
+    if not kinds:
+        return window
+    if kinds[layer] not in ("full_attention", "sliding_attention"):
+        raise StartupError(f"layer_types has {kinds[layer]!r}; only full_attention and sliding_attention are supported")
+    if kinds[layer] == "sliding_attention" and not window:
+        raise StartupError("layer_types has sliding_attention, but sliding_window is null or not in use; set it")
+    return window if kinds[layer] == "sliding_attention" else 0
 
 
 def _num_kv_heads(model_type: str, config: dict[str, Any]) -> int | None:

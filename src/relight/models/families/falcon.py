@@ -5,9 +5,12 @@ from torch import Tensor, nn
 
 from relight.core.errors import StartupError
 from relight.core.model import ModelSpec
-from relight.models.layers import Batch, CausalLM, Embedding, Norm, PagedAttention
-from relight.models.linear import Linear
-from relight.models.rope import Angles, Rotary
+from relight.models.base import CausalLM, ModelInput
+from relight.models.layers.attention import PagedAttention
+from relight.models.layers.embedding import Embedding
+from relight.models.layers.linear import Linear
+from relight.models.layers.norm import Norm
+from relight.models.layers.rope import Angles, Rotary
 from relight.models.settings import activation, grouped_lines
 from relight.ops import Ops
 
@@ -33,7 +36,7 @@ class Attention(nn.Module):
         self.attend = PagedAttention(spec, layer, ops, slopes=_alibi_slopes(spec) if spec.config["alibi"] else None)
         self.dense = Linear(spec.hidden_size, spec.hidden_size, ops, bias)
 
-    def forward(self, x: Tensor, angles: Angles | None, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, angles: Angles | None, batch: ModelInput) -> Tensor:
         out: Tensor = self.dense(self.attend(self.query_key_value(x), angles, batch))
         return out
 
@@ -71,7 +74,9 @@ class Layer(nn.Module):
         self.self_attention = Attention(spec, layer, ops)
         self.mlp = MLP(spec, ops)
 
-    def forward(self, x: Tensor, residual: Tensor | None, angles: Angles | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, x: Tensor, residual: Tensor | None, angles: Angles | None, batch: ModelInput
+    ) -> tuple[Tensor, Tensor]:
         narrowed = self.self_attention.attend.narrowed
         x, stream = (self.ln_attn if self.two_norms else self.input_layernorm)(x, residual)
         attended, stream = self.self_attention(x, angles, batch), narrowed(stream, batch)
@@ -106,7 +111,7 @@ class Falcon(CausalLM):
     def layers(self) -> nn.ModuleList:
         return self.transformer.h
 
-    def angles(self, batch: Batch) -> list[Angles | None]:
+    def angles(self, batch: ModelInput) -> list[Angles | None]:
         return [self.rotary(batch.positions, batch.rope_lengths) if self.rotary else None] * self.spec.num_layers
 
     def end(self, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
+from relight.models.base import ModelInput, Stream
 from relight.models.families.llama import MLP, Llama
-from relight.models.layers import Batch, Norm, PagedAttention, Stream
-from relight.models.rope import Angles
-from relight.models.settings import sliding_window
+from relight.models.layers.attention import PagedAttention
+from relight.models.layers.norm import Norm
+from relight.models.layers.rope import Angles
 from relight.ops import Ops
 
 
@@ -21,7 +22,7 @@ class Layer(nn.Module):
         self.mlp = family.make_mlp(layer)
         self.post_feedforward_layernorm = family.make_norm()
 
-    def forward(self, x: Tensor, residual: Tensor | None, angles: Angles, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, residual: Tensor | None, angles: Angles, batch: ModelInput) -> tuple[Tensor, Tensor]:
         x, stream = self.input_layernorm(x, residual)
         stream = self.self_attn.attend.narrowed(stream, batch)
         x, _ = self.post_attention_layernorm(self.self_attn(x, angles, batch), None)
@@ -46,12 +47,12 @@ class Gemma2(Llama):
     def make_attend(self, layer: int) -> PagedAttention:
         spec = self.spec
         scale, cap = spec.config["query_pre_attn_scalar"] ** -0.5, spec.config["attn_logit_softcapping"] or 0.0
-        return PagedAttention(spec, layer, self.ops, scale=scale, window=sliding_window(spec, layer), cap=cap)
+        return PagedAttention(spec, layer, self.ops, scale=scale, cap=cap)
 
     def make_mlp(self, layer: int) -> nn.Module:
         return MLP(self.spec, self.ops, activation_key="hidden_activation")
 
-    def begin(self, batch: Batch) -> Stream:
+    def begin(self, batch: ModelInput) -> Stream:
         x = self.embedding(batch.tokens)
         return x.mul_(self.embedding_scale.to(x.dtype)), None  # rounded to the weights' type, as it was in training
 

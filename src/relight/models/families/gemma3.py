@@ -4,12 +4,11 @@ import re
 
 from relight.core.errors import StartupError
 from relight.core.model import ModelSpec
+from relight.models.base import ModelInput
 from relight.models.families.gemma2 import Gemma2
 from relight.models.families.llama import Attention
 from relight.models.families.qwen3 import NormedAttention
-from relight.models.layers import Batch
-from relight.models.rope import Angles, Rotary
-from relight.models.settings import sliding_window
+from relight.models.layers.rope import Angles, Rotary
 from relight.ops import Ops
 
 VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
@@ -21,15 +20,16 @@ class Gemma3(Gemma2):
         if (cap := spec.config["attn_logit_softcapping"]) is not None:  # transformers would pass over it
             raise StartupError(f"attn_logit_softcapping {cap} is not supported for Gemma 3; set it to null")
         super().__init__(spec, ops)
-        assert spec.local_rope, "the front gives this family its second RoPE"
-        self.local_rotary = Rotary(spec.local_rope, spec.head_dim)
-        self.local = [bool(sliding_window(spec, layer)) for layer in range(spec.num_layers)]
+        local_rope = next((layer.rope for layer in spec.layers if layer.rope != spec.rope), None)
+        self.local_rotary = Rotary(local_rope, spec.head_dim) if local_rope else None
+        self.local = [layer.rope != spec.rope for layer in spec.layers]
 
     def make_attention(self, layer: int) -> Attention:
         return NormedAttention(self.spec, self.make_attend(layer), self.ops, "rms_offset")
 
-    def angles(self, batch: Batch) -> list[Angles]:
-        near, far = self.local_rotary(batch.positions, None), self.rotary(batch.positions, batch.rope_lengths)
+    def angles(self, batch: ModelInput) -> list[Angles]:
+        far = self.rotary(batch.positions, batch.rope_lengths)
+        near = self.local_rotary(batch.positions, None) if self.local_rotary else far
         return [near if local else far for local in self.local]
 
     def rename(self, stored: str) -> str | None:

@@ -5,8 +5,11 @@ import re
 from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
-from relight.models.layers import Batch, CausalLM, Embedding, Norm, PagedAttention, Stream
-from relight.models.linear import Linear
+from relight.models.base import CausalLM, ModelInput, Stream
+from relight.models.layers.attention import PagedAttention
+from relight.models.layers.embedding import Embedding
+from relight.models.layers.linear import Linear
+from relight.models.layers.norm import Norm
 from relight.models.settings import activation
 from relight.ops import Ops
 
@@ -21,7 +24,7 @@ class Attention(nn.Module):
         self.attend = PagedAttention(spec, layer, ops, scale=family.scale(layer))
         self.c_proj = Linear(spec.hidden_size, spec.hidden_size, ops, True, transposed=transposed)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: ModelInput) -> Tensor:
         out: Tensor = self.c_proj(self.attend(self.c_attn(x), None, batch))
         return out
 
@@ -46,7 +49,7 @@ class Layer(nn.Module):
         self.ln_2 = family.make_norm()
         self.mlp = MLP(family.spec, family.ops, family.TRANSPOSED)
 
-    def forward(self, x: Tensor, residual: Tensor | None, angles: None, batch: Batch) -> Stream:
+    def forward(self, x: Tensor, residual: Tensor | None, angles: None, batch: ModelInput) -> Stream:
         x, stream = self.ln_1(x, residual)
         x, stream = self.ln_2(self.attn(x, batch), self.attn.attend.narrowed(stream, batch))
         return self.mlp(x), stream
@@ -93,7 +96,7 @@ class GPT2(CausalLM):
     def rename(self, stored: str) -> str | None:
         return None if MASKS.search(stored) else super().rename(stored)
 
-    def begin(self, batch: Batch) -> Stream:
+    def begin(self, batch: ModelInput) -> Stream:
         return self.transformer.wte(batch.tokens), self.transformer.wpe(batch.positions)
 
     def end(self, x: Tensor, residual: Tensor | None) -> Tensor:

@@ -3,9 +3,12 @@
 from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
-from relight.models.layers import Batch, CausalLM, Embedding, Norm, PagedAttention
-from relight.models.linear import Linear
-from relight.models.rope import Angles, Rotary
+from relight.models.base import CausalLM, ModelInput
+from relight.models.layers.attention import PagedAttention
+from relight.models.layers.embedding import Embedding
+from relight.models.layers.linear import Linear
+from relight.models.layers.norm import Norm
+from relight.models.layers.rope import Angles, Rotary
 from relight.models.settings import activation
 from relight.ops import Ops
 from relight.ops.settings import HeadNorms
@@ -22,7 +25,7 @@ class Attention(nn.Module):
     def head_norms(self) -> HeadNorms | None:
         return None
 
-    def forward(self, x: Tensor, angles: Angles, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, angles: Angles, batch: ModelInput) -> Tensor:
         out: Tensor = self.o_proj(self.attend(self.qkv_proj(x), angles, batch, self.head_norms()))
         return out
 
@@ -49,7 +52,7 @@ class Layer(nn.Module):
         self.mlp_name = family.MLP_NAME
         self.add_module(self.mlp_name, family.make_mlp(layer))
 
-    def forward(self, x: Tensor, residual: Tensor | None, angles: Angles, batch: Batch) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, residual: Tensor | None, angles: Angles, batch: ModelInput) -> tuple[Tensor, Tensor]:
         x, stream = self.input_layernorm(x, residual)
         stream = self.self_attn.attend.narrowed(stream, batch)
         x, stream = self.post_attention_layernorm(self.self_attn(x, angles, batch), stream)
@@ -99,7 +102,7 @@ class Llama(CausalLM):
     def layers(self) -> nn.ModuleList:
         return self.model.layers
 
-    def angles(self, batch: Batch) -> list[Angles]:
+    def angles(self, batch: ModelInput) -> list[Angles]:
         return [self.rotary(batch.positions, batch.rope_lengths)] * self.spec.num_layers
 
     def end(self, x: Tensor, residual: Tensor | None) -> Tensor:

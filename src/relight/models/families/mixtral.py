@@ -4,9 +4,9 @@ from torch import Tensor, nn
 
 from relight.core.errors import StartupError
 from relight.core.model import ModelSpec
-from relight.models.experts import Experts
 from relight.models.families.mistral import Mistral
-from relight.models.linear import Linear
+from relight.models.layers.experts import Experts
+from relight.models.layers.linear import Linear
 from relight.models.settings import activation
 from relight.ops import Ops
 

@@ -5,8 +5,11 @@ from typing import cast
 from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
-from relight.models.layers import Batch, CausalLM, Embedding, Norm, PagedAttention, Stream
-from relight.models.linear import Linear
+from relight.models.base import CausalLM, ModelInput, Stream
+from relight.models.layers.attention import PagedAttention
+from relight.models.layers.embedding import Embedding
+from relight.models.layers.linear import Linear
+from relight.models.layers.norm import Norm
 from relight.models.settings import activation
 from relight.ops import Ops
 
@@ -25,7 +28,7 @@ class Attention(nn.Module):
         self.attend = PagedAttention(spec, layer, ops)
         self.out_proj = Linear(width, width, ops, bias)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, batch: ModelInput) -> Tensor:
         out: Tensor = self.out_proj(self.attend(self.qkv_proj(x), None, batch))
         return out
 
@@ -40,7 +43,7 @@ class Layer(nn.Module):
         self.fc1 = Linear(spec.hidden_size, width, ops, bias, activation=activation(spec, "activation_function"))
         self.fc2 = Linear(width, spec.hidden_size, ops, bias)
 
-    def forward(self, x: Tensor, residual: Tensor | None, angles: None, batch: Batch) -> Stream:
+    def forward(self, x: Tensor, residual: Tensor | None, angles: None, batch: ModelInput) -> Stream:
         x, stream = self.self_attn_layer_norm(x, residual)
         x, stream = self.final_layer_norm(self.self_attn(x, batch), self.self_attn.attend.narrowed(stream, batch))
         return self.fc2(self.fc1(x)), stream
@@ -49,7 +52,7 @@ class Layer(nn.Module):
 class NormAfterLayer(Layer):
     """Its output is the whole stream, so it takes and leaves no residual."""
 
-    def forward(self, x: Tensor, residual: Tensor | None, angles: None, batch: Batch) -> Stream:
+    def forward(self, x: Tensor, residual: Tensor | None, angles: None, batch: ModelInput) -> Stream:
         x, _ = self.self_attn_layer_norm(self.self_attn(x, batch), self.self_attn.attend.narrowed(x, batch))
         x, _ = self.final_layer_norm(self.fc2(self.fc1(x)), x)
         return x, None
@@ -92,7 +95,7 @@ class OPT(CausalLM):
     def rename(self, stored: str) -> str | None:
         return None if stored.endswith("decoder.version") else super().rename(stored)  # a relic of fairseq
 
-    def begin(self, batch: Batch) -> Stream:
+    def begin(self, batch: ModelInput) -> Stream:
         x = self.decoder.project_in(self.embedding(batch.tokens))
         return x + self.decoder.embed_positions(batch.positions + FIRST_POSITION), None
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from relight.models.families.llama import MLP, Attention
 from relight.models.families.mistral import Mistral
-from relight.models.linear import Linear
+from relight.models.layers.linear import Linear
 from relight.models.settings import activation
 
 

@@ -7,7 +7,8 @@ from torch import Tensor
 from relight.core.model import ModelSpec
 from relight.models.families.llama import Attention
 from relight.models.families.mistral import Mistral
-from relight.models.layers import Norm, PagedAttention
+from relight.models.layers.attention import PagedAttention
+from relight.models.layers.norm import Norm
 from relight.ops import Ops
 from relight.ops.settings import HeadNorms, NormKind
 

@@ -6,9 +6,11 @@ Stored tensors are mapped, so a rank reads only the parts that it copies.
 import torch
 from torch import nn
 
-from relight.models.experts import Experts
-from relight.models.layers import CausalLM, Embedding, PagedAttention
-from relight.models.linear import Linear
+from relight.models.base import CausalLM
+from relight.models.layers.attention import PagedAttention
+from relight.models.layers.embedding import Embedding
+from relight.models.layers.experts import Experts
+from relight.models.layers.linear import Linear
 from relight.models.loading.linears import fill_linear
 from relight.models.parallel.branches import branches
 from relight.models.quantized.formats import MARKS, SCALARS

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from relight.models.layers import CausalLM, Embedding
-from relight.models.linear import Linear
+from relight.models.base import CausalLM
+from relight.models.layers.embedding import Embedding
+from relight.models.layers.linear import Linear
 from relight.models.quantized.parameters import Fp8Parameters, IntParameters, Quantized, runs
 from relight.models.weights import materialize
 from relight.ops.weights import FP8_MAX, pack_codes, to_fp8

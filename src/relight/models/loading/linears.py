@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from relight.models.linear import Linear
+from relight.models.layers.linear import Linear
 from relight.models.quantized.formats import INTEGER_READERS, StoredMatrix, divisors_name, read_fp8
 from relight.models.quantized.parameters import IntParameters, Places, Quantized, quantize_lines
 from relight.models.stored import Stored

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from torch import nn
 
-from relight.models.experts import Experts
-from relight.models.layers import PagedAttention
-from relight.models.linear import Linear
+from relight.models.layers.attention import PagedAttention
+from relight.models.layers.experts import Experts
+from relight.models.layers.linear import Linear
 
 
 class Branch(NamedTuple):

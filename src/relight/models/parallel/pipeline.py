@@ -1,6 +1,6 @@
 """Pipeline parallelism: a stage keeps a run of layers, under the names that they have in the whole model."""
 
-from relight.models.layers import CausalLM, PagedAttention
+from relight.models.base import CausalLM
 
 
 def keep_stage(model: CausalLM) -> None:
@@ -22,6 +22,3 @@ def keep_stage(model: CausalLM) -> None:
             delattr(layers, name)
         else:
             setattr(model.get_submodule(parent), name, None)
-    for module in layers.modules():
-        if isinstance(module, PagedAttention):
-            module.layer -= shard.layers.start

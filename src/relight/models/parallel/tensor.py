@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from relight.core.errors import StartupError
 from relight.core.quantization import MIN_GROUP, Scheme
 from relight.core.shard import Shard
-from relight.models.layers import CausalLM
-from relight.models.linear import Linear
+from relight.models.base import CausalLM
+from relight.models.layers.linear import Linear
 from relight.models.parallel.branches import Branch, branches
 from relight.ops.collectives import ProcessGroups
 from relight.ops.weights import PANEL
@@ -22,28 +22,30 @@ def divide_branches(model: CausalLM) -> None:
     for branch in branches(model):
         (_keep_heads if branch.attention else _keep_units)(branch, shard)
         branch.result.register_forward_hook(lambda _, __, partial: groups.tensor_parallel.all_reduce(partial))
-        if shard.place and branch.closing.bias is not None:
+        if shard.tensor_rank and branch.closing.bias is not None:
             branch.closing.bias = None
             model.elsewhere.append(f"{paths[branch.closing]}.bias")
 
 
 def _keep_heads(branch: Branch, shard: Shard) -> None:
-    spec, heads, attention = shard.spec, shard.heads, branch.attention
-    starts = 0, spec.num_heads, spec.num_heads + spec.num_kv_heads
+    attention = branch.attention
+    assert attention
+    spec, heads, kv_heads = attention.spec, shard.heads(attention.spec), shard.kv_heads(attention.spec)
+    starts = 0, spec.num_heads, spec.num_heads + spec.cache.kv_heads
     queries, keys, values = (
         range((start + own.start) * spec.head_dim, (start + own.stop) * spec.head_dim)
-        for start, own in zip(starts, (heads, shard.kv_heads, shard.kv_heads), strict=True)
+        for start, own in zip(starts, (heads, kv_heads, kv_heads), strict=True)
     )
     branch.opening.keep_outputs([queries, keys, values])
     branch.closing.keep_inputs(queries)
-    if attention and attention.slopes is not None:
+    if attention.slopes is not None:
         attention.slopes = attention.slopes[heads.start : heads.stop].clone()
 
 
 def _keep_units(branch: Branch, shard: Shard) -> None:
     """The same ones of the gate and the up matrix, and of every expert."""
     width = branch.closing.depth
-    own = cut(width, shard.tensor_size)[shard.place]
+    own = cut(width, shard.tensor_size)[shard.tensor_rank]
     starts = range(0, sum(branch.opening.heights), width)
     branch.opening.keep_outputs([range(start + own.start, start + own.stop) for start in starts])
     branch.closing.keep_inputs(own)
@@ -75,7 +77,7 @@ def fit_to_schemes(model: CausalLM, schemes: dict[Linear, Scheme]) -> None:
 
 
 def _gather_inputs(layer: Linear, shard: Shard, groups: ProcessGroups, reordered: bool) -> None:
-    given, own = layer.inputs, cut(layer.depth, shard.tensor_size)[shard.place]
+    given, own = layer.inputs, cut(layer.depth, shard.tensor_size)[shard.tensor_rank]
     layer.keep_inputs(own)
     layer.inputs = given
     if reordered:

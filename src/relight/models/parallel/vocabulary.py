@@ -4,7 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from relight.models.layers import CausalLM, Embedding
+from relight.models.base import CausalLM
+from relight.models.layers.embedding import Embedding
 from relight.ops.collectives import ProcessGroups
 
 ALIGNMENT = 16  # of a rank's tokens; the fast products want whole multiples of 16 bytes in a row
@@ -32,7 +33,7 @@ def divide_vocabulary(model: CausalLM) -> None:
     each = min(-(-size // (shard.tensor_size * ALIGNMENT)) * ALIGNMENT, size)
     firsts = range(0, shard.tensor_size * each, each)
     repeated = [max(first + each - size, 0) for first in firsts]
-    start = firsts[shard.place] - repeated[shard.place]
+    start = firsts[shard.tensor_rank] - repeated[shard.tensor_rank]
     rows = range(start, start + each)
 
     def gather(_: nn.Module, __: object, logits: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ def divide_vocabulary(model: CausalLM) -> None:
 
     if shard.is_first:
         path = next(path for path, module in model.named_modules() if module is model.embedding)
-        model.set_submodule(path, DividedEmbedding(model.embedding, rows, firsts[shard.place], groups))
+        model.set_submodule(path, DividedEmbedding(model.embedding, rows, firsts[shard.tensor_rank], groups))
     if shard.is_last:
         model.lm_head.keep_outputs([rows])
         model.lm_head.register_forward_hook(gather)

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from relight.core.errors import StartupError
 from relight.core.quantization import Quantization, Scheme
-from relight.models.experts import Experts
-from relight.models.layers import CausalLM
-from relight.models.linear import Linear
+from relight.models.base import CausalLM
+from relight.models.layers.experts import Experts
+from relight.models.layers.linear import Linear
 from relight.models.quantized.formats import INDICES, MARKS, divisors_name
 from relight.models.stored import Stored
 

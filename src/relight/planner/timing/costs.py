@@ -39,7 +39,9 @@ class Costs:
         self._head: list[float] = head.tolist()
         self._hop: list[float] = hop.tolist()
 
-        kv_width, width = (len(heads) * spec.head_dim for heads in (shards[0].kv_heads, shards[0].heads))
+        first = spec.layers[0]
+        kv_width = len(shards[0].kv_heads(first)) * first.cache.head_dim
+        width = len(shards[0].heads(first)) * first.head_dim
         sequence, key, pair, earlier, self._prompts = fit.attention
         self._attention = sequence * kv_width, key * kv_width, pair * width, earlier * width
         block_bytes = engine.block_size * shards[0].kv_bytes_per_token(engine.cache_itemsize)

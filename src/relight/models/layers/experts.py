@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from relight.models.linear import Linear
+from relight.models.layers.linear import Linear
 from relight.ops import Ops
 from relight.ops.weights import IntWeight, Weight
 

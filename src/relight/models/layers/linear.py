@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from relight.core.quantization import Scheme
-from relight.models.packing import Product, pack
+from relight.models.layers.packing import Product, pack
 from relight.models.quantized.parameters import Fp8Parameters, IntParameters, Quantized
 from relight.ops import Ops
 from relight.ops.settings import Activation

@@ -1,0 +1,21 @@
+"""The table of embeddings."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Embedding(nn.Module):
+    def __init__(self, vocab_size: int, width: int) -> None:
+        super().__init__()
+        self.height = vocab_size  # of the stored table
+        self.rows = range(vocab_size)  # those of it that are here
+        self.weight = nn.Parameter(torch.empty(vocab_size, width))
+
+    def keep_rows(self, rows: range) -> None:
+        """Before the layer has memory."""
+        self.rows = rows
+        self.weight = nn.Parameter(self.weight.new_empty(len(rows), self.weight.shape[1]))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return F.embedding(tokens, self.weight)
