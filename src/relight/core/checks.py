@@ -65,21 +65,21 @@ def json_object(name: str, value: object) -> dict[str, Any]:
     refuse(name, "a JSON object", value)
 
 
-def items(name: str, value: object, most: int | None = None) -> list[object]:
+def items(name: str, value: object, max_count: int | None = None) -> list[object]:
     if hasattr(value, "tolist"):  # a NumPy array or a tensor
         value = value.tolist()
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         refuse(name, "a list", value)
     found = list(value)
-    if most is not None and len(found) > most:
-        raise InvalidRequestError(f"{name} may have at most {most} entries, got {len(found)}", name)
+    if max_count is not None and len(found) > max_count:
+        raise InvalidRequestError(f"{name} may have at most {max_count} entries, got {len(found)}", name)
     return found
 
 
-def token_ids(name: str, value: object, vocab_size: int = 2**31, most: int | None = None) -> list[int]:
+def token_ids(name: str, value: object, vocab_size: int = 2**31, max_count: int | None = None) -> list[int]:
     def checked(token: object) -> int:
         if isinstance(token, bool) or not isinstance(token, numbers.Integral) or not 0 <= int(token) < vocab_size:
             refuse(name, f"made of token ids from 0 to {vocab_size - 1}", token)
         return int(token)
 
-    return [t if type(t) is int and 0 <= t < vocab_size else checked(t) for t in items(name, value, most)]
+    return [t if type(t) is int and 0 <= t < vocab_size else checked(t) for t in items(name, value, max_count)]

@@ -45,7 +45,7 @@ def parsing(option: Option) -> dict[str, Any]:
     if option.type is bool:
         return {"action": argparse.BooleanOptionalAction}
     if option.type is list:
-        return {"nargs": "+", "metavar": "TEXT", "action": Texts}
+        return {"nargs": "+", "metavar": "TEXT", "action": StringListAction}
     if option.type is dict:
         return {"type": json_object, "metavar": "JSON"}
     return {"type": count, "metavar": "N"} if option.type is int else {"type": option.type, "metavar": "VALUE"}
@@ -62,7 +62,7 @@ def count(text: str) -> int:
     raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, such as 4096, 8k or 8K")
 
 
-class Texts(argparse.Action):
+class StringListAction(argparse.Action):
     """Takes several words, or one JSON list of them."""
 
     def __call__(self, _: Any, namespace: argparse.Namespace, values: Any, option_string: str | None = None) -> None:

@@ -96,14 +96,14 @@ class Link(Generic[Sent, Received]):
         A broken connection may have lost messages, so it is never made again. `on_break` runs in another thread.
         """
         link: Link[Event, Command] = Link(zmq.Context(), at_front=False)
-        alarm = sockets.thread_socket(link._context, zmq.PULL)
+        monitor = sockets.thread_socket(link._context, zmq.PULL)
         for number, (half, address) in enumerate([(link._inbox, ticket.commands), (link._outbox, ticket.events)]):
             half.reconnect_ivl = -1
             half.tcp_keepalive, half.tcp_keepalive_idle, half.tcp_keepalive_intvl = 1, KEEPALIVE, KEEPALIVE
             half.monitor(f"inproc://breaks-{number}", zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
-            alarm.connect(f"inproc://breaks-{number}")
+            monitor.connect(f"inproc://breaks-{number}")
             sockets.connect(half, address, ticket.secret)
-        threading.Thread(target=_await_break, args=(alarm, on_break), daemon=True).start()
+        threading.Thread(target=_wait_for_disconnect, args=(monitor, on_break), daemon=True).start()
         return link
 
     @property
@@ -138,9 +138,9 @@ class Link(Generic[Sent, Received]):
             raise
 
 
-def _await_break(alarm: zmq.Socket[bytes], on_break: Callable[[], None]) -> None:
-    with alarm, contextlib.suppress(zmq.ContextTerminated):
-        alarm.recv_multipart()
+def _wait_for_disconnect(monitor: zmq.Socket[bytes], on_break: Callable[[], None]) -> None:
+    with monitor, contextlib.suppress(zmq.ContextTerminated):
+        monitor.recv_multipart()
         on_break()
 
 

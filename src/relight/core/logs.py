@@ -50,10 +50,10 @@ class OutputQueue(ABC, Generic[Item]):
                 thread.start()
                 self._thread = thread
 
-    def put(self, item: Item, size: int = 1, num_out_features: int = 1) -> None:
+    def put(self, item: Item, size: int = 1, num_lines: int = 1) -> None:
         with self._lock:
             if self._size >= self._capacity:
-                self.num_dropped += num_out_features
+                self.num_dropped += num_lines
             else:
                 self._size += size
                 self._items.put((item, size))

@@ -11,10 +11,12 @@ from relight.core.declared import check_options, option
 from relight.core.errors import StartupError
 from relight.core.handover import Role
 
-UNFIT_FOR_A_NAME = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control characters, and bytes that are not UTF-8
+INVALID_NAME_CHARS = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
+)  # control characters, and bytes that are not UTF-8
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
 DEFAULT_DRAFTS, MAX_DRAFTS = 4, 15
-NGRAM, LONGEST_NGRAM = "ngram", 64
+NGRAM, MAX_NGRAM_LENGTH = "ngram", 64
 MAX_RANKS = 256  # in all replicas
 NGRAM_OPTIONS = "ngram_prompt_lookup_max", "ngram_prompt_lookup_min"
 DRAFT_MODEL_OPTIONS = "speculative_model_quantization", "speculative_model_revision"
@@ -133,7 +135,7 @@ class EngineOptions:
     )
     speculative_disable_by_batch_size: int | None = option(None, "Steps with more sequences get no drafts.")
     ngram_prompt_lookup_max: int | None = option(
-        None, f"Longest run of tokens that `ngram` looks up, up to {LONGEST_NGRAM}. Default: 5."
+        None, f"Longest run of tokens that `ngram` looks up, up to {MAX_NGRAM_LENGTH}. Default: 5."
     )
     ngram_prompt_lookup_min: int | None = option(None, "The shortest. Default: 2.")
     enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
@@ -155,7 +157,7 @@ class EngineOptions:
     @property
     def total_ranks(self) -> int:
         """Of all replicas."""
-        return sum(count * each.options.num_ranks for each, count in self._kinds())
+        return sum(count * each.options.num_ranks for each, count in self._replica_counts())
 
     @property
     def is_split(self) -> bool:
@@ -164,9 +166,9 @@ class EngineOptions:
     @property
     def replicas(self) -> list[Replica]:
         """With a split, these are the prefill instances and then the decode instances."""
-        return [each for each, count in self._kinds() for _ in range(count)]
+        return [each for each, count in self._replica_counts() for _ in range(count)]
 
-    def _kinds(self) -> Iterator[tuple[Replica, int]]:
+    def _replica_counts(self) -> Iterator[tuple[Replica, int]]:
         if not self.is_split:
             yield Replica("engine", self), self.data_parallel_size
             return
@@ -223,7 +225,7 @@ class EngineOptions:
             if isinstance(value, os.PathLike):
                 object.__setattr__(self, name, os.fspath(value))
         check_options(self)
-        if not isinstance(self.model, str) or UNFIT_FOR_A_NAME.search(self.model):
+        if not isinstance(self.model, str) or INVALID_NAME_CHARS.search(self.model):
             raise StartupError(f"model must be a hub id or a folder, got {self.model!r}")
         if self.max_model_len == -1:
             object.__setattr__(self, "max_model_len", None)
@@ -248,7 +250,7 @@ class EngineOptions:
         if (ranks := self.total_ranks) > MAX_RANKS:
             sizes = "instances and their parallel sizes come" if self.is_split else "three parallel sizes multiply"
             raise StartupError(f"the {sizes} to {ranks} ranks, and the most is {MAX_RANKS}")
-        if self.data_parallel_routing != "prefix" and all(count == 1 for _, count in self._kinds()):
+        if self.data_parallel_routing != "prefix" and all(count == 1 for _, count in self._replica_counts()):
             raise StartupError(
                 "data_parallel_routing needs a data_parallel_size above 1, or a stage of several instances"
             )
@@ -258,7 +260,7 @@ class EngineOptions:
 
     def _check_drafting(self) -> None:
         drafter = self.speculative_model
-        if drafter is not None and UNFIT_FOR_A_NAME.search(drafter):
+        if drafter is not None and INVALID_NAME_CHARS.search(drafter):
             raise StartupError(f"speculative_model must be a hub id, a folder or {NGRAM!r}, got {drafter!r}")
         for names, usable, needed in [
             (NGRAM_OPTIONS, drafter == NGRAM, f"speculative_model {NGRAM!r}"),
@@ -271,7 +273,7 @@ class EngineOptions:
             raise StartupError("adaptive_drafting can be turned off only with a speculative_model")
         for name, most in {
             "num_speculative_tokens": MAX_DRAFTS,
-            **dict.fromkeys(NGRAM_OPTIONS, LONGEST_NGRAM),
+            **dict.fromkeys(NGRAM_OPTIONS, MAX_NGRAM_LENGTH),
         }.items():
             if (getattr(self, name) or 0) > most:
                 raise StartupError(f"{name} must be at most {most}, got {getattr(self, name)}")

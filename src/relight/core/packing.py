@@ -46,15 +46,15 @@ class RecordPacker:
         added: dict[Hashable, _Part] = {}
         identities: dict[int, tuple[Hashable, Hashable]] = {}
         for record in records:
-            of_prompt, of_rules = identities[record.id] = id(record.prompt), rules_identity(record.sampling)
-            prompt = self._parts.get(of_prompt) or added.get(of_prompt)
+            prompt_id, rules_id = identities[record.id] = id(record.prompt), rules_identity(record.sampling)
+            prompt = self._parts.get(prompt_id) or added.get(prompt_id)
             if prompt is None:
-                prompt = added[of_prompt] = _Part(next(self._keys), record.prompt)
+                prompt = added[prompt_id] = _Part(next(self._keys), record.prompt)
                 message.prompts[prompt.key] = record.prompt
-            rules = self._parts.get(of_rules) or added.get(of_rules)
+            rules = self._parts.get(rules_id) or added.get(rules_id)
             if rules is None:
                 values = _rules_of(record.sampling)
-                rules = added[of_rules] = _Part(next(self._keys), values)
+                rules = added[rules_id] = _Part(next(self._keys), values)
                 message.rules[rules.key] = TokenRules(*values)
             bare = replace(record, prompt=[], sampling=replace(record.sampling, **NO_RULES))
             message.records.append(PackedRecord(bare, prompt.key, rules.key))

@@ -136,7 +136,7 @@ class SamplingParams:
                 checks.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         self.stop = _phrases("stop", self.stop, MAX_STOP_STRINGS)
         stop_ids = [] if self.stop_token_ids is None else self.stop_token_ids
-        self.stop_token_ids = checks.token_ids("stop_token_ids", stop_ids, most=MAX_STOP_TOKEN_IDS)
+        self.stop_token_ids = checks.token_ids("stop_token_ids", stop_ids, max_count=MAX_STOP_TOKEN_IDS)
         checks.flag("ignore_eos", self.ignore_eos)
         if self.stop and not self.detokenize:
             raise InvalidRequestError("stop strings are matched on text, so they need detokenize=True", "stop")
@@ -199,8 +199,8 @@ class BeamSearchParams:
         return SamplingParams(n=width, use_beam_search=True, logprobs=0, **settings)
 
 
-def _phrases(name: str, value: object, most: int) -> list[str]:
-    listed = [] if value is None else [value] if isinstance(value, str) else checks.items(name, value, most)
+def _phrases(name: str, value: object, max_count: int) -> list[str]:
+    listed = [] if value is None else [value] if isinstance(value, str) else checks.items(name, value, max_count)
     phrases = [checks.text(name, phrase) for phrase in listed]
     for phrase in phrases:
         if not 0 < len(phrase) <= MAX_PHRASE_CHARS:

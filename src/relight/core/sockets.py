@@ -13,7 +13,7 @@ import zmq
 from zmq.utils import z85
 
 LOOPBACK = "127.0.0.1"
-GATE = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to let a peer in (RFC 27)
+ZAP_ENDPOINT = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to let a peer in (RFC 27)
 
 
 def new_secret() -> bytes:
@@ -23,10 +23,10 @@ def new_secret() -> bytes:
 def listen(socket: zmq.Socket[bytes], host: str, secret: bytes) -> str:
     """Bind to a free port, and return the address."""
     public, private = _keys(secret)
-    _open_gate(socket.context)
+    _start_authenticator(socket.context)
     socket.curve_publickey, socket.curve_secretkey = public, private
     socket.curve_server = True
-    socket.zap_domain = public  # tells the gate which key this socket admits; it never leaves the process
+    socket.zap_domain = public  # tells the authenticator which key this socket admits; it never leaves the process
     socket.ipv6 = ":" in host
     socket.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
     return socket.getsockopt_string(zmq.LAST_ENDPOINT)
@@ -53,22 +53,22 @@ def _keys(secret: bytes) -> tuple[bytes, bytes]:
     return zmq.curve_public(private), private
 
 
-def _open_gate(context: zmq.Context[zmq.Socket[bytes]]) -> None:
+def _start_authenticator(context: zmq.Context[zmq.Socket[bytes]]) -> None:
     """Without one, CURVE admits any client that knows the listener's public key, which it does not promise to hide."""
-    gate = thread_socket(context, zmq.REP)
+    handler = thread_socket(context, zmq.REP)
     try:
-        gate.bind(GATE)
+        handler.bind(ZAP_ENDPOINT)
     except zmq.ZMQError as error:
-        gate.close()
+        handler.close()
         if error.errno != zmq.EADDRINUSE:  # one serves all sockets of a context
             raise
     else:
-        threading.Thread(target=_keep_gate, args=(gate,), name="relight-gate", daemon=True).start()
+        threading.Thread(target=_authenticate, args=(handler,), name="relight-zap", daemon=True).start()
 
 
-def _keep_gate(gate: zmq.Socket[bytes]) -> None:
-    with gate, contextlib.suppress(zmq.ContextTerminated):
+def _authenticate(handler: zmq.Socket[bytes]) -> None:
+    with handler, contextlib.suppress(zmq.ContextTerminated):
         while True:
-            version, request, admitted, _, _, mechanism, *keys = gate.recv_multipart()
+            version, request, admitted, _, _, mechanism, *keys = handler.recv_multipart()
             known = mechanism == b"CURVE" and secrets.compare_digest(z85.encode(keys[0]), admitted)
-            gate.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])
+            handler.send_multipart([version, request, b"200" if known else b"400", b"", b"", b""])

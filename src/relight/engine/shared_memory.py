@@ -17,7 +17,9 @@ from torch import Tensor
 from relight.core.errors import ShortageError, StartupError
 
 ALIGNMENT = 512
-PAGE = 2 * 2**20  # an H100 reads a mapped buffer at little over half its speed unless it is made of whole pages
+GPU_PAGE_BYTES = (
+    2 * 2**20
+)  # an H100 reads a mapped buffer at little over half its speed unless it is made of whole pages
 LAZY_PEER_ACCESS = 1  # the one flag that cuIpcOpenMemHandle takes
 CUDA_ERROR_OUT_OF_MEMORY = 2
 
@@ -45,13 +47,13 @@ class SharedMemory:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers)
 
-    def allocate(self, blanks: list[Tensor]) -> list[Tensor]:
+    def allocate(self, templates: list[Tensor]) -> list[Tensor]:
         """A tensor of each one's shape and type."""
-        sizes = [blank.nbytes for blank in blanks]
+        sizes = [template.nbytes for template in templates]
         *starts, total = itertools.accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0)
-        self._buffers.append(buffer := self._next_buffer(-(-total // PAGE) * PAGE))
+        self._buffers.append(buffer := self._next_buffer(-(-total // GPU_PAGE_BYTES) * GPU_PAGE_BYTES))
         parts = (buffer[start : start + size] for start, size in zip(starts, sizes, strict=True))
-        return [part.view(blank.dtype).view(blank.shape) for part, blank in zip(parts, blanks, strict=True)]
+        return [part.view(template.dtype).view(template.shape) for part, template in zip(parts, templates, strict=True)]
 
     def checksum(self) -> int:
         """Of the weights, which are in all buffers but the last."""

@@ -25,7 +25,7 @@ Backend = Literal["nccl", "gloo"]
 
 # A rank may wait this long for one that compiles. Once they serve, the front ends a hung collective far sooner.
 TIMEOUT = datetime.timedelta(seconds=START_TIMEOUT)
-SETTINGS = {
+NCCL_ENVIRONMENT = {
     "NCCL_RAS_ENABLE": "0",  # a diagnostic service with a port of its own
     "TORCH_NCCL_ENABLE_MONITORING": "0",  # this and the next would use the store from other threads, for good
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
@@ -40,11 +40,11 @@ class TorchGroup:
         """With `local`, all of its ranks are on this machine."""
         self._size = size
         self._store = store  # torch does not keep its Python half alive
-        self._waits = backend == "gloo"
-        kind: Any = dist.ProcessGroupGloo if self._waits else dist.ProcessGroupNCCL
-        # NCCL has one interface for the whole process, so it cannot keep a single group on loopback.
+        self._is_gloo = backend == "gloo"
+        group_class: Any = dist.ProcessGroupGloo if self._is_gloo else dist.ProcessGroupNCCL
+        # NCCL has one interface for the gathered process, so it cannot keep a single group on loopback.
         settings = _gloo_on_loopback() if local and backend == "gloo" else TIMEOUT
-        self._group = kind(PrefixStore(name, store), rank, size, settings)
+        self._group = group_class(PrefixStore(name, store), rank, size, settings)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         self._run(self._group.allreduce, [x], options=dist.AllreduceOptions())
@@ -57,18 +57,18 @@ class TorchGroup:
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        whole = x.new_empty(self._size, *x.shape)
-        if self._waits:
-            self._run(self._group.allgather, [list(whole)], [x], options=AllgatherOptions())
+        gathered = x.new_empty(self._size, *x.shape)
+        if self._is_gloo:
+            self._run(self._group.allgather, [list(gathered)], [x], options=AllgatherOptions())
         else:
-            self._run(self._group._allgather_base, whole, x, options=AllgatherOptions())
-        return whole
+            self._run(self._group._allgather_base, gathered, x, options=AllgatherOptions())
+        return gathered
 
     def _run(self, collective: Callable[..., Any], *tensors: object, options: Any) -> None:
-        options.asyncOp = self._waits
+        options.asyncOp = self._is_gloo
         try:
             work = collective(*tensors, options)
-            if self._waits:
+            if self._is_gloo:
                 work.wait()
         except RuntimeError as error:
             if is_out_of_memory(error):
@@ -109,7 +109,7 @@ def connect(
 
 def configure(host: str) -> None:
     """What the user has set stays."""
-    for name, value in (SETTINGS | _interface_settings(host)).items():
+    for name, value in (NCCL_ENVIRONMENT | _interface_settings(host)).items():
         os.environ.setdefault(name, value)
 
 

@@ -20,11 +20,11 @@ class BadWords:
         self.words = words
         self.max_length = max(map(len, words))
         self._single = as_bans(word[0] for word in words if len(word) == 1)
-        by_start: dict[bytes, list[tuple[int, int]]] = defaultdict(list)
+        by_prefix: dict[bytes, list[tuple[int, int]]] = defaultdict(list)
         for word in words:
             if len(word) > 1:
-                by_start[array("i", word[:-2]).tobytes()].append((word[-1], word[-2]))
-        self._by_start = {start: np.array(bans) for start, bans in by_start.items()}
+                by_prefix[array("i", word[:-2]).tobytes()].append((word[-1], word[-2]))
+        self._by_prefix = {prefix: np.array(bans) for prefix, bans in by_prefix.items()}
 
     def bans(self, output: list[int], last_in_flight: bool) -> np.ndarray:
         """Return the bans [count, 2] for the next token.
@@ -35,10 +35,10 @@ class BadWords:
         if not output and not last_in_flight:
             return self._single
         before_last = array("i", output if last_in_flight else output[:-1]).tobytes()
-        started = [bans for start, bans in self._by_start.items() if before_last.endswith(start)]
+        matched = [bans for prefix, bans in self._by_prefix.items() if before_last.endswith(prefix)]
         if not last_in_flight:
-            started = [as_bans(bans[bans[:, 1] == output[-1], 0]) for bans in started]
-        return np.concatenate([self._single, *started])
+            matched = [as_bans(bans[bans[:, 1] == output[-1], 0]) for bans in matched]
+        return np.concatenate([self._single, *matched])
 
 
 def as_bans(tokens: Iterable[int]) -> np.ndarray:

@@ -11,23 +11,23 @@ from relight.ops import Ops
 class PendingLogprobs:
     """Where `tokens` [rows] stand in `logits` [rows, vocab]. Made on the device, and read after the step's fence."""
 
-    def __init__(self, ops: Ops, logits: Tensor, tokens: Tensor, num_alternatives: list[int]) -> None:
-        self._num_alternatives = num_alternatives
+    def __init__(self, ops: Ops, logits: Tensor, tokens: Tensor, num_top_logprobs: list[int]) -> None:
+        self._num_top_logprobs = num_top_logprobs
         # Every logprob is measured from the best token's, as the sampler gives it: clients compare them for equality.
         zeros = logits.new_zeros(len(logits), dtype=torch.float32)
         best, best_logprob = ops.sample(logits, logits, zeros, zeros - torch.inf, tokens.new_zeros(len(logits), 2))
-        alternatives = _highest(logits, max(num_alternatives))
-        picked = logits.gather(1, torch.cat([best[:, None], tokens[:, None], alternatives], 1))
+        top_ids = _top_ids(logits, max(num_top_logprobs))
+        picked = logits.gather(1, torch.cat([best[:, None], tokens[:, None], top_ids], 1))
         logprobs = picked[:, 1:].float() - picked[:, :1] + best_logprob[:, None]
         ranks = (logits > picked[:, 1:2]).sum(-1) + 1
-        self._parts = [download(part) for part in (ranks, alternatives, logprobs)]
+        self._parts = [download(part) for part in (ranks, top_ids, logprobs)]
 
     def read(self) -> list[TokenLogprobs]:
-        rows = zip(self._num_alternatives, *(part.tolist() for part in self._parts), strict=True)
+        rows = zip(self._num_top_logprobs, *(part.tolist() for part in self._parts), strict=True)
         return [TokenLogprobs(values[0], rank, ids[:count], values[1 : count + 1]) for count, rank, ids, values in rows]
 
 
-def _highest(logits: Tensor, count: int) -> Tensor:
+def _top_ids(logits: Tensor, count: int) -> Tensor:
     """The ids of each row's highest logits. Of equal ones the lowest comes first, where `topk` would take any."""
     if not count:
         return logits.new_empty(len(logits), 0, dtype=torch.int64)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from relight.engine.scheduler.sequence import Sequence
 
-Turn = tuple[int, int, int, int]  # priority, how many of the group run, id of its first waiting sequence, group
+GroupKey = tuple[int, int, int, int]  # priority, how many of the group run, id of its first waiting sequence, group
 
 
 class Queue:
@@ -16,18 +16,18 @@ class Queue:
         # Each group has a heap, from which aborted entries are dropped lazily.
         self._groups: OrderedDict[int, list[tuple[int, int, Sequence]]] = OrderedDict()
         self._running: Counter[int] = Counter()
-        self._turns: list[Turn] = []  # a heap with each group's current turn, and outdated ones
+        self._group_keys: list[GroupKey] = []  # a heap with each group's current turn, and outdated ones
 
     def push(self, sequence: Sequence) -> None:
         heapq.heappush(self._groups.setdefault(sequence.group, []), (sequence.priority, sequence.id, sequence))
         self.refresh(sequence.group)
 
     def first(self) -> Sequence | None:
-        while self._turns:
-            group = self._turns[0][-1]
-            if self._turns[0] == self._turn(group):
+        while self._group_keys:
+            group = self._group_keys[0][-1]
+            if self._group_keys[0] == self._group_key(group):
                 return self._groups[group][0][-1]
-            heapq.heappop(self._turns)
+            heapq.heappop(self._group_keys)
         return None
 
     def pop(self, first: Sequence) -> None:
@@ -63,14 +63,14 @@ class Queue:
         waiting = self._groups.get(group, [])
         while waiting and waiting[0][-1].done:
             heapq.heappop(waiting)
-        if turn := self._turn(group):
-            heapq.heappush(self._turns, turn)
+        if key := self._group_key(group):
+            heapq.heappush(self._group_keys, key)
         else:
             self._groups.pop(group, None)
-        if len(self._turns) > 4 * len(self._groups):
-            self._turns = sorted(filter(None, map(self._turn, self._groups)))
+        if len(self._group_keys) > 4 * len(self._groups):
+            self._group_keys = sorted(filter(None, map(self._group_key, self._groups)))
 
-    def _turn(self, group: int) -> Turn | None:
+    def _group_key(self, group: int) -> GroupKey | None:
         if not (waiting := self._groups.get(group)):
             return None
         priority, first_id, _ = waiting[0]
