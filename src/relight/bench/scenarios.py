@@ -10,11 +10,15 @@ from relight.core.errors import StartupError
 @dataclass(frozen=True)
 class ChaosOptions:
     streams: int = option(16, "Requests at once.")
-    prompt_tokens: int = option(32, "Length of each prompt.")
-    output_tokens: int = option(64, "Length of each output.")
+    prompt_tokens: int = option(32, "Tokens in each prompt.")
+    output_tokens: int = option(64, "Tokens in each output.")
     faults: int = option(10, "How many signals to send.")
-    fault: Literal["any", "kill", "freeze"] = option("any", "SIGKILL or SIGSTOP. A freeze lasts for `--step-timeout`.")
-    target: Literal["any", "engine", "prefill", "decode", "standby", "keeper"] = option("any", "Which child gets them.")
+    fault: Literal["any", "kill", "freeze"] = option(
+        "any", "The fault to cause: `kill` sends SIGKILL, and `freeze` SIGSTOP. A freeze lasts for `--step-timeout`."
+    )
+    target: Literal["any", "engine", "prefill", "decode", "standby", "keeper"] = option(
+        "any", "Which child process gets the signals."
+    )
     interval: float = option(2, "Mean seconds from a recovery to the next fault.")
     wait_for_standby: bool = option(True, "Count a recovery as over only once a standby is warm again.")
 
@@ -26,7 +30,7 @@ class ChaosOptions:
 
 @dataclass(frozen=True)
 class SoakOptions:
-    requests: int = option(10_000, "How many to send. Every fifth is disconnected.", minimum=10)
+    requests: int = option(10_000, "How many requests to send. Every fifth is disconnected.", minimum=10)
     concurrency: int = option(32, "Requests at once.")
 
     def __post_init__(self) -> None:

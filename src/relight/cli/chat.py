@@ -25,8 +25,8 @@ class ChatOptions:
     model_name: str | None = option(None, "The model to ask. Default: the first that the server lists.")
     api_key: str | None = option(None, "The server's key. Default: `OPENAI_API_KEY`.")
     system_prompt: str | None = option(None, "A system message to start the conversation with.")
-    max_tokens: int | None = option(None, "Most tokens in a reply. Default, as for the next: the server's.")
-    temperature: float | None = option(None, "0 is greedy.")
+    max_tokens: int | None = option(None, "Most tokens in a reply. Default: the server's.")
+    temperature: float | None = option(None, "Sampling temperature; 0 is greedy. Default: the server's.")
 
     def __post_init__(self) -> None:
         check_options(self)

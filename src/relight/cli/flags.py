@@ -35,7 +35,7 @@ def as_flags(options: dict[str, Any]) -> list[str]:
 
 def add_model(parser: Parser) -> None:
     parser.add_argument("model", nargs="?", metavar="MODEL", help="Hub id or folder of the model.")
-    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="The same, as a flag.")
+    parser.add_argument("--model", dest="model_flag", metavar="MODEL", help="Another way to give MODEL.")
 
 
 def given_model(arguments: argparse.Namespace) -> str:

@@ -22,10 +22,12 @@ class GenerateOptions:
     """Fields of `SamplingParams`. The engine's `--seed` seeds the sample."""
 
     max_tokens: int = option(256, "Most tokens to generate.")
-    temperature: float | None = option(None, "0 is greedy. Default, as for the next two: the model's.")
-    top_p: float | None = option(None, "Sample from the likeliest tokens that make up this probability.")
-    top_k: int | None = option(None, "Sample from this many of the likeliest tokens.")
-    stop: list[str] | None = option(None, "End before any of these strings.")  # noqa: RUF009
+    temperature: float | None = option(None, "Sampling temperature; 0 is greedy. Default: the model's.")
+    top_p: float | None = option(
+        None, "Sample from the likeliest tokens that make up this probability. Default: the model's."
+    )
+    top_k: int | None = option(None, "Sample from this many of the likeliest tokens. Default: the model's.")
+    stop: list[str] | None = option(None, "End the text before any of these strings.")  # noqa: RUF009
 
 
 def register(commands: Commands) -> None:
@@ -34,7 +36,7 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser("generate", help=summary, description=summary, usage=usage)
     parser.add_argument("model", metavar="MODEL", help="Hub id or folder of the model.")
     parser.add_argument("prompt", metavar="PROMPT", help="The text to continue.")
-    parser.add_argument("--chat", action="store_true", help="Send the prompt as a user's message instead.")
+    parser.add_argument("--chat", action="store_true", help="Send the prompt as a user's message in a chat.")
     add_options(parser, "sampling", GenerateOptions)
     add_engine_options(parser)
     parser.set_defaults(run=run, log_level=logging.WARNING)

@@ -1,4 +1,4 @@
-"""Which files of a checkpoint's folder hold its weights."""
+"""Finds the weight files in a checkpoint's folder."""
 
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +18,10 @@ class _Index(msgspec.Struct):
 
 
 def file_names(folder: Path, kind: str) -> list[str]:
-    """The shards that the index names, if there is one. Other files may be a second copy in another layout."""
+    """Return the names of the weight files of one kind, such as `model.safetensors`, whether or not they exist.
+
+    With an index, only the shards that it names count, since other files may be a second copy in another layout.
+    """
     if kind == ANY_NAME:
         return sorted(file.name for file in folder.glob(kind)) or [kind]
     index = folder / f"{kind}.index.json"
@@ -31,7 +34,10 @@ def file_names(folder: Path, kind: str) -> list[str]:
 
 
 def weight_files(folder: Path, load_format: str) -> list[Path]:
-    """Those of the first kind that the folder has any of. An index alone does not count: it comes with the configs."""
+    """Return the weight files of the most preferred kind that the folder has, and raise if some of them are missing.
+
+    An index with none of its shards does not count, since it is downloaded along with the configs.
+    """
     sought = []
     for kind in KINDS[load_format]:
         names = file_names(folder, kind)
@@ -40,5 +46,6 @@ def weight_files(folder: Path, load_format: str) -> list[Path]:
             return [folder / name for name in names]
         if len(missing) < len(names):
             raise StartupError(f"{folder} has no {missing[0]}, which its index names; download it again")
-        sought += missing[:1] if kind != ANY_NAME else []
+        if kind != ANY_NAME:
+            sought.append(missing[0])
     raise StartupError(f"{folder} has no {' or '.join(sought)} (--load-format dummy runs without weights)")

@@ -11,6 +11,7 @@ from relight.core.errors import InvalidRequestError
 
 
 def refuse(name: str, rule: str, value: object) -> NoReturn:
+    """Raise an `InvalidRequestError` that says "`name` must be `rule`", and shows the value."""
     # Python will not print an integer of thousands of digits.
     shown = "a huge integer" if isinstance(value, int) and value.bit_length() > 256 else reprlib.repr(value)
     raise InvalidRequestError(f"{name} must be {rule}, got {shown}", name)
@@ -54,7 +55,7 @@ def text(name: str, value: object) -> str:
 
 
 def json_object(name: str, value: object) -> dict[str, Any]:
-    """A copy of a mapping, or of its text, that holds nothing but JSON."""
+    """Return a mapping, or its JSON text, as a new dict. Refuse it if it holds anything that JSON cannot."""
     try:
         parsed = json.loads(value) if isinstance(value, str) else value
         if isinstance(parsed, Mapping):
@@ -66,6 +67,7 @@ def json_object(name: str, value: object) -> dict[str, Any]:
 
 
 def items(name: str, value: object, max_count: int | None = None) -> list[object]:
+    """Return an iterable as a new list. Refuse strings and mappings, which are iterable by accident."""
     if hasattr(value, "tolist"):  # a NumPy array or a tensor
         value = value.tolist()
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
@@ -82,4 +84,6 @@ def token_ids(name: str, value: object, vocab_size: int = 2**31, max_count: int 
             refuse(name, f"made of token ids from 0 to {vocab_size - 1}", token)
         return int(token)
 
-    return [t if type(t) is int and 0 <= t < vocab_size else checked(t) for t in items(name, value, max_count)]
+    tokens = items(name, value, max_count)
+    # A plain int in range skips `checked`, whose `isinstance` is slow over a long prompt.
+    return [token if type(token) is int and 0 <= token < vocab_size else checked(token) for token in tokens]

@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector out of a stretch of work."""
+"""Pauses Python's garbage collector for the length of a `with` block."""
 
 import gc
 from collections.abc import Iterator

@@ -16,7 +16,11 @@ def flag_of(name: str) -> str:
 
 
 def option(default: Any, help: str, *, minimum: int = 1) -> Any:
-    """A field that is also a flag. `minimum` is the smallest value of an integer option; for a float it is 0."""
+    """Declare a dataclass field that is also a flag.
+
+    `help` is shown by itself in `--help`, so it must not refer to the option before or after it. `minimum` is the
+    smallest value of an integer option; that of a float is always 0.
+    """
     return dataclasses.field(default=default, metadata={"help": help, "minimum": minimum})
 
 
@@ -36,6 +40,7 @@ class Option:
         return flag_of(self.name)
 
     def checked(self, value: object) -> object:
+        """Return `value` as a plain Python value, or raise an `InvalidRequestError` if this option cannot have it."""
         if value is None and self.default is None:
             return None
         if self.choices:
@@ -57,6 +62,7 @@ class Option:
 
 
 def declared_options(owner: type) -> Iterator[Option]:
+    """Yield the fields of the dataclass `owner` that were declared with `option`."""
     for field in dataclasses.fields(owner):
         if not field.metadata:
             continue

@@ -40,7 +40,7 @@ class EngineUnavailableError(EngineError):
 
 @contextlib.contextmanager
 def concerning_the_draft(name: str | None) -> Iterator[None]:
-    """The code that both models share speaks of "the model"."""
+    """Name the draft model in a `StartupError` raised within, since the shared loading code says only "the model"."""
     try:
         yield
     except StartupError as error:
@@ -48,6 +48,6 @@ def concerning_the_draft(name: str | None) -> Iterator[None]:
 
 
 def brief(error: BaseException) -> str:
-    """A library's error as one line, to quote inside one of ours."""
+    """Return the first line of a library's error, for quoting inside one of Relight's."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__

@@ -28,12 +28,15 @@ def flag_names(option: Option, short_flags: Mapping[str, str]) -> list[str]:
 
 
 def describe(option: Option) -> str:
+    """Return an option's help text, followed by its default."""
     if option.default is None or option.default is False:
         return option.help
-    return f"{option.help} Default: {'on' if option.default is True else option.default}."
+    default = "on" if option.default is True else option.default
+    return f"{option.help} Default: {default}."
 
 
 def given_options(arguments: argparse.Namespace, owner: type) -> dict[str, Any]:
+    """Return the options of `owner` that the command line gave, as keywords."""
     values = {option.name: getattr(arguments, option.name) for option in declared_options(owner)}
     return {name: value for name, value in values.items() if value is not None}
 
@@ -48,7 +51,9 @@ def parsing(option: Option) -> dict[str, Any]:
         return {"nargs": "+", "metavar": "TEXT", "action": StringListAction}
     if option.type is dict:
         return {"type": json_object, "metavar": "JSON"}
-    return {"type": count, "metavar": "N"} if option.type is int else {"type": option.type, "metavar": "VALUE"}
+    if option.type is int:
+        return {"type": count, "metavar": "N"}
+    return {"type": option.type, "metavar": "VALUE"}
 
 
 def count(text: str) -> int:
@@ -63,7 +68,7 @@ def count(text: str) -> int:
 
 
 class StringListAction(argparse.Action):
-    """Takes several words, or one JSON list of them."""
+    """Parses a list of strings, given as several words or as one JSON list."""
 
     def __call__(self, _: Any, namespace: argparse.Namespace, values: Any, option_string: str | None = None) -> None:
         try:

@@ -1,4 +1,4 @@
-"""GrammarManager as llguidance runs them: in the process that checks a request's grammar, and then in the engine."""
+"""Compiles grammars with llguidance, under the same limits in the checker's process and in the engine."""
 
 import llguidance
 import msgspec
@@ -24,12 +24,12 @@ class Vocabulary(msgspec.Struct, frozen=True):
     eos_ids: list[int]  # any of these may end a complete reply
 
     def load(self) -> llguidance.LLTokenizer:
-        """Takes about a second. A ValueError if llguidance cannot read this kind of tokenizer."""
+        """Build llguidance's tokenizer, which takes about a second. Raise `ValueError` for a kind it cannot read."""
         return llguidance.LLTokenizer(self.tokenizer, self.size, self.eos_ids)
 
 
 def compile_grammar(tokens: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
-    """A matcher at the start of a reply. It never raises: `problem` tells what has gone wrong."""
+    """Compile a grammar into a matcher at the start of a reply. This never raises; ask `problem` for the error."""
     return llguidance.LLMatcher(tokens, grammar, log_level=0, limits=LIMITS)
 
 

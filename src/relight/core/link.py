@@ -37,10 +37,11 @@ class Ticket(msgspec.Struct, frozen=True):
 
 
 class Link(Generic[Sent, Received]):
-    """One thread may send while another receives; neither half is safe to share.
+    """One end of a link, which sends and receives typed messages.
 
-    The front's end never waits in `send`, and drops what is sent while it is not `connected`. All of the front's ends
-    share a context that was made at the start, because libzmq aborts the process if it cannot make a context's threads.
+    One thread may send while another receives, but two may not do the same. The front's end never waits in `send`, and
+    drops what is sent while it is not `connected`. All of the front's ends share a context that was made at the start,
+    because libzmq aborts the process if it cannot make a context's threads.
     """
 
     def __init__(self, context: Context, at_front: bool) -> None:
@@ -99,7 +100,8 @@ class Link(Generic[Sent, Received]):
         monitor = sockets.thread_socket(link._context, zmq.PULL)
         for number, (half, address) in enumerate([(link._inbox, ticket.commands), (link._outbox, ticket.events)]):
             half.reconnect_ivl = -1
-            half.tcp_keepalive, half.tcp_keepalive_idle, half.tcp_keepalive_intvl = 1, KEEPALIVE, KEEPALIVE
+            half.tcp_keepalive = 1
+            half.tcp_keepalive_idle = half.tcp_keepalive_intvl = KEEPALIVE
             half.monitor(f"inproc://breaks-{number}", zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
             monitor.connect(f"inproc://breaks-{number}")
             sockets.connect(half, address, ticket.secret)
@@ -108,7 +110,7 @@ class Link(Generic[Sent, Received]):
 
     @property
     def connected(self) -> bool:
-        """Whether the other end is there. Only the sending thread may ask."""
+        """Say whether the other end is connected. Only the sending thread may ask."""
         return bool(self._outbox.poll(0, zmq.POLLOUT))
 
     def send(self, message: Sent) -> None:

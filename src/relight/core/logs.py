@@ -51,6 +51,7 @@ class OutputQueue(ABC, Generic[Item]):
                 self._thread = thread
 
     def put(self, item: Item, size: int = 1, num_lines: int = 1) -> None:
+        """Queue an item that takes `size` of the capacity. If the queue is full, count its lines as dropped."""
         with self._lock:
             if self._size >= self._capacity:
                 self.num_dropped += num_lines
@@ -73,7 +74,8 @@ class OutputQueue(ABC, Generic[Item]):
             self._last_progress, self._is_writing = time.monotonic(), True
             with contextlib.suppress(Exception):  # there is nowhere to report that the log cannot be written
                 self._write([item for item, _ in batch])
-                if (num_new := self.num_dropped - self._num_announced) and self._items.empty():
+                num_new = self.num_dropped - self._num_announced
+                if num_new and self._items.empty():
                     self._announce(num_new)
                     self._num_announced += num_new
             self._is_writing = False
@@ -89,6 +91,8 @@ class OutputQueue(ABC, Generic[Item]):
 
 
 class StderrQueue(OutputQueue[bytes]):
+    """Writes bytes to the process's standard error."""
+
     def write(self, data: bytes) -> None:
         # A process that started with no standard error may have given that descriptor to something else.
         if data and sys.__stderr__:
@@ -113,6 +117,8 @@ class StderrQueue(OutputQueue[bytes]):
 
 
 class RecordQueue(OutputQueue[logging.LogRecord]):
+    """Passes log records to their handlers, which belong to the user's program and may block."""
+
     def _write(self, items: list[logging.LogRecord]) -> None:
         for record in items:
             logging.getLogger(record.name).callHandlers(record)
@@ -176,6 +182,7 @@ def supervisor_logger(name: str) -> logging.Logger:
 
 
 def _handle_here(record: logging.LogRecord) -> bool:
+    """Say whether this thread may run the record's handlers. A supervisor's may not, and queues the record."""
     if threading.current_thread().name != SUPERVISOR_THREAD:
         return True
     _records.put(record)

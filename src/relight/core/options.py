@@ -28,8 +28,10 @@ Method = Literal["fp8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-
 
 
 class Replica(NamedTuple):
+    """The role of one replica, and the options that its engine starts with."""
+
     role: Role
-    options: "EngineOptions"  # of its engine
+    options: "EngineOptions"
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,9 @@ class EngineOptions:
     model: str
     tokenizer: str | None = option(None, "Hub id or folder of the tokenizer. Default: the model's.")
     revision: str | None = option(None, "Branch, tag or commit of the model on the hub.")
-    tokenizer_revision: str | None = option(None, "The same for the tokenizer. Default: the model's.")
+    tokenizer_revision: str | None = option(
+        None, "Branch, tag or commit of the tokenizer on the hub. Default: the model's."
+    )
     download_dir: str | None = option(None, "Where downloads are kept. Default: the Hugging Face cache.")
     hf_token: str | None = option(None, "Token for gated models. Default: `HF_TOKEN`, or the saved login.")
     trust_remote_code: bool = option(False, "Let the checkpoint's own tokenizer code run.")
@@ -48,21 +52,30 @@ class EngineOptions:
         "auto",
         "Where sampling defaults come from: `auto` is the model's file, `vllm` none, and anything else a folder.",
     )
-    override_generation_config: dict[str, Any] | None = option(None, "JSON with values that replace those defaults.")  # noqa: RUF009
+    override_generation_config: dict[str, Any] | None = option(  # noqa: RUF009
+        None,
+        "JSON with values that replace the sampling defaults of `--generation-config`.",
+    )
     load_format: Literal["auto", "safetensors", "pt", "dummy"] = option(
         "auto",
-        "`auto` takes safetensors, or else `pytorch_model.bin` (`pt`). `dummy` makes seeded random weights, and needs "
-        "only `config.json`.",
+        "Which weight files to load. `auto` takes safetensors, or else `pytorch_model.bin` (`pt`). `dummy` makes "
+        "seeded random weights, and needs only `config.json`.",
     )
     quantization: Method | None = option(  # noqa: RUF009
-        None, "`fp8` quantizes a dense checkpoint as it loads. A quantized one is recognized without this."
+        None,
+        "Quantization of the weights. `fp8` quantizes a dense checkpoint as it loads. A quantized checkpoint is "
+        "recognized without this flag.",
     )
-    device: Literal["auto", "cuda", "cpu"] = option("auto", "`auto` takes a GPU where there is one.")
+    device: Literal["auto", "cuda", "cpu"] = option(
+        "auto", "Where the model runs. `auto` takes a GPU where there is one."
+    )
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = option(
-        "auto", "Type of what is not quantized. `auto` is 16 bits on a GPU and float32 on the CPU."
+        "auto",
+        "Type of the activations, and of weights that are not quantized. `auto` is 16 bits on a GPU and float32 on "
+        "the CPU.",
     )
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = option(
-        "auto", "`fp8` keeps keys and values in 8 bits. `auto` is the type of `--dtype`."
+        "auto", "Type of the KV cache. `fp8` keeps keys and values in 8 bits. `auto` is the type of `--dtype`."
     )
     seed: int = option(
         0,
@@ -70,29 +83,31 @@ class EngineOptions:
         minimum=0,
     )
     max_model_len: int | None = option(
-        None, "Limit on prompt plus output. Default (or -1): the model's, lowered to what the cache holds.", minimum=-1
+        None,
+        "Limit on prompt plus output tokens. Default (or -1): the model's, lowered to what the cache holds.",
+        minimum=-1,
     )
     gpu_memory_utilization: float | None = option(
-        None, f"Share of the card that the engine may use in all. Default: {DEFAULT_GPU_MEMORY_UTILIZATION}."
+        None, f"Share of the GPU's memory that the engine may use in all. Default: {DEFAULT_GPU_MEMORY_UTILIZATION}."
     )
     kv_cache_tokens: int | None = option(None, "Size of the KV cache in tokens, rounded up to whole blocks.")
     kv_cache_memory_bytes: int | None = option(None, "Size of the KV cache in bytes, rounded down to whole blocks.")
     block_size: Literal[16, 32, 64, 128, 256] | None = option(
-        None, "Tokens in a block of the cache. Default: 64 on a GPU, 16 on the CPU."
+        None, "Tokens in a block of the KV cache. Default: 64 on a GPU, 16 on the CPU."
     )
     max_num_batched_tokens: int | None = option(
         None, "Most tokens in a step; the memory plan may lower it. Default: 8192 on a GPU, 512 on the CPU."
     )
     interactive: bool | None = option(
         None,
-        "Make that default 2048 on a GPU, for steadier streams, and raise the priority of requests that have waited "
-        "long. Default: on for the server, otherwise off.",
+        "Lower the default of `--max-num-batched-tokens` to 2048 on a GPU, for steadier streams, and raise the "
+        "priority of requests that have waited long. Default: on for the server, otherwise off.",
     )
     max_num_seqs: int | None = option(
         None, "Most sequences in a step. Default: 512 on a GPU with 40 GB or more, otherwise 128."
     )
     swap_space: float | None = option(
-        None, "GiB of host memory for evicted blocks, taken as needed. Default: 4 on a GPU, 0 on the CPU."
+        None, "GiB of host memory for evicted KV blocks, taken as needed. Default: 4 on a GPU, 0 on the CPU."
     )
     standby: bool | None = option(
         None, "Keep a second engine warm, to take over at once. Default: on for the server, otherwise off."
@@ -101,48 +116,75 @@ class EngineOptions:
         None, "Seconds without a finished step before an engine is replaced. Default: 30 on a GPU, 300 on the CPU."
     )
     tensor_parallel_size: int = option(1, "Ranks that share each layer. A rank is a process, with a GPU of its own.")
-    pipeline_parallel_size: int = option(1, "Stages that the layers are divided among, each with that many ranks.")
+    pipeline_parallel_size: int = option(
+        1, "Pipeline stages that the layers are divided among, each with `--tensor-parallel-size` ranks."
+    )
     data_parallel_size: int = option(1, "Replicas of the whole engine, behind one front.")
     data_parallel_routing: Literal["prefix", "load"] = option(
-        "prefix", "`prefix` weighs what each replica has cached against its load. `load` goes by the load alone."
+        "prefix",
+        "How a request's replica is chosen. `prefix` weighs what each replica has cached against its load. `load` "
+        "goes by the load alone.",
     )
     prefill_instances: int | None = option(
-        None, "Engines that only compute prompts. This or any of the next nine options splits serving. Default: 1."
+        None,
+        "Engines that only compute prompts. Any `--prefill-*` or `--decode-*` flag turns split serving on. Default: 1.",
     )
-    decode_instances: int | None = option(None, "Engines that take over after the first token. Default: 1.")
-    prefill_tensor_parallel_size: int | None = option(None, "`--tensor-parallel-size` for the prefill instances.")
-    prefill_pipeline_parallel_size: int | None = option(None, "`--pipeline-parallel-size` for them.")
-    prefill_max_num_seqs: int | None = option(None, "`--max-num-seqs` for them.")
-    prefill_max_num_batched_tokens: int | None = option(None, "`--max-num-batched-tokens` for them.")
-    decode_tensor_parallel_size: int | None = option(None, "`--tensor-parallel-size` for the decode instances.")
-    decode_pipeline_parallel_size: int | None = option(None, "`--pipeline-parallel-size` for them.")
-    decode_max_num_seqs: int | None = option(None, "`--max-num-seqs` for them.")
-    decode_max_num_batched_tokens: int | None = option(None, "`--max-num-batched-tokens` for them.")
+    decode_instances: int | None = option(
+        None, "Engines that take over after the first token, with split serving. Default: 1."
+    )
+    prefill_tensor_parallel_size: int | None = option(
+        None, "Ranks that share each layer in a prefill instance. Default: `--tensor-parallel-size`."
+    )
+    prefill_pipeline_parallel_size: int | None = option(
+        None, "Pipeline stages of a prefill instance. Default: `--pipeline-parallel-size`."
+    )
+    prefill_max_num_seqs: int | None = option(
+        None, "Most sequences in a step of a prefill instance. Default: `--max-num-seqs`."
+    )
+    prefill_max_num_batched_tokens: int | None = option(
+        None, "Most tokens in a step of a prefill instance. Default: `--max-num-batched-tokens`."
+    )
+    decode_tensor_parallel_size: int | None = option(
+        None, "Ranks that share each layer in a decode instance. Default: `--tensor-parallel-size`."
+    )
+    decode_pipeline_parallel_size: int | None = option(
+        None, "Pipeline stages of a decode instance. Default: `--pipeline-parallel-size`."
+    )
+    decode_max_num_seqs: int | None = option(
+        None, "Most sequences in a step of a decode instance. Default: `--max-num-seqs`."
+    )
+    decode_max_num_batched_tokens: int | None = option(
+        None, "Most tokens in a step of a decode instance. Default: `--max-num-batched-tokens`."
+    )
     distributed_executor_backend: Literal["mp", "uni", "ray"] = option(
-        "mp", "`ray` places the ranks on a Ray cluster. `mp` and `uni` both start them on this machine."
+        "mp", "Where the ranks run. `ray` places them on a Ray cluster. `mp` and `uni` both start them on this machine."
     )
     speculative_model: str | None = option(
-        None, "What drafts tokens: a small model's hub id or folder, or `ngram` to look them up in the sequence."
+        None,
+        "Turn on speculative decoding, with a small draft model's hub id or folder, or with `ngram` to look drafts "
+        "up in the sequence.",
     )
     num_speculative_tokens: int | None = option(
         None, f"Most tokens drafted for a sequence in a step, up to {MAX_DRAFTS}. Default: {DEFAULT_DRAFTS}.", minimum=0
     )
     adaptive_drafting: bool = option(True, "Draft fewer tokens, or none, where measurements show that to be faster.")
-    speculative_model_quantization: Method | None = option(None, "`--quantization` for the draft model.")  # noqa: RUF009
-    speculative_model_revision: str | None = option(None, "`--revision` for the draft model.")
-    speculative_max_model_len: int | None = option(
-        None, "Longer sequences get no drafts. Default: the draft model's positions."
+    speculative_model_quantization: Method | None = option(  # noqa: RUF009
+        None, "Quantization of the draft model's weights. `fp8` quantizes a dense checkpoint as it loads."
     )
-    speculative_disable_by_batch_size: int | None = option(None, "Steps with more sequences get no drafts.")
+    speculative_model_revision: str | None = option(None, "Branch, tag or commit of the draft model on the hub.")
+    speculative_max_model_len: int | None = option(
+        None, "Sequences with more tokens than this get no drafts. Default: the draft model's positions."
+    )
+    speculative_disable_by_batch_size: int | None = option(None, "Steps with more sequences than this get no drafts.")
     ngram_prompt_lookup_max: int | None = option(
         None, f"Longest run of tokens that `ngram` looks up, up to {MAX_NGRAM_LENGTH}. Default: 5."
     )
-    ngram_prompt_lookup_min: int | None = option(None, "The shortest. Default: 2.")
+    ngram_prompt_lookup_min: int | None = option(None, "Shortest run of tokens that `ngram` looks up. Default: 2.")
     enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
-    max_logprobs: int = option(20, "Most alternatives that a request may ask for; -1 lifts the limit.", minimum=-1)
+    max_logprobs: int = option(20, "Most top logprobs that a request may ask for; -1 lifts the limit.", minimum=-1)
     disable_log_stats: bool | None = option(
-        None, "Log no line of statistics every 10 s. Default: off for the server, otherwise on."
+        None, "Turn off the line of statistics that is logged every 10 s. Default: off for the server, otherwise on."
     )
     enable_log_requests: bool = option(False, "Log each request's prompt and parameters, escaped.")
     max_log_len: int | None = option(
@@ -151,12 +193,12 @@ class EngineOptions:
 
     @property
     def num_ranks(self) -> int:
-        """Of one engine."""
+        """Return the number of ranks in one engine."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def total_ranks(self) -> int:
-        """Of all replicas."""
+        """Return the number of ranks in all replicas together."""
         return sum(count * each.options.num_ranks for each, count in self._replica_counts())
 
     @property
@@ -165,10 +207,11 @@ class EngineOptions:
 
     @property
     def replicas(self) -> list[Replica]:
-        """With a split, these are the prefill instances and then the decode instances."""
+        """Return every replica. With split serving, the prefill instances come before the decode instances."""
         return [each for each, count in self._replica_counts() for _ in range(count)]
 
     def _replica_counts(self) -> Iterator[tuple[Replica, int]]:
+        """Yield each kind of replica with the number of its instances."""
         if not self.is_split:
             yield Replica("engine", self), self.data_parallel_size
             return
@@ -177,48 +220,57 @@ class EngineOptions:
                 name: getattr(self, f"{stage}_{name}") or getattr(self, name) for name in STAGE_SIZES
             }
             own |= dict.fromkeys(SPLIT_OPTIONS) | {"data_parallel_routing": "prefix"}
-            yield Replica(stage, dataclasses.replace(self, **own)), getattr(self, f"{stage}_instances") or 1
+            num_instances = getattr(self, f"{stage}_instances") or 1
+            yield Replica(stage, dataclasses.replace(self, **own)), num_instances
 
     @property
     def max_drafts(self) -> int:
-        """0 if nothing is drafted."""
+        """Return the most tokens that a sequence may draft in a step, which is 0 without speculative decoding."""
         if self.speculative_model is None:
             return 0
         return DEFAULT_DRAFTS if self.num_speculative_tokens is None else self.num_speculative_tokens
 
     @property
     def ngram_lengths(self) -> range:
+        """Return the lengths that `ngram` looks up. The default of one bound gives way to the other, if that is set."""
         shortest = self.ngram_prompt_lookup_min or min(2, self.ngram_prompt_lookup_max or 2)
-        return range(shortest, (self.ngram_prompt_lookup_max or max(5, shortest)) + 1)
+        longest = self.ngram_prompt_lookup_max or max(5, shortest)
+        return range(shortest, longest + 1)
 
     def for_draft(self) -> "EngineOptions | None":
-        """The options by which the draft model is fetched and loaded, if there is one."""
-        if not self.max_drafts or self.speculative_model in (None, NGRAM):
+        """Return the options with which the draft model is fetched and loaded, or None if there is none."""
+        if self.speculative_model is None or self.speculative_model == NGRAM or not self.max_drafts:
             return None
-        own: dict[str, Any] = {
-            "model": self.speculative_model,
-            "revision": self.speculative_model_revision,
-            "quantization": self.speculative_model_quantization,
-        }
-        own |= {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}  # rank 0 has all of it
-        return dataclasses.replace(self, **own, tokenizer=None, tokenizer_revision=None, hf_overrides=None)
+        return dataclasses.replace(
+            self,
+            model=self.speculative_model,
+            revision=self.speculative_model_revision,
+            quantization=self.speculative_model_quantization,
+            tensor_parallel_size=1,  # rank 0 has the whole draft model
+            pipeline_parallel_size=1,
+            tokenizer=None,
+            tokenizer_revision=None,
+            hf_overrides=None,
+        )
 
     def without_effect(self) -> list[str]:
-        """A notice for each option that was given, and that the others leave nothing to do."""
+        """Return a notice for each given option that the other options leave without effect."""
         tokenizer, draft = self.tokenizer or self.model, self.speculative_model or ""
-        fetched = [self.model, tokenizer, *([draft] if self.for_draft() else [])]
-        all_local = all(map(_is_folder, fetched)) and "nothing comes from the hub"
-        reasons = {
-            "download_dir": all_local,
-            "hf_token": all_local,
-            "revision": _is_folder(self.model) and "the model is a folder",
-            "tokenizer_revision": (self.skip_tokenizer_init and "skip_tokenizer_init is set")
-            or (_is_folder(tokenizer) and "the tokenizer is a folder"),
-            "speculative_model_revision": _is_folder(draft) and "the draft model is a folder",
-            "max_log_len": not self.enable_log_requests and "requests are logged only with enable_log_requests",
-        }
-        given = (name for name in reasons if getattr(self, name) is not None)
-        return [f"{name} has no effect: {reasons[name]}" for name in given if reasons[name]]
+        fetched = [self.model, tokenizer, draft] if self.for_draft() else [self.model, tokenizer]
+        reasons: dict[str, str] = {}
+        if all(map(_is_folder, fetched)):
+            reasons["download_dir"] = reasons["hf_token"] = "nothing comes from the hub"
+        if _is_folder(self.model):
+            reasons["revision"] = "the model is a folder"
+        if self.skip_tokenizer_init:
+            reasons["tokenizer_revision"] = "skip_tokenizer_init is set"
+        elif _is_folder(tokenizer):
+            reasons["tokenizer_revision"] = "the tokenizer is a folder"
+        if _is_folder(draft):
+            reasons["speculative_model_revision"] = "the draft model is a folder"
+        if not self.enable_log_requests:
+            reasons["max_log_len"] = "requests are logged only with enable_log_requests"
+        return [f"{name} has no effect: {why}" for name, why in reasons.items() if getattr(self, name) is not None]
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -267,16 +319,16 @@ class EngineOptions:
             (DRAFT_MODEL_OPTIONS, drafter not in (None, NGRAM), "a draft model as speculative_model"),
             (DRAFTER_OPTIONS, drafter is not None, f"a speculative_model: a small model, or {NGRAM!r}"),
         ]:
-            if not usable and (name := next((name for name in names if getattr(self, name)), None)):
-                raise StartupError(f"{name} needs {needed}")
+            given = [name for name in names if getattr(self, name)]
+            if given and not usable:
+                raise StartupError(f"{given[0]} needs {needed}")
         if drafter is None and not self.adaptive_drafting:
             raise StartupError("adaptive_drafting can be turned off only with a speculative_model")
-        for name, most in {
-            "num_speculative_tokens": MAX_DRAFTS,
-            **dict.fromkeys(NGRAM_OPTIONS, MAX_NGRAM_LENGTH),
-        }.items():
-            if (getattr(self, name) or 0) > most:
-                raise StartupError(f"{name} must be at most {most}, got {getattr(self, name)}")
+        limits = {"num_speculative_tokens": MAX_DRAFTS} | dict.fromkeys(NGRAM_OPTIONS, MAX_NGRAM_LENGTH)
+        for name, limit in limits.items():
+            value = getattr(self, name)
+            if value is not None and value > limit:
+                raise StartupError(f"{name} must be at most {limit}, got {value}")
         if not self.ngram_lengths:
             raise StartupError(
                 f"ngram_prompt_lookup_min {self.ngram_prompt_lookup_min} is above ngram_prompt_lookup_max "

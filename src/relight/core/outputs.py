@@ -44,6 +44,8 @@ class RequestMetrics:
 
 @dataclass(slots=True)
 class RequestOutput:
+    """A request's prompt and its samples, in the form that `SamplingParams.output_kind` asks for."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -57,7 +59,7 @@ class RequestOutput:
 
 @dataclass(slots=True)
 class BeamSearchSequence:
-    """`tokens` and `text` begin with the prompt."""
+    """One beam of a finished search. Its `tokens` and `text` begin with the prompt."""
 
     tokens: list[int]
     logprobs: list[dict[int, Logprob]]

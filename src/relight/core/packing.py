@@ -26,13 +26,15 @@ def rules_identity(sampling: Sampling) -> Hashable:
 
 @dataclass(slots=True)
 class _Part:
+    """A prompt or a set of token rules that the engine holds under `key`."""
+
     key: int
     value: object  # holding it keeps its identity from being given to another object
     num_records: int = 0
 
 
 class RecordPacker:
-    """The front's end, for one engine. Two records share a part if they refer to the very same objects."""
+    """Packs the front's records for one engine. Two records share a part if they refer to the very same objects."""
 
     def __init__(self) -> None:
         self._parts: dict[Hashable, _Part] = {}  # those that the engine has, by identity
@@ -46,7 +48,8 @@ class RecordPacker:
         added: dict[Hashable, _Part] = {}
         identities: dict[int, tuple[Hashable, Hashable]] = {}
         for record in records:
-            prompt_id, rules_id = identities[record.id] = id(record.prompt), rules_identity(record.sampling)
+            prompt_id, rules_id = id(record.prompt), rules_identity(record.sampling)
+            identities[record.id] = prompt_id, rules_id
             prompt = self._parts.get(prompt_id) or added.get(prompt_id)
             if prompt is None:
                 prompt = added[prompt_id] = _Part(next(self._keys), record.prompt)
@@ -60,7 +63,8 @@ class RecordPacker:
             message.records.append(PackedRecord(bare, prompt.key, rules.key))
         used = list(itertools.chain.from_iterable(identities.values()))
         # Forgotten before the message is sent: a part that the engine keeps in vain does less harm than a missing one.
-        dropped, self._unused = self._unused.difference(used), self._unused.intersection(used)
+        dropped = self._unused.difference(used)
+        self._unused -= dropped
         message.dropped = [self._parts.pop(identity).key for identity in dropped]
 
         send(message)
@@ -81,7 +85,7 @@ class RecordPacker:
 
 
 class RecordUnpacker:
-    """The engine's end."""
+    """Restores whole records in the engine, and keeps the shared parts until the front drops them."""
 
     def __init__(self) -> None:
         self._prompts: dict[int, list[int]] = {}

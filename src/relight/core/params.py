@@ -93,11 +93,11 @@ class SamplingParams:
 
     @property
     def width(self) -> int:
-        """How many sequences run at once: samples, or beams."""
+        """Return the number of sequences that run at once: samples, or beams."""
         return self.best_of or self.n
 
     def clone(self) -> Self:
-        """A checked copy that shares nothing with this object."""
+        """Return a checked copy that shares nothing with this object."""
         return dataclasses.replace(self)
 
     def _check_sampling(self) -> None:
@@ -131,7 +131,8 @@ class SamplingParams:
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None:
             # Scoring a prompt is the one use for a request that generates nothing.
-            self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1 if self.prompt_logprobs is None else 0)
+            minimum = 1 if self.prompt_logprobs is None else 0
+            self.max_tokens = checks.integer("max_tokens", self.max_tokens, minimum)
             if self.min_tokens > self.max_tokens:
                 checks.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         self.stop = _phrases("stop", self.stop, MAX_STOP_STRINGS)
@@ -200,7 +201,10 @@ class BeamSearchParams:
 
 
 def _phrases(name: str, value: object, max_count: int) -> list[str]:
-    listed = [] if value is None else [value] if isinstance(value, str) else checks.items(name, value, max_count)
+    """Check stop strings or bad words, given as None, one string or a list, and return them as a list."""
+    if value is None:
+        return []
+    listed = [value] if isinstance(value, str) else checks.items(name, value, max_count)
     phrases = [checks.text(name, phrase) for phrase in listed]
     for phrase in phrases:
         if not 0 < len(phrase) <= MAX_PHRASE_CHARS:

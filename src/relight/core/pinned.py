@@ -1,6 +1,6 @@
-"""A weight file as it was when the front started, so that every engine loads the same bytes or refuses to start.
+"""Pins weight files as they were when the front started, so that every engine loads the same bytes or refuses to start.
 
-The checksums say whether a file has those bytes. The stamp only saves reading the file while nothing has touched it.
+Checksums say whether a file has those bytes. A file whose `Stamp` is unchanged does not have to be read again.
 """
 
 import contextlib
@@ -36,6 +36,8 @@ class Stamp(msgspec.Struct, frozen=True):
 
 
 class PinnedFile(msgspec.Struct, frozen=True):
+    """A weight file as the front found it at the start."""
+
     path: str
     held_path: str  # the front's open descriptor, which on its machine outlasts a move, a deletion or a replacement
     stamp: Stamp
@@ -115,7 +117,8 @@ def _checksums(descriptor: int, size: int) -> Generator[int, None, None]:
 
 
 def _checksum(descriptor: int, size: int, start: int) -> int:
-    checksum, offset, end = 0, start, min(start + CHECKSUM_BYTES, size)
+    checksum, offset = 0, start
+    end = min(start + CHECKSUM_BYTES, size)
     while data := os.pread(descriptor, min(READ_BYTES, end - offset), offset):
         checksum = zlib.crc32(data, checksum)
         offset += len(data)

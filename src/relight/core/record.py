@@ -27,6 +27,8 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Record(msgspec.Struct, frozen=True, kw_only=True):
+    """One sequence as the front knows it. Any engine can continue the sequence from this alone."""
+
     id: int = 0  # new each time that it is submitted, so that a late report cannot be mistaken
     group: int = 0  # the records of one call; groups share the batch fairly
     prompt: list[int]
@@ -36,6 +38,6 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     salt: bytes = b""  # only sequences with the same salt share blocks
     drafted: bool = True  # whether tokens may be drafted for it
     output: list[int] = []  # the tokens that the front has received
-    num_prompt_logprobs: int = 0  # how many it has received; the first is for position 1
-    hands_over: bool = False  # whether the engine makes one more token alone, and then offers the KV to another
-    offer: Offer | None = None  # such an engine's
+    num_prompt_logprobs: int = 0  # how many the front has received; the first is for position 1
+    hands_over: bool = False  # whether the engine makes just one more token, and then offers the KV to another
+    offer: Offer | None = None  # the KV that a prefill engine holds for this sequence

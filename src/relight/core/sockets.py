@@ -1,4 +1,4 @@
-"""ZeroMQ over TCP, for the processes of one launch alone: what they say is encrypted, and strangers are turned away.
+"""Opens ZeroMQ sockets over TCP that are encrypted, and that admit only the processes of one launch.
 
 Both ends derive the same CURVE key pair from the secret, and each lets in only a peer that proves that it has the
 private key.
@@ -33,20 +33,23 @@ def listen(socket: zmq.Socket[bytes], host: str, secret: bytes) -> str:
 
 
 def connect(socket: zmq.Socket[bytes], address: str, secret: bytes) -> None:
-    socket.curve_publickey, socket.curve_secretkey = _keys(secret)
-    socket.curve_serverkey = _keys(secret)[0]
+    """Connect to an address that `listen` returned for the same secret."""
+    public, private = _keys(secret)
+    socket.curve_publickey, socket.curve_secretkey = public, private
+    socket.curve_serverkey = public
     socket.ipv6 = "[" in address
     socket.connect(address)
 
 
 def thread_socket(context: zmq.Context[zmq.Socket[bytes]], kind: int) -> zmq.Socket[bytes]:
-    """One that `context.destroy` leaves to its own thread, which has to close it on `ContextTerminated`."""
+    """Open a socket that `context.destroy` does not close. Its thread has to close it on `ContextTerminated`."""
     socket: zmq.Socket[bytes] = zmq.Context.shadow(context.underlying).socket(kind)
     socket.linger = 0
     return socket
 
 
 def _keys(secret: bytes) -> tuple[bytes, bytes]:
+    """Derive the CURVE key pair (public, private) from a secret."""
     if len(secret) < 32:
         raise ValueError("a launch's secret has 32 bytes")
     private: bytes = z85.encode(hashlib.sha256(secret).digest())
@@ -54,7 +57,10 @@ def _keys(secret: bytes) -> tuple[bytes, bytes]:
 
 
 def _start_authenticator(context: zmq.Context[zmq.Socket[bytes]]) -> None:
-    """Without one, CURVE admits any client that knows the listener's public key, which it does not promise to hide."""
+    """Start the thread that checks each peer's key, unless the context has one.
+
+    Without it, CURVE admits any client that knows the listener's public key, which CURVE does not promise to hide.
+    """
     handler = thread_socket(context, zmq.REP)
     try:
         handler.bind(ZAP_ENDPOINT)
@@ -67,6 +73,7 @@ def _start_authenticator(context: zmq.Context[zmq.Socket[bytes]]) -> None:
 
 
 def _authenticate(handler: zmq.Socket[bytes]) -> None:
+    """Answer ZeroMQ's authentication requests: admit a peer whose public key is the one in the socket's domain."""
     with handler, contextlib.suppress(zmq.ContextTerminated):
         while True:
             version, request, admitted, _, _, mechanism, *keys = handler.recv_multipart()

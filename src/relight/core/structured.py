@@ -11,7 +11,11 @@ KINDS = "json", "regex", "choice", "grammar", "json_object", "structural_tag"
 
 @dataclass
 class StructuredOutputsParams:
-    """Exactly one of the first six. Whether it compiles is checked on submission."""
+    """Constrains a reply to a JSON schema, a pattern, a list of choices or a grammar.
+
+    Give exactly one of `json`, `regex`, `choice`, `grammar`, `json_object` and `structural_tag`. Whether it compiles is
+    checked on submission.
+    """
 
     json: Any = None  # a JSON schema: as a dict, as text, or a pydantic model
     regex: str | None = None

@@ -46,7 +46,7 @@ def write_stack_at_death(stack_fd: int) -> None:
 
 def tune_libraries() -> None:
     """Set the variables that libraries read when torch is imported. What the user has set stays."""
-    # oneDNN and torch each keep code for the last 1,024 shapes of product: 600 MB, as batch sizes vary.
+    # oneDNN and torch each keep code for the last 1,024 GEMM shapes: 600 MB, as batch sizes vary.
     for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
         os.environ.setdefault(cache, "32")
     os.environ.setdefault("TORCH_BLAS_PREFER_CUBLASLT", "1")  # The kernels would choose it, with a warning from torch.
@@ -58,17 +58,19 @@ def tune_libraries() -> None:
 
 
 def run(link: Link[Event, Command]) -> None:
+    """Run the child's program, and send the front the event with which it ends."""
     tune_libraries()
-    # This takes seconds to import, which pass while the front reads the checkpoint's folder.
+    # This import takes seconds, which overlap with the front's reading of the checkpoint's folder.
     from relight.engine import program
 
     link.send(program.run(link))
 
 
 def connect(folder: Path | None) -> Link[Event, Command]:
+    """Open the link to the front: through the sockets in `folder`, or else by the ticket on standard input."""
     if folder:
         return Link.to_front(folder)
-    # By this signal the front knows that no request is to blame.
+    # A broken connection ends the process with SIGHUP, by which the front knows that no request is to blame.
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
     ticket = msgspec.json.decode(sys.stdin.buffer.read(), type=Ticket)
     return Link.to_remote_front(ticket, on_break=lambda: os.kill(os.getpid(), signal.SIGHUP))

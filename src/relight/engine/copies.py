@@ -12,13 +12,16 @@ ALIGNMENT = 4  # in 32-bit words; Triton would compile another kernel for a poin
 
 
 def upload(device: torch.device, *arrays: NDArray[Any]) -> list[Tensor]:
-    """Send arrays of one dimension in one copy: float32 as it is, and anything else as int32."""
+    """Copy one-dimensional arrays to the device in one transfer: float32 as it is, and anything else as int32."""
     packed = pack(device, *arrays).to(device, non_blocking=True)
     return unpack(packed, *arrays)
 
 
 def pack(device: torch.device, *arrays: NDArray[Any]) -> Tensor:
-    """Host memory to copy from. Arrays of the same lengths lie at the same places, which a CUDA graph needs."""
+    """Pack arrays into one int32 host tensor, from which `device` can copy.
+
+    Arrays of the same lengths always lie at the same offsets, which a CUDA graph needs.
+    """
     starts = _starts(arrays)
     # torch keeps a pinned buffer from reuse until the copy that reads it has run.
     host = torch.empty(starts[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
@@ -29,27 +32,34 @@ def pack(device: torch.device, *arrays: NDArray[Any]) -> Tensor:
 
 
 def unpack(packed: Tensor, *arrays: NDArray[Any]) -> list[Tensor]:
-    parts = [packed[start : start + len(array)] for start, array in zip(_starts(arrays), arrays, strict=False)]
-    return [p.view(torch.float32) if a.dtype == np.float32 else p for p, a in zip(parts, arrays, strict=True)]
+    """Return a view of `packed` for each of the arrays that `pack` was given."""
+    views = []
+    for start, array in zip(_starts(arrays), arrays, strict=False):
+        words = packed[start : start + len(array)]
+        views.append(words.view(torch.float32) if array.dtype == np.float32 else words)
+    return views
 
 
 def _starts(arrays: tuple[NDArray[Any], ...]) -> list[int]:
-    return [0, *itertools.accumulate([-(-len(array) // ALIGNMENT) * ALIGNMENT for array in arrays])]
+    """Return each array's offset in words, followed by the total length."""
+    padded_lengths = [(len(array) + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT for array in arrays]
+    return [0, *itertools.accumulate(padded_lengths)]
 
 
 def download(tensor: Tensor) -> Tensor:
-    """A host copy, which may be read once a `Fence` made after it has been waited for."""
+    """Start copying a tensor to the host. Read the copy only after waiting for a `Fence` that was made later."""
     return tensor.to("cpu", non_blocking=True)
 
 
 class Fence:
-    """Marks the work queued on a device so far."""
+    """Marks the work queued on a device so far, as a CUDA event. On the CPU there is nothing to wait for."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
     @property
     def passed(self) -> bool:
+        """Say whether the GPU has finished the marked work. On the CPU this is always False."""
         return bool(self._event and self._event.query())
 
     def wait(self) -> None:

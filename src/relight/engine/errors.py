@@ -2,6 +2,8 @@
 
 import torch
 
+CPU_OUT_OF_MEMORY_SIGNS = "DefaultCPUAllocator", "bad_alloc"  # on the CPU, torch raises a plain RuntimeError
+
 
 class StepTooLargeError(Exception):
     """One of several ranks ran out of memory. The others are in the middle of that step, so it cannot be undone."""
@@ -16,5 +18,7 @@ class PeerLostError(Exception):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    on_cpu = "DefaultCPUAllocator", "bad_alloc"  # where torch raises a plain RuntimeError
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in on_cpu)
+    """Say whether an error is a failed allocation, on the GPU or on the host."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return any(sign in str(error) for sign in CPU_OUT_OF_MEMORY_SIGNS)

@@ -33,8 +33,9 @@ class _Handle(ctypes.Structure):
 
 
 class SharedMemory:
-    """Over CUDA IPC. Each `allocate` makes one buffer; or, given the owner's handles, maps the next of its buffers.
+    """GPU memory that processes share over CUDA IPC.
 
+    In the owner, each `allocate` makes one buffer. Given the owner's handles, it maps the next of those buffers.
     A buffer that cannot be exported is still its owner's to use. It gets no handle, and `export_error` says why.
     """
 
@@ -48,19 +49,20 @@ class SharedMemory:
         return sum(buffer.nbytes for buffer in self._buffers)
 
     def allocate(self, templates: list[Tensor]) -> list[Tensor]:
-        """A tensor of each one's shape and type."""
+        """Make or map one buffer, and return a view of it with the shape and type of each template."""
         sizes = [template.nbytes for template in templates]
-        *starts, total = itertools.accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0)
-        self._buffers.append(buffer := self._next_buffer(-(-total // GPU_PAGE_BYTES) * GPU_PAGE_BYTES))
+        *starts, total = itertools.accumulate((_round_up(size, ALIGNMENT) for size in sizes), initial=0)
+        buffer = self._next_buffer(_round_up(total, GPU_PAGE_BYTES))
+        self._buffers.append(buffer)
         parts = (buffer[start : start + size] for start, size in zip(starts, sizes, strict=True))
         return [part.view(template.dtype).view(template.shape) for part, template in zip(parts, templates, strict=True)]
 
     def checksum(self) -> int:
-        """Of the weights, which are in all buffers but the last."""
+        """Return a checksum of the weights, which are in all buffers but the last."""
         return int(torch.stack([buffer.view(torch.int64).sum() for buffer in self._buffers[:-1]]).sum())
 
     def close(self) -> None:
-        """For one that maps. None of its tensors may be used again."""
+        """Unmap the owner's buffers; the owner itself must not call this. None of the tensors may be used again."""
         while self._buffers:
             torch.cuda.synchronize()
             _call("cuIpcCloseMemHandle", ctypes.c_uint64(self._buffers.pop().data_ptr()))
@@ -74,7 +76,7 @@ class SharedMemory:
         else:
             _call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(size))
             self._export(pointer)
-        # As this device's, even if it lies on another: `torch.as_tensor` would copy all of it here.
+        # The buffer is labelled as this device's even if it lies on another, from which `torch.as_tensor` would copy.
         device = torch.device("cuda", torch.cuda.current_device())
         storage = torch._C._construct_storage_from_data_pointer(pointer.value, device, size)
         return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
@@ -90,7 +92,10 @@ class SharedMemory:
 
 
 class SharedHostMemory(SharedMemory):
-    """Files that have no name, and so end with their last user. Without those, the memory is private."""
+    """Host memory that processes share through memfd files, which vanish with their last user.
+
+    On a system without memfd, the memory is private.
+    """
 
     def close(self) -> None:
         self._buffers.clear()
@@ -104,14 +109,20 @@ class SharedHostMemory(SharedMemory):
                 return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
         if not hasattr(os, "memfd_create"):
             return torch.empty(size, dtype=torch.uint8)
-        descriptor = os.memfd_create(name := f"relight-{uuid.uuid4().hex}")
+        name = f"relight-{uuid.uuid4().hex}"
+        descriptor = os.memfd_create(name)
         os.ftruncate(descriptor, size)
         self.handles.append(f"/proc/{os.getpid()}/fd/{descriptor} {name}".encode())
         return torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
 
 
 def shared_memory(device: torch.device, handles: list[bytes] | None = None) -> SharedMemory:
-    return (SharedMemory if device.type == "cuda" else SharedHostMemory)(handles)
+    """Return shared memory on `device`: new memory, or with `handles`, a mapping of another process's."""
+    return SharedMemory(handles) if device.type == "cuda" else SharedHostMemory(handles)
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
 
 
 @functools.cache
@@ -120,8 +131,10 @@ def _driver() -> ctypes.CDLL:
 
 
 def _call(function: str, *arguments: object) -> None:
+    """Call a function of the CUDA driver, and raise the kind of `StartupError` that fits its status."""
     if status := getattr(_driver(), function)(*arguments):
-        _driver().cuGetErrorString(status, ctypes.byref(text := ctypes.c_char_p()))
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(text))
         cause = (text.value or b"unknown error").decode()
         if status == CUDA_ERROR_OUT_OF_MEMORY:
             raise ShortageError(f"the GPU has too little free memory ({function}: {cause})")

@@ -33,9 +33,9 @@ WorkloadOptions = dataclasses.make_dataclass(  # those of `relight bench serve` 
 class PlanOptions:
     ttft_ms: float = option(None, "Limit on the time to a request's first token. Required.")
     tpot_ms: float = option(None, "Limit on a request's mean time for each further token. Required.")
-    attainment: float = option(0.9, "The share of requests that must meet both limits.")
+    attainment: float = option(0.9, "The share of requests that must meet both `--ttft-ms` and `--tpot-ms`.")
     gpus: int = option(None, "GPUs in all. Required.")
-    nodes: int = option(None, f"Machines, each with as many of them. Default: one for every {GPUS_PER_NODE} GPUs.")
+    nodes: int = option(None, f"Machines, which share the GPUs equally. Default: one for every {GPUS_PER_NODE} GPUs.")
     gpu_bandwidth: float = option(300.0, "GB/s that a GPU can send to others of its node.")
     network_bandwidth: float = option(25.0, "GB/s that a node can send to others.")
     socket_bandwidth: float = option(1.2, "GB/s at which one rank pulls KV from another node, over TCP.")

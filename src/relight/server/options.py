@@ -17,10 +17,10 @@ class ServerOptions:
         None, "Names that requests may use; replies carry the first. Default: the model argument."
     )
     api_key: list[str] | None = option(  # noqa: RUF009
-        None, "Keys, one of which a request must bring. Default: `RELIGHT_API_KEY` or `VLLM_API_KEY`, or else none."
+        None, "API keys, one of which a request must bring. Default: `RELIGHT_API_KEY` or `VLLM_API_KEY`, or else none."
     )
     ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate chain.")
-    ssl_keyfile: str | None = option(None, "Its private key, unless that is in the same file.")
+    ssl_keyfile: str | None = option(None, "The private key for HTTPS, unless it is in `--ssl-certfile`.")
     root_path: str | None = option(None, "The prefix under which a proxy shows the routes.")
     allowed_origins: list[str] | None = option(  # noqa: RUF009
         None, "Origins whose web pages may call the server, or `*`. Default: local ones, or all if there is an API key."
@@ -35,7 +35,9 @@ class ServerOptions:
         None, "The format of the model's tool calls. Default: the one in its chat template."
     )
     reasoning_parser: Literal["deepseek_r1", "qwen3", "none"] | None = option(
-        None, "The first two both split off `<think>` text. Default: do so if the chat template has that tag."
+        None,
+        "How reasoning is split off a reply: `deepseek_r1` and `qwen3` both take the text within `<think>`. "
+        "Default: do so if the chat template has that tag.",
     )
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
     enable_force_include_usage: bool = option(False, "Put usage in every chunk of completions and chat.")

@@ -26,32 +26,46 @@ SERVED_WORKLOADS = [name for name, each in WORKLOADS.items() if each.samples == 
 
 @dataclass(frozen=True)
 class ServeOptions:
-    backend: Literal["openai", "vllm", "openai-chat"] = option("openai", "The first two both mean completions.")
+    backend: Literal["openai", "vllm", "openai-chat"] = option(
+        "openai", "The API to call: `openai` and `vllm` both mean completions, and `openai-chat` chat."
+    )
     host: str = option("127.0.0.1", "The server's address.")
     port: int = option(8000, "The server's port.")
-    base_url: str | None = option(None, "Instead of host and port, such as `https://example.com/llm`. No `/v1`.")
-    endpoint: str | None = option(None, "Default: `/v1/completions`, or `/v1/chat/completions` for chat.")
+    base_url: str | None = option(
+        None, "The server's URL without `/v1`, such as `https://example.com/llm`, instead of `--host` and `--port`."
+    )
+    endpoint: str | None = option(
+        None, "The route to call. Default: `/v1/completions`, or `/v1/chat/completions` for chat."
+    )
     model: str | None = option(None, "Hub id or folder of the model. Default: the first that the server lists.")
     served_model_name: str | None = option(None, "The name that requests carry. Default: the model's.")
     tokenizer: str | None = option(None, "Hub id or folder of the tokenizer. Default: the model's.")
     trust_remote_code: bool = option(False, "Let the tokenizer's own code run.")
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: random prompts are sent as token ids.")
 
-    dataset_name: Literal["random", "sharegpt", "custom"] = option("random", "`custom` is JSON Lines.")
+    dataset_name: Literal["random", "sharegpt", "custom"] = option(
+        "random", "The kind of data set; `custom` is JSON Lines."
+    )
     dataset_path: str | None = option(None, "The file of a `sharegpt` or `custom` data set.")
     workload: str | None = option(None, f"Instead of a data set, one of {', '.join(SERVED_WORKLOADS)}.")
     num_prompts: int = option(1000, "Requests at each rate.")
     seed: int = option(0, "Seeds the prompts and the arrivals.", minimum=0)
     random_input_len: int = option(1024, "Tokens in a random prompt, after the prefix.")
-    random_output_len: int = option(128, "Tokens in its output.")
-    random_range_ratio: float = option(0.0, "Both lengths vary by up to this share, either way. Below 1.")
+    random_output_len: int = option(128, "Tokens in the output of a random prompt.")
+    random_range_ratio: float = option(
+        0.0, "Random prompts and their outputs vary in length by up to this share, either way. Below 1."
+    )
     random_prefix_len: int = option(0, "Tokens of a prefix that all random prompts share.", minimum=0)
     vocab_size: int = option(LAST_ID, "Random token ids stay below this; for tiny models.", minimum=FIRST_ID + 1)
-    sharegpt_output_len: int | None = option(None, "Tokens in each output. Default: as many as in the recorded reply.")
-    custom_output_len: int = option(256, "Tokens in each output; -1 takes each line's `output_tokens`.", minimum=-1)
+    sharegpt_output_len: int | None = option(
+        None, "Tokens in each `sharegpt` output. Default: as many as in the recorded reply."
+    )
+    custom_output_len: int = option(
+        256, "Tokens in each `custom` output; -1 takes each line's `output_tokens`.", minimum=-1
+    )
     skip_chat_template: bool = option(False, "Send `custom` prompts to completions as they are.")
     ignore_eos: bool = option(False, "Run every output to its length. Always on for random prompts and workloads.")
-    temperature: float | None = option(None, "Default: the workload's, or else the server's.")
+    temperature: float | None = option(None, "Sampling temperature. Default: the workload's, or else the server's.")
     cache_salt: bool = option(True, "Send a new `cache_salt` at each rate, to shut out what earlier runs cached.")
 
     burstiness: float = 1.0  # may be infinite, which a declared option may not
@@ -61,7 +75,7 @@ class ServeOptions:
 
     goodput: list[str] | None = option(None, "Limits in milliseconds, such as `ttft:250 tpot:20 e2el:9000`.")  # noqa: RUF009
     percentile_metrics: str = option(",".join(METRICS), "The latencies to report.")
-    metric_percentiles: str = option("99", "Their percentiles, such as `50,90,99.9`.")
+    metric_percentiles: str = option("99", "The percentiles of each latency to report, such as `50,90,99.9`.")
     save_detailed: bool = option(False, "Keep each request's lengths, times, text and error in the result.")
 
     @classmethod

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 def register(kinds: Commands) -> None:
     parser = add_benchmark(kinds, "offline", "Time workloads through LLM.generate.")
-    parser.add_argument("--workload", choices=WORKLOADS, nargs="+", default=["single"], help="Default: single.")
+    parser.add_argument(
+        "--workload", choices=WORKLOADS, nargs="+", default=["single"], help="The workloads to run. Default: single."
+    )
     parser.add_argument("--runs", type=int, default=3, metavar="N", help="Report the median of N runs. Default: 3.")
     parser.add_argument("--vs", choices=["transformers"], help="Also run this peer, on the same device and type.")
     parser.add_argument("--full-cache", action="store_true", help="First fill the KV cache, as on a long-lived server.")

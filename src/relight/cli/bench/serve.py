@@ -18,9 +18,15 @@ from relight.core.flags import add_options, given_options
 
 @dataclass(frozen=True)
 class OutputOptions:
-    save_result: bool = option(False, "Write vLLM's result JSON, a line for each rate. The next two imply it.")
-    result_dir: str | None = option(None, "Its folder, which is made if need be. Default: the current one.")
-    result_filename: str | None = option(None, "Its name. Default: from the backend, rate, model and date.")
+    save_result: bool = option(
+        False, "Write vLLM's result JSON, a line for each rate. `--result-dir` and `--result-filename` imply it."
+    )
+    result_dir: str | None = option(
+        None, "Folder of the result file, which is made if need be. Default: the current one."
+    )
+    result_filename: str | None = option(
+        None, "Name of the result file. Default: from the backend, rate, model and date."
+    )
     plot: str | None = option(None, "Draw the results against the rate in this file, such as `sweep.png`.")
 
 

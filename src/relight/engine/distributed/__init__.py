@@ -1,1 +1,1 @@
-"""An engine of several processes. Rank 0 schedules and samples; the others run their shards as it orders."""
+"""Connects the ranks of an engine. Rank 0 schedules and samples; the workers run their shards at its commands."""

@@ -27,17 +27,21 @@ Backend = Literal["nccl", "gloo"]
 TIMEOUT = datetime.timedelta(seconds=START_TIMEOUT)
 NCCL_ENVIRONMENT = {
     "NCCL_RAS_ENABLE": "0",  # a diagnostic service with a port of its own
-    "TORCH_NCCL_ENABLE_MONITORING": "0",  # this and the next would use the store from other threads, for good
+    # Monitoring and the dump on timeout would use the store from other threads, for as long as the process lives.
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
     "TORCH_NCCL_PROPAGATE_ERROR": "0",
 }
 
 
 class TorchGroup:
-    """NCCL's work is queued on the current stream, like any kernel, so a CUDA graph can hold it."""
+    """Runs collectives in one process group of torch.distributed.
+
+    NCCL's work is queued on the current stream, like any kernel, so a CUDA graph can hold it. gloo's is waited for.
+    """
 
     def __init__(self, backend: Backend, store: Store, name: str, rank: int, size: int, *, local: bool = True) -> None:
-        """With `local`, all of its ranks are on this machine."""
+        """Join the group called `name`. `local` says that all of its ranks are on this machine."""
         self._size = size
         self._store = store  # torch does not keep its Python half alive
         self._is_gloo = backend == "gloo"
@@ -88,11 +92,15 @@ def _gloo_on_loopback() -> Any:
 def connect(
     groups: ProcessGroups, shard: Shard, rendezvous: Rendezvous, backend: Backend, device: torch.device
 ) -> None:
-    """All ranks do this together."""
+    """Join this rank's tensor-parallel group and its neighbouring pipeline stages, and store the groups in `groups`.
+
+    All ranks must call this together.
+    """
     configure(rendezvous.seat.host)
     store = RendezvousStore(rendezvous)
     # A stage's ranks lie on one machine, and the ranks are numbered stage by stage, from the last.
-    stage_hosts = rendezvous.exchange("host", rendezvous.seat.host)[:: shard.tensor_size][::-1]
+    rank_hosts = rendezvous.exchange("host", rendezvous.seat.host)
+    stage_hosts = list(reversed(rank_hosts[:: shard.tensor_size]))
 
     def join(name: str, rank: int, size: int, peer_stage: int) -> TorchGroup:
         group = TorchGroup(backend, store, name, rank, size, local=stage_hosts[peer_stage] == rendezvous.seat.host)
@@ -108,13 +116,16 @@ def connect(
 
 
 def configure(host: str) -> None:
-    """What the user has set stays."""
+    """Set the environment variables of NCCL and gloo, except those that the user has set."""
     for name, value in (NCCL_ENVIRONMENT | _interface_settings(host)).items():
         os.environ.setdefault(name, value)
 
 
 def _interface_settings(host: str) -> dict[str, str]:
-    """Both libraries listen on the interface that has this address. Left alone, they would pick a public one."""
+    """Return the variables that make NCCL and gloo listen on the interface of `host`.
+
+    Left alone, they would pick a public one.
+    """
     loopback = ipaddress.ip_address(host).is_loopback
     for name, addresses in psutil.net_if_addrs().items():
         for each in addresses:

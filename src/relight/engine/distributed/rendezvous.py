@@ -1,4 +1,4 @@
-"""How the ranks of an engine find each other and agree, while they start. The front carries what they say."""
+"""Lets the ranks of an engine exchange values while they start. The front relays their messages."""
 
 import time
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ Value = TypeVar("Value", int, str)
 
 
 class Rendezvous:
-    """The default is an engine of one rank, which needs no link."""
+    """A key-value store that all ranks of an engine share. With no arguments it serves one rank, and needs no link."""
 
     def __init__(self, seat: Seat | None = None, size: int = 1, link: Link[Event, Command] | None = None) -> None:
         self.seat = seat or Seat()
@@ -28,17 +28,21 @@ class Rendezvous:
             self._link.send(Post(key, value))
 
     def read(self, key: str) -> bytes:
-        """Waits for it. Another rank may be loading still, and if one is lost, the front ends them all."""
+        """Wait until some rank has posted `key`, and return its value.
+
+        The wait may be long, since another rank may still be loading. If one is lost, the front ends them all.
+        """
         deadline = time.monotonic() + START_TIMEOUT
         while key not in self.posts:
             if not self._link or time.monotonic() > deadline:
                 raise StartupError(f"the other ranks did not post {key!r} in {START_TIMEOUT} s")
-            if isinstance(post := self._link.receive(1), Post):
-                self.posts[post.key] = post.value
+            message = self._link.receive(1)
+            if isinstance(message, Post):
+                self.posts[message.key] = message.value
         return self.posts[key]
 
     def exchange(self, topic: str, value: Value) -> list[Value]:
-        """Every rank's value."""
+        """Post this rank's value, and return the values of all ranks, in the order of the ranks."""
         self.post(f"{topic}/{self.seat.rank}", msgspec.json.encode(value))
         return [msgspec.json.decode(self.read(f"{topic}/{rank}"), type=type(value)) for rank in range(self.size)]
 
@@ -47,7 +51,7 @@ class Rendezvous:
 
 
 class RendezvousStore(Store):
-    """For torch.distributed's rendezvous. Its own store would listen on every address, for anyone."""
+    """Adapts a `Rendezvous` for torch.distributed, whose own store would listen on every address, for anyone."""
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
 """Encrypts KV between machines, with AES-GCM.
 
-KV gives its prompt away, and a seal is a plain sum that anyone on the path could make match.
+KV gives its prompt away, and a checksum is a plain sum that anyone on the path could make match.
 """
 
 import itertools
@@ -18,7 +18,10 @@ TAG_BYTES, NONCE_BYTES = 16, 12
 
 
 class EncryptedChannel(Channel):
-    """A frame's nonce is its number, so a frame that is dropped, repeated or moved does not decrypt."""
+    """Carries messages in encrypted frames.
+
+    A frame's nonce is its number, so a frame that is dropped, repeated or moved does not decrypt.
+    """
 
     def __init__(self, connection: socket.socket, keys: Keys) -> None:
         super().__init__(connection)
@@ -29,15 +32,17 @@ class EncryptedChannel(Channel):
     def send(self, message: memoryview) -> None:
         for plain in _frames(message):
             encrypted = self._buffer[: len(plain) + TAG_BYTES]
-            self._encrypter.encrypt_into(next(self._frames_sent).to_bytes(NONCE_BYTES), plain, None, encrypted)
+            nonce = next(self._frames_sent).to_bytes(NONCE_BYTES)
+            self._encrypter.encrypt_into(nonce, plain, None, encrypted)
             super().send(encrypted)
 
     def fill(self, message: memoryview) -> None:
         for plain in _frames(message):
             encrypted = self._buffer[: len(plain) + TAG_BYTES]
             super().fill(encrypted)
+            nonce = next(self._frames_received).to_bytes(NONCE_BYTES)
             try:
-                self._decrypter.decrypt_into(next(self._frames_received).to_bytes(NONCE_BYTES), encrypted, None, plain)
+                self._decrypter.decrypt_into(nonce, encrypted, None, plain)
             except InvalidTag:
                 raise ConnectionError("its data was changed on the way") from None
 

@@ -8,7 +8,7 @@ import struct
 from typing import NamedTuple
 
 SILENCE = 5  # seconds after which a peer that owes an answer counts as lost
-NONCE = 32  # bytes, as a proof has
+NONCE = 32  # bytes in a nonce, and in a proof of the secret
 
 
 class Keys(NamedTuple):
@@ -46,11 +46,11 @@ class Channel:
 def greet(connection: socket.socket, secret: bytes, *, as_sender: bool) -> Keys:
     """Prove the secret to each other, and return keys that no other connection has.
 
-    The reader proves it first, so a stranger gets nothing from a lender but a random number.
+    The receiver proves it first, so a stranger gets nothing from a sender but a random number.
     """
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    # The kernel's timeouts let a piece move in one call. With Python's, each packet would wait for the GIL.
+    # The kernel's timeouts let a whole message move in one call. With Python's, each packet would wait for the GIL.
     connection.settimeout(None)
     for option in socket.SO_RCVTIMEO, socket.SO_SNDTIMEO:
         connection.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENCE, 0))
@@ -73,6 +73,7 @@ def greet(connection: socket.socket, secret: bytes, *, as_sender: bool) -> Keys:
 
 
 def has_news(connection: socket.socket, timeout: float | None) -> bool:
-    """Data, or the connection's end."""
-    (poll := select.poll()).register(connection, select.POLLIN)
+    """Say whether data arrives, or the connection ends, within `timeout` seconds. None waits without a limit."""
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
     return bool(poll.poll(None if timeout is None else timeout * 1000))

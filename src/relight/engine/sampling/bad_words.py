@@ -20,6 +20,7 @@ class BadWords:
         self.words = words
         self.max_length = max(map(len, words))
         self._single = as_bans(word[0] for word in words if len(word) == 1)
+        # The bans of the longer words, by the tokens before their last two.
         by_prefix: dict[bytes, list[tuple[int, int]]] = defaultdict(list)
         for word in words:
             if len(word) > 1:
@@ -34,7 +35,8 @@ class BadWords:
         """
         if not output and not last_in_flight:
             return self._single
-        before_last = array("i", output if last_in_flight else output[:-1]).tobytes()
+        tokens_before_last = output if last_in_flight else output[:-1]
+        before_last = array("i", tokens_before_last).tobytes()
         matched = [bans for prefix, bans in self._by_prefix.items() if before_last.endswith(prefix)]
         if not last_in_flight:
             matched = [as_bans(bans[bans[:, 1] == output[-1], 0]) for bans in matched]

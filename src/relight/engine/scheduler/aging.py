@@ -7,8 +7,8 @@ from relight.engine.scheduler.queue import Queue
 from relight.engine.scheduler.sequence import Sequence
 
 MAX_WAIT = 5.0  # seconds before a waiting sequence's priority is raised
-STARTS_PER_RAISE = 4  # so that most places go to urgent requests even when all the others are overdue
-GROUPS_PER_STEP = 8  # that are looked at, so that a step's time does not grow with the queue
+STARTS_PER_RAISE = 4  # sequences that must start between two raises, so that most places still go to urgent ones
+GROUPS_PER_STEP = 8  # groups that a step looks at, so that its time does not grow with the queue
 TOP_PRIORITY = -(2**63) - 1  # ahead of any that a request can name
 
 

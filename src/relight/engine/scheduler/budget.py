@@ -9,6 +9,8 @@ EASE_IN_SECONDS = 0.1  # seconds
 
 
 class Budget:
+    """Limits the tokens in a step. The limit halves when a step runs out of memory, and doubles at intervals after."""
+
     def __init__(self, max_tokens: int, clock: Callable[[], float] = time.monotonic) -> None:
         self._max_tokens = self._tokens = max_tokens
         self._clock = clock
@@ -17,17 +19,21 @@ class Budget:
 
     @property
     def tokens(self) -> int:
+        """Return the most tokens that a step may have now."""
         now = self._clock()
         doublings = int((now - self._shrunk_at) / self._doubling_interval)
         max_tokens = math.ceil(self._max_tokens / 4) if now < self._eased_until else self._max_tokens
         return min(self._tokens << min(doublings, 32), max_tokens)
 
     def ease_in(self) -> None:
-        """Keep the first steps short, so that after a take-over the first streams move early."""
+        """Cap the budget at a quarter for a moment, so that after a take-over the first streams move early."""
         self._eased_until = self._clock() + EASE_IN_SECONDS
 
     def shrink(self, failed_tokens: int, *, fatal: bool = False) -> None:
-        """A step of this many tokens did not fit. While growing back keeps failing, it is tried ever more rarely."""
+        """Lower the budget to half of a step that ran out of memory. `fatal` says that the step ended its engine.
+
+        While growing back keeps failing, it is tried ever more rarely.
+        """
         now = self._clock()
         if fatal:  # each try may cost a restart
             self._doubling_interval = MAX_DOUBLING_INTERVAL
@@ -35,4 +41,5 @@ class Budget:
             self._doubling_interval = MIN_DOUBLING_INTERVAL
         elif failed_tokens > self._tokens:
             self._doubling_interval = min(2 * self._doubling_interval, MAX_DOUBLING_INTERVAL)
-        self._tokens, self._shrunk_at = max(failed_tokens // 2, 1), now
+        self._tokens = max(failed_tokens // 2, 1)
+        self._shrunk_at = now

@@ -5,7 +5,7 @@ import math
 from relight.engine.scheduler.queue import Queue
 from relight.engine.scheduler.sequence import Sequence
 
-MAX_SKIPS = 4  # in one step, since looking a prompt up takes time in proportion to its length
+MAX_SKIPS = 4  # long prompts set aside in one step; looking one up takes time in proportion to its length
 
 
 class Overtaking:
@@ -14,13 +14,14 @@ class Overtaking:
     def __init__(self, waiting: Queue) -> None:
         self._waiting = waiting
         self._set_aside: list[Sequence] = []
-        self._priority = math.inf  # the most urgent of theirs
+        self._priority = math.inf  # of the most urgent sequence that is set aside
 
     def allows(self, sequence: Sequence) -> bool:
         """Say whether a sequence may start before those set aside. None overtakes a more urgent one."""
         return sequence.priority <= self._priority
 
     def set_aside(self, first: Sequence) -> None:
+        """Take the queue's first sequence out of it, until `end` is called."""
         self._waiting.pop(first)
         self._set_aside.append(first)
         self._priority = min(self._priority, first.priority)

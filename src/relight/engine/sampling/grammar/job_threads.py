@@ -14,6 +14,8 @@ NUM_THREADS = min(max((os.cpu_count() or 1) // 2, 2), 8)
 
 
 class JobThreads:
+    """Runs grammars' jobs on a pool of threads. Set `has_stuck_thread` to have `replace_if_stuck` renew the pool."""
+
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self.has_stuck_thread = False
         self._tokenizer = tokenizer
@@ -37,8 +39,9 @@ class JobThreads:
 
 
 def _start_pool(tokenizer: LLTokenizer) -> tuple[ThreadPoolExecutor, SimpleQueue[JobTools]]:
-    """Make a pool with a set of tools for each thread. A pool starts a thread only while its others are busy."""
-    pool, all_started = ThreadPoolExecutor(NUM_THREADS, "relight-grammar"), threading.Event()
+    """Make a pool with all of its threads started, and a set of tools for each."""
+    pool = ThreadPoolExecutor(NUM_THREADS, "relight-grammar")
+    all_started = threading.Event()  # keeps the threads busy, since a pool starts one only while none is idle
     tools: SimpleQueue[JobTools] = SimpleQueue()
     try:
         for _ in range(NUM_THREADS):
