@@ -26,10 +26,10 @@ def connect_ranks(spec, tensor_size, hosts):
     relays += [Relay(relays, closed) for _ in hosts]
 
     def connect(rank):
-        shard, peers = Shard(spec, tensor_size, len(hosts) // tensor_size, rank), ProcessGroups()
+        shard, groups = Shard(spec, tensor_size, len(hosts) // tensor_size, rank), ProcessGroups()
         rendezvous = Rendezvous(Seat(rank=rank, host=hosts[rank]), len(hosts), relays[rank])
-        process_groups.connect(peers, shard, rendezvous, "gloo", torch.device("cpu"))
-        return peers
+        process_groups.connect(groups, shard, rendezvous, "gloo", torch.device("cpu"))
+        return groups
 
     with ThreadPoolExecutor(len(hosts)) as pool:
         try:
