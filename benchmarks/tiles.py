@@ -63,7 +63,7 @@ def main(shape: str, form: str, *row_counts: str) -> None:
     runner = start(shape, {"num_hidden_layers": LAYERS}, **options).runner
     model, caches = runner.model, [KVCache(*layer) for layer in runner.cache.normal_()]
     linears = (each for each in model.modules() if isinstance(each, Linear) and each is not model.lm_head)
-    matrices = dict.fromkeys((sum(each.heights), each.inputs, each.gated) for each in linears)
+    matrices = dict.fromkeys((sum(each.stored_out_features), each.in_features, each.gated) for each in linears)
 
     def time(batch: ModelInput, matrix: tuple[int, int, bool], tile: Tile | None) -> float:
         table.choose = lambda rows, *other: tile if other == (*matrix, form) else shipped(rows, *other)

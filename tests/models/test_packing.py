@@ -12,8 +12,8 @@ def weight_saved_in(dtype, size=0.02):
     return (torch.randn(packing.CHECKED_ROWS + 37, 75) * size).to(dtype).float()
 
 
-def entries_of(product, weight):
-    return product(torch.eye(weight.shape[1])).T
+def entries_of(gemm, weight):
+    return gemm(torch.eye(weight.shape[1])).T
 
 
 @needs_fbgemm
@@ -45,7 +45,7 @@ def test_a_damaged_weight_is_not_hidden(damage):
 @needs_fbgemm
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("rows", [1, 7, 300])
-def test_a_packed_product_has_float32_precision(dtype, rows):
+def test_a_packed_gemm_has_float32_precision(dtype, rows):
     weight = weight_saved_in(dtype)
     x, bias = torch.randn(rows, 75) * 1e6, torch.randn(len(weight)) * 1e5  # past float16's range
     expected = F.linear(x.double(), weight.double(), bias.double())

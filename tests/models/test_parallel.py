@@ -124,8 +124,11 @@ def test_a_librarys_checkpoint_is_divided(folder):
 
 
 def test_a_dense_matrix_may_feed_one_with_act_order(odd, tmp_path):
-    format, closing = Gptq(order="own"), ("o_proj", "down_proj")
-    only = {"choose": lambda module: module.endswith(closing) and format, "modules_in_block_to_quantize": [closing]}
+    format, row_parallel = Gptq(order="own"), ("o_proj", "down_proj")
+    only = {
+        "choose": lambda module: module.endswith(row_parallel) and format,
+        "modules_in_block_to_quantize": [row_parallel],
+    }
     check_equals_whole(quantized_copy(odd, tmp_path, format, **only)[0], [(3, 1)], **PACKED)
 
 
@@ -148,7 +151,7 @@ def test_a_quantized_head_is_divided(tiny, tmp_path, name, tied):
 
 
 @pytest.mark.parametrize("format", [Awq(), Gptq(order="shared")], ids=["awq", "act-order"])
-def test_scales_after_an_activation_follow_their_units(saved, tmp_path, format):
+def test_scales_after_an_activation_follow_their_features(saved, tmp_path, format):
     scales = {"transformer.h.1.mlp.act.scales": torch.linspace(0.5, 2, 136)}
     packed, _, _ = quantized_copy(saved("starcoder"), tmp_path, format)
     check_equals_whole(edited_copy(packed, tmp_path / "scaled", tensors=lambda each: each.update(scales)), [(2, 2)])

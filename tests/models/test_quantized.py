@@ -24,7 +24,7 @@ from relight.engine.startup.device import choose_platform
 from relight.front.checkpoint.config import describe_model
 from relight.models.layers.linear import Linear
 from relight.models.loading.linears import fill_linear
-from relight.models.stored import Stored
+from relight.models.loading.stored import Stored
 from relight.models.warm_up import GEMM_ROWS, warm_up_gemms
 from relight.ops import reference
 from relight.ops.weights import dequantize
@@ -242,7 +242,7 @@ def test_dummy_weights_have_the_spread_of_dense_ones(tiny, tmp_path, name):
     engine = LocalEngine(tmp_path, load_format="dummy", platform=STAYS_PACKED, **options)
     layer = linears(engine)["model.layers.1.mlp.gate_up_proj"]
     [matrix] = layer.pieces
-    weight = dequantize(matrix, layer.inputs, torch.float32)
+    weight = dequantize(matrix, layer.in_features, torch.float32)
     assert layer.quantized
     assert (weight.mean(), weight.std()) == (pytest.approx(0, abs=5e-4), pytest.approx(0.02, abs=1e-3))
     assert len(engine.run([record(ids(9), 2)])[0].tokens) == 2
@@ -270,7 +270,7 @@ def test_an_engine_that_maps_a_keepers_memory_opens_no_file(tmp_path, monkeypatc
 
 
 @torch.inference_mode()
-def test_the_rehearsal_runs_each_kind_of_product_with_each_number_of_rows(tmp_path, monkeypatch):
+def test_the_warm_up_runs_each_kind_of_gemm_with_each_number_of_rows(tmp_path, monkeypatch):
     dense = save_variant(tmp_path / "dense", "mixtral")
     choose = {"choose": lambda module: inside(module) and Gptq(8 if "layers.1." in module else 4)}
     packed, _, _ = quantized_copy(dense, tmp_path, Gptq(), **choose, dynamic={"model.layers.1": {"bits": 8}})
@@ -287,12 +287,12 @@ def test_the_rehearsal_runs_each_kind_of_product_with_each_number_of_rows(tmp_pa
 
 @torch.inference_mode()
 def test_parts_with_their_own_orders_may_be_interleaved(tmp_path):
-    lines, format = [0, 8, 9, 1, 2, 3, 10, 11, 4, 5, 6, 7, 15, 14, 13, 12], Gptq(order="own")
+    order, format = [0, 8, 9, 1, 2, 3, 10, 11, 4, 5, 6, 7, 15, 14, 13, 12], Gptq(order="own")
     stored = {part: format.pack(part, torch.randn(8, 64)) for part in "ab"}
     tensors = {f"model.{part}.{kind}": each for part, (own, _) in stored.items() for kind, each in own.items()}
     with torch.device("meta"):
-        layer = Linear(64, {"a": 8, "b": 8}, reference, lines=lines)
+        layer = Linear(64, {"a": 8, "b": 8}, reference, stored_order=order)
     layer.quantize(Scheme("gptq", bits=4, group=32, reordered=True))
     layer.to_empty(device="cpu")
     fill_linear(layer, "model.ab", Stored([save(tmp_path, {}, tensors) / "model.safetensors"], str))
-    assert torch.equal(layer(torch.eye(64)).T, torch.cat([twin for _, twin in stored.values()])[lines])
+    assert torch.equal(layer(torch.eye(64)).T, torch.cat([twin for _, twin in stored.values()])[order])

@@ -23,7 +23,7 @@ def test_a_librarys_checkpoint_multiplies_as_it_says(name):
         if isinstance(layer, Linear) and layer.quantized:
             layer.activation, layer.gated = None, False
             products = torch.cat([expected.pop(module) for module in layer.stored_modules(path)])
-            torch.testing.assert_close(layer(probe[: layer.inputs].T).T, products, atol=2e-6, rtol=0)
+            torch.testing.assert_close(layer(probe[: layer.in_features].T).T, products, atol=2e-6, rtol=0)
     assert not expected
 
 

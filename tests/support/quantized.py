@@ -32,13 +32,13 @@ class IntWeight:
     order: str | None = None  # "shared" by the matrices with the same input, as a quantizer's is; or each its "own"
 
     def round(self, module, weight):
-        """The codes, the scales and zeros as [lines, groups], each column's group, and the twin's weight."""
-        depth, top = weight.shape[1], 2**self.bits - 1
-        size = depth if self.group == -1 else self.group
+        """The codes, the scales and zeros as [out_features, groups], each column's group, and the twin's weight."""
+        in_features, top = weight.shape[1], 2**self.bits - 1
+        size = in_features if self.group == -1 else self.group
         seed = zlib.crc32((SHARED_INPUT.sub("", module) if self.order == "shared" else module).encode())
-        columns = torch.randperm(depth, generator=torch.Generator().manual_seed(seed))
-        groups = (columns if self.order else torch.arange(depth)) // size
-        grouped = F.pad(weight[:, groups.argsort()], (0, -depth % size)).view(len(weight), -1, size)
+        columns = torch.randperm(in_features, generator=torch.Generator().manual_seed(seed))
+        groups = (columns if self.order else torch.arange(in_features)) // size
+        grouped = F.pad(weight[:, groups.argsort()], (0, -in_features % size)).view(len(weight), -1, size)
         low, high = grouped.amin(2).clamp(max=0), grouped.amax(2).clamp(min=0)
         span = 2 * torch.maximum(-low, high) if self.symmetric else high - low
         scales = (span / top).clamp(min=1e-4).half()
@@ -82,8 +82,8 @@ class Awq(IntWeight):
 
     def pack(self, module, weight):
         codes, scales, zeros, _, twin = self.round(module, weight)
-        lines = torch.arange(len(codes)).view(-1, 4, 2).mT.flatten()  # of each eight, the even ones first
-        return {"qweight": words(codes[lines].T, 4), "qzeros": words(zeros[lines].T, 4), "scales": scales.T}, twin
+        order = torch.arange(len(codes)).view(-1, 4, 2).mT.flatten()  # of each eight, the even ones first
+        return {"qweight": words(codes[order].T, 4), "qzeros": words(zeros[order].T, 4), "scales": scales.T}, twin
 
 
 def compressed_config(format, weights, inputs=None):
@@ -134,10 +134,12 @@ class Fp8:
         return compressed_config("float-quantized" if inputs else "naive-quantized", weights, inputs)
 
     def pack(self, module, weight):
-        lines, depth = weight.shape
-        height, width = {"tensor": (lines, depth), "channel": (1, depth)}.get(self.scales, self.scales)
+        out_features, in_features = weight.shape
+        height, width = {"tensor": (out_features, in_features), "channel": (1, in_features)}.get(
+            self.scales, self.scales
+        )
         scales = F.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0] / 448
-        spread = scales[torch.arange(lines) // height][:, torch.arange(depth) // width]
+        spread = scales[torch.arange(out_features) // height][:, torch.arange(in_features) // width]
         values = (weight / spread).clamp(-448, 448).to(FP8)
         name = "weight_scale_inv" if self.method == "fp8" and not isinstance(self.scales, str) else "weight_scale"
         tensors = {"weight": values, name: scales.view(()) if self.scales == "tensor" else scales}

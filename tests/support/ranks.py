@@ -22,7 +22,7 @@ _turn = threading.Lock()  # one rank runs at a time, since Triton's interpreter 
 
 
 class ThreadGroup:
-    """One rank's view of a group. It holds its callers to the terms of `Group`."""
+    """One rank's view of a group. It holds its callers to the terms of `ProcessGroup`."""
 
     def __init__(self, place, posts, barrier):
         self._place, self._posts, self._barrier = place, posts, barrier
@@ -41,13 +41,13 @@ class ThreadGroup:
         return torch.stack(tensors)
 
     def all_reduce(self, x):
-        return x.copy_(self._exchange("sum", x).sum(0))
+        return x.copy_(self._exchange("all_reduce", x).sum(0))
 
     def broadcast(self, x):
-        return x.copy_(self._exchange("share", x)[0])
+        return x.copy_(self._exchange("broadcast", x)[0])
 
     def all_gather(self, x):
-        return self._exchange("gather", x)
+        return self._exchange("all_gather", x)
 
 
 def allocator(device):

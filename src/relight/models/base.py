@@ -73,7 +73,7 @@ class CausalLM(nn.Module):
     @property
     def output_size(self) -> int:
         """The width of the hidden states that `logits` takes."""
-        return self.lm_head.inputs
+        return self.lm_head.in_features
 
     @property
     def embedding(self) -> Embedding:

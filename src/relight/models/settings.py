@@ -18,11 +18,11 @@ def activation(spec: ModelSpec, key: str) -> Activation:
     return ACTIVATIONS[name]
 
 
-def grouped_lines(spec: ModelSpec) -> list[int] | None:
+def grouped_qkv_order(spec: ModelSpec) -> list[int] | None:
     """`Linear.lines` for a checkpoint that has each group's queries, key and value together."""
     groups, size = spec.num_kv_heads, spec.num_heads // spec.num_kv_heads
     if groups == 1:
         return None
     places = range(size), [size], [size + 1]
     heads = [group * (size + 2) + place for part in places for group in range(groups) for place in part]
-    return [head * spec.head_dim + line for head in heads for line in range(spec.head_dim)]
+    return [head * spec.head_dim + dim for head in heads for dim in range(spec.head_dim)]

@@ -17,13 +17,13 @@ def warm_up_gemms(model: CausalLM, tokens: int, logit_rows: int) -> None:
         module for module in model.modules() if isinstance(module, Linear) and not isinstance(module, ExpertWeights)
     )
     for linear in {(_kind(each), each is head): each for each in linears}.values():
-        most = logit_rows if linear is head else tokens
-        for rows in {min(rows, most) for rows in GEMM_ROWS}:
-            linear(zeros(rows, linear.inputs))
+        max_rows = logit_rows if linear is head else tokens
+        for rows in {min(rows, max_rows) for rows in GEMM_ROWS}:
+            linear(zeros(rows, linear.in_features))
     mixtures = (module for module in model.modules() if isinstance(module, Experts))
     for experts in {(_kind(each.gate_up), _kind(each.down)): each for each in mixtures}.values():
         for rows in {min(rows, tokens) for rows in GEMM_ROWS}:
-            experts(zeros(rows, experts.gate_up.inputs), zeros(rows, experts.count))
+            experts(zeros(rows, experts.gate_up.in_features), zeros(rows, experts.num_experts))
 
 
 def _kind(linear: Linear) -> Hashable:
@@ -33,4 +33,4 @@ def _kind(linear: Linear) -> Hashable:
         for piece in linear.pieces
     )
     scheme = linear.quantized and linear.quantized.scheme
-    return linear.inputs, pieces, scheme, linear.activation, linear.gated, linear.bias is None
+    return linear.in_features, pieces, scheme, linear.activation, linear.gated, linear.bias is None

@@ -44,7 +44,9 @@ def count(model: CausalLM) -> int:
 def count_active(model: CausalLM) -> int:
     """Without the experts that a token is not routed to."""
     mixtures = (module for module in model.modules() if isinstance(module, Experts))
-    idle = (each.numel() // mix.count * (mix.count - mix.top_k) for mix in mixtures for each in mix.parameters())
+    idle = (
+        each.numel() // mix.num_experts * (mix.num_experts - mix.top_k) for mix in mixtures for each in mix.parameters()
+    )
     return count(model) - sum(idle)
 
 

@@ -55,10 +55,10 @@ def linear(x: Tensor, matrix: Weight, bias: Tensor | None, gated: bool) -> Tenso
     if isinstance(matrix, Fp8Weight) and matrix.activations:
         values, scales = quantize_rows(x)
         weight = dequantize(matrix, x.shape[1], torch.float32)
-        product = F.linear(values.float() * scales[:, None], weight, None if bias is None else bias.float()).to(x.dtype)
+        out = F.linear(values.float() * scales[:, None], weight, None if bias is None else bias.float()).to(x.dtype)
     else:
-        product = F.linear(x, dequantize(matrix, x.shape[1], x.dtype), bias)
-    return activate(product, "silu", True) if gated else product
+        out = F.linear(x, dequantize(matrix, x.shape[1], x.dtype), bias)
+    return activate(out, "silu", True) if gated else out
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
@@ -91,8 +91,8 @@ def experts(
 
 
 def _of_expert(matrix: Weight, expert: int, count: int) -> Weight:
-    lines = num_out_features(matrix) // count
-    own = slice_out_features(matrix, expert * lines, (expert + 1) * lines)
+    out_features = num_out_features(matrix) // count
+    own = slice_out_features(matrix, expert * out_features, (expert + 1) * out_features)
     return own._replace(order=own.order[expert]) if isinstance(own, IntWeight) and own.order is not None else own
 
 
@@ -134,20 +134,20 @@ def plan_attention(
     return np.concatenate([rows, counts, lengths], dtype=np.int32)
 
 
-def attention(q: Tensor, cache: KVCache, layout: AttentionMetadata, scoring: Scoring) -> Tensor:
+def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor:
     """Causal attention of [tokens, heads, head_dim] over each sequence's cached tokens."""
     out = q.new_empty(q.shape)
-    if decodes := layout.num_decodes:
-        out[:decodes] = _decode(q[:decodes] * scoring.scale, cache, layout, scoring)
+    if decodes := metadata.num_decodes:
+        out[:decodes] = _decode(q[:decodes] * scoring.scale, cache, metadata, scoring)
     end = decodes
-    for row, count, length in layout.plan.view(3, -1)[:, decodes:].T.tolist():
+    for row, count, length in metadata.plan.view(3, -1)[:, decodes:].T.tolist():
         start, end = end, end + count
-        blocks = layout.block_table[row, : math.ceil(length / cache.keys.shape[2])]
+        blocks = metadata.block_table[row, : math.ceil(length / cache.keys.shape[2])]
         keys, values = (_read(cache, part, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2) for part in (0, 1))
         plain = not scoring.cap and scoring.slopes is None
-        height = PREFILL_QUERIES if plain else min(max(MAX_SCORES // (q.shape[1] * length), 1), PREFILL_QUERIES)
-        for first in range(start, end, height):
-            last = min(first + height, end)
+        max_queries = PREFILL_QUERIES if plain else min(max(MAX_SCORES // (q.shape[1] * length), 1), PREFILL_QUERIES)
+        for first in range(start, end, max_queries):
+            last = min(first + max_queries, end)
             seen = length - (end - last)
             oldest = max(seen - (last - first) + 1 - scoring.window, 0) if scoring.window else 0
             queries = q[first:last].transpose(0, 1)
@@ -186,12 +186,12 @@ def _prefill(q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tenso
     return (weights.reshape(len(keys), -1, keys.shape[1]) @ values).view(q.shape)
 
 
-def _decode(q: Tensor, cache: KVCache, layout: AttentionMetadata, scoring: Scoring) -> Tensor:
+def _decode(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor:
     """All single-token sequences at once, block by block, so that a long one does not pad the others."""
     count, heads, head_dim = q.shape
     _, kv_heads, block_size, _ = cache.keys.shape
     in_place = cache.values.dtype == q.dtype and scoring.cache_scales is None
-    indices = _decode_indices(layout, heads, kv_heads, block_size, scoring.window, in_place)
+    indices = _decode_indices(metadata, heads, kv_heads, block_size, scoring.window, in_place)
     owners, blocks, ages, visible, entries, value_rows, bags = indices
     grouped = q.view(count, kv_heads, -1, head_dim).index_select(0, owners)
     scores = (grouped @ _read(cache, 0, blocks, scoring, q.dtype).mT).view(-1, heads, block_size).float()
@@ -209,16 +209,16 @@ def _decode(q: Tensor, cache: KVCache, layout: AttentionMetadata, scoring: Scori
 
 @functools.lru_cache(maxsize=2)  # a step's layers ask the same, with a window or without
 def _decode_indices(
-    layout: AttentionMetadata, heads: int, kv_heads: int, block_size: int, window: int, in_place: bool
+    metadata: AttentionMetadata, heads: int, kv_heads: int, block_size: int, window: int, in_place: bool
 ) -> tuple[Tensor, ...]:
-    rows, _, lengths = layout.plan.view(3, -1)[:, : layout.num_decodes].long()
+    rows, _, lengths = metadata.plan.view(3, -1)[:, : metadata.num_decodes].long()
     arange = functools.partial(torch.arange, device=lengths.device)
     seen = lengths.clamp(max=window) if window else lengths
     # One entry per block in use: its sequence, its place there, and which of its slots the query sees.
     starts = arange(0, int(lengths.max()), block_size)
     in_use = (starts < lengths[:, None]) & (starts + block_size > (lengths - seen)[:, None])
     owners, places = in_use.nonzero().unbind(1)
-    blocks = layout.block_table[rows[owners], places].long()
+    blocks = metadata.block_table[rows[owners], places].long()
     ages = (lengths[owners] - 1 - places * block_size)[:, None] - arange(block_size)
     visible = _visible(ages, window)
     # One entry per head and seen token, head by head: its place among the scores, and among the values.

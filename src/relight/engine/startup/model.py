@@ -16,8 +16,8 @@ from relight.engine.startup import memory
 from relight.engine.startup.device import Platform
 from relight.models import weights
 from relight.models.loading import checkpoint, dummy
+from relight.models.loading.stored import Stored
 from relight.models.quantized.storage import choose_schemes
-from relight.models.stored import Stored
 
 Allocate = Callable[[list[Tensor]], list[Tensor]]  # memory for tensors that have none
 

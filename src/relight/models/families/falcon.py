@@ -11,7 +11,7 @@ from relight.models.layers.embedding import Embedding
 from relight.models.layers.linear import Linear
 from relight.models.layers.norm import Norm
 from relight.models.layers.rope import Angles, Rotary
-from relight.models.settings import activation, grouped_lines
+from relight.models.settings import activation, grouped_qkv_order
 from relight.ops import Ops
 
 
@@ -32,7 +32,7 @@ class Attention(nn.Module):
     def __init__(self, spec: ModelSpec, layer: int, ops: Ops) -> None:
         super().__init__()
         bias = bool(spec.config["bias"])
-        self.query_key_value = Linear(spec.hidden_size, spec.qkv_width, ops, bias, lines=grouped_lines(spec))
+        self.query_key_value = Linear(spec.hidden_size, spec.qkv_width, ops, bias, stored_order=grouped_qkv_order(spec))
         self.attend = PagedAttention(spec, layer, ops, slopes=_alibi_slopes(spec) if spec.config["alibi"] else None)
         self.dense = Linear(spec.hidden_size, spec.hidden_size, ops, bias)
 

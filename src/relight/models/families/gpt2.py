@@ -20,7 +20,9 @@ class Attention(nn.Module):
     def __init__(self, family: "GPT2", layer: int) -> None:
         super().__init__()
         spec, ops, transposed = family.spec, family.ops, family.TRANSPOSED
-        self.c_attn = Linear(spec.hidden_size, spec.qkv_width, ops, True, transposed=transposed, lines=family.lines())
+        self.c_attn = Linear(
+            spec.hidden_size, spec.qkv_width, ops, True, transposed=transposed, stored_order=family.stored_order()
+        )
         self.attend = PagedAttention(spec, layer, ops, scale=family.scale(layer))
         self.c_proj = Linear(spec.hidden_size, spec.hidden_size, ops, True, transposed=transposed)
 
@@ -76,7 +78,7 @@ class GPT2(CausalLM):
     def make_norm(self) -> Norm:
         return Norm(self.spec.hidden_size, self.spec.config["layer_norm_epsilon"], self.ops, "layer")
 
-    def lines(self) -> list[int] | None:
+    def stored_order(self) -> list[int] | None:
         """Where the checkpoint has each line of the queries, keys and values, unless in that order."""
         return None
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 class Embedding(nn.Module):
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
-        self.height = vocab_size  # of the stored table
+        self.num_embeddings = vocab_size  # of the stored table
         self.rows = range(vocab_size)  # those of it that are here
         self.weight = nn.Parameter(torch.empty(vocab_size, width))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-Product = Callable[[Tensor], Tensor]
+PackedGemm = Callable[[Tensor], Tensor]
 
 HALF_RANGE = 15  # a weight is scaled to just under 2 to this power, near the top of float16's range
 HALF_UNDERFLOW = 2.0**-25  # the most that float16 then takes from a tiny entry: 2^-39 of the largest
@@ -15,14 +15,14 @@ MAX_ENTRIES = 2**30  # FBGEMM takes its sizes as 32-bit integers
 CHECKED_ROWS = 1024  # at a time, so that the check needs no second copy of the weight
 
 
-def pack(weight: Tensor, bias: Tensor | None) -> Product | None:
+def pack(weight: Tensor, bias: Tensor | None) -> PackedGemm | None:
     """A faster `F.linear` that needs `weight` no more, if there is one. Packing pays for float32 on x86."""
     if weight.dtype != torch.float32 or platform.machine() not in ("x86_64", "AMD64"):
         return None
     return _in_16_bits(weight, bias) or _in_32_bits(weight, bias)
 
 
-def _in_16_bits(weight: Tensor, bias: Tensor | None) -> Product | None:
+def _in_16_bits(weight: Tensor, bias: Tensor | None) -> PackedGemm | None:
     """Most checkpoints are saved in 16 bits. Kept that way, a step reads half the bytes, and computes in float32."""
     if "fbgemm" not in torch.backends.quantized.supported_engines or weight.numel() > MAX_ENTRIES:
         return None
@@ -36,7 +36,7 @@ def _in_16_bits(weight: Tensor, bias: Tensor | None) -> Product | None:
     return lambda x: torch.ops.quantized.linear_dynamic_fp16(x, packed).mul_(scale)
 
 
-def _in_32_bits(weight: Tensor, bias: Tensor | None) -> Product | None:
+def _in_32_bits(weight: Tensor, bias: Tensor | None) -> PackedGemm | None:
     if not torch.backends.mkldnn.is_available():
         return None
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)

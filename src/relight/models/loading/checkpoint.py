@@ -12,10 +12,10 @@ from relight.models.layers.embedding import Embedding
 from relight.models.layers.experts import Experts
 from relight.models.layers.linear import Linear
 from relight.models.loading.linears import fill_linear
+from relight.models.loading.stored import Stored
 from relight.models.parallel.branches import branches
 from relight.models.quantized.formats import MARKS, SCALARS
 from relight.models.quantized.parameters import IntParameters, Quantized
-from relight.models.stored import Stored
 
 HEAD = "lm_head.weight"
 # The names that writers give the scales of a layer's keys and of its values, below its attention module.
@@ -42,11 +42,11 @@ def fill_from_checkpoint(model: CausalLM, stored: Stored) -> None:
         if isinstance(module, Experts):
             _unstack_experts(module, path, stored)
         elif isinstance(module, Linear):
-            units = None
-            if closing := sorting.get(module):
-                units = torch.stack(fill_linear(closing, paths[closing], stored)).cpu()
-                filled.add(closing)
-            fill_linear(module, path, stored, units)
+            feature_order = None
+            if row_parallel := sorting.get(module):
+                feature_order = torch.stack(fill_linear(row_parallel, paths[row_parallel], stored)).cpu()
+                filled.add(row_parallel)
+            fill_linear(module, path, stored, feature_order)
         elif isinstance(module, PagedAttention):
             _fill_cache_scales(module, path, stored)
         elif isinstance(module, Embedding):
@@ -71,7 +71,7 @@ def _fill_plain(module: nn.Module, path: str, stored: Stored) -> None:
 
 def _fill_embedding(embedding: Embedding, path: str, stored: Stored) -> None:
     if rows := embedding.rows:
-        table = stored.take(f"{path}.weight", (embedding.height, embedding.weight.shape[1]))
+        table = stored.take(f"{path}.weight", (embedding.num_embeddings, embedding.weight.shape[1]))
         embedding.weight.copy_(table[rows.start : rows.stop])
 
 
@@ -80,7 +80,7 @@ def _fill_tied(model: CausalLM, name: str, stored: Stored) -> None:
     if model.shard.is_first:
         weight, rows = model.embedding.weight, model.embedding.rows
     elif model.shard.is_last:
-        weight, [rows] = model.lm_head.weight, model.lm_head.kept
+        weight, [rows] = model.lm_head.weight, model.lm_head.kept_outputs
     else:
         return
     shape, own = (model.spec.vocab_size, weight.shape[1]), slice(rows.start, rows.stop)
@@ -97,9 +97,12 @@ def _sorting_mlps(model: CausalLM) -> dict[Linear, Linear]:
     An MLP's units may come in any order. In that of the closing matrix's groups, a rank's units make whole groups.
     """
     return {
-        opening: closing
-        for opening, closing, attention, _ in branches(model)
-        if not attention and not closing.has_all_columns and closing.quantized and closing.quantized.scheme.reordered
+        column_parallel: row_parallel
+        for column_parallel, row_parallel, attention, _ in branches(model)
+        if not attention
+        and not row_parallel.has_all_inputs
+        and row_parallel.quantized
+        and row_parallel.quantized.scheme.reordered
     }
 
 

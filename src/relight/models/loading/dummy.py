@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from relight.models.base import CausalLM
 from relight.models.layers.embedding import Embedding
 from relight.models.layers.linear import Linear
-from relight.models.quantized.parameters import Fp8Parameters, IntParameters, Quantized, runs
+from relight.models.quantized.parameters import Fp8Parameters, IntParameters, Quantized, output_chunks
 from relight.models.weights import materialize
 from relight.ops.weights import FP8_MAX, pack_codes, to_fp8
 
@@ -20,7 +20,9 @@ def fill_randomly(model: CausalLM, whole: CausalLM, seed: int) -> None:
     kept = {path: module for path, module in model.named_modules() if isinstance(module, Linear)}
     for path, module in whole.named_modules():
         if isinstance(module, Linear) and module.quantized is not None:
-            _fill_quantized(kept.get(path), module.quantized, sum(module.heights), module.depth, generator)
+            _fill_quantized(
+                kept.get(path), module.quantized, sum(module.stored_out_features), module.stored_in_features, generator
+            )
     for module in model.modules():
         if reset := getattr(module, "reset", None):
             reset()
@@ -49,22 +51,26 @@ def _kept(module: nn.Module | None, drawn: Tensor) -> Tensor:
     if isinstance(module, Embedding):
         return drawn[module.rows.start : module.rows.stop]
     assert isinstance(module, Linear)
-    return (drawn[:, module.columns.start : module.columns.stop] if drawn.dim() == 2 else drawn)[module.outputs()]
+    return (drawn[:, module.kept_inputs.start : module.kept_inputs.stop] if drawn.dim() == 2 else drawn)[
+        module.output_indices()
+    ]
 
 
-def _fill_quantized(layer: Linear | None, blank: Quantized, lines: int, depth: int, generator: torch.Generator) -> None:
+def _fill_quantized(
+    layer: Linear | None, blank: Quantized, out_features: int, in_features: int, generator: torch.Generator
+) -> None:
     """Without a `layer`, the numbers are only drawn."""
     middle = 2 ** (blank.scheme.bits - 1)
     mean, spread = (0.0, FP8_MAX / 4) if blank.scheme.floats else (middle + 0.5, middle / 3)
-    outputs = layer.outputs() if layer else torch.arange(0)
-    for run in runs(lines, depth):
-        drawn = torch.empty(run.stop - run.start, depth, device=generator.device)
+    outputs = layer.output_indices() if layer else torch.arange(0)
+    for run in output_chunks(out_features, in_features):
+        drawn = torch.empty(run.stop - run.start, in_features, device=generator.device)
         drawn.normal_(mean, spread, generator=generator)
         if layer and len(places := ((outputs >= run.start) & (outputs < run.stop)).nonzero().flatten()):
-            own = drawn[outputs[places] - run.start, layer.columns.start : layer.columns.stop]
+            own = drawn[outputs[places] - run.start, layer.kept_inputs.start : layer.kept_inputs.stop]
             _put(layer.quantized, places, own, STD / spread)
     if blank.scheme.reordered:
-        order = torch.randperm(depth, generator=generator, device=generator.device)
+        order = torch.randperm(in_features, generator=generator, device=generator.device)
         if layer:
             layer.put_order(slice(None), order)
 

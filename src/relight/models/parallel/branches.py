@@ -13,8 +13,8 @@ from relight.models.layers.linear import Linear
 class Branch(NamedTuple):
     """An attention, an MLP or a layer's experts."""
 
-    opening: Linear  # from the stream to heads or units
-    closing: Linear  # and back
+    column_parallel: Linear  # from the stream to heads or units
+    row_parallel: Linear  # and back
     attention: PagedAttention | None
     result: nn.Module  # whose output is the branch's
 
@@ -27,5 +27,5 @@ def branches(model: nn.Module) -> Iterator[Branch]:
         if isinstance(module, Experts):
             yield Branch(module.gate_up, module.down, None, module)
         elif attention or any(linear.activation for linear in linears):
-            opening, closing = linears
-            yield Branch(opening, closing, attention, closing)
+            column_parallel, row_parallel = linears
+            yield Branch(column_parallel, row_parallel, attention, row_parallel)

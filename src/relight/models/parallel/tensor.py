@@ -20,11 +20,11 @@ MAX_EXCESS = 1 / 16  # by which the widest run may exceed the mean, for the sake
 def divide_branches(model: CausalLM) -> None:
     shard, groups, paths = model.shard, model.groups, {module: path for path, module in model.named_modules()}
     for branch in branches(model):
-        (_keep_heads if branch.attention else _keep_units)(branch, shard)
+        (_keep_heads if branch.attention else _keep_intermediate)(branch, shard)
         branch.result.register_forward_hook(lambda _, __, partial: groups.tensor_parallel.all_reduce(partial))
-        if shard.tensor_rank and branch.closing.bias is not None:
-            branch.closing.bias = None
-            model.elsewhere.append(f"{paths[branch.closing]}.bias")
+        if shard.tensor_rank and branch.row_parallel.bias is not None:
+            branch.row_parallel.bias = None
+            model.elsewhere.append(f"{paths[branch.row_parallel]}.bias")
 
 
 def _keep_heads(branch: Branch, shard: Shard) -> None:
@@ -36,19 +36,19 @@ def _keep_heads(branch: Branch, shard: Shard) -> None:
         range((start + own.start) * spec.head_dim, (start + own.stop) * spec.head_dim)
         for start, own in zip(starts, (heads, kv_heads, kv_heads), strict=True)
     )
-    branch.opening.keep_outputs([queries, keys, values])
-    branch.closing.keep_inputs(queries)
+    branch.column_parallel.keep_outputs([queries, keys, values])
+    branch.row_parallel.keep_inputs(queries)
     if attention.slopes is not None:
         attention.slopes = attention.slopes[heads.start : heads.stop].clone()
 
 
-def _keep_units(branch: Branch, shard: Shard) -> None:
+def _keep_intermediate(branch: Branch, shard: Shard) -> None:
     """The same ones of the gate and the up matrix, and of every expert."""
-    width = branch.closing.depth
+    width = branch.row_parallel.stored_in_features
     own = cut(width, shard.tensor_size)[shard.tensor_rank]
-    starts = range(0, sum(branch.opening.heights), width)
-    branch.opening.keep_outputs([range(start + own.start, start + own.stop) for start in starts])
-    branch.closing.keep_inputs(own)
+    starts = range(0, sum(branch.column_parallel.stored_out_features), width)
+    branch.column_parallel.keep_outputs([range(start + own.start, start + own.stop) for start in starts])
+    branch.row_parallel.keep_inputs(own)
 
 
 def cut(width: int, count: int) -> list[range]:
@@ -69,22 +69,28 @@ def fit_to_schemes(model: CausalLM, schemes: dict[Linear, Scheme]) -> None:
 
     An MLP needs none of this: with act-order, its units are loaded in the order of the closing matrix's groups.
     """
-    for _, closing, attention, _ in branches(model):
-        if not attention or not (scheme := schemes.get(closing)):
+    for _, row_parallel, attention, _ in branches(model):
+        if not attention or not (scheme := schemes.get(row_parallel)):
             continue
-        if scheme.reordered or (scheme.floats and scheme.group and closing.inputs % MIN_GROUP):
-            _gather_inputs(closing, model.shard, model.groups, scheme.reordered)
+        if scheme.reordered or (scheme.floats and scheme.group and row_parallel.in_features % MIN_GROUP):
+            _gather_inputs(row_parallel, model.shard, model.groups, scheme.reordered)
 
 
 def _gather_inputs(layer: Linear, shard: Shard, groups: ProcessGroups, reordered: bool) -> None:
-    given, own = layer.inputs, cut(layer.depth, shard.tensor_size)[shard.tensor_rank]
+    given, own = layer.in_features, cut(layer.stored_in_features, shard.tensor_size)[shard.tensor_rank]
     layer.keep_inputs(own)
-    layer.inputs = given
+    layer.in_features = given
     if reordered:
-        layer.picks = nn.Parameter(torch.empty(len(own), dtype=torch.int32, device="meta"), requires_grad=False)
+        layer.gather_indices = nn.Parameter(
+            torch.empty(len(own), dtype=torch.int32, device="meta"), requires_grad=False
+        )
 
     def gather(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
         x = torch.cat(groups.tensor_parallel.all_gather(*arguments).unbind(), 1)
-        return x[:, own.start : own.stop].contiguous() if layer.picks is None else x.index_select(1, layer.picks)
+        return (
+            x[:, own.start : own.stop].contiguous()
+            if layer.gather_indices is None
+            else x.index_select(1, layer.gather_indices)
+        )
 
     layer.register_forward_pre_hook(gather)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from relight.core.quantization import Scheme
-from relight.models.quantized.parameters import Places
-from relight.models.stored import FLOATS, Stored
+from relight.models.loading.stored import FLOATS, Stored
+from relight.models.quantized.parameters import Indices
 from relight.ops.weights import FP8
 
 WORDS = (torch.int32,)
@@ -25,20 +25,20 @@ class StoredMatrix:
     stored: Stored
     module: str
     scheme: Scheme
-    lines: int
-    depth: int
-    taken: Places  # the lines whose weights are wanted
-    columns: range  # the same; with act-order, counted in the order of their groups
+    out_features: int
+    in_features: int
+    kept_outputs: Indices  # the lines whose weights are wanted
+    kept_inputs: range  # the same; with act-order, counted in the order of their groups
     device: torch.device
     dtype: torch.dtype  # that the scales are kept in
 
     @property
     def group(self) -> int:
-        return min(self.scheme.group or self.depth, self.depth)
+        return min(self.scheme.group or self.in_features, self.in_features)
 
     @property
     def groups(self) -> int:
-        return -(-self.depth // self.group)
+        return -(-self.in_features // self.group)
 
     def words(self, count: int) -> int:
         """The 32-bit words that `count` codes take."""
@@ -54,11 +54,11 @@ class StoredMatrix:
     def take(self, kind: str, *shapes: tuple[int, ...], types: tuple[torch.dtype, ...]) -> Tensor:
         return self.mapped(kind, *shapes, types=types).to(self.device)
 
-    def taken_lines(self, mapped: Tensor) -> Tensor:
+    def read_kept_outputs(self, mapped: Tensor) -> Tensor:
         """Scattered lines of a transposed tensor touch all of its pages, and the device picks them faster."""
-        if isinstance(self.taken, Tensor) and mapped.stride(1) != 1:
-            return mapped.to(self.device)[self.taken]
-        return mapped[self.taken].to(self.device)
+        if isinstance(self.kept_outputs, Tensor) and mapped.stride(1) != 1:
+            return mapped.to(self.device)[self.kept_outputs]
+        return mapped[self.kept_outputs].to(self.device)
 
     def refuse(self, kind: str, problem: str) -> NoReturn:
         self.stored.refuse(f"{self.module}.{kind}", problem)
@@ -86,15 +86,15 @@ class Codes(NamedTuple):
 
 
 def read_gptq(source: StoredMatrix) -> Codes:
-    scheme, lines, depth = source.scheme, source.lines, source.depth
-    words = source.mapped("qweight", (source.words(depth), lines), types=WORDS)
-    zero_words = source.take("qzeros", (source.groups, source.words(lines)), types=WORDS)
-    zeros, middle = _gptq_zeros(zero_words, scheme)[:, :lines], 2 ** (scheme.bits - 1)
+    scheme, out_features, in_features = source.scheme, source.out_features, source.in_features
+    words = source.mapped("qweight", (source.words(in_features), out_features), types=WORDS)
+    zero_words = source.take("qzeros", (source.groups, source.words(out_features)), types=WORDS)
+    zeros, middle = _gptq_zeros(zero_words, scheme)[:, :out_features], 2 ** (scheme.bits - 1)
     if scheme.symmetric and (zeros == (middle + 1 if scheme.format == "gptq" else middle - 1)).all():
         other = "gptq_v2" if scheme.format == "gptq" else "gptq"
         source.refuse("qzeros", f"has the zero points of checkpoint_format {other!r}, not of {scheme.format!r}")
     codes, order = _codes(source, words.T, "g_idx")
-    return Codes(codes, source.scales("scales", (source.groups, lines)), zeros, order)
+    return Codes(codes, source.scales("scales", (source.groups, out_features)), zeros, order)
 
 
 def _gptq_zeros(words: Tensor, scheme: Scheme) -> Tensor:
@@ -109,35 +109,35 @@ def _gptq_zeros(words: Tensor, scheme: Scheme) -> Tensor:
 def read_awq(source: StoredMatrix) -> Codes:
     def unpacked(words: Tensor) -> Tensor:
         fields = _fields(words.to(source.device), 4).view(len(words), -1, 8)
-        return torch.stack([fields[..., field] for field in AWQ_FIELDS], 2).flatten(1)[:, : source.lines]
+        return torch.stack([fields[..., field] for field in AWQ_FIELDS], 2).flatten(1)[:, : source.out_features]
 
-    words = source.mapped("qweight", (source.depth, source.words(source.lines)), types=WORDS)
-    codes = unpacked(words[source.columns.start : source.columns.stop]).T[source.taken].contiguous()
-    zeros = unpacked(source.mapped("qzeros", (source.groups, source.words(source.lines)), types=WORDS))
-    return Codes(codes, source.scales("scales", (source.groups, source.lines)), zeros, None)
+    words = source.mapped("qweight", (source.in_features, source.words(source.out_features)), types=WORDS)
+    codes = unpacked(words[source.kept_inputs.start : source.kept_inputs.stop]).T[source.kept_outputs].contiguous()
+    zeros = unpacked(source.mapped("qzeros", (source.groups, source.words(source.out_features)), types=WORDS))
+    return Codes(codes, source.scales("scales", (source.groups, source.out_features)), zeros, None)
 
 
-def divisors_name(module: str) -> str:
+def act_scales_name(module: str) -> str:
     """AWQ scales a matrix's inputs, and undoes that in the layer before. After an activation it has to divide."""
     return f"{module.rpartition('.')[0]}.act.scales"
 
 
 def read_pack_quantized(source: StoredMatrix) -> Codes:
     """Its codes and zeros are signed, and are packed with half of their range added."""
-    bits, lines, depth, groups = source.scheme.bits, source.lines, source.depth, source.groups
-    words = source.mapped("weight_packed", (lines, source.words(depth)), types=WORDS)
-    if (shape := source.take("weight_shape", (2,), types=INDICES).tolist()) != [lines, depth]:
-        source.refuse("weight_shape", f"is {shape}, but the config implies {[lines, depth]}")
-    scales, middle = source.scales("weight_scale", (lines, groups)).T, 2 ** (bits - 1)
+    bits, out_features, in_features, groups = source.scheme.bits, source.out_features, source.in_features, source.groups
+    words = source.mapped("weight_packed", (out_features, source.words(in_features)), types=WORDS)
+    if (shape := source.take("weight_shape", (2,), types=INDICES).tolist()) != [out_features, in_features]:
+        source.refuse("weight_shape", f"is {shape}, but the config implies {[out_features, in_features]}")
+    scales, middle = source.scales("weight_scale", (out_features, groups)).T, 2 ** (bits - 1)
     if source.scheme.symmetric:
-        source.skip_zeros("weight_zero_point", "the config says symmetric", (lines, groups))
+        source.skip_zeros("weight_zero_point", "the config says symmetric", (out_features, groups))
         zeros = torch.full_like(scales, middle)
     else:  # older versions leave the zeros unpacked
-        kind, shapes = "weight_zero_point", [(source.words(lines), groups), (lines, groups)]
+        kind, shapes = "weight_zero_point", [(source.words(out_features), groups), (out_features, groups)]
         zeros = source.take(kind, *shapes, types=(torch.int32, torch.int8)).T
-        if (zeros.dtype == torch.int8) != (zeros.shape[1] == lines):
+        if (zeros.dtype == torch.int8) != (zeros.shape[1] == out_features):
             source.refuse(kind, f"has shape {list(zeros.T.shape)}, which does not go with {zeros.dtype}")
-        zeros = zeros.int() + middle if zeros.dtype == torch.int8 else _fields(zeros, bits)[:, :lines]
+        zeros = zeros.int() + middle if zeros.dtype == torch.int8 else _fields(zeros, bits)[:, :out_features]
     codes, order = _codes(source, words, "weight_g_idx")
     return Codes(codes, scales, zeros, order)
 
@@ -147,12 +147,12 @@ INTEGER_READERS = {"gptq": read_gptq, "gptq_v2": read_gptq, "awq": read_awq, "pa
 
 def read_fp8(source: StoredMatrix) -> tuple[Tensor, Tensor]:
     """The values of the taken lines and columns, and the whole matrix's scales, [groups, lines]."""
-    lines, block = source.lines, min(source.scheme.block or source.lines, source.lines)
-    mapped = source.mapped("weight", (lines, source.depth), types=(FP8,)).view(torch.uint8)
-    values = source.taken_lines(mapped[:, source.columns.start : source.columns.stop])
+    out_features, block = source.out_features, min(source.scheme.block or source.out_features, source.out_features)
+    mapped = source.mapped("weight", (out_features, source.in_features), types=(FP8,)).view(torch.uint8)
+    values = source.read_kept_outputs(mapped[:, source.kept_inputs.start : source.kept_inputs.stop])
     if (values & 0x7F == 0x7F).any():
         source.refuse("weight", "has values that are not finite; the checkpoint is damaged")
-    grid = -(-lines // block), source.groups
+    grid = -(-out_features // block), source.groups
     shapes = SCALARS if grid == (1, 1) else [grid, grid[:1]] if source.groups == 1 else [grid]
     # Despite its name, the second multiplies as the first does.
     scales = source.scales("weight_scale_inv" if source.has("weight_scale_inv") else "weight_scale", *shapes)
@@ -160,7 +160,7 @@ def read_fp8(source: StoredMatrix) -> tuple[Tensor, Tensor]:
     source.skip_zeros("input_zero_point", "FP8 has no zero points", *SCALARS)
     for kind in filter(source.has, ["input_scale", "activation_scale", "input_scale_ub"]):
         source.scales(kind, *SCALARS)  # not needed: each token's inputs get a scale of their own
-    return values.view(FP8), scales.view(grid).repeat_interleave(block, 0)[:lines].T
+    return values.view(FP8), scales.view(grid).repeat_interleave(block, 0)[:out_features].T
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
@@ -171,20 +171,22 @@ def _fields(words: Tensor, bits: int) -> Tensor:
 
 def _codes(source: StoredMatrix, words: Tensor, kind: str) -> tuple[Tensor, Tensor | None]:
     """From [lines, words]: the wanted codes with their columns sorted by group, and the order of all columns."""
-    bits, columns = source.scheme.bits, source.columns
+    bits, kept_inputs = source.scheme.bits, source.kept_inputs
     if (order := _order(source, kind)) is not None:
-        return _fields(source.taken_lines(words), bits).index_select(1, order[columns.start : columns.stop]), order
-    first, skipped = divmod(columns.start, 32 // bits)
-    codes = _fields(source.taken_lines(words[:, first : source.words(columns.stop)]), bits)
-    return codes[:, skipped : skipped + len(columns)].contiguous(), None
+        return _fields(source.read_kept_outputs(words), bits).index_select(
+            1, order[kept_inputs.start : kept_inputs.stop]
+        ), order
+    first, skipped = divmod(kept_inputs.start, 32 // bits)
+    codes = _fields(source.read_kept_outputs(words[:, first : source.words(kept_inputs.stop)]), bits)
+    return codes[:, skipped : skipped + len(kept_inputs)].contiguous(), None
 
 
 def _order(source: StoredMatrix, kind: str) -> Tensor | None:
     """The tensor `kind` has each column's group."""
     if not source.scheme.reordered and not source.has(kind):
         return None
-    groups = source.take(kind, (source.depth,), types=INDICES)
-    plain = torch.arange(source.depth, device=source.device) // source.group
+    groups = source.take(kind, (source.in_features,), types=INDICES)
+    plain = torch.arange(source.in_features, device=source.device) // source.group
     if groups.min() < 0 or groups.max() >= source.groups:
         source.refuse(kind, f"names groups outside 0 to {source.groups - 1}")
     ranked = groups.sort(stable=True)

@@ -8,8 +8,8 @@ from relight.core.quantization import Quantization, Scheme
 from relight.models.base import CausalLM
 from relight.models.layers.experts import Experts
 from relight.models.layers.linear import Linear
-from relight.models.quantized.formats import INDICES, MARKS, divisors_name
-from relight.models.stored import Stored
+from relight.models.loading.stored import Stored
+from relight.models.quantized.formats import INDICES, MARKS, act_scales_name
 
 
 def choose_schemes(
@@ -39,7 +39,7 @@ def choose_schemes(
                 scheme,
                 activations=scheme.activations and activations,
                 reordered=scheme.reordered or any(_is_shuffled(f"{name}.g_idx", stored) for name in names),
-                divided=bool(layer.activation and not layer.gated and stored and divisors_name(path) in stored),
+                divided=bool(layer.activation and not layer.gated and stored and act_scales_name(path) in stored),
             )
     return schemes
 

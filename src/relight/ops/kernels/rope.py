@@ -37,19 +37,24 @@ def _rope_and_store(
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HALF: tl.constexpr,
-    TURNED: tl.constexpr,  # pairs of dimensions, of `HALF`
+    ROTATED: tl.constexpr,  # pairs of dimensions, of `HALF`
     NORM: tl.constexpr,
-    TILE: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     start_next(USE_PDL)
     await_inputs(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
-    head = (tl.program_id(1) * TILE + tl.arange(0, TILE))[:, None]  # counts through queries, keys and values
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[
+        :, None
+    ]  # counts through queries, keys and values
     pairs = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     lows, highs = pairs, pairs + HALF
-    if TURNED < HALF:  # the dimensions that stay are paired too, with an angle of 0
-        lows, highs = tl.where(pairs < TURNED, pairs, pairs + TURNED), tl.where(pairs < TURNED, pairs + TURNED, highs)
+    if ROTATED < HALF:  # the dimensions that stay are paired too, with an angle of 0
+        lows, highs = (
+            tl.where(pairs < ROTATED, pairs, pairs + ROTATED),
+            tl.where(pairs < ROTATED, pairs + ROTATED, highs),
+        )
     inside = (head < HEADS + 2 * KV_HEADS) & (pairs < HALF)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF
     low = tl.load(source + lows, inside, other=0.0).to(tl.float32)
@@ -63,21 +68,21 @@ def _rope_and_store(
         new_low = apply_gain(low * shrink, tl.load(gain + lows, inside, other=0.0), NORM)
         new_high = apply_gain(high * shrink, tl.load(gain + highs, inside, other=0.0), NORM)
     if cos is not None:
-        c = tl.load(cos + token * TURNED + pairs, pairs < TURNED, other=1.0)
-        s = tl.load(sin + token * TURNED + pairs, pairs < TURNED, other=0.0)
+        c = tl.load(cos + token * ROTATED + pairs, pairs < ROTATED, other=1.0)
+        s = tl.load(sin + token * ROTATED + pairs, pairs < ROTATED, other=0.0)
         new_low, new_high = new_low * c - new_high * s, new_high * c + new_low * s
     target = q + (token * HEADS + head) * 2 * HALF
     tl.store(target + lows, new_low, inside & (head < HEADS))
     tl.store(target + highs, new_high, inside & (head < HEADS))
 
     kv_head = head % KV_HEADS  # KV_HEADS divides HEADS
-    line = ((slot // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * 2 * HALF
+    offset = ((slot // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * 2 * HALF
     is_key = inside & (head >= HEADS) & (head < HEADS + KV_HEADS)
-    _store(keys + line + lows, new_low, is_key, scales, 0)
-    _store(keys + line + highs, new_high, is_key, scales, 0)
+    _store(keys + offset + lows, new_low, is_key, scales, 0)
+    _store(keys + offset + highs, new_high, is_key, scales, 0)
     is_value = inside & (head >= HEADS + KV_HEADS)
-    _store(values + line + lows, low, is_value, scales, 1)
-    _store(values + line + highs, high, is_value, scales, 1)
+    _store(values + offset + lows, low, is_value, scales, 1)
+    _store(values + offset + highs, high, is_value, scales, 1)
 
 
 def rope_and_store(

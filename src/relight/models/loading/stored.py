@@ -75,8 +75,8 @@ class Stored:
         whole = entry.read()
         if not isinstance(whole, Tensor) or whole.dim() != 3 or whole.shape[:2].numel() % len(parts):
             self.refuse(name, f"is not a stack of {len(parts)} matrices, as the config implies")
-        for part, lines in zip(parts, whole.flatten(0, 1).tensor_split(len(parts)), strict=True):
-            self._add(part, _Entry(f"a part of {entry.name}", entry.file, lines.detach))
+        for part, matrix in zip(parts, whole.flatten(0, 1).tensor_split(len(parts)), strict=True):
+            self._add(part, _Entry(f"a part of {entry.name}", entry.file, matrix.detach))
 
     def refuse(self, name: str, problem: str) -> NoReturn:
         raise StartupError(f"{self._places[name]} {problem}")
