@@ -159,7 +159,9 @@ def test_tokens_beyond_element_2_31_of_a_step_are_computed_like_the_first():
     cache = KVCache(*qkv.new_empty(2, 1 + len(rows), 1, length, dim))
     plan = kernels.plan_attention(rows, rows * 0 + length, rows * 0 + length, heads, cache)
     layout = AttentionMetadata(numbers[: len(rows), None] + 1, torch.from_numpy(plan).cuda(), 0)
-    q = kernels.rope_and_store(qkv, (angles + 1, angles), cache, numbers + length)
+    q = kernels.rope_and_store(
+        *qkv.flatten(1).split([heads * dim, dim, dim], 1), (angles + 1, angles), cache, numbers + length
+    )
     x = kernels.attention(q, cache, layout, Scoring(0.1)).flatten(1)
     assert x.numel() > 2**31
     products = [kernels.linear(x, x[:lines], None, gated) for lines, gated in [(64, True), (63, False)]]

@@ -70,7 +70,7 @@ for dim, sequences in (16, [(1, 9)]), (128, [(1, 9), (20, 20)]):
 
 x, floats, integers = torch.zeros(6, 128256, dtype=torch.bfloat16), torch.zeros(6), torch.zeros(6, dtype=torch.int32)
 angles, norms = (torch.zeros(6, 48),) * 2, HeadNorms(x, x, 1e-5)
-kernels.rope_and_store(x.new_zeros(6, 12, 128), angles, case.cache, integers, norms, floats)
+kernels.rope_and_store(*x.new_zeros(6, 1536).split([1024, 256, 256], 1), angles, case.cache, integers, norms, floats)
 kernels.norm(x[:, :4096], x, x, x, 1e-5, "layer")
 kernels.activate(x, "gelu", True)
 kernels.find_cutoffs(x, floats, integers, floats, floats)

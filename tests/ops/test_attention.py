@@ -203,10 +203,10 @@ def test_blocks_beyond_a_32_bit_offset_give_the_same_result_as_the_lowest(bounda
     moved = dataclasses.replace(case.layout(kernels), block_table=case.table + shift)
     assert torch.equal(kernels.attention(case.q, high, moved, PLAIN), case.attend(kernels))
 
-    qkv, angles = randn(used, 48, 128, dtype=torch.bfloat16), randn(used, 64)
+    qkv, angles = randn(used, 6144, dtype=torch.bfloat16).split([4096, 1024, 1024], 1), randn(used, 64)
     slots = torch.arange(used, dtype=torch.int32, device="cuda") * 64 + 5
-    kernels.rope_and_store(qkv, (angles.cos(), angles.sin()), low, slots)
-    kernels.rope_and_store(qkv, (angles.cos(), angles.sin()), high, slots + shift * 64)
+    kernels.rope_and_store(*qkv, (angles.cos(), angles.sin()), low, slots)
+    kernels.rope_and_store(*qkv, (angles.cos(), angles.sin()), high, slots + shift * 64)
     for source, target in zip(low, high, strict=True):
         torch.testing.assert_close(target[shift:], source, atol=0, rtol=0, equal_nan=True)
         assert target[:used].isnan().all()

@@ -53,16 +53,19 @@ def test_activate(dtype, activation, width, gated):
 
 @every_dtype
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "turned", "offset"),
+    ("heads", "kv_heads", "dim", "rotated", "offset"),
     [(9, 3, 64, 32, None), (32, 8, 128, 64, False), (4, 4, 80, 0, None), (4, 2, 96, 36, None), (2, 1, 256, 128, True)],
 )
-def test_rope_and_store(dtype, heads, kv_heads, dim, turned, offset):
-    qkv, angles = randn(6, heads + 2 * kv_heads, dim, dtype=dtype), randn(6, turned) * 50
+def test_rope_and_store(dtype, heads, kv_heads, dim, rotated, offset):
+    sizes, angles = [heads * dim, kv_heads * dim, kv_heads * dim], randn(6, rotated) * 50
+    qkv = list(randn(6, sum(sizes), dtype=dtype).split(sizes, 1))
+    if heads == 4:  # each of the three has a stride of its own
+        qkv[1:] = qkv[1].contiguous(), randn(6, sizes[2] + 16, dtype=dtype)[:, 16:]
     norms = None if offset is None else HeadNorms(*randn(2, dim, dtype=dtype) / 2, 0.1, offset)
     slots, before = tensor([17, 18, 63, 32, 5, 48], torch.int32), randn(2, 4, kv_heads, 16, dim, dtype=dtype)
     caches = before.clone(), before.clone()
     actual, expected = (
-        ops.rope_and_store(qkv, (angles.cos(), angles.sin()) if turned else None, KVCache(*cache), slots, norms)
+        ops.rope_and_store(*qkv, (angles.cos(), angles.sin()) if rotated else None, KVCache(*cache), slots, norms)
         for ops, cache in zip((kernels, reference), caches, strict=True)
     )
     assert_close(actual, expected, dtype)
@@ -74,10 +77,10 @@ def test_an_8_bit_cache_gets_the_nearest_value_of_every_16_bit_float(scales):
     every = (
         torch.arange(-(2**15), 2**15, device=DEVICE).short().view(torch.float16).nan_to_num(0, torch.inf, -torch.inf)
     )
-    qkv, slots = every.view(16, 16, 256).repeat(1, 3, 1), torch.arange(16, dtype=torch.int32, device=DEVICE)
+    qkv, slots = [every.view(16, 16 * 256)] * 3, torch.arange(16, dtype=torch.int32, device=DEVICE)
     caches = torch.zeros(2, 2, 1, 16, 16, 256, device=DEVICE).to(FP8)
     for ops, cache in zip((kernels, reference), caches, strict=True):
-        ops.rope_and_store(qkv, None, KVCache(*cache), slots, None, scales and tensor(scales))
+        ops.rope_and_store(*qkv, None, KVCache(*cache), slots, None, scales and tensor(scales))
     assert torch.equal(*caches.float())
 
 

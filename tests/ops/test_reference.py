@@ -29,6 +29,16 @@ def test_attention_equals_its_definition(window, cap, slope):
     torch.testing.assert_close(actual, torch.stack(expected).flatten(1, 2).float())
 
 
+@pytest.mark.parametrize("window", [2, 17, 18, 33])
+def test_attention_reads_no_entry_of_the_block_table_before_the_window(window):
+    sequences = [(1, 97), (4, 100), (30, 78)]
+    case = PagedCase(sequences, heads=2, kv_heads=1, dim=8, block_size=16, dtype=torch.float32, device="cpu")
+    expected = case.attend(reference, window=window)
+    for row, count, length in case.chunks:
+        case.table[row, : (length - count + 1 - window) // 16] = 10**6  # no such block, so reading it raises
+    assert torch.equal(case.attend(reference, window=window), expected)
+
+
 @pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(5, 1, 0), (0, 0.7, 0), (0, 1, 0.1), (20, 0.8, 0.02), (0, 1, 0)])
 def test_cutoffs_keep_what_the_filters_of_transformers_keep(top_k, top_p, min_p):
     torch.manual_seed(0)

@@ -33,7 +33,9 @@ class Ops(Protocol):
 
     def rope_and_store(
         self,
-        qkv: Tensor,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
         angles: tuple[Tensor, Tensor] | None,
         cache: KVCache,
         slots: Tensor,

@@ -97,30 +97,42 @@ def _of_expert(matrix: Weight, expert: int, count: int) -> Weight:
 
 
 def rope_and_store(
-    qkv: Tensor,  # [tokens, heads + 2 * kv_heads, head_dim]
+    q: Tensor,  # [tokens, heads * head_dim]
+    k: Tensor,  # [tokens, kv_heads * head_dim]
+    v: Tensor,  # [tokens, kv_heads * head_dim]
     angles: tuple[Tensor, Tensor] | None,  # cosines and sines, float32, each [tokens, up to head_dim / 2]
     cache: KVCache,
     slots: Tensor,  # [tokens], block * block_size + offset
     norms: HeadNorms | None = None,
     cache_scales: Tensor | None = None,
 ) -> Tensor:
-    """Rotate the first dimensions of queries and keys, write keys and values to the cache, and return the queries."""
-    _, kv_heads, block_size, _ = cache.keys.shape
-    qk = qkv[:, :-kv_heads]
+    """Normalize and rotate queries and keys, write keys and values to the cache, and return the queries.
+
+    `q`, `k` and `v` may be views of wider tensors, as long as each token's features are contiguous. The result is
+    [tokens, heads, head_dim].
+    """
+    _, kv_heads, block_size, head_dim = cache.keys.shape
+    q, k, v = (x.view(len(x), -1, head_dim) for x in (q, k, v))
     if norms:
         kind: NormKind = "rms_offset" if norms.offset else "rms"
-        pairs = (qk[:, :-kv_heads], norms.queries), (qk[:, -kv_heads:], norms.keys)
-        qk = torch.cat([norm(part, None, weight, None, norms.eps, kind)[0] for part, weight in pairs], dim=1)
+        q, _ = norm(q, None, norms.queries, None, norms.eps, kind)
+        k, _ = norm(k, None, norms.keys, None, norms.eps, kind)
     if angles:
-        cos, sin, half = angles[0][:, None], angles[1][:, None], angles[0].shape[1]
-        low, high, rest = qk.tensor_split([half, 2 * half], dim=-1)
-        qk = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(qkv.dtype)
+        rotated = _rotate(torch.cat([q, k], dim=1), *angles)
+        q, k = rotated[:, :-kv_heads], rotated[:, -kv_heads:]
     blocks, offsets = slots // block_size, slots % block_size
-    for index, (part, new) in enumerate(zip(cache, (qk[:, -kv_heads:], qkv[:, -kv_heads:]), strict=True)):
+    for index, (part, new) in enumerate(zip(cache, (k, v), strict=True)):
         if part.dtype == FP8:
             new = to_fp8(new if cache_scales is None else new.float() / cache_scales[index])
         part[blocks, :, offsets] = new
-    return qk[:, :-kv_heads]
+    return q
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate the first dimensions of each head of `x`, which is [tokens, heads, head_dim]."""
+    half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
+    low, high, rest = x.tensor_split([half, 2 * half], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)
 
 
 def plan_attention(
@@ -135,24 +147,39 @@ def plan_attention(
 
 
 def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor:
-    """Causal attention of [tokens, heads, head_dim] over each sequence's cached tokens."""
+    """Compute causal attention of `q`, [tokens, heads, head_dim], over each sequence's cached tokens.
+
+    The block table's entries for blocks that lie before every query's window are not read, so they may be stale.
+    """
     out = q.new_empty(q.shape)
     if decodes := metadata.num_decodes:
         out[:decodes] = _decode(q[:decodes] * scoring.scale, cache, metadata, scoring)
     end = decodes
     for row, count, length in metadata.plan.view(3, -1)[:, decodes:].T.tolist():
         start, end = end, end + count
-        blocks = metadata.block_table[row, : math.ceil(length / cache.keys.shape[2])]
-        keys, values = (_read(cache, part, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2) for part in (0, 1))
-        plain = not scoring.cap and scoring.slopes is None
-        max_queries = PREFILL_QUERIES if plain else min(max(MAX_SCORES // (q.shape[1] * length), 1), PREFILL_QUERIES)
-        for first in range(start, end, max_queries):
-            last = min(first + max_queries, end)
-            seen = length - (end - last)
-            oldest = max(seen - (last - first) + 1 - scoring.window, 0) if scoring.window else 0
-            queries = q[first:last].transpose(0, 1)
-            out[first:last] = _prefill(queries, keys[:, oldest:seen], values[:, oldest:seen], scoring).transpose(0, 1)
+        _prefill_sequence(out[start:end], q[start:end], cache, metadata.block_table[row], length, scoring)
     return out
+
+
+def _prefill_sequence(out: Tensor, q: Tensor, cache: KVCache, blocks: Tensor, length: int, scoring: Scoring) -> None:
+    """Write to `out` the attention of `q`, which has the last queries of a sequence of `length` tokens."""
+    block_size, first_position = cache.keys.shape[2], length - len(q)
+    first_block = _oldest_visible(first_position, scoring.window) // block_size
+    blocks, skipped = blocks[first_block : math.ceil(length / block_size)], first_block * block_size
+    keys, values = (_read(cache, part, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2) for part in (0, 1))
+    max_queries = PREFILL_QUERIES
+    if scoring.cap or scoring.slopes is not None:  # these scores are written out
+        max_queries = min(max(MAX_SCORES // (q.shape[1] * length), 1), max_queries)
+    for start in range(0, len(q), max_queries):
+        stop = min(start + max_queries, len(q))
+        oldest = _oldest_visible(first_position + start, scoring.window)
+        seen = slice(oldest - skipped, first_position + stop - skipped)
+        queries = q[start:stop].transpose(0, 1)
+        out[start:stop] = _prefill(queries, keys[:, seen], values[:, seen], scoring).transpose(0, 1)
+
+
+def _oldest_visible(position: int, window: int) -> int:
+    return max(position + 1 - window, 0) if window else 0
 
 
 def _read(cache: KVCache, part: int, blocks: Tensor, scoring: Scoring, dtype: torch.dtype) -> Tensor:

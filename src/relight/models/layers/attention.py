@@ -45,8 +45,9 @@ class PagedAttention(nn.Module):
 
     def forward(self, qkv: Tensor, angles: Angles | None, batch: ModelInput, norms: HeadNorms | None = None) -> Tensor:
         own = batch.attention[self.layer]
-        heads = qkv.view(len(qkv), -1, self.head_dim)
-        q = self.ops.rope_and_store(heads, angles, own.cache, own.slots, norms, self.cache_scales)
+        kv_width = own.cache.keys.shape[1] * self.head_dim
+        q, k, v = qkv.split_with_sizes([qkv.shape[1] - 2 * kv_width, kv_width, kv_width], 1)
+        q = self.ops.rope_and_store(q, k, v, angles, own.cache, own.slots, norms, self.cache_scales)
         metadata = own.metadata
         if self.last and batch.wanted_rows is not None:
             assert own.wanted_metadata is not None, "wanted_rows needs the last layer's wanted_metadata"

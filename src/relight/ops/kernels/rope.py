@@ -1,4 +1,4 @@
-"""The heads' norms, rotary embedding and the cache write, in one pass."""
+"""One kernel for the heads' norms, the rotary embedding and the cache write."""
 
 import triton
 import triton.language as tl
@@ -22,22 +22,27 @@ def _store(target: tl.tensor, x: tl.tensor, mask: tl.tensor, scales: tl.tensor |
 
 @triton.jit
 def _rope_and_store(
-    qkv: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
     cos: tl.tensor | None,
     sin: tl.tensor | None,
     query_gain: tl.tensor | None,
     key_gain: tl.tensor | None,
     eps: float,
     slots: tl.tensor,
-    q: tl.tensor,
+    out: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor | None,
+    Q_STRIDE: tl.constexpr,  # from one token to the next
+    K_STRIDE: tl.constexpr,
+    V_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HALF: tl.constexpr,
-    ROTATED: tl.constexpr,  # pairs of dimensions, of `HALF`
+    ROTATED: tl.constexpr,  # how many of a head's `HALF` pairs of dimensions are rotated
     NORM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -56,9 +61,15 @@ def _rope_and_store(
             tl.where(pairs < ROTATED, pairs + ROTATED, highs),
         )
     inside = (head < HEADS + 2 * KV_HEADS) & (pairs < HALF)
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF
-    low = tl.load(source + lows, inside, other=0.0).to(tl.float32)
-    high = tl.load(source + highs, inside, other=0.0).to(tl.float32)
+    q_source = q + token * Q_STRIDE + head * (2 * HALF)
+    k_source = k + token * K_STRIDE + (head - HEADS) * (2 * HALF)
+    v_source = v + token * V_STRIDE + (head - HEADS - KV_HEADS) * (2 * HALF)
+    is_query, is_query_or_key = head < HEADS, head < HEADS + KV_HEADS
+    # The choice is among whole rows of pointers: with one for each head, Triton would load an element at a time.
+    low_source = tl.where(is_query, q_source + lows, tl.where(is_query_or_key, k_source + lows, v_source + lows))
+    high_source = tl.where(is_query, q_source + highs, tl.where(is_query_or_key, k_source + highs, v_source + highs))
+    low = tl.load(low_source, inside, other=0.0).to(tl.float32)
+    high = tl.load(high_source, inside, other=0.0).to(tl.float32)
     slot = tl.load(slots + token).to(tl.int64)
 
     new_low, new_high = low, high
@@ -71,7 +82,7 @@ def _rope_and_store(
         c = tl.load(cos + token * ROTATED + pairs, pairs < ROTATED, other=1.0)
         s = tl.load(sin + token * ROTATED + pairs, pairs < ROTATED, other=0.0)
         new_low, new_high = new_low * c - new_high * s, new_high * c + new_low * s
-    target = q + (token * HEADS + head) * 2 * HALF
+    target = out + (token * HEADS + head) * 2 * HALF
     tl.store(target + lows, new_low, inside & (head < HEADS))
     tl.store(target + highs, new_high, inside & (head < HEADS))
 
@@ -86,20 +97,27 @@ def _rope_and_store(
 
 
 def rope_and_store(
-    qkv: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     angles: tuple[Tensor, Tensor] | None,
     cache: KVCache,
     slots: Tensor,
     norms: HeadNorms | None = None,
     cache_scales: Tensor | None = None,
 ) -> Tensor:
-    tokens, all_heads, head_dim = qkv.shape
-    _, kv_heads, block_size, _ = cache.keys.shape
-    heads, half = all_heads - 2 * kv_heads, head_dim // 2
-    q = qkv.new_empty(tokens, heads, head_dim)
-    _rope_and_store[(tokens, triton.cdiv(all_heads, HEADS_PER_PROGRAM))](
-        qkv, *angles or (None, None), *norms[:3] if norms else (None, None, 0.0), slots, q, *map(for_kernels, cache),
-        cache_scales, heads, kv_heads, block_size, half, angles[0].shape[1] if angles else half,
-        "rms_offset" if norms and norms.offset else "rms", HEADS_PER_PROGRAM, **pdl_options(),
+    assert q.stride(1) == k.stride(1) == v.stride(1) == 1, "each token's features must be contiguous"
+    tokens, width = q.shape
+    _, kv_heads, block_size, head_dim = cache.keys.shape
+    heads, half = width // head_dim, head_dim // 2
+    cos, sin = angles or (None, None)
+    rotated = half if cos is None else cos.shape[1]
+    query_gain, key_gain, eps = (norms.queries, norms.keys, norms.eps) if norms else (None, None, 0.0)
+    norm_kind = "rms_offset" if norms and norms.offset else "rms"
+    out = q.new_empty(tokens, heads, head_dim)
+    _rope_and_store[(tokens, triton.cdiv(heads + 2 * kv_heads, HEADS_PER_PROGRAM))](
+        q, k, v, cos, sin, query_gain, key_gain, eps, slots, out, for_kernels(cache.keys), for_kernels(cache.values),
+        cache_scales, q.stride(0), k.stride(0), v.stride(0), heads, kv_heads, block_size, half, rotated, norm_kind,
+        HEADS_PER_PROGRAM, **pdl_options(),
     )  # fmt: skip
-    return q
+    return out
