@@ -6,7 +6,7 @@ import re
 import pytest
 
 from relight import StartupError
-from relight.core.model import length_limit
+from relight.core.model import Paged, length_limit
 from relight.core.rope import Dynamic, Linear, LongRope, Rope, Yarn
 from relight.front.checkpoint.config import describe_model
 from relight.front.checkpoint.generation import read_generation_config
@@ -100,6 +100,19 @@ def test_a_harmless_spelling_changes_nothing(describe, name, settings):
     spec, plain = describe(name, **settings), describe(name)
     assert (spec.rope, spec.max_positions) == (plain.rope, plain.max_positions)
     assert {key for key, value in plain.config.items() if spec.config[key] != value} <= {"architectures"}
+
+
+def test_each_layer_has_its_own_window_and_rope(describe):
+    spec = describe("gemma-3-4b", {"sliding_window": 1024})
+    assert [layer.cache for layer in spec.layers[:6]] == [Paged(4, 256, 1024)] * 5 + [Paged(4, 256)]
+    assert [layer.rope.rope_theta for layer in spec.layers[:6]] == [1e4] * 5 + [1e6]
+    assert spec.layers[5].rope == spec.rope
+
+
+def test_a_window_that_hides_nothing_is_none_but_keeps_its_layers_rope(describe):
+    first = describe("gemma-3-4b", {"sliding_window": 131072}).layers[0]
+    assert (first.cache.window, first.rope.rope_theta) == (0, 1e4)
+    assert {layer.cache.window for layer in describe("llama-2-13b", sliding_window=8).layers} == {0}
 
 
 def test_cutting_the_layers_cuts_their_types(describe):
@@ -270,6 +283,8 @@ BY_LAYER = {"sliding_attention": {"rope_type": "dynamic", "factor": 2}}
         ("gemma-2-2b", {"use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
         ("gemma-3-4b", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0 is not supported"),
         ("gemma-3-4b", {"rope_parameters": BY_LAYER}, "not supported for sliding_attention layers"),
+        ("opt-350m", {"ffn_dim": 0}, "ffn_dim must be an integer from 1"),
+        ("gemma-2-2b", {"final_logit_softcapping": 0.0}, "final_logit_softcapping must be at least"),
         ("opt-350m", {"activation_function": "mish"}, "activation_function 'mish'"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention is true"),
         ("gpt2", {"rope_scaling": {"type": "linear", "factor": 2}}, "no RoPE, so rope_scaling"),
@@ -278,4 +293,4 @@ BY_LAYER = {"sliding_attention": {"rope_type": "dynamic", "factor": 2}}
 def test_a_setting_that_cannot_be_honoured_is_refused_by_name(describe, name, settings, message):
     for overrides, stored in (None, settings), (settings, {}):
         with pytest.raises(StartupError, match=f"{message}|hf_overrides has {next(iter(settings))}"):
-            weights.build(describe(name, overrides, **stored), reference)
+            describe(name, overrides, **stored)

@@ -58,7 +58,7 @@ def test_alibi_has_the_rounded_slopes_of_transformers(saved):
     """Their rounding moves a tiny model's logprobs by less than the comparison notices."""
     model = LocalEngine(saved("falcon-alibi-12"), **SMALL).engine.runner.model
     expected = modeling_falcon.build_alibi_tensor(torch.ones(1, 2, dtype=torch.long), 12, torch.float32)[:, 0, 1]
-    assert torch.equal(model.transformer.h[0].self_attention.attend.slopes, expected * model.spec.head_dim**-0.5)
+    assert torch.equal(model.transformer.h[0].self_attention.attn.slopes, expected * model.spec.head_dim**-0.5)
 
 
 def test_every_family_has_a_variant(saved):

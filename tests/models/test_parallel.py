@@ -16,8 +16,8 @@ from relight.engine.startup.device import choose_platform
 from relight.engine.startup.model import BlankModel, blank_models
 from relight.front.checkpoint.config import describe_model
 from relight.models.layers.attention import PagedAttention
+from relight.models.layers.axes import partition
 from relight.models.layers.linear import Linear
-from relight.models.parallel.tensor import cut
 from relight.models.warm_up import warm_up_gemms
 from relight.ops import kernels
 from relight.ops.weights import Fp8Weight
@@ -253,15 +253,15 @@ def test_a_wrong_tensor_is_refused_by_the_ranks_that_it_concerns(odd, tmp_path, 
     [(11008, 4, [2816, 2816, 2688, 2688]), (768, 4, [192] * 4), (200, 3, [96, 64, 40]), (40, 3, [16, 16, 8])],
 )
 def test_a_width_is_cut_between_groups_unless_that_is_far_from_even(width, count, lengths):
-    assert list(map(len, cut(width, count))) == lengths
+    assert list(map(len, partition(width, count))) == lengths
 
 
 def test_every_width_is_cut_into_runs_that_the_kernels_take():
     for count in range(2, 17):
         with pytest.raises(StartupError, match=f"tensor_parallel_size {count} exceeds the width"):
-            cut(count - 1, count)
+            partition(count - 1, count)
         for width in range(count, 600):
-            runs = cut(width, count)
+            runs = partition(width, count)
             assert list(itertools.chain(*runs)) == list(range(width))
             assert all(run[0] % MIN_GROUP == 0 or run[0] // MIN_GROUP == run[-1] // MIN_GROUP for run in runs)
 

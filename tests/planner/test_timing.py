@@ -7,6 +7,7 @@ from transformers import AutoConfig
 
 from relight.bench.profile.file import Window
 from relight.core.errors import RelightError
+from relight.core.model import MLPSpec
 from relight.core.record import Record, Sampling
 from relight.engine.runner.graphs import MIXED_SIZES
 from relight.engine.scheduler.scheduler import Scheduler
@@ -80,14 +81,14 @@ def test_the_count_of_a_layers_parameters_is_the_real_models(name, tmp_path):
 def test_a_model_with_another_mlp_is_not_the_profiled_one():
     spec = spec_of("llama-8b")
     assert is_profiled(spec, made_up_profile().model)
-    narrow = msgspec.structs.replace(spec, config=spec.config | {"intermediate_size": 11008})
+    narrow = msgspec.structs.replace(spec, mlps=(MLPSpec(activation="silu", intermediate_size=11008),) * 32)
     assert not is_profiled(narrow, made_up_profile().model)
 
 
 def test_experts_cost_what_a_token_uses_and_what_a_batch_reads():
     spec, dense = spec_of("llama-8b"), Costs(scenario(), ONE)
-    config = spec.config | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2}
-    mixtral = Costs(dataclasses.replace(scenario(), spec=msgspec.structs.replace(spec, config=config)), ONE)
+    mlps = (MLPSpec(activation="silu", num_experts=8, experts_per_token=2, expert_size=14336),) * 32
+    mixtral = Costs(dataclasses.replace(scenario(), spec=msgspec.structs.replace(spec, mlps=mlps)), ONE)
     lone, batch = (mixtral.step(Work(size, size))[0] / dense.step(Work(size, size))[0] for size in (1, 64))
     assert (lone, batch) == pytest.approx((12.7 / 7.5, 46.6 / 7.5), rel=0.05)  # billions of parameters
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +19,9 @@ from tests.support.checkpoints import ids
 
 BLOCK_SIZE = 64
 LENGTHS = 20, 42  # of two prompts; the second is longer than the families' windows
+# Each step's starts and ends in the two sequences, and whether only its last tokens are wanted: the first halves of the
+# prompts, the rest, and a decode.
+STEPS = [((0, 0), (10, 21), False), ((10, 21), LENGTHS, True), (LENGTHS, (21, 43), False)]
 _turn = threading.Lock()  # one rank runs at a time, since Triton's interpreter has global state
 
 
@@ -75,7 +79,7 @@ class Ranks:
             blank.load(allocator(self.platform.device))
 
     def logits(self):
-        """Of all of `steps`, as every rank of the last stage has them."""
+        """Run `STEPS` on all ranks, and return the logits, which every rank of the last stage must have alike."""
         barriers = self._connect()
 
         def run(model):
@@ -114,47 +118,67 @@ class Ranks:
 
     @torch.inference_mode()
     def steps(self, model):
-        """The first halves of two prompts with every token scored, the rest with only their ends, and a decode."""
-        shard, device = model.shard, self.platform.device
-        shape = (
-            len(shard.layers),
-            2,
-            1 + len(LENGTHS),
-            len(shard.kv_heads(model.spec.layers[0])),
-            BLOCK_SIZE,
-            model.spec.head_dim,
-        )
-        cache = torch.full(shape, torch.nan, device=device).to(self.platform.cache_dtype)
-        caches, lengths, logits = [KVCache(*layer) for layer in cache], np.array(LENGTHS), []
-        for starts, ends in (0 * lengths, lengths // 2), (lengths // 2, lengths), (lengths, lengths + 1):
-            hidden = model(self.batch(model, caches, starts, ends, narrowed=ends is lengths)).hidden_states
-            if shard.is_last:
+        """Run `STEPS` on one rank, and return their logits if it has the head."""
+        caches, logits = self.caches(model), []
+        for starts, ends, only_ends in STEPS:
+            inputs = self.model_input(model, caches, np.array(starts), np.array(ends), only_ends=only_ends)
+            hidden = model(inputs).hidden_states
+            if model.shard.is_last:
                 logits.append(model.logits(hidden))
                 assert logits[-1].is_contiguous()
             else:
                 assert hidden.isfinite().all()
         return torch.cat(logits) if logits else None
 
-    def batch(self, model, caches, starts, ends, *, narrowed=False):
+    def caches(self, model):
+        """Make a cache full of NaN for each of the rank's layers, with the scratch block and one for each sequence."""
+        caches = {}
+        for number in model.shard.layers:
+            layer = model.spec.layers[number]
+            shape = 2, 1 + len(LENGTHS), len(model.shard.kv_heads(layer)), BLOCK_SIZE, layer.cache.head_dim
+            cache = torch.full(shape, torch.nan, device=self.platform.device).to(self.platform.cache_dtype)
+            caches[number] = KVCache(*cache)
+        return caches
+
+    def model_input(self, model, caches, starts, ends, *, only_ends=False):
         def sent(values):
             return torch.as_tensor(np.array(values), dtype=torch.int32, device=self.platform.device)
 
-        def layout(counts):
-            plan = model.ops.plan_attention(rows, counts, ends, len(model.shard.heads(model.spec.layers[0])), caches[0])
-            return AttentionMetadata(
-                sent(1 + rows[:, None]), sent(plan), int(counts[counts <= model.ops.DECODE_TOKENS].sum())
-            )
+        def metadata(number, counts):
+            heads = len(model.shard.heads(model.spec.layers[number]))
+            plan = model.ops.plan_attention(rows, counts, ends, heads, caches[number])
+            num_decodes = int(counts[counts <= model.ops.DECODE_TOKENS].sum())
+            return AttentionMetadata(sent(1 + rows[:, None]), sent(plan), num_decodes)
 
-        rows, counts, vocab = np.arange(len(ends)), ends - starts, model.spec.vocab_size
+        rows, counts = np.arange(len(ends)), ends - starts
         positions = np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)])
-        tokens = [0, vocab - 1, *(token % vocab for token in ids(len(positions), vocab=2**20))][: len(positions)]
-        slots = (1 + rows.repeat(counts)) * BLOCK_SIZE + positions
-        rest = sent(slots), layout(counts), layout(np.ones_like(counts)) if narrowed else None
-        attention = {
-            layer: AttentionInput(cache, *rest) for layer, cache in zip(model.shard.layers, caches, strict=True)
-        }
-        wanted_rows = sent(counts.cumsum() - 1) if narrowed else None
-        return ModelInput(tokens=sent(tokens), positions=sent(positions), attention=attention, wanted_rows=wanted_rows)
+        slots = sent((1 + rows.repeat(counts)) * BLOCK_SIZE + positions)
+        attention = {}
+        for number, cache in caches.items():
+            wanted_metadata = metadata(number, np.ones_like(counts)) if only_ends else None
+            attention[number] = AttentionInput(cache, slots, metadata(number, counts), wanted_metadata)
+        return ModelInput(
+            tokens=sent(_step_tokens(len(positions), model.spec.vocab_size)),
+            positions=sent(positions),
+            attention=attention,
+            wanted_rows=sent(counts.cumsum() - 1) if only_ends else None,
+        )
+
+
+def _step_tokens(count, vocab):
+    """Return a step's tokens, which begin with the lowest id and the highest."""
+    return [0, vocab - 1, *(token % vocab for token in ids(count, vocab=2**20))][:count]
+
+
+def expected_logits(logits_of, vocab):
+    """Return what `Ranks.logits` should be, given a function from a sequence's tokens to the logits at each."""
+    sequences, expected = [[] for _ in LENGTHS], []
+    for starts, ends, only_ends in STEPS:
+        tokens = iter(_step_tokens(sum(ends) - sum(starts), vocab))
+        for sequence, start, end in zip(sequences, starts, ends, strict=True):
+            sequence += itertools.islice(tokens, end - start)
+            expected.append(logits_of(sequence)[-1 if only_ends else start :])
+    return torch.cat(expected)
 
 
 def check_equals_whole(folder, splits, *, tolerance=1e-4, **options):

@@ -39,6 +39,17 @@ class LayerSpec(msgspec.Struct, frozen=True):
     cache: CacheSpec
 
 
+class MLPSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """One layer's MLP: a dense one, experts, or both."""
+
+    activation: str  # by the config's name
+    gated: bool = True  # whether it has a gate matrix besides the up and down ones
+    intermediate_size: int = 0  # of the dense MLP, which every token takes
+    num_experts: int = 0
+    experts_per_token: int = 0
+    expert_size: int = 0  # each expert's intermediate size
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """What the front reads from a checkpoint's folder. The engine builds the model from this alone."""
 
@@ -47,6 +58,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     vocab_size: int
     hidden_size: int
     layers: tuple[LayerSpec, ...]
+    mlps: tuple[MLPSpec, ...] = ()  # one for each layer; the cache and the scheduler need none of them
     max_positions: int  # with RoPE scaling
     safe_length: SafeLength | None = None
     tied_head: bool
@@ -77,10 +89,6 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         """The first layer's head size, by which a profile describes a model."""
         return self.layers[0].head_dim
 
-    @property
-    def qkv_width(self) -> int:
-        return (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
-
 
 def check_dtype(spec: ModelSpec, dtype: str) -> None:
     """Refuse a `--dtype` that cannot hold the model's activations."""
@@ -92,7 +100,7 @@ def check_dtype(spec: ModelSpec, dtype: str) -> None:
 
 
 def length_limit(spec: ModelSpec, requested: int | None, cache_tokens: int | None = None) -> int:
-    """The most tokens in a sequence: one of that length has positions in the model, and fits an empty cache."""
+    """Return the longest that a sequence may be: it must have positions in the model, and fit an empty cache."""
     if requested is None:
         default = spec.safe_length.tokens if spec.safe_length else spec.max_positions
         return min(default, cache_tokens or default)
@@ -110,7 +118,7 @@ def length_limit(spec: ModelSpec, requested: int | None, cache_tokens: int | Non
 
 
 def _extension(rope: Rope | None, length: int) -> str:
-    """The other remedy, where there is one: a scaling that gives this length."""
+    """Word the end of a refusal: the RoPE scaling that would give `length`, or why there is none."""
     if rope is None:
         return " (the model has no RoPE to scale)"
     if isinstance(rope, Trained):

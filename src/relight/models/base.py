@@ -1,21 +1,25 @@
 """What every family is to the engine: `CausalLM`, with the input and the output of its forward pass."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from relight.core.model import ModelSpec
 from relight.core.shard import Shard
+from relight.models.config.family import FamilyConfig
 from relight.models.layers.embedding import Embedding
-from relight.models.layers.linear import Linear
-from relight.models.layers.rope import Angles
+from relight.models.layers.linear import ParallelLMHead
+from relight.models.layers.rope import Angles, LayerRotaries
+from relight.models.wanted_rows import RowFilter
 from relight.ops import Ops
 from relight.ops.collectives import ProcessGroups
 from relight.ops.layout import AttentionMetadata, KVCache
 
-Stream = tuple[Tensor, Tensor | None]  # between layers: the stream is the sum of these, and the next norm adds them
+# The residual stream between layers, as a layer's output and the residual. The next norm adds the two up.
+Stream = tuple[Tensor, Tensor | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,31 +39,46 @@ class ModelInput:
     tokens: Tensor  # [tokens], int32
     positions: Tensor  # [tokens], int32
     attention: Mapping[int, AttentionInput]  # for the shard's layers, by their numbers in the whole model
-    # If only each sequence's last token is wanted: where those are. The other tokens have nothing more to give once
-    # the last layer has their keys and values.
+    # If only each sequence's last token is wanted: where those are, ascending. The others have nothing more to give
+    # once the last layer has their keys and values.
     wanted_rows: Tensor | None = None
     rope_lengths: Tensor | None = None  # [tokens], if RoPE's frequencies depend on a length: the one for each token
+    inner_layers: Sequence[int] = ()  # the layers, by number, whose hidden states are wanted too
 
 
 @dataclass(frozen=True, slots=True)
 class ModelOutput:
     # [wanted rows, output_size], which `logits` takes. A stage before the last has the stream that it passed on.
     hidden_states: Tensor
+    # For each of `inner_layers`, the residual stream after that layer: [tokens, hidden_size], with every token's row.
+    inner_states: Mapping[int, Tensor] = field(default_factory=dict)
+
+
+class LayerContext(NamedTuple):
+    """One layer's part of a forward pass. A family hands it on to `PagedAttention`, and need not look inside."""
+
+    attention: AttentionInput
+    angles: Angles | None
+    row_filter: RowFilter | None = None  # for the last layer, when only some rows are wanted
 
 
 class CausalLM(nn.Module):
     """A family's top module. `forward` computes a step's wanted hidden states, and `logits` scores those."""
 
-    BASE: str  # the attribute that holds all but the head
+    CONFIG: ClassVar[type[FamilyConfig]] = FamilyConfig  # reads the family's config, in the front
+    BASE: ClassVar[str]  # the attribute that holds all but the head
 
-    def __init__(self, spec: ModelSpec, ops: Ops) -> None:
+    def __init__(self, spec: ModelSpec, ops: Ops, output_size: int | None = None) -> None:
+        """`output_size` is the width that the head takes, if that is not the hidden size."""
         super().__init__()
         self.spec = spec
         self.ops = ops
+        self.output_size = output_size or spec.hidden_size
         self.shard = Shard(spec)
         self.groups = ProcessGroups()
         self.elsewhere: list[str] = []  # the paths of modules and parameters that are left to other ranks
-        self.lm_head = Linear(spec.hidden_size, spec.vocab_size, ops)
+        self.lm_head = ParallelLMHead(self.output_size, spec.vocab_size, ops)
+        self.rotaries = LayerRotaries(spec.layers)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -71,51 +90,79 @@ class CausalLM(nn.Module):
         return self.embedding.weight.device
 
     @property
-    def output_size(self) -> int:
-        """The width of the hidden states that `logits` takes."""
-        return self.lm_head.in_features
-
-    @property
     def embedding(self) -> Embedding:
         """The input embedding, whose weight a tied head shares."""
         raise NotImplementedError
 
     @property
     def layers(self) -> nn.ModuleList:
-        """Each is called with a `Stream`'s two parts, its angles and the batch, and returns a `Stream`."""
+        """The decoder layers. Each takes the two parts of a `Stream` and a `LayerContext`, and returns a `Stream`."""
         raise NotImplementedError
 
-    def begin(self, batch: ModelInput) -> Stream:
-        """What comes before the layers."""
-        return self.embedding(batch.tokens), None
+    def first_stage_modules(self) -> list[nn.Module]:
+        """List the modules besides `embedding` that only `embed` uses, so that later pipeline stages drop them."""
+        return []
 
-    def angles(self, batch: ModelInput) -> Sequence[Angles | None]:
-        """Those of each layer."""
-        return [None] * self.spec.num_layers
+    def last_stage_modules(self) -> list[nn.Module]:
+        """List the modules that only `finalize` uses, so that earlier pipeline stages drop them."""
+        return []
 
-    def end(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        """What comes between the layers and the head."""
+    def embed(self, inputs: ModelInput) -> Stream:
+        """Compute the stream that enters the first layer."""
+        return self.embedding(inputs.tokens), None
+
+    def finalize(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """Turn the stream that leaves the last layer into the hidden states that the head takes."""
         raise NotImplementedError
 
-    def forward(self, batch: ModelInput) -> ModelOutput:
-        shard, numbers = self.shard, self.shard.layers
-        x, residual = self.begin(batch) if shard.is_first else self._receive(batch)
-        for layer, angles in zip(self.layers, self.angles(batch)[numbers.start : numbers.stop], strict=True):
-            x, residual = layer(x, residual, angles, batch)
+    def forward(self, inputs: ModelInput) -> ModelOutput:
+        """Run this rank's layers. A pipeline's stage receives the stream from the one before, and passes it on."""
+        shard, wanted_rows = self.shard, inputs.wanted_rows
+        drops_rows = shard.is_last and wanted_rows is not None and len(wanted_rows) < len(inputs.positions)
+        filtered_layer = shard.layers[-1] if drops_rows else None
+        self._check_inner_layers(inputs.inner_layers, filtered_layer)
+        x, residual = self.embed(inputs) if shard.is_first else self._receive(len(inputs.positions))
+        angles = self.rotaries(inputs.positions, inputs.rope_lengths)
+        inner_states = {}
+        for number, layer in zip(shard.layers, self.layers, strict=True):
+            if number == filtered_layer and wanted_rows is not None:
+                with RowFilter(layer, wanted_rows, len(x)) as rows:
+                    x, residual = layer(x, residual, LayerContext(inputs.attention[number], angles[number], rows))
+                x, residual = rows.select(x), rows.select(residual)
+            else:
+                x, residual = layer(x, residual, LayerContext(inputs.attention[number], angles[number]))
+            if number in inputs.inner_layers:  # a new tensor, since later layers add to the stream in place
+                inner_states[number] = x.clone() if residual is None else x + residual
         if shard.is_last:
-            return ModelOutput(self.end(x, residual))
-        return ModelOutput(self.groups.next_stage.broadcast(x if residual is None else residual.add_(x)))
+            return ModelOutput(self.finalize(x, residual), inner_states)
+        stream = x if residual is None else residual.add_(x)
+        return ModelOutput(self.groups.next_stage.broadcast(stream), inner_states)
 
-    def _receive(self, batch: ModelInput) -> Stream:
-        zeros = self.embedding.weight.new_zeros(len(batch.positions), self.spec.hidden_size)
+    def _check_inner_layers(self, numbers: Sequence[int], filtered_layer: int | None) -> None:
+        for number in numbers:
+            own = self.shard.layers
+            if number not in own:
+                raise ValueError(
+                    f"inner_layers has {number}, but this rank computes layers {own[0]} to {own[-1]} "
+                    f"of the model's {self.spec.num_layers}; ask each pipeline stage for its own"
+                )
+            if number == filtered_layer:
+                raise ValueError(
+                    f"inner_layers has the last layer, {number}, which computes only the wanted_rows; "
+                    "leave wanted_rows out to get its states for every token"
+                )
+
+    def _receive(self, num_tokens: int) -> Stream:
+        zeros = torch.zeros(num_tokens, self.spec.hidden_size, dtype=self.dtype, device=self.device)
         return self.groups.previous_stage.broadcast(zeros), None
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """Score the vocabulary for each row of `hidden`. Every rank of the last stage calls it, with the same rows."""
         logits: Tensor = self.lm_head(hidden)
         return logits
 
     def rename(self, stored: str) -> str | None:
-        """The model's name for a checkpoint's tensor, or None for one that follows from the config or is not used."""
+        """Return the model's name for a stored tensor, or None for one that follows from the config or is not used."""
         if stored.endswith(("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")):
             return None
         # A checkpoint that was saved without the head names its tensors from one level down.

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from relight.core.model import ModelSpec
 from relight.core.quantization import Storage
 from relight.core.shard import Shard
-from relight.models import family_class
+from relight.models import FAMILIES
 from relight.models.base import CausalLM
 from relight.models.layers.attention import PagedAttention
 from relight.models.layers.experts import Experts
 from relight.models.layers.linear import Linear
 from relight.models.parallel.pipeline import keep_stage
-from relight.models.parallel.tensor import divide_branches, fit_to_schemes
+from relight.models.parallel.tensor import divide_layers, fit_to_schemes
 from relight.models.parallel.vocabulary import divide_vocabulary
 from relight.ops import Ops
 from relight.ops.collectives import ProcessGroups
@@ -23,13 +23,13 @@ from relight.ops.collectives import ProcessGroups
 
 def build(spec: ModelSpec, ops: Ops, shard: Shard | None = None) -> CausalLM:
     with torch.device("meta"):
-        model = family_class(spec.architecture)(spec, ops)
+        model = FAMILIES[spec.architecture].load()(spec, ops)
     if shard:
         model.shard, model.groups = shard, ProcessGroups(shard.tensor_size)
     if model.shard.num_stages > 1:
         keep_stage(model)
     if model.shard.tensor_size > 1:
-        divide_branches(model)
+        divide_layers(model)
         divide_vocabulary(model)
     if spec.tied_head and model.shard.num_stages == 1:
         model.lm_head.weight = model.embedding.weight

@@ -1,22 +1,16 @@
 """Finds the default length limit of a model whose config gives it more positions than it is known to use well."""
 
-from typing import Any
-
 from relight.core import checks
 from relight.core.model import SafeLength
 from relight.core.rope import Dynamic, Rope, Scaled
-from relight.front.checkpoint.rope_config import NATIVE, SCALINGS, states_native_length
+from relight.models.config.rope import NATIVE, SCALINGS, ConfigSources, states_native_length
 
 DUAL_CHUNK = "dual_chunk_attention_config"
 
 
-def safe_length(
-    rope: Rope | None, config: dict[str, Any], stored: dict[str, Any], overrides: dict[str, Any]
-) -> SafeLength | None:
-    """Return the longest length that the config vouches for, or None if it vouches for all of the model's positions.
-
-    `config` is `stored` and `overrides` with the family's defaults, and without the settings of RoPE.
-    """
+def safe_length(rope: Rope | None, sources: ConfigSources) -> SafeLength | None:
+    """Return the longest length that the config vouches for, or None if it vouches for all of the model's positions."""
+    config, overrides = sources.values, sources.overrides
     is_scaled = isinstance(rope, Scaled)
     if rope is None or (is_scaled and any(overrides.get(key) for key in SCALINGS)):  # the user's own scaling counts
         return None
@@ -25,7 +19,7 @@ def safe_length(
     if config.get(DUAL_CHUNK):
         found.append(_within_one_chunk(config[DUAL_CHUNK]))
     # Dynamic scaling begins at max_position_embeddings, so there that is always the native length.
-    if is_scaled and not isinstance(rope, Dynamic) and not states_native_length(stored, overrides):
+    if is_scaled and not isinstance(rope, Dynamic) and not states_native_length(sources):
         reached = checks.integer("max_sequence_length", config.get("max_sequence_length") or declared, 1)
         reason = "the config does not say whether max_position_embeddings already includes its RoPE scaling's factor"
         found.append(SafeLength(max(declared, reached), reason))

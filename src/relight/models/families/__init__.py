@@ -1,1 +1,1 @@
-"""One file for each family, with what is its own. Most are Llama with a few parts exchanged."""
+"""One file for each family, with what is its own: how it reads its config, and what its layers are made of."""

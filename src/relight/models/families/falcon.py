@@ -1,52 +1,104 @@
 """Falcon: attention and MLP side by side or in turn, with RoPE or ALiBi."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from relight.core.errors import StartupError
-from relight.core.model import ModelSpec
-from relight.models.base import CausalLM, ModelInput
-from relight.models.layers.attention import PagedAttention
+from relight.core import checks
+from relight.core.model import LayerSpec, MLPSpec, ModelSpec
+from relight.core.rope import AnyRope
+from relight.models.base import CausalLM, LayerContext, Stream
+from relight.models.config.family import MAX_WIDTH, MultiHeadConfig
+from relight.models.config.rope import refuse_rope_settings
+from relight.models.layers.attention import PagedAttention, grouped_qkv_order, qkv_axes
+from relight.models.layers.axes import Heads, Intermediate
 from relight.models.layers.embedding import Embedding
-from relight.models.layers.linear import Linear
+from relight.models.layers.linear import ColumnParallelLinear, RowParallelLinear
+from relight.models.layers.mlp import ACTIVATIONS
 from relight.models.layers.norm import Norm
-from relight.models.layers.rope import Angles, Rotary
-from relight.models.settings import activation, grouped_qkv_order
 from relight.ops import Ops
+
+FIRST_MODEL_TYPES = "RefinedWeb", "RefinedWebModel"
+FIRST_KEYS = {"n_layer": "num_hidden_layers", "n_head": "num_attention_heads", "n_head_kv": "num_kv_heads"}
+
+
+class FalconConfig(MultiHeadConfig):
+    MAX_SIZES = MultiHeadConfig.MAX_SIZES | {"ffn_hidden_size": MAX_WIDTH}
+
+    @staticmethod
+    def respell(config: dict[str, Any]) -> dict[str, Any]:
+        """Translate a config of the first release, which had keys and defaults of its own."""
+        if config.get("model_type") not in FIRST_MODEL_TYPES:
+            return config
+        implied = {"new_decoder_architecture": "n_head_kv" in config, "multi_query": False, "parallel_attn": False}
+        return implied | {FIRST_KEYS.get(key, key): value for key, value in config.items()}
+
+    def check(self) -> None:
+        super().check()
+        is_new, is_parallel = self.values["new_decoder_architecture"], self.values["parallel_attn"]
+        if is_new and not is_parallel:
+            raise ValueError("new_decoder_architecture needs parallel_attn to be true")
+        norms, allowed = _num_parallel_norms(self.values), (1, 2) if is_new else (1,)
+        if is_parallel and norms not in allowed:
+            raise ValueError(f"num_ln_in_parallel_attn is {norms}; it must be 1, or 2 with new_decoder_architecture")
+
+    def read_num_kv_heads(self) -> int:
+        if self.values["new_decoder_architecture"]:
+            return checks.integer("num_kv_heads", self.values["num_kv_heads"], 1)
+        return 1 if self.values["multi_query"] else self.num_heads
+
+    def read_rope(self) -> AnyRope | None:
+        if self.values["alibi"]:
+            refuse_rope_settings(self.sources)
+            return None
+        return super().read_rope()
+
+    def mlp(self, number: int) -> MLPSpec:
+        size = self.size("ffn_hidden_size")
+        return MLPSpec(activation=self.activation("activation"), gated=False, intermediate_size=size)
+
+
+def _num_parallel_norms(config: dict[str, Any]) -> int:
+    default = 2 if config["new_decoder_architecture"] else 1
+    return config["num_ln_in_parallel_attn"] or default
 
 
 def _norm(spec: ModelSpec, ops: Ops) -> Norm:
     return Norm(spec.hidden_size, spec.config["layer_norm_epsilon"], ops, "layer")
 
 
-def _alibi_slopes(spec: ModelSpec) -> Tensor:
-    """A geometric series for the first power of two of heads; the other heads' slopes lie between its members."""
-    first = 1 << spec.num_heads.bit_length() - 1
-    steps = [head + 1 if head < first else head - first + 0.5 for head in range(spec.num_heads)]
+def _alibi_slopes(layer: LayerSpec) -> Tensor:
+    """Return each head's slope: a geometric series for a power of two of heads, and the rest between its members."""
+    first = 1 << layer.num_heads.bit_length() - 1
+    steps = [head + 1 if head < first else head - first + 0.5 for head in range(layer.num_heads)]
     slopes = torch.tensor([2 ** (-8 * step / first) for step in steps], device="cpu")
     # Falcon was trained with its slopes in bfloat16, and adds the bias before it scales the score.
-    return slopes.bfloat16().float().mul_(spec.head_dim**-0.5)
+    return slopes.bfloat16().float().mul_(layer.head_dim**-0.5)
 
 
 class Attention(nn.Module):
-    def __init__(self, spec: ModelSpec, layer: int, ops: Ops) -> None:
+    def __init__(self, spec: ModelSpec, number: int, ops: Ops) -> None:
         super().__init__()
-        bias = bool(spec.config["bias"])
-        self.query_key_value = Linear(spec.hidden_size, spec.qkv_width, ops, bias, stored_order=grouped_qkv_order(spec))
-        self.attend = PagedAttention(spec, layer, ops, slopes=_alibi_slopes(spec) if spec.config["alibi"] else None)
-        self.dense = Linear(spec.hidden_size, spec.hidden_size, ops, bias)
+        layer, bias = spec.layers[number], bool(spec.config["bias"])
+        axes, order = list(qkv_axes(layer).values()), grouped_qkv_order(layer)
+        self.query_key_value = ColumnParallelLinear(spec.hidden_size, axes, ops, bias=bias, stored_order=order)
+        self.attn = PagedAttention(layer, ops, slopes=_alibi_slopes(layer) if spec.config["alibi"] else None)
+        self.dense = RowParallelLinear(Heads(layer), spec.hidden_size, ops, bias=bias)
 
-    def forward(self, x: Tensor, angles: Angles | None, batch: ModelInput) -> Tensor:
-        out: Tensor = self.dense(self.attend(self.query_key_value(x), angles, batch))
+    def forward(self, x: Tensor, context: LayerContext) -> Tensor:
+        q, k, v = self.query_key_value(x).split_with_sizes(self.query_key_value.part_sizes, 1)
+        out: Tensor = self.dense(self.attn(q, k, v, context))
         return out
 
 
 class MLP(nn.Module):
-    def __init__(self, spec: ModelSpec, ops: Ops) -> None:
+    def __init__(self, spec: ModelSpec, number: int, ops: Ops) -> None:
         super().__init__()
-        width, bias = spec.config["ffn_hidden_size"], bool(spec.config["bias"])
-        self.dense_h_to_4h = Linear(spec.hidden_size, width, ops, bias, activation=activation(spec, "activation"))
-        self.dense_4h_to_h = Linear(width, spec.hidden_size, ops, bias)
+        mlp, bias = spec.mlps[number], bool(spec.config["bias"])
+        features, activation = Intermediate(mlp.intermediate_size), ACTIVATIONS[mlp.activation]
+        self.dense_h_to_4h = ColumnParallelLinear(spec.hidden_size, [features], ops, bias=bias, activation=activation)
+        self.dense_4h_to_h = RowParallelLinear(features, spec.hidden_size, ops, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.dense_4h_to_h(self.dense_h_to_4h(x))
@@ -54,54 +106,48 @@ class MLP(nn.Module):
 
 
 class Layer(nn.Module):
-    """The 7B layout has one norm for both branches, the 40B layout one for each, and Falcon-RW runs them in turn."""
+    """The 7B layout has one norm for attention and MLP, the 40B one for each, and Falcon-RW runs them in turn."""
 
-    def __init__(self, spec: ModelSpec, layer: int, ops: Ops) -> None:
+    def __init__(self, spec: ModelSpec, number: int, ops: Ops) -> None:
         super().__init__()
-        new, self.parallel = spec.config["new_decoder_architecture"], spec.config["parallel_attn"]
-        norms = spec.config["num_ln_in_parallel_attn"] or (2 if new else 1)
-        if new and not self.parallel:
-            raise StartupError("new_decoder_architecture needs parallel_attn to be true")
-        if self.parallel and norms not in ((1, 2) if new else (1,)):
-            raise StartupError(f"num_ln_in_parallel_attn is {norms}; it must be 1, or 2 with new_decoder_architecture")
-        self.two_norms = self.parallel and norms == 2
-        if self.two_norms:
+        self.is_parallel = spec.config["parallel_attn"]
+        self.has_two_norms = self.is_parallel and _num_parallel_norms(spec.config) == 2
+        if self.has_two_norms:
             self.ln_attn, self.ln_mlp = _norm(spec, ops), _norm(spec, ops)
         else:
             self.input_layernorm = _norm(spec, ops)
-        if not self.parallel:
+        if not self.is_parallel:
             self.post_attention_layernorm = _norm(spec, ops)
-        self.self_attention = Attention(spec, layer, ops)
-        self.mlp = MLP(spec, ops)
+        self.self_attention = Attention(spec, number, ops)
+        self.mlp = MLP(spec, number, ops)
 
-    def forward(
-        self, x: Tensor, residual: Tensor | None, angles: Angles | None, batch: ModelInput
-    ) -> tuple[Tensor, Tensor]:
-        narrowed = self.self_attention.attend.narrowed
-        x, stream = (self.ln_attn if self.two_norms else self.input_layernorm)(x, residual)
-        attended, stream = self.self_attention(x, angles, batch), narrowed(stream, batch)
-        if not self.parallel:
-            x, stream = self.post_attention_layernorm(attended, stream)
-            return self.mlp(x), stream
-        x = self.ln_mlp(stream, None)[0] if self.two_norms else narrowed(x, batch)
-        return self.mlp(x).add_(attended), stream
+    def forward(self, x: Tensor, residual: Tensor | None, context: LayerContext) -> Stream:
+        first_norm = self.ln_attn if self.has_two_norms else self.input_layernorm
+        x, residual = first_norm(x, residual)
+        attended = self.self_attention(x, context)
+        if not self.is_parallel:
+            x, residual = self.post_attention_layernorm(attended, residual)
+            return self.mlp(x), residual
+        if self.has_two_norms:
+            x, residual = self.ln_mlp(residual, None)
+        return self.mlp(x).add_(attended), residual
 
 
 class Decoder(nn.Module):
     def __init__(self, spec: ModelSpec, ops: Ops) -> None:
         super().__init__()
         self.word_embeddings = Embedding(spec.vocab_size, spec.hidden_size)
-        self.h = nn.ModuleList(Layer(spec, layer, ops) for layer in range(spec.num_layers))
+        self.h = nn.ModuleList(Layer(spec, number, ops) for number in range(spec.num_layers))
         self.ln_f = _norm(spec, ops)
 
 
 class Falcon(CausalLM):
+    CONFIG = FalconConfig
     BASE = "transformer"
 
     def __init__(self, spec: ModelSpec, ops: Ops) -> None:
         super().__init__(spec, ops)
         self.transformer = Decoder(spec, ops)
-        self.rotary = Rotary(spec.rope, spec.head_dim) if spec.rope else None
 
     @property
     def embedding(self) -> Embedding:
@@ -111,9 +157,9 @@ class Falcon(CausalLM):
     def layers(self) -> nn.ModuleList:
         return self.transformer.h
 
-    def angles(self, batch: ModelInput) -> list[Angles | None]:
-        return [self.rotary(batch.positions, batch.rope_lengths) if self.rotary else None] * self.spec.num_layers
+    def last_stage_modules(self) -> list[nn.Module]:
+        return [self.transformer.ln_f]
 
-    def end(self, x: Tensor, residual: Tensor | None) -> Tensor:
+    def finalize(self, x: Tensor, residual: Tensor | None) -> Tensor:
         hidden: Tensor = self.transformer.ln_f(x, residual)[0]
         return hidden

@@ -1,59 +1,83 @@
-"""Gemma 2: Llama with a norm after each branch too, soft caps, a scaled embedding, and a window in some layers."""
+"""Gemma 2: a norm after attention and after the MLP too, soft caps, a scaled embedding, and sliding windows."""
+
+from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from relight.core.model import ModelSpec
-from relight.models.base import ModelInput, Stream
-from relight.models.families.llama import MLP, Llama
-from relight.models.layers.attention import PagedAttention
+from relight.core import checks
+from relight.core.model import MLPSpec, ModelSpec
+from relight.models.base import LayerContext, ModelInput, Stream
+from relight.models.config.family import MAX_INT32, SlidingWindowConfig
+from relight.models.decoder import DecoderLM
+from relight.models.layers.attention import SelfAttention
+from relight.models.layers.mlp import GatedMLP
 from relight.models.layers.norm import Norm
-from relight.models.layers.rope import Angles
 from relight.ops import Ops
+from relight.ops.settings import NormKind
+
+
+class Gemma2Config(SlidingWindowConfig):
+    MAX_SIZES = SlidingWindowConfig.MAX_SIZES | {"query_pre_attn_scalar": MAX_INT32}
+    OVERFLOWS_FLOAT16 = True
+
+    def check(self) -> None:
+        super().check()
+        for key in "attn_logit_softcapping", "final_logit_softcapping":
+            if self.values[key] is not None:
+                checks.number(key, self.values[key], 1e-6)
+
+    def mlp(self, number: int) -> MLPSpec:
+        activation = self.activation("hidden_activation")
+        return MLPSpec(activation=activation, intermediate_size=self.size("intermediate_size"))
 
 
 class Layer(nn.Module):
-    def __init__(self, family: "Gemma2", layer: int) -> None:
+    def __init__(self, make_norm: Callable[[], Norm], attention: nn.Module, mlp: nn.Module) -> None:
         super().__init__()
-        self.input_layernorm = family.make_norm()
-        self.self_attn = family.make_attention(layer)
-        self.post_attention_layernorm = family.make_norm()
-        self.pre_feedforward_layernorm = family.make_norm()
-        self.mlp = family.make_mlp(layer)
-        self.post_feedforward_layernorm = family.make_norm()
+        self.input_layernorm = make_norm()
+        self.self_attn = attention
+        self.post_attention_layernorm = make_norm()
+        self.pre_feedforward_layernorm = make_norm()
+        self.mlp = mlp
+        self.post_feedforward_layernorm = make_norm()
 
-    def forward(self, x: Tensor, residual: Tensor | None, angles: Angles, batch: ModelInput) -> tuple[Tensor, Tensor]:
-        x, stream = self.input_layernorm(x, residual)
-        stream = self.self_attn.attend.narrowed(stream, batch)
-        x, _ = self.post_attention_layernorm(self.self_attn(x, angles, batch), None)
-        x, stream = self.pre_feedforward_layernorm(x, stream)
+    def forward(self, x: Tensor, residual: Tensor | None, context: LayerContext) -> Stream:
+        x, residual = self.input_layernorm(x, residual)
+        x, _ = self.post_attention_layernorm(self.self_attn(x, context), None)
+        x, residual = self.pre_feedforward_layernorm(x, residual)
         x, _ = self.post_feedforward_layernorm(self.mlp(x), None)
-        return x, stream
+        return x, residual
 
 
-class Gemma2(Llama):
+class Gemma2(DecoderLM):
+    CONFIG = Gemma2Config
+    NORM = "rms_offset"
+    HEAD_NORM: ClassVar[NormKind | None] = None
+
     embedding_scale: Tensor
 
     def __init__(self, spec: ModelSpec, ops: Ops) -> None:
         super().__init__(spec, ops)
         self.register_buffer("embedding_scale", torch.tensor([spec.hidden_size**0.5], device="cpu"))
 
-    def make_layer(self, layer: int) -> nn.Module:
-        return Layer(self, layer)
+    def make_layer(self, number: int) -> nn.Module:
+        config = self.spec.config
+        attention = SelfAttention(
+            self.spec,
+            number,
+            self.ops,
+            qkv_bias=config["attention_bias"],
+            out_bias=config["attention_bias"],
+            head_norm=self.HEAD_NORM,
+            scale=config["query_pre_attn_scalar"] ** -0.5,
+            cap=config["attn_logit_softcapping"] or 0.0,
+        )
+        return Layer(self.make_norm, attention, GatedMLP(self.spec, number, self.ops))
 
-    def make_norm(self) -> Norm:
-        return Norm(self.spec.hidden_size, self.spec.config["rms_norm_eps"], self.ops, "rms_offset")
-
-    def make_attend(self, layer: int) -> PagedAttention:
-        spec = self.spec
-        scale, cap = spec.config["query_pre_attn_scalar"] ** -0.5, spec.config["attn_logit_softcapping"] or 0.0
-        return PagedAttention(spec, layer, self.ops, scale=scale, cap=cap)
-
-    def make_mlp(self, layer: int) -> nn.Module:
-        return MLP(self.spec, self.ops, activation_key="hidden_activation")
-
-    def begin(self, batch: ModelInput) -> Stream:
-        x = self.embedding(batch.tokens)
+    def embed(self, inputs: ModelInput) -> Stream:
+        x = self.embedding(inputs.tokens)
         return x.mul_(self.embedding_scale.to(x.dtype)), None  # rounded to the weights' type, as it was in training
 
     def logits(self, hidden: Tensor) -> Tensor:

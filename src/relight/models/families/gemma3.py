@@ -2,35 +2,59 @@
 
 import re
 
-from relight.core.errors import StartupError
-from relight.core.model import ModelSpec
-from relight.models.base import ModelInput
-from relight.models.families.gemma2 import Gemma2
-from relight.models.families.llama import Attention
-from relight.models.families.qwen3 import NormedAttention
-from relight.models.layers.rope import Angles, Rotary
-from relight.ops import Ops
+import msgspec
+
+from relight.core.rope import AnyRope, Dynamic, Linear, LongRope
+from relight.models.config.family import (
+    MAX_INT32,
+)
+from relight.models.config.rope import SLIDING, ConfigSources, LayerType, read_rope
+from relight.models.families.gemma2 import Gemma2, Gemma2Config
 
 VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 TEXT = re.compile(r"^(model\.)?language_model\.")
+SLIDING_LAYERS = LayerType(SLIDING, "rope_local_base_freq")
+
+
+class Gemma3Config(Gemma2Config):
+    MAX_SIZES = Gemma2Config.MAX_SIZES | {"sliding_window_pattern": MAX_INT32}
+    OPTIONAL_KEYS = Gemma2Config.OPTIONAL_KEYS | {"sliding_window_pattern"}
+    ROPE_KEYS = Gemma2Config.ROPE_KEYS | {SLIDING_LAYERS.theta_key}
+
+    def __init__(self, sources: ConfigSources) -> None:
+        super().__init__(sources)
+        self.sliding_rope = read_rope(sources, self.head_dim, SLIDING_LAYERS)
+        if isinstance(self.sliding_rope, Dynamic | LongRope):
+            raise ValueError(f"RoPE whose frequencies depend on the length is not supported for {SLIDING} layers")
+
+    def check(self) -> None:
+        super().check()
+        cap = self.values["attn_logit_softcapping"]
+        if cap is not None:  # transformers would pass over it
+            raise ValueError(f"attn_logit_softcapping {cap} is not supported for Gemma 3; set it to null")
+
+    def read_rope(self) -> AnyRope:
+        """Return the RoPE of the layers with full attention.
+
+        Unlike other families' configs, Gemma 3's declare the length that their stored linear scaling reaches, so the
+        native length is that divided by the stored factor.
+        """
+        rope = read_rope(self.sources, self.head_dim)
+        if not isinstance(rope, Linear):
+            return rope
+        stored = read_rope(self.sources._replace(overrides={}), self.head_dim)
+        if isinstance(stored, Linear) and rope.native == stored.native == self.values["max_position_embeddings"]:
+            native = max(round(stored.native / stored.factor), 2)
+            return msgspec.structs.replace(rope, original_max_position_embeddings=native)
+        return rope
+
+    def layer_rope(self, number: int) -> AnyRope | None:
+        return self.sliding_rope if self.window(number) else self.rope
 
 
 class Gemma3(Gemma2):
-    def __init__(self, spec: ModelSpec, ops: Ops) -> None:
-        if (cap := spec.config["attn_logit_softcapping"]) is not None:  # transformers would pass over it
-            raise StartupError(f"attn_logit_softcapping {cap} is not supported for Gemma 3; set it to null")
-        super().__init__(spec, ops)
-        local_rope = next((layer.rope for layer in spec.layers if layer.rope != spec.rope), None)
-        self.local_rotary = Rotary(local_rope, spec.head_dim) if local_rope else None
-        self.local = [layer.rope != spec.rope for layer in spec.layers]
-
-    def make_attention(self, layer: int) -> Attention:
-        return NormedAttention(self.spec, self.make_attend(layer), self.ops, "rms_offset")
-
-    def angles(self, batch: ModelInput) -> list[Angles]:
-        far = self.rotary(batch.positions, batch.rope_lengths)
-        near = self.local_rotary(batch.positions, None) if self.local_rotary else far
-        return [near if local else far for local in self.local]
+    CONFIG = Gemma3Config
+    HEAD_NORM = "rms_offset"
 
     def rename(self, stored: str) -> str | None:
         return None if VISION.match(stored) else super().rename(TEXT.sub("", stored))

@@ -1,13 +1,16 @@
-"""Mistral: Llama without biases, and with a sliding window."""
+"""Mistral: no biases, and a sliding window."""
 
 from torch import nn
 
-from relight.models.families.llama import MLP, Attention, Llama
+from relight.models.config.family import SlidingWindowConfig
+from relight.models.decoder import DecoderLayer, DecoderLM
+from relight.models.layers.attention import SelfAttention
+from relight.models.layers.mlp import GatedMLP
 
 
-class Mistral(Llama):
-    def make_attention(self, layer: int) -> Attention:
-        return Attention(self.spec, self.make_attend(layer), self.ops)
+class Mistral(DecoderLM):
+    CONFIG = SlidingWindowConfig
 
-    def make_mlp(self, layer: int) -> nn.Module:
-        return MLP(self.spec, self.ops)
+    def make_layer(self, number: int) -> nn.Module:
+        attention = SelfAttention(self.spec, number, self.ops)
+        return DecoderLayer(self.make_norm, attention, GatedMLP(self.spec, number, self.ops))

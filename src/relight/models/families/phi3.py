@@ -1,21 +1,20 @@
-"""Phi-3, 3.5 and 4: Mistral, from checkpoints whose matrices are stacked already."""
+"""Phi-3, 3.5 and 4: matrices that are stored fused, and a RoPE that may rotate only a part of each head."""
 
 from torch import nn
 
-from relight.models.families.llama import MLP, Attention
-from relight.models.families.mistral import Mistral
-from relight.models.layers.linear import Linear
-from relight.models.settings import activation
+from relight.models.config.family import SlidingWindowConfig
+from relight.models.decoder import DecoderLayer, DecoderLM
+from relight.models.layers.attention import SelfAttention
+from relight.models.layers.mlp import GatedMLP
 
 
-class Phi3(Mistral):
-    def make_attention(self, layer: int) -> Attention:
-        spec, attention = self.spec, super().make_attention(layer)
-        attention.qkv_proj = Linear(spec.hidden_size, spec.qkv_width, self.ops)
-        return attention
+class Phi3Config(SlidingWindowConfig):
+    PARTIAL_ROPE = True
 
-    def make_mlp(self, layer: int) -> nn.Module:
-        spec, mlp = self.spec, MLP(self.spec, self.ops)
-        width, function = spec.config["intermediate_size"], activation(spec, "hidden_act")
-        mlp.gate_up_proj = Linear(spec.hidden_size, 2 * width, self.ops, activation=function, gated=True)
-        return mlp
+
+class Phi3(DecoderLM):
+    CONFIG = Phi3Config
+
+    def make_layer(self, number: int) -> nn.Module:
+        attention = SelfAttention(self.spec, number, self.ops, stored_fused=True)
+        return DecoderLayer(self.make_norm, attention, GatedMLP(self.spec, number, self.ops, stored_fused=True))

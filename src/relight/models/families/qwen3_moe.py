@@ -1,15 +1,33 @@
-"""Qwen3-MoE: Qwen3 with a mixture of experts for some or all of its MLPs."""
+"""Qwen3-MoE: a norm on each head's query and key, and a mixture of experts for some or all of the MLPs."""
 
 from torch import nn
 
-from relight.models.families.mixtral import Mixture
-from relight.models.families.qwen3 import Qwen3
+from relight.core.model import MLPSpec
+from relight.models.config.family import MAX_COUNT, MAX_WIDTH, SlidingWindowConfig
+from relight.models.decoder import DecoderLayer, DecoderLM
+from relight.models.layers.attention import SelfAttention
+from relight.models.layers.experts import ExpertNames, SparseMoE
+from relight.models.layers.mlp import GatedMLP
 
 
-class Qwen3Moe(Qwen3):
-    def make_mlp(self, layer: int) -> nn.Module:
-        config = self.spec.config
-        if layer in config["mlp_only_layers"] or (layer + 1) % config["decoder_sparse_step"]:
-            return super().make_mlp(layer)
-        names = "gate_proj", "up_proj", "down_proj"
-        return Mixture(self.spec, config["moe_intermediate_size"], config["norm_topk_prob"], names, self.ops)
+class Qwen3MoeConfig(SlidingWindowConfig):
+    MAX_SIZES = SlidingWindowConfig.MAX_SIZES | {"moe_intermediate_size": MAX_WIDTH, "decoder_sparse_step": MAX_COUNT}
+
+    def mlp(self, number: int) -> MLPSpec:
+        if number in self.values["mlp_only_layers"] or (number + 1) % self.size("decoder_sparse_step"):
+            return super().mlp(number)
+        return self.experts("moe_intermediate_size")
+
+
+class Qwen3Moe(DecoderLM):
+    CONFIG = Qwen3MoeConfig
+
+    def make_layer(self, number: int) -> nn.Module:
+        spec, bias = self.spec, self.spec.config["attention_bias"]
+        attention = SelfAttention(spec, number, self.ops, qkv_bias=bias, out_bias=bias, head_norm="rms")
+        mlp: nn.Module
+        if spec.mlps[number].num_experts:
+            mlp = SparseMoE(spec, number, self.ops, names=ExpertNames(), renormalize=spec.config["norm_topk_prob"])
+        else:
+            mlp = GatedMLP(spec, number, self.ops)
+        return DecoderLayer(self.make_norm, attention, mlp)

@@ -1,56 +1,121 @@
-"""Attention over the paged KV cache."""
+"""Attention over the paged KV cache, and the projections around it."""
 
 from torch import Tensor, nn
 
-from relight.core.model import ModelSpec
-from relight.models.base import ModelInput
-from relight.models.layers.rope import Angles
+from relight.core.model import LayerSpec, ModelSpec
+from relight.models.base import LayerContext
+from relight.models.layers.axes import Axis, Heads, KVHeads
+from relight.models.layers.linear import ColumnParallelLinear, RowParallelLinear
+from relight.models.layers.norm import Norm
 from relight.ops import Ops
-from relight.ops.settings import HeadNorms, Scoring
+from relight.ops.settings import HeadNorms, NormKind, Scoring
 
 
 class PagedAttention(nn.Module):
-    """From one layer's projected queries, keys and values to its attention output, by way of the cache.
+    """Computes one layer's attention from its projected queries, keys and values, by way of the cache.
 
-    The last layer's output is narrowed, and its caller narrows the residual stream to match.
+    `scale` multiplies the scores, `cap` is their soft cap, and `slopes`, [heads], are ALiBi's.
     """
 
     slopes: Tensor | None
 
     def __init__(
-        self,
-        spec: ModelSpec,
-        layer: int,
-        ops: Ops,
-        *,
-        scale: float | None = None,
-        cap: float = 0.0,
-        slopes: Tensor | None = None,
+        self, spec: LayerSpec, ops: Ops, *, scale: float | None = None, cap: float = 0.0, slopes: Tensor | None = None
     ) -> None:
         super().__init__()
-        self.spec = spec.layers[layer]
-        self.head_dim = self.spec.head_dim
-        self.layer = layer  # in the whole model
-        self.last = layer == spec.num_layers - 1
+        self.spec = spec
         self.ops = ops
-        self.scale = self.head_dim**-0.5 if scale is None else scale
-        self.window = self.spec.cache.window
+        self.scale = spec.head_dim**-0.5 if scale is None else scale
         self.cap = float(cap)
         self.register_buffer("slopes", slopes)
         self.cache_scales: Tensor | None = None  # a parameter, where a checkpoint has scales for an FP8 cache
 
-    def narrowed(self, x: Tensor, batch: ModelInput) -> Tensor:
-        """The rows of `x` that this layer's output has."""
-        return x.index_select(0, batch.wanted_rows) if self.last and batch.wanted_rows is not None else x
+    def keep_heads(self, heads: range) -> None:
+        """Keep what belongs to these query heads alone."""
+        if self.slopes is not None:
+            self.slopes = self.slopes[heads.start : heads.stop].clone()
 
-    def forward(self, qkv: Tensor, angles: Angles | None, batch: ModelInput, norms: HeadNorms | None = None) -> Tensor:
-        own = batch.attention[self.layer]
-        kv_width = own.cache.keys.shape[1] * self.head_dim
-        q, k, v = qkv.split_with_sizes([qkv.shape[1] - 2 * kv_width, kv_width, kv_width], 1)
-        q = self.ops.rope_and_store(q, k, v, angles, own.cache, own.slots, norms, self.cache_scales)
-        metadata = own.metadata
-        if self.last and batch.wanted_rows is not None:
-            assert own.wanted_metadata is not None, "wanted_rows needs the last layer's wanted_metadata"
-            q, metadata = self.narrowed(q, batch), own.wanted_metadata
-        scoring = Scoring(self.scale, self.window, self.cap, self.slopes, self.cache_scales)
-        return self.ops.attention(q, own.cache, metadata, scoring).flatten(1)
+    def forward(
+        self,
+        q: Tensor,  # [tokens, heads * head_dim]
+        k: Tensor,  # [tokens, kv_heads * head_dim]
+        v: Tensor,  # [tokens, kv_heads * head_dim]
+        context: LayerContext,
+        q_norm: Norm | None = None,
+        k_norm: Norm | None = None,
+    ) -> Tensor:
+        """Return [wanted rows, heads * head_dim]. One kernel applies the heads' norms and RoPE, and stores k and v."""
+        step, cache_scales = context.attention, self.cache_scales
+        q = self.ops.rope_and_store(
+            q, k, v, context.angles, step.cache, step.slots, _fuse(q_norm, k_norm), cache_scales
+        )
+        metadata = step.metadata
+        if context.row_filter:
+            assert step.wanted_metadata is not None, "wanted_rows needs the last layer's wanted_metadata"
+            q, metadata = context.row_filter.select(q), step.wanted_metadata
+            context.row_filter.start()
+        scoring = Scoring(self.scale, self.spec.cache.window, self.cap, self.slopes, cache_scales)
+        return self.ops.attention(q, step.cache, metadata, scoring).flatten(1)
+
+
+def _fuse(q_norm: Norm | None, k_norm: Norm | None) -> HeadNorms | None:
+    """Describe the two norms as `rope_and_store` takes them."""
+    if q_norm is None and k_norm is None:
+        return None
+    if q_norm and k_norm and q_norm.kind == k_norm.kind != "layer" and q_norm.eps == k_norm.eps:
+        q_weight, k_weight = q_norm.weight, k_norm.weight
+        if q_weight is not None and k_weight is not None:
+            return HeadNorms(q_weight, k_weight, q_norm.eps, q_norm.kind == "rms_offset")
+    raise ValueError("q_norm and k_norm must both be RMS norms with weights, of one kind and with one eps")
+
+
+def qkv_axes(layer: LayerSpec) -> dict[str, Axis]:
+    """Return the axes of a fused projection of queries, keys and values, by the usual names of the three matrices."""
+    return {"q_proj": Heads(layer), "k_proj": KVHeads(layer), "v_proj": KVHeads(layer)}
+
+
+def grouped_qkv_order(layer: LayerSpec) -> list[int] | None:
+    """Return the `stored_order` of a matrix in which each KV head's queries, key and value lie together."""
+    groups, group_size = layer.cache.kv_heads, layer.num_heads // layer.cache.kv_heads
+    if groups == 1:
+        return None
+    queries, keys, values = range(group_size), [group_size], [group_size + 1]
+    starts = range(0, groups * (group_size + 2), group_size + 2)
+    heads = [start + offset for offsets in (queries, keys, values) for start in starts for offset in offsets]
+    return [head * layer.head_dim + dim for head in heads for dim in range(layer.head_dim)]
+
+
+class SelfAttention(nn.Module):
+    """The attention of layer `number` with its projections, under Llama's names.
+
+    If `stored_fused`, the checkpoint has the queries', keys' and values' matrices as one. `head_norm` is the kind of
+    norm, if any, on each head's query and key.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        number: int,
+        ops: Ops,
+        *,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        stored_fused: bool = False,
+        head_norm: NormKind | None = None,
+        scale: float | None = None,
+        cap: float = 0.0,
+    ) -> None:
+        super().__init__()
+        layer = spec.layers[number]
+        parts = qkv_axes(layer)
+        out_features = list(parts.values()) if stored_fused else parts
+        self.qkv_proj = ColumnParallelLinear(spec.hidden_size, out_features, ops, bias=qkv_bias)
+        self.attn = PagedAttention(layer, ops, scale=scale, cap=cap)
+        self.o_proj = RowParallelLinear(Heads(layer), spec.hidden_size, ops, bias=out_bias)
+        self.q_norm = Norm(layer.head_dim, spec.config["rms_norm_eps"], ops, head_norm) if head_norm else None
+        self.k_norm = Norm(layer.head_dim, spec.config["rms_norm_eps"], ops, head_norm) if head_norm else None
+
+    def forward(self, x: Tensor, context: LayerContext) -> Tensor:
+        q, k, v = self.qkv_proj(x).split_with_sizes(self.qkv_proj.part_sizes, 1)
+        out: Tensor = self.o_proj(self.attn(q, k, v, context, self.q_norm, self.k_norm))
+        return out

@@ -1,51 +1,77 @@
 """A mixture of experts' MLPs."""
 
+from typing import ClassVar, NamedTuple
+
 from torch import Tensor, nn
 
-from relight.models.layers.linear import Linear
+from relight.core.model import MLPSpec, ModelSpec
+from relight.models.layers.axes import Intermediate
+from relight.models.layers.linear import ColumnParallelLinear, Linear, ReplicatedLinear, RowParallelLinear
 from relight.ops import Ops
 from relight.ops.weights import IntWeight, Weight
 
 
-class ExpertWeights(Linear):
-    """Every expert's matrix of one kind, one below the other. They are never multiplied as a whole."""
+class ExpertNames(NamedTuple):
+    """What a checkpoint calls each expert's matrices."""
 
-    def __init__(self, in_features: int, out_features: dict[str, int], num_experts: int, ops: Ops) -> None:
-        super().__init__(in_features, out_features, ops)
-        self.num_experts = num_experts
+    gate: str = "gate_proj"
+    up: str = "up_proj"
+    down: str = "down_proj"
+
+
+class ExpertWeights(Linear):
+    """Every expert's matrices of one kind, stacked by expert. They are never multiplied as a whole."""
+
+    MATRICES_PER_EXPERT: ClassVar[int]
 
     def pack_for_cpu(self) -> None:
-        pass
+        """Leave the weights as they are, since `ops.experts` takes slices of them."""
 
     def _ordered(self, whole: IntWeight, orders: Tensor) -> list[Weight]:
-        """An order for each expert. Loading has checked that its parts agree."""
-        return [whole._replace(order=orders[:: len(orders) // self.num_experts].contiguous())]
+        """Give the stack one order for each expert. Loading has checked that an expert's matrices agree."""
+        return [whole._replace(order=orders[:: self.MATRICES_PER_EXPERT].contiguous())]
+
+
+class GateUpWeights(ExpertWeights, ColumnParallelLinear):
+    MATRICES_PER_EXPERT = 2
+
+
+class DownWeights(ExpertWeights, RowParallelLinear):
+    MATRICES_PER_EXPERT = 1
+
+
+class Router(ReplicatedLinear):
+    """Scores the experts for each token. It stays dense unless the checkpoint stores it quantized."""
 
 
 class Experts(nn.Module):
-    """`names` are the checkpoint's for an expert's gate, up and down matrices."""
+    """Sends each token through its best experts. If `renormalize`, their shares are made to sum to 1."""
 
-    def __init__(
-        self,
-        hidden_size: int,
-        intermediate_size: int,
-        num_experts: int,
-        top_k: int,
-        renormalize: bool,
-        names: tuple[str, str, str],
-        ops: Ops,
-    ) -> None:
+    def __init__(self, hidden_size: int, mlp: MLPSpec, ops: Ops, *, names: ExpertNames, renormalize: bool) -> None:
         super().__init__()
         self.ops = ops
-        self.num_experts = num_experts
-        self.top_k = top_k
+        self.num_experts = mlp.num_experts
+        self.top_k = mlp.experts_per_token
         self.renormalize = renormalize
-        pairs = {f"{expert}.{name}": intermediate_size for expert in range(num_experts) for name in names[:2]}
-        self.gate_up = ExpertWeights(hidden_size, pairs, num_experts, ops)
-        self.down = ExpertWeights(
-            intermediate_size, {f"{expert}.{names[2]}": hidden_size for expert in range(num_experts)}, num_experts, ops
-        )
+        features, experts = Intermediate(mlp.expert_size), range(mlp.num_experts)
+        gate_up = {f"{expert}.{name}": features for expert in experts for name in (names.gate, names.up)}
+        self.gate_up = GateUpWeights(hidden_size, gate_up, ops)
+        self.down = DownWeights(features, {f"{expert}.{names.down}": hidden_size for expert in experts}, ops)
 
     def forward(self, x: Tensor, router_logits: Tensor) -> Tensor:
         [gate_up], [down] = self.gate_up.pieces, self.down.pieces
         return self.ops.experts(x, router_logits, gate_up, down, self.top_k, self.renormalize)
+
+
+class SparseMoE(nn.Module):
+    """The router and the experts of layer `number`."""
+
+    def __init__(self, spec: ModelSpec, number: int, ops: Ops, *, names: ExpertNames, renormalize: bool) -> None:
+        super().__init__()
+        mlp = spec.mlps[number]
+        self.gate = Router(spec.hidden_size, mlp.num_experts, ops)
+        self.experts = Experts(spec.hidden_size, mlp, ops, names=names, renormalize=renormalize)
+
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.experts(x, self.gate(x))
+        return out

@@ -1,12 +1,15 @@
-"""The layer that multiplies by a matrix."""
+"""Linear layers. A family uses a subclass of `Linear`, which declares how tensor parallelism divides the layer."""
 
 import functools
 import itertools
+from collections.abc import Mapping, Sequence
+from typing import TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
 
 from relight.core.quantization import Scheme
+from relight.models.layers.axes import Axis, Heads, Intermediate
 from relight.models.layers.packing import PackedGemm, pack
 from relight.models.quantized.parameters import Fp8Parameters, IntParameters, Quantized
 from relight.ops import Ops
@@ -15,20 +18,21 @@ from relight.ops.weights import IntWeight, Weight, dequantize, num_out_features,
 
 
 class Linear(nn.Module):
-    """A matrix product. Given `parts`, it stacks the checkpoint's matrices of those names, which are its siblings.
+    """A GEMM with its bias and activation, over dense or quantized weights.
 
-    A `gated` one returns the activation of its first half times its second. A `transposed` one is stored as [inputs,
-    outputs]. `lines` has the checkpoint's index of each output, where that orders them differently. A rank may
-    keep only some of the outputs or inputs.
+    If `out_features` is a mapping, the layer fuses the checkpoint's matrices of those names, which lie beside the
+    layer's own path. A `gated` layer returns the activation of its first half times its second. A `transposed` one is
+    stored as [in_features, out_features]. `stored_order` has the checkpoint's index of each output feature, where the
+    checkpoint orders them differently.
     """
 
     def __init__(
         self,
         in_features: int,
-        out_features: int | dict[str, int],
+        out_features: int | Mapping[str, int],
         ops: Ops,
-        bias: bool = False,
         *,
+        bias: bool = False,
         activation: Activation | None = None,
         gated: bool = False,
         transposed: bool = False,
@@ -40,35 +44,36 @@ class Linear(nn.Module):
         self.gated = gated
         self.transposed = transposed
         self.stored_order = stored_order
-        self.parts = out_features if isinstance(out_features, dict) else {}
-        self.in_features = in_features
-        self.stored_out_features = (
-            [out_features] if isinstance(out_features, int) else list(out_features.values())
-        )  # of the stored matrices
-        self.stored_in_features = in_features  # of those too
-        self.kept_outputs = [range(sum(self.stored_out_features))]  # the outputs that are here
-        self.kept_inputs = range(
-            in_features
-        )  # the columns that are here; with act-order, counted in the order of their groups
-        self.weight = nn.Parameter(torch.empty(sum(self.stored_out_features), in_features))
-        self.bias = nn.Parameter(torch.empty(sum(self.stored_out_features))) if bias else None
+        self.stored_names = [] if isinstance(out_features, int) else list(out_features)
+        self.stored_out_features = [out_features] if isinstance(out_features, int) else list(out_features.values())
+        self.stored_in_features = in_features
+        total = sum(self.stored_out_features)
+        self.in_features = in_features  # the width of what this rank passes in
+        self.kept_outputs = [range(total)]  # this rank's
+        self.kept_inputs = range(in_features)  # this rank's; with act-order, counted in the order of their groups
+        self.weight = nn.Parameter(torch.empty(total, in_features))
+        self.bias = nn.Parameter(torch.empty(total)) if bias else None
         self.quantized: Quantized | None = None  # instead of `weight`
         self.act_scales: Tensor | None = None  # a parameter, where the scheme divides the activation's result
-        self.gather_indices: Tensor | None = None  # a parameter, where inputs are gathered: the one for each column
+        self.gather_indices: Tensor | None = None  # a parameter: which of all ranks' inputs each kept input is
         self._packed: PackedGemm | None = None
 
     def stored_modules(self, path: str) -> list[str]:
-        """The names of its matrices in a checkpoint, given its own."""
-        return [f"{path.rpartition('.')[0]}.{part}" for part in self.parts] or [path]
+        """Return the checkpoint's names for this layer's matrices, given the layer's own `path`."""
+        return [f"{path.rpartition('.')[0]}.{name}" for name in self.stored_names] or [path]
 
     def keep_outputs(self, kept: list[range]) -> None:
-        """Before the layer has memory, like the next."""
+        """Keep only these output features. Call it before the weights are allocated."""
         self.kept_outputs, out_features = kept, sum(map(len, kept))
         self.weight = nn.Parameter(self.weight.new_empty(out_features, self.in_features))
         self.bias = None if self.bias is None else nn.Parameter(self.bias.new_empty(out_features))
 
-    def keep_inputs(self, kept: range) -> None:
-        self.kept_inputs, self.in_features = kept, len(kept)
+    def keep_inputs(self, kept: range, in_features: int | None = None) -> None:
+        """Keep only these input features. Call it before the weights are allocated.
+
+        `in_features` is the width that callers pass, if a hook turns that into the kept features.
+        """
+        self.kept_inputs, self.in_features = kept, in_features or len(kept)
         self.weight = nn.Parameter(self.weight.new_empty(len(self.weight), len(kept)))
 
     @property
@@ -76,44 +81,47 @@ class Linear(nn.Module):
         return len(self.kept_inputs) == self.stored_in_features
 
     def output_indices(self) -> Tensor:
-        """Each output's index in the undivided layer."""
-        return torch.cat([torch.arange(run.start, run.stop) for run in self.kept_outputs])
+        """Return each kept output feature's index in the undivided layer."""
+        return torch.cat([torch.arange(kept.start, kept.stop) for kept in self.kept_outputs])
 
-    def stored_indices(self) -> Tensor:
-        """Each output's line in the stored matrices, when those are stacked."""
-        return (
-            self.output_indices()
-            if self.stored_order is None
-            else torch.tensor(self.stored_order)[self.output_indices()]
-        )
+    def stored_indices(self, permutation: Tensor | None = None) -> Tensor:
+        """Return each kept output feature's index in the stored matrices, counted as if those were stacked.
+
+        A `permutation` reorders the undivided layer's outputs before this rank takes its part.
+        """
+        indices = self.output_indices() if permutation is None else permutation[self.output_indices()]
+        return indices if self.stored_order is None else torch.tensor(self.stored_order)[indices]
 
     def quantize(self, scheme: Scheme) -> None:
-        """Before the layer has memory. With only some columns, it is given its inputs in their order."""
+        """Replace the dense weight by the parameters of `scheme`. Call it before the weights are allocated.
+
+        A layer that keeps only some of its inputs gets them in the order of their groups, so it stores no order.
+        """
         out_features, dtype = len(self.weight), self.weight.dtype
         del self.weight
         if scheme.floats:
             self.quantized = Fp8Parameters(scheme, out_features, self.kept_inputs)
         else:
-            orders = len(self.stored_out_features) if scheme.reordered and self.has_all_inputs else 0
-            self.quantized = IntParameters(scheme, out_features, self.kept_inputs, orders, dtype)
+            num_orders = len(self.stored_out_features) if scheme.reordered and self.has_all_inputs else 0
+            self.quantized = IntParameters(scheme, out_features, self.kept_inputs, num_orders, dtype)
         if scheme.divided:
             self.act_scales = nn.Parameter(torch.empty(out_features, dtype=dtype, device="meta"), requires_grad=False)
 
-    def put_order(self, part: int | slice, order: Tensor) -> None:
-        """`order` has the input that each column of a stored matrix multiplies."""
+    def put_order(self, matrix: int | slice, order: Tensor) -> None:
+        """Store the act-order of the stored `matrix`: for each of its columns, the input feature that it multiplies."""
         if self.gather_indices is not None:
             self.gather_indices.copy_(order[self.kept_inputs.start : self.kept_inputs.stop])
         elif isinstance(self.quantized, IntParameters) and self.quantized.orders is not None:
-            self.quantized.orders[part] = order
+            self.quantized.orders[matrix] = order
 
     @property
     def pieces(self) -> list[Weight]:
-        """The matrix: in one piece, unless its parts take the inputs in different orders."""
+        """The weight as the kernels take it: in one piece, unless its stored matrices have different act-orders."""
         return [self.weight] if self.quantized is None else self._quantized_pieces
 
     @functools.cached_property
     def _quantized_pieces(self) -> list[Weight]:
-        """This reads the weights, so its first use comes after they are filled, and before any graph is captured."""
+        """The pieces of a quantized weight. The first use must come after loading, and before a graph is captured."""
         assert self.quantized is not None
         if isinstance(self.quantized, Fp8Parameters) or self.quantized.orders is None:
             return [self.quantized.matrix]
@@ -123,22 +131,25 @@ class Linear(nn.Module):
         return self._ordered(whole, orders)
 
     def _ordered(self, whole: IntWeight, orders: Tensor) -> list[Weight]:
+        """Cut the weight into pieces that have one act-order each. `orders` has a row for each stored matrix."""
         if (orders == orders[0]).all():
             return [whole._replace(order=orders[0])]
-        owners = [part for part, size in enumerate(self.stored_out_features) for _ in range(size)]
+        owners = [matrix for matrix, size in enumerate(self.stored_out_features) for _ in range(size)]
         pieces, stop = [], 0
-        for part, run in itertools.groupby(owners[index] for index in self.stored_indices().tolist()):
+        for matrix, run in itertools.groupby(owners[index] for index in self.stored_indices().tolist()):
             start, stop = stop, stop + len(list(run))
-            pieces.append(slice_out_features(whole._replace(order=orders[part]), start, stop))
+            pieces.append(slice_out_features(whole._replace(order=orders[matrix]), start, stop))
         return pieces
 
     def dequantize(self, dtype: torch.dtype) -> None:
+        """Replace a quantized weight by a dense one of `dtype`."""
         if self.quantized is not None:
             dense = torch.cat([dequantize(piece, len(self.kept_inputs), dtype) for piece in self.pieces])
             self.weight, self.quantized = nn.Parameter(dense, requires_grad=False), None
             del self._quantized_pieces
 
     def pack_for_cpu(self) -> None:
+        """Replace the dense weight by the CPU's faster layout, if there is one."""
         self._packed = pack(self.weight.data, self.bias)
         if self._packed:
             del self.weight
@@ -146,17 +157,78 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self._packed:
             out = self._packed(x)
-        elif len(pieces := self.pieces) > 1:
-            biases = [None] * len(pieces) if self.bias is None else self.bias.tensor_split(_cuts(pieces))
-            out = torch.cat([self.ops.linear(x, *pair, False) for pair in zip(pieces, biases, strict=True)], 1)
-        elif self.gated and self.activation == "silu":
-            return self.ops.linear(x, pieces[0], self.bias, True)
         else:
-            out = self.ops.linear(x, pieces[0], self.bias, False)
+            pieces = self.pieces
+            if len(pieces) > 1:
+                out = self._multiply_pieces(x, pieces)
+            elif self.gated and self.activation == "silu":  # the GEMM applies this gate itself
+                return self.ops.linear(x, pieces[0], self.bias, True)
+            else:
+                out = self.ops.linear(x, pieces[0], self.bias, False)
         if self.activation:
             out = self.ops.activate(out, self.activation, self.gated)
         return out if self.act_scales is None else out.div_(self.act_scales)
 
+    def _multiply_pieces(self, x: Tensor, pieces: list[Weight]) -> Tensor:
+        sizes = [num_out_features(piece) for piece in pieces]
+        biases = [None] * len(pieces) if self.bias is None else self.bias.split_with_sizes(sizes)
+        outs = [self.ops.linear(x, piece, bias, False) for piece, bias in zip(pieces, biases, strict=True)]
+        return torch.cat(outs, 1)
 
-def _cuts(pieces: list[Weight]) -> list[int]:
-    return list(itertools.accumulate(map(num_out_features, pieces[:-1])))
+
+class ReplicatedLinear(Linear):
+    """A linear layer of which every rank holds all, and computes all."""
+
+
+class ParallelLMHead(Linear):
+    """The head. Each rank scores a part of the vocabulary, and the parts are all-gathered."""
+
+
+class _Options(TypedDict, total=False):
+    """The keyword arguments of `Linear`."""
+
+    bias: bool
+    activation: Activation | None
+    gated: bool
+    transposed: bool
+    stored_order: list[int] | None
+
+
+class ColumnParallelLinear(Linear):
+    """A linear layer whose output features are divided among the ranks.
+
+    The outputs are the axes of `out_features` end to end: a sequence for one stored matrix, or a mapping from the name
+    of each stored matrix to its axis. `part_sizes` has this rank's number of features for each axis.
+    """
+
+    def __init__(
+        self, in_features: int, out_features: Sequence[Axis] | Mapping[str, Axis], ops: Ops, **options: Unpack[_Options]
+    ) -> None:
+        if isinstance(out_features, Mapping):
+            super().__init__(in_features, {name: axis.size for name, axis in out_features.items()}, ops, **options)
+            self.out_axes = list(out_features.values())
+        else:
+            super().__init__(in_features, sum(axis.size for axis in out_features), ops, **options)
+            self.out_axes = list(out_features)
+        self.part_sizes = [axis.size for axis in self.out_axes]
+
+    def keep_outputs(self, kept: list[range]) -> None:
+        """Keep one range of output features for each axis. Call it before the weights are allocated."""
+        super().keep_outputs(kept)
+        self.part_sizes = [len(part) for part in kept]
+
+
+class RowParallelLinear(Linear):
+    """A linear layer whose input features are divided among the ranks. Their partial results are all-reduced."""
+
+    def __init__(
+        self,
+        in_features: Heads | Intermediate,
+        out_features: int | Mapping[str, int],
+        ops: Ops,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> None:
+        super().__init__(in_features.size, out_features, ops, bias=bias, transposed=transposed)
+        self.in_axis = in_features

@@ -1,10 +1,12 @@
 """Rotary position embedding. Angles are computed from the positions in each step, so there is no table to overrun."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
+from relight.core.model import LayerSpec
 from relight.core.rope import Dynamic, Linear, Llama3, LongRope, Rope, Yarn
 
 Angles = tuple[Tensor, Tensor]  # cosines and sines, each [tokens, rotated width / 2] in float32
@@ -48,6 +50,20 @@ class Rotary(nn.Module):
         angles = positions[:, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if self.amplitude == 1 else (cos * self.amplitude, sin * self.amplitude)
+
+
+class LayerRotaries(nn.Module):
+    """Computes every layer's angles, once for all layers that have the same RoPE and head size."""
+
+    def __init__(self, layers: Sequence[LayerSpec]) -> None:
+        super().__init__()
+        kinds = list(dict.fromkeys((layer.rope, layer.head_dim) for layer in layers if layer.rope))
+        self.kinds = nn.ModuleList(Rotary(rope, head_dim) for rope, head_dim in kinds)
+        self._kind_of = [kinds.index((layer.rope, layer.head_dim)) if layer.rope else None for layer in layers]
+
+    def forward(self, positions: Tensor, lengths: Tensor | None) -> list[Angles | None]:
+        angles = [rotary(positions, lengths) for rotary in self.kinds]
+        return [None if kind is None else angles[kind] for kind in self._kind_of]
 
 
 def _kept_by_llama3(rope: Llama3, frequencies: Tensor) -> Tensor:

@@ -4,16 +4,16 @@ Stored tensors are mapped, so a rank reads only the parts that it copies.
 """
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from relight.models.base import CausalLM
 from relight.models.layers.attention import PagedAttention
+from relight.models.layers.axes import Axis, Intermediate
 from relight.models.layers.embedding import Embedding
 from relight.models.layers.experts import Experts
-from relight.models.layers.linear import Linear
+from relight.models.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
 from relight.models.loading.linears import fill_linear
 from relight.models.loading.stored import Stored
-from relight.models.parallel.branches import branches
 from relight.models.quantized.formats import MARKS, SCALARS
 from relight.models.quantized.parameters import IntParameters, Quantized
 
@@ -35,18 +35,15 @@ def fill_from_checkpoint(model: CausalLM, stored: Stored) -> None:
         _fill_tied(model, f"{paths[model.embedding]}.weight", stored)
         filled |= {model.embedding, model.lm_head}
     stored.leave(model.elsewhere)
-    sorting = _sorting_mlps(model)
+    act_orders = _ActOrders(paths, stored)
+    filled |= set(act_orders.row_parallel.values())
     for module, path in paths.items():
         if module in filled:
             continue
         if isinstance(module, Experts):
             _unstack_experts(module, path, stored)
         elif isinstance(module, Linear):
-            feature_order = None
-            if row_parallel := sorting.get(module):
-                feature_order = torch.stack(fill_linear(row_parallel, paths[row_parallel], stored)).cpu()
-                filled.add(row_parallel)
-            fill_linear(module, path, stored, feature_order)
+            fill_linear(module, path, stored, act_orders.permutation(module))
         elif isinstance(module, PagedAttention):
             _fill_cache_scales(module, path, stored)
         elif isinstance(module, Embedding):
@@ -91,19 +88,43 @@ def _fill_tied(model: CausalLM, name: str, stored: Stored) -> None:
         )
 
 
-def _sorting_mlps(model: CausalLM) -> dict[Linear, Linear]:
-    """The closing matrices of divided MLPs that have act-order, by their opening ones.
+class _ActOrders:
+    """Reorders the intermediate features of divided MLPs whose row-parallel layer has act-order.
 
-    An MLP's units may come in any order. In that of the closing matrix's groups, a rank's units make whole groups.
+    Those features may come in any order. In that of the row-parallel layer's groups, a rank's make whole groups.
+    Filling that layer tells the order, so it is filled here, when the order is first needed.
     """
-    return {
-        column_parallel: row_parallel
-        for column_parallel, row_parallel, attention, _ in branches(model)
-        if not attention
-        and not row_parallel.has_all_inputs
-        and row_parallel.quantized
-        and row_parallel.quantized.scheme.reordered
-    }
+
+    def __init__(self, paths: dict[nn.Module, str], stored: Stored) -> None:
+        self._paths, self._stored = paths, stored
+        self._orders: dict[Axis, Tensor] = {}
+        self.row_parallel: dict[Axis, RowParallelLinear] = {}
+        for layer in paths:
+            if isinstance(layer, RowParallelLinear) and isinstance(layer.in_axis, Intermediate):
+                is_reordered = layer.quantized is not None and layer.quantized.scheme.reordered
+                if is_reordered and not layer.has_all_inputs:
+                    self.row_parallel[layer.in_axis] = layer
+
+    def permutation(self, layer: Linear) -> Tensor | None:
+        """Return the order in which the undivided `layer` is to have its outputs, or None if they stay in place."""
+        if not isinstance(layer, ColumnParallelLinear) or self.row_parallel.keys().isdisjoint(layer.out_axes):
+            return None
+        parts, start = [], 0
+        for number, axis in enumerate(layer.out_axes):
+            orders = self._orders_of(axis)
+            expert = number * len(orders) // len(layer.out_axes)
+            parts.append(start + orders[expert])
+            start += axis.size
+        return torch.cat(parts)
+
+    def _orders_of(self, axis: Axis) -> Tensor:
+        """Return the order of the features of `axis`: [experts, size], with one row for a dense MLP."""
+        if axis not in self.row_parallel:
+            return torch.arange(axis.size)[None]
+        if axis not in self._orders:
+            layer = self.row_parallel[axis]
+            self._orders[axis] = torch.stack(fill_linear(layer, self._paths[layer], self._stored)).cpu()
+        return self._orders[axis]
 
 
 def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
@@ -111,7 +132,7 @@ def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
     for name, stack in ("gate_up_proj", experts.gate_up), ("down_proj", experts.down):
         for suffix in "", "_scale_inv":
             if (whole := f"{path}.{name}{suffix}") in stored:
-                stored.unstack(whole, [f"{path}.{part}.weight{suffix}" for part in stack.parts])
+                stored.unstack(whole, [f"{path}.{part}.weight{suffix}" for part in stack.stored_names])
 
 
 def _check_orders(experts: Experts, path: str, stored: Stored) -> None:
@@ -120,7 +141,7 @@ def _check_orders(experts: Experts, path: str, stored: Stored) -> None:
     if isinstance(weights, IntParameters) and weights.orders is not None:
         kind = "weight_g_idx" if weights.scheme.format == "pack-quantized" else "g_idx"
         for expert in (weights.orders[::2] != weights.orders[1::2]).any(1).nonzero().flatten().tolist():
-            gate, up = list(experts.gate_up.parts)[2 * expert : 2 * expert + 2]
+            gate, up = list(experts.gate_up.stored_names)[2 * expert : 2 * expert + 2]
             stored.refuse(f"{path}.{up}.{kind}", f"differs from that of {gate}, which is not supported in an expert")
 
 

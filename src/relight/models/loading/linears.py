@@ -12,12 +12,12 @@ from relight.models.quantized.formats import INTEGER_READERS, StoredMatrix, act_
 from relight.models.quantized.parameters import Indices, IntParameters, Quantized, quantize_per_channel
 
 
-def fill_linear(layer: Linear, path: str, stored: Stored, feature_order: Tensor | None = None) -> list[Tensor]:
-    """With act-order, it returns the order of each stored matrix's columns.
+def fill_linear(layer: Linear, path: str, stored: Stored, permutation: Tensor | None = None) -> list[Tensor]:
+    """Fill `layer` from the tensors at `path`, and return the act-order of each stored matrix that has one.
 
-    Given those of the layer that it feeds as `units`, [experts or 1, width], its outputs come in that order.
+    A `permutation` reorders the undivided layer's output features.
     """
-    indices, orders = _stored_indices(layer, feature_order), []
+    indices, orders = layer.stored_indices(permutation), []
     parts = zip(
         layer.stored_modules(path), layer.stored_out_features, _by_part(indices, layer.stored_out_features), strict=True
     )
@@ -41,17 +41,6 @@ def fill_linear(layer: Linear, path: str, stored: Stored, feature_order: Tensor 
                 act_scales_name(path), "has scales that are not positive and finite; the checkpoint is damaged"
             )
     return orders
-
-
-def _stored_indices(layer: Linear, feature_order: Tensor | None) -> Tensor:
-    indices = layer.stored_indices()
-    if feature_order is None:
-        return indices
-    experts, places = (
-        indices // (sum(layer.stored_out_features) // len(feature_order)),
-        indices % feature_order.shape[1],
-    )
-    return indices - places + feature_order[experts, places]
 
 
 def _by_part(indices: Tensor, sizes: list[int]) -> Iterator[tuple[Indices, Indices]]:

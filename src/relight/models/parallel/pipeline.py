@@ -1,24 +1,24 @@
-"""Pipeline parallelism: a stage keeps a run of layers, under the names that they have in the whole model."""
+"""Pipeline parallelism: a stage keeps a range of layers, under the names that they have in the whole model."""
 
 from relight.models.base import CausalLM
 
 
 def keep_stage(model: CausalLM) -> None:
-    """The siblings that come before the layers are the first stage's, and those after them the last's."""
-    shard, layers, paths = model.shard, model.layers, {module: path for path, module in model.named_modules()}
-    siblings = list(model.get_submodule(paths[layers].rpartition(".")[0]).children())
-    middle = siblings.index(layers)
-    others = [layer for number, layer in enumerate(layers) if number not in shard.layers]
+    """Drop the other stages' layers, and the modules that the family declares for the first or the last stage."""
+    shard, layers = model.shard, model.layers
+    paths = {module: path for path, module in model.named_modules()}
+    dropped = []
     if not shard.is_first:
-        others += siblings[:middle]
+        dropped += model.first_stage_modules()
+        model.embedding.keep_rows(range(0))  # its empty weight still tells the model's type and device
+        model.elsewhere.append(paths[model.embedding])
     if not shard.is_last:
-        others += [*siblings[middle + 1 :], model.lm_head]
-    for module in others:
+        dropped += [*model.last_stage_modules(), model.lm_head]
+    for module in dropped:
         model.elsewhere.append(paths[module])
         parent, _, name = paths[module].rpartition(".")
-        if module is model.embedding:  # its weight still tells the model's type and device
-            model.embedding.keep_rows(range(0))
-        elif parent == paths[layers]:
-            delattr(layers, name)
-        else:
-            setattr(model.get_submodule(parent), name, None)
+        setattr(model.get_submodule(parent), name, None)
+    for number, layer in list(enumerate(layers)):
+        if number not in shard.layers:
+            model.elsewhere.append(paths[layer])
+            delattr(layers, str(number))  # `del layers[number]` would renumber the others

@@ -6,7 +6,7 @@ from torch import Tensor
 from relight.core.errors import StartupError
 from relight.core.quantization import Quantization, Scheme
 from relight.models.base import CausalLM
-from relight.models.layers.experts import Experts
+from relight.models.layers.experts import Router
 from relight.models.layers.linear import Linear
 from relight.models.loading.stored import Stored
 from relight.models.quantized.formats import INDICES, MARKS, act_scales_name
@@ -16,8 +16,7 @@ def choose_schemes(
     model: CausalLM, quantization: Quantization, stored: Stored | None, activations: bool
 ) -> dict[str, Scheme]:
     """By the layers' paths. `activations` says whether the device multiplies in FP8."""
-    siblings = [list(module.children()) for module in model.modules()]
-    optional = {each for group in siblings if any(isinstance(each, Experts) for each in group) for each in group}
+    optional: set[Linear] = {module for module in model.modules() if isinstance(module, Router)}
     if model.spec.tied_head:
         optional.add(model.lm_head)
     schemes, scheme_of = {}, quantization.matcher()

@@ -4,84 +4,96 @@ transformers only warns of a bad setting, and its rules differ from family to fa
 """
 
 import typing
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from relight.core.rope import AnyRope, Dynamic, Linear, LongRope
+from relight.core.rope import AnyRope, Dynamic, LongRope
 
 KINDS = {kind.__struct_config__.tag: kind for kind in typing.get_args(AnyRope)}
 FULL, SLIDING = "full_attention", "sliding_attention"
 NATIVE = "original_max_position_embeddings"
 SHAPE = "rope_theta", "partial_rotary_factor"  # these outlast a change of scaling
 SCALINGS = "rope_parameters", "rope_scaling"  # the new spelling and the old
-KEYS = {*SCALINGS, "rope_local_base_freq", NATIVE, *SHAPE}
+KEYS = {*SCALINGS, NATIVE, *SHAPE}
 
 
-def read(
-    model_type: str, config: dict[str, Any], stored: dict[str, Any], overrides: dict[str, Any], head_dim: int
-) -> tuple[AnyRope | None, AnyRope | None]:
-    """The model's RoPE, and Gemma 3's second one. `config` has the family's defaults in place of `KEYS`."""
-    if "rope_parameters" not in config or (model_type == "falcon" and config["alibi"]):
-        asked = [key for key in sorted(KEYS) if overrides.get(key)]
-        if asked or stored.get("rope_scaling"):
-            raise ValueError(f"this model has no RoPE, so {(asked or ['rope_scaling'])[0]} cannot be used")
-        return None, None
+class ConfigSources(NamedTuple):
+    """A model's config, and what it was made of."""
 
-    def checked(changes: dict[str, Any], layers: str) -> AnyRope:
-        rope = _check(_gather(config, stored, changes, layers), config["max_position_embeddings"], head_dim)
-        if rope.partial_rotary_factor != 1 and model_type != "phi3":
-            raise ValueError(f"partial_rotary_factor {rope.partial_rotary_factor:g} is supported only for Phi-3")
-        return rope
-
-    rope = checked(overrides, FULL)
-    if model_type != "gemma3_text":
-        if "rope_local_base_freq" in overrides:
-            raise ValueError("hf_overrides has rope_local_base_freq, which this model does not use")
-        if any({FULL, SLIDING} & _object(key, (stored | overrides).get(key)).keys() for key in SCALINGS):
-            raise ValueError("RoPE settings for each type of layer are supported only for Gemma 3")
-        return rope, None
-    local = checked(overrides, SLIDING)
-    if isinstance(local, Dynamic | LongRope):
-        raise ValueError(f"RoPE whose frequencies depend on the length is not supported for {SLIDING} layers")
-    # Unlike others, Gemma 3's configs declare the length that their linear scaling reaches.
-    if isinstance(rope, Linear) and isinstance(own := checked({}, FULL), Linear) and rope.native == own.native:
-        native = own.native if own.native != config["max_position_embeddings"] else round(own.native / own.factor)
-        rope = msgspec.structs.replace(rope, original_max_position_embeddings=max(native, 2))
-    return rope, local
+    values: dict[str, Any]  # all settings, with the defaults; for RoPE, it has the family's defaults alone
+    stored: dict[str, Any]  # the checkpoint's
+    overrides: dict[str, Any]  # the user's
 
 
-def states_native_length(stored: dict[str, Any], overrides: dict[str, Any]) -> bool:
+class LayerType(NamedTuple):
+    """A type of layer that can have RoPE settings of its own."""
+
+    name: str  # as in `layer_types`
+    theta_key: str  # where the old spelling has its base
+
+
+FULL_LAYERS = LayerType(FULL, "rope_theta")
+
+
+def read_rope(
+    sources: ConfigSources, head_dim: int, layer_type: LayerType = FULL_LAYERS, *, partial: bool = False
+) -> AnyRope:
+    """Read and check the RoPE of one type of layer. `partial` allows it to rotate only a part of each head."""
+    rope = _check(_gather(sources, layer_type), sources.values["max_position_embeddings"], head_dim)
+    if rope.partial_rotary_factor != 1 and not partial:
+        raise ValueError(f"partial_rotary_factor {rope.partial_rotary_factor:g} is supported only for Phi-3")
+    return rope
+
+
+def refuse_rope_settings(sources: ConfigSources) -> None:
+    """Refuse settings that ask for RoPE, in a model that has none."""
+    asked = [key for key in sorted(KEYS) if sources.overrides.get(key)]
+    if sources.stored.get("rope_scaling"):
+        asked.append("rope_scaling")
+    if asked:
+        raise ValueError(f"this model has no RoPE, so {asked[0]} cannot be used")
+
+
+def refuse_settings_by_layer_type(sources: ConfigSources) -> None:
+    """Refuse settings for each type of layer, in a model that has one RoPE for all."""
+    given = sources.stored | sources.overrides
+    if any({FULL, SLIDING} & _object(key, given.get(key)).keys() for key in SCALINGS):
+        raise ValueError("RoPE settings for each type of layer are supported only for Gemma 3")
+
+
+def states_native_length(sources: ConfigSources) -> bool:
     """Say whether the scaling names the length that it starts from, which is otherwise `max_position_embeddings`."""
-    return NATIVE in _gather({}, stored, overrides, FULL)
+    return NATIVE in _gather(sources._replace(values={}), FULL_LAYERS)
 
 
-def _gather(defaults: dict[str, Any], stored: dict[str, Any], overrides: dict[str, Any], layers: str) -> dict[str, Any]:
-    """The settings for one type of `layers`."""
-    settings = _merged(_merged({}, defaults, layers), stored, layers)
-    # Phi-3 keeps the native length beside its scaling, and there it counts for more than one inside.
+def _gather(sources: ConfigSources, layer_type: LayerType) -> dict[str, Any]:
+    """Collect the settings for one type of layer: the defaults, then the stored ones, then the overrides."""
+    defaults, stored, overrides = sources.values, sources.stored, sources.overrides
+    settings = _merged(_merged({}, defaults, layer_type), stored, layer_type)
+    # A native length beside the scaling counts for more than a stored one inside it.
     beside = (defaults | stored | overrides).get(NATIVE)
     if beside:
         settings.pop(NATIVE, None)
-    if layers == FULL and not overrides.get("rope_scaling", True):
+    if layer_type.name == FULL and not overrides.get("rope_scaling", True):
         settings = _rescaled(settings, {})
-    settings = _merged(settings, overrides, layers)
+    settings = _merged(settings, overrides, layer_type)
     if beside and settings.get("rope_type", settings.get("type")) not in (None, "default", "linear", "dynamic"):
         settings.setdefault(NATIVE, beside)
     return settings
 
 
-def _merged(settings: dict[str, Any], config: dict[str, Any], layers: str) -> dict[str, Any]:
-    """`config` laid over `settings`. Keys that name no type of layer are about those with full attention."""
-    if layers == FULL:
-        settings = settings | {key: config[key] for key in SHAPE if config.get(key) is not None}
-    elif config.get("rope_local_base_freq") is not None:
-        settings = settings | {"rope_theta": config["rope_local_base_freq"]}
+def _merged(settings: dict[str, Any], config: dict[str, Any], layer_type: LayerType) -> dict[str, Any]:
+    """Lay `config` over `settings`. Keys that name no type of layer are about those with full attention."""
+    if config.get(layer_type.theta_key) is not None:
+        settings = settings | {"rope_theta": config[layer_type.theta_key]}
+    if layer_type.name == FULL and config.get("partial_rotary_factor") is not None:
+        settings = settings | {"partial_rotary_factor": config["partial_rotary_factor"]}
     for key in SCALINGS:
         given = _object(key, config.get(key))
         if given.keys() & {FULL, SLIDING}:
-            given = _object(f"{key}.{layers}", given.get(layers))
-        elif layers != FULL:
+            given = _object(f"{key}.{layer_type.name}", given.get(layer_type.name))
+        elif layer_type.name != FULL:
             continue
         if given:
             settings = _rescaled(settings, given)
@@ -100,17 +112,18 @@ def _object(name: str, value: object) -> dict[str, Any]:
 
 
 def _check(settings: dict[str, Any], declared: int, head_dim: int) -> AnyRope:
-    """`declared` is the config's `max_position_embeddings`."""
+    """Turn settings into a RoPE, or refuse them. `declared` is the config's `max_position_embeddings`."""
     fields = {NATIVE: declared} | settings
     old_name = fields.pop("type", "default")
     name = fields.pop("rope_type", old_name)
-    if name in ("su", "yarn") and "long_factor" in fields:  # Phi-3's first two names for it
+    if name in ("su", "yarn") and "long_factor" in fields:  # two earlier names for it
         name = "longrope"
     if not isinstance(name, str) or name not in KINDS:
         raise ValueError(f"RoPE type {name!r} is not supported; the supported types are {', '.join(KINDS)}")
     if name == "yarn":
         fields.pop("finetuned", None)  # a remark by YaRN's authors
-    if isinstance(native := fields[NATIVE], float) and native.is_integer():
+    native = fields[NATIVE]
+    if isinstance(native, float) and native.is_integer():
         native = fields[NATIVE] = int(native)
     if isinstance(native, int) and native > 0 and (name == "longrope" or (name == "yarn" and declared > native)):
         fields.setdefault("factor", max(declared / native, 1))

@@ -1,0 +1,74 @@
+"""The layout that Llama and most later families share. Such a family only says what each layer is made of."""
+
+from collections.abc import Callable
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from relight.core.model import ModelSpec
+from relight.models.base import CausalLM, LayerContext, Stream
+from relight.models.layers.embedding import Embedding
+from relight.models.layers.norm import Norm
+from relight.ops import Ops
+from relight.ops.settings import NormKind
+
+
+class DecoderLayer(nn.Module):
+    """Attention and then an MLP, each after a norm. `mlp_name` is the checkpoint's name for the MLP."""
+
+    def __init__(
+        self, make_norm: Callable[[], Norm], attention: nn.Module, mlp: nn.Module, mlp_name: str = "mlp"
+    ) -> None:
+        super().__init__()
+        self.input_layernorm = make_norm()
+        self.self_attn = attention
+        self.post_attention_layernorm = make_norm()
+        self.mlp_name = mlp_name
+        self.add_module(mlp_name, mlp)
+
+    def forward(self, x: Tensor, residual: Tensor | None, context: LayerContext) -> Stream:
+        x, residual = self.input_layernorm(x, residual)
+        x = self.self_attn(x, context)
+        x, residual = self.post_attention_layernorm(x, residual)
+        return getattr(self, self.mlp_name)(x), residual
+
+
+class Decoder(nn.Module):
+    def __init__(self, spec: ModelSpec, layers: list[nn.Module], norm: Norm) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(spec.vocab_size, spec.hidden_size)
+        self.layers = nn.ModuleList(layers)
+        self.norm = norm
+
+
+class DecoderLM(CausalLM):
+    """A model whose checkpoint has `model.embed_tokens`, `model.layers`, `model.norm` and `lm_head`."""
+
+    BASE = "model"
+    NORM: ClassVar[NormKind] = "rms"
+
+    def __init__(self, spec: ModelSpec, ops: Ops) -> None:
+        super().__init__(spec, ops)
+        self.model = Decoder(spec, [self.make_layer(number) for number in range(spec.num_layers)], self.make_norm())
+
+    def make_layer(self, number: int) -> nn.Module:
+        raise NotImplementedError
+
+    def make_norm(self) -> Norm:
+        """Make a norm of the residual stream."""
+        return Norm(self.spec.hidden_size, self.spec.config["rms_norm_eps"], self.ops, self.NORM)
+
+    @property
+    def embedding(self) -> Embedding:
+        return self.model.embed_tokens
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        return self.model.layers
+
+    def last_stage_modules(self) -> list[nn.Module]:
+        return [self.model.norm]
+
+    def finalize(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        hidden: Tensor = self.model.norm(x, residual)[0]
+        return hidden
