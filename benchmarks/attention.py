@@ -1,4 +1,4 @@
-"""Relight's attention beside FlashInfer's, on the same cache: `python -m benchmarks.attention`.
+"""Times Relight's attention and FlashInfer's on the same cache: `python -m benchmarks.attention`.
 
 It needs the `flashinfer` extra, and nvcc for FlashInfer's first run. Planning is left out of the times on both sides.
 """
@@ -25,7 +25,7 @@ def decodes(count: int, tokens: int = 1) -> list[tuple[int, int]]:
     return [(tokens, rng.randint(100, 1700)) for _ in range(count)]
 
 
-# For each sequence, its tokens in the step and in all.
+# Each sequence is (query length, sequence length).
 STEPS = {
     "decode, 1 x 1,024": [(1, 1024)],
     "decode, 1 x 32,000": [(1, 32000)],
@@ -43,45 +43,59 @@ STEPS = {
 
 
 class Step:
+    """One step's random queries, and a paged cache for each layer with its blocks shuffled."""
+
     def __init__(self, sequences: list[tuple[int, int]], dim: int = DIM) -> None:
-        self.counts, self.lengths = np.array(sequences).T
-        self.needs = -(-self.lengths // BLOCK)
-        self.blocks = torch.randperm(int(self.needs.sum()), dtype=torch.int32, device="cuda") + 1
-        self.q = torch.randn(int(self.counts.sum()), HEADS, dim, dtype=torch.bfloat16, device="cuda")
+        self.query_lens, self.seq_lens = np.array(sequences).T
+        self.num_blocks = -(-self.seq_lens // BLOCK)
+        self.blocks = torch.randperm(int(self.num_blocks.sum()), dtype=torch.int32, device="cuda") + 1
+        self.q = torch.randn(int(self.query_lens.sum()), HEADS, dim, dtype=torch.bfloat16, device="cuda")
         shape = LAYERS, 2, len(self.blocks) + 1, KV_HEADS, BLOCK, dim
         self.caches = [KVCache(*layer) for layer in self.q.new_empty(shape).normal_()]
 
     def relight(self) -> Attend:
-        table = torch.nn.utils.rnn.pad_sequence(self.blocks.split(self.needs.tolist()), batch_first=True)
-        plan = kernels.plan_attention(np.arange(len(table)), self.counts, self.lengths, HEADS, self.caches[0])
-        num_decodes = int(self.counts[self.counts <= kernels.DECODE_TOKENS].sum())
-        layout = AttentionMetadata(table, torch.from_numpy(plan).cuda(), num_decodes)
-        return lambda cache: kernels.attention(self.q, cache, layout, Scoring(self.q.shape[2] ** -0.5))
+        """Plan the step for Relight's kernels, and return a function that runs one layer."""
+        table = torch.nn.utils.rnn.pad_sequence(self.blocks.split(self.num_blocks.tolist()), batch_first=True)
+        plan = kernels.plan_attention(np.arange(len(table)), self.query_lens, self.seq_lens, HEADS, self.caches[0])
+        num_decodes = int(self.query_lens[self.query_lens <= kernels.DECODE_TOKENS].sum())
+        metadata = AttentionMetadata(table, torch.from_numpy(plan).cuda(), num_decodes)
+        return lambda cache: kernels.attention(self.q, cache, metadata, Scoring(self.q.shape[2] ** -0.5))
 
     def flashinfer(self, backend: str) -> Attend:
-        """Single tokens take its decode wrapper on tensor cores, and the rest its prefill wrapper, as in vLLM."""
+        """Plan the step for FlashInfer, and return a function that runs one layer.
+
+        As in vLLM, single tokens take the decode wrapper on tensor cores, and the rest take the prefill wrapper.
+        """
         import flashinfer
 
-        def sums(sizes: np.ndarray) -> Tensor:
+        def indptr(sizes: np.ndarray) -> Tensor:
             return torch.tensor([0, *sizes.cumsum()], dtype=torch.int32)
 
         def pages(part: slice) -> tuple[Tensor, Tensor, Tensor]:
-            in_last = torch.tensor((self.lengths[part] - 1) % BLOCK + 1, dtype=torch.int32)
-            return sums(self.needs[part]), torch.cat(self.blocks.split(self.needs.tolist())[part]), in_last
+            last_page_lens = torch.tensor((self.seq_lens[part] - 1) % BLOCK + 1, dtype=torch.int32)
+            indices = torch.cat(self.blocks.split(self.num_blocks.tolist())[part])
+            return indptr(self.num_blocks[part]), indices, last_page_lens
 
-        split, shape, calls = int((self.counts == 1).sum()), (HEADS, KV_HEADS, DIM, BLOCK), []
-        spaces = torch.zeros(2, 2**28, dtype=torch.uint8, device="cuda")
-        if split:
+        num_decodes = int((self.query_lens == 1).sum())
+        shape = (HEADS, KV_HEADS, DIM, BLOCK)
+        calls = []
+        workspaces = torch.zeros(2, 2**28, dtype=torch.uint8, device="cuda")
+        if num_decodes:
             decode = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-                spaces[0], "HND", use_tensor_cores=True, backend="fa2" if split < len(self.counts) else backend
+                workspaces[0],
+                "HND",
+                use_tensor_cores=True,
+                backend="fa2" if num_decodes < len(self.query_lens) else backend,
             )
-            decode.plan(*pages(slice(split)), *shape, q_data_type=self.q.dtype)
-            calls.append((decode, slice(split)))
-        if split < len(self.counts):
-            prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(spaces[1], "HND", backend=backend)
-            rest = slice(split, None)
-            prefill.plan(sums(self.counts[rest]), *pages(rest), *shape, causal=True, q_data_type=self.q.dtype)
-            calls.append((prefill, rest))
+            decode.plan(*pages(slice(num_decodes)), *shape, q_data_type=self.q.dtype)
+            calls.append((decode, slice(num_decodes)))
+        if num_decodes < len(self.query_lens):
+            prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspaces[1], "HND", backend=backend)
+            prefills = slice(num_decodes, None)
+            prefill.plan(
+                indptr(self.query_lens[prefills]), *pages(prefills), *shape, causal=True, q_data_type=self.q.dtype
+            )
+            calls.append((prefill, prefills))
         out = torch.empty_like(self.q)
 
         def attend(cache: KVCache) -> Tensor:
@@ -92,6 +106,7 @@ class Step:
         return attend
 
     def time(self, attend: Attend, stopwatch: Stopwatch) -> float:
+        """Return the microseconds that `attend` takes for one layer."""
         return stopwatch.microseconds(lambda: [attend(cache) for cache in self.caches], warm_seconds=0.3) / LAYERS
 
 

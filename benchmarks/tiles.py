@@ -1,7 +1,7 @@
 """Measures the candidates for `ops/kernels/gemm/table.py`: `python -m benchmarks.tiles llama-8b dense 1 64 256`.
 
-A tile is timed within whole layers, since pdl_options kernels share the processors. For each number of rows and each
-matrix, it prints the microseconds of a layer with the table's tile, and with the best ones in its place.
+A tile is timed within whole layers, since kernels overlap under programmatic dependent launch (PDL). For each M and
+each weight shape, it prints the microseconds of a layer with the table's tile, and with the best ones in its place.
 """
 
 import math
@@ -21,26 +21,27 @@ from relight.ops.kernels.gemm.table import Tile
 from relight.ops.layout import AttentionMetadata, KVCache
 
 LAYERS, CONTEXT = 6, 256
-QUANTIZATIONS = {"dense": None, "integers": "gptq", "floats": "fp8"}
+QUANTIZATIONS = {"dense": None, "int": "gptq", "fp8": "fp8"}
 _DENSE = {
     *(tile for *_, tile in table.PLAIN + table.GATED),
     *(Tile("streamed", 16, *tile) for tile in [(32, 256, 4, 4), (64, 128, 4, 3), (64, 256, 4, 4)]),
     *(Tile("streamed", 32, *tile) for tile in [(32, 256, 4, 6), (64, 256, 4, 4)]),
-    *(Tile("tiled", 64, *tile) for tile in [(32, 128, 4, 8), (128, 64, 4, 8), (256, 64, 4, 5)]),
-    *(Tile("tiled", 128, *tile) for tile in [(64, 64, 4, 4), (64, 64, 4, 8), (128, 64, 4, 6), (128, 64, 8, 3)]),
-    *(Tile("tiled", 256, *tile) for tile in [(64, 64, 8, 5), (128, 64, 8, 4)]),
-    Tile("resident", 128, 256, 64, 8, 4),
+    *(Tile("tma", 64, *tile) for tile in [(32, 128, 4, 8), (128, 64, 4, 8), (256, 64, 4, 5)]),
+    *(Tile("tma", 128, *tile) for tile in [(64, 64, 4, 4), (64, 64, 4, 8), (128, 64, 4, 6), (128, 64, 8, 3)]),
+    *(Tile("tma", 256, *tile) for tile in [(64, 64, 8, 5), (128, 64, 8, 4)]),
+    Tile("persistent", 128, 256, 64, 8, 4),
 }
-_FEW = (32, 128, 2, 6), (64, 128, 4, 4), (64, 128, 4, 7), (128, 128, 4, 5)
-_MORE = (64, 128, 4, 4), (128, 128, 4, 4), (128, 128, 8, 4)
+_SMALL_M = (32, 128, 2, 6), (64, 128, 4, 4), (64, 128, 4, 7), (128, 128, 4, 5)
+_MEDIUM_M = (64, 128, 4, 4), (128, 128, 4, 4), (128, 128, 8, 4)
+_LARGE_M = (64, 128, 4, 3), (128, 128, 8, 3)
 CANDIDATES = {
     "dense": _DENSE,
-    "floats": {tile._replace(depth=2 * tile.depth) for tile in _DENSE if tile},
-    "integers": {
+    "fp8": {tile._replace(block_k=2 * tile.block_k) for tile in _DENSE if tile},
+    "int": {
         None,
-        *(Tile("streamed", 8, *tile, splits) for tile in _FEW for splits in (1, 2, 4, 8)),
-        *(Tile("streamed", rows, *tile, splits) for rows in (16, 32, 64) for tile in _MORE for splits in (1, 2, 4, 8)),
-        *(Tile("streamed", 128, *tile, splits) for tile in [(64, 128, 4, 3), (128, 128, 8, 3)] for splits in (1, 2, 4)),
+        *(Tile("streamed", 8, *tile, split_k) for tile in _SMALL_M for split_k in (1, 2, 4, 8)),
+        *(Tile("streamed", m, *tile, split_k) for m in (16, 32, 64) for tile in _MEDIUM_M for split_k in (1, 2, 4, 8)),
+        *(Tile("streamed", 128, *tile, split_k) for tile in _LARGE_M for split_k in (1, 2, 4)),
     },
 }
 
@@ -51,8 +52,8 @@ def made_up_step(caches: list[KVCache], heads: int, rows: int) -> ModelInput:
     lengths = np.full(rows, CONTEXT // 4 if rows > 16 else CONTEXT)
     plan = kernels.plan_attention(np.zeros(rows, int), np.ones(rows, int), lengths, heads, caches[0])
     blocks = torch.arange(CONTEXT, dtype=torch.int32, device="cuda")[None]
-    layout = AttentionMetadata(blocks, torch.from_numpy(plan).cuda(), rows)
-    attention = {layer: AttentionInput(cache, zeros, layout) for layer, cache in enumerate(caches)}
+    metadata = AttentionMetadata(blocks, torch.from_numpy(plan).cuda(), rows)
+    attention = {layer: AttentionInput(cache, zeros, metadata) for layer, cache in enumerate(caches)}
     return ModelInput(tokens=zeros.clone().random_(10_000), positions=zeros, attention=attention)
 
 
@@ -76,7 +77,7 @@ def main(shape: str, form: str, *row_counts: str) -> None:
     for rows in map(int, row_counts):
         batch = made_up_step(caches, model.spec.num_heads, rows)
         heights = range(min(rows, 256) // 4, max(2 * rows, 17))
-        fitting = [tile for tile in CANDIDATES[form] if not tile or tile.rows in heights]
+        fitting = [tile for tile in CANDIDATES[form] if not tile or tile.block_m in heights]
         for matrix in matrices:
             times = {tile: time(batch, matrix, tile) for tile in {*fitting, shipped(rows, *matrix, form)}}
             best = [shipped(rows, *matrix, form), *sorted(times, key=times.__getitem__)[:5]]

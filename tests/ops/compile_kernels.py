@@ -1,6 +1,6 @@
-"""Compiles every kernel for a card that need not be present, and prints the shared memory that each one takes.
+"""Compiles every kernel for a GPU that need not be present, and prints the shared memory that each one takes.
 
-A script, because a process that has defined the kernels for the interpreter cannot compile them.
+It is a script, because a process that has defined the kernels for the interpreter cannot compile them.
 """
 
 import itertools
@@ -16,23 +16,26 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from relight.ops import kernels
-from relight.ops.kernels import card, gemm
+from relight.ops.kernels import device, gemm
 from relight.ops.kernels.gemm import table
 from relight.ops.layout import KVCache
 from relight.ops.settings import HeadNorms
 from relight.ops.weights import FP8
-from tests.support.matrices import random_matrix
+from tests.support.matrices import random_weight
 from tests.support.paging import PagedCase
 
-capability, card_memory = int(sys.argv[1]), int(sys.argv[2])
+capability, shared_memory = int(sys.argv[1]), int(sys.argv[2])
 shared = {}
 
 
 def check_registers(sass):
-    """ptxas has been seen to put a tile's weights in the registers of the queries, which the next tile still needs."""
-    products = re.findall(r"HGMMA\S+ R\d+, (R\d+|)(?:, )?gdesc\[\w+\](\.tnspB|)", sass)
-    runs = [{operand for operand, _ in run} for _, run in itertools.groupby(products, key=lambda each: each[1])]
-    assert len(runs) == 4  # two products in each of two teams
+    """Assert that the QK and PV WGMMAs of the Hopper kernel share no operand registers.
+
+    ptxas has been seen to put a tile's probabilities in the registers of the queries, which the next tile still needs.
+    """
+    wgmmas = re.findall(r"HGMMA\S+ R\d+, (R\d+|)(?:, )?gdesc\[\w+\](\.tnspB|)", sass)
+    runs = [{operand for operand, _ in run} for _, run in itertools.groupby(wgmmas, key=lambda each: each[1])]
+    assert len(runs) == 4  # QK and PV in each of two warp groups
     assert not runs[0] & runs[1]
     assert not runs[2] & runs[3]
 
@@ -56,7 +59,7 @@ def compile_instead_of_running(kernel, *args, grid, warmup, **options):
 
 
 JITFunction.run = compile_instead_of_running
-card.describe = lambda: card.Card(capability, 100, card_memory)
+device.properties = lambda: device.DeviceProperties(capability, num_sms=100, shared_memory_per_sm=shared_memory)
 
 for dtype, dim in (torch.bfloat16, 128), (torch.bfloat16, 64), (torch.float16, 256), (torch.float32, 64):
     case = PagedCase([(1, 9), (20, 20)], heads=8, kv_heads=2, dim=dim, block_size=64, dtype=dtype, device="cpu")
@@ -77,13 +80,13 @@ kernels.find_cutoffs(x, floats, integers, floats, floats)
 kernels.sample(x, x, floats, floats, integers)
 square = x.new_zeros(512, 512)
 for form, tokens in ("int4", 4), ("int8 by 32", 512), ("fp8 blocks", 512):
-    stacks = (random_matrix(form, lines, 512, x.dtype, "cpu") for lines in (2048, 1024))
-    kernels.experts(square[:tokens], square[:tokens, :2], *stacks, 2, True)
+    weights = (random_weight(form, n, 512, x.dtype, "cpu") for n in (2048, 1024))
+    kernels.experts(square[:tokens], square[:tokens, :2], *weights, 2, True)
 integer_cases = ("int4", 1), ("int4", 2000), ("int4 by 50", 300), ("int4 ordered", 512)
-for form, rows in *integer_cases, ("fp8", 1), ("fp8", 2000), ("fp8 weights", 2000):
-    kernels.linear(x.new_zeros(rows, 512), random_matrix(form, 512, 512, x.dtype, "cpu"), None, False)
+for form, m in *integer_cases, ("fp8", 1), ("fp8", 2000), ("fp8 weights", 2000):
+    kernels.linear(x.new_zeros(m, 512), random_weight(form, 512, 512, x.dtype, "cpu"), None, False)
 if capability == 90:
     for entries, gated in (table.PLAIN + table.UNALIGNED, False), (table.GATED + table.UNALIGNED, True):
         for tile in {tile for *_, tile in entries if tile}:
-            gemm.multiply(square, square, square[0] if gated else None, gated, tile)
+            gemm.run_gemm(square, square, square[0] if gated else None, gated, tile)
 print(json.dumps(shared))

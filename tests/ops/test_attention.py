@@ -18,7 +18,7 @@ pytest.importorskip("triton")
 import triton.language as tl
 
 from relight.ops import kernels
-from relight.ops.kernels import card, paged_attention
+from relight.ops.kernels import device, paged_attention
 from relight.ops.kernels.paged_attention import tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about infinities
@@ -31,31 +31,37 @@ FALCON = 71, 1, 64, 64
 every_shape = pytest.mark.parametrize("shape", [dict(zip(LLAMA, shape, strict=True)) for shape in SHAPES], ids=str)
 
 
-def check(sequences, dtype, scoring=PLAIN, narrow=False, **shape):
+def check(sequences, dtype, scoring=PLAIN, fp8_cache=False, **shape):
     case = PagedCase(sequences, dtype=dtype, device=DEVICE, **shape)
-    if narrow:
+    if fp8_cache:
         case.cache = KVCache(*(part.to(FP8) for part in case.cache))
-    wide = KVCache(*(part.float() for part in case.cache))
-    expected = reference.attention(case.q.float(), wide, case.layout(reference), scoring)
-    assert_close(kernels.attention(case.q, case.cache, case.layout(kernels), scoring), expected, dtype)
+    float_cache = KVCache(*(part.float() for part in case.cache))
+    expected = reference.attention(case.q.float(), float_cache, case.metadata(reference), scoring)
+    assert_close(kernels.attention(case.q, case.cache, case.metadata(kernels), scoring), expected, dtype)
     return case
 
 
-def scored(kind, heads):
+def make_scoring(kind, heads):
     settings = {"window": 300, "cap": 2.0, "slopes": torch.linspace(1e-3, 0.3, heads, device=DEVICE)}
     return Scoring(0.2, **{name: value for name, value in settings.items() if kind in (name, "all")})
 
 
-def again(case, chunks):
-    """The queries and the layout that compute ranges of a case's only sequence, each as a sequence of its own."""
+def recompute_inputs(case, chunks):
+    """Return the token indices and the metadata that recompute ranges of a case's only sequence, each on its own."""
     tokens = [token - case.chunks[0][2] for start, end in chunks for token in range(start, end)]
-    return tokens, case.layout(kernels, [(case.chunks[0][0], end - start, end) for start, end in chunks])
+    return tokens, case.metadata(kernels, [(case.chunks[0][0], end - start, end) for start, end in chunks])
 
 
-def listed(plan, kv_heads):
-    (decodes, prefills, *_), *lines = plan.reshape(-1, tasks.FIELDS.value + kv_heads).tolist()
-    assert len(lines) == decodes + prefills
-    return lines[:decodes], lines[decodes:]
+def set_num_sms(monkeypatch, num_sms):
+    properties = device.properties()._replace(num_sms=num_sms)
+    monkeypatch.setattr(device, "properties", lambda: properties)
+
+
+def read_tasks(plan, kv_heads):
+    """Return a plan's decode tasks and its prefill tasks, each as a list of its fields."""
+    (decodes, prefills, *_), *entries = plan.reshape(-1, tasks.NUM_FIELDS.value + kv_heads).tolist()
+    assert len(entries) == decodes + prefills
+    return entries[:decodes], entries[decodes:]
 
 
 @every_dtype
@@ -65,11 +71,11 @@ def test_a_mixed_step(dtype, shape):
 
 
 @every_dtype
-@pytest.mark.parametrize(("shortest_split", "num_tasks"), [(10**6, 3), (512, 15)], ids=["whole", "split"])
-def test_long_decodes(dtype, shortest_split, num_tasks, monkeypatch):
-    monkeypatch.setattr(tasks, "SHORTEST_SPLIT", shortest_split)
+@pytest.mark.parametrize(("max_unsplit_len", "num_tasks"), [(10**6, 3), (512, 15)], ids=["whole", "split"])
+def test_long_decodes(dtype, max_unsplit_len, num_tasks, monkeypatch):
+    monkeypatch.setattr(tasks, "MAX_UNSPLIT_LEN", max_unsplit_len)
     case = check([(1, 30), (1, 2500), (1, 1100)], dtype, heads=3, kv_heads=1, dim=40, block_size=64)
-    assert len(listed(case.layout(kernels).plan, 1)[0]) == num_tasks
+    assert len(read_tasks(case.metadata(kernels).plan, 1)[0]) == num_tasks
 
 
 @every_half
@@ -78,14 +84,14 @@ def test_long_decodes(dtype, shortest_split, num_tasks, monkeypatch):
     [("window", (4, 2, 96, 64)), ("cap", (2, 1, 256, 64)), ("slopes", FALCON), ("all", (4, 2, 64, 64))],
     ids=str,
 )
-def test_windows_caps_and_slopes(dtype, kind, shape):
+def test_sliding_windows_soft_caps_and_alibi(dtype, kind, shape):
     sequences = [(1, 1), (1, 300), (1, 301), (1, 1400), (3, 3), (2, 770), (17, 17)] + [(140, 400)] * (shape != FALCON)
-    check(sequences, dtype, scored(kind, shape[0]), **dict(zip(LLAMA, shape, strict=True)))
+    check(sequences, dtype, make_scoring(kind, shape[0]), **dict(zip(LLAMA, shape, strict=True)))
 
 
 @every_dtype
 @pytest.mark.parametrize(("shape", "scales"), [(SHAPES[0], None), ((3, 1, 80, 16), [0.5, 1.5])], ids=str)
-def test_an_8_bit_cache(dtype, shape, scales):
+def test_an_fp8_cache(dtype, shape, scales):
     scoring = Scoring(0.2, cache_scales=scales and tensor(scales))
     check([(1, 1), (1, 65), (1, 700), (2, 2), (20, 275)], dtype, scoring, True, **dict(zip(LLAMA, shape, strict=True)))
 
@@ -93,7 +99,7 @@ def test_an_8_bit_cache(dtype, shape, scales):
 def test_a_plan_serves_every_layer_and_leaves_padding_alone():
     sequences = [(1, 600), (3, 400), (17, 19)]
     case = PagedCase(sequences, heads=2, kv_heads=1, dim=16, block_size=64, dtype=torch.float32, device=DEVICE)
-    padded = dataclasses.replace(case.layout(kernels), num_decodes=30)
+    padded = dataclasses.replace(case.metadata(kernels), num_decodes=30)
     for _ in range(2):
         case.q = randn(*case.q.shape)
         out = kernels.attention(torch.cat([case.q, randn(10, 2, 16)]), case.cache, padded, PLAIN)
@@ -107,18 +113,19 @@ def test_the_tasks_cover_every_pair_of_query_and_key_once(seed):
     counts = np.concatenate([[1] * singles, rng.integers(2, 17, drafts), rng.integers(17, 300, prefills)]).astype(int)
     lengths = counts + (2 ** rng.uniform(0, 18, len(counts))).astype(np.int64) - 1
     rows = rng.permutation(len(counts))
-    decode_tasks, prefill_tasks = listed(tasks.plan(rows, counts, lengths, 64, 3, 42), 64)
+    decode_tasks, prefill_tasks = read_tasks(tasks.plan(rows, counts, lengths, 64, 3, 42), 64)
     assert all(task[1] <= 3 for task in decode_tasks)
     assert all(task[1] <= 42 for task in prefill_tasks)
-    covered, parts = {}, []
-    for token, count, length, row, spans, base, span, first, *_ in decode_tasks + prefill_tasks:
-        last = tasks.EDGES[span + 1] if spans else length
+    covered, partials = {}, []
+    for task in decode_tasks + prefill_tasks:
+        token, count, length, row, num_partitions, first_partial, partition, kv_start, *_ = task
+        kv_end = tasks.PARTITION_STARTS[partition + 1] if num_partitions else length
         for offset in range(count):
             seen = length - count + offset + 1
-            assert covered.get(token + offset, (row, 0)) == (row, min(first, seen))
-            covered[token + offset] = row, min(last, seen)
-            parts += [base + offset * spans + span] if spans else []
-    assert len(parts) == len(set(parts) & set(range(tasks.MAX_PARTS.value)))
+            assert covered.get(token + offset, (row, 0)) == (row, min(kv_start, seen))
+            covered[token + offset] = row, min(kv_end, seen)
+            partials += [first_partial + offset * num_partitions + partition] if num_partitions else []
+    assert len(partials) == len(set(partials) & set(range(tasks.MAX_PARTIALS.value)))
     ends = zip(rows, counts, lengths, strict=True)
     expected = [(row, seen + 1) for row, count, length in ends for seen in range(length - count, length)]
     assert covered == dict(enumerate(expected))
@@ -127,30 +134,32 @@ def test_the_tasks_cover_every_pair_of_query_and_key_once(seed):
 @pytest.mark.parametrize(("count", "sizes"), [(4, [4]), (5, [2, 3]), (9, [3, 3, 3]), (16, [4, 4, 4, 4])])
 def test_a_decode_is_cut_evenly_into_the_fewest_tasks(count, sizes):
     plan = tasks.plan(np.arange(100), np.full(100, count), np.full(100, 20), 8, 4, 32)
-    assert sorted(task[1] for task in listed(plan, 8)[0] if task[3] == 0) == sizes
+    assert sorted(task[1] for task in read_tasks(plan, 8)[0] if task[3] == 0) == sizes
 
 
-def test_a_card_with_programs_to_spare_takes_each_token_alone(monkeypatch):
-    monkeypatch.setattr(card, "describe", lambda real=card.describe: real()._replace(processors=132))
+def test_a_gpu_with_programs_to_spare_takes_each_token_alone(monkeypatch):
+    set_num_sms(monkeypatch, 132)
     plans = (tasks.plan(np.array([0]), np.array([5]), np.array([length]), 8, 4, 32) for length in (1000, 8000))
-    assert [{task[1] for task in listed(plan, 8)[0]} for plan in plans] == [{1}, {2, 3}]
+    assert [{task[1] for task in read_tasks(plan, 8)[0]} for plan in plans] == [{1}, {2, 3}]
 
 
-@pytest.mark.parametrize(("kind", "max_parts", "spans"), [("all", 20, [3, 3, 3, 2, 2]), ("8 bits", 19, [0, 3, 3, 3])])
-def test_tokens_decoded_together_get_the_bits_of_a_prefill(kind, max_parts, spans, monkeypatch):
-    """They lie on both sides of a span's edge, and so do the far ends of their windows."""
+@pytest.mark.parametrize(
+    ("kind", "max_partials", "num_partitions"), [("all", 20, [3, 3, 3, 2, 2]), ("fp8", 19, [0, 3, 3, 3])]
+)
+def test_tokens_decoded_together_get_the_bits_of_a_prefill(kind, max_partials, num_partitions, monkeypatch):
+    """The tokens lie on both sides of a partition boundary, and so do the far ends of their windows."""
     # The interpreter multiplies with BLAS, whose rounding depends on a row's place.
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(dtype)[:, :, None] * b).cumsum(1)[:, -1])
-    monkeypatch.setattr(card, "describe", lambda real=card.describe: real()._replace(processors=12))
-    monkeypatch.setattr(tasks, "MAX_PARTS", tl.constexpr(max_parts))  # the two tasks would take 12 and 8
+    set_num_sms(monkeypatch, 12)
+    monkeypatch.setattr(tasks, "MAX_PARTIALS", tl.constexpr(max_partials))  # the two tasks would take 12 and 8
     case = PagedCase([(17, 514)], heads=6, kv_heads=2, dim=16, block_size=64, dtype=torch.float16, device=DEVICE)
-    scoring = scored(kind, 6)._replace(window=256 if kind == "all" else 0)
-    if kind == "8 bits":
+    scoring = make_scoring(kind, 6)._replace(window=256 if kind == "all" else 0)
+    if kind == "fp8":
         case.cache = KVCache(*(part.to(FP8) for part in case.cache))
-    whole = kernels.attention(case.q, case.cache, case.layout(kernels), scoring)
-    tokens, layout = again(case, [(506, 514)])
-    assert [task[4] for task in listed(layout.plan, 2)[0]] == spans
-    assert torch.equal(kernels.attention(case.q[tokens], case.cache, layout, scoring), whole[tokens])
+    whole = kernels.attention(case.q, case.cache, case.metadata(kernels), scoring)
+    tokens, metadata = recompute_inputs(case, [(506, 514)])
+    assert [task[4] for task in read_tasks(metadata.plan, 2)[0]] == num_partitions
+    assert torch.equal(kernels.attention(case.q[tokens], case.cache, metadata, scoring), whole[tokens])
 
 
 @pytest.mark.gpu
@@ -163,20 +172,20 @@ def test_the_sizes_of_a_busy_step():
 @on_hopper
 @every_half
 @pytest.mark.parametrize(
-    ("shape", "kind"), [*((shape, None) for shape in [*SHAPES, FALCON]), (SHAPES[0], "all"), (SHAPES[0], "8 bits")]
+    ("shape", "kind"), [*((shape, None) for shape in [*SHAPES, FALCON]), (SHAPES[0], "all"), (SHAPES[0], "fp8")]
 )
 def test_a_query_gets_the_same_bits_however_it_is_computed(dtype, shape, kind, monkeypatch):
     shape = dict(zip(LLAMA, shape, strict=True))
-    scoring = scored(kind, shape["heads"])
+    scoring = make_scoring(kind, shape["heads"])
     length = 2700
     case = PagedCase([(length, length)], dtype=dtype, device=DEVICE, **shape)
-    if kind == "8 bits":
+    if kind == "fp8":
         case.cache = KVCache(*(part.to(FP8) for part in case.cache))
-    whole = kernels.attention(case.q, case.cache, case.layout(kernels), scoring)
+    whole = kernels.attention(case.q, case.cache, case.metadata(kernels), scoring)
 
     def recomputed(chunks):
-        tokens, layout = again(case, chunks)
-        return torch.equal(kernels.attention(case.q[tokens], case.cache, layout, scoring), whole[tokens])
+        tokens, metadata = recompute_inputs(case, chunks)
+        return torch.equal(kernels.attention(case.q[tokens], case.cache, metadata, scoring), whole[tokens])
 
     assert recomputed([(token, token + 1) for token in range(length)])  # too many for any to be split
     for token in 0, 255, 256, 512, 1279, 1280, 2699:
@@ -187,8 +196,8 @@ def test_a_query_gets_the_same_bits_however_it_is_computed(dtype, shape, kind, m
     assert recomputed([(2000, 2001), (0, 3), (250, 261), *itertools.pairwise([3, 250, 267, 1031, 1050, length])])
     monkeypatch.setattr(paged_attention, "GLUON_RELEASES", ())
     assert recomputed([(0, length)])
-    monkeypatch.setattr(card, "describe", lambda real=card.describe: real()._replace(processors=2000))
-    assert recomputed(list(itertools.pairwise(range(2500, length, 16))))  # each would be split, if the parts sufficed
+    set_num_sms(monkeypatch, 2000)
+    assert recomputed(list(itertools.pairwise(range(2500, length, 16))))  # each would be split, given enough partials
 
 
 @pytest.mark.gpu
@@ -200,7 +209,7 @@ def test_blocks_beyond_a_32_bit_offset_give_the_same_result_as_the_lowest(bounda
     high = KVCache(*(part.new_full((shift + used, *part.shape[1:]), torch.nan) for part in low))
     for source, target in zip(low, high, strict=True):
         target[shift:] = source
-    moved = dataclasses.replace(case.layout(kernels), block_table=case.table + shift)
+    moved = dataclasses.replace(case.metadata(kernels), block_table=case.table + shift)
     assert torch.equal(kernels.attention(case.q, high, moved, PLAIN), case.attend(kernels))
 
     qkv, angles = randn(used, 6144, dtype=torch.bfloat16).split([4096, 1024, 1024], 1), randn(used, 64)

@@ -17,11 +17,11 @@ pytest.importorskip("triton")
     ],
     ids=["A100", "L40", "H100"],
 )
-def test_the_kernels_compile_and_fit_the_card(capability, shared_memory, pytestconfig):
+def test_the_kernels_compile_and_fit_in_shared_memory(capability, shared_memory, pytestconfig):
     command = [sys.executable, "-m", "tests.ops.compile_kernels", str(capability), str(shared_memory)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     run = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    taken = json.loads(run.stdout)
-    assert len(taken) == {80: 15, 89: 16, 90: 18}[capability]
-    assert max(taken.values()) <= shared_memory, taken
+    shared_bytes = json.loads(run.stdout)
+    assert len(shared_bytes) == {80: 15, 89: 16, 90: 18}[capability]
+    assert max(shared_bytes.values()) <= shared_memory, shared_bytes

@@ -1,4 +1,4 @@
-"""Made-up inputs for the attention operations."""
+"""Random inputs for the attention operations."""
 
 import numpy as np
 import torch
@@ -8,18 +8,21 @@ from relight.ops.settings import Scoring
 
 
 class PagedCase:
-    """`sequences` has (new tokens, all tokens) for each. Blocks are shuffled, and unwritten slots hold NaN."""
+    """Random queries and a paged cache for `sequences`, each given as (query length, sequence length).
+
+    Blocks are shuffled, and unwritten slots hold NaN.
+    """
 
     def __init__(self, sequences, *, heads, kv_heads, dim, block_size, dtype, device):
         torch.manual_seed(0)
-        needs = [-(-length // block_size) for _, length in sequences]
-        free = (torch.randperm(sum(needs) + 2) + 1).tolist()
+        block_counts = [-(-length // block_size) for _, length in sequences]
+        free = (torch.randperm(sum(block_counts) + 2) + 1).tolist()
         shape = (len(free) + 1, kv_heads, block_size, dim)
         self.cache = KVCache(*(torch.full(shape, torch.nan, dtype=dtype, device=device) for _ in "kv"))
         rows = torch.randperm(len(sequences) + 1)[1:].tolist()
-        table = torch.zeros(len(sequences) + 1, max(needs) + 1, dtype=torch.int32)
-        for row, need, (_, length) in zip(rows, needs, sequences, strict=True):
-            table[row, :need] = torch.tensor([free.pop() for _ in range(need)])
+        table = torch.zeros(len(sequences) + 1, max(block_counts) + 1, dtype=torch.int32)
+        for row, num_blocks, (_, length) in zip(rows, block_counts, sequences, strict=True):
+            table[row, :num_blocks] = torch.tensor([free.pop() for _ in range(num_blocks)])
             positions = torch.arange(length)
             for part in self.cache:
                 written = torch.randn(length, kv_heads, dim).to(device, dtype)
@@ -28,12 +31,12 @@ class PagedCase:
         self.chunks = [(row, *sequence) for row, sequence in zip(rows, sequences, strict=True)]
         self.q = torch.randn(sum(count for count, _ in sequences), heads, dim).to(device, dtype)
 
-    def layout(self, ops, chunks=None):
-        """`chunks` has (row, new tokens, all tokens) for each, the decodes first."""
+    def metadata(self, ops, chunks=None):
+        """Build the metadata for `chunks`, each (block table row, query length, sequence length), the decodes first."""
         rows, counts, lengths = np.array(chunks or self.chunks).T
         plan = ops.plan_attention(rows, counts, lengths, self.q.shape[1], self.cache)
         num_decodes = int(counts[counts <= ops.DECODE_TOKENS].sum())
         return AttentionMetadata(self.table, torch.from_numpy(plan).to(self.table.device), num_decodes)
 
     def attend(self, ops, scale=0.2, **scoring):
-        return ops.attention(self.q, self.cache, self.layout(ops), Scoring(scale, **scoring))
+        return ops.attention(self.q, self.cache, self.metadata(ops), Scoring(scale, **scoring))

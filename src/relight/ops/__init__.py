@@ -1,6 +1,6 @@
 """The operations that models and the sampler are written in.
 
-`reference` has each one in plain PyTorch, and is the CPU path. `kernels` has its Triton twin, with the same signature.
+`reference` implements them in plain PyTorch, and is the CPU path. `kernels` implements them in Triton, for the GPU.
 """
 
 from typing import Protocol
@@ -15,7 +15,7 @@ from relight.ops.weights import Weight
 
 
 class Ops(Protocol):
-    """What both modules provide. `reference` documents each function."""
+    """The interface of `reference` and `kernels`. `reference` documents each function and its shapes."""
 
     DECODE_TOKENS: int
 
@@ -23,7 +23,7 @@ class Ops(Protocol):
         self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
     ) -> tuple[Tensor, Tensor]: ...
 
-    def linear(self, x: Tensor, matrix: Weight, bias: Tensor | None, gated: bool) -> Tensor: ...
+    def linear(self, x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tensor: ...
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor: ...
 
@@ -44,7 +44,12 @@ class Ops(Protocol):
     ) -> Tensor: ...
 
     def plan_attention(
-        self, rows: NDArray[np.int64], counts: NDArray[np.int64], lengths: NDArray[np.int64], heads: int, cache: KVCache
+        self,
+        table_rows: NDArray[np.int64],
+        query_lens: NDArray[np.int64],
+        seq_lens: NDArray[np.int64],
+        num_heads: int,
+        cache: KVCache,
     ) -> NDArray[np.int32]: ...
 
     def attention(self, q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor: ...

@@ -1,4 +1,4 @@
-"""What the ranks of one engine do together, in the middle of a step."""
+"""The collectives that the ranks of one engine run during a step."""
 
 from typing import Protocol
 
@@ -9,17 +9,17 @@ class ProcessGroup(Protocol):
     """Ranks that all make the same calls in the same order, with contiguous tensors of the same shape."""
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """In place."""
+        """Sum `x` over the ranks, in place."""
 
     def broadcast(self, x: Tensor) -> Tensor:
-        """In place, from the first rank to the others."""
+        """Copy the first rank's `x` to the other ranks, in place."""
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """Every rank's `x`, along a new first dimension."""
+        """Stack every rank's `x` along a new first dimension."""
 
 
 class NullGroup:
-    """Stands in for a group's other ranks, so that one rank can be warmed up and measured alone."""
+    """A group whose collectives do not communicate, so that one rank can be warmed up and measured alone."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -35,9 +35,9 @@ class NullGroup:
 
 
 class ProcessGroups:
-    """A rank's groups. They are replaced once it is connected, so a layer looks them up each time."""
+    """A rank's process groups. They are replaced when the ranks connect, so a layer looks them up on every call."""
 
     def __init__(self, tensor_size: int = 1) -> None:
-        self.tensor_parallel: ProcessGroup = NullGroup(tensor_size)  # the ranks that share its layers
-        self.previous_stage: ProcessGroup = NullGroup(2)  # its counterpart in the stage before, and itself
-        self.next_stage: ProcessGroup = NullGroup(2)  # itself, and its counterpart in the stage after
+        self.tensor_parallel: ProcessGroup = NullGroup(tensor_size)  # the ranks that shard this rank's layers
+        self.previous_stage: ProcessGroup = NullGroup(2)  # its peer in the previous pipeline stage, then this rank
+        self.next_stage: ProcessGroup = NullGroup(2)  # this rank, then its peer in the next pipeline stage

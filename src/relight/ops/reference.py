@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,9 +25,9 @@ from relight.ops.weights import (
     to_fp8,
 )
 
-DECODE_TOKENS = 1  # a sequence with up to this many in a step is a decode
-PREFILL_QUERIES = 512  # attended at a time, which bounds the mask
-MAX_SCORES = 2**26  # at a time, where they have to be written out
+DECODE_TOKENS = 1  # a sequence with up to this many tokens in a step is a decode
+PREFILL_QUERIES = 512  # queries that a prefill attends at a time, which bounds the size of the mask
+MAX_SCORES = 2**26  # attention scores that a prefill materializes at a time
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
@@ -38,31 +39,39 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 def norm(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
 ) -> tuple[Tensor, Tensor]:
-    """Add `x` to the residual stream, in place, and return the stream normalized and as it is. [tokens, hidden]
+    """Add `x` to `residual` in place, and return the normalized sum and the new residual, each [tokens, hidden].
 
     Only a layer norm may have a bias, or no weight.
     """
     residual = x if residual is None else residual.add_(x)
     if kind == "layer" or weight is None:
         return F.layer_norm(residual, residual.shape[-1:], weight, bias, eps), residual
-    wide = residual.float()
-    wide = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
-    return wide.to(x.dtype) * weight if kind == "rms" else (wide * (1 + weight.float())).to(x.dtype), residual
+    normed = residual.float()
+    normed = normed * torch.rsqrt(normed.square().mean(-1, keepdim=True) + eps)
+    if kind == "rms":
+        return normed.to(x.dtype) * weight, residual
+    return (normed * (1 + weight.float())).to(x.dtype), residual
 
 
-def linear(x: Tensor, matrix: Weight, bias: Tensor | None, gated: bool) -> Tensor:
-    """[tokens, depth] times [lines, depth]. If `gated`, the SiLU of the result's first half times its second."""
-    if isinstance(matrix, Fp8Weight) and matrix.activations:
+def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tensor:
+    """Multiply `x`, [tokens, in_features], by the transpose of `weight`, [out_features, in_features], and add the bias.
+
+    If `gated`, return the SiLU of the result's first half times its second half.
+    """
+    if isinstance(weight, Fp8Weight) and weight.activations:
         values, scales = quantize_rows(x)
-        weight = dequantize(matrix, x.shape[1], torch.float32)
-        out = F.linear(values.float() * scales[:, None], weight, None if bias is None else bias.float()).to(x.dtype)
+        dense = dequantize(weight, x.shape[1], torch.float32)
+        out = F.linear(values.float() * scales[:, None], dense, None if bias is None else bias.float()).to(x.dtype)
     else:
-        out = F.linear(x, dequantize(matrix, x.shape[1], x.dtype), bias)
+        out = F.linear(x, dequantize(weight, x.shape[1], x.dtype), bias)
     return activate(out, "silu", True) if gated else out
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    """If `gated`, from [tokens, 2 * width] to [tokens, width]: the first half is activated, and scales the second."""
+    """Apply an activation function to `x`, [tokens, width].
+
+    If `gated`, the first half of `x` is activated and multiplies the second, which gives [tokens, width / 2].
+    """
     if not gated:
         return ACTIVATIONS[activation](x)
     gate, up = x.chunk(2, dim=-1)
@@ -71,29 +80,34 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
 
 def experts(
     x: Tensor,  # [tokens, hidden]
-    logits: Tensor,  # [tokens, experts], the router's
-    gate_up: Weight,  # each expert's gate and up matrices in turn
-    down: Weight,  # each expert's in turn
+    logits: Tensor,  # [tokens, experts], from the router
+    gate_up: Weight,  # [experts * 2 * intermediate_size, hidden]: each expert's gate projection, then its up projection
+    down: Weight,  # [experts * hidden, intermediate_size]
     top_k: int,
-    renormalize: bool,  # whether the chosen experts' shares are made to sum to 1
+    renormalize: bool,  # whether the chosen experts' weights are scaled to sum to 1
 ) -> Tensor:
-    """Each token through the gated MLPs of its `top_k` likeliest experts, weighted by their softmax."""
-    ranked = logits.float().softmax(-1).sort(descending=True, stable=True)
-    shares, chosen = ranked.values[:, :top_k], ranked.indices[:, :top_k]
-    shares = shares / shares.sum(-1, keepdim=True) if renormalize else shares
+    """Run each token through the gated MLPs of its `top_k` likeliest experts, and add up the weighted outputs."""
+    num_experts = logits.shape[1]
+    probs = logits.float().softmax(-1).sort(descending=True, stable=True)
+    topk_weights, topk_ids = probs.values[:, :top_k], probs.indices[:, :top_k]
+    if renormalize:
+        topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
     out = torch.zeros_like(x, dtype=torch.float32)
-    for expert in chosen.unique().tolist():
-        tokens, places = (chosen == expert).nonzero().unbind(1)
-        first, second = (_of_expert(matrix, expert, logits.shape[1]) for matrix in (gate_up, down))
-        result = linear(linear(x[tokens], first, None, True), second, None, False)
-        out.index_add_(0, tokens, result * shares[tokens, places, None])
+    for expert in topk_ids.unique().tolist():
+        tokens, choices = (topk_ids == expert).nonzero().unbind(1)
+        intermediate = linear(x[tokens], _expert_weight(gate_up, expert, num_experts), None, True)
+        result = linear(intermediate, _expert_weight(down, expert, num_experts), None, False)
+        out.index_add_(0, tokens, result * topk_weights[tokens, choices, None])
     return out.to(x.dtype)
 
 
-def _of_expert(matrix: Weight, expert: int, count: int) -> Weight:
-    out_features = num_out_features(matrix) // count
-    own = slice_out_features(matrix, expert * out_features, (expert + 1) * out_features)
-    return own._replace(order=own.order[expert]) if isinstance(own, IntWeight) and own.order is not None else own
+def _expert_weight(stacked: Weight, expert: int, num_experts: int) -> Weight:
+    """Return one expert's part of a weight that stacks all experts along the output features."""
+    out_features = num_out_features(stacked) // num_experts
+    weight = slice_out_features(stacked, expert * out_features, (expert + 1) * out_features)
+    if isinstance(weight, IntWeight) and weight.order is not None:
+        return weight._replace(order=weight.order[expert])
+    return weight
 
 
 def rope_and_store(
@@ -136,14 +150,14 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def plan_attention(
-    rows: NDArray[np.int64],  # [sequences], each one's row of the block table
-    counts: NDArray[np.int64],  # its tokens in this step
-    lengths: NDArray[np.int64],  # its tokens in the cache, with those
-    heads: int,
+    table_rows: NDArray[np.int64],  # [sequences]: each sequence's row of the block table
+    query_lens: NDArray[np.int64],  # [sequences]: its tokens in this step
+    seq_lens: NDArray[np.int64],  # [sequences]: its tokens in the cache, this step's included
+    num_heads: int,
     cache: KVCache,
 ) -> NDArray[np.int32]:
-    """On the host, once for all layers: what `attention` needs to know of a step's sequences."""
-    return np.concatenate([rows, counts, lengths], dtype=np.int32)
+    """Build `AttentionMetadata.plan` for a step's sequences on the host, once for all layers."""
+    return np.concatenate([table_rows, query_lens, seq_lens], dtype=np.int32)
 
 
 def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor:
@@ -152,24 +166,26 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
     The block table's entries for blocks that lie before every query's window are not read, so they may be stale.
     """
     out = q.new_empty(q.shape)
-    if decodes := metadata.num_decodes:
-        out[:decodes] = _decode(q[:decodes] * scoring.scale, cache, metadata, scoring)
-    end = decodes
-    for row, count, length in metadata.plan.view(3, -1)[:, decodes:].T.tolist():
-        start, end = end, end + count
-        _prefill_sequence(out[start:end], q[start:end], cache, metadata.block_table[row], length, scoring)
+    num_decodes = metadata.num_decodes
+    if num_decodes:
+        out[:num_decodes] = _decode(q[:num_decodes] * scoring.scale, cache, metadata, scoring)
+    end = num_decodes
+    for table_row, query_len, seq_len in metadata.plan.view(3, -1)[:, num_decodes:].T.tolist():
+        start, end = end, end + query_len
+        _prefill_sequence(out[start:end], q[start:end], cache, metadata.block_table[table_row], seq_len, scoring)
     return out
 
 
-def _prefill_sequence(out: Tensor, q: Tensor, cache: KVCache, blocks: Tensor, length: int, scoring: Scoring) -> None:
-    """Write to `out` the attention of `q`, which has the last queries of a sequence of `length` tokens."""
-    block_size, first_position = cache.keys.shape[2], length - len(q)
+def _prefill_sequence(out: Tensor, q: Tensor, cache: KVCache, blocks: Tensor, seq_len: int, scoring: Scoring) -> None:
+    """Write to `out` the attention of `q`, which has the last queries of a sequence of `seq_len` tokens."""
+    block_size, first_position = cache.keys.shape[2], seq_len - len(q)
     first_block = _oldest_visible(first_position, scoring.window) // block_size
-    blocks, skipped = blocks[first_block : math.ceil(length / block_size)], first_block * block_size
-    keys, values = (_read(cache, part, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2) for part in (0, 1))
+    blocks, skipped = blocks[first_block : math.ceil(seq_len / block_size)], first_block * block_size
+    keys = _read_blocks(cache, 0, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2)
+    values = _read_blocks(cache, 1, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2)
     max_queries = PREFILL_QUERIES
-    if scoring.cap or scoring.slopes is not None:  # these scores are written out
-        max_queries = min(max(MAX_SCORES // (q.shape[1] * length), 1), max_queries)
+    if scoring.cap or scoring.slopes is not None:  # SDPA has neither, so the scores are materialized.
+        max_queries = min(max(MAX_SCORES // (q.shape[1] * seq_len), 1), max_queries)
     for start in range(0, len(q), max_queries):
         stop = min(start + max_queries, len(q))
         oldest = _oldest_visible(first_position + start, scoring.window)
@@ -179,107 +195,138 @@ def _prefill_sequence(out: Tensor, q: Tensor, cache: KVCache, blocks: Tensor, le
 
 
 def _oldest_visible(position: int, window: int) -> int:
+    """Return the position of the first key that a query at `position` sees."""
     return max(position + 1 - window, 0) if window else 0
 
 
-def _read(cache: KVCache, part: int, blocks: Tensor, scoring: Scoring, dtype: torch.dtype) -> Tensor:
+def _read_blocks(cache: KVCache, part: int, blocks: Tensor, scoring: Scoring, dtype: torch.dtype) -> Tensor:
+    """Gather blocks of keys (`part` 0) or values (`part` 1) as `dtype`, with the cache's scale applied."""
     stored = cache[part].index_select(0, blocks).to(dtype)
     return stored if scoring.cache_scales is None else stored.mul_(scoring.cache_scales[part])
 
 
-def _adjust(scores: Tensor, ages: Tensor, scoring: Scoring) -> Tensor:
-    """`scores` is [..., heads, keys], and `ages` says how far each key lies before its query."""
+def _apply_softcap_and_alibi(scores: Tensor, distances: Tensor, scoring: Scoring) -> Tensor:
+    """Apply the soft cap and ALiBi to `scores`, [..., heads, keys]. A distance is query position - key position."""
     if scoring.cap:
         scores = (scores / scoring.cap).tanh_() * scoring.cap
-    return scores if scoring.slopes is None else scores - scoring.slopes[:, None] * ages
+    return scores if scoring.slopes is None else scores - scoring.slopes[:, None] * distances
 
 
-def _visible(ages: Tensor, window: int) -> Tensor:
-    return (ages >= 0) & (ages < window) if window else ages >= 0
+def _causal_mask(distances: Tensor, window: int) -> Tensor:
+    return (distances >= 0) & (distances < window) if window else distances >= 0
 
 
 def _prefill(q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-    """Each is [heads, tokens, head_dim], and they end at the same token."""
+    """Compute causal attention of tensors that are each [heads, tokens, head_dim] and end at the same token."""
     positions = torch.arange(keys.shape[1], dtype=torch.int32, device=q.device)
-    ages = positions[-q.shape[1] :, None] - positions
-    visible = _visible(ages, scoring.window)
+    distances = positions[-q.shape[1] :, None] - positions
+    visible = _causal_mask(distances, scoring.window)
     if not scoring.cap and scoring.slopes is None:
         return F.scaled_dot_product_attention(
             q[None], keys[None], values[None], visible, scale=scoring.scale, enable_gqa=True
         )[0]
-    scores = (q.reshape(len(keys), -1, q.shape[2]) * scoring.scale @ keys.mT).view(len(q), *ages.shape).float()
-    scores = _adjust(scores.transpose(0, 1), ages[:, None], scoring).transpose(0, 1)
-    weights = torch.where(visible, scores, -torch.inf).softmax(-1).to(q.dtype)
-    return (weights.reshape(len(keys), -1, keys.shape[1]) @ values).view(q.shape)
+    scores = (q.reshape(len(keys), -1, q.shape[2]) * scoring.scale @ keys.mT).view(len(q), *distances.shape).float()
+    scores = _apply_softcap_and_alibi(scores.transpose(0, 1), distances[:, None], scoring).transpose(0, 1)
+    probs = torch.where(visible, scores, -torch.inf).softmax(-1).to(q.dtype)
+    return (probs.reshape(len(keys), -1, keys.shape[1]) @ values).view(q.shape)
+
+
+class _DecodeIndices(NamedTuple):
+    """The index tensors with which `_decode` reads the blocks that a step's decodes see."""
+
+    seq_ids: Tensor  # [blocks]: the sequence that each block belongs to
+    block_ids: Tensor  # [blocks]
+    distances: Tensor  # [blocks, 1, block_size]: query position - key position
+    mask: Tensor  # [blocks, 1, block_size]: whether the query sees the key
+    prob_indices: Tensor  # [heads * visible keys]: an index into the flattened probabilities
+    value_indices: Tensor  # [heads * visible keys]: an index into the value vectors
+    bag_offsets: Tensor  # [heads * sequences]: where each head of each sequence begins among those indices
 
 
 def _decode(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor:
-    """All single-token sequences at once, block by block, so that a long one does not pad the others."""
-    count, heads, head_dim = q.shape
+    """Compute attention for all decodes at once, block by block, so that a long sequence does not pad the others."""
+    num_seqs, heads, head_dim = q.shape
     _, kv_heads, block_size, _ = cache.keys.shape
     in_place = cache.values.dtype == q.dtype and scoring.cache_scales is None
     indices = _decode_indices(metadata, heads, kv_heads, block_size, scoring.window, in_place)
-    owners, blocks, ages, visible, entries, value_rows, bags = indices
-    grouped = q.view(count, kv_heads, -1, head_dim).index_select(0, owners)
-    scores = (grouped @ _read(cache, 0, blocks, scoring, q.dtype).mT).view(-1, heads, block_size).float()
-    scores = torch.where(visible, _adjust(scores, ages, scoring), -torch.inf)
-    top = scores.new_full((count, heads), -torch.inf)
-    top.scatter_reduce_(0, owners[:, None].expand(-1, heads), scores.amax(-1), "amax")
-    weights = (scores - top[owners, :, None]).exp_()
-    weights /= torch.zeros_like(top).index_add_(0, owners, weights.sum(-1))[owners, :, None]
-    # A weighted sum of chosen rows reads the values where they lie, and never touches an unwritten slot.
-    weights = weights.view(-1).index_select(0, entries).to(q.dtype)
-    values = cache.values if in_place else _read(cache, 1, blocks, scoring, q.dtype)
-    summed = F.embedding_bag(value_rows, values.view(-1, head_dim), bags, mode="sum", per_sample_weights=weights)
-    return summed.view(heads, count, head_dim).transpose(0, 1)
+    seq_ids = indices.seq_ids
+    queries = q.view(num_seqs, kv_heads, -1, head_dim).index_select(0, seq_ids)
+    scores = queries @ _read_blocks(cache, 0, indices.block_ids, scoring, q.dtype).mT
+    scores = _apply_softcap_and_alibi(scores.view(-1, heads, block_size).float(), indices.distances, scoring)
+    scores = torch.where(indices.mask, scores, -torch.inf)
+    max_scores = scores.new_full((num_seqs, heads), -torch.inf)
+    max_scores.scatter_reduce_(0, seq_ids[:, None].expand(-1, heads), scores.amax(-1), "amax")
+    probs = (scores - max_scores[seq_ids, :, None]).exp_()
+    probs /= torch.zeros_like(max_scores).index_add_(0, seq_ids, probs.sum(-1))[seq_ids, :, None]
+    # `embedding_bag` reads the values where they lie, and never touches an unwritten slot.
+    probs = probs.view(-1).index_select(0, indices.prob_indices).to(q.dtype)
+    values = cache.values if in_place else _read_blocks(cache, 1, indices.block_ids, scoring, q.dtype)
+    out = F.embedding_bag(
+        indices.value_indices, values.view(-1, head_dim), indices.bag_offsets, mode="sum", per_sample_weights=probs
+    )
+    return out.view(heads, num_seqs, head_dim).transpose(0, 1)
 
 
-@functools.lru_cache(maxsize=2)  # a step's layers ask the same, with a window or without
+@functools.lru_cache(maxsize=2)  # A step's layers need the same indices, with a window or without.
 def _decode_indices(
     metadata: AttentionMetadata, heads: int, kv_heads: int, block_size: int, window: int, in_place: bool
-) -> tuple[Tensor, ...]:
-    rows, _, lengths = metadata.plan.view(3, -1)[:, : metadata.num_decodes].long()
-    arange = functools.partial(torch.arange, device=lengths.device)
-    seen = lengths.clamp(max=window) if window else lengths
-    # One entry per block in use: its sequence, its place there, and which of its slots the query sees.
-    starts = arange(0, int(lengths.max()), block_size)
-    in_use = (starts < lengths[:, None]) & (starts + block_size > (lengths - seen)[:, None])
-    owners, places = in_use.nonzero().unbind(1)
-    blocks = metadata.block_table[rows[owners], places].long()
-    ages = (lengths[owners] - 1 - places * block_size)[:, None] - arange(block_size)
-    visible = _visible(ages, window)
-    # One entry per head and seen token, head by head: its place among the scores, and among the values.
-    used, offsets = visible.nonzero().unbind(1)
+) -> _DecodeIndices:
+    """Index a step's decodes. With `in_place`, the value indices point into the cache, and not into gathered blocks."""
+    table_rows, _, seq_lens = metadata.plan.view(3, -1)[:, : metadata.num_decodes].long()
+    arange = functools.partial(torch.arange, device=seq_lens.device)
+    num_visible = seq_lens.clamp(max=window) if window else seq_lens
+
+    block_starts = arange(0, int(seq_lens.max()), block_size)
+    in_use = (block_starts < seq_lens[:, None]) & (block_starts + block_size > (seq_lens - num_visible)[:, None])
+    seq_ids, table_columns = in_use.nonzero().unbind(1)
+    block_ids = metadata.block_table[table_rows[seq_ids], table_columns].long()
+    distances = (seq_lens[seq_ids] - 1 - table_columns * block_size)[:, None] - arange(block_size)
+    mask = _causal_mask(distances, window)
+
+    key_blocks, key_offsets = mask.nonzero().unbind(1)
     head = arange(heads)[:, None]
-    entries = (used * heads + head) * block_size + offsets
-    value_rows = ((blocks[used] if in_place else used) * kv_heads + head // (heads // kv_heads)) * block_size + offsets
-    bags = head * len(used) + seen.cumsum(0) - seen
-    flat = entries.flatten(), value_rows.flatten(), bags.flatten()
-    return owners.contiguous(), blocks, ages[:, None], visible[:, None], *flat
+    kv_head = head // (heads // kv_heads)
+    value_blocks = block_ids[key_blocks] if in_place else key_blocks
+    return _DecodeIndices(
+        seq_ids=seq_ids.contiguous(),
+        block_ids=block_ids,
+        distances=distances[:, None],
+        mask=mask[:, None],
+        prob_indices=((key_blocks * heads + head) * block_size + key_offsets).flatten(),
+        value_indices=((value_blocks * kv_heads + kv_head) * block_size + key_offsets).flatten(),
+        bag_offsets=(head * len(key_blocks) + num_visible.cumsum(0) - num_visible).flatten(),
+    )
 
 
 def find_cutoffs(scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor) -> Tensor:
-    """For each row of [rows, vocab], the lowest score that passes min-p, then top-k, then top-p. Equal scores stay."""
+    """Return, for each row of `scores`, the lowest score that passes min-p, then top-k, then top-p.
+
+    `scores` is [rows, vocab], the logits after penalties and bans. Scores that equal the cutoff are all kept.
+    """
     ordered = scores.float().sort(descending=True).values
-    best, temperature = ordered[:, :1], temperature[:, None].clamp(min=1e-5)
-    floor = best + temperature * min_p[:, None].log()
-    kth = ordered.gather(1, (top_k[:, None].long() - 1).clamp(min=0))
-    floor = torch.where(top_k[:, None] > 0, torch.maximum(floor, kth), floor)
-    mass = torch.where(ordered >= floor, ((ordered - best) / temperature).exp(), 0).cumsum(-1)
-    nucleus = ordered.gather(1, (mass < top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True))
-    return torch.where(top_p[:, None] < 1, nucleus, floor)[:, 0]
+    max_score, temperature = ordered[:, :1], temperature[:, None].clamp(min=1e-5)
+    cutoff = max_score + temperature * min_p[:, None].log()
+    top_k_cutoff = ordered.gather(1, (top_k[:, None].long() - 1).clamp(min=0))
+    cutoff = torch.where(top_k[:, None] > 0, torch.maximum(cutoff, top_k_cutoff), cutoff)
+    mass = torch.where(ordered >= cutoff, ((ordered - max_score) / temperature).exp(), 0).cumsum(-1)
+    top_p_cutoff = ordered.gather(1, (mass < top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True))
+    return torch.where(top_p[:, None] < 1, top_p_cutoff, cutoff)[:, 0]
 
 
 def sample(
     logits: Tensor,  # [rows, vocab], as the model made them
-    scores: Tensor,  # the same after penalties and bans
+    scores: Tensor,  # [rows, vocab], the logits after penalties and bans
     temperature: Tensor,  # [rows]; 0 is greedy
     cutoffs: Tensor,  # [rows]; lower scores cannot be chosen
     noise_keys: Tensor,  # [rows, 2], int32
 ) -> tuple[Tensor, Tensor]:
-    """Each row's token (int32), by Gumbel-max, and its logprob, which is not finite if any logit is NaN or +inf."""
+    """Sample a token from each row of `scores` by Gumbel-max, and return the tokens (int32) with their logprobs.
+
+    A logprob is taken from `logits`, and is not finite if any logit of its row is NaN or +inf.
+    """
     scores = torch.where(scores < cutoffs[:, None], -torch.inf, scores.float())
-    if (noisy := temperature > 0).any():
+    noisy = temperature > 0
+    if noisy.any():
         scores[noisy] = scores[noisy] / temperature[noisy, None] + gumbel_noise(noise_keys[noisy], scores.shape[1])
     best, tokens = scores.max(-1)
     logprobs = logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
@@ -287,16 +334,16 @@ def sample(
 
 
 def gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:
-    """[rows, vocab] of noise, each value a function of its row's key and its token id alone."""
+    """Return [rows, vocab] of Gumbel noise, each value a function of its row's key and its token id alone."""
     ids = torch.arange(vocab_size, dtype=torch.int32, device=keys.device)
-    bits = _mix(_mix(ids ^ keys[:, :1]).add_(keys[:, 1:]))
+    bits = _fmix32(_fmix32(ids ^ keys[:, :1]).add_(keys[:, 1:]))
     # Large noise comes from uniforms near 0, where floats are dense, so unlikely tokens keep their true chance.
     uniform = bits.bitwise_and_(0x7FFFFFFF).float().add_(0.5).mul_(2.0**-31).clamp_(max=1 - 2.0**-24)
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def _mix(x: Tensor) -> Tensor:
-    """MurmurHash3's 32-bit finalizer, in place. The masks make the shifts of signed integers logical."""
+def _fmix32(x: Tensor) -> Tensor:
+    """Hash `x` in place with MurmurHash3's 32-bit finalizer. The masks make the shifts of signed integers logical."""
     x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF)).mul_(0x85EBCA6B - 2**32)
     x.bitwise_xor_((x >> 13).bitwise_and_(0x7FFFF)).mul_(0xC2B2AE35 - 2**32)
     return x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))

@@ -1,27 +1,27 @@
-"""How the operations differ between families."""
+"""The settings by which the operations differ between model families."""
 
 from typing import Literal, NamedTuple
 
 from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
-NormKind = Literal["rms", "rms_offset", "layer"]  # the second multiplies by 1 + weight
+NormKind = Literal["rms", "rms_offset", "layer"]  # "rms_offset" multiplies by 1 + weight
 
 
 class HeadNorms(NamedTuple):
-    """An RMS norm of each head's query and key, before they are rotated."""
+    """The weights of QK-norm: an RMS norm of each head's query and key, applied before RoPE."""
 
     queries: Tensor  # [head_dim]
-    keys: Tensor
+    keys: Tensor  # [head_dim]
     eps: float
-    offset: bool = False  # whether it multiplies by 1 + weight
+    offset: bool = False  # whether the norm multiplies by 1 + weight
 
 
 class Scoring(NamedTuple):
-    """From a query and a key to their score."""
+    """The settings that turn a query and a key into an attention score."""
 
     scale: float
-    window: int = 0  # a query sees this many keys, its own included; 0 is all
-    cap: float = 0.0  # a score becomes cap * tanh(score / cap); 0 leaves it
-    slopes: Tensor | None = None  # [heads], float32: what a score loses for each position that its key lies back
-    cache_scales: Tensor | None = None  # [2], float32: an 8-bit cache holds keys and values divided by these
+    window: int = 0  # the sliding window: a query sees this many keys, its own included; 0 means all
+    cap: float = 0.0  # the soft cap: a score becomes cap * tanh(score / cap); 0 turns it off
+    slopes: Tensor | None = None  # [heads], float32: ALiBi's penalty for each position between the key and the query
+    cache_scales: Tensor | None = None  # [2], float32: an FP8 cache holds keys and values divided by these

@@ -1,6 +1,6 @@
-"""The Triton twins of `relight.ops.reference`, for compute capability 8.0 and up.
+"""The Triton versions of the operations in `relight.ops.reference`, for compute capability 8.0 and up.
 
-Every offset that grows with the batch or the cache is computed in 64 bits. IntWeight that change from step to step are
+Every offset that grows with the batch or the cache is computed in 64 bits. Integers that change from step to step are
 marked `do_not_specialize`, so that nothing compiles after the warm-up.
 """
 

@@ -1,18 +1,18 @@
-"""The activations, plain and gated."""
+"""Activation functions, plain and gated."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from relight.ops.kernels.pdl import await_inputs, pdl_options, start_next
+from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from relight.ops.settings import Activation
 
-TILE = 1024
+BLOCK = 1024
 
 
 @triton.jit
-def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    """In float32."""
+def apply_activation(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Apply the named activation function to `x`, in float32."""
     x = x.to(tl.float32)
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
@@ -26,30 +26,33 @@ def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _activate(
-    x: tl.tensor,
-    out: tl.tensor,
+def _activation_kernel(
+    x: tl.tensor,  # [tokens, WIDTH], or [tokens, 2 * WIDTH] if gated
+    out: tl.tensor,  # [tokens, WIDTH]
     WIDTH: tl.constexpr,
-    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    start_next(USE_PDL)
-    await_inputs(USE_PDL)
-    tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
-    token = (tl.program_id(0) // tiles).to(tl.int64)
-    columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
-    inside = columns < WIDTH
+    pdl_launch_dependents(USE_PDL)
+    pdl_wait(USE_PDL)
+    NUM_TILES: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // NUM_TILES).to(tl.int64)
+    columns = tl.program_id(0) % NUM_TILES * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < WIDTH
     x += token * (1 + GATED) * WIDTH + columns
-    result = activated(tl.load(x, inside, other=0.0), ACTIVATION)
+    result = apply_activation(tl.load(x, mask, other=0.0), ACTIVATION)
     if GATED:
-        result *= tl.load(x + WIDTH, inside, other=0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, result, inside)
+        result *= tl.load(x + WIDTH, mask, other=0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, result, mask)
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    tokens, width = x.shape[0], x.shape[1] // (1 + gated)
-    out = x.new_empty(tokens, width)
-    _activate[(tokens * triton.cdiv(width, TILE),)](x, out, width, TILE, activation, gated, **pdl_options())
+    """Apply an activation function to `x`, or if `gated` to its first half, which then multiplies the second."""
+    num_tokens = x.shape[0]
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    out = x.new_empty(num_tokens, width)
+    grid = (num_tokens * triton.cdiv(width, BLOCK),)
+    _activation_kernel[grid](x, out, width, BLOCK, activation, gated, **pdl_options())
     return out

@@ -1,95 +1,117 @@
-"""A mixture of experts: choose them, run both products for all of them at once, and add up. The host sees no count."""
+"""A fused mixture of experts (MoE): top-k routing, two grouped GEMMs over all experts, and a weighted sum.
+
+A row is one token's choice of one expert, and is numbered token * top_k + choice. The host never reads how many rows an
+expert has, so the layer can be captured in a CUDA graph.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from relight.ops.kernels.gemm import routed
-from relight.ops.kernels.gemm.placement import Routes
-from relight.ops.kernels.pdl import await_inputs, pdl_options, start_next
+from relight.ops.kernels.gemm import grouped_gemm
+from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
+from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from relight.ops.weights import IntWeight, Weight
 
-TILE = 1024
+BLOCK = 1024
 
 
 @triton.jit
-def _choose(
-    logits: tl.tensor,
-    chosen: tl.tensor,
-    shares: tl.tensor,
-    EXPERTS: tl.constexpr,
+def _topk_softmax_kernel(
+    router_logits: tl.tensor,  # [tokens, NUM_EXPERTS]
+    topk_ids: tl.tensor,  # [rows]
+    topk_weights: tl.tensor,  # [rows]
+    NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    start_next(USE_PDL)
-    await_inputs(USE_PDL)
-    numbers, places = tl.arange(0, triton.next_power_of_2(EXPERTS)), tl.arange(0, triton.next_power_of_2(TOP_K))
-    own = logits + tl.program_id(0).to(tl.int64) * EXPERTS
-    scores = tl.load(own + numbers, numbers < EXPERTS, other=float("-inf")).to(tl.float32)
-    top = tl.max(scores)
-    weights = tl.exp(scores - top)
-    # Ranked as integers, so that a token with NaN, as padding may be, gets experts that exist too. Its shares make its
-    # result NaN. A test of the floats would not do: the compiler drops it, taking an exponential to be positive.
-    left = tl.where(numbers < EXPERTS, weights.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
-    experts = tl.zeros_like(places)
-    for place in tl.static_range(TOP_K):
-        best = tl.argmax(left, 0)
-        experts, left = tl.where(places == place, best, experts), tl.where(numbers == best, -1, left)
-    row, inside = tl.program_id(0) * TOP_K + places, places < TOP_K
-    own_weights = tl.exp(tl.load(own + experts, inside, other=float("-inf")).to(tl.float32) - top)
-    tl.store(shares + row, own_weights / tl.sum(own_weights if RENORMALIZE else weights), inside)
-    tl.store(chosen + row, experts, inside)
+    """Choose one token's `TOP_K` experts, and store their ids and softmax weights."""
+    pdl_launch_dependents(USE_PDL)
+    pdl_wait(USE_PDL)
+    expert_ids = tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))
+    choices = tl.arange(0, triton.next_power_of_2(TOP_K))
+    token_logits = router_logits + tl.program_id(0).to(tl.int64) * NUM_EXPERTS
+    logits = tl.load(token_logits + expert_ids, expert_ids < NUM_EXPERTS, other=float("-inf")).to(tl.float32)
+    max_logit = tl.max(logits)
+    exps = tl.exp(logits - max_logit)
+    # The experts are ranked as integers, so that a token with NaN, as padding may be, still gets experts that exist.
+    # Its weights make its result NaN. Testing the floats would not do: the compiler drops the test, because it takes an
+    # exponential to be positive.
+    candidates = tl.where(expert_ids < NUM_EXPERTS, exps.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
+    chosen = tl.zeros_like(choices)
+    for choice in tl.static_range(TOP_K):
+        best = tl.argmax(candidates, 0)
+        chosen = tl.where(choices == choice, best, chosen)
+        candidates = tl.where(expert_ids == best, -1, candidates)
+    rows, mask = tl.program_id(0) * TOP_K + choices, choices < TOP_K
+    chosen_exps = tl.exp(tl.load(token_logits + chosen, mask, other=float("-inf")).to(tl.float32) - max_logit)
+    tl.store(topk_weights + rows, chosen_exps / tl.sum(chosen_exps if RENORMALIZE else exps), mask)
+    tl.store(topk_ids + rows, chosen, mask)
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _list_rows(chosen: tl.tensor, routes: tl.tensor, rows: int, TILE: tl.constexpr, USE_PDL: tl.constexpr) -> None:
-    start_next(USE_PDL)
-    await_inputs(USE_PDL)
+@triton.jit(do_not_specialize=["num_rows"])
+def _group_by_expert_kernel(
+    topk_ids: tl.tensor, expert_rows: tl.tensor, num_rows: int, BLOCK: tl.constexpr, USE_PDL: tl.constexpr
+) -> None:
+    """Count and list the rows of one expert, in the layout of `ExpertRouting.expert_rows`."""
+    pdl_launch_dependents(USE_PDL)
+    pdl_wait(USE_PDL)
     expert, count = tl.program_id(0), 0
-    listed = routes + tl.num_programs(0) + expert.to(tl.int64) * rows
-    for first in range(0, rows, TILE):
-        row = first + tl.arange(0, TILE)
-        own = (tl.load(chosen + row, row < rows, other=-1) == expert).to(tl.int32)
-        tl.store(listed + count + tl.cumsum(own) - 1, row, own == 1)
-        count += tl.sum(own)
-    tl.store(routes + expert, count)
+    row_list = expert_rows + tl.num_programs(0) + expert.to(tl.int64) * num_rows
+    for start in range(0, num_rows, BLOCK):
+        rows = start + tl.arange(0, BLOCK)
+        matches = (tl.load(topk_ids + rows, rows < num_rows, other=-1) == expert).to(tl.int32)
+        tl.store(row_list + count + tl.cumsum(matches) - 1, rows, matches == 1)
+        count += tl.sum(matches)
+    tl.store(expert_rows + expert, count)
 
 
 @triton.jit
-def _add_up(
-    results: tl.tensor,
-    shares: tl.tensor,
-    out: tl.tensor,
-    WIDTH: tl.constexpr,
+def _moe_sum_kernel(
+    expert_outputs: tl.tensor,  # [rows, HIDDEN_SIZE]
+    topk_weights: tl.tensor,
+    out: tl.tensor,  # [tokens, HIDDEN_SIZE]
+    HIDDEN_SIZE: tl.constexpr,
     TOP_K: tl.constexpr,
-    TILE: tl.constexpr,
+    BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    start_next(USE_PDL)
-    await_inputs(USE_PDL)
-    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    total = tl.zeros([TILE], tl.float32)
-    for place in tl.static_range(TOP_K):
-        row = token * TOP_K + place
-        total += tl.load(results + row * WIDTH + columns, columns < WIDTH, other=0.0) * tl.load(shares + row)
-    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+    """Add up the outputs of one token's experts, each times its weight."""
+    pdl_launch_dependents(USE_PDL)
+    pdl_wait(USE_PDL)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    acc = tl.zeros([BLOCK], tl.float32)
+    for choice in tl.static_range(TOP_K):
+        row = token * TOP_K + choice
+        output = tl.load(expert_outputs + row * HIDDEN_SIZE + columns, columns < HIDDEN_SIZE, other=0.0)
+        acc += output * tl.load(topk_weights + row)
+    tl.store(out + token * HIDDEN_SIZE + columns, acc, columns < HIDDEN_SIZE)
 
 
 def experts(x: Tensor, logits: Tensor, gate_up: Weight, down: Weight, top_k: int, renormalize: bool) -> Tensor:
-    (tokens, count), hidden = logits.shape, x.shape[1]
-    rows = tokens * top_k
-    chosen, shares = x.new_empty(rows, dtype=torch.int32), x.new_empty(rows, dtype=torch.float32)
-    table = x.new_empty(count * (1 + rows), dtype=torch.int32)
-    _choose[(tokens,)](logits, chosen, shares, count, top_k, renormalize, num_warps=1, **pdl_options())
-    _list_rows[(count,)](chosen, table, rows, TILE, **pdl_options())
-    for matrix, fan, gated in (gate_up, top_k, True), (down, 1, False):
-        routes = Routes(table, count, rows, fan)
-        if isinstance(matrix, IntWeight) and matrix.order is not None:  # each expert wants its inputs in its own order
-            orders = matrix.order.index_select(0, chosen).view(len(x), -1)
-            x, routes = x.gather(1, orders.long()).view(rows, -1), routes._replace(fan=1)
-        x = routed(x, matrix, gated, routes)
-    out = x.new_empty(tokens, hidden)
-    _add_up[(tokens, triton.cdiv(hidden, TILE))](x, shares, out, hidden, top_k, TILE, **pdl_options())
+    """Run each token through the gated MLPs of its `top_k` likeliest experts, and add up the weighted outputs."""
+    num_tokens, num_experts = logits.shape
+    hidden_size = x.shape[1]
+    num_rows = num_tokens * top_k
+    topk_ids = x.new_empty(num_rows, dtype=torch.int32)
+    topk_weights = x.new_empty(num_rows, dtype=torch.float32)
+    expert_rows = x.new_empty(num_experts * (1 + num_rows), dtype=torch.int32)
+    _topk_softmax_kernel[(num_tokens,)](
+        logits, topk_ids, topk_weights, num_experts, top_k, renormalize, num_warps=1, **pdl_options()
+    )
+    _group_by_expert_kernel[(num_experts,)](topk_ids, expert_rows, num_rows, BLOCK, **pdl_options())
+
+    for weight, rows_per_input, gated in [(gate_up, top_k, True), (down, 1, False)]:
+        if isinstance(weight, IntWeight) and weight.order is not None:
+            # With act-order, each expert takes the input features in its own order, so each row gets its own input.
+            orders = weight.order.index_select(0, topk_ids).view(len(x), -1)
+            x = x.gather(1, orders.long()).view(num_rows, -1)
+            rows_per_input = 1
+        x = grouped_gemm(x, weight, gated, ExpertRouting(expert_rows, num_experts, num_rows, rows_per_input))
+
+    out = x.new_empty(num_tokens, hidden_size)
+    grid = (num_tokens, triton.cdiv(hidden_size, BLOCK))
+    _moe_sum_kernel[grid](x, topk_weights, out, hidden_size, top_k, BLOCK, **pdl_options())
     return out

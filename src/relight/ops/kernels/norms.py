@@ -1,23 +1,23 @@
-"""The residual add and the norm, in one pass."""
+"""RMSNorm and LayerNorm, fused with the residual add."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from relight.ops.kernels.pdl import await_inputs, pdl_options, start_next
+from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from relight.ops.settings import NormKind
 
 
 @triton.jit
-def apply_gain(normed: tl.tensor, gain: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """In float32, with the roundings that the families were trained with."""
+def apply_norm_weight(normed: tl.tensor, weight: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Multiply normalized values by the norm's weight in float32, with the roundings used in training."""
     if KIND == "rms":
-        normed = normed.to(gain.dtype).to(tl.float32)
-    return normed * (gain.to(tl.float32) + 1 if KIND == "rms_offset" else gain.to(tl.float32))
+        normed = normed.to(weight.dtype).to(tl.float32)
+    return normed * (weight.to(tl.float32) + 1 if KIND == "rms_offset" else weight.to(tl.float32))
 
 
 @triton.jit
-def _norm(
+def _add_norm_kernel(
     x: tl.tensor,
     residual: tl.tensor | None,
     weight: tl.tensor | None,
@@ -25,38 +25,41 @@ def _norm(
     out: tl.tensor,
     eps: float,
     WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    PADDED_WIDTH: tl.constexpr,
     KIND: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    start_next(USE_PDL)
-    columns = tl.arange(0, PADDED)
-    inside = columns < WIDTH
+    pdl_launch_dependents(USE_PDL)
+    columns = tl.arange(0, PADDED_WIDTH)
+    mask = columns < WIDTH
     offsets = tl.program_id(0).to(tl.int64) * WIDTH + columns
     if weight is not None:
-        gain = tl.load(weight + columns, inside, other=0.0)
-    await_inputs(USE_PDL)
-    stream = tl.load(x + offsets, inside, other=0.0)
+        gamma = tl.load(weight + columns, mask, other=0.0)
+    pdl_wait(USE_PDL)
+    hidden = tl.load(x + offsets, mask, other=0.0)
     if residual is not None:
-        stream = (stream.to(tl.float32) + tl.load(residual + offsets, inside, other=0.0)).to(stream.dtype)
-        tl.store(residual + offsets, stream, inside)
-    wide = stream.to(tl.float32)
+        hidden = (hidden.to(tl.float32) + tl.load(residual + offsets, mask, other=0.0)).to(hidden.dtype)
+        tl.store(residual + offsets, hidden, mask)
+    normed = hidden.to(tl.float32)
     if KIND == "layer":
-        wide = tl.where(inside, wide - tl.sum(wide) / WIDTH, 0.0)
-    wide *= tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
+        normed = tl.where(mask, normed - tl.sum(normed) / WIDTH, 0.0)
+    normed *= tl.rsqrt(tl.sum(normed * normed) / WIDTH + eps)
     if weight is not None:
-        wide = apply_gain(wide, gain, KIND)
+        normed = apply_norm_weight(normed, gamma, KIND)
     if bias is not None:
-        wide += tl.load(bias + columns, inside, other=0.0)
-    tl.store(out + offsets, wide, inside)
+        normed += tl.load(bias + columns, mask, other=0.0)
+    tl.store(out + offsets, normed, mask)
 
 
 def norm(
     x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
 ) -> tuple[Tensor, Tensor]:
-    tokens, width = x.shape
+    """Add `x` to `residual` in place, and return the normalized sum and the new residual."""
+    num_tokens, width = x.shape
     out = x.new_empty(x.shape)
-    padded = triton.next_power_of_2(width)
-    warps = min(max(padded // 512, 1), 16)
-    _norm[(tokens,)](x, residual, weight, bias, out, eps, width, padded, kind, num_warps=warps, **pdl_options())
+    padded_width = triton.next_power_of_2(width)
+    num_warps = min(max(padded_width // 512, 1), 16)
+    _add_norm_kernel[(num_tokens,)](
+        x, residual, weight, bias, out, eps, width, padded_width, kind, num_warps=num_warps, **pdl_options()
+    )
     return out, x if residual is None else residual

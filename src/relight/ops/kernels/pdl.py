@@ -1,35 +1,38 @@
-"""Chained launches: from compute capability 9.0, a kernel starts while those before it still run.
+"""Programmatic dependent launch (PDL): from compute capability 9.0, a kernel starts while earlier ones still run.
 
-It gets ready, a matrix product by fetching weights, and then waits for them. Before that it writes nothing, and reads
-only weights and what the host sent. Some program of every kernel must wait, since the next waits for that one alone.
+A kernel runs its prologue, in which a GEMM prefetches weights, and then waits for the earlier kernels. Before the wait
+it must write nothing, and read only weights and what the host sent. At least one program of every kernel must wait,
+because the next kernel waits only for its direct predecessor.
 """
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from relight.ops.kernels import card
+from relight.ops.kernels import device
 
 
 def pdl_options() -> dict[str, bool]:
-    """The launch options of a kernel that takes `USE_PDL`."""
-    return dict.fromkeys(("USE_PDL", "launch_pdl"), card.describe().capability >= 90)
+    """Return the launch options for a kernel that takes `USE_PDL`."""
+    supported = device.properties().capability >= 90
+    return {"USE_PDL": supported, "launch_pdl": supported}
 
 
 @triton.jit
-def start_next(USE_PDL: tl.constexpr) -> None:
-    """The next kernel may start once every program has called this, or has ended."""
+def pdl_launch_dependents(USE_PDL: tl.constexpr) -> None:
+    """Allow the next kernel to start, which it may once every program has called this or has ended."""
     if USE_PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def await_inputs(USE_PDL: tl.constexpr) -> None:
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
+    """Wait until the previous kernel has ended and its writes are visible."""
     if USE_PDL:
         gdc_wait()
 
 
 @triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    """Have 64 bytes at each pointer brought into the L2 cache, which later writes keep true."""
+def prefetch_l2(pointers: tl.tensor) -> None:
+    """Prefetch 64 bytes at each pointer into L2. That is safe before the wait, since L2 sees later writes."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)

@@ -1,12 +1,12 @@
-"""One kernel for the heads' norms, the rotary embedding and the cache write."""
+"""QK-norm, the rotary embedding (RoPE) and the KV cache write, fused into one kernel."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from relight.ops.kernels.fp8 import for_kernels, narrow
-from relight.ops.kernels.norms import apply_gain
-from relight.ops.kernels.pdl import await_inputs, pdl_options, start_next
+from relight.ops.kernels.fp8 import downcast, for_kernels
+from relight.ops.kernels.norms import apply_norm_weight
+from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from relight.ops.layout import KVCache
 from relight.ops.settings import HeadNorms
 
@@ -14,21 +14,22 @@ HEADS_PER_PROGRAM = 16
 
 
 @triton.jit
-def _store(target: tl.tensor, x: tl.tensor, mask: tl.tensor, scales: tl.tensor | None, PART: tl.constexpr) -> None:
+def _store_kv(target: tl.tensor, x: tl.tensor, mask: tl.tensor, scales: tl.tensor | None, PART: tl.constexpr) -> None:
+    """Store keys (`PART` 0) or values (`PART` 1) in the cache's dtype, divided by their scale if there is one."""
     if scales is not None:
         x /= tl.load(scales + PART)
-    tl.store(target, narrow(x, target.dtype.element_ty), mask)
+    tl.store(target, downcast(x, target.dtype.element_ty), mask)
 
 
 @triton.jit
-def _rope_and_store(
+def _rope_and_store_kernel(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     cos: tl.tensor | None,
     sin: tl.tensor | None,
-    query_gain: tl.tensor | None,
-    key_gain: tl.tensor | None,
+    q_norm_weight: tl.tensor | None,
+    k_norm_weight: tl.tensor | None,
     eps: float,
     slots: tl.tensor,
     out: tl.tensor,
@@ -38,62 +39,59 @@ def _rope_and_store(
     Q_STRIDE: tl.constexpr,  # from one token to the next
     K_STRIDE: tl.constexpr,
     V_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HALF: tl.constexpr,
     ROTATED: tl.constexpr,  # how many of a head's `HALF` pairs of dimensions are rotated
-    NORM: tl.constexpr,
+    NORM_KIND: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    start_next(USE_PDL)
-    await_inputs(USE_PDL)
+    pdl_launch_dependents(USE_PDL)
+    pdl_wait(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
-    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[
-        :, None
-    ]  # counts through queries, keys and values
+    # The head index counts through the query heads, then the key heads, then the value heads.
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     pairs = tl.arange(0, triton.next_power_of_2(HALF))[None, :]
     lows, highs = pairs, pairs + HALF
-    if ROTATED < HALF:  # the dimensions that stay are paired too, with an angle of 0
-        lows, highs = (
-            tl.where(pairs < ROTATED, pairs, pairs + ROTATED),
-            tl.where(pairs < ROTATED, pairs + ROTATED, highs),
-        )
-    inside = (head < HEADS + 2 * KV_HEADS) & (pairs < HALF)
+    if ROTATED < HALF:  # The dimensions that are not rotated are paired too, with an angle of 0.
+        lows = tl.where(pairs < ROTATED, pairs, pairs + ROTATED)
+        highs = tl.where(pairs < ROTATED, pairs + ROTATED, highs)
+    mask = (head < NUM_HEADS + 2 * NUM_KV_HEADS) & (pairs < HALF)
     q_source = q + token * Q_STRIDE + head * (2 * HALF)
-    k_source = k + token * K_STRIDE + (head - HEADS) * (2 * HALF)
-    v_source = v + token * V_STRIDE + (head - HEADS - KV_HEADS) * (2 * HALF)
-    is_query, is_query_or_key = head < HEADS, head < HEADS + KV_HEADS
+    k_source = k + token * K_STRIDE + (head - NUM_HEADS) * (2 * HALF)
+    v_source = v + token * V_STRIDE + (head - NUM_HEADS - NUM_KV_HEADS) * (2 * HALF)
+    is_query, is_query_or_key = head < NUM_HEADS, head < NUM_HEADS + NUM_KV_HEADS
     # The choice is among whole rows of pointers: with one for each head, Triton would load an element at a time.
     low_source = tl.where(is_query, q_source + lows, tl.where(is_query_or_key, k_source + lows, v_source + lows))
     high_source = tl.where(is_query, q_source + highs, tl.where(is_query_or_key, k_source + highs, v_source + highs))
-    low = tl.load(low_source, inside, other=0.0).to(tl.float32)
-    high = tl.load(high_source, inside, other=0.0).to(tl.float32)
+    low = tl.load(low_source, mask, other=0.0).to(tl.float32)
+    high = tl.load(high_source, mask, other=0.0).to(tl.float32)
     slot = tl.load(slots + token).to(tl.int64)
 
     new_low, new_high = low, high
-    if query_gain is not None:
-        shrink = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
-        gain = tl.where(head < HEADS, query_gain, key_gain)
-        new_low = apply_gain(low * shrink, tl.load(gain + lows, inside, other=0.0), NORM)
-        new_high = apply_gain(high * shrink, tl.load(gain + highs, inside, other=0.0), NORM)
+    if q_norm_weight is not None:
+        inv_rms = tl.rsqrt(tl.sum(low * low + high * high, 1)[:, None] / (2 * HALF) + eps)
+        norm_weight = tl.where(head < NUM_HEADS, q_norm_weight, k_norm_weight)
+        new_low = apply_norm_weight(low * inv_rms, tl.load(norm_weight + lows, mask, other=0.0), NORM_KIND)
+        new_high = apply_norm_weight(high * inv_rms, tl.load(norm_weight + highs, mask, other=0.0), NORM_KIND)
     if cos is not None:
         c = tl.load(cos + token * ROTATED + pairs, pairs < ROTATED, other=1.0)
         s = tl.load(sin + token * ROTATED + pairs, pairs < ROTATED, other=0.0)
         new_low, new_high = new_low * c - new_high * s, new_high * c + new_low * s
-    target = out + (token * HEADS + head) * 2 * HALF
-    tl.store(target + lows, new_low, inside & (head < HEADS))
-    tl.store(target + highs, new_high, inside & (head < HEADS))
+    target = out + (token * NUM_HEADS + head) * 2 * HALF
+    tl.store(target + lows, new_low, mask & (head < NUM_HEADS))
+    tl.store(target + highs, new_high, mask & (head < NUM_HEADS))
 
-    kv_head = head % KV_HEADS  # KV_HEADS divides HEADS
-    offset = ((slot // BLOCK_SIZE * KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * 2 * HALF
-    is_key = inside & (head >= HEADS) & (head < HEADS + KV_HEADS)
-    _store(keys + offset + lows, new_low, is_key, scales, 0)
-    _store(keys + offset + highs, new_high, is_key, scales, 0)
-    is_value = inside & (head >= HEADS + KV_HEADS)
-    _store(values + offset + lows, low, is_value, scales, 1)
-    _store(values + offset + highs, high, is_value, scales, 1)
+    kv_head = head % NUM_KV_HEADS  # NUM_KV_HEADS divides NUM_HEADS
+    offset = ((slot // BLOCK_SIZE * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + slot % BLOCK_SIZE) * 2 * HALF
+    is_key = mask & (head >= NUM_HEADS) & (head < NUM_HEADS + NUM_KV_HEADS)
+    _store_kv(keys + offset + lows, new_low, is_key, scales, 0)
+    _store_kv(keys + offset + highs, new_high, is_key, scales, 0)
+    is_value = mask & (head >= NUM_HEADS + NUM_KV_HEADS)
+    _store_kv(values + offset + lows, low, is_value, scales, 1)
+    _store_kv(values + offset + highs, high, is_value, scales, 1)
 
 
 def rope_and_store(
@@ -106,18 +104,20 @@ def rope_and_store(
     norms: HeadNorms | None = None,
     cache_scales: Tensor | None = None,
 ) -> Tensor:
+    """Apply QK-norm and RoPE, write the keys and values to the cache, and return the queries."""
     assert q.stride(1) == k.stride(1) == v.stride(1) == 1, "each token's features must be contiguous"
-    tokens, width = q.shape
-    _, kv_heads, block_size, head_dim = cache.keys.shape
-    heads, half = width // head_dim, head_dim // 2
+    num_tokens, width = q.shape
+    _, num_kv_heads, block_size, head_dim = cache.keys.shape
+    num_heads, half = width // head_dim, head_dim // 2
     cos, sin = angles or (None, None)
     rotated = half if cos is None else cos.shape[1]
-    query_gain, key_gain, eps = (norms.queries, norms.keys, norms.eps) if norms else (None, None, 0.0)
+    q_norm_weight, k_norm_weight, eps = (norms.queries, norms.keys, norms.eps) if norms else (None, None, 0.0)
     norm_kind = "rms_offset" if norms and norms.offset else "rms"
-    out = q.new_empty(tokens, heads, head_dim)
-    _rope_and_store[(tokens, triton.cdiv(heads + 2 * kv_heads, HEADS_PER_PROGRAM))](
-        q, k, v, cos, sin, query_gain, key_gain, eps, slots, out, for_kernels(cache.keys), for_kernels(cache.values),
-        cache_scales, q.stride(0), k.stride(0), v.stride(0), heads, kv_heads, block_size, half, rotated, norm_kind,
-        HEADS_PER_PROGRAM, **pdl_options(),
+    out = q.new_empty(num_tokens, num_heads, head_dim)
+    _rope_and_store_kernel[(num_tokens, triton.cdiv(num_heads + 2 * num_kv_heads, HEADS_PER_PROGRAM))](
+        q, k, v, cos, sin, q_norm_weight, k_norm_weight, eps,
+        slots, out, for_kernels(cache.keys), for_kernels(cache.values), cache_scales,
+        q.stride(0), k.stride(0), v.stride(0),
+        num_heads, num_kv_heads, block_size, half, rotated, norm_kind, HEADS_PER_PROGRAM, **pdl_options(),
     )  # fmt: skip
     return out

@@ -6,94 +6,105 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra import libdevice
 
-from relight.ops.kernels.sums import exact_sum
+from relight.ops.kernels.reductions import fixed_point_sum
 
-TILE = 4096
+BLOCK = 4096
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
+def _fmix32(x: tl.tensor) -> tl.tensor:
+    """Hash `x` with MurmurHash3's 32-bit finalizer."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
 
 
 @triton.jit
-def _log(x: tl.tensor) -> tl.tensor:
-    """The card's approximate logarithm, which is ample for noise. The interpreter has only the exact one."""
+def _fast_log(x: tl.tensor) -> tl.tensor:
+    """Take the GPU's approximate logarithm, which is ample for noise. The interpreter has only the exact one."""
     return tl.log(x) if INTERPRETED else libdevice.fast_logf(x)
 
 
 @triton.jit
 def _gumbel_noise(key: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """Return Gumbel noise for each token id, as a function of the id and the two words at `key` alone."""
     low, high = tl.load(key).to(tl.uint32, bitcast=True), tl.load(key + 1).to(tl.uint32, bitcast=True)
-    bits = _mix(_mix(ids.to(tl.uint32) ^ low) + high) & 0x7FFFFFFF
+    bits = _fmix32(_fmix32(ids.to(tl.uint32) ^ low) + high) & 0x7FFFFFFF
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-    # -log(1 - u), by its series where the subtraction would lose the digits of u.
-    return -_log(tl.where(u < 0.02, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -_log(1 - u)))
+    # -log(1 - u) is taken from its series where the subtraction would lose the digits of u.
+    return -_fast_log(tl.where(u < 0.02, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -_fast_log(1 - u)))
 
 
 @triton.jit
-def _scan(
+def _sample_tiles_kernel(
     logits: tl.tensor,
     scores: tl.tensor,
-    temperature: tl.tensor,
+    temperatures: tl.tensor,
     cutoffs: tl.tensor,
     noise_keys: tl.tensor,
-    summaries: tl.tensor,  # [rows, tiles, 4]: best score, its place in the tile, top logit, sum of exp(logit - top)
-    VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
+    partials: tl.tensor,  # [rows, tiles, 4]: max score, its index in the tile, max logit, sum of exp(logit - max logit)
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
+    """Reduce one tile of one row's vocabulary to its best token and its softmax statistics."""
     row, tile = tl.program_id(1).to(tl.int64), tl.program_id(0)
-    ids = tile * TILE + tl.arange(0, TILE)
-    logit = tl.load(logits + row * VOCAB + ids, ids < VOCAB, other=float("-inf")).to(tl.float32)
-    score = tl.load(scores + row * VOCAB + ids, ids < VOCAB, other=float("-inf")).to(tl.float32)
+    ids = tile * BLOCK + tl.arange(0, BLOCK)
+    logit = tl.load(logits + row * VOCAB_SIZE + ids, ids < VOCAB_SIZE, other=float("-inf")).to(tl.float32)
+    score = tl.load(scores + row * VOCAB_SIZE + ids, ids < VOCAB_SIZE, other=float("-inf")).to(tl.float32)
     score = tl.where(score >= tl.load(cutoffs + row), score, float("-inf"))
-    heat = tl.load(temperature + row)
-    if heat > 0:
-        score = score / heat + _gumbel_noise(noise_keys + 2 * row, ids)
-    best, place = tl.max(score, 0, return_indices=True)
-    top = tl.maximum(tl.max(logit), -1e38)
-    summary = summaries + (row * tl.num_programs(0) + tile) * 4
-    tl.store(summary, best)
-    tl.store(summary + 1, place.to(tl.float32))
-    tl.store(summary + 2, top)
-    tl.store(summary + 3, exact_sum(tl.exp(logit - top)))
+    temperature = tl.load(temperatures + row)
+    if temperature > 0:
+        score = score / temperature + _gumbel_noise(noise_keys + 2 * row, ids)
+    max_score, argmax = tl.max(score, 0, return_indices=True)
+    max_logit = tl.maximum(tl.max(logit), -1e38)
+    partial = partials + (row * tl.num_programs(0) + tile) * 4
+    tl.store(partial, max_score)
+    tl.store(partial + 1, argmax.to(tl.float32))
+    tl.store(partial + 2, max_logit)
+    tl.store(partial + 3, fixed_point_sum(tl.exp(logit - max_logit)))
 
 
 @triton.jit
-def _pick(
+def _sample_reduce_kernel(
     logits: tl.tensor,
-    summaries: tl.tensor,
+    partials: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
-    VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
-    TILES: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NUM_TILES: tl.constexpr,
     PADDED_TILES: tl.constexpr,
 ) -> None:
+    """Combine the partial results of one row's tiles into its token and that token's logprob."""
     row, tiles = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED_TILES)
-    summary = summaries + (row * TILES + tiles) * 4
-    best, tile = tl.max(tl.load(summary, tiles < TILES, other=float("-inf")), 0, return_indices=True)
+    partial = partials + (row * NUM_TILES + tiles) * 4
+    max_score, tile = tl.max(tl.load(partial, tiles < NUM_TILES, other=float("-inf")), 0, return_indices=True)
     # Whatever the logits hold, the token is in the vocabulary: the next step embeds it before the host has looked.
-    tile = tl.minimum(tile, TILES - 1)
-    token = tl.minimum(tile * TILE + tl.load(summaries + (row * TILES + tile) * 4 + 1).to(tl.int32), VOCAB - 1)
-    tops = tl.load(summary + 2, tiles < TILES, other=float("-inf"))
-    top = tl.max(tops)
-    total = tl.sum(tl.load(summary + 3, tiles < TILES, other=0.0) * tl.exp(tops - top))
-    logprob = tl.load(logits + row * VOCAB + token).to(tl.float32) - top - tl.log(total)
+    tile = tl.minimum(tile, NUM_TILES - 1)
+    token = tile * BLOCK + tl.load(partials + (row * NUM_TILES + tile) * 4 + 1).to(tl.int32)
+    token = tl.minimum(token, VOCAB_SIZE - 1)
+    tile_maxima = tl.load(partial + 2, tiles < NUM_TILES, other=float("-inf"))
+    max_logit = tl.max(tile_maxima)
+    sum_exp = tl.sum(tl.load(partial + 3, tiles < NUM_TILES, other=0.0) * tl.exp(tile_maxima - max_logit))
+    logprob = tl.load(logits + row * VOCAB_SIZE + token).to(tl.float32) - max_logit - tl.log(sum_exp)
     tl.store(tokens + row, token)
-    tl.store(logprobs + row, tl.where(best > float("-inf"), logprob, float("nan")))
+    tl.store(logprobs + row, tl.where(max_score > float("-inf"), logprob, float("nan")))
 
 
 def sample(
     logits: Tensor, scores: Tensor, temperature: Tensor, cutoffs: Tensor, noise_keys: Tensor
 ) -> tuple[Tensor, Tensor]:
-    rows, vocab = logits.shape
-    tiles = triton.cdiv(vocab, TILE)
-    summaries = logits.new_empty(rows, tiles, 4, dtype=torch.float32)
-    tokens, logprobs = logits.new_empty(rows, dtype=torch.int32), logits.new_empty(rows, dtype=torch.float32)
-    _scan[(tiles, rows)](logits, scores, temperature, cutoffs, noise_keys, summaries, vocab, TILE, num_warps=8)
-    _pick[(rows,)](logits, summaries, tokens, logprobs, vocab, TILE, tiles, triton.next_power_of_2(tiles), num_warps=1)
+    """Sample a token from each row of `scores`, and return the tokens with their logprobs under `logits`."""
+    num_rows, vocab_size = logits.shape
+    num_tiles = triton.cdiv(vocab_size, BLOCK)
+    partials = logits.new_empty(num_rows, num_tiles, 4, dtype=torch.float32)
+    tokens = logits.new_empty(num_rows, dtype=torch.int32)
+    logprobs = logits.new_empty(num_rows, dtype=torch.float32)
+    _sample_tiles_kernel[(num_tiles, num_rows)](
+        logits, scores, temperature, cutoffs, noise_keys, partials, vocab_size, BLOCK, num_warps=8
+    )
+    _sample_reduce_kernel[(num_rows,)](
+        logits, partials, tokens, logprobs, vocab_size, BLOCK, num_tiles, triton.next_power_of_2(num_tiles), num_warps=1
+    )
     return tokens, logprobs

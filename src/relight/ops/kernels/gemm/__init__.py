@@ -1,7 +1,11 @@
-"""Weight products. With 16-bit weights on compute capability 9.0, a row's result does not depend on the other rows.
+"""The GEMMs of linear layers: inputs [M, K] times the transpose of a weight [N, K].
 
-Every kernel there, cuBLAS's included, adds a row's products in one chain from first to last, whatever its tile.
-Other cards and float32 have no measured table, and take cuBLAS as it comes.
+M is the number of tokens, N is `out_features` and K is `in_features`. A gated GEMM applies SiLU-and-multiply to its
+result, so its output has `n_out` = N / 2 columns. Otherwise `n_out` is N.
+
+With 16-bit weights on compute capability 9.0 a GEMM is batch invariant: every kernel there, cuBLAS's included,
+accumulates along K in one pass from first to last, whatever its tile. Other GPUs and float32 have no measured table,
+and use cuBLAS with its defaults.
 """
 
 import functools
@@ -11,85 +15,98 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relight.ops.kernels import card, fp8
+from relight.ops.kernels import device, fp8
 from relight.ops.kernels.activation import activate
-from relight.ops.kernels.gemm import integers, streamed, table, tiled
-from relight.ops.kernels.gemm.epilogue import Scales
-from relight.ops.kernels.gemm.placement import Routes
+from relight.ops.kernels.gemm import int_weights, streamed, table, tma
+from relight.ops.kernels.gemm.epilogue import NO_SCALES, Fp8Scales
 from relight.ops.kernels.gemm.table import Tile
+from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
 from relight.ops.weights import Fp8Weight, IntWeight, Weight, num_out_features
 
 
-def linear(x: Tensor, matrix: Weight, bias: Tensor | None, gated: bool) -> Tensor:
-    (rows, depth), lines = x.shape, num_out_features(matrix)
-    measured = card.describe().capability in (0, 90) and x.itemsize == 2
-    if isinstance(matrix, Fp8Weight):
-        form: table.Form = "blocks" if len(matrix.scales) > 1 else "floats"
-        tile = table.choose(rows, lines, depth, gated, form) if measured and matrix.activations else None
-        if _narrows_inputs(matrix) or rows <= table.MAX_WIDENED_ROWS:
-            return multiply(x, matrix, bias, gated, tile or _for_any_card(x, rows))
-        matrix = fp8.expand(matrix, x.dtype)
-    elif isinstance(matrix, IntWeight):
-        x = x if matrix.order is None else integers.reorder(x, matrix.order)
-        if tile := table.choose(rows, lines, depth, gated, "integers"):
-            return multiply(x, matrix, bias, gated, tile if measured else _for_any_card(x, rows, tile.splits))
-        matrix = integers.expand(matrix, depth)
-    if measured:
-        if tile := table.choose(rows, lines, depth, gated, "dense"):
-            return multiply(x, matrix, bias, gated, tile)
-        _forbid_split_sums()
-    product = F.linear(x, matrix, bias)
-    return activate(product, "silu", True) if gated else product
+def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tensor:
+    """Apply a linear layer to `x`, with the kernel and the tile that the table gives for its shape."""
+    m, k = x.shape
+    n = num_out_features(weight)
+    tuned = device.properties().capability in (0, 90) and x.itemsize == 2
+    if isinstance(weight, Fp8Weight):
+        form: table.Form = "fp8_blockwise" if len(weight.scales) > 1 else "fp8"
+        tile = table.choose(m, n, k, gated, form) if tuned and weight.activations else None
+        if _quantizes_inputs(weight) or m <= table.MAX_W8A16_M:
+            return run_gemm(x, weight, bias, gated, tile or _portable_tile(x, m))
+        weight = fp8.dequantize(weight, x.dtype)
+    elif isinstance(weight, IntWeight):
+        if weight.order is not None:
+            x = int_weights.permute_columns(x, weight.order)
+        if tile := table.choose(m, n, k, gated, "int"):
+            return run_gemm(x, weight, bias, gated, tile if tuned else _portable_tile(x, m, tile.split_k))
+        weight = int_weights.dequantize(weight, k)
+    if tuned:
+        if tile := table.choose(m, n, k, gated, "dense"):
+            return run_gemm(x, weight, bias, gated, tile)
+        _disable_cublas_split_k()
+    out = F.linear(x, weight, bias)
+    return activate(out, "silu", True) if gated else out
 
 
-def routed(x: Tensor, matrix: Weight, gated: bool, routes: Routes) -> Tensor:
-    """Each row by its own expert's part of a stack of matrices."""
-    return multiply(x, matrix, None, gated, _for_any_card(x, routes.rows / routes.experts), routes)
+def grouped_gemm(x: Tensor, weight: Weight, gated: bool, routing: ExpertRouting) -> Tensor:
+    """Compute each output row with its own expert's weight. `weight` stacks all experts along N."""
+    tile = _portable_tile(x, routing.num_rows / routing.num_experts)
+    return run_gemm(x, weight, None, gated, tile, routing)
 
 
-def multiply(
-    x: Tensor, matrix: Weight, bias: Tensor | None, gated: bool, tile: Tile, routes: Routes | None = None
+def run_gemm(
+    x: Tensor, weight: Weight, bias: Tensor | None, gated: bool, tile: Tile, routing: ExpertRouting | None = None
 ) -> Tensor:
-    rows, lines = (
-        (routes.rows, num_out_features(matrix) // routes.experts) if routes else (len(x), num_out_features(matrix))
-    )
-    out, scales = x.new_empty(rows, lines // (1 + gated)), Scales()
-    if isinstance(matrix, IntWeight):
-        integers.multiply(x, matrix, bias, out, gated, tile, routes)
-        return out
-    if isinstance(matrix, Fp8Weight):
-        scales = Scales(lines=matrix.scales)
-        if len(matrix.scales) > 1:  # a tile keeps within a group
-            scales = scales._replace(group_stride=matrix.scales.stride(0), group=matrix.group)
-            tile = tile._replace(depth=math.gcd(tile.depth, matrix.group))
-        if _narrows_inputs(matrix):
-            x, row_scales = fp8.quantize_rows(x)
-            scales = scales._replace(rows=row_scales)
-        matrix = fp8.for_kernels(matrix.values)
-    if tile.kernel == "streamed":
-        streamed.multiply(x, matrix, scales, bias, out, gated, tile, routes)
+    """Allocate the output of a GEMM, and launch the Triton kernel for this form of weight and this tile."""
+    if routing:
+        m, n = routing.num_rows, num_out_features(weight) // routing.num_experts
     else:
-        tiled.multiply(x, matrix, scales, bias, out, gated, tile)
+        m, n = len(x), num_out_features(weight)
+    out = x.new_empty(m, n // 2 if gated else n)
+    if isinstance(weight, IntWeight):
+        int_weights.launch(x, weight, bias, out, gated, tile, routing)
+        return out
+
+    scales = NO_SCALES
+    if isinstance(weight, Fp8Weight):
+        group_stride = group_size = 0
+        if len(weight.scales) > 1:
+            group_stride, group_size = weight.scales.stride(0), weight.group
+            tile = tile._replace(block_k=math.gcd(tile.block_k, group_size))  # a tile must lie within one group
+        x_scales = None
+        if _quantizes_inputs(weight):
+            x, x_scales = fp8.quantize_per_token(x)
+        scales = Fp8Scales(x=x_scales, weight=weight.scales, group_stride=group_stride, group_size=group_size)
+        weight = fp8.for_kernels(weight.values)
+    if tile.kernel == "streamed":
+        streamed.launch(x, weight, scales, bias, out, gated, tile, routing)
+    else:
+        tma.launch(x, weight, scales, bias, out, gated, tile)
     return out
 
 
-def _narrows_inputs(matrix: Fp8Weight) -> bool:
-    return matrix.activations and card.describe().capability not in range(80, 89)
+def _quantizes_inputs(weight: Fp8Weight) -> bool:
+    """Tell whether the GEMM runs as W8A8, which needs the FP8 tensor cores of compute capability 8.9 and up."""
+    return weight.activations and device.properties().capability not in range(80, 89)
 
 
-def _for_any_card(x: Tensor, rows: float, splits: int = 1) -> Tile:
-    tile = table.first_fit(table.ROUTED, rows, 0) if x.itemsize == 2 else None
-    return (tile or table.FLOAT32)._replace(splits=splits)
+def _portable_tile(x: Tensor, m: float, split_k: int = 1) -> Tile:
+    """Return a tile for `m` rows that fits every supported GPU."""
+    tile = table.first_fit(table.PORTABLE, m, 0) if x.itemsize == 2 else None
+    return (tile or table.FLOAT32_TILE)._replace(split_k=split_k)
 
 
 @functools.cache
-def _forbid_split_sums() -> None:
-    """For the whole process. Only cuBLASLt obeys, and torch warns whoever asks for it.
+def _disable_cublas_split_k() -> None:
+    """Forbid split-K in cuBLAS for the whole process.
 
-    Where cuBLASLt fails, torch turns to plain cuBLAS, which then raises rather than add in another order.
+    Only cuBLASLt obeys the setting, and torch prints a warning when it is asked for cuBLASLt. Where cuBLASLt fails,
+    torch falls back to plain cuBLAS, which then raises rather than accumulate in another order.
     """
     if torch.cuda.is_available():
         if torch.backends.cuda.preferred_blas_library() != torch._C._BlasBackend.Cublaslt:
             torch.backends.cuda.preferred_blas_library("cublaslt")
-        matmul = torch.backends.cuda.matmul
-        matmul.allow_bf16_reduced_precision_reduction = matmul.allow_fp16_reduced_precision_reduction = False, False
+        # Each pair is (allow reduced precision, allow split-K).
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = (False, False)

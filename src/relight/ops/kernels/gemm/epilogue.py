@@ -1,4 +1,8 @@
-"""What a product does with a tile of sums. A gated tile has the gates in its first half, and their partners after."""
+"""The epilogue that the GEMM kernels share: FP8 scales, the bias and the SiLU gate.
+
+In a gated GEMM, the first half of a tile's `BLOCK_N` features is from the gate projection, and the second half has the
+matching features of the up projection. The tile then yields `BLOCK_N_OUT` = `BLOCK_N` / 2 output columns.
+"""
 
 from typing import NamedTuple
 
@@ -6,50 +10,62 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from relight.ops.kernels.activation import activated
+from relight.ops.kernels.activation import apply_activation
 
 
-class Scales(NamedTuple):
-    """Those of the operands that are 8-bit floats."""
+class Fp8Scales(NamedTuple):
+    """The scales of a GEMM's operands. An operand that is not in FP8 has None."""
 
-    rows: Tensor | None = None  # [rows of the input]
-    lines: Tensor | None = None  # [groups, lines of the weight]
-    group_stride: int = 0
-    group: int = 0  # 0 if a line has one scale, which then waits until its sum is complete
+    x: Tensor | None  # [rows of the input]
+    weight: Tensor | None  # [groups, N]
+    group_stride: int
+    group_size: int  # 0 for one scale per output feature, which the epilogue then applies
 
 
-@triton.jit
-def weight_lines(first: tl.tensor, width: int, LINES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """The lines of the weight that make `WIDTH` columns of the result. Past its edge, the last is repeated."""
-    line = tl.arange(0, LINES)
-    return tl.minimum(first + line % WIDTH, width - 1) + line // WIDTH * width
+NO_SCALES = Fp8Scales(x=None, weight=None, group_stride=0, group_size=0)
 
 
 @triton.jit
-def rescale(
-    sums: tl.tensor,
-    row_scales: tl.tensor | None,
-    rows: tl.tensor,
-    there: tl.tensor,
-    line_scales: tl.tensor | None,
-    lines: tl.tensor,
+def weight_offsets_n(
+    first_column: tl.tensor, n_out: int, BLOCK_N: tl.constexpr, BLOCK_N_OUT: tl.constexpr
 ) -> tl.tensor:
-    if line_scales is not None:
-        sums *= tl.load(line_scales + lines)[None, :]
-    if row_scales is not None:
-        sums *= tl.load(row_scales + rows, there, other=0.0)
-    return sums
+    """Return the weight's output features that make the `BLOCK_N_OUT` output columns from `first_column` on.
+
+    Past the edge of the output, the last feature is repeated, so that loads need no mask.
+    """
+    index = tl.arange(0, BLOCK_N)
+    return tl.minimum(first_column + index % BLOCK_N_OUT, n_out - 1) + index // BLOCK_N_OUT * n_out
 
 
 @triton.jit
-def conclude(
-    sums: tl.tensor, bias: tl.tensor | None, lines: tl.tensor, DTYPE: tl.constexpr, GATED: tl.constexpr
+def apply_scales(
+    acc: tl.tensor,  # [BLOCK_M, BLOCK_N]
+    x_scales: tl.tensor | None,
+    offs_m: tl.tensor,
+    mask_m: tl.tensor,
+    weight_scales: tl.tensor | None,
+    offs_n: tl.tensor,
 ) -> tl.tensor:
-    """It rounds before the gate, as a separate product must, so that both ways give the same bits."""
+    """Multiply the accumulator by the weight's per-channel scales and the inputs' per-token scales, where given."""
+    if weight_scales is not None:
+        acc *= tl.load(weight_scales + offs_n)[None, :]
+    if x_scales is not None:
+        acc *= tl.load(x_scales + offs_m, mask_m, other=0.0)
+    return acc
+
+
+@triton.jit
+def apply_bias_and_gate(
+    acc: tl.tensor, bias: tl.tensor | None, offs_n: tl.tensor, DTYPE: tl.constexpr, GATED: tl.constexpr
+) -> tl.tensor:
+    """Add the bias to the accumulator, round it to `DTYPE`, and apply SiLU-and-multiply if `GATED`.
+
+    The rounding comes before the gate, as it must in an unfused GEMM, so that both give the same bits.
+    """
     if bias is not None:
-        sums += tl.load(bias + lines)[None, :]
-    result = sums.to(DTYPE)
+        acc += tl.load(bias + offs_n)[None, :]
+    result = acc.to(DTYPE)
     if GATED:
-        gate, up = result.reshape(sums.shape[0], 2, sums.shape[1] // 2).permute(0, 2, 1).split()
-        result = (activated(gate, "silu") * up.to(tl.float32)).to(DTYPE)
+        gate, up = result.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).split()
+        result = (apply_activation(gate, "silu") * up.to(tl.float32)).to(DTYPE)
     return result

@@ -1,91 +1,112 @@
-"""The matrix product for a few rows, which is bound by how fast the weights can be read. It takes any shape."""
+"""The GEMM for small M, which is bound by how fast it streams the weight from memory.
+
+It loads through plain pointers, so it takes any shape. It also runs grouped GEMMs and block-wise FP8 scales.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from relight.ops.kernels.fp8 import widen
-from relight.ops.kernels.gemm.epilogue import Scales, conclude, rescale, weight_lines
-from relight.ops.kernels.gemm.placement import Routes, count_row_tiles, find_rows, in_bands, route_arguments
+from relight.ops.kernels.fp8 import upcast
+from relight.ops.kernels.gemm.epilogue import Fp8Scales, apply_bias_and_gate, apply_scales, weight_offsets_n
 from relight.ops.kernels.gemm.table import Tile
-from relight.ops.kernels.pdl import await_inputs, pdl_options, prefetch, start_next
+from relight.ops.kernels.gemm.tile_scheduler import (
+    ExpertRouting,
+    count_tiles_m,
+    routing_arguments,
+    swizzle_tile,
+    tile_rows,
+)
+from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch_l2
 
-AHEAD = tl.constexpr(8)  # so many times 64 bytes of each line are fetched while the kernel before still runs
-SHALLOW = tl.constexpr(4096)  # up to this depth the next kernel starts with this one, and beyond it near its end
+NUM_PREFETCHES = tl.constexpr(8)  # of 64 bytes each, per output feature, while the previous kernel still runs
+# Up to this K, the next kernel may start as soon as this one does. Beyond it, it starts near this one's end.
+MAX_EARLY_LAUNCH_K = tl.constexpr(4096)
 
 
-@triton.jit(do_not_specialize=["rows", "row_tiles"])
-def _streamed(
+@triton.jit(do_not_specialize=["m", "num_tiles_m"])
+def _streamed_gemm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor | None,
     out: tl.tensor,
-    row_scales: tl.tensor | None,
-    line_scales: tl.tensor | None,
+    x_scales: tl.tensor | None,
+    weight_scales: tl.tensor | None,
     group_stride: int,
-    GROUP: tl.constexpr,
-    routes: tl.tensor | None,
-    EXPERTS: tl.constexpr,
-    FAN: tl.constexpr,
-    rows: int,
-    row_tiles: int,
-    width: int,
-    depth: int,
-    ROWS: tl.constexpr,
-    LINES: tl.constexpr,
-    DEPTH: tl.constexpr,
-    STAGES: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    expert_rows: tl.tensor | None,
+    NUM_EXPERTS: tl.constexpr,
+    ROWS_PER_INPUT: tl.constexpr,
+    m: int,
+    num_tiles_m: int,
+    n_out: int,
+    k: int,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    if depth <= SHALLOW:
-        start_next(USE_PDL)
-    WIDTH: tl.constexpr = LINES // 2 if GATED else LINES
+    if k <= MAX_EARLY_LAUNCH_K:
+        pdl_launch_dependents(USE_PDL)
+    BLOCK_N_OUT: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     DTYPE: tl.constexpr = out.dtype.element_ty
-    row_tile, column_tile = in_bands(tl.program_id(0), row_tiles, tl.cdiv(width, WIDTH))
-    row, there, expert = find_rows(row_tile, rows, routes, EXPERTS, ROWS, USE_PDL)
-    if expert == EXPERTS:
+    tile_m, tile_n = swizzle_tile(tl.program_id(0), num_tiles_m, tl.cdiv(n_out, BLOCK_N_OUT))
+    offs_m, mask_m, expert = tile_rows(tile_m, m, expert_rows, NUM_EXPERTS, BLOCK_M, USE_PDL)
+    if expert == NUM_EXPERTS:
         return
-    lines = weight_lines(column_tile * WIDTH, width, LINES, WIDTH) + expert * width * (LINES // WIDTH)
-    weight += lines.to(tl.int64)[:, None] * depth
-    if USE_PDL and routes is None:
-        early = tl.arange(0, AHEAD) * (512 // weight.dtype.element_ty.primitive_bitwidth)
-        prefetch(weight + tl.minimum(early, depth - 1)[None, :])
-        await_inputs(USE_PDL)
+    offs_n = weight_offsets_n(tile_n * BLOCK_N_OUT, n_out, BLOCK_N, BLOCK_N_OUT)
+    offs_n += expert * n_out * (BLOCK_N // BLOCK_N_OUT)
+    weight += offs_n.to(tl.int64)[:, None] * k
+    if USE_PDL and expert_rows is None:
+        prefetch_k = tl.arange(0, NUM_PREFETCHES) * (512 // weight.dtype.element_ty.primitive_bitwidth)
+        prefetch_l2(weight + tl.minimum(prefetch_k, k - 1)[None, :])
+        pdl_wait(USE_PDL)
 
-    # The weights are the left operand, whose tile the matrix units want 64 high.
-    sums = tl.zeros([LINES, ROWS], tl.float32)
-    for start in tl.range(0, depth, DEPTH, num_stages=STAGES):  # stated here, it has the scales fetched ahead too
-        inner = start + tl.arange(0, DEPTH)[None, :]
-        inputs = tl.load(x + row // FAN * depth + inner, there & (inner < depth), other=0.0)
-        weights = tl.load(weight + inner, inner < depth, other=0.0, eviction_policy="evict_first" if ROWS < 64 else "")
-        if not inputs.dtype.is_fp8():
-            inputs, weights = widen(inputs, DTYPE), widen(weights, DTYPE)
-        if GROUP:
-            scales = tl.load(line_scales + start // GROUP * group_stride + lines)[:, None]
-            sums = tl.fma(tl.dot(weights, inputs.T, input_precision="ieee"), scales, sums)
+    # The weight is the left operand, because the tensor cores want that operand's tile 64 high.
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    # Giving `num_stages` to the loop, and not to the launch, pipelines the loads of the scales too.
+    for start_k in tl.range(0, k, BLOCK_K, num_stages=NUM_STAGES):
+        offs_k = start_k + tl.arange(0, BLOCK_K)[None, :]
+        a = tl.load(x + offs_m // ROWS_PER_INPUT * k + offs_k, mask_m & (offs_k < k), other=0.0)
+        w = tl.load(weight + offs_k, offs_k < k, other=0.0, eviction_policy="evict_first" if BLOCK_M < 64 else "")
+        if not a.dtype.is_fp8():
+            a, w = upcast(a, DTYPE), upcast(w, DTYPE)
+        if GROUP_SIZE:
+            scales = tl.load(weight_scales + start_k // GROUP_SIZE * group_stride + offs_n)[:, None]
+            acc = tl.fma(tl.dot(w, a.T, input_precision="ieee"), scales, acc)
         else:
-            sums = tl.dot(weights, inputs.T, sums, input_precision="ieee")
-    start_next(USE_PDL)
-    columns = column_tile * WIDTH + tl.arange(0, WIDTH)[None, :]
-    products = rescale(sums.T, row_scales, row // FAN, there, None if GROUP else line_scales, lines)
-    result = conclude(products, bias, lines, DTYPE, GATED)
-    tl.store(out + row * width + columns, result, there & (columns < width))
+            acc = tl.dot(w, a.T, acc, input_precision="ieee")
+    pdl_launch_dependents(USE_PDL)
+    columns = tile_n * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
+    channel_scales = None if GROUP_SIZE else weight_scales
+    scaled = apply_scales(acc.T, x_scales, offs_m // ROWS_PER_INPUT, mask_m, channel_scales, offs_n)
+    result = apply_bias_and_gate(scaled, bias, offs_n, DTYPE, GATED)
+    tl.store(out + offs_m * n_out + columns, result, mask_m & (columns < n_out))
 
 
-def multiply(
+def launch(
     x: Tensor,
     weight: Tensor,
-    scales: Scales,
+    scales: Fp8Scales,
     bias: Tensor | None,
     out: Tensor,
     gated: bool,
     tile: Tile,
-    routes: Routes | None = None,
+    routing: ExpertRouting | None = None,
 ) -> None:
-    rows, width = out.shape
-    row_tiles = count_row_tiles(rows, tile.rows, routes)
-    _streamed[(row_tiles * triton.cdiv(width, tile.lines // (1 + gated)),)](
-        x, weight, bias, out, *scales, *route_arguments(routes), rows, row_tiles, width, x.shape[1],
-        tile.rows, tile.lines, tile.depth, tile.stages, gated, num_warps=tile.warps, **pdl_options(),
+    """Compute a GEMM into `out` with the streamed kernel."""
+    m, n_out = out.shape
+    k = x.shape[1]
+    block_n_out = tile.block_n // 2 if gated else tile.block_n
+    num_tiles_m = count_tiles_m(m, tile.block_m, routing)
+    expert_rows, num_experts, rows_per_input = routing_arguments(routing)
+    _streamed_gemm_kernel[(num_tiles_m * triton.cdiv(n_out, block_n_out),)](
+        x, weight, bias, out,
+        scales.x, scales.weight, scales.group_stride, scales.group_size,
+        expert_rows, num_experts, rows_per_input,
+        m, num_tiles_m, n_out, k,
+        tile.block_m, tile.block_n, tile.block_k, tile.num_stages, gated,
+        num_warps=tile.num_warps, **pdl_options(),
     )  # fmt: skip

@@ -1,6 +1,7 @@
-"""Which kernel and tile a product takes.
+"""The tables that choose a GEMM's kernel and tile from its shape.
 
-`PLAIN`, `GATED`, `FLOATS`, and `INTEGERS` up to 16 rows, are the best of many candidates on an H100, within layers.
+`PLAIN`, `GATED`, `FP8_PER_CHANNEL`, and `INT_QUANTIZED` up to M = 16, hold the best of many candidates on an H100, each
+timed within whole layers.
 """
 
 import functools
@@ -9,20 +10,24 @@ from typing import Literal, NamedTuple
 
 
 class Tile(NamedTuple):
-    kernel: Literal["streamed", "tiled", "resident"]  # the last is tiled, with one program for each processor
-    rows: int
-    lines: int  # of the weight
-    depth: int
-    warps: int
-    stages: int
-    splits: int = 1  # programs that share a tile's depth
+    """A GEMM kernel with its block sizes and launch options."""
+
+    # "streamed" loads through pointers, "tma" uses TMA, and "persistent" uses TMA with one program per SM.
+    kernel: Literal["streamed", "tma", "persistent"]
+    block_m: int
+    block_n: int
+    block_k: int
+    num_warps: int
+    num_stages: int
+    split_k: int = 1  # the number of programs that share a tile's K
 
 
-Form = Literal["dense", "integers", "floats", "blocks"]
+# The weight is unquantized, INT4 or INT8, FP8 with per-channel scales, or FP8 with block-wise scales.
+Form = Literal["dense", "int", "fp8", "fp8_blockwise"]
 ANY = math.inf
-# The first entry that covers a product is taken: (most rows, most lines in the weight, tile). None is cuBLAS.
+# An entry is (max M, max N, tile), and a GEMM takes the first entry that covers it. A tile of None means cuBLAS.
 Table = list[tuple[float, float, Tile | None]]
-_FEW_ROWS: Table = [
+_SMALL_M: Table = [
     (16, 4096, Tile("streamed", 16, 32, 256, 4, 8)),
     (16, 32768, Tile("streamed", 16, 64, 128, 4, 5)),
     (16, ANY, Tile("streamed", 16, 32, 256, 4, 8)),
@@ -32,35 +37,35 @@ _FEW_ROWS: Table = [
     (64, 2048, Tile("streamed", 16, 64, 128, 4, 10)),
     (64, 4096, Tile("streamed", 32, 64, 128, 4, 8)),
     (64, 8192, Tile("streamed", 32, 64, 128, 4, 4)),
-    (64, ANY, Tile("tiled", 64, 64, 128, 4, 3)),
-    (128, 4096, Tile("tiled", 64, 64, 128, 4, 6)),
+    (64, ANY, Tile("tma", 64, 64, 128, 4, 3)),
+    (128, 4096, Tile("tma", 64, 64, 128, 4, 6)),
     (128, 8192, None),
-    (128, ANY, Tile("tiled", 128, 128, 64, 4, 3)),
-    (192, 2048, Tile("tiled", 64, 64, 128, 4, 6)),
+    (128, ANY, Tile("tma", 128, 128, 64, 4, 3)),
+    (192, 2048, Tile("tma", 64, 64, 128, 4, 6)),
 ]
-_RESIDENT = Tile("resident", 128, 256, 64, 8, 3)
-PLAIN: Table = [*_FEW_ROWS, (ANY, ANY, None)]
-GATED: Table = [*_FEW_ROWS, (192, ANY, None), (256, ANY, _RESIDENT), (1024, ANY, None), (ANY, ANY, _RESIDENT)]
-# For lines that are no multiple of 16 bytes, which the copy engine refuses and cuBLAS sums in another order.
+_PERSISTENT = Tile("persistent", 128, 256, 64, 8, 3)
+PLAIN: Table = [*_SMALL_M, (ANY, ANY, None)]
+GATED: Table = [*_SMALL_M, (192, ANY, None), (256, ANY, _PERSISTENT), (1024, ANY, None), (ANY, ANY, _PERSISTENT)]
+# For rows that are not a multiple of 16 bytes, which TMA refuses and cuBLAS accumulates in another order.
 UNALIGNED: Table = [(16, ANY, Tile("streamed", 16, 64, 128, 4, 5)), (ANY, ANY, Tile("streamed", 64, 128, 64, 4, 4))]
-# Both operands in 8-bit floats.
-FLOATS: Table = [
+# W8A8: both operands are in FP8, and the weight has one scale per output feature.
+FP8_PER_CHANNEL: Table = [
     (16, 8192, Tile("streamed", 16, 64, 512, 4, 4)),
     (16, ANY, Tile("streamed", 16, 64, 256, 4, 5)),
     (32, 8192, Tile("streamed", 32, 64, 512, 4, 4)),
     (32, ANY, Tile("streamed", 32, 64, 256, 4, 4)),
     (64, 4096, Tile("streamed", 32, 64, 512, 4, 4)),
     (64, 8192, Tile("streamed", 32, 64, 256, 4, 4)),
-    (64, ANY, Tile("tiled", 64, 64, 256, 4, 3)),
-    (128, 4096, Tile("tiled", 64, 64, 256, 4, 6)),
-    (128, 8192, Tile("tiled", 64, 128, 128, 4, 8)),
-    (256, 4096, Tile("tiled", 128, 64, 128, 4, 6)),
-    (512, 8192, Tile("tiled", 128, 128, 128, 4, 6)),
-    (256, ANY, Tile("tiled", 128, 128, 128, 4, 3)),
-    (ANY, ANY, Tile("resident", 128, 256, 128, 8, 3)),
+    (64, ANY, Tile("tma", 64, 64, 256, 4, 3)),
+    (128, 4096, Tile("tma", 64, 64, 256, 4, 6)),
+    (128, 8192, Tile("tma", 64, 128, 128, 4, 8)),
+    (256, 4096, Tile("tma", 128, 64, 128, 4, 6)),
+    (512, 8192, Tile("tma", 128, 128, 128, 4, 6)),
+    (256, ANY, Tile("tma", 128, 128, 128, 4, 3)),
+    (ANY, ANY, Tile("persistent", 128, 256, 128, 8, 3)),
 ]
-# The same with several scales in a line, which take registers for a second set of sums.
-BLOCKS: Table = [
+# W8A8 with several scales along K, which take registers for a second accumulator.
+FP8_BLOCKWISE: Table = [
     (16, ANY, Tile("streamed", 16, 64, 128, 4, 6)),
     (32, ANY, Tile("streamed", 32, 64, 128, 4, 6)),
     (64, ANY, Tile("streamed", 64, 64, 128, 4, 6)),
@@ -68,9 +73,9 @@ BLOCKS: Table = [
     (256, 8192, Tile("streamed", 128, 64, 128, 4, 6)),
     (ANY, ANY, Tile("streamed", 128, 128, 128, 8, 4)),
 ]
-MAX_WIDENED_ROWS = 512  # beyond this, 8-bit floats for wider inputs are expanded first
-# IntWeight have one kernel, which streams a panel at a time. None expands the matrix, and multiplies by that.
-INTEGERS: Table = [
+MAX_W8A16_M = 512  # beyond this M, an FP8 weight whose inputs are not quantized is dequantized first
+# Integer weights have one kernel, which streams a panel at a time. None dequantizes the weight for a dense GEMM.
+INT_QUANTIZED: Table = [
     (8, 8192, Tile("streamed", 8, 32, 128, 2, 6, 8)),
     (8, ANY, Tile("streamed", 8, 32, 128, 2, 6, 2)),
     (16, 8192, Tile("streamed", 16, 64, 128, 4, 4, 8)),
@@ -81,27 +86,34 @@ INTEGERS: Table = [
     (512, ANY, Tile("streamed", 128, 128, 128, 8, 3, 1)),
     (ANY, ANY, None),
 ]
-# By the rows that an expert has on average; and for 8-bit floats where `FLOATS` does not serve. These fit every card.
-ROUTED: Table = [
+# These tiles fit every GPU. They serve grouped GEMMs, where M is an expert's average number of rows, and quantized
+# GEMMs that the other tables do not serve.
+PORTABLE: Table = [
     (8, ANY, Tile("streamed", 16, 64, 128, 4, 4)),
     (32, ANY, Tile("streamed", 32, 64, 128, 4, 4)),
     (128, ANY, Tile("streamed", 64, 128, 64, 4, 4)),
     (ANY, ANY, Tile("streamed", 128, 128, 64, 8, 3)),
 ]
-FLOAT32 = Tile("streamed", 16, 32, 32, 4, 2)
+FLOAT32_TILE = Tile("streamed", 16, 32, 32, 4, 2)
 
 
-def first_fit(table: Table, rows: float, lines: int) -> Tile | None:
-    return next(tile for max_rows, max_lines, tile in table if rows <= max_rows and lines <= max_lines)
+def first_fit(table: Table, m: float, n: int) -> Tile | None:
+    """Return the tile of the first entry that covers M and N."""
+    return next(tile for max_m, max_n, tile in table if m <= max_m and n <= max_n)
 
 
 @functools.lru_cache(maxsize=4096)
-def choose(rows: int, lines: int, depth: int, gated: bool, form: Form) -> Tile | None:
-    ragged = lines // (1 + gated) % 8
-    if form == "dense":
-        table = UNALIGNED if depth % 8 or ragged else GATED if gated else PLAIN
-    elif form == "integers":
-        table = INTEGERS
+def choose(m: int, n: int, k: int, gated: bool, form: Form) -> Tile | None:
+    """Return the tile for a GEMM, or None if cuBLAS should run it or an integer weight should be dequantized."""
+    if form == "int":
+        return first_fit(INT_QUANTIZED, m, n)
+    n_out = n // 2 if gated else n
+    k_alignment = 8 if form == "dense" else 16  # the elements in 16 bytes
+    aligned = k % k_alignment == 0 and n_out % 8 == 0
+    if not aligned:
+        table = UNALIGNED if form == "dense" else PORTABLE
+    elif form == "dense":
+        table = GATED if gated else PLAIN
     else:
-        table = ROUTED if depth % 16 or ragged else BLOCKS if form == "blocks" else FLOATS
-    return first_fit(table, rows, lines)
+        table = FP8_BLOCKWISE if form == "fp8_blockwise" else FP8_PER_CHANNEL
+    return first_fit(table, m, n)

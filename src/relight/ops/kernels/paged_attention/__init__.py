@@ -1,4 +1,9 @@
-"""Paged attention. `tasks` plans a step, `softmax` fixes the arithmetic, and `general` and `hopper` are the kernels."""
+"""Paged attention.
+
+`tasks` plans a step, `online_softmax` fixes the arithmetic, and `general` and `hopper` are the kernels. The query heads
+that share a KV head are a GQA group. A query tile has `BLOCK_M` rows, one for each token and head of a group, and a KV
+tile has `TILE_SIZE` keys from one cache block.
+"""
 
 import numpy as np
 import torch
@@ -6,90 +11,121 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.ops.kernels import card
+from relight.ops.kernels import device
 from relight.ops.kernels.fp8 import for_kernels
 from relight.ops.kernels.paged_attention import general, tasks
-from relight.ops.kernels.paged_attention.softmax import EXACT, LOG2_E
+from relight.ops.kernels.paged_attention.online_softmax import LOG2_E, NO_FP_FUSION
 from relight.ops.kernels.pdl import pdl_options
 from relight.ops.layout import AttentionMetadata, KVCache
 from relight.ops.settings import Scoring
 
-SPARE_PROGRAMS = 6  # for each processor, beyond one for each task and KV head: they take the spans of split ones
-DECODE_REGISTERS = 168  # for each thread, so that a processor holds three programs
-# Gluon still changes between releases. With any other, prefills take the general kernel.
-GLUON_RELEASES = "3.6.", "3.7.", "3.8.", "3.9."
+EXTRA_PROGRAMS_PER_SM = 6  # beyond one program for each task and KV head; they take the partitions of split tasks
+MAX_DECODE_REGISTERS = 168  # per thread, so that an SM holds three programs
+# Gluon still changes between Triton releases. With any other release, prefills take the general kernel.
+GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 def plan_attention(
-    rows: NDArray[np.int64], counts: NDArray[np.int64], lengths: NDArray[np.int64], heads: int, cache: KVCache
+    table_rows: NDArray[np.int64],
+    query_lens: NDArray[np.int64],
+    seq_lens: NDArray[np.int64],
+    num_heads: int,
+    cache: KVCache,
 ) -> NDArray[np.int32]:
-    kv_heads = cache.keys.shape[1]
-    group = heads // kv_heads
-    heights = _decode_queries(group) // group, _prefill_queries(cache, group) // group
-    return tasks.plan(rows, counts, lengths, kv_heads, *heights)
+    """Build a step's task table on the host, once for all layers."""
+    num_kv_heads = cache.keys.shape[1]
+    gqa_group = num_heads // num_kv_heads
+    return tasks.plan(
+        table_rows=table_rows,
+        query_lens=query_lens,
+        seq_lens=seq_lens,
+        num_kv_heads=num_kv_heads,
+        max_decode_tokens=_decode_block_m(gqa_group) // gqa_group,
+        max_prefill_tokens=_prefill_block_m(cache, gqa_group) // gqa_group,
+    )
 
 
-def attention(q: Tensor, cache: KVCache, layout: AttentionMetadata, scoring: Scoring) -> Tensor:
-    tokens, heads, dim = q.shape
-    _, kv_heads, block_size, _ = cache.keys.shape
-    group, tile, processors = heads // kv_heads, _tile_shape(cache), card.describe().processors
-    out, table, options = q.new_empty(q.shape), layout.block_table, EXACT | pdl_options()
-    scale, window, cap, slopes, cache_scales = scoring
-    shared = table, layout.plan, out, scale * LOG2_E.value, window, cap, slopes, table.stride(0), kv_heads, group, dim
+def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor:
+    """Compute causal attention over the paged cache, with one launch for the decodes and one for the prefills."""
+    num_tokens, num_heads, head_dim = q.shape
+    _, num_kv_heads, block_size, _ = cache.keys.shape
+    gqa_group = num_heads // num_kv_heads
+    tile_size, padded_dim = _kv_tile_shape(cache)
+    gpu = device.properties()
+    out = q.new_empty(q.shape)
+    options = NO_FP_FUSION | pdl_options()
+    # Both kernels take these after the queries, keys and values.
+    common_arguments = (
+        metadata.block_table, metadata.plan, out,
+        scoring.scale * LOG2_E.value, scoring.window, scoring.cap, scoring.slopes,
+        metadata.block_table.stride(0), num_kv_heads, gqa_group, head_dim, block_size,
+    )  # fmt: skip
 
-    def launch_general(num_tasks: int, queries: int, parts: Tensor | None, registers: int | None) -> None:
-        programs = (num_tasks + triton.cdiv(SPARE_PROGRAMS * processors, kv_heads)) * kv_heads
-        # Five stages keep two tiles in flight, since each first needs its block's number. An L40 has room for one.
-        stages = 5 if card.describe().shared_memory > 150_000 else 3
-        tall = queries > 64  # as when all of Falcon's 71 heads share their keys
-        general.attend[(programs,)](
-            q, *map(for_kernels, cache), *shared, block_size, *tile, queries, cache_scales, parts,
-            num_warps=8 if tall else 4, num_stages=stages, maxnreg=None if tall else registers, **options,
+    def launch_general(num_tasks: int, block_m: int, partials: Tensor | None, max_registers: int | None) -> None:
+        num_programs = (num_tasks + triton.cdiv(EXTRA_PROGRAMS_PER_SM * gpu.num_sms, num_kv_heads)) * num_kv_heads
+        # Five stages keep two KV tiles in flight, since each first needs its block id. An L40 has room for one tile.
+        num_stages = 5 if gpu.shared_memory_per_sm > 150_000 else 3
+        num_warps = 4
+        if block_m > 64:  # as when all of Falcon's 71 heads share one KV head
+            num_warps, max_registers = 8, None
+        general.paged_attention_kernel[(num_programs,)](
+            q, for_kernels(cache.keys), for_kernels(cache.values), *common_arguments,
+            tile_size, padded_dim, block_m, scoring.cache_scales, partials,
+            num_warps=num_warps, num_stages=num_stages, maxnreg=max_registers, **options,
         )  # fmt: skip
 
-    if layout.num_decodes:
-        parts = q.new_empty(tasks.MAX_PARTS.value, heads, dim + general.PART_EXTRA.value, dtype=torch.float32)
-        launch_general(layout.num_decodes, _decode_queries(group), parts, DECODE_REGISTERS)
-    if layout.num_decodes < tokens and _suits_hopper(cache, group):
+    if metadata.num_decodes:
+        partial_size = head_dim + general.PARTIAL_EXTRA.value
+        partials = q.new_empty(tasks.MAX_PARTIALS.value, num_heads, partial_size, dtype=torch.float32)
+        launch_general(metadata.num_decodes, _decode_block_m(gqa_group), partials, MAX_DECODE_REGISTERS)
+    has_prefills = metadata.num_decodes < num_tokens
+    if has_prefills and _use_hopper_kernel(cache, gqa_group):
         from relight.ops.kernels.paged_attention import hopper
 
-        windows = (hopper.windows(part, *tile) for part in cache)
-        hopper.attend[(processors,)](q, *windows, *shared, block_size, **options)
-    elif layout.num_decodes < tokens:
-        queries = _prefill_queries(cache, group)
-        launch_general(tokens * group // queries, queries, None, None)
+        keys = hopper.cache_descriptor(cache.keys, tile_size, padded_dim)
+        values = hopper.cache_descriptor(cache.values, tile_size, padded_dim)
+        hopper.hopper_prefill_kernel[(gpu.num_sms,)](q, keys, values, *common_arguments, **options)
+    elif has_prefills:
+        block_m = _prefill_block_m(cache, gqa_group)
+        launch_general(num_tokens * gqa_group // block_m, block_m, partials=None, max_registers=None)
     return out
 
 
-def _power_of_2(least: int) -> int:
-    """Triton's own function takes microseconds, during which the device may be waiting for a plan."""
-    return 1 << (least - 1).bit_length()
+def _next_power_of_2(n: int) -> int:
+    """Round `n` up to a power of 2. Triton's function takes microseconds, while the GPU may be waiting for a plan."""
+    return 1 << (n - 1).bit_length()
 
 
-def _tile_shape(cache: KVCache) -> tuple[int, int]:
-    """Tokens and padded head size of a tile. It lies within one block, and takes at most 16 KiB of shared memory."""
+def _kv_tile_shape(cache: KVCache) -> tuple[int, int]:
+    """Return a KV tile's number of keys and its padded head dimension.
+
+    A tile lies within one cache block, and takes at most 16 KiB of shared memory.
+    """
     _, _, block_size, head_dim = cache.keys.shape
-    # A product is at least 16 deep, and 8-bit floats are multiplied by halves of a head.
-    padded_dim = max(_power_of_2(head_dim), 32 if cache.keys.itemsize == 1 else 16)
-    return max(min(block_size, 64, 16384 // (padded_dim * max(cache.keys.itemsize, 2))), 16), padded_dim
+    # `tl.dot` needs a K of at least 16, and an FP8 cache is multiplied half a head at a time.
+    padded_dim = max(_next_power_of_2(head_dim), 32 if cache.keys.itemsize == 1 else 16)
+    max_keys = 16384 // (padded_dim * max(cache.keys.itemsize, 2))
+    return max(min(block_size, 64, max_keys), 16), padded_dim
 
 
-def _suits_hopper(cache: KVCache, group: int) -> bool:
-    fits = cache.keys.itemsize == 2 and _tile_shape(cache) in ((64, 64), (64, 128)) and group <= 128
-    return fits and card.describe().capability == 90 and triton.__version__.startswith(GLUON_RELEASES)
+def _use_hopper_kernel(cache: KVCache, gqa_group: int) -> bool:
+    """Tell whether prefills can take the Gluon kernel, given the cache, the GPU and the Triton release."""
+    fits = cache.keys.itemsize == 2 and _kv_tile_shape(cache) in ((64, 64), (64, 128)) and gqa_group <= 128
+    return fits and device.properties().capability == 90 and triton.__version__.startswith(GLUON_RELEASES)
 
 
-def _decode_queries(group: int) -> int:
-    """The rows of a decode's tile of queries."""
-    return max(_power_of_2(group), 16)
+def _decode_block_m(gqa_group: int) -> int:
+    """Return the number of rows in a decode's query tile."""
+    return max(_next_power_of_2(gqa_group), 16)
 
 
-def _prefill_queries(cache: KVCache, group: int) -> int:
-    """The rows of a prefill's tile of queries."""
-    if _suits_hopper(cache, group):
+def _prefill_block_m(cache: KVCache, gqa_group: int) -> int:
+    """Return the number of rows in a prefill's query tile."""
+    if _use_hopper_kernel(cache, gqa_group):
         return 128
-    itemsize, dim = max(cache.keys.itemsize, 2), _tile_shape(cache)[1]
-    fitting = min(16384 // (dim * itemsize), 64 if itemsize == 2 else 32)
-    if card.describe().capability == 90 and cache.keys.itemsize == 2 and dim == 256:
-        fitting = 128  # its fast matrix units take 64 rows or more, and it has the shared memory for them
-    return max(fitting, _power_of_2(group))
+    itemsize = max(cache.keys.itemsize, 2)
+    _, padded_dim = _kv_tile_shape(cache)
+    block_m = min(16384 // (padded_dim * itemsize), 64 if itemsize == 2 else 32)
+    if device.properties().capability == 90 and cache.keys.itemsize == 2 and padded_dim == 256:
+        block_m = 128  # Hopper's fast WGMMA instructions take 64 rows or more, and it has the shared memory for them.
+    return max(block_m, _next_power_of_2(gqa_group))

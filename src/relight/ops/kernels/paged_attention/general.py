@@ -1,218 +1,262 @@
-"""The attention kernel for every card and type. Its tile of queries is short for decodes, and tall for prefills."""
+"""The attention kernel for every GPU and dtype. Decodes run with a small `BLOCK_M`, and prefills with a large one."""
 
 import triton
 import triton.language as tl
 
-from relight.ops.kernels.fp8 import widen_pairs
-from relight.ops.kernels.paged_attention import softmax
-from relight.ops.kernels.paged_attention.softmax import (
-    BLANK_TOP,
+from relight.ops.kernels.fp8 import upcast_pairs
+from relight.ops.kernels.paged_attention.online_softmax import (
+    INITIAL_MAX,
+    LOG2_E,
     State,
     add_halves,
-    finish,
-    fold,
-    next_edge,
-    row_sums,
-    weigh,
+    apply_softcap_and_alibi,
+    boundary_after,
+    causal_mask,
+    merge_states,
+    normalize,
+    ordered_row_sum,
+    partition_end,
+    softmax_step,
+    window_start,
 )
-from relight.ops.kernels.paged_attention.tasks import FIELDS, read_task
-from relight.ops.kernels.pdl import await_inputs, prefetch, start_next
+from relight.ops.kernels.paged_attention.tasks import NUM_FIELDS, read_task
+from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_wait, prefetch_l2
 
-PART_EXTRA = tl.constexpr(16)  # a part's line has the weighted sum, the top, the total, and padding that aligns it
-AHEAD = tl.constexpr(400)  # tiles; about one for each program that an H100 holds at once
-
-
-@triton.jit
-def _blank(QUERIES: tl.constexpr, TOTALS: tl.constexpr, DIM: tl.constexpr) -> "State":
-    top = tl.full([QUERIES, 1], BLANK_TOP, tl.float32)
-    return top, tl.zeros([QUERIES, TOTALS], tl.float32), tl.zeros([QUERIES, DIM], tl.float32)
+PARTIAL_EXTRA = tl.constexpr(16)  # floats after a partial state's `acc`: `row_max`, `row_sum` and padding for alignment
+PREFETCH_TILES = tl.constexpr(400)  # in all; about one for each program that an H100 holds at once
 
 
 @triton.jit
-def _corner(
-    blocks: tl.tensor,
+def _empty_state(BLOCK_M: tl.constexpr, NUM_SUMS: tl.constexpr, DIM: tl.constexpr) -> "State":
+    """Return the softmax state before any key, with `NUM_SUMS` partial sums for each query."""
+    row_max = tl.full([BLOCK_M, 1], INITIAL_MAX, tl.float32)
+    return row_max, tl.zeros([BLOCK_M, NUM_SUMS], tl.float32), tl.zeros([BLOCK_M, DIM], tl.float32)
+
+
+@triton.jit
+def _kv_tile_offset(
+    block_ids: tl.tensor,
     kv_head: tl.tensor,
     start: int,
-    KV_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    DIM: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Where in the cache the tile at key `start` begins."""
-    block = tl.load(blocks + start // BLOCK_SIZE).to(tl.int64)
-    return ((block * KV_HEADS + kv_head) * BLOCK_SIZE + start % BLOCK_SIZE) * DIM
+    """Return the offset in the cache of the KV tile that begins at key `start`."""
+    block_id = tl.load(block_ids + start // BLOCK_SIZE).to(tl.int64)
+    return ((block_id * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + start % BLOCK_SIZE) * HEAD_DIM
 
 
 @triton.jit
-def _load_tile(corner: tl.tensor, written: tl.tensor, DIM: tl.constexpr, PADDED_DIM: tl.constexpr) -> tl.tensor:
-    """8-bit floats come in pairs, as int16, which the card can transpose."""
-    PAIRED: tl.constexpr = corner.dtype.element_ty.primitive_bitwidth == 8
+def _load_kv_tile(tile: tl.tensor, mask_n: tl.tensor, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr) -> tl.tensor:
+    """Load a tile of keys or values. FP8 values are loaded in pairs as int16, which the GPU can transpose."""
+    PAIRED: tl.constexpr = tile.dtype.element_ty.primitive_bitwidth == 8
     if PAIRED:
-        corner = corner.to(tl.pointer_type(tl.int16))
-    lines, dims = tl.arange(0, written.shape[0])[:, None], tl.arange(0, PADDED_DIM >> PAIRED)[None, :]
-    return tl.load(corner + (lines * (DIM >> PAIRED) + dims), written & (dims < DIM >> PAIRED), other=0)
+        tile = tile.to(tl.pointer_type(tl.int16))
+    offs_n, offs_d = tl.arange(0, mask_n.shape[0])[:, None], tl.arange(0, PADDED_DIM >> PAIRED)[None, :]
+    return tl.load(tile + (offs_n * (HEAD_DIM >> PAIRED) + offs_d), mask_n & (offs_d < HEAD_DIM >> PAIRED), other=0)
 
 
 @triton.jit
-def _score(queries: tl.tensor, k: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
+def _dot_qk(q: tl.tensor, k: tl.tensor, CACHE_DTYPE: tl.constexpr) -> tl.tensor:
+    """Return the unscaled scores `q @ k.T`, where `k` may hold FP8 pairs."""
     if k.dtype == tl.int16:
-        even, odd = queries.reshape(queries.shape[0], k.shape[1], 2).split()
-        even_k, odd_k = widen_pairs(k, STORED, queries.dtype)
-        scores = tl.dot(odd, odd_k.T, tl.dot(even, even_k.T, input_precision="ieee"), input_precision="ieee")
+        even_q, odd_q = q.reshape(q.shape[0], k.shape[1], 2).split()
+        even_k, odd_k = upcast_pairs(k, CACHE_DTYPE, q.dtype)
+        scores = tl.dot(odd_q, odd_k.T, tl.dot(even_q, even_k.T, input_precision="ieee"), input_precision="ieee")
     else:
-        scores = tl.dot(queries, k.T, input_precision="ieee")
+        scores = tl.dot(q, k.T, input_precision="ieee")
     return scores
 
 
 @triton.jit
-def _add_values(acc: tl.tensor, weights: tl.tensor, v: tl.tensor, STORED: tl.constexpr) -> tl.tensor:
-    """With pairs, `acc` has the even dimensions first, and so no thread has to pass its sums to another."""
+def _dot_pv(acc: tl.tensor, p: tl.tensor, v: tl.tensor, CACHE_DTYPE: tl.constexpr) -> tl.tensor:
+    """Return `acc + p @ v`, where `v` may hold FP8 pairs.
+
+    With pairs, `acc` has the even dimensions first, so that no thread has to pass its sums to another.
+    """
     if v.dtype == tl.int16:
         even, odd = acc.reshape(acc.shape[0], 2, v.shape[1]).permute(0, 2, 1).split()
-        even_v, odd_v = widen_pairs(v, STORED, weights.dtype)
-        even = tl.dot(weights, even_v, even, input_precision="ieee")
-        acc = tl.join(even, tl.dot(weights, odd_v, odd, input_precision="ieee")).permute(0, 2, 1).reshape(acc.shape)
+        even_v, odd_v = upcast_pairs(v, CACHE_DTYPE, p.dtype)
+        even = tl.dot(p, even_v, even, input_precision="ieee")
+        odd = tl.dot(p, odd_v, odd, input_precision="ieee")
+        acc = tl.join(even, odd).permute(0, 2, 1).reshape(acc.shape)
     else:
-        acc = tl.dot(weights, v, acc, input_precision="ieee")
+        acc = tl.dot(p, v, acc, input_precision="ieee")
     return acc
 
 
 @triton.jit
-def _interleave(x: tl.tensor) -> tl.tensor:
-    return x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).reshape(x.shape)
+def _interleave(acc: tl.tensor) -> tl.tensor:
+    """Restore the order of the dimensions of an accumulator that has the even ones first."""
+    return acc.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).reshape(acc.shape)
 
 
 @triton.jit
-def _part(parts: tl.tensor, number: tl.tensor, heads: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
-    return parts + (number * HEADS + heads) * (DIM + PART_EXTRA)
+def _partial_pointers(
+    partials: tl.tensor, index: tl.tensor, heads: tl.tensor, NUM_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    """Return the address of the partial state `index` of each of `heads`."""
+    return partials + (index * NUM_HEADS + heads) * (HEAD_DIM + PARTIAL_EXTRA)
 
 
 @triton.jit
 def _output(state: "State", cache_scales: tl.tensor | None) -> tl.tensor:
-    return finish(state) if cache_scales is None else finish(state) * tl.load(cache_scales + 1)
+    """Normalize a final state, and apply the values' scale if the cache has one."""
+    return normalize(state) if cache_scales is None else normalize(state) * tl.load(cache_scales + 1)
 
 
 @triton.jit
-def _merge(
-    parts: tl.tensor,
-    first: tl.tensor,
-    spans: tl.tensor,
+def _merge_partials(
+    partials: tl.tensor,
+    first_partial: tl.tensor,
+    num_partitions: tl.tensor,
     kv_head: tl.tensor,
-    out: tl.tensor,  # at the first head of the group
+    out: tl.tensor,  # at the first head of the GQA group
     cache_scales: tl.tensor | None,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> None:
-    SIZE: tl.constexpr = min(triton.next_power_of_2(GROUP * DIM), 1024)
-    for done in tl.range(0, GROUP * DIM, SIZE, num_stages=1):
-        places = done + tl.arange(0, SIZE)
-        merged = tl.full([SIZE], BLANK_TOP, tl.float32), tl.zeros([SIZE], tl.float32), tl.zeros([SIZE], tl.float32)
-        for eight in tl.range(0, spans, 8, num_stages=1):
-            for offset in tl.static_range(8):  # so that their loads are in flight together
-                part = _part(parts, first + eight + offset, kv_head * GROUP + places // DIM, KV_HEADS * GROUP, DIM)
-                there = places < tl.where(eight + offset < spans, GROUP * DIM, 0)
-                top, total = tl.load(part + DIM, there, other=BLANK_TOP), tl.load(part + DIM + 1, there, other=0.0)
-                merged = fold(merged, (top, total, tl.load(part + places % DIM, there, other=0.0)))
-        tl.store(out + places, _output(merged, cache_scales), places < GROUP * DIM)
+    """Merge one token's partial states in order, and store the output of one GQA group."""
+    NUM_HEADS: tl.constexpr = NUM_KV_HEADS * GQA_GROUP
+    NUM_OUTPUTS: tl.constexpr = GQA_GROUP * HEAD_DIM
+    BLOCK: tl.constexpr = min(triton.next_power_of_2(NUM_OUTPUTS), 1024)
+    for start in tl.range(0, NUM_OUTPUTS, BLOCK, num_stages=1):
+        offsets = start + tl.arange(0, BLOCK)
+        merged = (
+            tl.full([BLOCK], INITIAL_MAX, tl.float32),
+            tl.zeros([BLOCK], tl.float32),
+            tl.zeros([BLOCK], tl.float32),
+        )
+        for partition in tl.range(0, num_partitions, 8, num_stages=1):
+            for i in tl.static_range(8):  # unrolled, so that eight partitions' loads are in flight together
+                index = first_partial + partition + i
+                heads = kv_head * GQA_GROUP + offsets // HEAD_DIM
+                partial = _partial_pointers(partials, index, heads, NUM_HEADS, HEAD_DIM)
+                mask = offsets < tl.where(partition + i < num_partitions, NUM_OUTPUTS, 0)
+                row_max = tl.load(partial + HEAD_DIM, mask, other=INITIAL_MAX)
+                row_sum = tl.load(partial + HEAD_DIM + 1, mask, other=0.0)
+                acc = tl.load(partial + offsets % HEAD_DIM, mask, other=0.0)
+                merged = merge_states(merged, (row_max, row_sum, acc))
+        tl.store(out + offsets, _output(merged, cache_scales), offsets < NUM_OUTPUTS)
 
 
-@triton.jit(do_not_specialize=["table_width"])
-def attend(
-    q: tl.tensor,
+@triton.jit(do_not_specialize=["block_table_stride"])
+def paged_attention_kernel(
+    queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    table: tl.tensor,
+    block_table: tl.tensor,
     tasks: tl.tensor,
     out: tl.tensor,
-    scale: float,
+    scale: float,  # the softmax scale times log2(e)
     WINDOW: tl.constexpr,
-    CAP: tl.constexpr,
-    slopes: tl.tensor | None,
-    table_width: int,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    alibi_slopes: tl.tensor | None,
+    block_table_stride: int,
+    NUM_KV_HEADS: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    TILE: tl.constexpr,
+    TILE_SIZE: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    QUERIES: tl.constexpr,
+    BLOCK_M: tl.constexpr,
     cache_scales: tl.tensor | None,
-    parts: tl.tensor | None,  # for decodes, and None for prefills: [MAX_PARTS, heads, DIM + PART_EXTRA], float32
+    partials: tl.tensor | None,  # [MAX_PARTIALS, heads, HEAD_DIM + PARTIAL_EXTRA], float32
     USE_PDL: tl.constexpr,
 ) -> None:
-    start_next(USE_PDL)
-    kv_head, begin, end = tl.program_id(0) % KV_HEADS, 0, tl.load(tasks)
-    query, lines, dims = tl.arange(0, QUERIES)[:, None], tl.arange(0, TILE)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    STORED: tl.constexpr = keys.dtype.element_ty
-    # 8-bit floats become float16 in one instruction, and bfloat16 in three.
-    WORK: tl.constexpr = tl.float16 if q.dtype.element_ty.is_bf16() and not STORED.is_bf16() else q.dtype.element_ty
+    """Run the table's decode tasks, or its prefill tasks if `partials` is None. Each program keeps to one KV head."""
+    pdl_launch_dependents(USE_PDL)
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
+    first_task, end_task = 0, tl.load(tasks)
+    offs_m = tl.arange(0, BLOCK_M)[:, None]
+    offs_n = tl.arange(0, TILE_SIZE)[:, None]
+    offs_d = tl.arange(0, PADDED_DIM)[None, :]
+    CACHE_DTYPE: tl.constexpr = keys.dtype.element_ty
+    Q_DTYPE: tl.constexpr = queries.dtype.element_ty
+    # FP8 converts to float16 in one instruction, and to bfloat16 in three.
+    COMPUTE_DTYPE: tl.constexpr = tl.float16 if Q_DTYPE.is_bf16() and not CACHE_DTYPE.is_bf16() else Q_DTYPE
     if cache_scales is not None:
         scale *= tl.load(cache_scales)
-    own_slopes = slopes
-    if slopes is not None:
-        own_slopes = tl.load(slopes + kv_head * GROUP + query % GROUP) * (softmax.LOG2_E / scale)
-    if parts is None:
-        begin, end = end, end + tl.load(tasks + 1)
-    for number in range(begin + tl.program_id(0) // KV_HEADS, end, tl.num_programs(0) // KV_HEADS):
-        task, token, count, length, row = read_task(tasks, number, KV_HEADS)
-        spans, base, span, first = tl.load(task + 4), tl.load(task + 5), tl.load(task + 6), tl.load(task + 7)
-        blocks = table + row * table_width
-        origin = (token * KV_HEADS + kv_head) * GROUP * DIM
-        places = (query // GROUP * KV_HEADS * GROUP + query % GROUP) * DIM + dims
-        inside = (query < count * GROUP) & (dims < DIM)
-        position = tl.minimum(length - count + query // GROUP, length - 1)
-        edge = next_edge(first)
-        last = tl.where(spans == 0, length, tl.minimum(edge, length))
+    slopes = alibi_slopes
+    if alibi_slopes is not None:
+        slopes = tl.load(alibi_slopes + kv_head * GQA_GROUP + offs_m % GQA_GROUP) * (LOG2_E / scale)
+    if partials is None:
+        first_task, end_task = end_task, end_task + tl.load(tasks + 1)
+    for task_id in range(first_task + tl.program_id(0) // NUM_KV_HEADS, end_task, tl.num_programs(0) // NUM_KV_HEADS):
+        task, first_token, query_len, seq_len, table_row = read_task(tasks, task_id, NUM_KV_HEADS)
+        num_partitions, first_partial = tl.load(task + 4), tl.load(task + 5)
+        partition, kv_start = tl.load(task + 6), tl.load(task + 7)
+        block_ids = block_table + table_row * block_table_stride
+        q_start = (first_token * NUM_KV_HEADS + kv_head) * GQA_GROUP * HEAD_DIM
+        q_offsets = (offs_m // GQA_GROUP * NUM_KV_HEADS * GQA_GROUP + offs_m % GQA_GROUP) * HEAD_DIM + offs_d
+        q_mask = (offs_m < query_len * GQA_GROUP) & (offs_d < HEAD_DIM)
+        positions = tl.minimum(seq_len - query_len + offs_m // GQA_GROUP, seq_len - 1)
+        boundary = partition_end(kv_start)
+        kv_end = tl.where(num_partitions == 0, seq_len, tl.minimum(boundary, seq_len))
         if WINDOW:
-            first = tl.maximum(first, softmax.oldest_tile(length - count, WINDOW, TILE))
-            edge = softmax.edge_after(first)
+            kv_start = tl.maximum(kv_start, window_start(seq_len - query_len, WINDOW, TILE_SIZE))
+            boundary = boundary_after(kv_start)
         if USE_PDL:
-            # While the kernels before still run, the first programs have up to four tiles each fetched.
-            ahead = tl.where(number * KV_HEADS < AHEAD, tl.minimum(tl.cdiv(AHEAD, end * KV_HEADS), 4), 0) * TILE
-            for start in tl.range(first, tl.minimum(first + ahead, last), TILE, num_stages=1):
-                early = _corner(blocks, kv_head, start, KV_HEADS, BLOCK_SIZE, DIM) + lines * DIM
-                early += tl.minimum(tl.arange(0, max(PADDED_DIM // 32, 1)) * 32, DIM - 1)[None, :]
-                prefetch(keys + early)
-                prefetch(values + early)
-        await_inputs(USE_PDL)
-        queries = tl.load(q + origin + places, inside, other=0.0)
-        if queries.dtype != WORK:
-            queries = tl.clamp(queries.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(WORK)
+            # While earlier kernels still run, the first programs prefetch up to four KV tiles each.
+            prefetches = task_id * NUM_KV_HEADS < PREFETCH_TILES
+            num_tiles = tl.where(prefetches, tl.minimum(tl.cdiv(PREFETCH_TILES, end_task * NUM_KV_HEADS), 4), 0)
+            prefetch_end = tl.minimum(kv_start + num_tiles * TILE_SIZE, kv_end)
+            for start in tl.range(kv_start, prefetch_end, TILE_SIZE, num_stages=1):
+                prefetch_offsets = (
+                    _kv_tile_offset(block_ids, kv_head, start, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM) + offs_n * HEAD_DIM
+                )
+                prefetch_offsets += tl.minimum(tl.arange(0, max(PADDED_DIM // 32, 1)) * 32, HEAD_DIM - 1)[None, :]
+                prefetch_l2(keys + prefetch_offsets)
+                prefetch_l2(values + prefetch_offsets)
+        pdl_wait(USE_PDL)
+        q = tl.load(queries + q_start + q_offsets, q_mask, other=0.0)
+        if q.dtype != COMPUTE_DTYPE:
+            q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(COMPUTE_DTYPE)
 
-        merged = _blank(QUERIES, 1, PADDED_DIM)
-        top, totals, acc = _blank(QUERIES, TILE // 2, PADDED_DIM)
-        for start in range(first, last, TILE):
-            corner = _corner(blocks, kv_head, start, KV_HEADS, BLOCK_SIZE, DIM)
-            k = _load_tile(keys + corner, lines < length - start, DIM, PADDED_DIM)
-            v = _load_tile(values + corner, lines < length - start, DIM, PADDED_DIM)
-            scores = _score(queries, k, STORED)
-            scores = softmax.adjust(scores, tl.arange(0, TILE)[None, :], position - start, scale, CAP, own_slopes)
-            scores = tl.where(
-                softmax.visible(tl.arange(0, TILE)[None, :], position - start, WINDOW), scores, float("-inf")
-            )
-            if start == edge:
-                merged, edge = fold(merged, (top, row_sums(totals), acc)), next_edge(edge)
-                top, totals, acc = _blank(QUERIES, TILE // 2, PADDED_DIM)
-            weights, top, fade = weigh(scores, top, scale)
-            totals = tl.fma(totals, fade, add_halves(weights))
-            acc = _add_values(acc * fade, weights.to(WORK), v, STORED)
+        merged = _empty_state(BLOCK_M, 1, PADDED_DIM)
+        row_max, partial_sums, acc = _empty_state(BLOCK_M, TILE_SIZE // 2, PADDED_DIM)
+        for start in range(kv_start, kv_end, TILE_SIZE):
+            tile_offset = _kv_tile_offset(block_ids, kv_head, start, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM)
+            k = _load_kv_tile(keys + tile_offset, offs_n < seq_len - start, HEAD_DIM, PADDED_DIM)
+            v = _load_kv_tile(values + tile_offset, offs_n < seq_len - start, HEAD_DIM, PADDED_DIM)
+            scores = _dot_qk(q, k, CACHE_DTYPE)
+            key_positions = tl.arange(0, TILE_SIZE)[None, :]  # relative to `start`
+            scores = apply_softcap_and_alibi(scores, key_positions, positions - start, scale, SOFTCAP, slopes)
+            scores = tl.where(causal_mask(key_positions, positions - start, WINDOW), scores, float("-inf"))
+            if start == boundary:
+                merged = merge_states(merged, (row_max, ordered_row_sum(partial_sums), acc))
+                boundary = partition_end(boundary)
+                row_max, partial_sums, acc = _empty_state(BLOCK_M, TILE_SIZE // 2, PADDED_DIM)
+            p, row_max, alpha = softmax_step(scores, row_max, scale)
+            partial_sums = tl.fma(partial_sums, alpha, add_halves(p))
+            acc = _dot_pv(acc * alpha, p.to(COMPUTE_DTYPE), v, CACHE_DTYPE)
 
-        total = row_sums(totals)
-        if STORED.primitive_bitwidth == 8:
-            acc, merged = _interleave(acc), (merged[0], merged[1], _interleave(merged[2]))
-        if spans == 0:
-            tl.store(out + origin + places, _output(fold(merged, (top, total, acc)), cache_scales), inside)
-        elif parts is not None:
-            own = base + query // GROUP * spans + span
-            part = _part(parts, own, kv_head * GROUP + query % GROUP, KV_HEADS * GROUP, DIM)
-            tl.store(part + dims, acc, inside)
-            tl.store(part + DIM, top, query < count * GROUP)
-            tl.store(part + DIM + 1, total, query < count * GROUP)
+        row_sum = ordered_row_sum(partial_sums)
+        if CACHE_DTYPE.primitive_bitwidth == 8:
+            acc = _interleave(acc)
+            merged = merged[0], merged[1], _interleave(merged[2])
+        if num_partitions == 0:
+            out_pointers = out + q_start + q_offsets
+            tl.store(out_pointers, _output(merge_states(merged, (row_max, row_sum, acc)), cache_scales), q_mask)
+        elif partials is not None:
+            index = first_partial + offs_m // GQA_GROUP * num_partitions + partition
+            heads = kv_head * GQA_GROUP + offs_m % GQA_GROUP
+            partial = _partial_pointers(partials, index, heads, NUM_KV_HEADS * GQA_GROUP, HEAD_DIM)
+            tl.store(partial + offs_d, acc, q_mask)
+            tl.store(partial + HEAD_DIM, row_max, offs_m < query_len * GQA_GROUP)
+            tl.store(partial + HEAD_DIM + 1, row_sum, offs_m < query_len * GQA_GROUP)
             tl.debug_barrier()
-            # The last span to be done merges them. The counter is the first span's, and runs on through the layers.
-            if tl.atomic_add(task - span * (FIELDS + KV_HEADS) + FIELDS + kv_head, 1) % spans == spans - 1:
-                for offset in tl.range(count, num_stages=1):
-                    target = out + origin + offset * KV_HEADS * GROUP * DIM
-                    _merge(parts, base + offset * spans, spans, kv_head, target, cache_scales, KV_HEADS, GROUP, DIM)
-    if tl.program_id(0) == 0:
-        await_inputs(USE_PDL)
+            # The last partition to finish merges them all. The counter belongs to the first partition's task, and is
+            # not reset between layers.
+            counter = task - partition * (NUM_FIELDS + NUM_KV_HEADS) + NUM_FIELDS + kv_head
+            if tl.atomic_add(counter, 1) % num_partitions == num_partitions - 1:
+                for token in tl.range(query_len, num_stages=1):
+                    token_out = out + q_start + token * NUM_KV_HEADS * GQA_GROUP * HEAD_DIM
+                    _merge_partials(
+                        partials, first_partial + token * num_partitions, num_partitions, kv_head, token_out,
+                        cache_scales, NUM_KV_HEADS, GQA_GROUP, HEAD_DIM,
+                    )  # fmt: skip
+    if tl.program_id(0) == 0:  # PDL needs one program to wait, even if there is no task.
+        pdl_wait(USE_PDL)

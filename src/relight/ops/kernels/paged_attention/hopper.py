@@ -1,8 +1,9 @@
-"""Prefill attention for compute capability 9.0, with the same bits as the general kernel.
+"""Warp-specialized prefill attention for compute capability 9.0, with the same bits as the general kernel.
 
-One warp fetches tiles into a ring in shared memory. Two teams of four warps take 64 queries each through every tile, at
-their own pace, so that one multiplies while the other computes its weights. It is written in Gluon, Triton's lower
-layer, because Triton's own pipelining keeps the teams in step and spills the second state.
+One producer warp loads KV tiles with TMA into a ring buffer in shared memory. Two consumer warp groups take 64 queries
+each through every tile, at their own pace, so that one runs its WGMMAs while the other computes its softmax. The kernel
+is written in Gluon, Triton's lower layer, because Triton's own pipelining keeps the warp groups in step and spills the
+second softmax state.
 """
 
 import triton.language as tl
@@ -12,176 +13,215 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from relight.ops.kernels.paged_attention import softmax
-from relight.ops.kernels.paged_attention.softmax import BLANK_TOP, add_halves, finish, fold, next_edge, row_sums, weigh
+from relight.ops.kernels.paged_attention.online_softmax import (
+    INITIAL_MAX,
+    LOG2_E,
+    add_halves,
+    apply_softcap_and_alibi,
+    boundary_after,
+    causal_mask,
+    merge_states,
+    normalize,
+    ordered_row_sum,
+    partition_end,
+    softmax_step,
+    window_start,
+)
 from relight.ops.kernels.paged_attention.tasks import read_task
-from relight.ops.kernels.pdl import await_inputs, start_next
+from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_wait
 
-STAGES = gl.constexpr(5)
-# Key tiles, value tiles, and for each stage a barrier that says "filled" and one that says "used".
-Ring = tuple[gl.shared_memory_descriptor, ...]
+NUM_STAGES = gl.constexpr(5)
+# The key tiles, the value tiles, and for each stage a "full" barrier and an "empty" barrier.
+RingBuffer = tuple[gl.shared_memory_descriptor, ...]
 
-_load_tile = getattr(tma, "async_load", tma.async_copy_global_to_shared)  # Triton 3.6 has only the second name
+_tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)  # Triton 3.6 has only the second name
 
 
-def windows(cache: Tensor, tile: int, padded_dim: int) -> TensorDescriptor:
-    """The cache as windows of a tile's height, one beginning at each line. The memory plan keeps those to 32 bits.
+def cache_descriptor(cache: Tensor, tile_size: int, padded_dim: int) -> TensorDescriptor:
+    """Describe the cached keys or values to TMA as overlapping views of `tile_size` rows, one beginning at each row.
 
-    A last tile is read from the far end of an earlier window. Its unwritten slots, which may hold NaN, then lie outside
-    the window and arrive as zeros. Only the scratch block has no earlier window.
+    A row is one head of one token, and the memory plan keeps the number of rows within 32 bits. A sequence's last tile
+    is read from the far end of an earlier view. Its unwritten slots, which may hold NaN, are then out of bounds and
+    arrive as zeros. Only the scratch block has no earlier view.
     """
-    dim, box = cache.shape[-1], [1, tile, padded_dim]
-    layout = gl.NVMMASharedLayout.get_default_for(box, gl.float16)
-    return TensorDescriptor(cache, [cache.numel() // dim, tile, dim], [dim, dim, 1], box, layout)
+    head_dim = cache.shape[-1]
+    block_shape = [1, tile_size, padded_dim]
+    return TensorDescriptor(
+        cache,
+        shape=[cache.numel() // head_dim, tile_size, head_dim],
+        strides=[head_dim, head_dim, 1],
+        block_shape=block_shape,
+        layout=gl.NVMMASharedLayout.get_default_for(block_shape, gl.float16),
+    )
 
 
 @gluon.jit
-def _item(turn: tl.tensor) -> tl.tensor:
-    """The programs deal the sorted work out back and forth, which gives each about the same."""
-    programs = gl.num_programs(0)
-    return turn * programs + gl.where(turn % 2 == 0, gl.program_id(0), programs - 1 - gl.program_id(0))
+def _work_id(wave: tl.tensor) -> tl.tensor:
+    """Return this program's work item in a wave, as prefill task * NUM_KV_HEADS + KV head.
+
+    The tasks are sorted by size, and every other wave is dealt in reverse, which gives each program about the same.
+    """
+    num_programs = gl.num_programs(0)
+    return wave * num_programs + gl.where(wave % 2 == 0, gl.program_id(0), num_programs - 1 - gl.program_id(0))
 
 
 @gluon.jit
-def _fetch(
-    ring: "Ring",
+def _producer(
+    ring: "RingBuffer",
     tasks: tl.tensor,
     keys: tl.tensor_descriptor,
     values: tl.tensor_descriptor,
-    table: tl.tensor,
-    table_width: int,
-    KV_HEADS: gl.constexpr,
+    block_table: tl.tensor,
+    block_table_stride: int,
+    NUM_KV_HEADS: gl.constexpr,
     BLOCK_SIZE: gl.constexpr,
     WINDOW: gl.constexpr,
 ) -> None:
-    key_tiles, value_tiles, filled, used = ring
-    TILE: gl.constexpr = key_tiles.shape[2]
-    begin, items, turn, tiles = gl.load(tasks), gl.load(tasks + 1) * KV_HEADS, 0, 0
-    while _item(turn) < items:
-        _task, _token, count, length, row = read_task(tasks, begin + _item(turn) // KV_HEADS, KV_HEADS)
-        blocks, kv_head = table + row * table_width, _item(turn) % KV_HEADS
-        for start in range(softmax.oldest_tile(length - count, WINDOW, TILE) if WINDOW else 0, length, TILE):
-            line = (gl.load(blocks + start // BLOCK_SIZE) * KV_HEADS + kv_head) * BLOCK_SIZE + start % BLOCK_SIZE
-            unwritten, stage = gl.maximum(start + TILE - length, 0), tiles % STAGES
-            mbarrier.wait(used.index(stage), tiles // STAGES & 1 ^ 1)
-            mbarrier.expect(filled.index(stage), 2 * keys.block_type.nbytes)
-            _load_tile(keys, [line - unwritten, unwritten, 0], filled.index(stage), key_tiles.index(stage))
-            _load_tile(values, [line - unwritten, unwritten, 0], filled.index(stage), value_tiles.index(stage))
-            tiles += 1
-        turn += 1
+    """Load the KV tiles of all of this program's work items into the ring buffer."""
+    key_tiles, value_tiles, full, empty = ring
+    TILE_SIZE: gl.constexpr = key_tiles.shape[2]
+    first_task, num_work_items = gl.load(tasks), gl.load(tasks + 1) * NUM_KV_HEADS
+    wave, tile_count = 0, 0
+    while _work_id(wave) < num_work_items:
+        task_id = first_task + _work_id(wave) // NUM_KV_HEADS
+        _task, _first_token, query_len, seq_len, table_row = read_task(tasks, task_id, NUM_KV_HEADS)
+        block_ids = block_table + table_row * block_table_stride
+        kv_head = _work_id(wave) % NUM_KV_HEADS
+        for start in range(window_start(seq_len - query_len, WINDOW, TILE_SIZE) if WINDOW else 0, seq_len, TILE_SIZE):
+            block_id = gl.load(block_ids + start // BLOCK_SIZE)
+            cache_row = (block_id * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + start % BLOCK_SIZE
+            unwritten = gl.maximum(start + TILE_SIZE - seq_len, 0)
+            stage = tile_count % NUM_STAGES
+            mbarrier.wait(empty.index(stage), tile_count // NUM_STAGES & 1 ^ 1)
+            mbarrier.expect(full.index(stage), 2 * keys.block_type.nbytes)
+            _tma_load(keys, [cache_row - unwritten, unwritten, 0], full.index(stage), key_tiles.index(stage))
+            _tma_load(values, [cache_row - unwritten, unwritten, 0], full.index(stage), value_tiles.index(stage))
+            tile_count += 1
+        wave += 1
 
 
 @gluon.jit
-def _team(
-    ring: "Ring",
+def _consumer(
+    ring: "RingBuffer",
     tasks: tl.tensor,
-    q: tl.tensor,
+    queries: tl.tensor,
     out: tl.tensor,
     scale: float,
     WINDOW: gl.constexpr,
-    CAP: gl.constexpr,
-    slopes: tl.tensor | None,
-    KV_HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-    DIM: gl.constexpr,
-    FIRST_QUERY: gl.constexpr,
+    SOFTCAP: gl.constexpr,
+    alibi_slopes: tl.tensor | None,
+    NUM_KV_HEADS: gl.constexpr,
+    GQA_GROUP: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+    START_M: gl.constexpr,
 ) -> None:
-    key_tiles, value_tiles, filled, used = ring
-    TILE: gl.constexpr = key_tiles.shape[2]
-    WIDTH: gl.constexpr = key_tiles.shape[3]
-    LINES: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 16])
-    SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, WIDTH, 16])
-    no_scores = gl.zeros([64, TILE], gl.float32, SCORES)
-    blank = (
-        gl.full([64, 1], BLANK_TOP, gl.float32, SUMS),
-        gl.zeros([64, 1], gl.float32, SUMS),
-        gl.zeros([64, WIDTH], gl.float32, SUMS),
-    )
-    begin, items, turn, tiles = gl.load(tasks), gl.load(tasks + 1) * KV_HEADS, 0, 0
-    while _item(turn) < items:
-        _task, token, count, length, _row = read_task(tasks, begin + _item(turn) // KV_HEADS, KV_HEADS)
-        query = FIRST_QUERY + gl.arange(0, 64, gl.SliceLayout(1, LINES))[:, None]
-        dims = gl.arange(0, WIDTH, gl.SliceLayout(0, LINES))[None, :]
-        origin = (token * KV_HEADS + _item(turn) % KV_HEADS) * GROUP * DIM
-        places = (query // GROUP * KV_HEADS * GROUP + query % GROUP) * DIM + dims
-        inside = (query < count * GROUP) & (dims < DIM)
-        # In registers the queries would crowd the second state; and where the two products have one shape, ptxas 12.8
-        # would give both operands the same ones.
-        loaded = gl.load(q + origin + places, inside, other=0.0)
-        queries = gl.allocate_shared_memory(loaded.dtype, [64, WIDTH], gl.NVMMASharedLayout(128, 16), loaded)
+    """Compute attention for the 64 rows from `START_M` of each work item's query tile, as one warp group."""
+    key_tiles, value_tiles, full, empty = ring
+    TILE_SIZE: gl.constexpr = key_tiles.shape[2]
+    PADDED_DIM: gl.constexpr = key_tiles.shape[3]
+    IO_LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    QK_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE_SIZE, 16])
+    ACC_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PADDED_DIM, 16])
+    zero_scores = gl.zeros([64, TILE_SIZE], gl.float32, QK_LAYOUT)
+    initial_max = gl.full([64, 1], INITIAL_MAX, gl.float32, ACC_LAYOUT)
+    zero_sum = gl.zeros([64, 1], gl.float32, ACC_LAYOUT)
+    zero_acc = gl.zeros([64, PADDED_DIM], gl.float32, ACC_LAYOUT)
+    first_task, num_work_items = gl.load(tasks), gl.load(tasks + 1) * NUM_KV_HEADS
+    wave, tile_count = 0, 0
+    while _work_id(wave) < num_work_items:
+        task_id = first_task + _work_id(wave) // NUM_KV_HEADS
+        _task, first_token, query_len, seq_len, _table_row = read_task(tasks, task_id, NUM_KV_HEADS)
+        offs_m = START_M + gl.arange(0, 64, gl.SliceLayout(1, IO_LAYOUT))[:, None]
+        offs_d = gl.arange(0, PADDED_DIM, gl.SliceLayout(0, IO_LAYOUT))[None, :]
+        q_start = (first_token * NUM_KV_HEADS + _work_id(wave) % NUM_KV_HEADS) * GQA_GROUP * HEAD_DIM
+        q_offsets = (offs_m // GQA_GROUP * NUM_KV_HEADS * GQA_GROUP + offs_m % GQA_GROUP) * HEAD_DIM + offs_d
+        q_mask = (offs_m < query_len * GQA_GROUP) & (offs_d < HEAD_DIM)
+        # The queries go to shared memory. In registers they would crowd out the second softmax state, and where the two
+        # WGMMAs have one shape, ptxas 12.8 would give `q` and `p` the same registers.
+        q_loaded = gl.load(queries + q_start + q_offsets, q_mask, other=0.0)
+        q = gl.allocate_shared_memory(q_loaded.dtype, [64, PADDED_DIM], gl.NVMMASharedLayout(128, 16), q_loaded)
         fence_async_shared()
-        line = FIRST_QUERY + gl.arange(0, 64, gl.SliceLayout(1, SCORES))[:, None]
-        position, own_slopes = length - count + line // GROUP, slopes
-        if slopes is not None:
-            own_slopes = gl.load(slopes + _item(turn) % KV_HEADS * GROUP + line % GROUP) * (softmax.LOG2_E / scale)
+        score_rows = START_M + gl.arange(0, 64, gl.SliceLayout(1, QK_LAYOUT))[:, None]
+        positions = seq_len - query_len + score_rows // GQA_GROUP
+        slopes = alibi_slopes
+        if alibi_slopes is not None:
+            slopes = gl.load(alibi_slopes + _work_id(wave) % NUM_KV_HEADS * GQA_GROUP + score_rows % GQA_GROUP)
+            slopes *= LOG2_E / scale
 
-        merged, first, edge, totals, acc = blank, 0, next_edge(0), add_halves(no_scores), blank[2]
+        merged = initial_max, zero_sum, zero_acc
+        kv_start, boundary = 0, partition_end(0)
+        partial_sums, acc = add_halves(zero_scores), zero_acc
         if WINDOW:
-            first = softmax.oldest_tile(length - count, WINDOW, TILE)
-            edge = softmax.edge_after(first)
-        while first < length:
-            top = gl.convert_layout(blank[0], SCORES)  # which fades the last span's sums to nothing
-            for start in range(first, gl.minimum(edge, length), TILE):
-                stage = tiles % STAGES
-                mbarrier.wait(filled.index(stage), tiles // STAGES & 1)
-                k = key_tiles.index(stage).reshape([TILE, WIDTH]).permute([1, 0])
-                scores = warpgroup_mma(queries, k, no_scores, use_acc=False)
-                lines = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
-                scores = softmax.adjust(scores, lines, position - start, scale, CAP, own_slopes)
-                if (start + TILE > length - count + 1) | (start < length - WINDOW if WINDOW else False):
-                    scores = gl.where(softmax.visible(lines, position - start, WINDOW), scores, float("-inf"))
-                weights, top, fade = weigh(scores, top, scale)
-                totals = gl.fma(totals, gl.convert_layout(fade, totals.type.layout), add_halves(weights))
-                acc *= gl.convert_layout(fade, SUMS)
-                weights = gl.convert_layout(weights.to(queries.dtype), gl.DotOperandLayout(0, SUMS, 2))
-                acc = warpgroup_mma(weights, value_tiles.index(stage).reshape([TILE, WIDTH]), acc)
-                mbarrier.arrive(used.index(stage))
-                tiles += 1
-            merged = fold(merged, (gl.convert_layout(top, SUMS), gl.convert_layout(row_sums(totals), SUMS), acc))
-            first, edge = edge, next_edge(edge)
-        gl.store(out + origin + places, gl.convert_layout(finish(merged).to(queries.dtype), LINES), inside)
-        turn += 1
+            kv_start = window_start(seq_len - query_len, WINDOW, TILE_SIZE)
+            boundary = boundary_after(kv_start)
+        while kv_start < seq_len:
+            # Resetting `row_max` is enough: `alpha` then scales the previous partition's sums to zero.
+            row_max = gl.convert_layout(initial_max, QK_LAYOUT)
+            for start in range(kv_start, gl.minimum(boundary, seq_len), TILE_SIZE):
+                stage = tile_count % NUM_STAGES
+                mbarrier.wait(full.index(stage), tile_count // NUM_STAGES & 1)
+                k = key_tiles.index(stage).reshape([TILE_SIZE, PADDED_DIM]).permute([1, 0])
+                scores = warpgroup_mma(q, k, zero_scores, use_acc=False)
+                key_positions = gl.arange(0, TILE_SIZE, gl.SliceLayout(0, QK_LAYOUT))[None, :]  # relative to `start`
+                scores = apply_softcap_and_alibi(scores, key_positions, positions - start, scale, SOFTCAP, slopes)
+                on_diagonal = start + TILE_SIZE > seq_len - query_len + 1
+                if on_diagonal | (start < seq_len - WINDOW if WINDOW else False):
+                    scores = gl.where(causal_mask(key_positions, positions - start, WINDOW), scores, float("-inf"))
+                p, row_max, alpha = softmax_step(scores, row_max, scale)
+                partial_sums = gl.fma(partial_sums, gl.convert_layout(alpha, partial_sums.type.layout), add_halves(p))
+                acc *= gl.convert_layout(alpha, ACC_LAYOUT)
+                p = gl.convert_layout(p.to(q.dtype), gl.DotOperandLayout(0, ACC_LAYOUT, 2))
+                acc = warpgroup_mma(p, value_tiles.index(stage).reshape([TILE_SIZE, PADDED_DIM]), acc)
+                mbarrier.arrive(empty.index(stage))
+                tile_count += 1
+            partition_max = gl.convert_layout(row_max, ACC_LAYOUT)
+            partition_sum = gl.convert_layout(ordered_row_sum(partial_sums), ACC_LAYOUT)
+            merged = merge_states(merged, (partition_max, partition_sum, acc))
+            kv_start, boundary = boundary, partition_end(boundary)
+        gl.store(out + q_start + q_offsets, gl.convert_layout(normalize(merged).to(q.dtype), IO_LAYOUT), q_mask)
+        wave += 1
 
 
-@gluon.jit(do_not_specialize=["table_width"])
-def attend(
-    q: tl.tensor,
+@gluon.jit(do_not_specialize=["block_table_stride"])
+def hopper_prefill_kernel(
+    queries: tl.tensor,
     keys: tl.tensor_descriptor,
     values: tl.tensor_descriptor,
-    table: tl.tensor,
+    block_table: tl.tensor,
     tasks: tl.tensor,
     out: tl.tensor,
-    scale: float,
+    scale: float,  # the softmax scale times log2(e)
     WINDOW: gl.constexpr,
-    CAP: gl.constexpr,
-    slopes: tl.tensor | None,
-    table_width: int,
-    KV_HEADS: gl.constexpr,
-    GROUP: gl.constexpr,
-    DIM: gl.constexpr,
+    SOFTCAP: gl.constexpr,
+    alibi_slopes: tl.tensor | None,
+    block_table_stride: int,
+    NUM_KV_HEADS: gl.constexpr,
+    GQA_GROUP: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
     BLOCK_SIZE: gl.constexpr,
     USE_PDL: gl.constexpr,
 ) -> None:
-    start_next(USE_PDL)
-    TILES: gl.constexpr = [STAGES, 1, keys.block_type.shape[1], keys.block_type.shape[2]]
-    ring = (
-        gl.allocate_shared_memory(keys.dtype, TILES, keys.layout),
-        gl.allocate_shared_memory(keys.dtype, TILES, keys.layout),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
-        gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout()),
-    )
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(ring[2].index(stage), 1)
-        mbarrier.init(ring[3].index(stage), 2)
+    """Run the table's prefill tasks. The kernel is persistent, with one program per SM."""
+    pdl_launch_dependents(USE_PDL)
+    RING_SHAPE: gl.constexpr = [NUM_STAGES, 1, keys.block_type.shape[1], keys.block_type.shape[2]]
+    key_tiles = gl.allocate_shared_memory(keys.dtype, RING_SHAPE, keys.layout)
+    value_tiles = gl.allocate_shared_memory(keys.dtype, RING_SHAPE, keys.layout)
+    full = gl.allocate_shared_memory(gl.int64, [NUM_STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [NUM_STAGES, 1], mbarrier.MBarrierLayout())
+    ring = key_tiles, value_tiles, full, empty
+    for stage in gl.static_range(NUM_STAGES):
+        mbarrier.init(full.index(stage), 1)
+        mbarrier.init(empty.index(stage), 2)
     fence_async_shared()
-    await_inputs(USE_PDL)
+    pdl_wait(USE_PDL)
     gl.warp_specialize(
         [
-            (_team, (ring, tasks, q, out, scale, WINDOW, CAP, slopes, KV_HEADS, GROUP, DIM, 0)),
-            (_team, (ring, tasks, q, out, scale, WINDOW, CAP, slopes, KV_HEADS, GROUP, DIM, 64)),
-            (_fetch, (ring, tasks, keys, values, table, table_width, KV_HEADS, BLOCK_SIZE, WINDOW)),
+            (_consumer, (ring, tasks, queries, out, scale, WINDOW, SOFTCAP, alibi_slopes,
+                         NUM_KV_HEADS, GQA_GROUP, HEAD_DIM, 0)),
+            (_consumer, (ring, tasks, queries, out, scale, WINDOW, SOFTCAP, alibi_slopes,
+                         NUM_KV_HEADS, GQA_GROUP, HEAD_DIM, 64)),
+            (_producer, (ring, tasks, keys, values, block_table, block_table_stride, NUM_KV_HEADS, BLOCK_SIZE, WINDOW)),
         ],
-        [4, 1],  # warps, and then registers for each thread, of all but the first
-        [240, 24],
-    )
+        [4, 1],  # the warps of the second consumer and of the producer
+        [240, 24],  # their registers per thread
+    )  # fmt: skip

@@ -1,7 +1,21 @@
 """Cuts a step's attention into tasks. The host lists them once, and every layer's programs work through that list.
 
-The list is a table of int32. Its first line counts the decode and the prefill tasks, which follow in that order, the
-largest first. A task is done once for each KV head, with the heads that share it as the rows of a tile of queries.
+The task table is int32. Its first entry holds the numbers of decode and of prefill tasks, which follow in that order,
+the largest first. A task runs once for each KV head, with that head's GQA group in the rows of one query tile.
+
+With split-KV, a long decode task becomes one task for each partition of its keys. Each of those stores a partial
+softmax state for each token, and the last to finish merges them. A task's fields are:
+
+0. `first_token`, its first token in the batch
+1. `query_len`, its number of tokens
+2. `seq_len`, the number of keys that its last token sees
+3. `table_row`, its sequence's row of the block table
+4. `num_partitions`, if it is split; otherwise this and the remaining fields are 0
+5. `first_partial`, where its partial states begin: one for each partition of the first token, then of the next token
+6. `partition`, the index of its partition
+7. `kv_start`, the first key of its partition
+
+After the fields comes one counter of finished partitions for each KV head.
 """
 
 import itertools
@@ -11,85 +25,105 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from relight.ops.kernels import card
-from relight.ops.kernels.paged_attention.softmax import span_end
+from relight.ops.kernels import device
+from relight.ops.kernels.paged_attention.online_softmax import partition_end_on_host
 
-# A task's columns: its first token in the batch, how many it has, the keys that the last one sees, and its row of the
-# block table. A decode's task may be split into one for each span; these have the number of spans, where their parts
-# begin (one for each span of the first token, then of the next), and the span's number and first key. Last comes a
-# counter for each KV head, of the spans that are done.
-FIELDS = tl.constexpr(8)
-Columns = NDArray[np.int64]  # [some first fields, tasks]; the others are 0
-DECODE_TOKENS = 16  # a sequence with up to this many in a step is a decode
-MAX_PARTS = tl.constexpr(1024)  # of split tasks, in one step
-SHORTEST_SPLIT = 320  # tokens; up to here, merging the parts of a sequence takes longer than it saves
-EDGES = np.array(list(itertools.accumulate(range(MAX_PARTS.value + 1), lambda edge, _: span_end(edge))))
+NUM_FIELDS = tl.constexpr(8)
+QUERY_LEN, SEQ_LEN = 1, 2  # the indices of these fields
+TaskArray = NDArray[np.int64]  # [leading fields, tasks]; the fields that it leaves out are 0
+DECODE_TOKENS = 16  # a sequence with up to this many tokens in a step is a decode
+MAX_PARTIALS = tl.constexpr(1024)  # partial states of split tasks, in one step
+MAX_UNSPLIT_LEN = 320  # up to this many keys, merging a sequence's partial states takes longer than splitting saves
+PROGRAMS_PER_SM = 3  # decode programs that an SM holds at once
+PARTITION_STARTS = np.array(
+    list(itertools.accumulate(range(MAX_PARTIALS.value + 1), lambda start, _: partition_end_on_host(start)))
+)
 
 
 def plan(
-    rows: NDArray[np.int64],
-    counts: NDArray[np.int64],
-    lengths: NDArray[np.int64],
-    kv_heads: int,
-    decode_height: int,  # the tokens that a tile of queries holds
-    prefill_height: int,
+    table_rows: NDArray[np.int64],  # [sequences], with the decodes first
+    query_lens: NDArray[np.int64],
+    seq_lens: NDArray[np.int64],
+    num_kv_heads: int,
+    max_decode_tokens: int,  # the tokens that fit in a decode's query tile
+    max_prefill_tokens: int,  # the tokens that fit in a prefill's query tile
 ) -> NDArray[np.int32]:
-    sequences = np.array([counts.cumsum() - counts, counts, lengths, rows])
-    decodes = np.count_nonzero(counts <= DECODE_TOKENS)
-    if int(counts.dot(lengths + SHORTEST_SPLIT)) * kv_heads < 3 * card.describe().processors * SHORTEST_SPLIT:
-        decode_height = 1  # with programs to spare, reading keys again is quicker than merging a tall task's parts
-    groups = _split(_cut(sequences[:, :decodes], decode_height, evenly=True), kv_heads) if decodes else []
-    num_decode_tasks = sum(group.shape[1] for group in groups)
-    if decodes < len(rows):
-        groups.append(_cut(sequences[:, decodes:], prefill_height, evenly=False))
-    table = np.zeros((1 + sum(group.shape[1] for group in groups), FIELDS.value + kv_heads), np.int32)
-    table[0, :2] = num_decode_tasks, len(table) - 1 - num_decode_tasks
-    line = 1
-    for group in groups:
-        table[line : line + group.shape[1], : len(group)] = group.T
-        line += group.shape[1]
+    """Build the flattened task table for a step's sequences."""
+    sequences = np.array([query_lens.cumsum() - query_lens, query_lens, seq_lens, table_rows])
+    num_decodes = np.count_nonzero(query_lens <= DECODE_TOKENS)
+    work = int(query_lens.dot(seq_lens + MAX_UNSPLIT_LEN)) * num_kv_heads
+    if work < PROGRAMS_PER_SM * device.properties().num_sms * MAX_UNSPLIT_LEN:
+        # With programs to spare, reading the keys again is quicker than merging the partial states of several tokens.
+        max_decode_tokens = 1
+
+    sections = []
+    if num_decodes:
+        decode_tasks = _split_queries(sequences[:, :num_decodes], max_decode_tokens, evenly=True)
+        sections = _split_kv(decode_tasks, num_kv_heads)
+    num_decode_tasks = sum(section.shape[1] for section in sections)
+    num_prefill_tasks = 0
+    if num_decodes < len(table_rows):
+        prefill_tasks = _split_queries(sequences[:, num_decodes:], max_prefill_tokens, evenly=False)
+        sections.append(prefill_tasks)
+        num_prefill_tasks = prefill_tasks.shape[1]
+
+    table = np.zeros((1 + num_decode_tasks + num_prefill_tasks, NUM_FIELDS.value + num_kv_heads), np.int32)
+    table[0, :2] = num_decode_tasks, num_prefill_tasks
+    start = 1
+    for section in sections:
+        num_fields, num_tasks = section.shape
+        table[start : start + num_tasks, :num_fields] = section.T
+        start += num_tasks
     return table.ravel()
 
 
-def _cut(tasks: Columns, height: int, evenly: bool) -> Columns:
-    """Into the fewest tasks of up to `height` tokens, the longest first. Even ones are the quickest to merge."""
-    if np.count_nonzero(tasks[1] > height):
-        tiles = (tasks[1] + (height - 1)) // height
-        tokens, counts, lengths, rows = tasks.repeat(tiles, 1)
-        heights = -(-counts // tiles.repeat(tiles)) if evenly else height
-        done = _count_up(tiles) * heights
-        left = counts - done
-        sizes = np.minimum(left, heights)
-        tasks = np.array([tokens + done, sizes, lengths - left + sizes, rows])
-    ordered: Columns = tasks.take((-tasks[2]).argsort(), 1)
+def _split_queries(tasks: TaskArray, max_tokens: int, evenly: bool) -> TaskArray:
+    """Cut each task into the fewest tasks of up to `max_tokens` tokens, and sort them with the most keys first.
+
+    With `evenly`, a sequence's tasks are about the same size, which makes their partial states the quickest to merge.
+    """
+    if np.count_nonzero(tasks[QUERY_LEN] > max_tokens):
+        num_tiles = (tasks[QUERY_LEN] + (max_tokens - 1)) // max_tokens
+        first_tokens, query_lens, seq_lens, table_rows = tasks.repeat(num_tiles, 1)
+        tokens_per_tile = -(-query_lens // num_tiles.repeat(num_tiles)) if evenly else max_tokens
+        offsets = _concat_aranges(num_tiles) * tokens_per_tile
+        remaining = query_lens - offsets
+        sizes = np.minimum(remaining, tokens_per_tile)
+        tasks = np.array([first_tokens + offsets, sizes, seq_lens - remaining + sizes, table_rows])
+    ordered: TaskArray = tasks.take((-tasks[SEQ_LEN]).argsort(), 1)
     return ordered
 
 
-def _split(tasks: Columns, kv_heads: int) -> list[Columns]:
-    """A task is split if one program would still be reading its keys when the others have finished."""
-    counts, lengths = tasks[1], tasks[2]
-    fair_share = int(lengths.sum()) * kv_heads // (3 * card.describe().processors)
-    long = np.count_nonzero(lengths > max(fair_share, SHORTEST_SPLIT))
-    if not long:
+def _split_kv(tasks: TaskArray, num_kv_heads: int) -> list[TaskArray]:
+    """Split the long tasks by partition, and return the unsplit tasks and then the split ones.
+
+    `tasks` must have the most keys first. A task is long if one program would still be reading its keys when the others
+    have finished. Only as many are split as `MAX_PARTIALS` has room for.
+    """
+    query_lens, seq_lens = tasks[QUERY_LEN], tasks[SEQ_LEN]
+    keys_per_program = int(seq_lens.sum()) * num_kv_heads // (PROGRAMS_PER_SM * device.properties().num_sms)
+    num_long = np.count_nonzero(seq_lens > max(keys_per_program, MAX_UNSPLIT_LEN))
+    if not num_long:
         return [tasks]
-    spans = EDGES.searchsorted(lengths[:long])
-    parts = spans * counts[:long]
-    ends = parts.cumsum()
-    split = ends.searchsorted(MAX_PARTS.value, "right")
-    shared = np.concatenate([tasks[:, :long], [spans, ends - parts]])[:, :split].repeat(spans[:split], 1)
-    span = _count_up(spans[:split])
-    return [tasks[:, split:], np.concatenate([shared, [span, EDGES[span]]])]
+    num_partitions = PARTITION_STARTS.searchsorted(seq_lens[:num_long])
+    num_partials = num_partitions * query_lens[:num_long]
+    partial_ends = num_partials.cumsum()
+    num_split = partial_ends.searchsorted(MAX_PARTIALS.value, "right")
+    long_tasks = np.concatenate([tasks[:, :num_long], [num_partitions, partial_ends - num_partials]])
+    repeated = long_tasks[:, :num_split].repeat(num_partitions[:num_split], 1)
+    partitions = _concat_aranges(num_partitions[:num_split])
+    return [tasks[:, num_split:], np.concatenate([repeated, [partitions, PARTITION_STARTS[partitions]]])]
 
 
-def _count_up(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
-    """From 0 up to each size in turn."""
+def _concat_aranges(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Concatenate `arange(size)` for each size."""
     starts = (sizes.cumsum() - sizes).repeat(sizes)
-    counted: NDArray[np.int64] = np.arange(len(starts)) - starts
-    return counted
+    indices: NDArray[np.int64] = np.arange(len(starts)) - starts
+    return indices
 
 
 @triton.jit
-def read_task(tasks: tl.tensor, number: tl.tensor, KV_HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """Its address, first token, number of tokens, visible keys and row."""
-    task = tasks + (1 + number) * (FIELDS + KV_HEADS)
+def read_task(tasks: tl.tensor, task_id: tl.tensor, NUM_KV_HEADS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Return a task's address, and its fields `first_token`, `query_len`, `seq_len` and `table_row`."""
+    task = tasks + (1 + task_id) * (NUM_FIELDS + NUM_KV_HEADS)
     return task, tl.load(task).to(tl.int64), tl.load(task + 1), tl.load(task + 2), tl.load(task + 3).to(tl.int64)

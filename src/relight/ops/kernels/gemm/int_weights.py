@@ -1,0 +1,291 @@
+"""Kernels for INT4 and INT8 weights: a GEMM that dequantizes in registers, and a full dequantization for large M."""
+
+import functools
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from relight.ops import weights
+from relight.ops.kernels import device
+from relight.ops.kernels.gemm.epilogue import apply_bias_and_gate, weight_offsets_n
+from relight.ops.kernels.gemm.table import Tile
+from relight.ops.kernels.gemm.tile_scheduler import (
+    ExpertRouting,
+    count_tiles_m,
+    routing_arguments,
+    swizzle_tile,
+    tile_rows,
+)
+from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch_l2
+from relight.ops.weights import IntWeight
+
+PANEL = tl.constexpr(weights.PANEL)  # the block size along K of the GEMM and of the dequantization
+PREFETCH_PANELS = tl.constexpr(8)  # for each program, while the previous kernel still runs
+DEQUANTIZE_BLOCK_N = 64
+PERMUTE_BLOCK_K = 512
+MAX_SPLIT_K_TILES = 2**20  # far more than any GEMM has for which the tables choose split-K
+
+
+@triton.jit
+def _unpack_biased(words: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Extract one code from each word, and return it as a float with `_magic_bias(DTYPE)` added.
+
+    The code goes into the low bits of a float whose last place is worth 1, which is far quicker than a conversion.
+    """
+    if tl.float32 == DTYPE:
+        biased = (words.to(tl.int32) >> SHIFT & (1 << BITS) - 1 | 0x4B000000).to(DTYPE, bitcast=True)
+    else:  # two words at a time
+        MASKS: tl.constexpr = ((1 << BITS) - 1) * 0x10001
+        BIASES: tl.constexpr = 0x64006400 if tl.float16 == DTYPE else 0x43004300
+        ASM: tl.constexpr = f"shr.u32 $0, $1, {SHIFT}; lop3.b32 $0, $0, {MASKS}, {BIASES}, 0xEA;"
+        biased = tl.inline_asm_elementwise(ASM, "=r,r", [words], tl.int16, True, 2).to(DTYPE, bitcast=True)
+    return biased
+
+
+@triton.constexpr_function
+def _magic_bias(dtype: tl.dtype) -> float:
+    """Return the power of two at which the last place of `dtype` is worth 1."""
+    return float(2**dtype.fp_mantissa_width)
+
+
+@triton.jit
+def _dequantize_panel(
+    codes: tl.tensor,  # [BLOCK_N, words] of pointers into the first panel
+    scale_zeros: tl.tensor,  # [BLOCK_N] of pointers into the first group
+    panel: tl.tensor,
+    panel_stride: int,
+    group_stride: int,
+    K: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    SUBGROUP_SIZE: tl.constexpr,  # consecutive columns of a panel that are sure to share a scale
+    COMPUTE_DTYPE: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Load one panel of codes, and return its weights as [BLOCK_N, PANEL] of `DTYPE`."""
+    BLOCK_N: tl.constexpr = codes.shape[0]
+    words = tl.load(codes + tl.cast(panel, tl.int64) * panel_stride, eviction_policy="evict_first")
+    if codes.shape[1] == PANEL // 4:
+        evens = tl.join(_unpack_biased(words, 0, 4, COMPUTE_DTYPE), _unpack_biased(words, 8, 4, COMPUTE_DTYPE))
+        odds = tl.join(_unpack_biased(words, 4, 4, COMPUTE_DTYPE), _unpack_biased(words, 12, 4, COMPUTE_DTYPE))
+        biased = tl.join(evens, odds).permute(0, 2, 3, 1)
+    else:
+        biased = tl.join(_unpack_biased(words, 0, 8, COMPUTE_DTYPE), _unpack_biased(words, 8, 8, COMPUTE_DTYPE))
+        biased = biased.permute(0, 2, 1)
+    groups = tl.minimum(panel * PANEL + tl.arange(0, PANEL // SUBGROUP_SIZE) * SUBGROUP_SIZE, K - 1) // GROUP_SIZE
+    pairs = tl.load(scale_zeros[:, None] + groups[None, :].to(tl.int64) * group_stride)[:, :, None]
+    HALF_PAIR: tl.constexpr = tl.int32 if tl.float32 == DTYPE else tl.int16
+    scales = pairs.to(HALF_PAIR).to(DTYPE, bitcast=True).to(COMPUTE_DTYPE)
+    zeros = (pairs >> HALF_PAIR.primitive_bitwidth).to(HALF_PAIR).to(DTYPE, bitcast=True).to(COMPUTE_DTYPE)
+    biased = biased.reshape(BLOCK_N, PANEL // SUBGROUP_SIZE, SUBGROUP_SIZE)
+    w = (biased - (zeros + _magic_bias(COMPUTE_DTYPE))) * scales
+    return w.reshape(BLOCK_N, PANEL).to(DTYPE)
+
+
+@triton.jit(do_not_specialize=["m", "num_tiles_m"])
+def _int_gemm_kernel(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scale_zeros: tl.tensor,  # [groups, N]; a scale and its zero point are one integer, so that one load fetches both
+    panel_stride: int,
+    group_stride: int,
+    K: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    SUBGROUP_SIZE: tl.constexpr,
+    COMPUTE_DTYPE: tl.constexpr,
+    PANEL_WORDS: tl.constexpr,  # the int16 words of one output feature in one panel
+    bias: tl.tensor | None,
+    out: tl.tensor,
+    partials: tl.tensor | None,  # for split-K: [tiles, SPLIT_K, BLOCK_M, BLOCK_N], float32
+    counters: tl.tensor,
+    m: int,
+    num_tiles_m: int,
+    n_out: int,
+    expert_rows: tl.tensor | None,
+    NUM_EXPERTS: tl.constexpr,
+    ROWS_PER_INPUT: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    GATED: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_launch_dependents(USE_PDL)
+    BLOCK_N_OUT: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    NUM_PANELS: tl.constexpr = (K + PANEL - 1) // PANEL
+    tile_id, split = tl.program_id(0) // SPLIT_K, tl.program_id(0) % SPLIT_K
+    tile_m, tile_n = swizzle_tile(tile_id, num_tiles_m, tl.cdiv(n_out, BLOCK_N_OUT))
+    offs_m, mask_m, expert = tile_rows(tile_m, m, expert_rows, NUM_EXPERTS, BLOCK_M, USE_PDL)
+    if expert == NUM_EXPERTS:
+        return
+    offs_n = weight_offsets_n(tile_n * BLOCK_N_OUT, n_out, BLOCK_N, BLOCK_N_OUT)
+    offs_n += expert * n_out * (BLOCK_N // BLOCK_N_OUT)
+    codes += offs_n.to(tl.int64)[:, None] * PANEL_WORDS
+    first_panel, end_panel = split * NUM_PANELS // SPLIT_K, (split + 1) * NUM_PANELS // SPLIT_K
+    if USE_PDL and expert_rows is None:
+        prefetch_panels = tl.minimum(first_panel + tl.arange(0, PREFETCH_PANELS), end_panel - 1).to(tl.int64)[None, :]
+        prefetch_l2(codes + prefetch_panels * panel_stride)
+        pdl_wait(USE_PDL)
+
+    x += offs_m // ROWS_PER_INPUT * K
+    codes += tl.arange(0, PANEL_WORDS)[None, :]
+    acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    for panel in tl.range(first_panel, end_panel, num_stages=NUM_STAGES):
+        offs_k = panel * PANEL + tl.arange(0, PANEL)[None, :]
+        a = tl.load(x + offs_k, mask_m & (offs_k < K) if NUM_PANELS * PANEL > K else mask_m, other=0.0)
+        w = _dequantize_panel(
+            codes, scale_zeros + offs_n, panel, panel_stride, group_stride,
+            K, GROUP_SIZE, SUBGROUP_SIZE, COMPUTE_DTYPE, a.dtype,
+        )  # fmt: skip
+        acc = tl.dot(w, a.T, acc, input_precision="ieee")
+
+    if partials is not None:  # The last split to finish adds up all the partial sums, in a fixed order.
+        partial_rows = tile_id * SPLIT_K * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
+        partials += partial_rows * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
+        tl.store(partials + split * BLOCK_M * BLOCK_N, acc, mask_m.T)
+        tl.debug_barrier()
+        if tl.atomic_add(counters + tile_id, 1) != SPLIT_K - 1:
+            return
+        tl.store(counters + tile_id, 0)
+        acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+        for index in tl.static_range(SPLIT_K):
+            acc += tl.load(partials + index * BLOCK_M * BLOCK_N, mask_m.T, other=0.0, cache_modifier=".cg")
+    columns = tile_n * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
+    result = apply_bias_and_gate(acc.T, bias, offs_n, out.dtype.element_ty, GATED)
+    tl.store(out + offs_m * n_out + columns, result, mask_m & (columns < n_out))
+
+
+@triton.jit
+def _dequantize_int_kernel(
+    codes: tl.tensor,
+    scale_zeros: tl.tensor,
+    panel_stride: int,
+    group_stride: int,
+    K: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    SUBGROUP_SIZE: tl.constexpr,
+    COMPUTE_DTYPE: tl.constexpr,
+    PANEL_WORDS: tl.constexpr,
+    out: tl.tensor,
+    n: int,
+    BLOCK_N: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    NUM_PANELS: tl.constexpr = (K + PANEL - 1) // PANEL
+    panel = tl.program_id(0) % NUM_PANELS
+    offs_n = tl.minimum(tl.program_id(0) // NUM_PANELS * BLOCK_N + tl.arange(0, BLOCK_N), n - 1).to(tl.int64)
+    codes += offs_n[:, None] * PANEL_WORDS + tl.arange(0, PANEL_WORDS)[None, :]
+    w = _dequantize_panel(
+        codes, scale_zeros + offs_n, panel, panel_stride, group_stride,
+        K, GROUP_SIZE, SUBGROUP_SIZE, COMPUTE_DTYPE, out.dtype.element_ty,
+    )  # fmt: skip
+    offs_k = panel * PANEL + tl.arange(0, PANEL)[None, :]
+    pdl_wait(USE_PDL)
+    tl.store(out + offs_n[:, None] * K + offs_k, w, offs_k < K)
+
+
+@triton.jit
+def _permute_columns_kernel(
+    x: tl.tensor, order: tl.tensor, out: tl.tensor, K: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr
+) -> None:
+    pdl_launch_dependents(USE_PDL)
+    NUM_TILES: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
+    row = (tl.program_id(0) // NUM_TILES).to(tl.int64)
+    offs_k = tl.program_id(0) % NUM_TILES * BLOCK_K + tl.arange(0, BLOCK_K)
+    sources = tl.load(order + offs_k, offs_k < K, other=0)
+    pdl_wait(USE_PDL)
+    tl.store(out + row * K + offs_k, tl.load(x + row * K + sources), offs_k < K)
+
+
+def permute_columns(x: Tensor, order: Tensor) -> Tensor:
+    """Return `x[:, order]`. torch's kernel does not use PDL, and would keep the GEMM from prefetching its weight."""
+    m, k = x.shape
+    out = torch.empty_like(x)
+    _permute_columns_kernel[(m * triton.cdiv(k, PERMUTE_BLOCK_K),)](x, order, out, k, PERMUTE_BLOCK_K, **pdl_options())
+    return out
+
+
+def launch(
+    x: Tensor,
+    weight: IntWeight,
+    bias: Tensor | None,
+    out: Tensor,
+    gated: bool,
+    tile: Tile,
+    routing: ExpertRouting | None = None,
+) -> None:
+    """Compute a GEMM with an integer weight into `out`. The columns of `x` must be in the order of the codes."""
+    m, n_out = out.shape
+    block_n_out = tile.block_n // 2 if gated else tile.block_n
+    num_tiles_m = count_tiles_m(m, tile.block_m, routing)
+    num_tiles = num_tiles_m * triton.cdiv(n_out, block_n_out)
+    split_k = min(tile.split_k, len(weight.codes))
+    partials = x.new_empty(num_tiles, split_k, tile.block_m, tile.block_n, dtype=torch.float32) if split_k > 1 else None
+    expert_rows, num_experts, rows_per_input = routing_arguments(routing)
+    _int_gemm_kernel[(num_tiles * split_k,)](
+        x, *_weight_arguments(weight, x.shape[1]), bias, out,
+        partials, _split_k_counters(x.device),
+        m, num_tiles_m, n_out,
+        expert_rows, num_experts, rows_per_input,
+        tile.block_m, tile.block_n, split_k, _fit_num_stages(weight, x, tile), gated,
+        num_warps=tile.num_warps, **pdl_options(),
+    )  # fmt: skip
+
+
+def dequantize(weight: IntWeight, in_features: int) -> Tensor:
+    """Return the weight as a dense [out_features, in_features], with its columns in the order of the codes."""
+    num_panels, n, _ = weight.codes.shape
+    out = weight.scale_zeros.new_empty(n, in_features)
+    grid = (num_panels * triton.cdiv(n, DEQUANTIZE_BLOCK_N),)
+    _dequantize_int_kernel[grid](*_weight_arguments(weight, in_features), out, n, DEQUANTIZE_BLOCK_N, **pdl_options())
+    return out
+
+
+def _group_sizes(weight: IntWeight, k: int) -> tuple[int, int]:
+    """Return the kernels' `GROUP_SIZE` and `SUBGROUP_SIZE`. A single group is rounded up to whole panels."""
+    group_size = PANEL.value * len(weight.codes) if weight.group >= k else weight.group
+    return group_size, math.gcd(group_size, PANEL.value)
+
+
+def _fit_num_stages(weight: IntWeight, x: Tensor, tile: Tile) -> int:
+    """Lower the tile's number of pipeline stages until they fit in shared memory.
+
+    A stage holds one panel of inputs, codes, scales and zero points, and small groups have many scales.
+    """
+    _, subgroup_size = _group_sizes(weight, x.shape[1])
+    input_bytes = PANEL.value * x.itemsize
+    code_bytes = PANEL.value * weight.bits // 8
+    scale_zero_bytes = PANEL.value // subgroup_size * 2 * x.itemsize
+    stage_bytes = tile.block_m * input_bytes + tile.block_n * (code_bytes + scale_zero_bytes)
+    gpu = device.properties()
+    max_stages = (gpu.shared_memory_per_sm - 2048) // stage_bytes
+    if gpu.capability < 90:
+        max_stages += 1  # one stage is in registers there
+    return max(min(tile.num_stages, max_stages), 1)
+
+
+def _weight_arguments(weight: IntWeight, k: int) -> tuple[object, ...]:
+    """Return the kernel arguments that describe a weight, from `codes` to `PANEL_WORDS`."""
+    codes, dtype = weight.codes, weight.scale_zeros.dtype
+    compiled = device.properties().capability > 0  # the interpreter cannot run the inline PTX of the 16-bit dtypes
+    if compiled and dtype == torch.float16:
+        compute_dtype = tl.float16
+    elif compiled and dtype == torch.bfloat16 and weight.bits == 4:  # its 7 mantissa bits cannot hold an 8-bit code
+        compute_dtype = tl.bfloat16
+    else:
+        compute_dtype = tl.float32
+    scale_zeros = weight.scale_zeros.view(torch.int64 if dtype == torch.float32 else torch.int32)
+    group_size, subgroup_size = _group_sizes(weight, k)
+    return (
+        codes, scale_zeros, codes.stride(0), scale_zeros.stride(0),
+        k, group_size, subgroup_size, compute_dtype, codes.shape[2],
+    )  # fmt: skip
+
+
+@functools.cache
+def _split_k_counters(torch_device: torch.device) -> Tensor:
+    """Return the buffer in which each tile counts its finished splits. Every GEMM leaves it at 0."""
+    return torch.zeros(MAX_SPLIT_K_TILES, dtype=torch.int32, device=torch_device)
