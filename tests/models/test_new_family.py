@@ -42,7 +42,7 @@ class GatedAttention(nn.Module):
 
     def forward(self, x, context):
         gate = self.head_gate(x)
-        k, v = self.kv_proj(x).split_with_sizes(self.kv_proj.part_sizes, 1)
+        k, v = self.kv_proj.parts(x)
         heads = self.attn(self.q_proj(x), k, v, context).unflatten(1, (gate.shape[1], -1))
         return self.o_proj((heads * self.sigmoid(gate)[..., None]).flatten(1)) + self.bypass(x)
 

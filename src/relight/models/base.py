@@ -1,5 +1,6 @@
 """What every family is to the engine: `CausalLM`, with the input and the output of its forward pass."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
@@ -126,7 +127,7 @@ class CausalLM(nn.Module):
         inner_states = {}
         for number, layer in zip(shard.layers, self.layers, strict=True):
             if number == filtered_layer and wanted_rows is not None:
-                with RowFilter(layer, wanted_rows, len(x)) as rows:
+                with RowFilter(self._last_layer_modules, wanted_rows, len(x)) as rows:
                     x, residual = layer(x, residual, LayerContext(inputs.attention[number], angles[number], rows))
                 x, residual = rows.select(x), rows.select(residual)
             else:
@@ -137,6 +138,11 @@ class CausalLM(nn.Module):
             return ModelOutput(self.finalize(x, residual), inner_states)
         stream = x if residual is None else residual.add_(x)
         return ModelOutput(self.groups.next_stage.broadcast(stream), inner_states)
+
+    @functools.cached_property
+    def _last_layer_modules(self) -> list[nn.Module]:
+        *_, layer = self.layers  # a later stage's layers keep their numbers, so an index would miss
+        return list(layer.modules())
 
     def _check_inner_layers(self, numbers: Sequence[int], filtered_layer: int | None) -> None:
         for number in numbers:

@@ -87,7 +87,7 @@ class Attention(nn.Module):
         self.dense = RowParallelLinear(Heads(layer), spec.hidden_size, ops, bias=bias)
 
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
-        q, k, v = self.query_key_value(x).split_with_sizes(self.query_key_value.part_sizes, 1)
+        q, k, v = self.query_key_value.parts(x)
         out: Tensor = self.dense(self.attn(q, k, v, context))
         return out
 

@@ -44,7 +44,7 @@ class Attention(nn.Module):
         self.c_proj = RowParallelLinear(Heads(layer), spec.hidden_size, ops, bias=True, transposed=transposed)
 
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
-        q, k, v = self.c_attn(x).split_with_sizes(self.c_attn.part_sizes, 1)
+        q, k, v = self.c_attn.parts(x)
         out: Tensor = self.c_proj(self.attn(q, k, v, context))
         return out
 

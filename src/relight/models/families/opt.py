@@ -43,7 +43,7 @@ class Attention(nn.Module):
         self.out_proj = RowParallelLinear(Heads(layer), spec.hidden_size, ops, bias=bias)
 
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
-        q, k, v = self.qkv_proj(x).split_with_sizes(self.qkv_proj.part_sizes, 1)
+        q, k, v = self.qkv_proj.parts(x)
         out: Tensor = self.out_proj(self.attn(q, k, v, context))
         return out
 

@@ -27,7 +27,10 @@ class PagedAttention(nn.Module):
         self.ops = ops
         self.scale = spec.head_dim**-0.5 if scale is None else scale
         self.cap = float(cap)
-        self.register_buffer("slopes", slopes)
+        if slopes is None:
+            self.slopes = None  # every step reads it, and a plain attribute is faster to read than a buffer
+        else:
+            self.register_buffer("slopes", slopes)
         self.cache_scales: Tensor | None = None  # a parameter, where a checkpoint has scales for an FP8 cache
 
     def keep_heads(self, heads: range) -> None:
@@ -116,6 +119,6 @@ class SelfAttention(nn.Module):
         self.k_norm = Norm(layer.head_dim, spec.config["rms_norm_eps"], ops, head_norm) if head_norm else None
 
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
-        q, k, v = self.qkv_proj(x).split_with_sizes(self.qkv_proj.part_sizes, 1)
+        q, k, v = self.qkv_proj.parts(x)
         out: Tensor = self.o_proj(self.attn(q, k, v, context, self.q_norm, self.k_norm))
         return out

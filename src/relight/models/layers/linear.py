@@ -114,15 +114,14 @@ class Linear(nn.Module):
         elif isinstance(self.quantized, IntParameters) and self.quantized.orders is not None:
             self.quantized.orders[matrix] = order
 
-    @property
-    def pieces(self) -> list[Weight]:
-        """The weight as the kernels take it: in one piece, unless its stored matrices have different act-orders."""
-        return [self.weight] if self.quantized is None else self._quantized_pieces
-
     @functools.cached_property
-    def _quantized_pieces(self) -> list[Weight]:
-        """The pieces of a quantized weight. The first use must come after loading, and before a graph is captured."""
-        assert self.quantized is not None
+    def pieces(self) -> list[Weight]:
+        """The weight as the kernels take it: in one piece, unless its stored matrices have different act-orders.
+
+        The first use must come after loading, and before a graph is captured.
+        """
+        if self.quantized is None:
+            return [self.weight]
         if isinstance(self.quantized, Fp8Parameters) or self.quantized.orders is None:
             return [self.quantized.matrix]
         whole, orders = self.quantized.matrix, self.quantized.orders
@@ -146,7 +145,7 @@ class Linear(nn.Module):
         if self.quantized is not None:
             dense = torch.cat([dequantize(piece, len(self.kept_inputs), dtype) for piece in self.pieces])
             self.weight, self.quantized = nn.Parameter(dense, requires_grad=False), None
-            del self._quantized_pieces
+            del self.pieces
 
     def pack_for_cpu(self) -> None:
         """Replace the dense weight by the CPU's faster layout, if there is one."""
@@ -198,7 +197,7 @@ class ColumnParallelLinear(Linear):
     """A linear layer whose output features are divided among the ranks.
 
     The outputs are the axes of `out_features` end to end: a sequence for one stored matrix, or a mapping from the name
-    of each stored matrix to its axis. `part_sizes` has this rank's number of features for each axis.
+    of each stored matrix to its axis.
     """
 
     def __init__(
@@ -210,12 +209,17 @@ class ColumnParallelLinear(Linear):
         else:
             super().__init__(in_features, sum(axis.size for axis in out_features), ops, **options)
             self.out_axes = list(out_features)
-        self.part_sizes = [axis.size for axis in self.out_axes]
+        self._part_sizes = [axis.size for axis in self.out_axes]
 
     def keep_outputs(self, kept: list[range]) -> None:
         """Keep one range of output features for each axis. Call it before the weights are allocated."""
         super().keep_outputs(kept)
-        self.part_sizes = [len(part) for part in kept]
+        self._part_sizes = [len(part) for part in kept]
+
+    def parts(self, x: Tensor) -> Sequence[Tensor]:
+        """Apply the layer, and return this rank's outputs as one view for each axis, such as q, k and v."""
+        out: Tensor = self(x)
+        return out.split_with_sizes(self._part_sizes, 1)
 
 
 class RowParallelLinear(Linear):
