@@ -11,23 +11,32 @@ GEMM_ROWS = 8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048
 
 
 def warm_up_gemms(model: CausalLM, tokens: int, logit_rows: int) -> None:
-    """Each kind of matrix with each number of rows that may select another kernel."""
-    zeros, head = model.embedding.weight.new_zeros, model.lm_head if model.shard.is_last else None
-    linears = (
-        module for module in model.modules() if isinstance(module, Linear) and not isinstance(module, ExpertWeights)
-    )
-    for linear in {(_kind(each), each is head): each for each in linears}.values():
-        max_rows = logit_rows if linear is head else tokens
-        for rows in {min(rows, max_rows) for rows in GEMM_ROWS}:
+    """Run one layer of each kind with each number of rows that may select another kernel.
+
+    A step has at most `tokens` rows, and the head scores at most `logit_rows`.
+    """
+    zeros = model.embedding.weight.new_zeros
+    linears: dict[Hashable, Linear] = {}
+    mixtures: dict[Hashable, Experts] = {}
+    for module in model.modules():
+        if isinstance(module, Experts):
+            mixtures[_kind(module.gate_up), _kind(module.down)] = module
+        elif isinstance(module, Linear) and not isinstance(module, ExpertWeights):
+            linears[_kind(module), module is model.lm_head] = module
+    for linear in linears.values():
+        for rows in _row_counts(logit_rows if linear is model.lm_head else tokens):
             linear(zeros(rows, linear.in_features))
-    mixtures = (module for module in model.modules() if isinstance(module, Experts))
-    for experts in {(_kind(each.gate_up), _kind(each.down)): each for each in mixtures}.values():
-        for rows in {min(rows, tokens) for rows in GEMM_ROWS}:
+    for experts in mixtures.values():
+        for rows in _row_counts(tokens):
             experts(zeros(rows, experts.gate_up.in_features), zeros(rows, experts.num_experts))
 
 
+def _row_counts(max_rows: int) -> set[int]:
+    return {min(rows, max_rows) for rows in GEMM_ROWS}
+
+
 def _kind(linear: Linear) -> Hashable:
-    """Layers of one kind run the same kernels."""
+    """Return a key that is equal for layers that run the same kernels."""
     pieces = tuple(
         (num_out_features(piece), getattr(piece, "group", 0), getattr(piece, "order", None) is None)
         for piece in linear.pieces

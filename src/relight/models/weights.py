@@ -1,6 +1,6 @@
-"""Gives a model its weights in separate moves: build it without memory, settle their types, give it memory, fill that.
+"""Builds a model without memory, settles its parameters' shapes and types, and attaches memory to them.
 
-Filling is in `loading`.
+The `loading` package then fills that memory.
 """
 
 import torch
@@ -22,6 +22,7 @@ from relight.ops.collectives import ProcessGroups
 
 
 def build(spec: ModelSpec, ops: Ops, shard: Shard | None = None) -> CausalLM:
+    """Build the model on the meta device, and reduce it to `shard` if one is given."""
     with torch.device("meta"):
         model = FAMILIES[spec.architecture].load()(spec, ops)
     if shard:
@@ -37,17 +38,18 @@ def build(spec: ModelSpec, ops: Ops, shard: Shard | None = None) -> CausalLM:
 
 
 def count(model: CausalLM) -> int:
-    """Of a model as it is built."""
+    """Count the model's parameters. Call it before `settle`, which packs quantized ones."""
     return sum(parameter.numel() for parameter in model.parameters())
 
 
 def count_active(model: CausalLM) -> int:
-    """Without the experts that a token is not routed to."""
-    mixtures = (module for module in model.modules() if isinstance(module, Experts))
-    idle = (
-        each.numel() // mix.num_experts * (mix.num_experts - mix.top_k) for mix in mixtures for each in mix.parameters()
-    )
-    return count(model) - sum(idle)
+    """Count the parameters that one token uses, which leaves out the experts that it is not routed to."""
+    idle = 0
+    for module in model.modules():
+        if isinstance(module, Experts):
+            per_expert = sum(parameter.numel() for parameter in module.parameters()) // module.num_experts
+            idle += per_expert * (module.num_experts - module.top_k)
+    return count(model) - idle
 
 
 def settle(model: CausalLM, storage: Storage, dtype: torch.dtype) -> None:
@@ -65,12 +67,15 @@ def settle(model: CausalLM, storage: Storage, dtype: torch.dtype) -> None:
 
 
 def blanks(model: CausalLM) -> list[Tensor]:
-    """The parameters of a model that has no memory yet."""
+    """List the parameters of a model that has no memory yet, in the order that `attach` expects."""
     return list(model.parameters())
 
 
 def materialize(blank: Tensor, device: torch.device) -> Tensor:
-    """`torch.empty_like` would import SymPy for a meta tensor, which adds half a second to the start."""
+    """Allocate a tensor like `blank` on `device`.
+
+    `torch.empty_like` would import SymPy for a meta tensor, which adds half a second to the start.
+    """
     return torch.empty(blank.shape, dtype=blank.dtype, device=device)
 
 
@@ -86,7 +91,7 @@ def attach(model: CausalLM, memory: list[Tensor]) -> None:
 
 
 def pack_for_cpu(model: CausalLM) -> None:
-    """The CPU has no product of quantized weights, so those become dense first, a layer at a time."""
+    """Lay out each linear layer for the CPU, which has no quantized GEMM, so quantized weights become dense first."""
     for module in [module for module in model.modules() if isinstance(module, Linear)]:
-        module.dequantize(model.embedding.weight.dtype)
+        module.dequantize(model.dtype)
         module.pack_for_cpu()

@@ -17,8 +17,9 @@ PADDING_IDS, PADDING_SHARE = 1024, 0.1  # sizes that are further apart than both
 
 
 class Draft:
+    """A draft model that suits `target`. `options` are the draft's own, and `tokenizer` is the target's."""
+
     def __init__(self, options: EngineOptions, target: ModelSpec, tokenizer: Tokenizer | None) -> None:
-        """`options` are the draft's own, and `tokenizer` is the target's."""
         self._options = options
         self.notices: list[str] = []
         with concerning_the_draft(options.model):
@@ -56,7 +57,7 @@ class Draft:
 
 
 def _compare_tokens(target: Tokenizer, draft: Tokenizer) -> None:
-    """Models of one family add tokens of their own, and rename each other's. The learned tokens must be the same."""
+    """Refuse a draft whose learned tokens differ. Added tokens may, since models of one family rename each other's."""
     ours, theirs = ({token: name for name, token in each.hf.get_vocab().items()} for each in (target, draft))
     added = set(target.added_ids.values()) & set(draft.added_ids.values())
     if differing := [token for token in (ours.keys() & theirs.keys()) - added if ours[token] != theirs[token]]:

@@ -36,7 +36,7 @@ TOKENIZER_FILES = [
 
 
 def model_folder(options: EngineOptions) -> Path:
-    """A folder with the model's configs and tokenizer. Weights come later, once the model is known to be supported."""
+    """Return a folder with the model's configs and tokenizer. Weights are fetched once the model proves supported."""
     needed = [CONFIG_FILE, "generation_config.json"]
     if _has_own_tokenizer(options) and not options.skip_tokenizer_init:
         needed += TOKENIZER_FILES

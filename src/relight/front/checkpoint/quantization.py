@@ -47,7 +47,8 @@ def _gptq(settings: Settings) -> Quantization:
     if not checks.flag("lm_head", settings.get("lm_head", False)):
         rules.insert(0, Rule(HEAD, None))
     rules.append(Rule(HEAD, scheme))
-    if listed := settings.get(name := "modules_in_block_to_quantize"):
+    name = "modules_in_block_to_quantize"
+    if listed := settings.get(name):
         parts = [each if isinstance(each, list) else [each] for each in checks.items(name, listed)]
         rules += [Rule(rf"(.*\.)?{re.escape(checks.text(name, each))}$", scheme) for part in parts for each in part]
     else:
@@ -158,7 +159,7 @@ METHODS: dict[str, Callable[[Settings], Quantization]] = {
 
 
 def _section(name: str, value: object) -> Settings:
-    """A null is the same as a setting left out."""
+    """Check that `value` is a JSON object, and drop its nulls, which mean the same as settings left out."""
     if not isinstance(value, dict):
         checks.refuse(name, "a JSON object", value)
     return {key: each for key, each in value.items() if each is not None}
@@ -203,7 +204,10 @@ def _names(settings: Settings, name: str) -> list[str]:
 
 
 def _left_dense(settings: Settings) -> list[Rule]:
-    """An entry stands for any run of whole parts of a name: `mlp.gate` is the router, and not `mlp.gate_proj`."""
+    """Make the rules for the modules that the config leaves dense.
+
+    An entry stands for any run of whole parts of a name: `mlp.gate` is the router, and not `mlp.gate_proj`.
+    """
     lists = "modules_to_not_convert", "ignored_layers"
     entries = [(name, entry.rstrip(".")) for name in lists for entry in _names(settings, name)]
     return [Rule(_regex(name, rf"(.*\.)?({entry})(\.|$)"), None) for name, entry in entries]

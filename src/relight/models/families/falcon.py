@@ -39,7 +39,8 @@ class FalconConfig(MultiHeadConfig):
         is_new, is_parallel = self.values["new_decoder_architecture"], self.values["parallel_attn"]
         if is_new and not is_parallel:
             raise ValueError("new_decoder_architecture needs parallel_attn to be true")
-        norms, allowed = _num_parallel_norms(self.values), (1, 2) if is_new else (1,)
+        norms = _num_parallel_norms(self.values)
+        allowed = (1, 2) if is_new else (1,)
         if is_parallel and norms not in allowed:
             raise ValueError(f"num_ln_in_parallel_attn is {norms}; it must be 1, or 2 with new_decoder_architecture")
 
@@ -70,7 +71,7 @@ def _norm(spec: ModelSpec, ops: Ops) -> Norm:
 
 def _alibi_slopes(layer: LayerSpec) -> Tensor:
     """Return each head's slope: a geometric series for a power of two of heads, and the rest between its members."""
-    first = 1 << layer.num_heads.bit_length() - 1
+    first = 2 ** (layer.num_heads.bit_length() - 1)
     steps = [head + 1 if head < first else head - first + 0.5 for head in range(layer.num_heads)]
     slopes = torch.tensor([2 ** (-8 * step / first) for step in steps], device="cpu")
     # Falcon was trained with its slopes in bfloat16, and adds the bias before it scales the score.

@@ -5,9 +5,7 @@ import re
 import msgspec
 
 from relight.core.rope import AnyRope, Dynamic, Linear, LongRope
-from relight.models.config.family import (
-    MAX_INT32,
-)
+from relight.models.config.family import MAX_INT32
 from relight.models.config.rope import SLIDING, ConfigSources, LayerType, read_rope
 from relight.models.families.gemma2 import Gemma2, Gemma2Config
 

@@ -9,11 +9,11 @@ class Embedding(nn.Module):
     def __init__(self, vocab_size: int, width: int) -> None:
         super().__init__()
         self.num_embeddings = vocab_size  # of the stored table
-        self.rows = range(vocab_size)  # those of it that are here
+        self.rows = range(vocab_size)  # the rows of the stored table that this rank keeps
         self.weight = nn.Parameter(torch.empty(vocab_size, width))
 
     def keep_rows(self, rows: range) -> None:
-        """Before the layer has memory."""
+        """Keep only these rows of the table. Call it before the weights are allocated."""
         self.rows = rows
         self.weight = nn.Parameter(self.weight.new_empty(len(rows), self.weight.shape[1]))
 

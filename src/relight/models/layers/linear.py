@@ -49,8 +49,9 @@ class Linear(nn.Module):
         self.stored_in_features = in_features
         total = sum(self.stored_out_features)
         self.in_features = in_features  # the width of what this rank passes in
-        self.kept_outputs = [range(total)]  # this rank's
-        self.kept_inputs = range(in_features)  # this rank's; with act-order, counted in the order of their groups
+        # The features that this rank keeps. With act-order, inputs are counted in the order of their groups.
+        self.kept_outputs = [range(total)]
+        self.kept_inputs = range(in_features)
         self.weight = nn.Parameter(torch.empty(total, in_features))
         self.bias = nn.Parameter(torch.empty(total)) if bias else None
         self.quantized: Quantized | None = None  # instead of `weight`

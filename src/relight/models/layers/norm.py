@@ -22,6 +22,8 @@ class Norm(nn.Module):
         return self.ops.norm(x, residual, self.weight, self.bias, self.eps, self.kind)
 
     def reset(self) -> None:
-        for parameter, neutral in (self.weight, 0 if self.kind == "rms_offset" else 1), (self.bias, 0):
-            if parameter is not None:
-                parameter.fill_(neutral)
+        """Set the weight and the bias to the values that leave the normalized stream as it is."""
+        if self.weight is not None:
+            self.weight.fill_(0 if self.kind == "rms_offset" else 1)
+        if self.bias is not None:
+            self.bias.zero_()

@@ -1,4 +1,4 @@
-"""Weight products on the CPU, with each weight laid out once. Otherwise every product of a few rows does that anew."""
+"""GEMMs on the CPU, with each weight laid out once. Otherwise every GEMM of a few rows lays it out anew."""
 
 import math
 import platform
@@ -12,18 +12,21 @@ PackedGemm = Callable[[Tensor], Tensor]
 HALF_RANGE = 15  # a weight is scaled to just under 2 to this power, near the top of float16's range
 HALF_UNDERFLOW = 2.0**-25  # the most that float16 then takes from a tiny entry: 2^-39 of the largest
 MAX_ENTRIES = 2**30  # FBGEMM takes its sizes as 32-bit integers
-CHECKED_ROWS = 1024  # at a time, so that the check needs no second copy of the weight
+CHECKED_ROWS = 1024  # rows are checked this many at a time, so that the weight needs no second copy
 
 
 def pack(weight: Tensor, bias: Tensor | None) -> PackedGemm | None:
-    """A faster `F.linear` that needs `weight` no more, if there is one. Packing pays for float32 on x86."""
+    """Return a faster `F.linear` that needs `weight` no more, if there is one. Packing pays for float32 on x86."""
     if weight.dtype != torch.float32 or platform.machine() not in ("x86_64", "AMD64"):
         return None
     return _in_16_bits(weight, bias) or _in_32_bits(weight, bias)
 
 
 def _in_16_bits(weight: Tensor, bias: Tensor | None) -> PackedGemm | None:
-    """Most checkpoints are saved in 16 bits. Kept that way, a step reads half the bytes, and computes in float32."""
+    """Pack a weight that 16 bits hold exactly, as most checkpoints' do, or return None.
+
+    A step then reads half the bytes, and still computes in float32.
+    """
     if "fbgemm" not in torch.backends.quantized.supported_engines or weight.numel() > MAX_ENTRIES:
         return None
     # Scaling by a power of two is exact, and brings bfloat16's wider range into float16's.

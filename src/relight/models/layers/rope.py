@@ -13,9 +13,11 @@ Angles = tuple[Tensor, Tensor]  # cosines and sines, each [tokens, rotated width
 
 
 class Rotary(nn.Module):
+    """Computes the angles of one kind of RoPE."""
+
     frequencies: Tensor  # [rotated width / 2], float32
-    exponents: Tensor  # the same; dynamic scaling multiplies each frequency by its stretch to this power
-    long_frequencies: Tensor  # the same
+    exponents: Tensor  # [rotated width / 2]; dynamic scaling multiplies each frequency by its stretch to this power
+    long_frequencies: Tensor  # [rotated width / 2]; LongRoPE's, for sequences past the native length
 
     def __init__(self, rope: Rope, head_dim: int) -> None:
         super().__init__()
@@ -40,7 +42,7 @@ class Rotary(nn.Module):
         self.register_buffer("frequencies", frequencies)
 
     def forward(self, positions: Tensor, lengths: Tensor | None) -> Angles:
-        """`lengths` has, for each token, the length of sequence whose frequencies it takes, where that matters."""
+        """Compute each token's angles. Where frequencies depend on a length, `lengths` has that for each token."""
         rope, frequencies = self.rope, self.frequencies
         if lengths is not None and isinstance(rope, Dynamic):
             stretch = (lengths - rope.native).clamp_(min=0) * (rope.factor / rope.native) + 1
@@ -67,13 +69,13 @@ class LayerRotaries(nn.Module):
 
 
 def _kept_by_llama3(rope: Llama3, frequencies: Tensor) -> Tensor:
-    """1 for the short waves, which stay as they are, 0 for the long ones, which are slowed, and a blend in between."""
+    """Return each frequency's unscaled share: 1 for short waves, 0 for long ones, and a blend in between."""
     turns = rope.native * frequencies / (2 * math.pi)
     return ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
 
 
 def _kept_by_yarn(rope: Yarn, width: int) -> Tensor:
-    """The same, but the blend is linear in a wave's index."""
+    """Return each frequency's unscaled share: 1 for short waves, 0 for long ones, and linear in the index between."""
 
     def index_of_wave(turns: float) -> float:
         return width / 2 * math.log(rope.native / (2 * math.pi * turns), rope.rope_theta)
@@ -86,7 +88,7 @@ def _kept_by_yarn(rope: Yarn, width: int) -> Tensor:
 
 
 def _amplitude(rope: Rope) -> float:
-    """Queries and keys grow by this, which keeps attention as sharp over a longer context."""
+    """Return the factor on queries and keys that keeps attention as sharp over a longer context."""
     if not isinstance(rope, Yarn | LongRope):
         return 1
     if rope.attention_factor is not None:

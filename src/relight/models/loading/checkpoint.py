@@ -29,6 +29,7 @@ CACHE_SCALES = [
 
 
 def fill_from_checkpoint(model: CausalLM, stored: Stored) -> None:
+    """Copy this rank's part of each stored tensor into the model, which must have its memory."""
     paths = {module: path for path, module in model.named_modules()}
     filled: set[nn.Module] = set()
     if model.spec.tied_head and not any(f"lm_head.{mark}" in stored for mark in MARKS):
@@ -67,13 +68,14 @@ def _fill_plain(module: nn.Module, path: str, stored: Stored) -> None:
 
 
 def _fill_embedding(embedding: Embedding, path: str, stored: Stored) -> None:
-    if rows := embedding.rows:
+    rows = embedding.rows
+    if rows:
         table = stored.take(f"{path}.weight", (embedding.num_embeddings, embedding.weight.shape[1]))
         embedding.weight.copy_(table[rows.start : rows.stop])
 
 
 def _fill_tied(model: CausalLM, name: str, stored: Stored) -> None:
-    """Either name may stand for the pair. A pipeline has it in its first stage and in its last."""
+    """Fill a tied embedding and head from the tensor of either. A pipeline's first and last stage each have a copy."""
     if model.shard.is_first:
         weight, rows = model.embedding.weight, model.embedding.rows
     elif model.shard.is_last:
@@ -81,7 +83,9 @@ def _fill_tied(model: CausalLM, name: str, stored: Stored) -> None:
     else:
         return
     shape, own = (model.spec.vocab_size, weight.shape[1]), slice(rows.start, rows.stop)
-    weight.copy_(stored.take(HEAD if HEAD in stored and name not in stored else name, shape)[own])
+    if HEAD in stored and name not in stored:
+        name = HEAD
+    weight.copy_(stored.take(name, shape)[own])
     if HEAD in stored and not torch.equal(stored.take(HEAD, shape)[own].to(weight), weight):
         stored.refuse(
             HEAD, "differs from the embedding, but the config ties them; set tie_word_embeddings to false to use it"
@@ -128,30 +132,33 @@ class _ActOrders:
 
 
 def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
-    """transformers can save all of a layer's experts as two tensors, as it holds them."""
-    for name, stack in ("gate_up_proj", experts.gate_up), ("down_proj", experts.down):
+    """Split the two tensors in which transformers can save all of a layer's experts into each expert's matrices."""
+    for name, weights in ("gate_up_proj", experts.gate_up), ("down_proj", experts.down):
         for suffix in "", "_scale_inv":
-            if (whole := f"{path}.{name}{suffix}") in stored:
-                stored.unstack(whole, [f"{path}.{part}.weight{suffix}" for part in stack.stored_names])
+            whole = f"{path}.{name}{suffix}"
+            if whole in stored:
+                stored.unstack(whole, [f"{path}.{part}.weight{suffix}" for part in weights.stored_names])
 
 
 def _check_orders(experts: Experts, path: str, stored: Stored) -> None:
-    """An expert's gate and up matrices see the same inputs, so a quantizer gives them the same order."""
+    """Refuse an expert whose gate and up matrices differ in act-order. They see the same inputs, so none should."""
     weights = experts.gate_up.quantized
     if isinstance(weights, IntParameters) and weights.orders is not None:
         kind = "weight_g_idx" if weights.scheme.format == "pack-quantized" else "g_idx"
-        for expert in (weights.orders[::2] != weights.orders[1::2]).any(1).nonzero().flatten().tolist():
-            gate, up = list(experts.gate_up.stored_names)[2 * expert : 2 * expert + 2]
+        differs = (weights.orders[::2] != weights.orders[1::2]).any(1)
+        for expert in differs.nonzero().flatten().tolist():
+            gate, up = experts.gate_up.stored_names[2 * expert : 2 * expert + 2]
             stored.refuse(f"{path}.{up}.{kind}", f"differs from that of {gate}, which is not supported in an expert")
 
 
 def _cache_scale_names(path: str, stored: Stored) -> list[str]:
+    """Return the checkpoint's names for the scales of the keys and of the values of the attention at `path`."""
     pairs = [[f"{path.rpartition('.')[0]}.{kind}" for kind in pair] for pair in CACHE_SCALES]
     return next((pair for pair in pairs if pair[0] in stored), pairs[0])
 
 
 def _fill_cache_scales(attention: PagedAttention, path: str, stored: Stored) -> None:
-    """A cache of 16 bits needs no scales, so there they are only checked."""
+    """Check a layer's stored KV scales, and keep them if the cache is in FP8."""
     names = _cache_scale_names(path, stored)
     if attention.cache_scales is None and names[0] not in stored:
         return

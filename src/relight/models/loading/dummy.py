@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from relight.core.quantization import Scheme
 from relight.models.base import CausalLM
 from relight.models.layers.embedding import Embedding
 from relight.models.layers.linear import Linear
+from relight.models.layers.norm import Norm
 from relight.models.quantized.parameters import Fp8Parameters, IntParameters, Quantized, output_chunks
 from relight.models.weights import materialize
 from relight.ops.weights import FP8_MAX, pack_codes, to_fp8
@@ -14,18 +16,20 @@ STD = 0.02
 
 
 def fill_randomly(model: CausalLM, whole: CausalLM, seed: int) -> None:
-    """`whole` is the undivided model. It has the same types, and needs no memory."""
-    generator = torch.Generator(model.embedding.weight.device).manual_seed(seed)
+    """Fill `model` with its shard of the random weights of `whole`, the undivided model, which needs no memory.
+
+    Tensors are drawn in the order of the modules, so reordering a family's attributes changes what a seed gives.
+    """
+    generator = torch.Generator(model.device).manual_seed(seed)
     _fill_dense(model, whole, generator)
     kept = {path: module for path, module in model.named_modules() if isinstance(module, Linear)}
     for path, module in whole.named_modules():
         if isinstance(module, Linear) and module.quantized is not None:
-            _fill_quantized(
-                kept.get(path), module.quantized, sum(module.stored_out_features), module.stored_in_features, generator
-            )
+            out_features, in_features = sum(module.stored_out_features), module.stored_in_features
+            _fill_quantized(kept.get(path), module.quantized.scheme, out_features, in_features, generator)
     for module in model.modules():
-        if reset := getattr(module, "reset", None):
-            reset()
+        if isinstance(module, Norm):
+            module.reset()
 
 
 def _fill_dense(model: CausalLM, whole: CausalLM, generator: torch.Generator) -> None:
@@ -37,7 +41,9 @@ def _fill_dense(model: CausalLM, whole: CausalLM, generator: torch.Generator) ->
         if name in blanks and parameter.numel()
     }
     packed = {each for module in whole.modules() if isinstance(module, Quantized) for each in module.parameters()}
-    for blank in (blank for blank in whole.parameters() if blank not in packed):
+    for blank in whole.parameters():
+        if blank in packed:
+            continue
         module, part = parts.get(blank, (None, None))
         if part is not None and part.shape == blank.shape:
             part.normal_(std=STD, generator=generator)
@@ -48,37 +54,40 @@ def _fill_dense(model: CausalLM, whole: CausalLM, generator: torch.Generator) ->
 
 
 def _kept(module: nn.Module | None, drawn: Tensor) -> Tensor:
+    """Return the part of an undivided weight or bias that `module` keeps."""
     if isinstance(module, Embedding):
         return drawn[module.rows.start : module.rows.stop]
     assert isinstance(module, Linear)
-    return (drawn[:, module.kept_inputs.start : module.kept_inputs.stop] if drawn.dim() == 2 else drawn)[
-        module.output_indices()
-    ]
+    if drawn.dim() == 2:
+        drawn = drawn[:, module.kept_inputs.start : module.kept_inputs.stop]
+    return drawn[module.output_indices()]
 
 
 def _fill_quantized(
-    layer: Linear | None, blank: Quantized, out_features: int, in_features: int, generator: torch.Generator
+    layer: Linear | None, scheme: Scheme, out_features: int, in_features: int, generator: torch.Generator
 ) -> None:
-    """Without a `layer`, the numbers are only drawn."""
-    middle = 2 ** (blank.scheme.bits - 1)
-    mean, spread = (0.0, FP8_MAX / 4) if blank.scheme.floats else (middle + 0.5, middle / 3)
+    """Draw one quantized matrix, and give `layer` its part. `layer` is None if it belongs to another stage."""
+    middle = 2 ** (scheme.bits - 1)
+    mean, spread = (0.0, FP8_MAX / 4) if scheme.floats else (middle + 0.5, middle / 3)
     outputs = layer.output_indices() if layer else torch.arange(0)
     for run in output_chunks(out_features, in_features):
         drawn = torch.empty(run.stop - run.start, in_features, device=generator.device)
         drawn.normal_(mean, spread, generator=generator)
-        if layer and len(places := ((outputs >= run.start) & (outputs < run.stop)).nonzero().flatten()):
+        places = ((outputs >= run.start) & (outputs < run.stop)).nonzero().flatten()
+        if layer and len(places):
             own = drawn[outputs[places] - run.start, layer.kept_inputs.start : layer.kept_inputs.stop]
             _put(layer.quantized, places, own, STD / spread)
-    if blank.scheme.reordered:
+    if scheme.reordered:
         order = torch.randperm(in_features, generator=generator, device=generator.device)
         if layer:
             layer.put_order(slice(None), order)
 
 
 def _put(weights: Quantized | None, places: Tensor, drawn: Tensor, scale: float) -> None:
+    """Store `drawn` as the codes or FP8 values of the output features at `places`, all with one `scale`."""
     if isinstance(weights, IntParameters):
         bits = weights.scheme.bits
-        weights.codes[:, places] = pack_codes(drawn.clamp_(1, 2**bits - 1).byte(), bits)  # which truncates
+        weights.codes[:, places] = pack_codes(drawn.clamp_(1, 2**bits - 1).byte(), bits)  # the conversion truncates
         weights.steps[..., 0], weights.steps[..., 1] = scale, 2 ** (bits - 1)
     elif isinstance(weights, Fp8Parameters):
         weights.put(places, to_fp8(drawn), drawn.new_tensor(scale))

@@ -1,4 +1,4 @@
-"""Fills a `Linear` with the lines and columns that it keeps of its stored matrices, dense or quantized."""
+"""Fills a `Linear` with the output and input features that it keeps of its stored matrices, dense or quantized."""
 
 import itertools
 from collections.abc import Iterator
@@ -18,33 +18,42 @@ def fill_linear(layer: Linear, path: str, stored: Stored, permutation: Tensor | 
     A `permutation` reorders the undivided layer's output features.
     """
     indices, orders = layer.stored_indices(permutation), []
-    parts = zip(
-        layer.stored_modules(path), layer.stored_out_features, _by_part(indices, layer.stored_out_features), strict=True
-    )
-    for part, (module, size, (taken, places)) in enumerate(parts):
+    modules, sizes = layer.stored_modules(path), layer.stored_out_features
+    for matrix, (taken, places) in enumerate(_by_matrix(indices, sizes)):
+        module, size = modules[matrix], sizes[matrix]
         if layer.quantized is None:
             dense = _dense(layer, module, size, stored)[taken, layer.kept_inputs.start : layer.kept_inputs.stop]
             layer.weight[places] = dense if isinstance(places, slice) else dense.to(layer.weight)  # a slice converts
         else:
-            scheme, scales = layer.quantized.scheme, layer.quantized.matrix[1]
-            shape = size, layer.stored_in_features, taken, layer.kept_inputs
-            source = StoredMatrix(stored, module, scheme, *shape, scales.device, scales.dtype)
-            if (order := _fill_quantized(layer, layer.quantized, source, places)) is not None:
-                layer.put_order(part, order)
+            weights = layer.quantized
+            scales = weights.steps if isinstance(weights, IntParameters) else weights.scales
+            source = StoredMatrix(
+                stored=stored,
+                module=module,
+                scheme=weights.scheme,
+                out_features=size,
+                in_features=layer.stored_in_features,
+                kept_outputs=taken,
+                kept_inputs=layer.kept_inputs,
+                device=scales.device,
+                dtype=scales.dtype,
+            )
+            order = _fill_quantized(layer, weights, source, places)
+            if order is not None:
+                layer.put_order(matrix, order)
                 orders.append(order)
         if layer.bias is not None:
             layer.bias[places] = stored.take(f"{module}.bias", (size,))[taken].to(layer.bias)
     if layer.act_scales is not None:
-        layer.act_scales.copy_(stored.take(act_scales_name(path), (sum(layer.stored_out_features),))[indices])
+        name = act_scales_name(path)
+        layer.act_scales.copy_(stored.take(name, (sum(sizes),))[indices])
         if not (layer.act_scales.isfinite() & (layer.act_scales > 0)).all():
-            stored.refuse(
-                act_scales_name(path), "has scales that are not positive and finite; the checkpoint is damaged"
-            )
+            stored.refuse(name, "has scales that are not positive and finite; the checkpoint is damaged")
     return orders
 
 
-def _by_part(indices: Tensor, sizes: list[int]) -> Iterator[tuple[Indices, Indices]]:
-    """For each stored matrix, the lines that are taken of it, and their places in the layer."""
+def _by_matrix(indices: Tensor, sizes: list[int]) -> Iterator[tuple[Indices, Indices]]:
+    """Yield, for each stored matrix, the output features that are taken from it, and their places in the layer."""
     ascending, places = indices.sort()
     starts = [0, *itertools.accumulate(sizes)]
     bounds = torch.searchsorted(ascending, torch.tensor(starts)).tolist()
@@ -53,18 +62,22 @@ def _by_part(indices: Tensor, sizes: list[int]) -> Iterator[tuple[Indices, Indic
 
 
 def _as_slice(indices: Tensor) -> Indices:
-    """Where they make one, since a slice needs no copy."""
+    """Turn consecutive indices into a slice, which needs no copy, and return any others as they are."""
     return slice(int(indices[0]), int(indices[-1]) + 1) if (indices.diff() == 1).all() else indices
 
 
 def _dense(layer: Linear, module: str, size: int, stored: Stored) -> Tensor:
+    """Take a dense stored matrix, as [out_features, in_features]."""
     if layer.transposed:
         return stored.take(f"{module}.weight", (layer.stored_in_features, size)).T
     return stored.take(f"{module}.weight", (size, layer.stored_in_features))
 
 
 def _fill_quantized(layer: Linear, weights: Quantized, source: StoredMatrix, places: Indices) -> Tensor | None:
-    """Every quantized format has an orientation of its own, also for a layer whose dense weight is transposed."""
+    """Copy one stored matrix to `places` in `weights`, and return its act-order if it has one.
+
+    Every quantized format has an orientation of its own, also for a layer whose dense weight is transposed.
+    """
     scheme, kept_inputs, order = weights.scheme, layer.kept_inputs, None
     groups = torch.arange(kept_inputs.start, kept_inputs.stop, weights.group, device=source.device) // source.group
     if isinstance(weights, IntParameters):
@@ -73,7 +86,7 @@ def _fill_quantized(layer: Linear, weights: Quantized, source: StoredMatrix, pla
     elif scheme.format == "fp8":
         values, scales = read_fp8(source)
         weights.put(places, values, scales[:, source.kept_outputs][groups])
-    else:  # a scale comes from a whole line, whichever columns are kept
+    else:  # quantized at load: a scale comes from all input features, whichever are kept
         dense = _dense(layer, source.module, source.out_features, source.stored)[source.kept_outputs]
         values, scales = quantize_per_channel(dense, source.device)
         if not scales.isfinite().all():

@@ -24,33 +24,40 @@ class _Entry(NamedTuple):
 
 
 class Stored:
+    """The tensors of `files`, under the names that `rename` gives them. Those for which it gives None are left out.
+
+    `sources` has the path to open for a file, where that is not the file's own.
+    """
+
     def __init__(
         self, files: list[Path], rename: Callable[[str], str | None], sources: Mapping[Path, str] | None = None
     ) -> None:
-        """`sources` has the path to open for a file, where that is not the file's own."""
         self._folder = files[0].parent
         self._entries: dict[str, _Entry] = {}
         self._places: dict[str, str] = {}  # outlive the entries, for errors about a tensor's values
         for file in files:
             read = _safetensors if file.suffix == ".safetensors" else _pickled
             for entry in read(file, sources[file] if sources else str(file)):
-                if (name := rename(entry.name)) is not None:
+                name = rename(entry.name)
+                if name is not None:
                     self._add(name, entry)
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
     def spelling(self, name: str) -> str:
+        """Return the checkpoint's own name for a tensor."""
         return self._entries[name].name
 
     def peek(self, name: str) -> object:
-        """Unchecked, and still there to be taken."""
+        """Return what is stored under `name`, unchecked. It can still be taken afterwards."""
         entry = self._entries[name]
         content = entry.read()
         self._entries[name] = entry._replace(read=lambda: content)
         return content
 
     def take(self, name: str, *shapes: Sequence[int], types: Sequence[torch.dtype] = FLOATS) -> Tensor:
+        """Hand out a tensor, which must have one of `shapes` and one of `types`."""
         if name not in self:
             module = name.rpartition(".")[0]
             others = [other.removeprefix(module) for other in self._entries if other.rpartition(".")[0] == module]
@@ -65,12 +72,12 @@ class Stored:
         return tensor.detach()
 
     def leave(self, paths: list[str]) -> None:
-        """These tensors, and those of these modules, are for another rank to take or refuse."""
+        """Forget the tensors at or below `paths`, which are for another rank to take or refuse."""
         starts = tuple(f"{path}." for path in paths)
         self._entries = {name: entry for name, entry in self._entries.items() if not f"{name}.".startswith(starts)}
 
     def unstack(self, name: str, parts: list[str]) -> None:
-        """Offer a tensor of stacked matrices, [stacks, lines, columns], as equal runs of its lines."""
+        """Replace a tensor of [experts, out_features, in_features] by equal matrices with the names in `parts`."""
         entry = self._entries.pop(name)
         whole = entry.read()
         if not isinstance(whole, Tensor) or whole.dim() != 3 or whole.shape[:2].numel() % len(parts):
@@ -79,10 +86,12 @@ class Stored:
             self._add(part, _Entry(f"a part of {entry.name}", entry.file, matrix.detach))
 
     def refuse(self, name: str, problem: str) -> NoReturn:
+        """Stop the start with an error that names the tensor, its file and the `problem`."""
         raise StartupError(f"{self._places[name]} {problem}")
 
     def check_all_taken(self) -> None:
-        if names := sorted(entry.name for entry in self._entries.values()):
+        names = sorted(entry.name for entry in self._entries.values())
+        if names:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             self._mismatch(f"has unknown tensors: {', '.join(names[:3])}{more}")
 
@@ -97,7 +106,7 @@ class Stored:
 
 
 def _safetensors(file: Path, source: str) -> Iterator[_Entry]:
-    """The file stays mapped until its last tensor is taken."""
+    """List the tensors of a safetensors file, which stays mapped until the last one is taken."""
     try:
         opened = safe_open(source, "pt")
     except (SafetensorError, OSError) as error:

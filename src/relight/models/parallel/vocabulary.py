@@ -8,11 +8,11 @@ from relight.models.base import CausalLM
 from relight.models.layers.embedding import Embedding
 from relight.ops.collectives import ProcessGroups
 
-ALIGNMENT = 16  # of a rank's tokens; the fast products want whole multiples of 16 bytes in a row
+ALIGNMENT = 16  # a rank's number of tokens is a multiple of this, since the fast GEMMs need aligned rows
 
 
-class DividedEmbedding(Embedding):
-    """It answers for the tokens from `first` to the end of its rows, and gives zeros for the others."""
+class VocabParallelEmbedding(Embedding):
+    """Looks up the tokens from `first` to the end of `rows`, gives zeros for the others, and all-reduces the result."""
 
     def __init__(self, whole: Embedding, rows: range, first: int, groups: ProcessGroups) -> None:
         with torch.device("meta"):
@@ -28,21 +28,24 @@ class DividedEmbedding(Embedding):
 
 
 def divide_vocabulary(model: CausalLM) -> None:
-    """Gathering needs equal parts, so one that would run past the end moves back, and repeats some tokens."""
-    shard, groups, size = model.shard, model.groups, model.spec.vocab_size
-    each = min(-(-size // (shard.tensor_size * ALIGNMENT)) * ALIGNMENT, size)
-    firsts = range(0, shard.tensor_size * each, each)
-    repeated = [max(first + each - size, 0) for first in firsts]
-    start = firsts[shard.tensor_rank] - repeated[shard.tensor_rank]
-    rows = range(start, start + each)
+    """Reduce the embedding and the head to this rank's tokens.
 
-    def gather(_: nn.Module, __: object, logits: Tensor) -> Tensor:
+    An all-gather needs equal parts, so a part that would run past the end moves back, and repeats some tokens.
+    """
+    shard, groups, size = model.shard, model.groups, model.spec.vocab_size
+    per_rank = min(-(-size // (shard.tensor_size * ALIGNMENT)) * ALIGNMENT, size)
+    firsts = range(0, shard.tensor_size * per_rank, per_rank)
+    repeated = [max(first + per_rank - size, 0) for first in firsts]
+    start = firsts[shard.tensor_rank] - repeated[shard.tensor_rank]
+    rows = range(start, start + per_rank)
+
+    def all_gather(_: nn.Module, __: object, logits: Tensor) -> Tensor:
         parts = zip(groups.tensor_parallel.all_gather(logits), repeated, strict=True)
         return torch.cat([part[:, skipped:] for part, skipped in parts], 1)
 
     if shard.is_first:
         path = next(path for path, module in model.named_modules() if module is model.embedding)
-        model.set_submodule(path, DividedEmbedding(model.embedding, rows, firsts[shard.tensor_rank], groups))
+        model.set_submodule(path, VocabParallelEmbedding(model.embedding, rows, firsts[shard.tensor_rank], groups))
     if shard.is_last:
         model.lm_head.keep_outputs([rows])
-        model.lm_head.register_forward_hook(gather)
+        model.lm_head.register_forward_hook(all_gather)

@@ -14,7 +14,7 @@ from relight.ops.weights import FP8
 WORDS = (torch.int32,)
 INDICES = torch.int32, torch.int64
 SCALARS = (), (1,), (1, 1)
-AWQ_FIELDS = 0, 4, 1, 5, 2, 6, 3, 7  # the field of a word that holds each of its eight lines
+AWQ_FIELDS = 0, 4, 1, 5, 2, 6, 3, 7  # the field of a word that holds each of its eight output features
 MARKS = "qweight", "weight_packed", "weight_scale", "weight_scale_inv"  # a quantized matrix has one of these
 
 
@@ -27,10 +27,10 @@ class StoredMatrix:
     scheme: Scheme
     out_features: int
     in_features: int
-    kept_outputs: Indices  # the lines whose weights are wanted
-    kept_inputs: range  # the same; with act-order, counted in the order of their groups
+    kept_outputs: Indices  # the output features whose weights are wanted
+    kept_inputs: range  # the wanted input features; with act-order, counted in the order of their groups
     device: torch.device
-    dtype: torch.dtype  # that the scales are kept in
+    dtype: torch.dtype  # the type in which the layer keeps its scales
 
     @property
     def group(self) -> int:
@@ -41,21 +41,25 @@ class StoredMatrix:
         return -(-self.in_features // self.group)
 
     def words(self, count: int) -> int:
-        """The 32-bit words that `count` codes take."""
+        """Return the number of 32-bit words that `count` codes take."""
         return -(-count * self.scheme.bits // 32)
 
     def has(self, kind: str) -> bool:
         return f"{self.module}.{kind}" in self.stored
 
     def mapped(self, kind: str, *shapes: tuple[int, ...], types: tuple[torch.dtype, ...]) -> Tensor:
-        """Still in its file, so that only what is used of it is read."""
+        """Take the tensor `kind` but leave it in its file, so that only what is used of it is read."""
         return self.stored.take(f"{self.module}.{kind}", *shapes, types=types)
 
     def take(self, kind: str, *shapes: tuple[int, ...], types: tuple[torch.dtype, ...]) -> Tensor:
+        """Take all of the tensor `kind` to the device."""
         return self.mapped(kind, *shapes, types=types).to(self.device)
 
     def read_kept_outputs(self, mapped: Tensor) -> Tensor:
-        """Scattered lines of a transposed tensor touch all of its pages, and the device picks them faster."""
+        """Copy the kept output features of `mapped` to the device.
+
+        Scattered features of a transposed tensor touch all of its pages, so the device picks those, which is faster.
+        """
         if isinstance(self.kept_outputs, Tensor) and mapped.stride(1) != 1:
             return mapped.to(self.device)[self.kept_outputs]
         return mapped[self.kept_outputs].to(self.device)
@@ -64,6 +68,7 @@ class StoredMatrix:
         self.stored.refuse(f"{self.module}.{kind}", problem)
 
     def scales(self, kind: str, *shapes: tuple[int, ...]) -> Tensor:
+        """Take a tensor of scales as float32, and refuse any that the layer cannot hold."""
         scales = self.take(kind, *shapes, types=(*FLOATS, torch.float8_e8m0fnu)).float()
         if not scales.isfinite().all():
             self.refuse(kind, "has scales that are not finite; the checkpoint is damaged")
@@ -73,16 +78,18 @@ class StoredMatrix:
         return scales
 
     def skip_zeros(self, kind: str, why: str, *shapes: tuple[int, ...]) -> None:
-        """Some writers save a tensor of zeros where there should be none."""
+        """Discard the tensor `kind` if it is all zeros, as some writers save it, and otherwise refuse it."""
         if self.has(kind) and self.take(kind, *shapes, types=(*FLOATS, torch.int8, FP8)).float().any():
             self.refuse(kind, f"is not all zeros, but {why}")
 
 
 class Codes(NamedTuple):
-    codes: Tensor  # the source's taken lines and columns, uint8, with each group's columns together
-    scales: Tensor  # [groups, lines], of the whole matrix like the rest
-    zeros: Tensor  # [groups, lines]
-    order: Tensor | None  # [depth], with act-order: the input that each column multiplies
+    """An integer matrix, unpacked. Only `codes` is cut down to what the rank keeps."""
+
+    codes: Tensor  # [kept outputs, kept inputs], uint8, with each group's inputs together
+    scales: Tensor  # [groups, out_features]
+    zeros: Tensor  # [groups, out_features]
+    order: Tensor | None  # [in_features], with act-order: the input that each column multiplies
 
 
 def read_gptq(source: StoredMatrix) -> Codes:
@@ -90,15 +97,18 @@ def read_gptq(source: StoredMatrix) -> Codes:
     words = source.mapped("qweight", (source.words(in_features), out_features), types=WORDS)
     zero_words = source.take("qzeros", (source.groups, source.words(out_features)), types=WORDS)
     zeros, middle = _gptq_zeros(zero_words, scheme)[:, :out_features], 2 ** (scheme.bits - 1)
-    if scheme.symmetric and (zeros == (middle + 1 if scheme.format == "gptq" else middle - 1)).all():
-        other = "gptq_v2" if scheme.format == "gptq" else "gptq"
+    other, misread_zero = ("gptq_v2", middle + 1) if scheme.format == "gptq" else ("gptq", middle - 1)
+    if scheme.symmetric and (zeros == misread_zero).all():
         source.refuse("qzeros", f"has the zero points of checkpoint_format {other!r}, not of {scheme.format!r}")
     codes, order = _codes(source, words.T, "g_idx")
     return Codes(codes, source.scales("scales", (source.groups, out_features)), zeros, order)
 
 
 def _gptq_zeros(words: Tensor, scheme: Scheme) -> Tensor:
-    """The first format stores each zero less one. GPTQModel subtracts from whole words, and others from each field."""
+    """Unpack GPTQ's zero points.
+
+    The first format stores each one less one. GPTQModel subtracts from whole words, and other writers from each field.
+    """
     if scheme.format == "gptq_v2":
         return _fields(words, scheme.bits)
     if scheme.borrows:
@@ -118,15 +128,19 @@ def read_awq(source: StoredMatrix) -> Codes:
 
 
 def act_scales_name(module: str) -> str:
-    """AWQ scales a matrix's inputs, and undoes that in the layer before. After an activation it has to divide."""
+    """Return the name of the scales by which AWQ divides the result of the activation after `module`.
+
+    AWQ scales a matrix's inputs, and undoes that in the layer before. After an activation it has to divide.
+    """
     return f"{module.rpartition('.')[0]}.act.scales"
 
 
 def read_pack_quantized(source: StoredMatrix) -> Codes:
-    """Its codes and zeros are signed, and are packed with half of their range added."""
+    """Read compressed-tensors' integers. Its codes and zeros are signed, and packed with half of their range added."""
     bits, out_features, in_features, groups = source.scheme.bits, source.out_features, source.in_features, source.groups
     words = source.mapped("weight_packed", (out_features, source.words(in_features)), types=WORDS)
-    if (shape := source.take("weight_shape", (2,), types=INDICES).tolist()) != [out_features, in_features]:
+    shape = source.take("weight_shape", (2,), types=INDICES).tolist()
+    if shape != [out_features, in_features]:
         source.refuse("weight_shape", f"is {shape}, but the config implies {[out_features, in_features]}")
     scales, middle = source.scales("weight_scale", (out_features, groups)).T, 2 ** (bits - 1)
     if source.scheme.symmetric:
@@ -146,15 +160,20 @@ INTEGER_READERS = {"gptq": read_gptq, "gptq_v2": read_gptq, "awq": read_awq, "pa
 
 
 def read_fp8(source: StoredMatrix) -> tuple[Tensor, Tensor]:
-    """The values of the taken lines and columns, and the whole matrix's scales, [groups, lines]."""
-    out_features, block = source.out_features, min(source.scheme.block or source.out_features, source.out_features)
+    """Return the kept features' FP8 values, and the whole matrix's scales, [groups, out_features]."""
+    out_features = source.out_features
+    block = min(source.scheme.block or out_features, out_features)
     mapped = source.mapped("weight", (out_features, source.in_features), types=(FP8,)).view(torch.uint8)
     values = source.read_kept_outputs(mapped[:, source.kept_inputs.start : source.kept_inputs.stop])
     if (values & 0x7F == 0x7F).any():
         source.refuse("weight", "has values that are not finite; the checkpoint is damaged")
     grid = -(-out_features // block), source.groups
-    shapes = SCALARS if grid == (1, 1) else [grid, grid[:1]] if source.groups == 1 else [grid]
-    # Despite its name, the second multiplies as the first does.
+    shapes: list[tuple[int, ...]] = [grid]
+    if grid == (1, 1):
+        shapes = list(SCALARS)
+    elif source.groups == 1:
+        shapes.append(grid[:1])
+    # Despite its name, `weight_scale_inv` multiplies the values, as `weight_scale` does.
     scales = source.scales("weight_scale_inv" if source.has("weight_scale_inv") else "weight_scale", *shapes)
     source.skip_zeros("weight_zero_point", "FP8 has no zero points", *shapes)
     source.skip_zeros("input_zero_point", "FP8 has no zero points", *SCALARS)
@@ -164,25 +183,25 @@ def read_fp8(source: StoredMatrix) -> tuple[Tensor, Tensor]:
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
-    """From [rows, count] words to [rows, count * 32 / bits] codes, uint8, the lowest bits first."""
+    """Unpack [rows, count] words into [rows, count * 32 / bits] codes, uint8, the lowest bits first."""
     octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], 2).flatten(1)
 
 
 def _codes(source: StoredMatrix, words: Tensor, kind: str) -> tuple[Tensor, Tensor | None]:
-    """From [lines, words]: the wanted codes with their columns sorted by group, and the order of all columns."""
+    """Unpack the kept codes of [out_features, words], sorted by group, and return them with the act-order."""
     bits, kept_inputs = source.scheme.bits, source.kept_inputs
-    if (order := _order(source, kind)) is not None:
-        return _fields(source.read_kept_outputs(words), bits).index_select(
-            1, order[kept_inputs.start : kept_inputs.stop]
-        ), order
+    order = _order(source, kind)
+    if order is not None:
+        codes = _fields(source.read_kept_outputs(words), bits)
+        return codes.index_select(1, order[kept_inputs.start : kept_inputs.stop]), order
     first, skipped = divmod(kept_inputs.start, 32 // bits)
     codes = _fields(source.read_kept_outputs(words[:, first : source.words(kept_inputs.stop)]), bits)
     return codes[:, skipped : skipped + len(kept_inputs)].contiguous(), None
 
 
 def _order(source: StoredMatrix, kind: str) -> Tensor | None:
-    """The tensor `kind` has each column's group."""
+    """Return the act-order, or None without one. The tensor `kind` has each input feature's group."""
     if not source.scheme.reordered and not source.has(kind):
         return None
     groups = source.take(kind, (source.in_features,), types=INDICES)

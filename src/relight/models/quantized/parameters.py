@@ -1,4 +1,4 @@
-"""The parameters that hold a quantized layer's matrix, in the forms of `ops.matrices`."""
+"""The parameters that hold a quantized layer's matrix, in the forms of `ops.weights`."""
 
 import math
 from collections.abc import Iterator
@@ -9,33 +9,47 @@ from torch import Tensor, nn
 from relight.core.quantization import Scheme
 from relight.ops.weights import FP8, PANEL, Fp8Weight, IntWeight, pack_codes, quantize_rows
 
-Indices = slice | Tensor  # some of a matrix's lines
+Indices = slice | Tensor  # some of a matrix's output features
 WEIGHTS_AT_A_TIME = 2**25  # bounds the temporary float32 copies
 
 
 class IntParameters(nn.Module):
-    def __init__(self, scheme: Scheme, out_features: int, kept_inputs: range, orders: int, dtype: torch.dtype) -> None:
+    """A matrix of 4- or 8-bit integers, with `num_orders` act-orders: one for each stored matrix, or none."""
+
+    def __init__(
+        self, scheme: Scheme, out_features: int, kept_inputs: range, num_orders: int, dtype: torch.dtype
+    ) -> None:
         super().__init__()
-        self.scheme, self.group, in_features = scheme, _group(scheme, kept_inputs), len(kept_inputs)
+        self.scheme = scheme
+        self.group = _group_size(scheme, kept_inputs)
+        in_features = len(kept_inputs)
         self.codes = _blank(torch.int16, -(-in_features // PANEL), out_features, PANEL * scheme.bits // 16)
         self.steps = _blank(dtype, -(-in_features // self.group), out_features, 2)
-        self.orders = _blank(torch.int32, orders, in_features) if orders else None
+        self.orders = _blank(torch.int32, num_orders, in_features) if num_orders else None
 
     @property
     def matrix(self) -> IntWeight:
-        """Without an order: that is the layer's to choose."""
+        """The matrix as the kernels take it, but without an act-order, which the layer chooses."""
         return IntWeight(self.codes, self.steps, self.group)
 
     def put(self, places: Indices, codes: Tensor, scales: Tensor, zeros: Tensor) -> None:
-        """`codes` is [lines, depth], uint8, with each group's columns together. The others are [groups, lines]."""
+        """Store the output features at `places`.
+
+        `codes` is [out_features, in_features], uint8, with each group's inputs together. `scales` and `zeros` are
+        [groups, out_features].
+        """
         self.codes[:, places] = pack_codes(codes, self.scheme.bits)
         self.steps[:, places] = torch.stack([scales.to(self.steps.dtype), zeros.to(self.steps.dtype)], 2)
 
 
 class Fp8Parameters(nn.Module):
+    """A matrix of 8-bit floats, with a scale for each group of each output feature."""
+
     def __init__(self, scheme: Scheme, out_features: int, kept_inputs: range) -> None:
         super().__init__()
-        self.scheme, self.group, in_features = scheme, _group(scheme, kept_inputs), len(kept_inputs)
+        self.scheme = scheme
+        self.group = _group_size(scheme, kept_inputs)
+        in_features = len(kept_inputs)
         self.values = _blank(FP8, out_features, in_features)
         self.scales = _blank(torch.float32, -(-in_features // self.group), out_features)
 
@@ -44,7 +58,10 @@ class Fp8Parameters(nn.Module):
         return Fp8Weight(self.values, self.scales, self.group, self.scheme.activations)
 
     def put(self, places: Indices, values: Tensor, scales: Tensor) -> None:
-        """[lines, depth] and [groups, lines]."""
+        """Store the output features at `places`.
+
+        `values` is [out_features, in_features], and `scales` is [groups, out_features].
+        """
         self.values.view(torch.uint8)[places] = values.view(torch.uint8)  # not every device indexes 8-bit floats
         self.scales[:, places] = scales
 
@@ -53,7 +70,7 @@ Quantized = IntParameters | Fp8Parameters
 
 
 def quantize_per_channel(dense: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
-    """A matrix as 8-bit floats on `device`, with a scale for each line: [lines, depth] and [1, lines]."""
+    """Quantize a matrix to FP8 on `device`. Return its values, and its scales as [1, out_features]."""
     values = torch.empty(dense.shape, dtype=FP8, device=device)
     scales = torch.empty(1, len(dense), device=device)
     for chunk in output_chunks(*dense.shape):
@@ -61,8 +78,11 @@ def quantize_per_channel(dense: Tensor, device: torch.device) -> tuple[Tensor, T
     return values, scales
 
 
-def _group(scheme: Scheme, kept_inputs: range) -> int:
-    """Columns that start inside a stored group get smaller groups, which repeat its scale."""
+def _group_size(scheme: Scheme, kept_inputs: range) -> int:
+    """Return how many of the kept input features share a scale.
+
+    Features that start inside a stored group get smaller groups, which repeat its scale.
+    """
     if not scheme.group or kept_inputs[0] // scheme.group == kept_inputs[-1] // scheme.group:
         return len(kept_inputs)
     return math.gcd(scheme.group, kept_inputs.start)
@@ -73,5 +93,6 @@ def _blank(dtype: torch.dtype, *shape: int) -> nn.Parameter:
 
 
 def output_chunks(out_features: int, in_features: int) -> Iterator[slice]:
+    """Cut a matrix's output features into chunks of about `WEIGHTS_AT_A_TIME` weights."""
     step = max(WEIGHTS_AT_A_TIME // in_features, 1)
     return (slice(start, min(start + step, out_features)) for start in range(0, out_features, step))

@@ -15,7 +15,7 @@ from relight.models.quantized.formats import INDICES, MARKS, act_scales_name
 def choose_schemes(
     model: CausalLM, quantization: Quantization, stored: Stored | None, activations: bool
 ) -> dict[str, Scheme]:
-    """By the layers' paths. `activations` says whether the device multiplies in FP8."""
+    """Return each quantized layer's scheme, by its path. `activations` says whether the device multiplies in FP8."""
     optional: set[Linear] = {module for module in model.modules() if isinstance(module, Router)}
     if model.spec.tied_head:
         optional.add(model.lm_head)
@@ -33,7 +33,8 @@ def choose_schemes(
                 f"the quantization_config treats {' and '.join(list(found.values())[:2])} differently, "
                 "but they are multiplied as one matrix; use a checkpoint that quantizes them alike"
             )
-        if scheme := next(iter(found)):
+        [scheme] = found
+        if scheme:
             schemes[path] = msgspec.structs.replace(
                 scheme,
                 activations=scheme.activations and activations,
@@ -44,13 +45,16 @@ def choose_schemes(
 
 
 def _is_shuffled(name: str, stored: Stored | None) -> bool:
-    """GPTQ's own readers follow `g_idx` whatever `desc_act` says, so a config may leave that out or have it wrong."""
+    """Say whether the `g_idx` tensor `name` has act-order.
+
+    GPTQ's own readers follow `g_idx` whatever `desc_act` says, so a config may leave that out or have it wrong.
+    """
     groups = stored.peek(name) if stored and name in stored else None
     return isinstance(groups, Tensor) and groups.dtype in INDICES and bool((groups.flatten().diff() < 0).any())
 
 
 def _spelling(module: str, stored: Stored | None) -> str:
-    """A config's rules speak of modules as its checkpoint names them."""
+    """Return the checkpoint's own name for a module, which is the one that a config's rules match."""
     for kind in "weight", *MARKS:
         if stored and f"{module}.{kind}" in stored:
             return stored.spelling(f"{module}.{kind}").removesuffix(f".{kind}")
