@@ -7,6 +7,9 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from relight.core.version import VERSION as __version__  # noqa: F401
+from relight.dropin import names as _vllm_names
+
 if TYPE_CHECKING:
     from relight.core.errors import EngineError, InvalidRequestError, RelightError, StartupError
     from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
@@ -45,36 +48,27 @@ __all__ = [
 ]
 
 _HOMES = {
-    "dropin.engine_args": ("EngineArgs",),
     "core.errors": ("EngineError", "InvalidRequestError", "RelightError", "StartupError"),
     "core.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
     "core.params": ("BeamSearchParams", "RequestOutputKind", "SamplingParams"),
     "core.structured": ("StructuredOutputsParams",),
-    "core.version": ("VERSION",),
     "dropin.async_llm": ("AsyncLLM", "random_uuid"),
+    "dropin.engine_args": ("EngineArgs",),
     "dropin.llm": ("LLM",),
-    "front.inputs.prompts": ("TextPrompt", "TokensPrompt"),
     "dropin.llm_engine": ("LLMEngine",),
+    "front.inputs.prompts": ("TextPrompt", "TokensPrompt"),
 }
-_OTHER_NAMES = {
-    "AsyncEngineArgs": "EngineArgs",
-    "AsyncLLMEngine": "AsyncLLM",
-    "GuidedDecodingParams": "StructuredOutputsParams",
-    "__version__": "VERSION",
-}
-# Scripts written for vLLM import those names from these modules. Each is this one again.
-_VLLM_MODULES = ["sampling_params", "outputs", "inputs", "utils"]
-_VLLM_MODULES += ["engine.arg_utils", "engine.async_llm_engine", "engine.llm_engine", "entrypoints.llm"]
-sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _VLLM_MODULES})
+
+sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _vllm_names.MODULE_ALIASES})
 
 
 def __getattr__(name: str) -> Any:
-    if name in _VLLM_MODULES:
+    if name in _vllm_names.MODULE_ALIASES:
         return sys.modules[__name__]
-    own = _OTHER_NAMES.get(name, name)
+    own_name = _vllm_names.CLASS_ALIASES.get(name, name)
     for module, names in _HOMES.items():
-        if own in names:
-            return getattr(import_module(f"relight.{module}"), own)
+        if own_name in names:
+            return getattr(import_module(f"relight.{module}"), own_name)
     raise AttributeError(f"module 'relight' has no attribute {name!r}")
 
 

@@ -9,17 +9,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from relight.core import logs
+from relight.dropin.names import METRIC_ALIASES
 from relight.front.dispatch.stats import Histogram
 from relight.server.served import Served, ServedModel
 
 router = APIRouter()
-
-FORMER_NAMES = {
-    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
-    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
-    "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
-    "vllm:prefix_cache_hits": "vllm:gpu_prefix_cache_hits",
-}
 
 
 @router.get("/metrics")
@@ -126,4 +120,4 @@ class Scrape(Collector):
 
 def _spellings(name: str) -> list[str]:
     """Return a metric's name, and its former one if it has one."""
-    return [name, FORMER_NAMES[name]] if name in FORMER_NAMES else [name]
+    return [name, METRIC_ALIASES[name]] if name in METRIC_ALIASES else [name]

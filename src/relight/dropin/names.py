@@ -1,0 +1,27 @@
+"""vLLM's other names for Relight's classes, modules and metrics. `import relight` reads this, so it imports nothing."""
+
+CLASS_ALIASES = {
+    "AsyncEngineArgs": "EngineArgs",
+    "AsyncLLMEngine": "AsyncLLM",
+    "GuidedDecodingParams": "StructuredOutputsParams",
+}
+
+# Scripts written for vLLM import the public names from these submodules. Each is the package `relight` itself.
+MODULE_ALIASES = (
+    "sampling_params",
+    "outputs",
+    "inputs",
+    "utils",
+    "engine.arg_utils",
+    "engine.async_llm_engine",
+    "engine.llm_engine",
+    "entrypoints.llm",
+)
+
+# Dashboards made for earlier releases of vLLM read these metrics under the second name, so `/metrics` has both.
+METRIC_ALIASES = {
+    "vllm:kv_cache_usage_perc": "vllm:gpu_cache_usage_perc",
+    "vllm:inter_token_latency_seconds": "vllm:time_per_output_token_seconds",
+    "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
+    "vllm:prefix_cache_hits": "vllm:gpu_prefix_cache_hits",
+}
