@@ -7,8 +7,9 @@ from relight.cli import build_parser
 from relight.cli.flags import given_model
 from relight.cli.serve import with_config
 from relight.core.flags import given_options
+from relight.core.options import EngineOptions
 from relight.dropin.flags import given_engine_options
-from relight.dropin.options import translate
+from relight.dropin.options import resolve
 from relight.server.options import ServerOptions
 from tests.support.processes import run
 
@@ -89,10 +90,10 @@ def test_the_flags_of_the_crash_reports_and_of_distserve_are_answered():
         "--disable-log-requests --kv-cache-dtype auto --use-v2-block-manager --context-sched-policy fcfs "
         "--decoding-pipeline-parallel-size 1 --use-dummy-weights --enable-chunked-prefill"
     )
-    options, notices = translate(given_engine_options(build_parser().parse_args(words.split())))
+    options, notices = resolve("m", given_engine_options(build_parser().parse_args(words.split())))
     own = {"swap_space": 64, "max_num_batched_tokens": 60000, "kv_cache_dtype": "auto", "tensor_parallel_size": 1}
     respelled = {"load_format": "dummy", "distributed_executor_backend": "ray", "decode_pipeline_parallel_size": 1}
-    assert options == own | respelled
+    assert options == EngineOptions("m", **own, **respelled)
     assert len(notices) == 5
 
 

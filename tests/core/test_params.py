@@ -87,6 +87,7 @@ def test_a_bad_engine_option_is_refused_by_name(options):
         ({"tokenizer": ".", "tokenizer_revision": "v2"}, {"tokenizer": "org/name"}),
         ({"skip_tokenizer_init": True, "tokenizer_revision": "v2"}, {"skip_tokenizer_init": False}),
         ({"speculative_model": ".", "speculative_model_revision": "v2"}, {"speculative_model": "org/name"}),
+        ({"num_speculative_tokens": 0, "speculative_model": "ngram"}, {"num_speculative_tokens": 1}),
         ({"max_log_len": 0}, {"enable_log_requests": True}),
     ],
     ids=str,

@@ -1,12 +1,11 @@
 import pytest
 
 from relight.core.errors import StartupError
-from relight.core.options import EngineOptions
-from relight.dropin.options import translate
+from relight.dropin.options import resolve
 
 
 def options(**given):
-    return EngineOptions("model", **translate(given)[0])
+    return resolve("model", given).options
 
 
 def test_each_stage_has_its_own_sizes_or_else_the_common_ones():

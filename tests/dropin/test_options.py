@@ -3,7 +3,10 @@
 import pytest
 
 from relight import StartupError
-from relight.dropin.options import translate
+from relight.cli import build_parser
+from relight.cli.subject import subject
+from relight.core.options import EngineOptions
+from relight.dropin.options import resolve
 
 YARN = {"rope_type": "yarn", "factor": 4}
 
@@ -18,10 +21,21 @@ YARN = {"rope_type": "yarn", "factor": 4}
 )
 def test_spellings_that_disagree_are_refused(given, message):
     with pytest.raises(StartupError, match=message):
-        translate(given)
+        resolve("m", given)
 
 
 def test_spellings_that_agree_are_taken():
     overrides = {"rope_scaling": YARN, "rope_theta": 1e6}
     given = {"rope_scaling": YARN, "hf_overrides": overrides, "use_dummy_weights": True, "load_format": "auto"}
-    assert translate(given) == ({"hf_overrides": overrides, "load_format": "dummy"}, [])
+    assert resolve("m", given) == (EngineOptions("m", hf_overrides=overrides, load_format="dummy"), [])
+
+
+def test_a_benchmark_gets_relights_names_so_that_its_own_defaults_give_way():
+    flags = "bench soak m --kv-offloading-size 2 --use-dummy-weights --spec-model ngram --engine-use-ray"
+    with subject(build_parser().parse_args(flags.split())) as (_, options):
+        assert options == {
+            "swap_space": 2,
+            "load_format": "dummy",
+            "speculative_model": "ngram",
+            "engine_use_ray": True,
+        }

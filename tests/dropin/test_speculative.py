@@ -11,14 +11,14 @@ from relight.cli import build_parser
 from relight.cli.serve import with_config
 from relight.core.options import EngineOptions
 from relight.dropin.flags import given_engine_options
-from relight.dropin.options import translate
+from relight.dropin.options import resolve
 
 LOOKUP = EngineOptions("m", speculative_model="ngram", num_speculative_tokens=5)
 
 
 def from_keywords(**given):
-    options, notices = translate(given)
-    return EngineOptions("m", **options), notices
+    options, notices = resolve("m", given)
+    return options, notices + options.without_effect()
 
 
 def from_flags(flags):

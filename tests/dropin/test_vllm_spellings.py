@@ -11,7 +11,8 @@ from relight.sampling_params import RequestOutputKind
 from relight.utils import random_uuid
 
 from relight import LLM, AsyncLLMEngine, EngineArgs, InvalidRequestError, SamplingParams, StartupError
-from relight.dropin.options import translate
+from relight.core.options import EngineOptions
+from relight.dropin.options import resolve
 from relight.front.checkpoint.config import describe_model
 from relight.front.checkpoint.generation import read_generation_config
 from tests.support.checkpoints import EOS, edited_copy, ids
@@ -29,7 +30,7 @@ def test_an_old_generate_wrapper(tiny, llm, caplog):
         await engine.check_health()
         return [output.outputs[0].text async for output in engine.generate("a\n\x1b[2J, b", GREEDY, random_uuid())]
 
-    async def aborted_at_the_door():
+    async def aborted_before_it_starts():
         first = asyncio.create_task(anext(outputs := engine.generate("b", GREEDY, "early")))
         await asyncio.sleep(0)
         await engine.abort("early")
@@ -37,7 +38,7 @@ def test_an_old_generate_wrapper(tiny, llm, caplog):
 
     with caplog.at_level(logging.INFO), AsyncLLMEngine.from_engine_args(args) as engine:
         assert asyncio.run(texts())[-1] == llm.generate("a\n\x1b[2J, b", GREEDY, use_tqdm=False)[0].outputs[0].text
-        assert asyncio.run(aborted_at_the_door()) == ["abort"]
+        assert asyncio.run(aborted_before_it_starts()) == ["abort"]
         assert engine.model_config.max_model_len == 64
     assert "engine_use_ray has no effect: the engine always has a process of its own" in caplog.messages
     [logged, _] = [message for message in caplog.messages if message.startswith("request")]
@@ -77,12 +78,9 @@ def test_a_truncated_prompt_keeps_its_end(llm, keep, kept, repeats):
 
 def test_what_lm_eval_passes_is_taken_and_what_is_not_built_is_refused_by_name(tiny, llm):
     passed = {"enable_lora": False, "max_lora_rank": 16, "tokenizer_mode": "auto", "tensor_parallel_size": 1}
-    assert translate(passed) == (
-        {"tensor_parallel_size": 1},
-        ["max_lora_rank has no effect: LoRA is not supported"],
-    )
+    assert resolve("m", passed) == (EngineOptions("m"), ["max_lora_rank has no effect: LoRA is not supported"])
     synonyms = {"use_dummy_weights": True, "kv_offloading_size": 2}
-    assert translate(synonyms) == ({"load_format": "dummy", "swap_space": 2}, [])
+    assert resolve("m", synonyms) == (EngineOptions("m", load_format="dummy", swap_space=2), [])
     for name, value in ("enable_lora", True), ("quantization", "bitsandbytes"), ("kv_cache_dtype", "fp8_e5m2"):
         with pytest.raises(StartupError, match=f"{name} .*{value}"):
             LLM(tiny, **{name: value})

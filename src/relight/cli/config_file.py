@@ -7,14 +7,14 @@ from typing import Any
 
 from relight.core.errors import StartupError, brief
 from relight.core.flags import json_object
-from relight.core.options import NGRAM
+from relight.dropin import speculative
 
 MAX_BYTES = 2**20
 SWITCHES = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
 
 
 def read_flags(file: Path, parser: argparse.ArgumentParser) -> argparse.Namespace:
-    """Each value goes through the parser, as if it had been typed."""
+    """Parse a config file's flags. Each value goes through `parser`, as if it had been typed."""
     found, parser.exit_on_error = argparse.Namespace(), False
     try:
         for line, key, value in _entries(file):
@@ -36,15 +36,15 @@ def _words(flag: str, action: argparse.Action, value: Any) -> list[str]:
         if not isinstance(action, argparse.BooleanOptionalAction) or (on := SWITCHES.get(str(value).lower())) is None:
             raise ValueError(f"{flag[2:]} must be true or false")
         return [action.option_strings[on == flag.startswith("--no-")]]
-    if value == [NGRAM] and action.type is str:  # YAML takes the name `[ngram]` for a list
-        value = NGRAM
+    if action.type is str:
+        value = speculative.from_yaml(value)
     if not isinstance(value, str) and action.type is not json_object and (action.nargs, type(value)) != ("+", list):
         raise ValueError(f"{flag[2:]} cannot be a {'list' if isinstance(value, list) else 'mapping'}")
     return [f"{flag}={value if isinstance(value, str) else json.dumps(value)}"]
 
 
 def _entries(file: Path) -> list[tuple[int, str, Any]]:
-    """Each key with its line and its value."""
+    """Return the line number, key and value of each entry of a config file."""
     import yaml
 
     try:
@@ -70,7 +70,7 @@ def _entries(file: Path) -> list[tuple[int, str, Any]]:
 
 
 def _value(loader: Any, node: Any) -> Any:
-    """A value stays as it was written: YAML would make 1.10 a float, 0123 an octal and `no` false."""
+    """Return a node's value as it was written: YAML would make 1.10 a float, 0123 an octal and `no` false."""
     if node.id == "sequence":
         return [item.value if item.id == "scalar" else loader.construct_object(item) for item in node.value]
     if node.id == "scalar" and not node.tag.endswith(":null"):

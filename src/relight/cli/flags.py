@@ -26,11 +26,14 @@ class Parser(argparse.ArgumentParser):
 
 
 def as_flags(options: dict[str, Any]) -> list[str]:
-    """The flags that `given_options` would turn into these keywords."""
-    values = {name: json.dumps(value) if isinstance(value, dict) else value for name, value in options.items()}
-    return [
-        f"--{name}" if v is True else f"--no-{name}" if v is False else f"--{name}={v}" for name, v in values.items()
-    ]
+    """Return the flags that `given_options` would turn into these keywords."""
+    return [_as_flag(name, value) for name, value in options.items()]
+
+
+def _as_flag(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
 
 
 def add_model(parser: Parser) -> None:

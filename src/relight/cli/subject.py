@@ -12,10 +12,8 @@ from relight.bench.workloads import SHAPES
 from relight.cli.files import add_json, check_writable
 from relight.cli.flags import Commands, Parser, add_model, given_model
 from relight.core.errors import RelightError
-from relight.core.options import EngineOptions
-from relight.dropin import speculative
 from relight.dropin.flags import add_engine_options, given_engine_options
-from relight.dropin.options import translate
+from relight.dropin.options import resolve, respell
 
 
 def add_command(commands: Commands, name: str, summary: str, required: str = "") -> Parser:
@@ -27,13 +25,14 @@ def add_command(commands: Commands, name: str, summary: str, required: str = "")
 
 
 def add_benchmark(kinds: Commands, name: str, summary: str) -> Parser:
-    add_json(parser := add_command(kinds, name, summary))
+    parser = add_command(kinds, name, summary)
+    add_json(parser)
     add_engine_options(parser)
     return parser
 
 
 def model_or_shape(arguments: argparse.Namespace) -> AbstractContextManager[str]:
-    """A hub id or a folder."""
+    """Provide the model's hub id or folder. The folder of a `--shape` lasts as long as the `with` block."""
     if arguments.shape and (arguments.model or arguments.model_flag):
         raise RelightError("give a model or --shape, not both")
     return shape_folder(arguments.shape) if arguments.shape else nullcontext(given_model(arguments))
@@ -41,15 +40,16 @@ def model_or_shape(arguments: argparse.Namespace) -> AbstractContextManager[str]
 
 @contextmanager
 def subject(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A benchmark's model and its engine options."""
-    options = speculative.respell(given_engine_options(arguments))
+    """Provide a benchmark's model, and its engine options under Relight's own names."""
+    options = respell(given_engine_options(arguments))
     check_writable(arguments.json)
     with ExitStack() as folders:
         model = folders.enter_context(model_or_shape(arguments))
         if arguments.shape:
             options = {"load_format": "dummy", "skip_tokenizer_init": True} | options
-        if (draft := str(options.get("speculative_model"))) in SHAPES and not Path(draft).is_dir():
-            if options.get("load_format") != "dummy" and not options.get("use_dummy_weights"):
+        draft = str(options.get("speculative_model"))
+        if draft in SHAPES and not Path(draft).is_dir():
+            if options.get("load_format") != "dummy":
                 raise RelightError(f"the draft {draft} has random weights, so it needs --shape or --load-format dummy")
             options["speculative_model"] = folders.enter_context(shape_folder(draft))
         yield model, options
@@ -66,5 +66,5 @@ def vocab_size(model: str, options: dict[str, Any]) -> int:
     from relight.front.checkpoint.config import describe_model
     from relight.front.checkpoint.hub import model_folder
 
-    checked = EngineOptions(model, **translate(options)[0])
+    checked = resolve(model, options).options
     return describe_model(model_folder(checked), checked.hf_overrides).vocab_size

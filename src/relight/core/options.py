@@ -266,6 +266,8 @@ class EngineOptions:
             reasons["tokenizer_revision"] = "skip_tokenizer_init is set"
         elif _is_folder(tokenizer):
             reasons["tokenizer_revision"] = "the tokenizer is a folder"
+        if self.num_speculative_tokens == 0:
+            reasons["speculative_model"] = "num_speculative_tokens is 0"
         if _is_folder(draft):
             reasons["speculative_model_revision"] = "the draft model is a folder"
         if not self.enable_log_requests:

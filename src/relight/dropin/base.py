@@ -5,9 +5,8 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
 from relight.core.errors import InvalidRequestError, RelightError
-from relight.core.options import EngineOptions
 from relight.core.params import DEFAULT_MAX_TOKENS, SamplingParams
-from relight.dropin.options import refuse_unknown, translate
+from relight.dropin.options import refuse_unknown, resolve
 from relight.front.base import Front
 
 if TYPE_CHECKING:
@@ -18,8 +17,9 @@ class PublicFront(Front):
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Load `model`, a hub id or a folder. Every engine flag is a keyword; None stands for its default."""
         refuse_unknown(type(self).__name__, options)
-        given, notices = translate({name: value for name, value in options.items() if value is not None})
-        super().__init__(EngineOptions(os.fspath(model), **given), notices)
+        given = {name: value for name, value in options.items() if value is not None}
+        resolved = resolve(os.fspath(model), given)
+        super().__init__(resolved.options, resolved.notices)
 
     @classmethod
     def from_engine_args(cls, engine_args: object) -> Self:

@@ -1,4 +1,7 @@
-"""Options of vLLM's and DistServe's that are not Relight's own. None is passed over in silence."""
+"""Translates the options of vLLM and DistServe that are not Relight's own. None is passed over in silence.
+
+An option with no effect is a row of `UNUSED_OPTIONS`, from which its flag, its keyword and its notice follow.
+"""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -19,6 +22,11 @@ class Unused(NamedTuple):
     why: str
     only: tuple[object, ...] | None = None
     is_flag: bool = True  # False for a keyword alone, whose flag is the server's
+
+
+class Resolved(NamedTuple):
+    options: EngineOptions
+    notices: list[str]  # one for each given option of `UNUSED_OPTIONS` that takes any value
 
 
 def _each(names: str, unused: Unused) -> dict[str, Unused]:
@@ -70,21 +78,29 @@ UNUSED_OPTIONS = {
     "typical_acceptance_sampler_posterior_threshold": Unused(float, ACCEPTANCE),
     "typical_acceptance_sampler_posterior_alpha": Unused(float, ACCEPTANCE),
 }
-# Each of these is another way to set one of Relight's options.
-SYNONYMS: dict[str, type] = {"use_dummy_weights": bool, "kv_offloading_size": float, "rope_scaling": dict}
-SYNONYMS |= {"worker_use_ray": bool, **dict.fromkeys(DISTSERVE, int), **speculative.SPELLINGS}
+RENAMED_OPTIONS = {"kv_offloading_size": "swap_space"} | DISTSERVE
+# Each of these is another way to set one of Relight's options, and has this type.
+SYNONYMS: dict[str, type] = {
+    "use_dummy_weights": bool,
+    "kv_offloading_size": float,
+    "rope_scaling": dict,
+    "worker_use_ray": bool,
+    **dict.fromkeys(DISTSERVE, int),
+    **speculative.SPELLINGS,
+}
 
 
 def refuse_unknown(owner: str, names: Iterable[str]) -> None:
+    """Raise a `TypeError` for keywords that are no option in any spelling. `owner` names the class in the message."""
     known = {option.name for option in declared_options(EngineOptions)} | {*UNUSED_OPTIONS, *SYNONYMS}
     if unknown := set(names) - known:
         raise TypeError(f"{owner} has no option {', '.join(map(repr, sorted(unknown)))}")
 
 
-def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Return the given options under Relight's own names, and a notice for each that has no effect."""
+def resolve(model: str, given: dict[str, Any]) -> Resolved:
+    """Check options that are given in any spelling, and return them as the engine takes them."""
     options, notices = {}, []
-    for name, value in speculative.respell(given).items():
+    for name, value in respell(given).items():
         unused = UNUSED_OPTIONS.get(name)
         if unused is None:
             options[name] = value
@@ -92,19 +108,25 @@ def translate(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
             notices.append(f"{name} has no effect: {unused.why}")
         elif value not in unused.only:
             raise StartupError(f"{name} cannot be {value!r}: {unused.why}")
+    return Resolved(EngineOptions(model, **options), notices)
+
+
+def respell(given: dict[str, Any]) -> dict[str, Any]:
+    """Return the same options, with each of `SYNONYMS` replaced by Relight's own. Refuse two that disagree."""
+    options = speculative.respell(given)
     if options.pop("use_dummy_weights", False):
         if options.get("load_format", "auto") not in ("auto", "dummy"):
             raise StartupError("use_dummy_weights is another way to say load_format 'dummy'; give one of them")
         options["load_format"] = "dummy"
     if options.pop("worker_use_ray", False) and options.setdefault("distributed_executor_backend", "ray") != "ray":
         raise StartupError("worker_use_ray is another way to say distributed_executor_backend 'ray'; give one of them")
-    for theirs, ours in ({"kv_offloading_size": "swap_space"} | DISTSERVE).items():
-        if (value := options.pop(theirs, None)) is not None and options.setdefault(ours, value) != value:
+    for theirs, ours in RENAMED_OPTIONS.items():
+        value = options.pop(theirs, None)
+        if value is not None and options.setdefault(ours, value) != value:
             raise StartupError(f"{theirs} is another name for {ours}; give one of them")
-    if (scaling := options.pop("rope_scaling", None)) is not None:
+    scaling = options.pop("rope_scaling", None)
+    if scaling is not None:
         options["hf_overrides"] = {"rope_scaling": scaling, **options.get("hf_overrides", {})}
         if options["hf_overrides"]["rope_scaling"] != scaling:
             raise StartupError("rope_scaling is given both by itself and in hf_overrides, and they differ; give one")
-    if options.get("num_speculative_tokens") == 0 and "speculative_model" in options:
-        notices.append("speculative_model has no effect: num_speculative_tokens is 0")
-    return options, notices
+    return options

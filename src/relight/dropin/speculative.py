@@ -28,6 +28,7 @@ CONFIG_KEYS = {
     "disable_mqa_scorer": "speculative_disable_mqa_scorer",
 }
 DRAFT_MODEL = "draft_model"
+BRACKETED_NGRAM = f"[{NGRAM}]"
 
 
 def respell(given: dict[str, Any]) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def respell(given: dict[str, Any]) -> dict[str, Any]:
     spelled: dict[str, str] = {}
     for spelling, name, value in settings:
         if name in ("speculative_model", "spec_method"):
-            value = os.fspath(value) if isinstance(value, os.PathLike) else NGRAM if value == f"[{NGRAM}]" else value
+            value = _plain_name(value)
         if name in options and options[name] != value:
             raise StartupError(
                 f"{spelled[name]} is {options[name]!r}, but {spelling} is {value!r}; they are one setting, so give one"
@@ -50,6 +51,18 @@ def respell(given: dict[str, Any]) -> dict[str, Any]:
     if (method := options.pop("spec_method", None)) is not None:
         options["speculative_model"] = _drafter(method, options.get("speculative_model"))
     return options
+
+
+def from_yaml(value: object) -> object:
+    """Return a string option's value from a config file, in which YAML takes the name `[ngram]` for a list."""
+    return NGRAM if value == [NGRAM] else value
+
+
+def _plain_name(value: object) -> object:
+    """Return the name of a draft model or a method, with a path as a string and `[ngram]` as `ngram`."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return NGRAM if value == BRACKETED_NGRAM else value
 
 
 def _config(given: object) -> dict[str, Any]:
@@ -70,7 +83,7 @@ def _config(given: object) -> dict[str, Any]:
 
 
 def _check_method(method: object) -> None:
-    if method not in (None, NGRAM, f"[{NGRAM}]", DRAFT_MODEL):
+    if method not in (None, NGRAM, BRACKETED_NGRAM, DRAFT_MODEL):
         raise StartupError(
             f"the speculative method {method!r} is not supported; use {NGRAM!r}, or {DRAFT_MODEL!r} with a small model"
         )

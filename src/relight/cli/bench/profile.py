@@ -9,7 +9,7 @@ from relight.cli.subject import add_command, subject
 from relight.core.errors import RelightError
 from relight.core.options import EngineOptions
 from relight.dropin.flags import add_engine_options
-from relight.dropin.options import translate
+from relight.dropin.options import resolve
 
 
 def register(kinds: Commands) -> None:
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     from relight.bench.profile.run import measure
 
     with subject(arguments) as (model, options):
-        _check(EngineOptions(model, **translate(options)[0]))
+        _check(resolve(model, options).options)
         profile = measure(model, arguments.shape or model, options)
     with replacing(arguments.json) as new:
         write_profile(profile, new)

@@ -48,5 +48,5 @@ class ChoicesBody(SamplesBody):
         if self.stream_options.model_fields_set and not self.stream:
             raise InvalidRequestError("stream_options needs stream to be true", "stream_options")
         if self.stream and self.prompt_logprobs:
-            raise InvalidRequestError("prompt_logprobs with alternatives cannot be streamed", "prompt_logprobs")
+            raise InvalidRequestError("prompt_logprobs with top logprobs cannot be streamed", "prompt_logprobs")
         return super().sampling_params(defaults, **settled)
