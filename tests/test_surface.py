@@ -19,11 +19,12 @@ from relight.bench.profile.file import read_profile, write_profile
 from relight.bench.serve.run import measure, sweep
 from relight.cli import build_parser
 from relight.core import outputs
+from relight.dropin import beam_search
 from relight.dropin.flags import add_engine_options
 from tests.support import surface
 
 INTERNAL = {"stats", "submit", "prepare", "accept", "fatal_error", "randomize_seeds", "width", "as_sampling_params"}
-RETURNED = outputs.RequestMetrics, outputs.BeamSearchOutput, outputs.BeamSearchSequence
+RETURNED = outputs.RequestMetrics, beam_search.BeamSearchOutput, beam_search.BeamSearchSequence
 GENERATING = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/generate"
 PROFILE_1 = surface.TESTS / "bench/profile-version-1.json"
 

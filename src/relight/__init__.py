@@ -13,9 +13,10 @@ from relight.dropin import names as _vllm_names
 if TYPE_CHECKING:
     from relight.core.errors import EngineError, InvalidRequestError, RelightError, StartupError
     from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
-    from relight.core.params import BeamSearchParams, RequestOutputKind, SamplingParams
+    from relight.core.params import RequestOutputKind, SamplingParams
     from relight.core.structured import StructuredOutputsParams
     from relight.dropin.async_llm import AsyncLLM, random_uuid
+    from relight.dropin.beam_search import BeamSearchParams
     from relight.dropin.engine_args import EngineArgs
     from relight.dropin.llm import LLM
     from relight.dropin.llm_engine import LLMEngine
@@ -50,9 +51,10 @@ __all__ = [
 _HOMES = {
     "core.errors": ("EngineError", "InvalidRequestError", "RelightError", "StartupError"),
     "core.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
-    "core.params": ("BeamSearchParams", "RequestOutputKind", "SamplingParams"),
+    "core.params": ("RequestOutputKind", "SamplingParams"),
     "core.structured": ("StructuredOutputsParams",),
     "dropin.async_llm": ("AsyncLLM", "random_uuid"),
+    "dropin.beam_search": ("BeamSearchParams",),
     "dropin.engine_args": ("EngineArgs",),
     "dropin.llm": ("LLM",),
     "dropin.llm_engine": ("LLMEngine",),

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from relight import LLM
-from relight.core.params import BeamSearchParams
+from relight.dropin.beam_search import BeamSearchParams
 from tests.support.checkpoints import ids
 from tests.support.engines import LocalEngine
 from tests.support.families import check_as_close_as_transformers, run_and_score, save_variant, wandering

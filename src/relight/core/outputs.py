@@ -55,20 +55,3 @@ class RequestOutput:
     metrics: RequestMetrics
     num_cached_tokens: int
     lora_request: None = None
-
-
-@dataclass(slots=True)
-class BeamSearchSequence:
-    """One beam of a finished search. Its `tokens` and `text` begin with the prompt."""
-
-    tokens: list[int]
-    logprobs: list[dict[int, Logprob]]
-    cum_logprob: float
-    text: str
-    finish_reason: str | None
-    stop_reason: int | str | None
-
-
-@dataclass(slots=True)
-class BeamSearchOutput:
-    sequences: list[BeamSearchSequence]  # best first

@@ -1,4 +1,4 @@
-"""`SamplingParams` and its relatives: what a user asks of one request."""
+"""`SamplingParams`: what a user asks of one request."""
 
 import dataclasses
 import enum
@@ -178,26 +178,6 @@ class SamplingParams:
         for name, neutral in NEUTRAL_FOR_BEAMS.items():
             if getattr(self, name) not in neutral:
                 raise InvalidRequestError(f"{name} cannot be used with use_beam_search", name)
-
-
-@dataclass
-class BeamSearchParams:
-    """The parameters of `LLM.beam_search`."""
-
-    beam_width: int
-    max_tokens: int
-    ignore_eos: bool = False
-    temperature: float = 0.0
-    length_penalty: float = 1.0
-    include_stop_str_in_output: bool = False
-
-    def __post_init__(self) -> None:
-        self.as_sampling_params()
-
-    def as_sampling_params(self) -> SamplingParams:
-        settings = dataclasses.asdict(self)
-        width = checks.integer("beam_width", settings.pop("beam_width"), 1, MAX_BEAMS)
-        return SamplingParams(n=width, use_beam_search=True, logprobs=0, **settings)
 
 
 def _phrases(name: str, value: object, max_count: int) -> list[str]:

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 
 from relight.core import checks
 from relight.core.errors import EngineUnavailableError, InvalidRequestError
-from relight.core.outputs import BeamSearchOutput, BeamSearchSequence, RequestOutput
-from relight.core.params import BeamSearchParams, RequestOutputKind, SamplingParams
+from relight.core.outputs import RequestOutput
+from relight.core.params import RequestOutputKind, SamplingParams
 from relight.dropin.base import refuse_lora
+from relight.dropin.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
 from relight.dropin.llm_engine import LLMEngine
 from relight.dropin.progress import ProgressBar
 from relight.front.inputs.processor import CheckedParams

@@ -1,4 +1,7 @@
-"""vLLM's other names for Relight's classes, modules and metrics. `import relight` reads this, so it imports nothing."""
+"""vLLM's other names for Relight's classes, modules, metrics and environment variables.
+
+`import relight` reads this module, so it imports nothing.
+"""
 
 CLASS_ALIASES = {
     "AsyncEngineArgs": "EngineArgs",
@@ -25,3 +28,9 @@ METRIC_ALIASES = {
     "vllm:prefix_cache_queries": "vllm:gpu_prefix_cache_queries",
     "vllm:prefix_cache_hits": "vllm:gpu_prefix_cache_hits",
 }
+
+# Those dashboards also read these gauges, which have no counterpart here. Each is always 0, and this is its help text.
+ZERO_GAUGES = {"vllm:num_requests_swapped": "Always 0: a preempted sequence counts as waiting."}
+
+# The server reads its API key from this variable if `RELIGHT_API_KEY` has none.
+API_KEY_ALIAS = "VLLM_API_KEY"

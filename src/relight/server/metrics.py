@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from relight.core import logs
-from relight.dropin.names import METRIC_ALIASES
+from relight.dropin.names import METRIC_ALIASES, ZERO_GAUGES
 from relight.front.dispatch.stats import Histogram
 from relight.server.served import Served, ServedModel
 
@@ -50,7 +50,7 @@ class Scrape(Collector):
         return {
             "vllm:num_requests_running": (status["running"], "Sequences in the batch."),
             "vllm:num_requests_waiting": (status["waiting"], "Sequences not in the batch, preempted ones too."),
-            "vllm:num_requests_swapped": (0, "Always 0: a preempted sequence counts as waiting."),
+            **{name: (0, meaning) for name, meaning in ZERO_GAUGES.items()},
             "vllm:kv_cache_usage_perc": (kv["held_tokens"] / kv["total_tokens"], "Share of the cache that is held."),
             "vllm:cpu_cache_usage_perc": (
                 kv["host_tokens"] / max(self._llm.engine_info.host_tokens, 1),

@@ -7,6 +7,7 @@ from typing import Literal
 
 from relight.core.declared import check_options, option
 from relight.core.errors import StartupError
+from relight.dropin.names import API_KEY_ALIAS
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,8 @@ class ServerOptions:
         None, "Names that requests may use; replies carry the first. Default: the model argument."
     )
     api_key: list[str] | None = option(  # noqa: RUF009
-        None, "API keys, one of which a request must bring. Default: `RELIGHT_API_KEY` or `VLLM_API_KEY`, or else none."
+        None,
+        f"API keys, one of which a request must bring. Default: `RELIGHT_API_KEY` or `{API_KEY_ALIAS}`, or else none.",
     )
     ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: str | None = option(None, "The private key for HTTPS, unless it is in `--ssl-certfile`.")
@@ -65,9 +67,9 @@ class ServerOptions:
 
 
 def _key_from_the_environment() -> list[str] | None:
-    """Read the API key. An empty `VLLM_API_KEY` means none, as in vLLM; an empty `RELIGHT_API_KEY` is a lost secret."""
-    own, vllms = os.environ.get("RELIGHT_API_KEY"), os.environ.get("VLLM_API_KEY")
-    if own == "" and not vllms:
+    """Read the API key. An empty `RELIGHT_API_KEY` is a lost secret, while an empty alias means no key, as in vLLM."""
+    own, alias = os.environ.get("RELIGHT_API_KEY"), os.environ.get(API_KEY_ALIAS)
+    if own == "" and not alias:
         raise StartupError("RELIGHT_API_KEY is empty, which would let everybody in; unset it if that is meant")
-    key = own or vllms
+    key = own or alias
     return [key] if key else None
