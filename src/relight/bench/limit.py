@@ -34,9 +34,9 @@ def limit_seconds(spec: ModelSpec, engine: Ready, workload: Workload, ceilings: 
     outside = head * (1 if spec.tied_head else 2)
     layers = engine.num_active_parameters - outside  # the least that a step reads: its tokens may share their experts
     attention = 2 * spec.num_layers * spec.num_heads * spec.head_dim  # per pair of tokens: half are masked
-    products = 2 * layers / (FP8_SPEEDUP if engine.fp8_activations else 1)  # per token
-    operations = sum(products * prompt + attention * prompt**2 for prompt, _ in lengths)
-    operations -= (len(lengths) - 1) * (products * shared + attention * shared**2)
+    gemms = 2 * layers / (FP8_SPEEDUP if engine.fp8_activations else 1)  # per token
+    operations = sum(gemms * prompt + attention * prompt**2 for prompt, _ in lengths)
+    operations -= (len(lengths) - 1) * (gemms * shared + attention * shared**2)
     steps = max(output for _, output in lengths) - 1  # prefill makes the first token
     cached_tokens = steps * shared + sum(
         (output - 1) * (prompt - shared + workload.samples * output / 2) for prompt, output in lengths

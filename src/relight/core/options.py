@@ -115,7 +115,7 @@ class EngineOptions:
     step_timeout: float | None = option(
         None, "Seconds without a finished step before an engine is replaced. Default: 30 on a GPU, 300 on the CPU."
     )
-    tensor_parallel_size: int = option(1, "Ranks that share each layer. A rank is a process, with a GPU of its own.")
+    tensor_parallel_size: int = option(1, "Ranks that shard each layer. A rank is a process, with a GPU of its own.")
     pipeline_parallel_size: int = option(
         1, "Pipeline stages that the layers are divided among, each with `--tensor-parallel-size` ranks."
     )
@@ -133,7 +133,7 @@ class EngineOptions:
         None, "Engines that take over after the first token, with split serving. Default: 1."
     )
     prefill_tensor_parallel_size: int | None = option(
-        None, "Ranks that share each layer in a prefill instance. Default: `--tensor-parallel-size`."
+        None, "Ranks that shard each layer in a prefill instance. Default: `--tensor-parallel-size`."
     )
     prefill_pipeline_parallel_size: int | None = option(
         None, "Pipeline stages of a prefill instance. Default: `--pipeline-parallel-size`."
@@ -145,7 +145,7 @@ class EngineOptions:
         None, "Most tokens in a step of a prefill instance. Default: `--max-num-batched-tokens`."
     )
     decode_tensor_parallel_size: int | None = option(
-        None, "Ranks that share each layer in a decode instance. Default: `--tensor-parallel-size`."
+        None, "Ranks that shard each layer in a decode instance. Default: `--tensor-parallel-size`."
     )
     decode_pipeline_parallel_size: int | None = option(
         None, "Pipeline stages of a decode instance. Default: `--pipeline-parallel-size`."

@@ -46,7 +46,7 @@ DISTSERVE = {  # its names for the options of split serving
 ACCEPTANCE = "a drafted token is kept only if the model picks it too"
 UNUSED_OPTIONS = {
     "engine_use_ray": Unused(bool, "the engine always has a process of its own"),
-    "disable_custom_all_reduce": Unused(bool, "ranks always add up with NCCL or gloo"),
+    "disable_custom_all_reduce": Unused(bool, "the all-reduce always uses NCCL or gloo"),
     "speculative_draft_tensor_parallel_size": Unused(int, "a draft model always runs whole on rank 0"),
     "use_v2_block_manager": Unused(bool, "there is one block pool"),
     "max_num_blocks_per_req": Unused(int, "max_model_len is the one limit on a sequence"),

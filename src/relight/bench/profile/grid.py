@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from relight.bench.profile.file import Probe
 from relight.core.messages import Ready
 
-# The products change their tiles after 64, 128, 192 and 256 rows.
+# The GEMMs change their tiles after 64, 128, 192 and 256 rows.
 BATCHES = {  # by context
     128: [1, 8, 16, 32, 48, 64, 72, 96, 128, 136, 160, 192, 200, 256, 288, 384, 512],
     1024: [1, 16, 32, 64, 96, 128, 160, 192],
