@@ -11,6 +11,7 @@ from relight.core import checks
 from relight.core.errors import InvalidRequestError
 from relight.core.params import RequestOutputKind, SamplingParams
 from relight.core.structured import StructuredOutputsParams
+from relight.dropin.guided import GuidedFields
 from relight.server.field_rules import Noticed, Refused, Rules, apply_rules, harmless
 from relight.server.shared_rules import VLLM_RULES
 
@@ -20,7 +21,6 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 
 MAX_BIAS = 100
 PARAMS_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
-GUIDED = "guided_json", "guided_regex", "guided_choice", "guided_grammar"
 ONE_SAMPLE = "this route generates one sample"
 
 
@@ -106,7 +106,7 @@ class Format(Schema):
         return {"json": schema}
 
 
-class SamplingBody(JsonObject):
+class SamplingBody(JsonObject, GuidedFields):
     """The fields of every route that generates.
 
     Types are checked here, and values by `SamplingParams` and the input processor. A sampling field that is absent
@@ -145,11 +145,6 @@ class SamplingBody(JsonObject):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
     structured_outputs: StructuredOutputs | None = None
-    guided_json: dict[str, Any] | str | None = None
-    guided_regex: str | None = None
-    guided_choice: Items[str] | None = None
-    guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
     add_special_tokens: bool | None = None
     cache_salt: str | None = None
     priority: int = 0
@@ -188,7 +183,9 @@ class SamplingBody(JsonObject):
     def _shaping_fields(self) -> list[str]:
         """List the given fields that ask for structured output."""
         own = [name for name, given in self.formats().items() if given and given.type != "text"]
-        return own + [name for name in ("structured_outputs", *GUIDED) if getattr(self, name) is not None]
+        if self.structured_outputs is not None:
+            own.append("structured_outputs")
+        return own + self.given_guided_fields()
 
     def _structured_outputs(self) -> StructuredOutputsParams | None:
         name, *others = self._shaping_fields() or [""]
@@ -199,10 +196,7 @@ class SamplingBody(JsonObject):
             settings = form.settings() or {}
         elif self.structured_outputs:
             settings = self.structured_outputs.model_dump(by_alias=True, exclude_none=True)
-        elif name:
-            settings = {name.removeprefix("guided_"): getattr(self, name)}
-        settings.setdefault("whitespace_pattern", self.guided_whitespace_pattern)
-        return StructuredOutputsParams(**settings) if name else None
+        return StructuredOutputsParams(**self.guided_settings() | settings) if name else None
 
 
 class SamplesBody(SamplingBody):
