@@ -15,9 +15,10 @@ import torch
 from benchmarks.local import start
 from relight.core.record import Record, Sampling
 from relight.engine.loop import Engine
+from relight.engine.scheduler.interfaces import Speculation
 from relight.engine.scheduler.sequence import Sequence
 from relight.engine.spec_decode.ngram import NgramProposer
-from relight.engine.spec_decode.rounds import NoSpeculation, Rounds
+from relight.engine.spec_decode.rounds import Rounds
 from relight.engine.step import Step
 
 DRAFTS, STEPS, SETTLING = 4, 100, 20
@@ -41,7 +42,7 @@ def in_turn(engine: Engine) -> float:
 
 def queued(engine: Engine) -> float:
     step = engine.scheduler.schedule()
-    assert step, "a round has just landed"
+    assert step, "a round has just been committed"
     engine.runner.launch(step).fence.wait()
     began = time.perf_counter()
     results = [engine.runner.launch(step) for _ in range(STEPS)][-1].wait_results()
@@ -73,14 +74,14 @@ def main(shape: str, draft_shape: str) -> None:
     sizes = {"kv_cache_tokens": 65536, "max_model_len": 40_000}
     engine = start(shape, draft=draft_shape, num_speculative_tokens=DRAFTS, adaptive_drafting=False, **sizes)
     alone = start(draft_shape, **sizes)
-    constant = Rounds(Constant(range(0)), DRAFTS, adaptive=False)
-    kinds = (NoSpeculation(), in_turn), (constant, queued), (constant, in_turn), (engine.scheduler.rounds, in_turn)
+    constant = Rounds(Constant(range(0)), engine.scheduler.cache, DRAFTS, adaptive=False)
+    kinds = (Speculation(), in_turn), (constant, queued), (constant, in_turn), (engine.scheduler.speculation, in_turn)
     print(f"{shape}, {DRAFTS} drafts by {draft_shape}, on {torch.cuda.get_device_name()}; milliseconds")
     print("sequences  context    plain    draft   queued  / plain   verify  / plain    round  / (plain + drafts)")
     for load in LOADS:
         figures = []
-        for rounds, measure in kinds:
-            engine.scheduler.rounds = rounds
+        for speculation, measure in kinds:
+            engine.scheduler.speculation = speculation
             figures.append(milliseconds(engine, *load, measure))
         (plain, device, verify, whole), draft = figures, milliseconds(alone, *load)
         row = plain, draft, device, device / plain, verify, verify / plain, whole, whole / (plain + DRAFTS * draft)

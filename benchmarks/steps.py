@@ -1,8 +1,8 @@
 """Where the device's time goes in a workload: `python -m benchmarks.steps llama-8b single long`.
 
-Chained kernels overlap, so each is charged with the time from the end of the one before, or from its own start if that
-is later, to its own end. The workload runs without the front, and a long one is sampled. Idle time is overstated, since
-the device drains each time that the profiler starts.
+With programmatic dependent launch, kernels overlap, so each is charged with the time from the end of the one before, or
+from its own start if that is later, to its own end. The workload runs without the front, and a long one is sampled.
+Idle time is overstated, since the device drains each time that the profiler starts.
 """
 
 import itertools

@@ -62,7 +62,9 @@ def main(shape: str, form: str, *row_counts: str) -> None:
     stopwatch, shipped = Stopwatch(), table.choose
     options = {"kv_cache_tokens": CONTEXT, "enforce_eager": True, "quantization": QUANTIZATIONS[form]}
     runner = start(shape, {"num_hidden_layers": LAYERS}, **options).runner
-    model, caches = runner.model, [KVCache(*layer) for layer in runner.cache.normal_()]
+    model, store = runner.model, runner.shard.store
+    store.buffer.normal_()
+    caches = list(map(store.layer_cache, store.layout.places.values()))
     linears = (each for each in model.modules() if isinstance(each, Linear) and each is not model.lm_head)
     matrices = dict.fromkeys((sum(each.stored_out_features), each.in_features, each.gated) for each in linears)
 

@@ -43,7 +43,7 @@ def test_a_cache_that_cannot_fit(tiny):
 
 def test_a_length_that_the_cache_cannot_hold(tiny):
     flags = ["--kv_cache_tokens=512", "--max-model-len", "1k"]
-    check_refused(["generate", tiny, "a", *flags], "max_model_len 1000 does not fit the KV cache of 512 tokens")
+    check_refused(["generate", tiny, "a", *flags], "1000 does not fit the KV cache, which holds a sequence of 512")
 
 
 def test_a_bad_value_is_refused_before_the_model_is_looked_for():

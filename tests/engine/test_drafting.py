@@ -63,8 +63,8 @@ def test_every_kind_of_sampling_gives_the_same_output(start, similar, expected, 
 def test_a_model_that_drafts_for_itself_is_always_right_wherever_its_blocks_have_been(start, tiny, tiny_oracle):
     """So the noise is shared, and the draft's KV is right after any copy, and after it has fallen behind."""
     engine = start(tiny, kv_cache_tokens=256, swap_space=0.01, speculative_disable_by_batch_size=2)
-    engine.engine.runner.host.grow(10**6)
-    wait_until(lambda: engine.engine.runner.host.num_slots > 100)
+    engine.engine.runner.shard.host.grow(10**6)
+    wait_until(lambda: engine.engine.runner.shard.host.num_pages > 100)
     sampled = {"temperature": 0.9, "top_k": 30}
     for _ in range(2):
         engine.run([record(ids(50 + 20 * (seed // 3)), 15 + 4 * seed, seed=seed, **sampled) for seed in range(9)])
@@ -99,10 +99,10 @@ def test_a_round_that_runs_out_of_memory_is_undone(start, tiny, expected):
     def launch_and_fail(step):
         number = next(rounds) if step.is_round else 0
         if number == 1:
-            torch.empty(2**50, device=runner.cache.device)
+            torch.empty(2**50, device=runner.model.device)
         flight = launch(step)  # so that it has changed all that a step changes
         if number in (9, 30):
-            torch.empty(2**50, device=runner.cache.device)
+            torch.empty(2**50, device=runner.model.device)
         return flight
 
     runner.launch = launch_and_fail

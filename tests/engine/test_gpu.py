@@ -84,7 +84,7 @@ def test_the_references_run_on_a_gpu_as_they_must_on_an_old_one(folder, oracle):
 def test_the_highest_blocks_of_a_huge_cache_give_the_same_result_as_the_lowest(tmp_path):
     shape = {"num_hidden_layers": 1, "num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}
     engine = start(save_llama(tmp_path, **shape), kv_cache_tokens=2**21 + 2**12)
-    pool, keys = engine.scheduler.cache.pool, engine.engine.runner.cache[0, 0]
+    pool, keys = engine.scheduler.cache.pool, engine.store.buffer[0, 0]
 
     def run(salt):
         outcomes = engine.run([record(ids(length), 70, salt=salt) for length in (3, 200, 200)])
@@ -92,8 +92,8 @@ def test_the_highest_blocks_of_a_huge_cache_give_the_same_result_as_the_lowest(t
 
     lowest = run(b"low")
     first_beyond = 2**31 // keys[0].numel()
-    pool._blank = list(range(first_beyond, pool.num_blocks + 1))
-    pool.num_blocks = pool.num_free  # the others do not count as held
+    pool._blank = list(range(first_beyond, pool.num_pages + 1))
+    pool.num_pages = pool.num_free  # the others do not count as held
     assert keys[first_beyond:].isnan().all()
     assert run(b"high") == lowest
     assert not keys[first_beyond:].isnan().all()

@@ -1,4 +1,4 @@
-"""A real lender and a real puller in one process, by shared memory and over TCP, with a front that the tests play."""
+"""A real sender and a real receiver in one process, by shared memory and over TCP, with a front that the tests play."""
 
 import contextlib
 import socket
@@ -10,46 +10,11 @@ import torch
 from msgspec.structs import replace
 
 from relight.core import sockets
-from relight.core.messages import Seat
-from relight.engine.distributed.rendezvous import Rendezvous
-from relight.engine.kv_transfer import reader, rows, wire
+from relight.engine.kv_transfer import checksums, reader, wire
 from tests.support.checkpoints import ids, save_llama
-from tests.support.engines import MODES, LocalEngine, record
+from tests.support.engines import MODES, record
+from tests.support.handover import Pair, pages_of
 from tests.support.processes import wait_until
-
-NODE_ADDRESS = "127.0.0.2"  # stands for a node's address in a cluster, and reaches no other machine
-
-
-class Pair:
-    def __init__(self, folder, way, decode_options=None, **options):
-        def engine(role, node, own):
-            host = NODE_ADDRESS if way == "between machines" else sockets.LOOPBACK
-            seat = Seat(role=role, node=node, node_host=host, secret=sockets.new_secret())
-            return LocalEngine(folder, rendezvous=Rendezvous(seat), **options | own)
-
-        self.prefill = engine("prefill", "here", {})
-        self.decode = engine("decode", "here" if way == "mapped" else "there", decode_options or {})
-
-    def offer(self, each):
-        """The record for the decode engine."""
-        self.prefill.scheduler.submit(replace(each, hands_over=True))
-        [progress] = self.advance(self.prefill, lambda found: found)
-        return replace(each, output=[progress.token], offer=progress.offer)
-
-    @torch.inference_mode()
-    def advance(self, engine, until):
-        found = []
-        wait_until(lambda: found.extend(engine.engine.advance()) or until(found), 30)
-        return found
-
-    def finish(self, handed):
-        """Checks the output, and returns what came of the pull."""
-        [outcome] = self.decode.run([handed])
-        self.prefill.scheduler.abort(handed.id)
-        [alone] = self.prefill.run([replace(handed, output=[], offer=None)])
-        assert handed.output + outcome.tokens == alone.tokens
-        assert outcome.logprobs == pytest.approx(alone.logprobs[1:], abs=1e-3)
-        return outcome.progress[0].arrival
 
 
 @pytest.fixture(
@@ -64,7 +29,7 @@ def pair(request, tiny):
 
 @pytest.mark.parametrize("length", [1, 16, 50])
 def test_the_kv_arrives_in_pieces(pair, length, monkeypatch):
-    monkeypatch.setattr(rows, "PIECE_BYTES", 5000)
+    monkeypatch.setattr(checksums, "PIECE_BYTES", 5000)
     asked, ask = [], reader.Reader._ask
     monkeypatch.setattr(reader.Reader, "_ask", lambda self, numbers: asked.append(numbers) or ask(self, numbers))
     before = pair.decode.scheduler.num_computed_tokens
@@ -88,21 +53,21 @@ def test_one_wrong_bit_has_the_prompt_computed_again(pair, where, monkeypatch):
     if where == "on the way":
         monkeypatch.setattr(reader.Reader, "read", read_wrongly)
     else:
-        flip(pair.prefill.engine.runner.cache[-1, 1, handed.offer.blocks[1], -1].view(torch.int32))
+        flip(pair.prefill.store.as_pages()[pages_of(handed)[1]])
     [outcome] = pair.decode.run([handed])
-    assert outcome.progress[0].arrival.error == "the copy did not match its seals"
+    assert outcome.progress[0].arrival.error == "the copy did not match its checksums"
     pair.prefill.scheduler.abort(handed.id)
     [alone] = pair.prefill.run([replace(handed, output=[], offer=None, salt=b"not the damaged blocks")])
     assert handed.output + outcome.tokens == alone.tokens
 
 
-def test_blocks_that_were_reused_and_sealed_for_another_sequence_are_not_taken(pair):
+def test_blocks_that_were_reused_and_offered_for_another_sequence_are_not_taken(pair):
     late = pair.offer(record(ids(100, "late")))
     pair.prefill.scheduler.abort(late.id)  # as when its lease has run out
     other = pair.offer(record(ids(120, "other"), 4))
-    assert set(late.offer.blocks) <= set(other.offer.blocks)
+    assert set(pages_of(late)) <= set(pages_of(other))
     assert pair.finish(other).error is None
-    assert pair.finish(late).error == "the copy did not match its seals"
+    assert pair.finish(late).error == "the copy did not match its checksums"
 
 
 def test_a_late_write_for_an_aborted_sequence_is_dropped(pair, monkeypatch):
@@ -125,16 +90,15 @@ def test_a_late_write_for_an_aborted_sequence_is_dropped(pair, monkeypatch):
     scheduler.submit(successor := record(ids(100, "successor"), 20))
     progress = pair.advance(pair.decode, lambda found: found)
     release.set()
-    wait_until(lambda: pair.decode.engine.outcomes.socket.poll(0))
+    wait_until(lambda: scheduler.connector._outcomes.socket.poll(0))
     progress += pair.advance(pair.decode, lambda _: not pair.decode.engine.busy)
     assert [each.token for each in progress] == pair.prefill.run([successor])[0].tokens
 
 
 def test_a_lost_outcome_ends_at_the_deadline(pair, monkeypatch):
-    monkeypatch.setattr(pair.decode.scheduler.cache.pulls, "timeout", 0.2)
-    monkeypatch.setattr(
-        pair.decode.scheduler.cache.pulls, "note", lose_successes(pair.decode.scheduler.cache.pulls.note)
-    )
+    connector = pair.decode.scheduler.connector
+    monkeypatch.setattr(connector, "_pull_timeout", 0.2)
+    monkeypatch.setattr(connector, "note_outcome", lose_successes(connector.note_outcome))
     assert pair.finish(pair.offer(record(ids(40, "lost")))).error == "the copy did not arrive in 0.2 s"
 
 
@@ -146,16 +110,16 @@ def lose_successes(note):
 def test_a_source_that_gives_nothing_costs_only_time(pair, fault, monkeypatch):
     monkeypatch.setattr(wire, "SILENCE", 1)
     handed = pair.offer(record(ids(40, fault)))
-    offer, source, [holder] = handed.offer, handed.offer.source, handed.offer.source.holders
-    holder = replace(holder, node=fault)  # so that there is no reader for it yet
+    offer, source, [sender] = handed.offer, handed.offer.source, handed.offer.source.ranks
+    sender = replace(sender, node=fault)  # so that there is no reader for it yet
     with socket.create_server((sockets.LOOPBACK, 0)) as listener:
         if fault in ("gone", "silent"):
-            holder = replace(holder, address=listener.getsockname())
+            sender = replace(sender, address=listener.getsockname())
         if fault == "gone":
             listener.close()
         secret = sockets.new_secret() if fault == "another secret" else source.secret
-        blocks = [10**6] * 3 if fault == "no such block" else offer.blocks
-        offer = replace(offer, blocks=blocks, source=replace(source, holders=(holder,), secret=secret))
+        blocks = [[(10**6,)] * 3] if fault == "no such block" else offer.blocks
+        offer = replace(offer, blocks=blocks, source=replace(source, ranks=(sender,), secret=secret))
         error = pair.finish(replace(handed, offer=offer)).error
     causes = {"gone": "Connection refused", "silent": "it was silent for 1 s"}
     assert error == f"cannot read from the prefill engine: {causes.get(fault, 'it closed the connection')}"
@@ -163,16 +127,16 @@ def test_a_source_that_gives_nothing_costs_only_time(pair, fault, monkeypatch):
 
 def test_a_stranger_gets_a_random_number_and_holds_up_nobody(pair):
     handed = pair.offer(record(ids(40, "stranger")))
-    [holder] = handed.offer.source.holders
-    with socket.create_connection(holder.address, 5) as idle, socket.create_connection(holder.address, 5) as asking:
+    [sender] = handed.offer.source.ranks
+    with socket.create_connection(sender.address, 5) as idle, socket.create_connection(sender.address, 5) as asking:
         nonce = wire.Channel(asking).receive(32)
         asking.sendall(nonce + nonce)
         assert (asking.recv(1), wire.Channel(idle).receive(32) != nonce) == (b"", True)
-        new_to_it = replace(handed.offer.source, holders=(replace(holder, node="beside strangers"),))
+        new_to_it = replace(handed.offer.source, ranks=(replace(sender, node="beside strangers"),))
         assert pair.finish(replace(handed, offer=replace(handed.offer, source=new_to_it))).error is None
 
 
-def test_a_lender_without_the_secret_is_not_believed():
+def test_a_sender_without_the_secret_is_not_believed():
     with (
         socket.create_server((sockets.LOOPBACK, 0)) as listener,
         socket.create_connection(listener.getsockname()) as ours,
@@ -186,7 +150,7 @@ def test_a_lender_without_the_secret_is_not_believed():
 @contextlib.contextmanager
 def through_a_relay(handed, change=lambda position, byte: byte):
     """Yields the record with a relay as its source, and the bytes that the relay has carried to the decode engine."""
-    [holder], carried = handed.offer.source.holders, bytearray()
+    [sender], carried = handed.offer.source.ranks, bytearray()
 
     def forward(source, target, seen, change):
         with contextlib.suppress(OSError):
@@ -197,14 +161,14 @@ def through_a_relay(handed, change=lambda position, byte: byte):
 
     def relay():
         near = opened.enter_context(listener.accept()[0])
-        far = opened.enter_context(socket.create_connection(holder.address))
+        far = opened.enter_context(socket.create_connection(sender.address))
         threading.Thread(target=forward, args=(near, far, bytearray(), lambda _, byte: byte), daemon=True).start()
         forward(far, near, carried, change)
 
     with contextlib.ExitStack() as opened:
         listener = opened.enter_context(socket.create_server((sockets.LOOPBACK, 0)))
         threading.Thread(target=relay, daemon=True).start()
-        source = replace(handed.offer.source, holders=(replace(holder, address=listener.getsockname()),))
+        source = replace(handed.offer.source, ranks=(replace(sender, address=listener.getsockname()),))
         yield replace(handed, offer=replace(handed.offer, source=source)), carried
 
 
@@ -212,13 +176,13 @@ def through_a_relay(handed, change=lambda position, byte: byte):
 def test_kv_can_be_read_on_the_wire_only_on_loopback(tiny, way, readable):
     pair = Pair(tiny, way, kv_cache_tokens=128)
     handed = pair.offer(record(ids(40)))
-    first_key = pair.prefill.engine.runner.cache[0, 0, handed.offer.blocks[0], 0, 0].numpy().tobytes()
+    first_key = pair.prefill.store.buffer[0, 0, pages_of(handed)[0], :16].numpy().tobytes()
     with through_a_relay(handed) as (relayed, carried):
         assert pair.finish(relayed).error is None
     assert (len(carried) > 40 * len(first_key), first_key in carried) == (True, readable)
 
 
-def test_a_change_between_machines_is_found_even_if_it_keeps_the_seal(tiny):
+def test_a_change_between_machines_is_found_even_if_it_keeps_the_checksum(tiny):
     pair = Pair(tiny, "between machines", kv_cache_tokens=128)
     # The top bits of the first row's first two words, after the greeting. Flipped together, they leave the sum alone.
     top_bytes = 2 * wire.NONCE + 7, 2 * wire.NONCE + 15

@@ -1,26 +1,26 @@
 """Two real schedulers over models of their devices, with a front and a link that the tests play."""
 
 import random
+from collections import Counter
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from relight.core.handover import KVSource, Offer
 from relight.engine.kv_transfer import connector
-from relight.engine.kv_transfer.connector import Leases, Pulls
 from tests.support.engines import record
-from tests.support.simulation import DYNAMIC, LONGROPE, Simulation, alone, random_records
+from tests.support.simulation import DYNAMIC, FULL, LONGROPE, MIXED_GROUPS, Simulation, alone, random_records
 
 PERIOD = 30
 
 
 class Pair:
-    def __init__(self, **sizes):
-        self.prefill, self.decode, self.now = Simulation(**sizes), Simulation(**sizes), 0
-        first, second = self.prefill.scheduler.cache, self.decode.scheduler.cache
-        first.leases, second.pulls = Leases(first.pool, lambda: self.now), Pulls(second.block_size, lambda: self.now)
-        first.leases.period = second.pulls.timeout = PERIOD
+    def __init__(self, num_ranks=1, **sizes):
+        self.now = 0
+        limits = {"lease_period": PERIOD, "pull_timeout": PERIOD, "num_ranks": num_ranks, "clock": lambda: self.now}
+        self.prefill, self.decode = Simulation(**sizes, hand_over=limits), Simulation(**sizes, hand_over=limits)
         self.leased = {}  # by record id, how many tokens the front had then
 
     def submit(self, each):
@@ -49,8 +49,8 @@ class Pair:
         """Both engines run for this long, and nothing comes."""
         for _ in range(seconds):
             self.now += 1
-            self.prefill.scheduler.cache.expire()
-            self.decode.scheduler.cache.expire()
+            self.prefill.advance()
+            self.decode.advance()
 
     def until_pulled(self):
         while not self.decode.pulls:
@@ -61,7 +61,7 @@ class Pair:
         """Returns whether each pull was intact."""
         intact = []
         for _ in range(20_000):
-            if not (len(self.prefill.scheduler) or len(self.decode.scheduler)):
+            if not (len(self.prefill.scheduler) or len(self.decode.scheduler) or self.prefill.offers):
                 break
             self.advance()
             intact += [self.decode.finish_pull(each, self.prefill) for each in list(self.decode.pulls)]
@@ -82,15 +82,14 @@ class Pair:
     budget=st.sampled_from([1, 7, 64]),
     in_flight=st.sampled_from([1, 2]),
     stages=st.sampled_from([1, 1, 2]),
-    host_slots=st.sampled_from([0, 4, 50]),
+    host_blocks=st.sampled_from([0, 4, 50]),
     rope=st.sampled_from([None, None, DYNAMIC, LONGROPE]),
     drafter=st.sampled_from([None, None, "ngram", "model"]),
+    groups=st.sampled_from([FULL, FULL, *MIXED_GROUPS]),
 )
-def test_whatever_befalls_the_pulls_every_sequence_finishes_and_every_block_comes_back(seed, drafter, **sizes):
+def test_whatever_befalls_the_pulls_every_sequence_finishes_and_every_block_comes_back(seed, **sizes):
     rng, pair = random.Random(seed), Pair(**sizes)
-    for simulation in (pair.prefill, pair.decode) if drafter else ():
-        simulation.draft_with(drafter)
-    capacity = sizes["num_blocks"] * sizes["block_size"]
+    capacity = min(pair.prefill.longest, 60)
     stems, records, aborted = [rng.choices([1, 2], k=capacity) for _ in range(2)], [], set()
     for _ in range(120):
         if rng.random() < 0.15:
@@ -128,6 +127,37 @@ def test_only_what_the_decode_engine_lacks_is_pulled():
     assert len(pair.decode.pulls[pull_id].targets) == 2
 
 
+def test_a_window_hands_over_only_the_blocks_that_are_still_read():
+    pair = Pair(num_blocks=24, groups=[(0, 1), (6, 3)])
+    each = pair.submit(record([1, 2] * 50, 5))
+    pull_id = pair.until_pulled()
+    targets = pair.decode.pulls[pull_id].targets
+    assert Counter(block.group for block in targets) == {0: 25, 1: 2}
+    assert pair.prefill.cache.pool.num_held == 25 + 2 * 3
+    assert pair.drain() == [True]
+    assert (pair.output(each), pair.decode.computed) == (alone(each), 4)
+
+
+def test_a_shared_prefix_is_pulled_once_although_its_windows_never_are():
+    pair = Pair(num_blocks=60, groups=[(0, 1), (6, 1)])
+    pair.submit(record([1] * 40 + [2] * 20, 2))
+    while not pair.decode.finished:
+        pair.advance()
+        for pull_id in list(pair.decode.pulls):
+            pair.decode.finish_pull(pull_id, pair.prefill)
+    pair.submit(record([1] * 60, 2))
+    pull_id = pair.until_pulled()
+    assert Counter(block.group for block in pair.decode.pulls[pull_id].targets) == {0: 5, 1: 2}
+    assert pair.drain() == [True]
+
+
+def test_an_offer_of_other_blocks_than_are_needed_is_passed_over():
+    pair = Pair()
+    each = pair.decode.submit(replace(record([1] * 10, 3, output=[1]), offer=Offer(KVSource(), [[(1,), (2,)]])))
+    assert pair.drain() == []
+    assert (pair.decode.outputs[each.id], pair.decode.computed) == (alone(each), 12)
+
+
 def test_others_go_on_decoding_during_a_pull():
     pair = Pair()
     running = pair.decode.submit(record([2], 30))
@@ -155,7 +185,7 @@ def test_blocks_return_within_a_lease_period_unless_it_is_renewed():
     for seconds in PERIOD - 1, 2, PERIOD + 1:
         pair.wait(seconds)
         pair.prefill.advance()
-        pair.prefill.scheduler.cache.leases.renew(first.id)
+        pair.prefill.scheduler.connector.renew_lease(first.id)
         held.append(pair.prefill.scheduler.cache.pool.num_held)
     assert held == [4, 2, 0]
 
@@ -192,13 +222,12 @@ def test_a_pause_of_all_processes_fails_no_pull():
 
 
 def test_a_pull_needs_every_rank():
-    pair = Pair()
-    pair.decode.scheduler.cache.pulls.num_ranks = 2
+    pair = Pair(num_ranks=2)
     pair.submit(record([1] * 10, 3))
     pair.decode.finish_pull(pull_id := pair.until_pulled(), pair.prefill)
     pair.advance()
     assert pair.decode.computed == 0
-    pair.decode.scheduler.cache.pulls.note(pull_id)
+    pair.decode.scheduler.connector.note_outcome(pull_id)
     pair.advance()
     assert pair.decode.computed == 1
 

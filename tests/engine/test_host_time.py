@@ -13,16 +13,20 @@ import torch
 from relight.core.messages import Report
 from relight.core.packing import RecordUnpacker
 from relight.core.params import RequestOutputKind, SamplingParams
+from relight.core.shard import Shard
 from relight.engine.copies import upload
-from relight.engine.runner.inputs import Inputs
+from relight.engine.kv.layout import CacheLayout
+from relight.engine.kv.sequence_kv import SequenceKV
+from relight.engine.kv.store import KVStore, blank_buffer
+from relight.engine.runner.inputs import InputBuilder
 from relight.engine.runner.tables import Tables
-from relight.engine.scheduler.scheduler import Scheduler
-from relight.engine.scheduler.sequence import Sequence
 from relight.engine.step import Result
+from relight.front.checkpoint.config import describe_model
 from relight.front.dispatch.dispatcher import Dispatcher
 from relight.front.outputs.processor import OutputProcessor
 from relight.front.request import Request
 from tests.support.engines import made_up_ready, record
+from tests.support.simulation import plain_scheduler
 
 kernels = pytest.importorskip("relight.ops.kernels")  # for their plan of a step, which the references do without
 
@@ -33,17 +37,15 @@ PARAMS = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY)
 class Host:
     """Each request is a call of its own, so the engine holds all that wait. They wait for a row, or else for blocks."""
 
-    def __init__(self, running=32, waiting=0, context=2000, free_rows=0):
+    def __init__(self, spec, running=32, waiting=0, context=2000, free_rows=0):
         rows, blocks = running + free_rows, running * ((context + OUTPUT) // BLOCK + 1)
         # One step takes all prompts, so that the same share of steps start a block whatever the context.
         budget = running * context
-        self.scheduler = Scheduler(
-            num_blocks=blocks, block_size=BLOCK, max_num_seqs=rows, max_num_batched_tokens=budget
-        )
-        cache = torch.empty(1, 2, 1, 1, BLOCK, 1)
-        self.tables = Tables(cache, rows, context + OUTPUT)
-        spec, shard = SimpleNamespace(vocab_size=2**16, rope=None), SimpleNamespace(heads=[0], num_stages=1)
-        self.inputs = Inputs(SimpleNamespace(ops=kernels, spec=spec, shard=shard, peers=None), cache, self.tables)
+        self.scheduler = plain_scheduler(blocks, BLOCK, rows, budget)
+        layout = CacheLayout(Shard(spec), BLOCK)
+        store = KVStore(layout, torch.empty_like(blank_buffer(layout, 0, torch.float32), device="cpu"))
+        self.tables = Tables(store, rows, context + OUTPUT)
+        self.inputs = InputBuilder(SimpleNamespace(ops=kernels, spec=spec, shard=layout.shard), store, self.tables)
         self.dispatcher = Dispatcher()
         self.outputs = OutputProcessor(self.dispatcher, None, 2**16)
         unpack = RecordUnpacker().unpack
@@ -63,16 +65,17 @@ class Host:
 
     def step(self):
         step = self.scheduler.schedule()
-        self.tables.note(step.new_blocks)
-        self.tables.send(step.new_blocks)
-        upload(torch.device("cpu"), *self.inputs.arrays(step.chunks))
+        self.tables.update_host(step.kv.table_entries)
+        self.tables.update_device(step.kv.table_entries)
+        upload(torch.device("cpu"), *self.inputs.make_packets(step.chunks)[0])
         progress = self.scheduler.commit(step, [Result(1 if chunk.samples else None) for chunk in step.chunks])
         self.dispatcher.apply([Report(progress, self.scheduler.load())])
         self.outputs.process_updates()
 
 
-def slowdown(base, changed):
-    times = {Host(**base): [], Host(**base | changed): []}
+def slowdown(folder, base, changed):
+    spec = describe_model(folder)
+    times = {Host(spec, **base): [], Host(spec, **base | changed): []}
     for _ in range(STEPS):
         for host, seconds in times.items():
             began = time.perf_counter()
@@ -86,24 +89,24 @@ def slowdown(base, changed):
     return after / before
 
 
-def test_a_step_grows_no_faster_than_the_batch():
-    assert SLACK < slowdown({"running": 32}, {"running": 256}) < 8 * SLACK
+def test_a_step_grows_no_faster_than_the_batch(tiny):
+    assert SLACK < slowdown(tiny, {"running": 32}, {"running": 256}) < 8 * SLACK
 
 
 @pytest.mark.parametrize("free_rows", [0, 8])
-def test_waiting_requests_do_not_slow_a_step(free_rows):
-    assert slowdown({"free_rows": free_rows}, {"waiting": 10_000}) < SLACK
+def test_waiting_requests_do_not_slow_a_step(tiny, free_rows):
+    assert slowdown(tiny, {"free_rows": free_rows}, {"waiting": 10_000}) < SLACK
 
 
 @pytest.mark.parametrize("base", [{}, {"running": 2, "waiting": 1, "free_rows": 8}], ids=["running", "waiting"])
-def test_ten_times_the_context_does_not_slow_a_step(base):
-    assert slowdown(base | {"context": 3000}, {"context": 30_000}) < SLACK
+def test_ten_times_the_context_does_not_slow_a_step(tiny, base):
+    assert slowdown(tiny, base | {"context": 3000}, {"context": 30_000}) < SLACK
 
 
 def test_one_step_does_not_hash_all_the_requests_that_share_a_prompt(monkeypatch):
-    hashed, keys = [], Sequence.keys
-    monkeypatch.setattr(Sequence, "keys", lambda sequence, end: hashed.append(sequence) or keys(sequence, end))
-    scheduler = Scheduler(num_blocks=100, block_size=BLOCK, max_num_seqs=16, max_num_batched_tokens=8192)
+    hashed, keys = [], SequenceKV.keys
+    monkeypatch.setattr(SequenceKV, "keys", lambda sequence, end: hashed.append(sequence) or keys(sequence, end))
+    scheduler = plain_scheduler(100, BLOCK, 16, 8192)
     for group in range(10_000):
         scheduler.submit(record([1] * 100, group=group))
     scheduler.schedule()

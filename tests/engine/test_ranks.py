@@ -57,8 +57,8 @@ def test_the_earlier_stages_get_their_next_steps_before_the_last_stage_takes_one
     with split_engine(deep, 1, 3) as engine:
         runner, events = engine.engine.runner, []
         launch, run = runner.launch, runner.forward.run
-        runner.launch = lambda step: events.append(type(flight := launch(step))) or flight
-        runner.forward.run = lambda feed: events.append("run") or run(feed)
+        runner.launch = lambda step: events.append(type(pending := launch(step))) or pending
+        runner.forward.run = lambda host_input: events.append("run") or run(host_input)
         engine.run([record(ids(5, seed), 20) for seed in range(6)])
     prompts, filling, full = [UpstreamStep, "run"], [UpstreamStep] * 3, ["run", UpstreamStep] * 20
     assert events[:45] == prompts + filling + full

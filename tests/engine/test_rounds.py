@@ -14,7 +14,7 @@ ROOMY = {"num_blocks": 400, "block_size": 16, "max_num_seqs": 32, "budget": 256,
 def seconds(step):
     """Beyond 16 tokens the arithmetic is the bound. The draft model is a fifth of the target's size."""
     passes = max(len(chunk.drafts) for chunk in step.chunks)
-    behind = sum(chunk.end - chunk.start for chunk in step.catch_up)
+    behind = sum(chunk.end - chunk.start for chunk in step.draft_chunks)
     return max(1, step.num_tokens / 16) + 0.2 * max(passes, behind / 16)
 
 
@@ -31,7 +31,7 @@ def speed_up(simulation, count, max_tokens):
 )
 def test_the_length_follows_acceptance_and_load(accuracy, count, held, least):
     def run(adaptive):
-        simulation = Simulation(**ROOMY).draft_with("model", accuracy=accuracy, adaptive=adaptive)
+        simulation = Simulation(**ROOMY, drafter="model", accuracy=accuracy, adaptive=adaptive)
         return speed_up(simulation, count, 300 if count == 1 else 100)
 
     assert (run(adaptive=False) > held) == (held > 1)
@@ -39,14 +39,14 @@ def test_the_length_follows_acceptance_and_load(accuracy, count, held, least):
 
 
 def test_drafts_that_become_useful_are_taken_up_again():
-    simulation = Simulation(**ROOMY).draft_with("model", accuracy=0, adaptive=True)
+    simulation = Simulation(**ROOMY, drafter="model", accuracy=0, adaptive=True)
     speed_up(simulation, 1, 100)
     simulation.accuracy = 0.9
     assert speed_up(simulation, 1, 400) > 1.5
 
 
 def test_drafts_that_cost_too_much_are_tried_again_later():
-    simulation = Simulation(**ROOMY).draft_with("model", accuracy=0.8, adaptive=True)
+    simulation = Simulation(**ROOMY, drafter="model", accuracy=0.8, adaptive=True)
     simulation.seconds = lambda step: 3 if step.is_round else 1
     simulation.submit(record([1], 50))
     simulation.drain()
@@ -56,7 +56,7 @@ def test_drafts_that_cost_too_much_are_tried_again_later():
 
 
 def test_samples_compute_their_prompt_once_for_the_draft_too_and_only_when_it_is_needed():
-    simulation = Simulation(**ROOMY).draft_with("model", most=1, accuracy=0)
+    simulation = Simulation(**ROOMY, drafter="model", max_drafts=1, accuracy=0)
     simulation.submit(record([1] * 161, 1))
     simulation.advance()
     for seed in range(8):
@@ -66,9 +66,11 @@ def test_samples_compute_their_prompt_once_for_the_draft_too_and_only_when_it_is
     assert simulation.draft_computed == 160 + 8
 
 
-@pytest.mark.parametrize(("host_slots", "computed"), [(50, 1), (0, 64)])
-def test_the_drafts_kv_comes_back_from_the_host_tier(host_slots, computed):
-    simulation = Simulation(num_blocks=6, block_size=16, budget=256, host_slots=host_slots).draft_with("model", most=1)
+@pytest.mark.parametrize(("host_blocks", "computed"), [(50, 1), (0, 64)])
+def test_the_drafts_kv_comes_back_from_the_host_tier(host_blocks, computed):
+    simulation = Simulation(
+        num_blocks=6, block_size=16, budget=256, host_blocks=host_blocks, drafter="model", max_drafts=1
+    )
     for prompt, max_tokens in ([1] * 63, 3), ([2] * 94, 2), ([1] * 63, 3):
         before = simulation.draft_computed
         simulation.submit(record(prompt, max_tokens))
@@ -78,7 +80,7 @@ def test_the_drafts_kv_comes_back_from_the_host_tier(host_slots, computed):
 
 
 def test_drafts_never_preempt():
-    simulation = Simulation(num_blocks=4, block_size=4).draft_with("model", most=9, accuracy=0)
+    simulation = Simulation(num_blocks=4, block_size=4, drafter="model", max_drafts=9, accuracy=0)
     simulation.submit(record([1] * 2, 12))
     simulation.submit(record([2] * 9, 3))
     simulation.drain()
@@ -86,9 +88,9 @@ def test_drafts_never_preempt():
     assert (load.preemptions, load.drafts > 0) == (0, True)
 
 
-@pytest.mark.parametrize(("limits", "drafts"), [({}, 2 * 18), ({"max_load": 1}, 0), ({"longest": 10}, 2 * 7)])
+@pytest.mark.parametrize(("limits", "drafts"), [({}, 2 * 18), ({"max_load": 1}, 0), ({"max_length": 10}, 2 * 7)])
 def test_limits_on_load_and_length(limits, drafts):
-    simulation = Simulation().draft_with("model", accuracy=0, **limits)
+    simulation = Simulation(drafter="model", accuracy=0, draft_limits=limits)
     for token in 1, 2:
         simulation.submit(record([token] * 2, 20))
     simulation.drain()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from relight import StructuredOutputsParams
-from relight.engine.copies import upload
+from relight.engine.runner.forward import HostInput
 from relight.text.grammar.source import Source, translate
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS, VOCAB, edited_copy, ids
@@ -128,19 +128,17 @@ def test_padding_writes_to_the_scratch_block_alone(tiny, padded_to):
         local.scheduler.submit(record(ids(5, seed)))
     with torch.inference_mode():
         local.engine.advance()
-        step, before = local.scheduler.schedule(), runner.cache.clone()
-        inputs = runner.forward.inputs
-        runner.model(
-            inputs.batch(upload(runner.cache.device, *inputs.arrays(step.chunks, padded_to)), len(step.chunks))
-        )
-    changed = ~torch.isclose(runner.cache, before, rtol=0, atol=0, equal_nan=True).all(dim=(0, 1, 3, 5))
-    assert changed.nonzero().tolist() == [[0, 0], [1, 5], [2, 5], [3, 5]]
+        step, before = local.scheduler.schedule(), local.store.buffer.clone()
+        runner.forward.run(HostInput(runner.forward.inputs.make_packets(step.chunks, padded_to), num_decodes=3))
+    changed = ~torch.isclose(local.store.buffer, before, rtol=0, atol=0, equal_nan=True)
+    by_slot = changed.unflatten(3, (-1, local.ready.block_size, local.store.layout.min_head_dim)).any((0, 1, 3, 5))
+    assert by_slot.nonzero().tolist() == [[0, 0], [1, 5], [2, 5], [3, 5]]
 
 
 def test_blocks_from_the_host_tier_give_the_same_output_and_save_the_work(start, tiny_oracle):
     engine = start(kv_cache_tokens=256, swap_space=0.01)
-    engine.engine.runner.host.grow(10**6)
-    wait_until(lambda: engine.engine.runner.host.num_slots > 100)
+    engine.engine.runner.shard.host.grow(10**6)
+    wait_until(lambda: engine.engine.runner.shard.host.num_pages > 100)
     prompts = [ids(100, seed) for seed in range(8)]
     engine.check_greedy(tiny_oracle, prompts, max_tokens=40)
     again = engine.check_greedy(tiny_oracle, prompts, max_tokens=40)
@@ -163,10 +161,10 @@ def test_a_step_that_runs_out_of_memory_is_undone_and_retried_smaller(start, lim
     launch = runner.launch
 
     def launch_and_fail(step):
-        flight = launch(step)  # so that it has changed all that a step changes
+        pending = launch(step)  # so that it has changed all that a step changes
         if step.num_tokens > limit or next(launches) == 12:
-            torch.empty(2**50, device=runner.cache.device)
-        return flight
+            torch.empty(2**50, device=runner.model.device)
+        return pending
 
     runner.launch = launch_and_fail
     assert received(engine.run(records())) == expected

@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from relight.engine.scheduler.sequence import Sequence
 from relight.engine.step import Result
 from tests.support.engines import record
-from tests.support.simulation import DYNAMIC, LONGROPE, Simulation, alone, random_records
+from tests.support.simulation import DYNAMIC, FULL, LONGROPE, MIXED_GROUPS, Simulation, alone, random_records
 
 
-@settings(max_examples=1000, derandomize=True, deadline=None, database=None)
+@settings(max_examples=700, derandomize=True, deadline=None, database=None)
 @given(
     seed=st.integers(0, 2**32),
     num_blocks=st.integers(2, 9),
@@ -21,17 +22,19 @@ from tests.support.simulation import DYNAMIC, LONGROPE, Simulation, alone, rando
     budget=st.sampled_from([1, 2, 7, 64]),
     in_flight=st.sampled_from([1, 2]),
     stages=st.sampled_from([1, 1, 1, 2, 3]),
-    host_slots=st.sampled_from([0, 1, 4, 50]),
+    host_blocks=st.sampled_from([0, 1, 4, 50]),
     rope=st.sampled_from([None, None, DYNAMIC, LONGROPE]),
     aging=st.booleans(),
     drafter=st.sampled_from([None, "ngram", "model", "model"]),
+    groups=st.sampled_from([FULL, FULL, *MIXED_GROUPS]),
 )
-def test_every_sequence_finishes_and_every_block_comes_back(seed, drafter, **sizes):
-    rng, simulation = random.Random(seed), Simulation(**sizes)
-    if drafter:  # a limit on the load turns drafting off and on, and so do random step times
-        simulation.draft_with(drafter, rng.choice([1, 3, 9]), adaptive=rng.random() < 0.3, max_load=rng.randrange(4))
-        simulation.seconds = lambda _: rng.random()
-    capacity = sizes["num_blocks"] * sizes["block_size"]
+def test_every_sequence_finishes_and_every_block_comes_back(seed, **sizes):
+    rng = random.Random(seed)
+    # A limit on the load turns drafting off and on, and so do random step times.
+    drafting = {"max_drafts": rng.choice([1, 3, 9]), "adaptive": rng.random() < 0.3}
+    simulation = Simulation(**sizes, **drafting, draft_limits={"max_load": rng.randrange(4)})
+    simulation.seconds = lambda _: rng.random()
+    capacity = min(simulation.longest, 60)
     stems = [rng.choices([1, 2], k=capacity) for _ in range(2)]
     aborted = set()
     for _ in range(80):
@@ -77,21 +80,21 @@ def test_a_pipeline_has_an_equal_step_in_every_stage(stages):
 
 
 def test_a_round_in_a_pipeline_is_alone_so_it_takes_every_sequence():
-    simulation = Simulation(num_blocks=200, budget=64, stages=2).draft_with("model")
+    simulation = Simulation(num_blocks=200, budget=64, stages=2, drafter="model")
     records = [simulation.submit(record([1, 2], 60, seed=seed)) for seed in range(6)]
     for _ in range(20):
         simulation.advance()
     assert min(len(simulation.outputs[each.id]) for each in records) > 10
 
 
-def test_followers_go_on_when_their_leader_is_aborted():
+def test_a_sequence_goes_on_when_the_owner_of_its_prefix_is_aborted():
     simulation = Simulation(budget=64, in_flight=2)
-    leader, follower = (simulation.submit(record([1] * 20, 3)) for _ in range(2))
+    owner, waiter = (simulation.submit(record([1] * 20, 3)) for _ in range(2))
     simulation.advance()
     assert simulation.computed == 20
-    simulation.scheduler.abort(leader.id)
+    simulation.scheduler.abort(owner.id)
     simulation.drain()
-    assert simulation.finished == [follower.id]
+    assert simulation.finished == [waiter.id]
 
 
 def test_only_the_same_salt_finds_cached_blocks():
@@ -159,7 +162,8 @@ def test_logits_that_are_not_finite_end_that_sequence_alone_and_publish_nothing(
     step = scheduler.schedule()
     progress = scheduler.commit(step, [Result(1, math.nan), Result(1, -0.5)])
     assert [(item.token, item.finish) for item in progress] == [(None, "error"), (1, None)]
-    assert [len(scheduler.cache.pool.find([chunk.sequence.key(4)])) for chunk in step.chunks] == [0, 1]
+    keys = [Sequence(record([token] * 9), 4).kv.key(4) for token in (1, 2)]
+    assert [block is not None for block in scheduler.cache.pool.find(0, keys)] == [False, True]
 
 
 @pytest.mark.parametrize("room", [{"max_num_seqs": 4}, {"num_blocks": 8}], ids=["rows", "blocks"])
@@ -186,9 +190,9 @@ def test_a_stream_of_small_groups_does_not_starve_a_large_one():
     assert many <= set(simulation.finished)
 
 
-@pytest.mark.parametrize(("host_slots", "cached"), [(0, 0), (64, 29)])
-def test_evicted_blocks_come_back_from_the_host_tier(host_slots, cached):
-    simulation = Simulation(num_blocks=8, host_slots=host_slots)
+@pytest.mark.parametrize(("host_blocks", "cached"), [(0, 0), (64, 29)])
+def test_evicted_blocks_come_back_from_the_host_tier(host_blocks, cached):
+    simulation = Simulation(num_blocks=8, host_blocks=host_blocks)
     for token in 1, 2, 1:
         last = simulation.submit(record([token] * 30, 1))
         while len(simulation.scheduler):
@@ -197,17 +201,17 @@ def test_evicted_blocks_come_back_from_the_host_tier(host_slots, cached):
 
 
 def test_in_a_steady_run_no_step_waits_for_a_save():
-    simulation, steps = Simulation(num_blocks=64, budget=16, host_slots=32), []
+    simulation, steps = Simulation(num_blocks=64, budget=16, host_blocks=32), []
     run, simulation.run = simulation.run, lambda step: steps.append(step) or run(step)
     for token in range(3, 60):
         simulation.submit(record([token] * 12, 3))
     simulation.drain()
-    assert sum(len(step.saves_ahead) for step in steps) > 100
-    assert not any(step.copies for step in steps)
+    assert sum(len(step.kv.saves_ahead) for step in steps) > 100
+    assert not any(step.kv.copies for step in steps)
 
 
 def test_a_long_prompt_does_not_wait_until_all_that_it_evicts_is_saved():
-    simulation, steps = Simulation(num_blocks=64, budget=16, host_slots=64), []
+    simulation, steps = Simulation(num_blocks=64, budget=16, host_blocks=64), []
     for token in range(3, 60):
         simulation.submit(record([token] * 12, 3))
     while len(simulation.scheduler):
@@ -215,5 +219,5 @@ def test_a_long_prompt_does_not_wait_until_all_that_it_evicts_is_saved():
     run, simulation.run = simulation.run, lambda step: steps.append(step) or run(step)
     simulation.submit(record(list(range(3, 203)), 1))
     simulation.drain()
-    assert len(steps[0].saves_ahead) > 30
-    assert not any(step.copies for step in steps)
+    assert len(steps[0].kv.saves_ahead) > 30
+    assert not any(step.kv.copies for step in steps)

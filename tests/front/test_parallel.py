@@ -70,7 +70,7 @@ def test_a_standby_takes_over_from_a_leader_and_from_a_hung_collective(tiny, hoo
 @slow
 def test_out_of_memory_restarts_the_ranks_with_smaller_steps(tiny, hook):
     with LLM(tiny, device="cpu", tensor_parallel_size=2, enable_prefix_caching=False) as llm:
-        hook.arm("runner.forward.run = lambda feed: torch.empty(2**50)", when="serving and step.size > 100")
+        hook.arm("runner.forward.run = lambda host_input: torch.empty(2**50)", when="serving and step.size > 100")
         check_equals_one_process(generate(llm), tiny)
         status = llm.status()
     assert "ran out of memory" in status["last_recovery"]["cause"]

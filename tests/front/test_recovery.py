@@ -88,7 +88,7 @@ def test_an_engine_that_fails_by_itself_is_replaced(server, hook, code, cause):
 
 
 def test_an_error_that_quotes_a_prompt_is_recorded_without_it(server, hook):
-    hook.arm("disarm(); raise ValueError('no %s or %r here' % (step.chunks[0].sequence.tokens, 'my secret'))")
+    hook.arm("disarm(); raise ValueError('no %s or %r here' % (sequence_of(step.chunks[0]).tokens, 'my secret'))")
     server.complete([101, 102, 103, 104, 105, 106], max_tokens=1)
     assert last_crash(server)["cause"] == "the engine hit ValueError: no [...] or '...' here"
     assert not re.search("102, 103|my secret", server.log[server.logged :] + server.http.get("/status").text)
@@ -166,7 +166,9 @@ def test_prompt_logprobs_go_on_where_they_stopped(server, hook):
 def test_a_request_that_crashes_engines_fails_alone_within_4_restarts(server, hook, position, code, cause):
     others = [body(number, 40) for number in range(50)]
     expected = Streams(server, others).outputs()
-    hook.arm(code, when=f"any(c.sequence.seed == {POISON} and c.end >= {position} for c in step.chunks)")
+    hook.arm(
+        code, when=f"serving and any(sequence_of(c).seed == {POISON} and c.end >= {position} for c in step.chunks)"
+    )
     replies = Streams(server, [*others[:25], body(POISON), *others[25:]]).join()
     assert re.match(
         f"this request keeps crashing the engine, even when it runs alone: .*{cause}", replies.pop(25).error

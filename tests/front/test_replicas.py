@@ -82,7 +82,9 @@ def test_streams_finish_unchanged_before_the_lost_replica_is_back(pair, hook, se
 @pytest.mark.slow
 def test_a_request_that_crashes_both_replicas_fails_alone(pair, hook):
     before = pair.status()["restarts"]
-    hook.arm("os._exit(3)", when=f"any(c.sequence.seed == {POISON} and c.end >= 40 for c in step.chunks)")
+    hook.arm(
+        "os._exit(3)", when=f"serving and any(sequence_of(c).seed == {POISON} and c.end >= 40 for c in step.chunks)"
+    )
     *replies, poisoned = Streams(pair, [*BODIES, body(POISON)]).join()
     assert "keeps crashing the engine" in poisoned.error
     assert [(reply.text, reply.tokens, reply.finish_reason) for reply in replies] == pair.expected

@@ -10,7 +10,6 @@ from relight import SamplingParams
 from relight.core.errors import EngineUnavailableError
 from relight.core.messages import Report, Submit, TokenLogprobs
 from relight.core.packing import RecordUnpacker
-from relight.engine.scheduler.scheduler import Scheduler
 from relight.engine.step import Result
 from relight.front.dispatch import router
 from relight.front.dispatch.dispatcher import Dispatcher
@@ -20,6 +19,7 @@ from relight.front.outputs.processor import OutputProcessor
 from relight.front.request import Request
 from tests.support.checkpoints import ids
 from tests.support.engines import made_up_ready, record
+from tests.support.simulation import plain_scheduler
 
 BLOCK, POISON = 16, 424242
 CRASH, KILL = Failure("a crash"), Failure("a kill", from_outside=True)
@@ -31,9 +31,7 @@ def token_after(tokens, seed):
 
 class Engine:
     def __init__(self, rows, cache_tokens):
-        self.scheduler = Scheduler(
-            num_blocks=cache_tokens // BLOCK, block_size=BLOCK, max_num_seqs=rows, max_num_batched_tokens=512
-        )
+        self.scheduler = plain_scheduler(cache_tokens // BLOCK, BLOCK, rows, 512)
         self.records, self.unpacker = [], RecordUnpacker()
 
     def send(self, command):
@@ -49,12 +47,13 @@ class Engine:
         """None if it crashes."""
         progress = []
         if step := self.scheduler.schedule():
-            if any(chunk.sequence.seed == POISON for chunk in step.chunks):
+            sequences = [self.scheduler._sequences[chunk.sequence_id] for chunk in step.chunks]
+            if any(sequence.seed == POISON for sequence in sequences):
                 return None
             results = [Result() for _ in step.chunks]
-            for chunk, result in zip(step.chunks, results, strict=True):
+            for chunk, sequence, result in zip(step.chunks, sequences, results, strict=True):
                 if chunk.samples:
-                    token = result.token = token_after(chunk.sequence.tokens, chunk.sequence.seed)
+                    token = result.token = token_after(sequence.tokens, sequence.seed)
                     result.token_logprobs = TokenLogprobs(
                         -1.0, 1, list(range(token, token + 8)), [-1.0 - i for i in range(8)]
                     )

@@ -13,12 +13,12 @@ from tests.support.split import IN_DECODE, IN_PREFILL, Counts, check_handed_over
 slow = pytest.mark.slow
 BEFORE_THE_NEXT_READ = """disarm()
 def read(*arguments):
-    del runner.kv_transfer._read
+    del runner.shard.kv_transfer._read
     {}
     time.sleep(0.5)
-    runner.kv_transfer._readers.clear()  # or the dead engine's memory would still be read, and rightly so
-    return runner.kv_transfer._read(*arguments)
-runner.kv_transfer._read = read"""
+    runner.shard.kv_transfer._readers.clear()  # or the dead engine's memory would still be read, and rightly so
+    return runner.shard.kv_transfer._read(*arguments)
+runner.shard.kv_transfer._read = read"""
 
 
 class TestOneOfEach:
@@ -84,11 +84,11 @@ class TestOneOfEach:
         counts, restarts, pid = Counts(llm), llm.status()["restarts"], pid_of(llm, role, replica=replica)
         kill = f"os.kill({pid}, signal.SIGKILL)"
         if moment == "before":
-            hook.arm(f"disarm(); {kill}", when=f"{IN_PREFILL} and step.checksummed")
+            hook.arm(f"disarm(); {kill}", when=f"{IN_PREFILL} and step.kv.offered")
         elif moment == "after":
             hook.arm(f"disarm(); {kill}", when=f"{IN_DECODE} and any(chunk.end > 100 for chunk in step.chunks)")
         else:  # with blocks taken on both sides, and the first piece about to be read
-            hook.arm(BEFORE_THE_NEXT_READ.format(kill), when=f"{IN_DECODE} and step.pulls")
+            hook.arm(BEFORE_THE_NEXT_READ.format(kill), when=f"{IN_DECODE} and step.kv.pulls")
         check_equals_one_process(generate(llm), tiny)
         status = llm.status()
         assert (status["restarts"] - restarts, status["quarantined"], status["kv"]["held_tokens"]) == (1, 0, 0)
@@ -105,7 +105,7 @@ def test_a_request_that_crashes_either_stage_fails_alone(tiny, hook):
     with split_llm(tiny, hook, prefill_instances=1, standby=True) as llm:
         hook.arm(
             "os._exit(1)",
-            when=f"serving and any(c.end > 40 and c.sequence.tokens[:33] == {poison} for c in step.chunks)",
+            when=f"serving and any(c.end > 40 and sequence_of(c).tokens[:33] == {poison} for c in step.chunks)",
         )
         prompts = [{"prompt_token_ids": prompt} for prompt in (*PROMPTS, poison)]
         *outputs, failed = llm.generate(prompts, [*PARAMS, PARAMS[0]], use_tqdm=False)
@@ -121,7 +121,7 @@ def test_a_request_that_crashes_either_stage_fails_alone(tiny, hook):
 def test_a_frozen_prefill_engine_is_replaced_and_its_prompts_go_on(tiny, hook):
     with split_llm(tiny, hook, prefill_instances=1, step_timeout=2, prefill_max_num_batched_tokens=40) as llm:
         hook.arm(
-            "disarm(); os.kill(os.getpid(), signal.SIGSTOP)", when=f"{IN_PREFILL} and engine.scheduler.cache.leases"
+            "disarm(); os.kill(os.getpid(), signal.SIGSTOP)", when=f"{IN_PREFILL} and engine.scheduler.connector.busy"
         )
         check_equals_one_process(generate(llm), tiny)
         assert (llm.status()["restarts"], llm.status()["kv"]["held_tokens"]) == (1, 0)

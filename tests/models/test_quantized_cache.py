@@ -68,7 +68,7 @@ def test_it_takes_a_byte_for_each_number_on_the_device_and_in_the_host_tier(tiny
     assert (engine.ready.cache_tokens, engine.ready.host_tokens) == (2**14 // per_token, 2**20 // per_token)
     assert engine.ready.types == "float32 (fp8 cache)"
 
-    engine.engine.runner.host.grow(10**6)
+    engine.engine.runner.shard.host.grow(10**6)
     first, _, _, again = (engine.run([record(ids(100, seed))])[0] for seed in (0, 1, 2, 0))
     assert again.progress[0].num_cached >= 96  # from the host tier, since the others took the whole cache
     assert again.logprobs == pytest.approx(first.logprobs, abs=1e-3)

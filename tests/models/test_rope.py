@@ -126,7 +126,7 @@ def test_the_host_tier_keeps_blocks_of_different_frequencies_apart(scaled, kind)
     records = [wandering(prompt, 2) for prompt in [text[:40], ids(75), text, ids(76), text[:40], text] * 2]
     outcomes = [engine.run([each])[0] for each in records]
     assert worst_error(oracle, records, outcomes) < NEAR_TIE
-    assert engine.scheduler.cache.host.num_restored > 0
+    assert engine.scheduler.cache.num_restored_pages > 0
 
 
 def test_below_the_native_length_dynamic_scaling_changes_nothing(scaled):

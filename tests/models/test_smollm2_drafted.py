@@ -39,7 +39,7 @@ def expected():
 @pytest.mark.parametrize("drafter", [SMOL, "ngram"])
 def test_the_replies_are_the_same(expected, drafter, tmp_path, monkeypatch):
     (hook := Hook(tmp_path)).install(monkeypatch)
-    late = "serving and any(chunk.drafts and chunk.start > chunk.sequence.prompt_len + 8 for chunk in step.chunks)"
+    late = "serving and any(chunk.drafts and chunk.start > sequence_of(chunk).prompt_len + 8 for chunk in step.chunks)"
     hook.arm("disarm(); os.kill(os.getpid(), signal.SIGKILL)", when=late)
     with LLM(TARGET, device="cpu", kv_cache_tokens=112, speculative_model=drafter, adaptive_drafting=False) as llm:
         outputs, status = replies(llm), llm.status()

@@ -7,10 +7,10 @@ from transformers import AutoConfig
 
 from relight.bench.profile.file import Window
 from relight.core.errors import RelightError
-from relight.core.model import MLPSpec
+from relight.core.model import MLPSpec, Paged
 from relight.core.record import Record, Sampling
+from relight.core.shard import Shard
 from relight.engine.runner.graphs import MIXED_SIZES
-from relight.engine.scheduler.scheduler import Scheduler
 from relight.engine.step import Result
 from relight.front.checkpoint.config import describe_model
 from relight.models import weights
@@ -18,11 +18,12 @@ from relight.ops import reference
 from relight.planner.layout import Instance
 from relight.planner.timing.costs import Costs
 from relight.planner.timing.fit import fit_profile
-from relight.planner.timing.memory import cache_blocks
+from relight.planner.timing.memory import cache_size, handed_over_bytes
 from relight.planner.timing.shape import Shape, is_profiled
 from relight.planner.timing.work import Work, decode_work, step_work
 from tests.support.families import VARIANTS
 from tests.support.planning import LAUNCH, ROUND_TRIP, made_up_profile, scenario, spec_of, true_seconds
+from tests.support.simulation import plain_scheduler
 
 ONE = Instance("engine", budget=8192)
 UNSEEN = [decode_work(77, 700), decode_work(300, 1200), Work(900, 51, 60_000, 2e6, 2000), Work(6000, 3, 0, 6e6)]
@@ -60,7 +61,7 @@ def test_a_profile_without_prompts_cannot_be_fitted():
 
 
 def test_a_real_steps_work_is_counted():
-    scheduler = Scheduler(num_blocks=64, block_size=16, max_num_seqs=4, max_num_batched_tokens=100)
+    scheduler = plain_scheduler(num_blocks=64, block_size=16, max_num_seqs=4, budget=100)
     for number, length in enumerate([30, 200]):
         scheduler.submit(Record(id=number, prompt=[number] * length, sampling=Sampling(max_tokens=9)))
     scheduler.commit(scheduler.schedule(), [Result(token=0), Result()])
@@ -112,8 +113,21 @@ def test_stages_on_different_nodes_pass_their_results_over_the_network():
 
 
 def test_the_cache_is_what_the_weights_leave():
-    assert 64 * cache_blocks(scenario(), ONE) == made_up_profile().engine.cache_tokens
+    assert 64 * cache_size(scenario(), ONE).num_pages == made_up_profile().engine.cache_tokens
     room = 16.06e9 + 409_600 * 2**17
-    assert 64 * cache_blocks(scenario(shape="llama-13b"), ONE) == pytest.approx((room - 26.03e9) / 819_200, rel=0.01)
+    assert 64 * cache_size(scenario(shape="llama-13b"), ONE).num_pages == pytest.approx(
+        (room - 26.03e9) / 819_200, rel=0.01
+    )
     large = scenario(shape="qwen2-72b")
-    assert [cache_blocks(large, Instance("engine", ranks)) > 0 for ranks in (1, 2, 4)] == [False, False, True]
+    assert [cache_size(large, Instance("engine", ranks)).num_pages > 0 for ranks in (1, 2, 4)] == [False, False, True]
+
+
+def test_layers_with_a_window_need_little_of_the_cache_and_of_a_hand_over():
+    whole = scenario(engine={"cache_tokens": 32_000})
+    layers = [msgspec.structs.replace(layer, cache=Paged(8, 128, window=1024)) for layer in whole.spec.layers[:24]]
+    spec = msgspec.structs.replace(whole.spec, layers=(*layers, *whole.spec.layers[24:]))
+    mixed = dataclasses.replace(whole, spec=spec)
+    assert [cache_size(whole, ONE).holds(length) for length in (32_000, 32_001)] == [True, False]
+    longest = 4 * 32_000 - 3 * (2 * 1024 + 64)
+    assert [cache_size(mixed, ONE).holds(length) for length in (longest, longest + 1)] == [True, False]
+    assert handed_over_bytes(mixed, Shard(spec), 8192) == (8 * 8192 + 24 * 1024) * 2 * 8 * 128 * 2

@@ -11,14 +11,14 @@ from tests.support.streams import Streams, body
 
 FLAGS = "--context-tensor-parallel-size 1 --decoding-max-batch-size 64 --context-sched-policy fcfs --no-standby"
 PAUSE = """disarm()
-read = runner.kv_transfer._read
+read = runner.shard.kv_transfer._read
 def read_late(*arguments):
-    del runner.kv_transfer._read
+    del runner.shard.kv_transfer._read
     open({paused!r}, "w").close()
     while os.path.exists({paused!r}):
         time.sleep(0.01)
     return read(*arguments)
-runner.kv_transfer._read = read_late"""
+runner.shard.kv_transfer._read = read_late"""
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,7 @@ def test_events_and_metrics_show_where_the_time_went(split):
 @pytest.mark.parametrize("prefill", ["lives", pytest.param("is killed", marks=pytest.mark.slow)])
 def test_a_client_that_leaves_during_a_paused_transfer_leaves_no_block_held(split, server, tmp_path, prefill):
     paused = tmp_path / "paused"
-    split.hook.arm(PAUSE.format(paused=str(paused)), when=f"{IN_DECODE} and step.pulls")
+    split.hook.arm(PAUSE.format(paused=str(paused)), when=f"{IN_DECODE} and step.kv.pulls")
     request = {"prompt": ids(400, prefill), "max_tokens": 50, "ignore_eos": True, "stream": True}
     with split.http.stream("POST", "/v1/completions", json=request):
         wait_until(paused.exists)

@@ -65,8 +65,8 @@ class LocalEngine:
         chosen = dataclasses.replace(choose_platform(options, spec, [], rendezvous), **platform or {})
         self.engine, self.ready = start_engine(options, spec, chosen, [], None, vocabulary)
         self.scheduler = self.engine.scheduler
-        for cache in self.engine.runner.caches:
-            cache.fill_(torch.nan)  # nothing may depend on a slot that was not written
+        self.store = self.engine.runner.shard.store
+        self.store.buffer.fill_(torch.nan)  # nothing may depend on a slot that was not written
 
     @torch.inference_mode()
     def run(self, records):

@@ -57,7 +57,7 @@ PROMPTS = [ids(length - 3) + ids(3, turn) for length in (20, NATIVE - 6, 70) for
 # These run beside the others, with no feature of their own. Their few tokens repeat, so that lookups find drafts.
 BYSTANDERS = [ids(length, "bystander") for length in (9, 30, 45, 60, 75, 90)]
 BYSTANDING = {"ignore_eos": True, "allowed_token_ids": list(FEW), "max_tokens": 2 * LENGTH}
-MIDWAY = "serving and any(chunk.end > chunk.sequence.prompt_len + 4 for chunk in step.chunks)"
+MIDWAY = "serving and any(chunk.end > sequence_of(chunk).prompt_len + 4 for chunk in step.chunks)"
 
 
 class Models:

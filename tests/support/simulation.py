@@ -1,11 +1,16 @@
-"""The real scheduler, over a model of the device that remembers which prefix each slot's KV belongs to."""
+"""The real scheduler, over a model of the device that remembers which prefix, and which layers, each slot holds."""
 
+import copy
 import itertools
 import random
 from collections import deque
 
 from relight.core.messages import TokenLogprobs
 from relight.core.rope import Dynamic, LongRope
+from relight.engine.kv.groups import CacheConfig, CacheGroup
+from relight.engine.kv.manager import KVCacheManager
+from relight.engine.kv.policies import FullAttention, LaggingAttention, SlidingWindow
+from relight.engine.kv_transfer.connector import HandOverConnector
 from relight.engine.scheduler.aging import Aging
 from relight.engine.scheduler.scheduler import Scheduler
 from relight.engine.spec_decode.draft_model import DraftModelProposer
@@ -17,6 +22,20 @@ from tests.support.engines import record
 STOP = 0
 NATIVE = {"rope_theta": 1e4, "factor": 4, "original_max_position_embeddings": 6}
 DYNAMIC, LONGROPE = Dynamic(**NATIVE), LongRope(short_factor=(), long_factor=(), **NATIVE)
+
+# Each group of a model's cache as its window, or 0, and its pages to a block.
+FULL = ((0, 1),)
+MIXED_GROUPS = [((5, 1),), ((1, 2),), ((0, 1), (3, 1)), ((8, 3), (0, 2)), ((2, 1), (0, 1), (9, 2))]
+
+
+def cache_config(block_size, groups=FULL, draft_groups=0):
+    target = [CacheGroup(SlidingWindow(block_size, w) if w else FullAttention(block_size), n) for w, n in groups]
+    return CacheConfig(block_size, target + [CacheGroup(LaggingAttention(block_size))] * draft_groups)
+
+
+def plain_scheduler(num_blocks, block_size, max_num_seqs, budget):
+    cache = KVCacheManager(cache_config(block_size), num_blocks, budget)
+    return Scheduler(cache, max_num_seqs=max_num_seqs, max_num_batched_tokens=budget)
 
 
 def next_token(prefix, seed):
@@ -39,6 +58,7 @@ def random_records(rng, capacity, stems):
     max_tokens = rng.choice([1, room, rng.randint(1 if scored is None else 0, room)])
     common = {"salt": rng.choice([b"", b"", b"a"]), "stop_ids": frozenset(rng.choice([[], [STOP]]))}
     common["group"] = rng.randrange(3)
+    common["presence_penalty"] = rng.choice([0, 1])  # with one, its row needs its history
     common["priority"] = rng.choice([0, 0, -1, 5])
     for _ in range(rng.choice([1, 1, 4])):
         common["seed"] = rng.randrange(3)
@@ -48,7 +68,10 @@ def random_records(rng, capacity, stems):
 
 
 class Simulation:
-    """Sees only what the runner sees, and fails when a sequence would attend to KV that is not its own."""
+    """Sees only what the runner sees, and fails when a sequence would attend to KV that is not its own.
+
+    `num_blocks` and `host_blocks` count blocks of every group. A draft model gives the right token with `accuracy`.
+    """
 
     def __init__(
         self,
@@ -57,40 +80,44 @@ class Simulation:
         max_num_seqs=8,
         budget=32,
         in_flight=1,
-        host_slots=0,
+        host_blocks=0,
         rope=None,
         stages=1,
         aging=False,
+        groups=FULL,
+        drafter=None,
+        accuracy=0.7,
+        max_drafts=4,
+        adaptive=False,
+        draft_limits=None,
+        hand_over=None,
     ):
+        self.now, self.seconds = 0.0, lambda step: 1.0
+        self.config = config = cache_config(block_size, groups, len(groups) if drafter == "model" else 0)
+        self.cache = KVCacheManager(config, num_blocks * config.pages_per_block, budget)
+        self.cache.host.pool.grow(host_blocks * config.pages_per_block)
+        proposer = NgramProposer(range(1, 4)) if drafter == "ngram" else DraftModelProposer(config, 0.1)
+        limits = {"adaptive": adaptive, "clock": lambda: self.now} | (draft_limits or {})
         self.scheduler = Scheduler(
-            num_blocks=num_blocks,
-            block_size=block_size,
+            self.cache,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=budget,
             rope=rope,
             num_stages=stages,
             aging=Aging(lambda: self.now) if aging else None,
+            speculation=Rounds(proposer, self.cache, max_drafts, **limits) if drafter else None,
+            connector=None if hand_over is None else HandOverConnector(self.cache, **hand_over),
         )
-        self.scheduler.cache.host.pool.grow(host_slots)
+        self.longest = config.longest_sequence(self.cache.pool.num_pages, 4 * num_blocks * block_size)
         self.size, self.budget, self.depth, self.rope = block_size, budget, max(in_flight, stages), rope
-        self.stages = stages
-        self.slots, self.host, self.table, self.newest = {}, {}, {}, {}
+        self.stages, self.accuracy = stages, accuracy
+        self.windows = dict(enumerate(window for window, num_pages in groups for _ in range(num_pages)))  # by table
+        self.draft_windows = dict.fromkeys(range(len(self.windows), config.pages_per_block), 0)
+        self.pages, self.host, self.table, self.newest, self.histories = {}, {}, {}, {}, {}
         self.flights = deque()
         self.records, self.outputs, self.scored, self.finished, self.cached = {}, {}, {}, [], {}
-        self.pulls, self.seals, self.offers = {}, {}, {}
+        self.pulls, self.checksums, self.offers = {}, {}, {}
         self.computed = self.draft_computed = 0
-        self.now, self.seconds = 0.0, lambda step: 1.0
-
-    def draft_with(self, kind, most=4, *, accuracy=0.7, adaptive=False, **limits):
-        """A draft model gives the right token with this `accuracy`."""
-        drafter = (
-            NgramProposer(range(1, 4))
-            if kind == "ngram"
-            else DraftModelProposer(self.scheduler.cache.pool, self.size, 0.1)
-        )
-        self.scheduler.rounds = Rounds(drafter, most, adaptive=adaptive, clock=lambda: self.now, **limits)
-        self.accuracy = accuracy
-        return self
 
     def submit(self, each):
         self.records[each.id], self.outputs[each.id], self.scored[each.id] = each, list(each.output), []
@@ -101,7 +128,7 @@ class Simulation:
         if step := self.scheduler.schedule():
             self.flights.append((step, self.run(step)))
         else:
-            held_up = self.flights or self.scheduler.cache.leases or self.scheduler.cache.pulls
+            held_up = self.flights or self.scheduler.connector.busy
             assert held_up or not len(self.scheduler), "sequences wait, and nothing runs"
         if self.flights and (not step or len(self.flights) == self.depth):
             self.land()
@@ -127,10 +154,11 @@ class Simulation:
             self.advance()
         load = self.scheduler.load()
         assert (load.running, load.waiting, load.held_tokens) == (0, 0, 0)
-        for pool in self.scheduler.cache.pool, self.scheduler.cache.host.pool:
-            blocks = pool.acquire([], pool.num_blocks)
-            assert sorted(blocks) == list(range(1, pool.num_blocks + 1))
-            pool.release(blocks)
+        for pool in self.cache.pool, self.cache.host.pool:
+            assert pool.num_held == 0
+            for block in list(pool.next_evicted(pool.num_pages)):
+                pool.evict(block)
+            assert sorted(pool._blank) == list(range(1, pool.num_pages + 1))
 
     def receive(self, progress):
         assert progress.id not in self.finished
@@ -149,95 +177,130 @@ class Simulation:
             self.finished.append(progress.id)
 
     def run(self, step):
-        counts = [chunk.end - chunk.start for chunk in step.chunks]
+        counts, ops = [chunk.end - chunk.start for chunk in step.chunks], step.kv
         assert all(counts)
-        assert counts or step.pulls or step.dropped
-        assert counts == sorted(counts)
+        assert counts or step.admitted or ops.dropped_pulls
+        assert counts == sorted(counts) == [len(chunk.tokens) for chunk in step.chunks]
         assert step.size <= self.budget
         assert not any(other.is_round or step.is_round for other, _ in self.flights)
-        assert len({chunk.sequence.row for chunk in step.chunks}) == len(counts)
+        assert len({chunk.row for chunk in step.chunks}) == len(counts)
+        assert len({entry[:3] for entry in ops.table_entries}) == len(ops.table_entries)  # they are written at once
         if self.stages > 1:  # the first stage cannot see the tokens that the last one samples
-            assert all(chunk.end - len(chunk.drafts) <= len(chunk.sequence.tokens) for chunk in step.chunks)
+            assert all(chunk.tokens[0] >= 0 for chunk in step.chunks)
         self.computed += sum(counts)
-        for pull_id in step.dropped:
-            self.pulls.pop(pull_id, None)
-        self.pulls.update((pull.id, pull) for pull in step.pulls)
-        for row, index, block in step.new_blocks:
-            self.table[row, index] = block
-        for kind, source, target in [*step.copies, *(("save", *pair) for pair in step.saves_ahead)]:
-            origin, goal = self.host if kind == "restore" else self.slots, self.host if kind == "save" else self.slots
-            for place in itertools.product(range(self.size), ["target", "draft"]):
-                goal[target, *place] = origin.get((source, *place))
-        chunks = step.chunks + step.catch_up
-        written = {self.slot(chunk, place)[0] for chunk in chunks for place in range(chunk.start, chunk.end)}
-        pulled = [block for pull in self.pulls.values() for block in pull.targets]
-        beside = [*pulled, *{block for block, _ in step.saves_ahead}]
-        assert len({*written, *beside}) == len(written) + len(beside)  # those copies run beside the step
-        if step.catch_up:
-            self.draft(step)
-        known = [
-            chunk.sequence.tokens + (chunk.drafts or [self.newest.get(chunk.sequence.row)]) for chunk in step.chunks
-        ]
-        for chunk, tokens in zip(step.chunks, known, strict=True):
-            for position in range(chunk.start, chunk.end):
-                self.slots[self.slot(chunk, position)] = self.kv(chunk, tokens, position, chunk.sequence.rope_length)
-        self.seals.update((block, (key, self.block(block))) for block, key in step.checksummed.items())
-        return [self.attend(chunk, tokens) for chunk, tokens in zip(step.chunks, known, strict=True)]
+        self.prepare_cache(step)
+        self.histories.update((admission.row, list(admission.history)) for admission in step.admitted)
+        for row, tokens in step.new_history:
+            self.histories[row] += tokens
+        chunks = self.draft(step) if step.draft_chunks else step.chunks
+        known = [self.tokens_up_to_the_end(chunk) for chunk in chunks]
+        self.forward(chunks, known, self.windows)
+        self.checksums.update((each.pages, (each.group, each.key, self.read(each.pages))) for each in ops.offered)
+        return [self.sample(chunk, tokens) for chunk, tokens in zip(chunks, known, strict=True)]
 
-    def block(self, block):
-        return [self.slots.get((block, place, "target")) for place in range(self.size)]
+    def prepare_cache(self, step):
+        ops = step.kv
+        for pull_id in ops.dropped_pulls:
+            self.pulls.pop(pull_id, None)
+        self.pulls.update((pull.id, pull) for pull in ops.pulls)
+        self.table.update(((table, row, index), page) for table, row, index, page in ops.table_entries)
+        for kind, source, target in ops.copies + ops.saves_ahead:
+            origin, goal = self.host if kind == "restore" else self.pages, self.host if kind == "save" else self.pages
+            goal[target] = dict(origin.get(source, {}))
+        written = {
+            self.table[table, chunk.row, index]
+            for chunks, tables in ((step.chunks, self.windows), (step.draft_chunks, self.draft_windows))
+            for chunk in chunks
+            for table in tables
+            for index in range(chunk.start // self.size, -(-chunk.end // self.size))
+        }
+        pulled = [page for pull in self.pulls.values() for block in pull.targets for page in block.pages]
+        beside = [*pulled, *{save.source for save in ops.saves_ahead}]
+        assert len({*written, *beside}) == len(written) + len(beside)  # those copies run beside the step
+
+    def tokens_up_to_the_end(self, chunk):
+        """What the chunk is fed, after the tokens before it. The newest may not have reached the front."""
+        each = self.records[chunk.sequence_id]
+        reported = each.prompt + self.outputs[each.id]
+        assert each.sampling.presence_penalty == 0 or self.histories[chunk.row] == reported
+        fed = [self.newest[chunk.row] if token < 0 else token for token in chunk.tokens]
+        before = (reported + chunk.drafts)[: chunk.start]
+        assert len(before) == chunk.start
+        return before + fed
+
+    def forward(self, chunks, known, windows):
+        """Write each chunk's KV in these tables, and then read all that its tokens attend to."""
+        expected = [self.kv(chunk, tokens) for chunk, tokens in zip(chunks, known, strict=True)]
+        for table in windows:
+            for chunk, kv in zip(chunks, expected, strict=True):
+                for position in range(chunk.start, chunk.end):
+                    page = self.pages.setdefault(self.table[table, chunk.row, position // self.size], {})
+                    page[position % self.size] = kv[position] + table
+        for table, window in windows.items():
+            for chunk, kv in zip(chunks, expected, strict=True):
+                first, size = max(chunk.start + 1 - window, 0) if window else 0, self.size
+                found = [self.pages[self.table[table, chunk.row, n // size]][n % size] for n in range(first, chunk.end)]
+                assert found == [each + table for each in kv[first:]]
+
+    def kv(self, chunk, tokens):
+        """For each token, a hash of all that its KV depends on. The frequencies must be those of the record."""
+        each, ends = self.records[chunk.sequence_id], range(1, chunk.end + 1)
+        frequencies = [0] * chunk.end
+        if self.rope is DYNAMIC:
+            frequencies = [max(len(each.prompt), end, DYNAMIC.native) for end in ends]
+            assert frequencies == [max(chunk.rope_length, end, DYNAMIC.native) for end in ends]
+        elif self.rope is LONGROPE:
+            frequencies = [max(len(each.prompt) + len(self.outputs[each.id]), chunk.end) > LONGROPE.native] * chunk.end
+            assert frequencies == [max(chunk.rope_length, end) > LONGROPE.native for end in ends]
+        inputs = zip(frequencies, tokens, strict=True)
+        return list(itertools.accumulate(inputs, lambda *pair: hash(pair), initial=each.salt))[1:]
+
+    def read(self, pages):
+        return [dict(self.pages.get(page, {})) for page in pages]
 
     def finish_pull(self, pull_id, source, *, corrupt=False, silently=False):
-        """Whatever is in the source's blocks now is written, as a puller does."""
+        """Whatever is in the source's pages now is written, as a receiver does."""
         pull, intact = self.pulls.pop(pull_id), not corrupt
-        for key, origin, target in zip(pull.keys, pull.origins, pull.targets, strict=True):
-            intact &= source.seals.get(origin) == (key, source.block(origin))
-            for place, kv in enumerate(source.block(origin)):
-                self.slots[target, place, "target"] = None if corrupt else kv
+        for origin, target in zip(pull.origins, pull.targets, strict=True):
+            content = source.read(origin.pages)
+            intact &= source.checksums.get(origin.pages) == (target.group, target.key, content)
+            self.pages.update((page, {} if corrupt else each) for page, each in zip(target.pages, content, strict=True))
         if not silently:
-            self.scheduler.cache.pulls.note(pull_id, None if intact else "no match")
+            self.scheduler.connector.note_outcome(pull_id, None if intact else "no match")
         return intact
 
     def draft(self, step):
-        def feed(chunks):
-            known = [chunk.sequence.tokens + chunk.drafts for chunk in chunks]
-            for chunk, tokens in zip(chunks, known, strict=True):
-                self.draft_computed += chunk.end - chunk.start
-                for position in range(chunk.start, chunk.end):
-                    self.slots[self.slot(chunk, position, "draft")] = tokens[: position + 1]
-            for chunk, tokens in zip(chunks, known, strict=True):
-                for position in range(chunk.end):
-                    assert self.slots.get(self.slot(chunk, position, "draft")) == tokens[: position + 1]
+        """Return the step's chunks with a draft model's tokens."""
 
-        feed(step.catch_up)
-        drafted = [chunk for chunk in step.chunks if chunk.drafts]
-        assert {chunk.sequence for chunk in drafted} == {chunk.sequence for chunk in step.catch_up if chunk.samples}
+        def feed(chunks):
+            self.draft_computed += sum(chunk.end - chunk.start for chunk in chunks)
+            self.forward(chunks, list(map(self.tokens_up_to_the_end, chunks)), self.draft_windows)
+
+        feed(step.draft_chunks)
+        chunks = copy.deepcopy(step.chunks)
+        drafted = [chunk for chunk in chunks if chunk.drafts]
+        assert {chunk.row for chunk in drafted} == {chunk.row for chunk in step.draft_chunks if chunk.samples}
         for chunk in drafted:
             for depth in range(len(chunk.drafts)):
                 if depth:
                     feed([chunk.at(depth)])
-                prefix = chunk.sequence.tokens + chunk.drafts[:depth]
+                prefix = self.tokens_up_to_the_end(chunk.at(depth))
                 right = random.Random(hash(tuple(prefix))).random() < self.accuracy
-                chunk.drafts[depth] = next_token(prefix, chunk.sequence.seed) if right else 3
+                token = next_token(prefix, self.records[chunk.sequence_id].seed) if right else 3
+                chunk.drafts[depth] = chunk.tokens[depth + 1] = token
+        return chunks
 
-    def attend(self, chunk, tokens):
-        prompt = self.records[chunk.sequence.id].prompt
-        length = max(len(chunk.sequence.tokens), chunk.end) if self.rope is LONGROPE else len(prompt)
-        for position in range(chunk.end):
-            assert self.slots.get(self.slot(chunk, position)) == self.kv(chunk, tokens, position, length)
-        result = Result(prompt_logprobs=[TokenLogprobs(0.0, position, [], []) for position in chunk.scored])
+    def sample(self, chunk, tokens):
+        each = self.records[chunk.sequence_id]
+        positions = range(chunk.first_scored, chunk.first_scored + len(chunk.scored))
+        assert chunk.scored == each.prompt[positions.start : positions.stop]
+        assert not chunk.scored or (chunk.start < positions.start and positions.stop <= chunk.end + 1)
+        result = Result(prompt_logprobs=[TokenLogprobs(0.0, position, [], []) for position in positions])
         if chunk.samples:
-            result.token = self.newest[chunk.sequence.row] = next_token(tokens[: chunk.end], chunk.sequence.seed)
+            result.token = self.newest[chunk.row] = next_token(tokens, each.seed)
         if chunk.drafts:
-            ends = range(chunk.start + 1, chunk.end + 1)
-            result, *later = (Result(next_token(tokens[:end], chunk.sequence.seed)) for end in ends)
-            result.after_drafts = later
+            result, *later = (
+                Result(next_token(tokens[:end], each.seed)) for end in range(chunk.start + 1, chunk.end + 1)
+            )
+            result.after_drafts = list(zip(chunk.drafts, later, strict=True))
         return result
-
-    def slot(self, chunk, position, cache="target"):
-        return self.table[chunk.sequence.row, position // self.size], position % self.size, cache
-
-    def kv(self, chunk, tokens, position, length):
-        length = max(length, position + 1, self.rope.native) if self.rope else None
-        frequencies = length > self.rope.native if self.rope is LONGROPE else length
-        return self.records[chunk.sequence.id].salt, frequencies, *tokens[: position + 1]

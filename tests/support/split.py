@@ -7,8 +7,8 @@ import pytest
 from relight import LLM
 from tests.support.parallel import LENGTH, PROMPTS, check_equals_one_process, generate
 
-IN_PREFILL = "serving and not engine.outcomes"
-IN_DECODE = "serving and engine.outcomes"
+IN_PREFILL = "serving and type(runner.shard.kv_transfer).__name__ == 'KVSender'"
+IN_DECODE = "serving and type(runner.shard.kv_transfer).__name__ == 'KVReceiver'"
 
 
 def split_llm(folder, hook, **options):

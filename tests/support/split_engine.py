@@ -48,19 +48,19 @@ def split_engine(folder, tensor=1, stages=1, *, platform=None, vocabulary=None, 
     rendezvous_points = [Rendezvous(Seat(rank=rank, secret=secret), size, relay) for rank, relay in enumerate(relays)]
 
     @torch.inference_mode()
-    def follow(rank):
+    def work(rank):
         try:
             chosen, spec = describe(folder, options | (sizes or {}).get(rank, {}))
             own = dataclasses.replace(choose_platform(chosen, spec, [], rendezvous_points[rank]), **platform or {})
-            follower, _ = start_worker(chosen, spec, own, [])
+            worker, _ = start_worker(chosen, spec, own, [])
             relays[rank].inbox.put(Activate())
-            follower.serve(relays[rank], 0.05)
+            worker.serve(relays[rank], 0.05)
         except ClosedError:
             pass
         finally:
             closed.set()
 
-    threads = [threading.Thread(target=follow, args=(rank,), daemon=True) for rank in range(1, size)]
+    threads = [threading.Thread(target=work, args=(rank,), daemon=True) for rank in range(1, size)]
     for thread in threads:
         thread.start()
     try:

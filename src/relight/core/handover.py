@@ -13,29 +13,31 @@ class SenderRank(msgspec.Struct, frozen=True, kw_only=True):
     address: tuple[str, int]
     encrypted: bool  # whether its connections are, as they must be wherever another machine can reach it
     node: str
-    handles: tuple[bytes, ...]  # by which its own node maps its cache and its seals; none if that cannot be done
-    layers: tuple[int, int]  # this and the next are a start and an end, in the whole model
-    kv_heads: tuple[int, int]
-    num_blocks: int  # with the scratch block
-    row_bytes: int  # of one head's keys in one block
-    cache_dtype: str  # which may differ between nodes, since `--dtype auto` follows the card
+    handles: tuple[bytes, ...]  # by which its own node maps its store and its checksums; none if that cannot be done
+    tensor_size: int
+    num_stages: int
+    rank: int  # with the two sizes and the model, this gives the layout of its store
+    num_pages: int
+    cache_dtype: str  # which may differ between nodes, since `--dtype auto` follows the GPU
 
 
 class KVSource(msgspec.Struct, frozen=True):
-    """A prefill engine."""
+    """A prefill engine, as those that pull from it see it."""
 
-    holders: tuple[SenderRank, ...] = ()
+    ranks: tuple[SenderRank, ...] = ()
     secret: bytes = b""
 
 
 class Offer(msgspec.Struct, frozen=True):
-    """Where the KV of all tokens but the last lies. Without blocks, there is none of any use."""
+    """Where the KV lies that another engine needs to go on from a sequence's last token."""
 
     source: KVSource
-    blocks: list[int]
+    blocks: list[list[tuple[int, ...]]]  # for each cache group, the pages of each block; no group if none is of use
 
 
 class Arrival(msgspec.Struct, array_like=True, frozen=True):
+    """What came of a pull."""
+
     ended: float  # in seconds since the epoch
     num_tokens: int
     error: str | None = None  # why they were computed again instead

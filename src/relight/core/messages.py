@@ -18,8 +18,8 @@ START_TIMEOUT = 3600  # seconds; large weights on a slow disk take a good part o
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     """The sizes that the memory allows."""
 
-    num_blocks: int
-    num_host_slots: int
+    num_pages: int
+    num_host_pages: int
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int

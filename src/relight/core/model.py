@@ -99,20 +99,20 @@ def check_dtype(spec: ModelSpec, dtype: str) -> None:
         )
 
 
-def length_limit(spec: ModelSpec, requested: int | None, cache_tokens: int | None = None) -> int:
+def length_limit(spec: ModelSpec, requested: int | None, longest_cached: int | None = None) -> int:
     """Return the longest that a sequence may be: it must have positions in the model, and fit an empty cache."""
     if requested is None:
         default = spec.safe_length.tokens if spec.safe_length else spec.max_positions
-        return min(default, cache_tokens or default)
+        return min(default, longest_cached or default)
     if requested > spec.max_positions:
         raise StartupError(
             f"max_model_len {requested} exceeds this model's {spec.max_positions} positions; "
             f"lower it{_extension(spec.rope, requested)}"
         )
-    if cache_tokens is not None and requested > cache_tokens:
+    if longest_cached is not None and requested > longest_cached:
         raise StartupError(
-            f"max_model_len {requested} does not fit the KV cache of {cache_tokens} tokens; lower it, "
-            "or enlarge the cache with --kv-cache-tokens or --gpu-memory-utilization"
+            f"max_model_len {requested} does not fit the KV cache, which holds a sequence of {longest_cached} tokens; "
+            "lower it, or enlarge the cache with --kv-cache-tokens or --gpu-memory-utilization"
         )
     return requested
 

@@ -1,4 +1,8 @@
-"""What the scheduler asks of the runner, and what comes back."""
+"""What the scheduler asks of the runner, and what comes back.
+
+All of it is plain data. The runner reads a step and never changes it, and learns nothing of a sequence in any other
+way, so it may take a step up long after the scheduler has moved on.
+"""
 
 import math
 from typing import Literal, NamedTuple
@@ -7,42 +11,75 @@ import msgspec
 
 from relight.core.handover import KVSource
 from relight.core.messages import TokenLogprobs
-from relight.engine.scheduler.sequence import Sequence
+from relight.core.record import Sampling
 
-GRAPH_TOKENS = 512  # the most of a step with prompts for which a GPU has a CUDA graph
+GRAPH_TOKENS = 512  # the largest step with prompt tokens for which a GPU has a CUDA graph
 NOT_FINITE = "the model's logits are not finite for this sequence; in float16, try --dtype bfloat16"
 MASK_DEFERRED = "its mask was put off"  # as a result's error, this voids the chunk, and the sequence goes on
 
 
 def on_device(depth: int) -> int:
-    """Stands for a token that the host does not have yet: the one `depth` places after the next."""
+    """Return the placeholder for a token that only the device has yet: the one `depth` places after the next."""
     return -1 - depth
 
 
-class Chunk(msgspec.Struct, gc=False):
-    """One sequence's share of a step: compute its positions `start` up to `end`."""
+def has_penalties_or_bias(sampling: Sampling) -> bool:
+    penalties = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
+    return bool(penalties or sampling.logit_bias or sampling.allowed_ids)
 
-    sequence: Sequence
-    epoch: int
+
+def needs_history(sampling: Sampling) -> bool:
+    """Say whether the sampler has to be sent a sequence's earlier tokens."""
+    return has_penalties_or_bias(sampling) or bool(sampling.bad_words or sampling.grammar)
+
+
+class Admission(msgspec.Struct, gc=False):
+    """A sequence that gets a row of the runner's tables. The row is set up from this alone."""
+
+    row: int
+    sampling: Sampling
+    seed: int
+    prompt_len: int
+    history: list[int]  # its tokens so far, if its sampling `needs_history`
+
+
+class Chunk(msgspec.Struct, gc=False):
+    """One sequence's share of a step: its positions from `start` up to `end`."""
+
+    sequence_id: int
+    placement: int  # names this stay of the sequence in its row; once that has ended, the chunk's result is void
+    row: int
     start: int
     end: int
+    tokens: list[int]  # at those positions, with `on_device` placeholders
     samples: bool  # whether it also samples the token at position `end`
-    drafts: list[int] = []  # the tokens that are supposed to come after the known ones, up to `end`
+    rope_length: int = 0  # see `Frequencies.length`
+    drafts: list[int] = []  # the drafted tokens between the known ones and `end`
+    scored: list[int] = []  # the prompt tokens whose logprobs it yields
+    first_scored: int = 0  # the position of the first of those
 
     def at(self, depth: int) -> "Chunk":
-        """The decode that this chunk amounts to if its first `depth` drafts are right."""
-        return Chunk(self.sequence, self.epoch, self.start + depth, self.start + depth + 1, True, self.drafts[:depth])
-
-    @property
-    def scored(self) -> range:
-        """The prompt positions whose logprobs this chunk yields. The logits at one position score the next."""
-        return range(max(self.start + 1, self.sequence.next_scored), min(self.end + 1, self.sequence.prompt_len))
+        """Return the decode that this chunk amounts to if its first `depth` drafts are right."""
+        start, tokens, drafts = self.start + depth, self.tokens[depth : depth + 1], self.drafts[:depth]
+        return Chunk(
+            self.sequence_id, self.placement, self.row, start, start + 1, tokens, True, self.rope_length, drafts
+        )
 
 
 class Copy(NamedTuple):
-    kind: Literal["clone", "save", "restore"]  # block to block, block to host slot, host slot to block
+    """A copy of one page: within the device, to the host tier, or back from it."""
+
+    kind: Literal["clone", "save", "restore"]
     source: int
     target: int
+
+
+class KeyedBlock(NamedTuple):
+    """A block of one cache group, with the key of the tokens that it holds."""
+
+    group: int
+    pages: tuple[int, ...]
+    key: bytes
 
 
 class Pull(msgspec.Struct, array_like=True):
@@ -50,21 +87,27 @@ class Pull(msgspec.Struct, array_like=True):
 
     id: int
     source: KVSource
-    keys: list[bytes]
-    origins: list[int]
-    targets: list[int]
+    origins: list[KeyedBlock]
+    targets: list[KeyedBlock]
+
+
+class KVOps(msgspec.Struct, array_like=True):
+    """What every rank does to its cache in a step, in the order of the fields."""
+
+    dropped_pulls: list[int] = []  # these may write nothing more
+    table_entries: list[tuple[int, int, int, int]] = []  # block table, row, index in the row, page
+    copies: list[Copy] = []
+    pulls: list[Pull] = []
+    offered: list[KeyedBlock] = []  # after the forward pass, these get their checksums
+    saves_ahead: list[Copy] = []  # of pages that the step leaves alone; they run beside it, and end before the next
 
 
 class Step(msgspec.Struct):
     chunks: list[Chunk] = []  # the shortest first; none in a step that only admits, or starts or drops pulls
-    catch_up: list[Chunk] = []  # the same for the draft model; those that sample make a sequence's first draft
-    admitted: list[Sequence] = []  # their rows on the device are set up afresh
-    new_blocks: list[tuple[int, int, int]] = []  # row, index in the row, block
-    copies: list[Copy] = []  # made in this order, before anything is computed
-    saves_ahead: list[tuple[int, int]] = []  # block that the step leaves alone, host slot; made before the next step
-    dropped: list[int] = []  # pulls that may write nothing more, from before the copies on
-    pulls: list[Pull] = []  # started after the copies
-    checksummed: dict[int, bytes] = {}  # blocks that will be offered once the step has filled them, with their keys
+    draft_chunks: list[Chunk] = []  # for the draft model, in that order too; one that samples makes a first draft
+    admitted: list[Admission] = []
+    new_history: list[tuple[int, list[int]]] = []  # a row, and the tokens that its sequence has gained
+    kv: KVOps = msgspec.field(default_factory=KVOps)
 
     @property
     def num_tokens(self) -> int:
@@ -73,11 +116,11 @@ class Step(msgspec.Struct):
     @property
     def size(self) -> int:
         """The most tokens that a model takes at once."""
-        return max(self.num_tokens, sum(chunk.end - chunk.start for chunk in self.catch_up))
+        return max(self.num_tokens, sum(chunk.end - chunk.start for chunk in self.draft_chunks))
 
     @property
     def is_round(self) -> bool:
-        return bool(self.catch_up) or any(chunk.drafts for chunk in self.chunks)
+        return bool(self.draft_chunks) or any(chunk.drafts for chunk in self.chunks)
 
 
 class Result(msgspec.Struct, gc=False):
@@ -88,7 +131,7 @@ class Result(msgspec.Struct, gc=False):
     token_logprobs: TokenLogprobs | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
     error: str | None = None
-    after_drafts: "list[Result] | None" = None  # what is sampled after each
+    after_drafts: "list[tuple[int, Result]] | None" = None  # each draft, and what was sampled after it
 
     @property
     def failure(self) -> str | None:

@@ -22,7 +22,8 @@ if "relight.engine" in sys.orig_argv:
         return launch(runner, step)
 
     def note_serving(engine, *arguments):
-        scope.update(serving=True, engine=engine)
+        sequences = engine.scheduler._sequences
+        scope.update(serving=True, engine=engine, sequence_of=lambda chunk: sequences[chunk.sequence_id])
         serve(engine, *arguments)
 
     if os.environ.get("RELIGHT_TEST_SMALL_MACHINE"):  # its cache then holds one sequence of the full length

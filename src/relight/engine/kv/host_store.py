@@ -14,101 +14,93 @@ import torch
 from torch import Tensor
 
 from relight.engine.copies import upload
+from relight.engine.kv.store import KVStore
 from relight.engine.step import Copy
 
 logger = logging.getLogger(__name__)
 
-SLAB_BYTES = 64 * 2**20  # memory is taken, and blocks are gathered for saving, this much at a time
+SLAB_BYTES = 64 * 2**20  # memory is taken, and pages are gathered for saving, this much at a time
 SPARE_BYTES = 2**30  # the tier does not grow into the machine's last memory
 
 
 class HostStore:
-    """Slots 1 to `num_slots`, each of which holds one block of every layer of every cache."""
+    """Host pages 1 to `num_pages`, each the size of a page of the device's store."""
 
-    def __init__(self, caches: list[Tensor], max_slots: int = 0, free_memory: Callable[[], int] = lambda: 0) -> None:
-        self._caches = [_by_block(cache) for cache in caches]
-        self._slot_bytes = sum(blocks[0].nbytes for blocks in self._caches)
-        self._max_slots = max_slots
+    def __init__(self, store: KVStore, max_pages: int = 0, free_memory: Callable[[], int] = lambda: 0) -> None:
+        self._device_pages = store.as_pages()
+        self._page_bytes = self._device_pages[0].nbytes
+        self._max_pages = max_pages
         self._free_memory = free_memory
-        self._slots: list[tuple[Tensor, ...]] = []  # a part for each cache
-        self._slots_per_slab = max(SLAB_BYTES // self._slot_bytes, 1)
+        self._pages: list[Tensor] = []
+        self._pages_per_slab = max(SLAB_BYTES // self._page_bytes, 1)
         # A new thread would start on the first GPU, and take memory there.
-        self._pinner = ThreadPoolExecutor(1, "relight-pinner", torch.cuda.set_device, (caches[0].device,))
+        self._pinner = ThreadPoolExecutor(1, "relight-pinner", torch.cuda.set_device, (store.buffer.device,))
         self._pinning: Future[None] | None = None
-        self._saver = torch.cuda.Stream(priority=-1) if caches[0].is_cuda else None
-        self._saving = False
+        self._save_stream = torch.cuda.Stream(priority=-1) if store.buffer.is_cuda else None
+        self._is_saving = False
 
     @property
-    def num_slots(self) -> int:
-        return len(self._slots)
+    def num_pages(self) -> int:
+        return len(self._pages)
 
-    def grow(self, wanted: int) -> None:
-        """Take memory for `wanted` slots. Pinning is slow, so on a GPU it goes on in a thread, and slots come later."""
-        if min(wanted, self._max_slots) <= self.num_slots:
+    def grow(self, num_wanted: int) -> None:
+        """Take memory for `num_wanted` pages. Pinning is slow, so on a GPU a thread does it, and they come later."""
+        if min(num_wanted, self._max_pages) <= self.num_pages:
             return
-        if not self._saver:
-            self._add_slabs(wanted)
+        if not self._save_stream:
+            self._add_slabs(num_wanted)
         elif not self._pinning or self._pinning.done():
             if self._pinning:
                 self._pinning.result()
-            self._pinning = self._pinner.submit(self._add_slabs, wanted)
+            self._pinning = self._pinner.submit(self._add_slabs, num_wanted)
 
-    def wait_for(self, slot: int) -> None:
-        """For a follower, whose slots rank 0 counts on as soon as it has them itself."""
-        while self.num_slots < slot:
-            if self._max_slots < slot:
+    def wait_for(self, page: int) -> None:
+        """Wait until there is such a page. Rank 0 counts on a worker's pages as soon as it has them itself."""
+        while self.num_pages < page:
+            if self._max_pages < page:
                 raise OSError("the machine has no more memory for swap space; lower --swap-space")
-            self.grow(slot)
+            self.grow(page)
             if self._pinning:
                 self._pinning.result()
 
-    def copy(self, copies: list[Copy], *, before_saving: bool) -> None:
-        """Queue a step's copies before its work."""
-        if self._saver and self._saving:  # this step may overwrite or restore what the last one saved
-            torch.cuda.current_stream().wait_stream(self._saver)
-        self._saving = before_saving
+    def copy(self, copies: list[Copy], *, will_save_ahead: bool) -> None:
+        """Queue a step's copies, ahead of its forward pass."""
+        if self._save_stream and self._is_saving:  # this step may overwrite or restore what the last one saved
+            torch.cuda.current_stream().wait_stream(self._save_stream)
+        self._is_saving = will_save_ahead
         for kind, source, target in copies:
-            for part, blocks in enumerate(self._caches):
-                origin = self._slots[source - 1][part] if kind == "restore" else blocks[source]
-                (self._slots[target - 1][part] if kind == "save" else blocks[target]).copy_(origin, non_blocking=True)
-        if self._saver and before_saving:
-            self._saver.wait_stream(torch.cuda.current_stream())
+            origin = self._pages[source - 1] if kind == "restore" else self._device_pages[source]
+            goal = self._pages[target - 1] if kind == "save" else self._device_pages[target]
+            goal.copy_(origin, non_blocking=True)
+        if self._save_stream and will_save_ahead:
+            self._save_stream.wait_stream(torch.cuda.current_stream())
 
-    def save(self, pairs: list[tuple[int, int]]) -> None:
-        """Save blocks to slots beside the step's work. That is queued first, so the device does not wait for this."""
-        if not pairs:
+    def save_ahead(self, saves: list[Copy]) -> None:
+        """Save pages beside a step's forward pass. That is queued first, so the device does not wait for this."""
+        if not saves:
             return
-        with torch.cuda.stream(self._saver) if self._saver else contextlib.nullcontext():
-            # Each gather has to wait for a gap between the step's kernels, so it takes many blocks at once.
-            [sources] = upload(self._caches[0].device, np.array([block for block, _ in pairs]))
-            for part, blocks in enumerate(self._caches):
-                gathers = (blocks.index_select(0, some) for some in sources.split(self._slots_per_slab))
-                for (_, slot), gathered in zip(pairs, itertools.chain.from_iterable(gathers), strict=True):
-                    self._slots[slot - 1][part].copy_(gathered, non_blocking=True)
+        with torch.cuda.stream(self._save_stream) if self._save_stream else contextlib.nullcontext():
+            # Each gather has to wait for a gap between the step's kernels, so it takes many pages at once.
+            [sources] = upload(self._device_pages.device, np.array([save.source for save in saves]))
+            gathers = (self._device_pages.index_select(0, some) for some in sources.split(self._pages_per_slab))
+            for save, gathered in zip(saves, itertools.chain.from_iterable(gathers), strict=True):
+                self._pages[save.target - 1].copy_(gathered, non_blocking=True)
 
-    def _add_slabs(self, wanted: int) -> None:
-        while self.num_slots < min(wanted, self._max_slots):
-            count = min(self._slots_per_slab, self._max_slots - self.num_slots)
-            size = count * self._slot_bytes
-            slab = _take(size, pin=bool(self._saver)) if self._free_memory() > size + SPARE_BYTES else None
+    def _add_slabs(self, num_wanted: int) -> None:
+        while self.num_pages < min(num_wanted, self._max_pages):
+            count = min(self._pages_per_slab, self._max_pages - self.num_pages)
+            size = count * self._page_bytes
+            slab = _take(size, pin=bool(self._save_stream)) if self._free_memory() > size + SPARE_BYTES else None
             if slab is None:
-                taken = self.num_slots * self._slot_bytes / 2**30
+                taken = self.num_pages * self._page_bytes / 2**30
                 logger.warning("swap space stops growing at %.2f GiB: the machine has no more to give", taken)
-                self._max_slots = self.num_slots
+                self._max_pages = self.num_pages
                 return
-            shares = zip(slab.split([count * blocks[0].nbytes for blocks in self._caches]), self._caches, strict=True)
-            parts = (share.view(blocks.dtype).view(count, *blocks.shape[1:]).unbind() for share, blocks in shares)
-            self._slots += list(zip(*parts, strict=True))
-
-
-def _by_block(cache: Tensor) -> Tensor:
-    """As 64-bit words, so that torch's copy kernels have fewer elements to move."""
-    words = cache.flatten(3).flatten(0, 1)
-    return (words.view(torch.int64) if words[0, 0].nbytes % 8 == 0 else words).transpose(0, 1)
+            self._pages += slab.view(torch.int64).view(count, *self._device_pages.shape[1:]).unbind()
 
 
 def _take(size: int, *, pin: bool) -> Tensor | None:
-    """Bytes of host memory, or None if the system gives no more."""
+    """Return `size` bytes of host memory, or None if the system gives no more."""
     try:
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError:

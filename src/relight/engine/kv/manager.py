@@ -1,116 +1,265 @@
-"""Where each sequence's KV lies. A block is sought by its key: on the device, on the host, and in another engine."""
+"""Gives sequences their blocks, group by group. A block is sought by its key, on the device and then on the host."""
 
-import math
-from typing import NamedTuple
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
 
-from relight.core.handover import Offer
-from relight.engine.kv.host_tier import HostTier
-from relight.engine.kv.pool import BlockPool
-from relight.engine.kv_transfer.connector import Leases, Pulls
-from relight.engine.scheduler.sequence import Sequence
+from relight.engine.kv.groups import CacheConfig
+from relight.engine.kv.host_tier import HostTier, defer_saves
+from relight.engine.kv.pool import Block, BlockPool
+from relight.engine.kv.sequence_kv import BlockList, SequenceKV
 from relight.engine.step import Copy, Step
 
 
-class Found(NamedTuple):
-    """What there is of a waiting sequence's KV."""
+class GroupHit(NamedTuple):
+    """What one group has, and needs, for a waiting sequence."""
 
-    blocks: list[int]  # its first ones, on the device
-    missing: list[bytes]  # the keys of all others
-    slots: list[int]  # of the host tier, for the first of those
-    offer: Offer | None  # of another engine, for the rest
+    first: int  # the index of the first block that the sequence needs
+    found: list[Block | None]  # from there up to the position at which it resumes; None where no tier has the block
+    num_blocks: int  # that it takes, from `first` on
 
 
-class Cache:
-    """Whatever is in no tier is computed again, so a miss is never an error."""
+class Hit(NamedTuple):
+    """Where a waiting sequence can resume, and with which blocks."""
 
-    def __init__(self, num_blocks: int, block_size: int, step_tokens: int) -> None:
-        self.block_size = block_size
-        self.pool = BlockPool(num_blocks)
-        self.host = HostTier(self.pool, math.ceil(step_tokens / block_size))
-        self.leases, self.pulls = Leases(self.pool), Pulls(block_size)
+    position: int
+    num_cached: int  # the position that the two tiers alone allow; another engine has to give the rest
+    groups: list[GroupHit]
+    keys: list[bytes]  # of all blocks that it may take from a cache
+    num_on_device: int  # how many of those keys come before the first that it needs and the device lacks
+
+
+class KVCacheManager:
+    """Whatever is in no tier is computed again, so a miss is never an error.
+
+    A shared block is never written, except in a group that lags, where every holder would write the same. A sequence
+    that resumes within a block gets a copy of it.
+    """
+
+    def __init__(self, config: CacheConfig, num_pages: int, max_step_tokens: int) -> None:
+        self.config = config
+        self.pool = BlockPool(config, num_pages)
+        pages_per_step = -(-max_step_tokens // config.block_size) * config.pages_per_block
+        self.host = HostTier(config, self.pool, pages_per_step)
+        self.num_restored_pages = 0
+        self._block_size = config.block_size
+        self._policies = [group.policy for group in config.groups]
+        self._freeing = [(number, policy) for number, policy in enumerate(self._policies) if policy.frees_blocks]
+        self._placed: dict[int, SequenceKV] = {}  # by row
+        self._refused: tuple[SequenceKV | None, int] = None, 0  # with the free pages that it needed
+        self._has_allocated = False  # since the host tier last saved ahead
         self._copies: list[Copy] = []  # for the next step
-        self._refused: tuple[Sequence | None, int] = None, 0  # with the free blocks that it needed
+        self._table_entries: list[tuple[int, int, int, int]] = []  # for the next step
 
-    def expire(self) -> None:
-        self.leases.expire()
-        self.pulls.expire()
+    def still_refuses(self, kv: SequenceKV) -> bool:
+        """Say whether a sequence that found no room would find none now, unless another has been placed since.
 
-    def still_refuses(self, sequence: Sequence) -> bool:
-        """A lookup takes time in proportion to the prompt, so a sequence that found no room is not looked up again
-        until it has the free blocks that it needed, or another sequence has started.
+        That spares a lookup, which takes time in proportion to the prompt.
         """
-        return sequence is self._refused[0] and self.pool.num_free < self._refused[1]
+        refused, num_needed = self._refused
+        return kv is refused and self.pool.num_free < num_needed
 
-    def find(self, sequence: Sequence) -> Found:
-        keys = sequence.keys(sequence.num_reusable)
-        blocks = self.pool.find(keys)
-        slots = self.host.pool.find(missing := keys[len(blocks) :])
-        return Found(blocks, missing, slots, sequence.offer if len(slots) < len(missing) else None)
+    def find(self, kv: SequenceKV, max_position: int, *, can_pull: bool = False) -> Hit:
+        """Find the last position, up to `max_position`, from which every group can resume.
 
-    def num_to_compute(self, sequence: Sequence, found: Found) -> int:
-        """Count the known tokens of a waiting sequence whose KV is in no tier and in no other engine."""
-        num_found = (len(found.blocks) + len(found.slots)) * self.block_size
-        return len(sequence.tokens) - (sequence.num_reusable if found.offer else min(num_found, sequence.num_reusable))
+        With `can_pull`, another engine has the blocks that are missing, so the position is `max_position`.
+        """
+        keys = kv.keys(max_position)
+        found = [self._find_in_tiers(group, keys) for group in range(len(self._policies))]
+        hit = self._make_hit(kv, keys, found, max_position, can_pull)
+        if self._count_pages(hit, in_empty_cache=True) <= self.pool.num_pages:
+            return hit
+        for blocks in found:  # Not even an empty cache holds the sequence beside the blocks that it would copy.
+            blocks[-1] = None
+        return self._make_hit(kv, keys, found, max_position, can_pull)
 
-    def place(self, sequence: Sequence, found: Found, step: Step) -> bool:
-        """Give it blocks for all of its known tokens, or none. What was found is shared, or copied into them."""
-        size = self.block_size
-        num_cached = min((len(found.blocks) + len(found.slots)) * size, sequence.num_reusable)
-        shared = found.blocks[: num_cached // size]
-        num_new = math.ceil(len(sequence.tokens) / size) - len(shared)
-        if not (blocks := self.host.acquire(shared, num_new, found.slots, self._copies)):
-            self._refused = sequence, self.pool.cost(shared, num_new)
+    def place(self, kv: SequenceKV, hit: Hit, row: int) -> bool:
+        """Give a sequence the blocks of its hit and those that its policies reserve. Return False if there is no room.
+
+        What the device has is shared, and what the host has is copied. Missing blocks are left blank.
+        """
+        num_needed = self._count_pages(hit, in_empty_cache=False)
+        if num_needed > self.pool.num_free:
+            self._refused = kv, num_needed
             return False
         self._refused = None, 0
-        fill, (last, rest) = self.pool.draft_fill, divmod(num_cached, size)
-        if len(shared) < len(found.blocks):  # the last block is partly filled, and a shared block is never written
-            self._copies.append(Copy("clone", found.blocks[-1], blocks[last]))
-            fill[blocks[last]] = fill[found.blocks[-1]]
-        fill[blocks[last]] = min(fill[blocks[last]], rest)  # what follows there is another sequence's
-        sequence.blocks = blocks
-        sequence.num_computed = len(shared) * size  # a copy counts once its step has succeeded
-        sequence.num_scheduled = num_cached
-        if found.offer:
-            step.pulls.append(self.pulls.start(sequence, found.offer, found.missing[len(found.slots) :]))
+        found = [block for group in hit.groups for block in group.found if block]
+        on_host = [block for block in found if block.on_host]
+        on_device = [block for block in found if not block.on_host]
+        self.host.pool.hold(on_host)  # so that no save takes their pages before they are copied
+        self.pool.hold(on_device)
+        kv.row, kv.groups = row, [BlockList(group.first) for group in hit.groups]
+        self._placed[row] = kv
+        num_shared = [self._take_hit(kv, number, group, hit.position) for number, group in enumerate(hit.groups)]
+        self.pool.release(on_device)
+        self.host.pool.release(reversed(on_host))
+        kv.capacity = min(held.end for held in kv.groups) * self._block_size
+        kv.num_committed = min(num_shared) * self._block_size  # a copy counts once its step has succeeded
         return True
 
-    def grow(self, sequence: Sequence, num_tokens: int, step: Step) -> int:
-        """Take blocks for `num_tokens`, as far as there are free ones. Returns how many tokens it then has room for."""
-        while (room := len(sequence.blocks) * self.block_size) < num_tokens:
-            if not (new := self.host.acquire([], 1, [], self._copies)):
+    def grow(self, kv: SequenceKV, end: int) -> int:
+        """Take blocks up to position `end`, as far as there are free pages. Return the sequence's capacity."""
+        while kv.capacity < end:
+            index = kv.capacity // self._block_size
+            lacking = [number for number, held in enumerate(kv.groups) if held.end == index]
+            if sum(self.config.groups[number].pages_per_block for number in lacking) > self.pool.num_free:
                 break
-            step.new_blocks.append((sequence.row, len(sequence.blocks), new[0]))
-            sequence.blocks += new
-        return room
+            for number in lacking:
+                self._append(kv, self._allocate(number))
+            kv.capacity += self._block_size
+        return kv.capacity
 
-    def order(self, step: Step) -> None:
-        """Give a step, whose chunks are settled, what has to be done to the blocks before it computes."""
-        self.host.order_copies(step, self._copies, self.block_size)
-        step.dropped, self.pulls.dropped, self._copies = self.pulls.dropped, [], []
+    def will_free(self, kv: SequenceKV, end: int) -> bool:
+        """Say whether committing a sequence up to position `end` will let go of blocks."""
+        return any(policy.first_needed(end) > kv.groups[number].first for number, policy in self._freeing)
 
-    def undo(self, step: Step) -> None:
-        self.host.undo(step)
-        self.pulls.dropped += step.dropped
+    def commit(self, kv: SequenceKV, end: int) -> None:
+        """Publish the blocks that a step has filled up to position `end`, and let go of those that no token will read.
 
-    def commit(self, sequence: Sequence, end: int) -> None:
-        """A step has computed `tokens[:end]`, so the blocks that it filled may be found."""
-        size = self.block_size
-        for index in range(sequence.num_computed // size, end // size):
-            self.pool.publish(sequence.key((index + 1) * size), sequence.blocks[index])
-        sequence.num_computed = end
+        A block that is let go stays findable until it is evicted, so a sequence with the same prefix can resume there.
+        """
+        size = self._block_size
+        start_index, end_index = kv.num_committed // size, end // size
+        if start_index < end_index:
+            for held in kv.groups:
+                for index, block in held.between(start_index, end_index):
+                    self.pool.publish(kv.key((index + 1) * size), block)
+        kv.num_committed = end
+        for number, policy in self._freeing:
+            held = kv.groups[number]
+            if (count := policy.first_needed(end) - held.first) > 0:
+                self.pool.release(held.blocks[:count])
+                del held.blocks[:count]
+                held.first += count
 
-    def publish_tail(self, sequence: Sequence, end: int) -> None:
-        """Let a sequence with the same tokens find the partly filled block in which `tokens[:end]` end."""
-        if end % self.block_size:
-            self.pool.publish(sequence.key(end), sequence.blocks[end // self.block_size])
+    def publish_tail(self, kv: SequenceKV, end: int) -> None:
+        """Let a sequence with the same tokens find the partly filled blocks in which `tokens[:end]` end."""
+        if end % self._block_size:
+            key = kv.key(end)
+            for held in kv.groups:
+                self.pool.publish(key, held[end // self._block_size])
 
-    def offer(self, sequence: Sequence) -> Offer:
-        """To another engine. What has to be computed anew is not worth offering."""
-        useful = len(sequence.tokens) <= sequence.retunes_after
-        return self.leases.grant(sequence.id, sequence.blocks if useful else [])
+    def release(self, kv: SequenceKV) -> None:
+        """Let go of all of a sequence's blocks."""
+        self.release_blocks((index, block) for held in kv.groups for index, block in enumerate(held.blocks, held.first))
+        del self._placed[kv.row]
+        kv.row, kv.groups = -1, []
+        kv.capacity = kv.num_committed = 0
 
-    def release(self, sequence: Sequence) -> None:
-        self.pulls.drop(sequence)
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
-        sequence.num_computed = sequence.num_scheduled = sequence.draft_blocks = 0
+    def release_blocks(self, indexed: Iterable[tuple[int, Block]]) -> None:
+        """Let go of a sequence's blocks, each given after its index, so that its end is evicted before its start.
+
+        Without its start, the end of a sequence is of no use.
+        """
+        self.pool.release(block for _, block in sorted(indexed, key=lambda pair: -pair[0]))
+
+    def fill_step(self, step: Step) -> None:
+        """Give a step, whose chunks and pulls are settled, the copies and table entries that it needs."""
+        ops = step.kv
+        ops.table_entries, self._table_entries = self._table_entries, []
+        ops.copies, self._copies = self._copies, []
+        if ops.copies:
+            defer_saves(ops, self._written_pages(step))
+        if self._has_allocated:
+            ops.saves_ahead += self.host.save_ahead()
+            self._has_allocated = False
+        self.host.end_step()
+
+    def undo_step(self) -> None:
+        """Forget the copies of the newest step, which has failed. The caller releases every sequence."""
+        self.host.undo_step()
+
+    def _find_in_tiers(self, group: int, keys: list[bytes]) -> list[Block | None]:
+        on_device = self.pool.find(group, keys)
+        if not self.host.pool.num_pages:
+            return on_device
+        return [near or far for near, far in zip(on_device, self.host.pool.find(group, keys), strict=True)]
+
+    def _make_hit(
+        self, kv: SequenceKV, keys: list[bytes], found: list[list[Block | None]], max_position: int, can_pull: bool
+    ) -> Hit:
+        size, num_cached = self._block_size, self._longest_common_hit(found, max_position)
+        position = max_position if can_pull else num_cached
+        num_on_device = end = -(-position // size)
+        groups = []
+        for policy, blocks in zip(self._policies, found, strict=True):
+            first = policy.first_needed(position)
+            reserved = -(-policy.reserved_end(position, len(kv.tokens)) // size)
+            groups.append(GroupHit(first, blocks[first:end], reserved - first))
+            if not policy.lags:
+                elsewhere = (index for index in range(first, end) if not _is_on_device(blocks[index]))
+                num_on_device = min(num_on_device, next(elsewhere, end))
+        return Hit(position, num_cached, groups, keys, num_on_device)
+
+    def _longest_common_hit(self, found: list[list[Block | None]], max_position: int) -> int:
+        """Ask the groups in turn until all agree, since one that can resume at a position may not at an earlier one."""
+        position, num_agreeing = max_position, 0
+        groups = itertools.cycle(zip(self._policies, found, strict=True))
+        while num_agreeing < len(found):
+            policy, blocks = next(groups)
+            longest = policy.longest_hit(blocks, position)
+            num_agreeing = num_agreeing + 1 if longest == position else 1
+            position = longest
+        return position
+
+    def _count_pages(self, hit: Hit, *, in_empty_cache: bool) -> int:
+        """Count the free pages that `place` takes: for new blocks, and for the idle ones that it shares or copies."""
+        num_pages, num_full = 0, hit.position // self._block_size
+        for group, (first, found, num_blocks) in zip(self.config.groups, hit.groups, strict=True):
+            on_device = [block for block in found if block and not block.on_host]
+            num_shared = len(on_device) - sum(map(_is_on_device, found[num_full - first :]))
+            num_idle = len(on_device) if in_empty_cache else sum(not block.num_holders for block in on_device)
+            num_pages += (num_blocks - num_shared + num_idle) * group.pages_per_block
+        return num_pages
+
+    def _take_hit(self, kv: SequenceKV, group: int, hit: GroupHit, position: int) -> int:
+        """Fill one of a sequence's block lists. Return the index of its first block that is not shared."""
+        num_full, rest = divmod(position, self._block_size)
+        first_private = num_full
+        for index, source in itertools.zip_longest(range(hit.first, hit.first + hit.num_blocks), hit.found):
+            if source and not source.on_host and index < num_full:
+                self.pool.hold([source])
+                self._append(kv, source)
+                continue
+            first_private = min(first_private, index)
+            block = self._allocate(group)
+            self._append(kv, block)
+            if source:
+                # In a partly filled block, what follows the position is another sequence's.
+                self._copy(source, block, self._block_size if index < num_full else rest)
+        return first_private
+
+    def _copy(self, source: Block, target: Block, num_tokens: int) -> None:
+        kind: Literal["restore", "clone"] = "restore" if source.on_host else "clone"
+        self._copies += [Copy(kind, *pair) for pair in zip(source.pages, target.pages, strict=True)]
+        target.num_written = min(source.num_written, num_tokens)
+        if source.on_host:
+            self.num_restored_pages += len(source.pages)
+
+    def _allocate(self, group: int) -> Block:
+        self._has_allocated = True
+        return self.pool.allocate(group, self._save)
+
+    def _save(self, block: Block) -> None:
+        self._copies += self.host.save(block)
+
+    def _append(self, kv: SequenceKV, block: Block) -> None:
+        held = kv.groups[block.group]
+        index = held.end
+        for table, page in enumerate(block.pages, self.config.first_tables[block.group]):
+            self._table_entries.append((table, kv.row, index, page))
+        held.blocks.append(block)
+
+    def _written_pages(self, step: Step) -> Iterator[int]:
+        size = self._block_size
+        for pull in step.kv.pulls:
+            for target in pull.targets:
+                yield from target.pages
+        for chunk in step.chunks + step.draft_chunks:
+            for held in self._placed[chunk.row].groups:
+                for _, block in held.between(chunk.start // size, -(-chunk.end // size)):
+                    yield from block.pages
+
+
+def _is_on_device(block: Block | None) -> bool:
+    return block is not None and not block.on_host

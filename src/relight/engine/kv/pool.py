@@ -1,35 +1,41 @@
-"""The KV cache's blocks: who holds them, and how one is found again by the hash of its tokens."""
+"""A pool of equal pages, from which every cache group takes its blocks, and the index that finds a block by its key."""
 
-import hashlib
-import itertools
-from array import array
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
-SCRATCH_BLOCK = 0  # takes the writes of padding, and is never handed out
+from relight.engine.kv.groups import CacheConfig
 
-
-def block_key(parent: bytes, tokens: list[int]) -> bytes:
-    """Names a block's KV by all that determines it: the key of the block before, and the tokens in this one."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+SCRATCH_PAGE = 0  # takes the writes of padding, and is never handed out
 
 
-def root_key(salt: bytes, rope_length: int) -> bytes:
-    # Another hash function than the blocks', so that no salt can pose as a prefix.
-    return hashlib.blake2s(salt, person=rope_length.to_bytes(8)).digest()
+class Block:
+    """The KV of up to `block_size` tokens in every layer of one group. It keeps its pages until it is evicted."""
+
+    __slots__ = ("group", "keys", "num_holders", "num_written", "on_host", "pages")
+
+    def __init__(self, group: int, pages: tuple[int, ...], on_host: bool = False) -> None:
+        self.group = group
+        self.pages = pages
+        self.on_host = on_host
+        self.num_holders = 1
+        self.keys: list[bytes] = []  # one that was published when partly filled gains another when it is full
+        self.num_written = 0  # in a group that lags: how many of its first tokens have their KV
 
 
 class BlockPool:
-    """Blocks 1 to `num_blocks`. Each is held, or idle and still findable, or blank."""
+    """Pages 1 to `num_pages`. Each is blank, or belongs to a block that is held, or to one that is idle and findable.
 
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
-        self.draft_fill = [0] * (num_blocks + 1)  # how many of a block's first tokens have a draft model's KV too
-        self._holders = [0] * (num_blocks + 1)
-        self._blank = list(range(num_blocks, 0, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._index: dict[bytes, int] = {}
-        self._keys: dict[int, list[bytes]] = {}  # a block published when partly filled gains a key when it is full
+    Idle blocks of all groups wait in one queue to be evicted, so memory moves between the groups with the load.
+    """
+
+    def __init__(self, config: CacheConfig, num_pages: int, *, on_host: bool = False) -> None:
+        self.num_pages = num_pages
+        self._on_host = on_host
+        self._pages_per_block = [group.pages_per_block for group in config.groups]
+        self._blank = list(range(num_pages, SCRATCH_PAGE, -1))
+        self._idle: OrderedDict[Block, None] = OrderedDict()  # least recently used first
+        self._num_idle_pages = 0
+        self._index: list[dict[bytes, Block]] = [{} for _ in config.groups]
 
     @property
     def num_blank(self) -> int:
@@ -37,83 +43,75 @@ class BlockPool:
 
     @property
     def num_free(self) -> int:
-        return len(self._blank) + len(self._idle)
+        return len(self._blank) + self._num_idle_pages
 
     @property
     def num_held(self) -> int:
-        return self.num_blocks - self.num_free
+        return self.num_pages - self.num_free
 
-    def grow(self, num_blocks: int) -> None:
-        if num_blocks > self.num_blocks:
-            self._blank += range(num_blocks, self.num_blocks, -1)
-            self._holders += [0] * (num_blocks - self.num_blocks)
-            self.draft_fill += [0] * (num_blocks - self.num_blocks)
-            self.num_blocks = num_blocks
+    def grow(self, num_pages: int) -> None:
+        if num_pages > self.num_pages:
+            self._blank += range(num_pages, self.num_pages, -1)
+            self.num_pages = num_pages
 
-    def keys(self, block: int) -> list[bytes]:
-        return self._keys[block]
+    def find(self, group: int, keys: list[bytes]) -> list[Block | None]:
+        return list(map(self._index[group].get, keys))
 
-    def next_evicted(self, count: int) -> list[int]:
-        return list(itertools.islice(self._idle, count))
+    def next_evicted(self, num_pages: int) -> Iterator[Block]:
+        """Yield the idle blocks that would be evicted to make `num_pages` more pages blank."""
+        for block in self._idle:
+            if num_pages <= 0:
+                return
+            num_pages -= len(block.pages)
+            yield block
 
-    def find(self, keys: list[bytes]) -> list[int]:
-        """The blocks of the longest run of `keys`, from the first, that is in the cache."""
-        found = []
-        for key in keys:
-            if (block := self._index.get(key)) is None:
-                break
-            found.append(block)
-        return found
+    def allocate(self, group: int, before_evicting: Callable[[Block], None] = lambda _: None) -> Block:
+        """Return a new block with one holder. The caller has checked that there are enough free pages."""
+        count = self._pages_per_block[group]
+        while len(self._blank) < count:
+            victim = next(iter(self._idle))
+            before_evicting(victim)
+            self.evict(victim)
+        pages = tuple(self._blank[: -count - 1 : -1])
+        del self._blank[-count:]
+        return Block(group, pages, self._on_host)
 
-    def cost(self, shared: list[int], num_new: int) -> int:
-        """How many free blocks `acquire` takes."""
-        return num_new + sum(block in self._idle for block in shared)
-
-    def acquire(
-        self, shared: list[int], num_new: int, before_evicting: Callable[[int], None] = lambda _: None
-    ) -> list[int] | None:
-        """Hold `shared` and `num_new` private blocks, and return them in that order; or hold nothing."""
-        if self.cost(shared, num_new) > self.num_free:
-            return None
-        for block in shared:
-            self._idle.pop(block, None)
-        # The blocks that are written first are those that have been idle longest, and so are saved already.
-        blocks = shared + [self._blank.pop() for _ in range(min(num_new, len(self._blank)))]
-        for block in self.next_evicted(len(shared) + num_new - len(blocks)):
-            before_evicting(block)
-            self.forget(block)
-            blocks.append(self._blank.pop())
+    def hold(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
-            self._holders[block] += 1
-        for block in blocks[len(shared) :]:
-            self.draft_fill[block] = 0
-        return blocks
+            if not block.num_holders:
+                del self._idle[block]
+                self._num_idle_pages -= len(block.pages)
+            block.num_holders += 1
 
-    def release(self, blocks: list[int]) -> None:
-        # Last block first: the end of a sequence is evicted before its beginning, without which it cannot be found.
-        for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+    def release(self, blocks: Iterable[Block]) -> None:
+        """Let go of blocks. Those that become idle will be evicted in this order."""
+        for block in blocks:
+            block.num_holders -= 1
+            if block.num_holders:
                 continue
-            if block in self._keys:
+            if block.keys:
                 self._idle[block] = None
+                self._num_idle_pages += len(block.pages)
             else:
-                self._blank.append(block)
+                self._blank += block.pages
 
-    def publish(self, key: bytes, block: int) -> None:
+    def publish(self, key: bytes, block: Block) -> None:
         """Make a held block findable. The step that computed the tokens of `key` must have succeeded."""
-        if key not in self._index:
-            self._index[key] = block
-            self._keys.setdefault(block, []).append(key)
+        index = self._index[block.group]
+        if key not in index:
+            index[key] = block
+            block.keys.append(key)
 
-    def touch(self, block: int) -> None:
+    def touch(self, block: Block) -> None:
+        """Move a block to the end of the queue for eviction, if it is idle."""
         if block in self._idle:
             self._idle.move_to_end(block)
 
-    def forget(self, block: int) -> None:
-        """Make a block blank, if it is idle."""
+    def evict(self, block: Block) -> None:
+        """Make a block's pages blank, if it is idle."""
         if block in self._idle:
             del self._idle[block]
-            for key in self._keys.pop(block):
-                del self._index[key]
-            self._blank.append(block)
+            self._num_idle_pages -= len(block.pages)
+            for key in block.keys:
+                del self._index[block.group][key]
+            self._blank += block.pages

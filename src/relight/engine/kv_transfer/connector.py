@@ -1,124 +1,186 @@
-"""The hand-over's books: the blocks that a prefill engine has offered, and those that a decode engine waits for."""
+"""The scheduler's side of the hand-over: the blocks that this engine has offered, and those that it waits for."""
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from relight.core.clock import RunningClock
 from relight.core.handover import Arrival, KVSource, Offer
-from relight.engine.kv.pool import BlockPool
+from relight.core.messages import Progress
+from relight.engine.kv.manager import Hit, KVCacheManager
+from relight.engine.kv.pool import Block
+from relight.engine.scheduler.interfaces import KVConnector
 from relight.engine.scheduler.sequence import Sequence
-from relight.engine.step import Pull
+from relight.engine.step import Chunk, KeyedBlock, Pull, Step
 
 MAX_PULLED_TOKENS = 16384  # at a time, so that behind a slow link sequences wait in the queue and do not time out
 # Of the clock, before a time limit can run out. The engine reads it in every turn of its loop, so after a pause, as by
 # Ctrl-Z, the front and the other engines get a few more turns in which to answer.
 MIN_READINGS = 3
 
+Outcome = tuple[int, str | None]  # of one rank's part in a pull: the pull's id, and why it failed
 
-class Leases:
-    """Offered blocks stay held until the front ends their lease or stops renewing it. So new prompts have to wait."""
 
-    def __init__(self, pool: BlockPool, clock: Callable[[], float] = time.monotonic) -> None:
-        self.source = KVSource()
-        self.period = math.inf
-        self._pool = pool
-        self._clock = RunningClock(clock=clock)
-        self._leases: dict[int, tuple[list[int], float]] = {}  # by record id: blocks, and expiry; the earliest first
-
-    def __len__(self) -> int:
-        return len(self._leases)
-
-    def grant(self, record_id: int, blocks: list[int]) -> Offer:
-        self._pool.acquire(blocks, 0)
-        self._leases[record_id] = blocks, self._now() + self.period
-        return Offer(self.source, blocks)
-
-    def renew(self, record_id: int) -> None:
-        if lease := self._leases.pop(record_id, None):
-            self._leases[record_id] = lease[0], self._now() + self.period
-
-    def end(self, record_id: int) -> None:
-        if lease := self._leases.pop(record_id, None):
-            self._pool.release(lease[0])
-
-    def expire(self) -> None:
-        now = self._now()
-        while self._leases and self._leases[first := next(iter(self._leases))][1] < now:
-            self.end(first)
-
-    def _now(self) -> float:
-        self._clock.max_gap = self.period / MIN_READINGS
-        return self._clock.now()
+class Lease(NamedTuple):
+    blocks: list[tuple[int, Block]]  # each after its index
+    expiry: float
 
 
 @dataclass
-class _Awaited:
+class AwaitedPull:
     sequence: Sequence
     num_tokens: int
     deadline: float
     num_ranks: int  # that have yet to answer
 
 
-class Pulls:
-    """A sequence has its row and its blocks, and sits steps out while they are filled. If that fails, it computes them.
+class HandOverConnector(KVConnector):
+    """Offered blocks stay held until the front ends their lease or stops renewing it, so new prompts have to wait.
 
-    A pull that ends in any way but success is *dropped* by the next step, before anything else may use its blocks.
+    A sequence whose KV is being pulled has its row and its blocks, and sits steps out. If the pull fails, it is placed
+    again without its offer. A pull that ends in any way but success is *dropped* by the next step, before anything else
+    may use its blocks. The groups that lag take no part.
     """
 
-    def __init__(self, block_size: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self.num_ranks = 1
-        self.timeout = math.inf
-        self.dropped: list[int] = []
-        self._block_size = block_size
-        self._clock = RunningClock(clock=clock)
-        self._awaited: dict[int, _Awaited] = {}  # by id, oldest first
-        self._last_id = 0
+    def __init__(
+        self,
+        cache: KVCacheManager,
+        *,
+        source: KVSource | None = None,  # where others find what this engine offers
+        outcomes: Iterable[Outcome] = (),  # each pass over it yields those that are new
+        num_ranks: int = 1,
+        lease_period: float = math.inf,
+        pull_timeout: float = math.inf,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._cache = cache
+        self._block_size = cache.config.block_size
+        self._groups = [number for number, group in enumerate(cache.config.groups) if not group.policy.lags]
+        self._source, self._outcomes, self._num_ranks = source or KVSource(), outcomes, num_ranks
+        self._lease_period, self._pull_timeout = lease_period, pull_timeout
+        self._lease_clock = RunningClock(lease_period / MIN_READINGS, clock)
+        self._pull_clock = RunningClock(pull_timeout / MIN_READINGS, clock)
+        self._leases: dict[int, Lease] = {}  # by record id; the earliest expiry first
+        self._awaited: dict[int, AwaitedPull] = {}  # by its sequence's placement, which is its id; the oldest first
+        self._failed: list[Sequence] = []  # since the last poll
+        self._arrivals: WeakKeyDictionary[Sequence, Arrival] = WeakKeyDictionary()  # until the front has been told
+        self._new_pulls: list[Pull] = []  # for the next step
+        self._dropped_pulls: list[int] = []  # for the next step
+        self._offered: dict[KeyedBlock, None] = {}  # for the next step
 
-    def __len__(self) -> int:
-        return len(self._awaited)
+    @property
+    def busy(self) -> bool:
+        return bool(self._leases or self._awaited)
 
     @property
     def has_room(self) -> bool:
         return sum(each.num_tokens for each in self._awaited.values()) < MAX_PULLED_TOKENS
 
-    def start(self, sequence: Sequence, offer: Offer, keys: list[bytes]) -> Pull:
-        """For a sequence that has just been placed, and lacks the blocks of these `keys`."""
-        first = sequence.num_scheduled // self._block_size
-        sequence.pull = self._last_id = self._last_id + 1
-        num_tokens = sequence.num_reusable - sequence.num_scheduled
-        deadline = self._now() + self.timeout
-        self._awaited[sequence.pull] = _Awaited(sequence, num_tokens, deadline, self.num_ranks)
-        return Pull(sequence.pull, offer.source, keys, offer.blocks[first:], sequence.blocks[first:][: len(keys)])
+    def poll(self) -> list[Sequence]:
+        for outcome in self._outcomes:
+            self.note_outcome(*outcome)
+        now = self._lease_clock.now()
+        while self._leases and next(iter(self._leases.values())).expiry < now:
+            self.end_lease(next(iter(self._leases)))
+        now = self._pull_clock.now()
+        while self._awaited and next(iter(self._awaited.values())).deadline < now:
+            self.note_outcome(next(iter(self._awaited)), f"the copy did not arrive in {self._pull_timeout:.3g} s")
+        failed, self._failed = self._failed, []
+        return failed
 
-    def note(self, pull_id: int, error: str | None = None) -> None:
-        """One rank has made its part of the copy, or has given up."""
-        if not (awaited := self._awaited.get(pull_id)):
+    def can_pull(self, sequence: Sequence) -> bool:
+        if sequence.offer is None:
+            return False
+        position = sequence.num_reusable
+        end = -(-position // self._block_size)
+        needed = [end - self._cache.config.groups[group].policy.first_needed(position) for group in self._groups]
+        return needed == [len(blocks) for blocks in sequence.offer.blocks]
+
+    def start_pull(self, sequence: Sequence, hit: Hit) -> None:
+        assert sequence.offer, "only a sequence with an offer can pull"
+        origins, targets, first_missing = [], [], len(hit.keys)
+        for number, offered in zip(self._groups, sequence.offer.blocks, strict=True):
+            group = hit.groups[number]
+            for index, found in enumerate(group.found, group.first):
+                if found is None:
+                    origins.append(KeyedBlock(number, offered[index - group.first], hit.keys[index]))
+                    targets.append(KeyedBlock(number, sequence.kv.groups[number][index].pages, hit.keys[index]))
+                    first_missing = min(first_missing, index)
+        num_tokens = hit.position - first_missing * self._block_size
+        deadline = self._pull_clock.now() + self._pull_timeout
+        self._awaited[sequence.placement] = AwaitedPull(sequence, num_tokens, deadline, self._num_ranks)
+        self._new_pulls.append(Pull(sequence.placement, sequence.offer.source, origins, targets))
+        sequence.awaits_kv = True
+
+    def note_outcome(self, pull_id: int, error: str | None = None) -> None:
+        """Take note that one rank has made its part of a copy, or has given up."""
+        awaited = self._awaited.get(pull_id)
+        if awaited is None:
             return
         awaited.num_ranks -= 1
-        sequence = awaited.sequence
-        if error:
-            self.drop(sequence)
-            sequence.offer = None
-        elif awaited.num_ranks:
+        if awaited.num_ranks and not error:
             return
+        del self._awaited[pull_id]
+        sequence = awaited.sequence
+        self._arrivals[sequence] = Arrival(time.time(), awaited.num_tokens, error)
+        if error:
+            self._dropped_pulls.append(pull_id)
+            self._failed.append(sequence)
+            sequence.offer = None
         else:
-            del self._awaited[pull_id]
-            sequence.pull = 0
-            sequence.num_scheduled += awaited.num_tokens
-        sequence.arrival = Arrival(time.time(), awaited.num_tokens, error)
+            sequence.awaits_kv = False
 
-    def drop(self, sequence: Sequence) -> None:
-        if self._awaited.pop(sequence.pull, None):
-            self.dropped.append(sequence.pull)
-            sequence.pull = 0
+    def note_chunk(self, sequence: Sequence, chunk: Chunk) -> None:
+        if sequence.hands_over and chunk.samples and chunk.end + 1 < sequence.max_len:
+            keys = sequence.kv.keys(chunk.end)
+            for number in self._groups:
+                for index, block in self._blocks_to_offer(sequence, number, chunk.end):
+                    self._offered[KeyedBlock(number, block.pages, keys[index])] = None
 
-    def expire(self) -> None:
-        now = self._now()
-        while self._awaited and self._awaited[first := next(iter(self._awaited))].deadline < now:
-            self.note(first, f"the copy did not arrive in {self.timeout:.3g} s")
+    def note_token(self, sequence: Sequence, progress: Progress) -> None:
+        progress.arrival, sequence.offer = self._arrivals.pop(sequence, None), None
+        sequence.is_split = sequence.hands_over
+        if sequence.hands_over and not progress.finish:
+            progress.offer = self._grant_lease(sequence)
 
-    def _now(self) -> float:
-        self._clock.max_gap = self.timeout / MIN_READINGS
-        return self._clock.now()
+    def release(self, sequence: Sequence) -> None:
+        if not sequence.awaits_kv:
+            return
+        sequence.awaits_kv = False
+        if self._awaited.pop(sequence.placement, None):
+            self._dropped_pulls.append(sequence.placement)
+        if sequence in self._failed:
+            self._failed.remove(sequence)
+
+    def renew_lease(self, record_id: int) -> None:
+        if lease := self._leases.pop(record_id, None):
+            self._leases[record_id] = Lease(lease.blocks, self._lease_clock.now() + self._lease_period)
+
+    def end_lease(self, record_id: int) -> None:
+        if lease := self._leases.pop(record_id, None):
+            self._cache.release_blocks(lease.blocks)
+
+    def fill_step(self, step: Step) -> None:
+        step.kv.pulls, self._new_pulls = self._new_pulls, []
+        step.kv.dropped_pulls, self._dropped_pulls = self._dropped_pulls, []
+        step.kv.offered, self._offered = list(self._offered), {}
+
+    def undo_step(self, step: Step) -> None:
+        self._dropped_pulls += step.kv.dropped_pulls
+
+    def _blocks_to_offer(self, sequence: Sequence, group: int, end: int) -> Iterator[tuple[int, Block]]:
+        """Yield the blocks of a group that another engine needs to go on from position `end`, each after its index."""
+        first = self._cache.config.groups[group].policy.first_needed(end)
+        return sequence.kv.groups[group].between(first, -(-end // self._block_size))
+
+    def _grant_lease(self, sequence: Sequence) -> Offer:
+        """Hold the KV of all of a sequence's tokens but the last, unless its new RoPE frequencies make it useless."""
+        groups = self._groups if len(sequence.tokens) <= sequence.retunes_after else []
+        by_group = [list(self._blocks_to_offer(sequence, group, len(sequence.tokens) - 1)) for group in groups]
+        blocks = [indexed for group in by_group for indexed in group]
+        self._cache.pool.hold(block for _, block in blocks)
+        self._leases[sequence.id] = Lease(blocks, self._lease_clock.now() + self._lease_period)
+        return Offer(self._source, [[block.pages for _, block in group] for group in by_group])

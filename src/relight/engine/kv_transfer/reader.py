@@ -8,39 +8,43 @@ from torch import Tensor
 
 from relight.core.errors import StartupError
 from relight.core.handover import SenderRank
+from relight.engine.kv.store import Int64s
 from relight.engine.kv_transfer import wire
 from relight.engine.kv_transfer.channels import open_channel
-from relight.engine.kv_transfer.rows import Numbers, Part, send
+from relight.engine.kv_transfer.checksums import upload_int64
 from relight.engine.shared_memory import shared_memory
 
 logger = logging.getLogger(__name__)
 
 
 class Reader:
-    """After an `OSError` it is of no more use."""
+    """After an `OSError` it is of no more use. `shape` is that of the sender's `KVStore.as_rows`."""
 
-    def __init__(self, holder: SenderRank, secret: bytes, node: str, device: torch.device) -> None:
-        self._holder, self._device = holder, device
-        self._memory = shared_memory(device, list(holder.handles))
-        self._connection = socket.create_connection(holder.address, wire.SILENCE)
+    def __init__(
+        self, sender: SenderRank, secret: bytes, shape: tuple[int, int], node: str, device: torch.device
+    ) -> None:
+        self._num_rows, self._row_words = shape
+        self._device = device
+        self._memory = shared_memory(device, list(sender.handles))
+        self._connection = socket.create_connection(sender.address, wire.SILENCE)
         try:
             # A reader that maps connects too, lest a dead engine's handles be opened.
-            self._channel = open_channel(self._connection, secret, as_sender=False, encrypted=holder.encrypted)
+            self._channel = open_channel(self._connection, secret, as_sender=False, encrypted=sender.encrypted)
         except OSError:
             self._connection.close()
             raise
-        self._mapped = self._map() if holder.node == node and holder.handles else []
+        self._mapped = self._map() if sender.node == node and sender.handles else []
 
     @property
     def broken(self) -> bool:
-        """Then it has to be closed soon: a dead engine's memory stays taken while it is mapped."""
+        """Whether the sender is gone. Then this has to be closed soon, since mapped memory stays taken."""
         return wire.has_news(self._connection, 0)
 
-    def read(self, numbers: Numbers) -> list[Tensor]:
-        """These rows, and their seals."""
+    def read(self, numbers: Int64s) -> list[Tensor]:
+        """Return these rows and their checksums, on this rank's device."""
         if not self._mapped:
             return self._ask(numbers)
-        [rows] = send(self._device, numbers)
+        [rows] = upload_int64(self._device, numbers)
         return [each.index_select(0, rows) for each in self._mapped]
 
     def close(self) -> None:
@@ -49,14 +53,14 @@ class Reader:
         self._connection.close()
 
     def _map(self) -> list[Tensor]:
-        shapes = self._shapes(len(Part.of(self._holder)) * self._holder.num_blocks)
+        shapes = self._shapes(self._num_rows)
         try:
             return [self._memory.allocate([torch.empty(each, dtype=torch.int64, device="meta")])[0] for each in shapes]
         except (StartupError, OSError) as error:
             logger.warning("KV will be handed over by TCP, which is far slower: %s", error)
             return []
 
-    def _ask(self, numbers: Numbers) -> list[Tensor]:
+    def _ask(self, numbers: Int64s) -> list[Tensor]:
         pinned = self._device.type == "cuda"
         answers = [torch.empty(shape, dtype=torch.int64, pin_memory=pinned) for shape in self._shapes(len(numbers))]
         self._channel.send(memoryview(len(numbers).to_bytes(4)))
@@ -66,4 +70,4 @@ class Reader:
         return [answer.to(self._device, non_blocking=True) for answer in answers]
 
     def _shapes(self, num_rows: int) -> list[tuple[int, ...]]:
-        return [(num_rows, self._holder.row_bytes // 8), (num_rows,)]
+        return [(num_rows, self._row_words), (num_rows,)]

@@ -1,11 +1,12 @@
 """A rank of a decode engine. A thread copies its part of each pull, on a stream of its own, and tells rank 0."""
 
 import contextlib
+import functools
 import queue
 import threading
 import time
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import msgspec
 import torch
@@ -18,20 +19,32 @@ from relight.core.handover import SenderRank
 from relight.core.shard import Shard
 from relight.engine.copies import Fence
 from relight.engine.distributed.rendezvous import Rendezvous
-from relight.engine.kv_transfer import FAILURES, KVTransfer, wire
+from relight.engine.kv.layout import CacheLayout
+from relight.engine.kv.store import Int64s, KVStore, RowIndex, held_heads
+from relight.engine.kv_transfer import wire
+from relight.engine.kv_transfer.base import FAILURES, KVTransfer
+from relight.engine.kv_transfer.checksums import compute_checksums, split_into_pieces, upload_int64
+from relight.engine.kv_transfer.connector import Outcome
 from relight.engine.kv_transfer.reader import Reader
-from relight.engine.kv_transfer.rows import Numbers, Part, as_rows, checksums_of, pieces, send
 from relight.engine.step import Pull
 
-TICK = 0.1  # seconds between looks for prefill engines that are gone
-# A pipeline's earlier stages seal their blocks after they have passed a step on, so an offer may overtake them.
-PAUSES = 0.01, 0.05, 0.25
+POLL_SECONDS = 0.1  # between looks for prefill engines that are gone
+# A pipeline's earlier stages make their checksums after they have passed a step on, so an offer may overtake them.
+RETRY_PAUSES = 0.01, 0.05, 0.25
+SOURCES_KEPT = 64  # prefill engines whose routes are remembered
 
-Outcome = tuple[int, str | None]  # a pull's id, and why it failed
+
+class Route(NamedTuple):
+    """The heads that this rank gets from one rank of a prefill engine, as rows of both stores."""
+
+    sender: SenderRank
+    is_upstream: bool  # whether the sender's stage comes before the last
+    origins: RowIndex
+    targets: RowIndex
 
 
 class Outcomes:
-    """Where rank 0 hears from every rank's thread, its own too."""
+    """Where rank 0 hears how every rank's part of a pull has ended, its own too."""
 
     def __init__(self, rendezvous: Rendezvous) -> None:
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PULL)
@@ -45,32 +58,31 @@ class Outcomes:
 class KVReceiver(KVTransfer):
     """Only this rank writes to its cache, so a late or a wrong copy can do no more than cost time."""
 
-    def __init__(self, shard: Shard, cache: Tensor, rendezvous: Rendezvous) -> None:
-        self._part, self._num_blocks, self._words = Part.of(shard), cache.shape[2], as_rows(cache)
-        self._device, self._node = cache.device, rendezvous.seat.node
-        self._cache_dtype = str(cache.dtype)
-        self._stream = torch.cuda.Stream(cache.device, priority=-1) if cache.is_cuda else None
+    def __init__(self, store: KVStore, rendezvous: Rendezvous) -> None:
+        self._store, self._words = store, store.as_rows()
+        self._device, self._node = store.buffer.device, rendezvous.seat.node
+        self._stream = torch.cuda.Stream(self._device, priority=-1) if store.buffer.is_cuda else None
         self._queue: queue.SimpleQueue[tuple[Pull, Fence]] = queue.SimpleQueue()
         self._wanted: set[int] = set()
         self._writing = threading.Lock()  # so that a pull is not dropped between the look at that set and a write
+        self._routes = functools.lru_cache(SOURCES_KEPT)(self._find_routes)
         self._readers: dict[SenderRank, Reader] = {}
-        self._failures: dict[
-            SenderRank, tuple[float, str]
-        ] = {}  # the recent ones, lest each pull wait for a frozen engine
+        # Recent failures and their expiry, so that not every pull has to wait for a frozen engine.
+        self._failures: dict[SenderRank, tuple[float, str]] = {}
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUSH)
         socket.sndhwm = 0
         socket.reconnect_ivl = -1
         sockets.connect(socket, rendezvous.read("outcomes").decode(), rendezvous.seat.secret)
-        threading.Thread(target=self._serve, args=(socket,), name="relight-puller", daemon=True).start()
+        threading.Thread(target=self._serve, args=(socket,), name="relight-kv-receiver", daemon=True).start()
 
-    def drop(self, pull_ids: list[int]) -> None:
+    def drop_pulls(self, pull_ids: list[int]) -> None:
         if pull_ids:
             with self._writing:
                 self._wanted.difference_update(pull_ids)
             if self._stream:
                 torch.cuda.current_stream().wait_stream(self._stream)
 
-    def pull(self, pulls: list[Pull]) -> None:
+    def start_pulls(self, pulls: list[Pull]) -> None:
         for pull in pulls:
             self._wanted.add(pull.id)
             self._queue.put((pull, Fence(self._device)))  # the steps before may still use its blocks
@@ -80,11 +92,11 @@ class KVReceiver(KVTransfer):
         if self._stream:
             torch.cuda.set_stream(self._stream)
         while True:
-            for holder in [holder for holder, reader in self._readers.items() if reader.broken]:
+            for sender in [sender for sender, reader in self._readers.items() if reader.broken]:
                 with contextlib.suppress(*FAILURES):
-                    self._readers.pop(holder).close()
+                    self._readers.pop(sender).close()
             try:
-                pull, fence = self._queue.get(timeout=TICK)
+                pull, fence = self._queue.get(timeout=POLL_SECONDS)
             except queue.Empty:
                 continue
             error = None
@@ -96,48 +108,71 @@ class KVReceiver(KVTransfer):
             self._wanted.discard(pull.id)
             socket.send(msgspec.msgpack.encode((pull.id, error)))
 
+    def _find_routes(self, senders: tuple[SenderRank, ...]) -> list[Route]:
+        """Find a sender for each of this rank's heads. Where several have the same head, any one of them will do."""
+        own, routes = self._store.layout, {}
+        for sender in senders:
+            shard = Shard(own.shard.spec, sender.tensor_size, sender.num_stages, sender.rank)
+            theirs = CacheLayout(shard, own.config.block_size)
+            ours, offered = held_heads(own), held_heads(theirs)
+            overlaps = {layer: _overlap(ours[layer], offered[layer]) for layer in sorted(ours.keys() & offered.keys())}
+            if common := {layer: heads for layer, heads in overlaps.items() if heads}:
+                indices = RowIndex(theirs, sender.num_pages, common), RowIndex(own, self._store.num_pages, common)
+                routes[tuple(common.items())] = Route(sender, not shard.is_last, *indices)
+        return list(routes.values())
+
     def _copy(self, pull: Pull) -> None:
-        # A seal covers bytes, and cannot tell float16 from bfloat16.
-        if (offered := pull.source.holders[0].cache_dtype) != self._cache_dtype:
+        # A checksum covers bytes, and cannot tell float16 from bfloat16.
+        offered_dtype, own_dtype = pull.source.ranks[0].cache_dtype, str(self._store.buffer.dtype)
+        if offered_dtype != own_dtype:
             raise ValueError(
-                f"the prefill engine's cache is {offered} and the decode engine's is {self._cache_dtype}; "
+                f"the prefill engine's cache is {offered_dtype} and the decode engine's is {own_dtype}; "
                 "give a --dtype that all of the cards have"
             )
-        # Where several ranks have the same head, any one of them will do.
-        for part, holder in {Part.of(each) & self._part: each for each in pull.source.holders}.items():
-            pauses = list(PAUSES) if holder.layers != pull.source.holders[0].layers else []
-            while part and not self._copy_part(pull, part, holder) and pull.id in self._wanted:
+        for route in self._routes(pull.source.ranks):
+            pauses = list(RETRY_PAUSES) if route.is_upstream else []
+            while not self._copy_route(pull, route) and pull.id in self._wanted:
                 if not pauses:
-                    raise ValueError("the copy did not match its seals")
+                    raise ValueError("the copy did not match its checksums")
                 time.sleep(pauses.pop(0))
 
-    def _copy_part(self, pull: Pull, part: Part, holder: SenderRank) -> bool:
-        """Whether it matches its seals. If not, what was written is computed again, like any block's leftovers."""
-        origins = part.rows(Part.of(holder), holder.num_blocks, pull.origins)
-        targets, tags = send(self._device, part.rows(self._part, self._num_blocks, pull.targets), part.tags(pull.keys))
+    def _copy_route(self, pull: Pull, route: Route) -> bool:
+        """Copy one sender's part of a pull, and say whether it matches its checksums.
+
+        If it does not, what was written is computed again, like any block's leftovers.
+        """
+        origins = route.origins.rows(pull.origins)
+        if not len(origins):  # The blocks are of groups in which this sender has none of this rank's layers.
+            return True
+        targets, tags = upload_int64(self._device, route.targets.rows(pull.targets), route.targets.tags(pull.targets))
         differences = []
-        for some in pieces(len(origins), holder.row_bytes):
+        for piece in split_into_pieces(len(origins), self._words[0].nbytes):
             if pull.id not in self._wanted:
                 return False
-            words, seals = self._read(holder, pull.source.secret, origins[some])
-            differences.append(checksums_of(words, tags[some]) - seals)
+            words, checksums = self._read(route, pull.source.secret, origins[piece])
+            differences.append(compute_checksums(words, tags[piece]) - checksums)
             with self._writing:
                 if pull.id in self._wanted:
-                    self._words.index_copy_(0, targets[some], words)
+                    self._words.index_copy_(0, targets[piece], words)
         return not torch.cat(differences).any()
 
-    def _read(self, holder: SenderRank, secret: bytes, rows: Numbers) -> list[Tensor]:
-        now = time.monotonic()
+    def _read(self, route: Route, secret: bytes, rows: Int64s) -> list[Tensor]:
+        sender, now = route.sender, time.monotonic()
         self._failures = {each: failure for each, failure in self._failures.items() if now < failure[0]}
-        if holder in self._failures:
-            raise ConnectionError(self._failures[holder][1])
+        if sender in self._failures:
+            raise ConnectionError(self._failures[sender][1])
         try:
-            if holder not in self._readers:
-                self._readers[holder] = Reader(holder, secret, self._node, self._device)
-            return self._readers[holder].read(rows)
+            if sender not in self._readers:
+                shape = route.origins.num_rows, self._words.shape[1]
+                self._readers[sender] = Reader(sender, secret, shape, self._node, self._device)
+            return self._readers[sender].read(rows)
         except OSError as error:
-            if reader := self._readers.pop(holder, None):
+            if reader := self._readers.pop(sender, None):
                 reader.close()
             cause = f"cannot read from the prefill engine: {error.strerror or error}"
-            self._failures[holder] = time.monotonic() + wire.SILENCE, cause
+            self._failures[sender] = time.monotonic() + wire.SILENCE, cause
             raise ConnectionError(cause) from None
+
+
+def _overlap(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))

@@ -1,4 +1,4 @@
-"""A rank of a prefill engine. It seals what will be offered, and reads rows out for those who cannot map its memory."""
+"""A rank of a prefill engine. It checksums what will be offered, and serves those who cannot map its memory."""
 
 import contextlib
 import socket
@@ -13,72 +13,72 @@ from torch import Tensor
 
 from relight.core.handover import KVSource, SenderRank
 from relight.core.options import MAX_RANKS
-from relight.core.shard import Shard
 from relight.core.sockets import LOOPBACK
 from relight.engine.copies import Fence, download
 from relight.engine.distributed.rendezvous import Rendezvous
-from relight.engine.kv.pool import SCRATCH_BLOCK
-from relight.engine.kv_transfer import FAILURES, KVTransfer, wire
+from relight.engine.kv.pool import SCRATCH_PAGE
+from relight.engine.kv.store import Int64s, KVStore, RowIndex, held_heads
+from relight.engine.kv_transfer import wire
+from relight.engine.kv_transfer.base import FAILURES, KVTransfer
 from relight.engine.kv_transfer.channels import open_channel
-from relight.engine.kv_transfer.rows import Numbers, Part, as_rows, checksums_of, pieces, send
+from relight.engine.kv_transfer.checksums import compute_checksums, split_into_pieces, upload_int64
 from relight.engine.shared_memory import shared_memory
+from relight.engine.step import KeyedBlock
 
 
 class KVSender(KVTransfer):
-    """It knows of no lease: whoever reads a block too late finds that the seal does not match."""
+    """It knows of no lease: whoever reads a block too late finds that the checksums do not match."""
 
-    def __init__(self, shard: Shard, cache: Tensor, cache_handle: bytes, rendezvous: Rendezvous) -> None:
-        self._part, self._num_blocks, self._words = Part.of(shard), cache.shape[2], as_rows(cache)
-        self._memory = shared_memory(cache.device)
+    def __init__(self, store: KVStore, store_handle: bytes, rendezvous: Rendezvous) -> None:
+        layout, device = store.layout, store.buffer.device
+        self._index, self._words = RowIndex(layout, store.num_pages, held_heads(layout)), store.as_rows()
+        self._memory = shared_memory(device)
         [self._checksums] = self._memory.allocate([torch.empty(len(self._words), dtype=torch.int64, device="meta")])
-        self._stream = torch.cuda.Stream(cache.device, priority=-1) if cache.is_cuda else None
-        self._reading, self._places = threading.Lock(), threading.Semaphore(MAX_RANKS)  # of connections
-        self.checksum({SCRATCH_BLOCK: bytes(8)})  # loads the kernels
+        self._stream = torch.cuda.Stream(device, priority=-1) if store.buffer.is_cuda else None
+        self._reading, self._free_connections = threading.Lock(), threading.Semaphore(MAX_RANKS)
+        scratch = (SCRATCH_PAGE,) * layout.config.pages_per_block
+        self.prepare_offer([KeyedBlock(next(iter(layout.places.values())).group, scratch, bytes(8))])  # loads kernels
 
         seat = rendezvous.seat
         self._encrypted = seat.node_host != LOOPBACK
-        listener = socket.create_server(
-            (seat.node_host, 0), family=socket.AF_INET6 if ":" in seat.node_host else socket.AF_INET
-        )
-        kv_heads = shard.kv_heads(shard.spec.layers[0])
-        holder = SenderRank(
+        family = socket.AF_INET6 if ":" in seat.node_host else socket.AF_INET
+        listener = socket.create_server((seat.node_host, 0), family=family)
+        own = SenderRank(
             address=listener.getsockname()[:2],
             encrypted=self._encrypted,
             node=seat.node,
-            handles=(cache_handle, *self._memory.handles) if cache_handle else (),
-            layers=(shard.layers.start, shard.layers.stop),
-            kv_heads=(kv_heads.start, kv_heads.stop),
-            num_blocks=self._num_blocks,
-            row_bytes=self._words[0].nbytes,
-            cache_dtype=str(cache.dtype),
+            handles=(store_handle, *self._memory.handles) if store_handle else (),
+            tensor_size=layout.shard.tensor_size,
+            num_stages=layout.shard.num_stages,
+            rank=layout.shard.rank,
+            num_pages=store.num_pages,
+            cache_dtype=str(store.buffer.dtype),
         )
-        holders = rendezvous.exchange("holder", msgspec.json.encode(holder).decode())
-        self.source = KVSource(tuple(msgspec.json.decode(each, type=SenderRank) for each in holders), seat.secret)
-        threading.Thread(target=self._accept, args=(listener,), name="relight-lender", daemon=True).start()
+        ranks = rendezvous.exchange("sender", msgspec.json.encode(own).decode())
+        self.source = KVSource(tuple(msgspec.json.decode(each, type=SenderRank) for each in ranks), seat.secret)
+        threading.Thread(target=self._accept, args=(listener,), name="relight-kv-sender", daemon=True).start()
 
-    def checksum(self, blocks: dict[int, bytes]) -> None:
+    def prepare_offer(self, blocks: list[KeyedBlock]) -> None:
         if not blocks:
             return
-        part, words = self._part, self._words
-        numbers = part.rows(part, self._num_blocks, list(blocks))
-        rows, tags = send(words.device, numbers, part.tags(list(blocks.values())))
-        sums = [
-            checksums_of(words.index_select(0, rows[some]), tags[some]) for some in pieces(len(rows), words[0].nbytes)
-        ]
+        words = self._words
+        rows, tags = upload_int64(words.device, self._index.rows(blocks), self._index.tags(blocks))
+        pieces = split_into_pieces(len(rows), words[0].nbytes)
+        sums = [compute_checksums(words.index_select(0, rows[piece]), tags[piece]) for piece in pieces]
         self._checksums.index_copy_(0, rows, torch.cat(sums))
 
     def _accept(self, listener: socket.socket) -> NoReturn:
         while True:
-            self._places.acquire()
+            self._free_connections.acquire()
             try:
                 threading.Thread(target=self._serve, args=listener.accept()[:1], daemon=True).start()
             except OSError:  # as when the process is out of descriptors
-                self._places.release()
+                self._free_connections.release()
                 time.sleep(0.1)
 
     @torch.inference_mode()
     def _serve(self, connection: socket.socket) -> None:
-        """After any error the connection ends, and the reader computes the tokens instead."""
+        """Answer one reader's requests. After any error the connection ends, and it computes the tokens instead."""
         with contextlib.suppress(*FAILURES), connection:
             if self._stream:
                 torch.cuda.set_stream(self._stream)
@@ -87,13 +87,14 @@ class KVSender(KVTransfer):
                 count = min(int.from_bytes(channel.receive(4)), len(self._words))
                 for answer in self._read(np.frombuffer(channel.receive(8 * count), np.int64)):
                     channel.send(answer.numpy().data)
-        self._places.release()
+        self._free_connections.release()
 
-    def _read(self, numbers: Numbers) -> list[Tensor]:
+    def _read(self, numbers: Int64s) -> list[Tensor]:
+        """Return these rows and their checksums, on the host."""
         if not 0 <= numbers.min() <= numbers.max() < len(self._words):
             raise ValueError("no such row")
         with self._reading:  # so that all readers together take one piece's worth of the device's memory
-            [rows] = send(self._words.device, numbers)
+            [rows] = upload_int64(self._words.device, numbers)
             answers = [download(each.index_select(0, rows)) for each in (self._words, self._checksums)]
             Fence(self._words.device).wait()
         return answers

@@ -1,1 +1,1 @@
-"""Runs a step on the device."""
+"""Runs a step on the device, on every rank."""

@@ -3,35 +3,101 @@
 import bisect
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from relight.core.collector import collector_paused
 from relight.engine.copies import pack, unpack
-from relight.engine.runner.inputs import Inputs
+from relight.engine.runner.inputs import InputBuilder, Packet
 from relight.engine.step import GRAPH_TOKENS
 from relight.models.base import CausalLM
 from relight.models.layers.attention import PagedAttention
 
 DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
 MIXED_SIZES = [16, *range(32, 256, 32), *range(256, GRAPH_TOKENS + 1, 64)]
-INPUT_WORDS = 2**20  # several times what the largest graph's step can need
-
-Kind = tuple[int, bool]  # a graph's tokens, and whether it takes more than decodes
+PACKET_WORDS = 2**20  # several times what the largest graph's step can need
 
 
-def _up_to(sizes: list[int], most: int) -> list[int]:
-    return [size for size in sizes[:-1] if size < most] + [min(most, sizes[-1])]
+class GraphKey(NamedTuple):
+    num_tokens: int
+    is_mixed: bool  # whether it takes prefills beside decodes
+
+
+class GraphLimits(NamedTuple):
+    """The largest steps that may come."""
+
+    max_num_seqs: int
+    max_tokens: int
+    max_decode_tokens: int  # of one sequence, with its drafts
+
+
+class Graphs:
+    """A step is padded to the next size in tokens. Steps of decodes alone have graphs that launch no prefill kernel."""
+
+    def __init__(self, model: CausalLM, inputs: InputBuilder, limits: GraphLimits) -> None:
+        # Drafts get no larger graphs than there are without them, since the largest decides what all of them take.
+        with_drafts = min(limits.max_num_seqs * limits.max_decode_tokens, limits.max_tokens, MIXED_SIZES[-1])
+        max_decoded = max(limits.max_num_seqs, with_drafts)
+        self._sizes = {False: _up_to(DECODE_SIZES, max_decoded), True: _up_to(MIXED_SIZES, max(limits.max_tokens, 2))}
+        self._graphs: dict[GraphKey, tuple[list[torch.cuda.CUDAGraph], Tensor]] = {}
+        self._buffers = [
+            torch.zeros(PACKET_WORDS, dtype=torch.int32, device=model.device) for _ in inputs.make_packets([])
+        ]
+        # The graphs share one pool of memory, so each one's output holds only until the next replay. The largest is
+        # captured first, and the others fit in what it freed.
+        keys = [GraphKey(size, is_mixed) for is_mixed, sizes in self._sizes.items() for size in sizes]
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        torch.cuda.synchronize()
+        # Garbage may own a graph or pinned memory, and freeing either in the middle of a capture breaks it.
+        with torch.cuda.stream(stream), collector_paused():
+            for key in sorted(keys, reverse=True):
+                packets = inputs.make_packets([], key.num_tokens)
+                self._send(packets)
+                pairs = zip(self._buffers, packets, strict=True)
+                sent = [array for buffer, packet in pairs for array in unpack(buffer, *packet)]
+                num_decodes = min(key.num_tokens - key.is_mixed, max_decoded)
+                if not self._graphs:  # cuBLAS sets itself up for a stream, which a capture forbids.
+                    model(inputs.model_input(sent, num_decodes))
+                with _capturing(model, pool, in_two=limits.max_decode_tokens > 1) as parts:
+                    self._graphs[key] = parts, model(inputs.model_input(sent, num_decodes)).hidden_states
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()  # what the side stream cached is of no use to the main one
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def choose(self, num_tokens: int, *, is_mixed: bool) -> GraphKey | None:
+        """Return the graph for a step, or None if the step is too large for any."""
+        is_mixed = is_mixed or num_tokens > self._sizes[False][-1]
+        sizes = self._sizes[is_mixed]
+        return GraphKey(sizes[bisect.bisect_left(sizes, num_tokens)], is_mixed) if num_tokens <= sizes[-1] else None
+
+    def replay(self, key: GraphKey, packets: list[Packet]) -> Tensor:
+        """Queue a graph, and return the hidden states of all of its tokens, with the padding last."""
+        self._send(packets)
+        parts, hidden = self._graphs[key]
+        for part in parts:
+            part.replay()
+        return hidden
+
+    def _send(self, packets: list[Packet]) -> None:
+        for buffer, packet in zip(self._buffers, packets, strict=True):
+            host = pack(buffer.device, *packet)
+            buffer[: host.numel()].copy_(host, non_blocking=True)
+
+
+def _up_to(sizes: list[int], largest: int) -> list[int]:
+    return [size for size in sizes[:-1] if size < largest] + [min(largest, sizes[-1])]
 
 
 @contextlib.contextmanager
 def _capturing(model: CausalLM, pool: Any, *, in_two: bool) -> Iterator[list[torch.cuda.CUDAGraph]]:
-    """A graph starts only once all of it is launched, at a microsecond for each kernel, and before a round the device
-    is idle. So `in_two` makes the first layers a graph of their own, which runs while the rest is launched.
+    """Capture the model's pass within the context, as one graph or as two.
+
+    A graph starts only once all of it is launched, at a microsecond for each kernel, and before a round the device is
+    idle. So `in_two` makes the first layers a graph of their own, which runs while the rest is launched.
     """
     parts: list[torch.cuda.CUDAGraph] = []
 
@@ -46,51 +112,3 @@ def _capturing(model: CausalLM, pool: Any, *, in_two: bool) -> Iterator[list[tor
     with layers[len(layers) // 8].register_forward_pre_hook(begin_part) if in_two else contextlib.nullcontext():
         yield parts
     parts[-1].capture_end()
-
-
-class Graphs:
-    """A step is padded to the next size in tokens. Steps of decodes alone have graphs that launch no prefill kernel."""
-
-    def __init__(self, model: CausalLM, inputs: Inputs, *, sequences: int, tokens_each: int, tokens: int) -> None:
-        # Drafts get no larger graphs than there are without them, since the largest decides what all of them take.
-        decoded = max(sequences, min(sequences * tokens_each, tokens, MIXED_SIZES[-1]))
-        self._sizes = {False: _up_to(DECODE_SIZES, decoded), True: _up_to(MIXED_SIZES, max(tokens, 2))}
-        self._graphs: dict[Kind, tuple[list[torch.cuda.CUDAGraph], Tensor]] = {}
-        self._buffer = torch.zeros(INPUT_WORDS, dtype=torch.int32, device=model.device)
-        # The graphs share one pool of memory, so each one's output holds only until the next replay. The largest is
-        # captured first, and the others fit in what it freed.
-        kinds = sorted(((size, mixed) for mixed, sizes in self._sizes.items() for size in sizes), reverse=True)
-        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        torch.cuda.synchronize()
-        # Garbage may own a graph or pinned memory, and freeing either in the middle of a capture breaks it.
-        with torch.cuda.stream(stream), collector_paused():
-            for size, mixed in kinds:
-                self._send(arrays := inputs.arrays([], size))
-                sent, decodes = unpack(self._buffer, *arrays), min(size - mixed, decoded)
-                if not self._graphs:
-                    model(inputs.batch(sent, decodes))  # cuBLAS sets itself up for a stream, which a capture forbids
-                with _capturing(model, pool, in_two=tokens_each > 1) as parts:
-                    self._graphs[size, mixed] = parts, model(inputs.batch(sent, decodes)).hidden_states
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()  # what the side stream cached is of no use to the main one
-
-    def __len__(self) -> int:
-        return len(self._graphs)
-
-    def choose(self, num_tokens: int, *, mixed: bool) -> Kind | None:
-        """The graph for a step, if that is small enough."""
-        mixed = mixed or num_tokens > self._sizes[False][-1]
-        sizes = self._sizes[mixed]
-        return (sizes[bisect.bisect_left(sizes, num_tokens)], mixed) if num_tokens <= sizes[-1] else None
-
-    def replay(self, kind: Kind, arrays: list[NDArray[np.int32]]) -> Tensor:
-        """The hidden states of all tokens, padding last."""
-        self._send(arrays)
-        parts, hidden = self._graphs[kind]
-        for part in parts:
-            part.replay()
-        return hidden
-
-    def _send(self, arrays: list[NDArray[np.int32]]) -> None:
-        host = pack(self._buffer.device, *arrays)
-        self._buffer[: host.numel()].copy_(host, non_blocking=True)

@@ -1,83 +1,109 @@
-"""Turns a step's chunks into a model's input."""
+"""Turns a step's chunks into a `ModelInput`: first into arrays on the host, and from those into tensors."""
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from relight.core.model import LayerSpec
+from relight.engine.kv.store import KVStore
 from relight.engine.runner.tables import Tables
 from relight.engine.scheduler.frequencies import depend_on_length
 from relight.engine.step import Chunk, on_device
 from relight.models.base import AttentionInput, CausalLM, ModelInput
 from relight.ops.layout import AttentionMetadata, KVCache
 
-IN_FLIGHT = [on_device(0)]
+# Arrays that go to the device in one copy. For a CUDA graph, only the last may vary in length.
+Packet = list[np.ndarray]
+Int64s = NDArray[np.int64]
+HeadShape = tuple[int, int, int]  # a rank's query heads in one layer, its KV heads, and their size
 
 
-class Inputs:
-    def __init__(self, model: CausalLM, cache: Tensor, tables: Tables) -> None:
-        self._ops, self._spec, self._groups = model.ops, model.spec, model.groups
-        self._num_heads = len(model.shard.heads(model.spec.layers[0]))
-        self._layers = model.shard.layers
-        self._shares_tokens = model.shard.num_stages == 1  # a pipeline is fed only tokens that the host knows
-        self._tables = tables
-        self._caches = [KVCache(*layer) for layer in cache]
-        self._block_size = cache.shape[-2]
+class InputBuilder:
+    """Layers that share a block table share their slots, and layers whose heads have one shape share a plan.
+
+    Rank 0 makes the arrays for every rank, so they cover the layers of the other pipeline stages too.
+    """
+
+    def __init__(self, model: CausalLM, store: KVStore, tables: Tables, *, is_draft: bool = False) -> None:
+        layout, layers = store.layout, model.spec.layers
+        self._model, self._tables = model, tables
+        self._block_size = layout.config.block_size
         self._has_lengths = depend_on_length(model.spec.rope)
+        self._table_numbers = layout.draft_tables if is_draft else layout.tables
+        shapes = list(dict.fromkeys(map(self._head_shape, layers)))
+        self._planned = [  # for each plan, the query heads and a cache without blocks
+            (heads, KVCache(*store.buffer.new_empty(2, 0, kv_heads, self._block_size, head_dim)))
+            for heads, kv_heads, head_dim in shapes
+        ]
+        self._layers = {  # each one's cache, block table and plan
+            number: (store.layer_cache(place), place.table, shapes.index(self._head_shape(layers[number])))
+            for number, place in (layout.draft_places if is_draft else layout.places).items()
+        }
 
-    def arrays(self, chunks: list[Chunk], pad_to: int = 0) -> list[NDArray[np.int32]]:
-        """What `batch` takes, on the host. Padding belongs to no sequence, and writes to the scratch block."""
+    def make_packets(self, chunks: list[Chunk], pad_to: int = 0) -> list[Packet]:
+        """Make the arrays for `model_input`. Padding belongs to no sequence, and writes to the scratch page."""
         listed: list[int] = []
         for chunk in chunks:
-            known = chunk.sequence.tokens[chunk.start : chunk.end]
-            listed += (known + chunk.drafts)[chunk.start - chunk.end :] if chunk.drafts else known or IN_FLIGHT
+            listed += chunk.tokens
         # A draft model may lack the ids with which the target's vocabulary is padded.
-        tokens = np.minimum(np.array(listed, np.int64), self._spec.vocab_size - 1)
+        tokens = np.minimum(np.array(listed, np.int64), self._model.spec.vocab_size - 1)
         rows, counts, ends = _columns(chunks)
         token_rows = rows.repeat(counts)
         sources = np.maximum(on_device(0) - tokens, 0) * self._tables.num_rows + token_rows
         positions = np.arange(len(tokens)) + (ends - counts.cumsum()).repeat(counts)
-        places, offsets = np.divmod(positions, self._block_size)
-        slots = self._tables.host_blocks[token_rows, places] * self._block_size + offsets
-        columns = [tokens, sources, positions, slots]
+        indices, offsets = np.divmod(positions, self._block_size)
+        columns = [tokens, sources, positions]
+        for table in self._table_numbers:
+            columns.append(self._tables.host_blocks[table][token_rows, indices] * self._block_size + offsets)
         if self._has_lengths:
-            lengths = np.array([chunk.sequence.rope_length for chunk in chunks], np.int64)
+            lengths = np.array([chunk.rope_length for chunk in chunks], np.int64)
             columns.append(np.maximum(lengths.repeat(counts), positions + 1))
         by_token = np.zeros((len(columns), max(len(tokens), pad_to)), np.int32)
         by_token[:, : len(tokens)] = columns
-        plan = self._ops.plan_attention(rows, counts, ends, self._num_heads, self._caches[0])
-        return [*by_token, plan]  # the plan's length varies, so it comes last
+        first_plan, *other_plans = self._plan(rows, counts, ends)
+        return [[*by_token, first_plan], *([plan] for plan in other_plans)]
 
-    def end_arrays(self, chunks: list[Chunk]) -> list[NDArray[np.int32]]:
-        """Where each chunk's last token is, and the plan for those alone."""
+    def make_wanted_packet(self, chunks: list[Chunk]) -> Packet:
+        """Make the arrays that ask for each chunk's last token alone: where those are, and their plans."""
         rows, counts, ends = _columns(chunks)
-        plan = self._ops.plan_attention(rows, np.ones_like(counts), ends, self._num_heads, self._caches[0])
-        return [counts.cumsum(dtype=np.int32) - 1, plan]
+        return [counts.cumsum(dtype=np.int32) - 1, *self._plan(rows, np.ones_like(counts), ends)]
 
-    def batch(self, sent: list[Tensor], num_decodes: int, sent_ends: list[Tensor] | None = None) -> ModelInput:
-        tokens, sources, positions, slots, *lengths, plan = sent
+    def model_input(self, sent: list[Tensor], num_decodes: int, sent_wanted: list[Tensor] | None = None) -> ModelInput:
+        """Assemble a model's input from the arrays of all packets, once they are on the device."""
+        arrays = iter(sent)
+        tokens, sources, positions = next(arrays), next(arrays), next(arrays)
+        slots = {table: next(arrays) for table in self._table_numbers}
+        rope_lengths = next(arrays) if self._has_lengths else None
+        plans = list(arrays)
+        wanted_rows, wanted_plans = (sent_wanted[0], sent_wanted[1:]) if sent_wanted else (None, [])
+
         tokens = torch.where(tokens < 0, self._tables.sampled.index_select(0, sources), tokens)
-        if self._shares_tokens:  # only rank 0 has those in flight
-            self._groups.tensor_parallel.broadcast(tokens)
-        metadata = AttentionMetadata(self._tables.blocks, plan, num_decodes)
-        wanted_rows = wanted_metadata = None
-        if sent_ends:
-            wanted_rows = sent_ends[0]
-            wanted_metadata = AttentionMetadata(self._tables.blocks, sent_ends[1], len(wanted_rows))
+        if self._model.shard.num_stages == 1:  # Only rank 0 has the tokens in flight. A pipeline is never fed any.
+            self._model.groups.tensor_parallel.broadcast(tokens)
+        metadata: dict[tuple[int, int], tuple[AttentionMetadata, AttentionMetadata | None]] = {}
+        attention = {}
+        for number, (cache, table, plan) in self._layers.items():
+            if (table, plan) not in metadata:
+                blocks, wanted = self._tables.blocks[table], None
+                if wanted_rows is not None:
+                    wanted = AttentionMetadata(blocks, wanted_plans[plan], len(wanted_rows))
+                metadata[table, plan] = AttentionMetadata(blocks, plans[plan], num_decodes), wanted
+            attention[number] = AttentionInput(cache, slots[table], *metadata[table, plan])
         return ModelInput(
-            tokens=tokens,
-            positions=positions,
-            attention={
-                layer: AttentionInput(cache, slots, metadata, wanted_metadata)
-                for layer, cache in zip(self._layers, self._caches, strict=True)
-            },
-            wanted_rows=wanted_rows,
-            rope_lengths=lengths[0] if lengths else None,
+            tokens=tokens, positions=positions, attention=attention, wanted_rows=wanted_rows, rope_lengths=rope_lengths
         )
 
+    def _head_shape(self, layer: LayerSpec) -> HeadShape:
+        shard = self._model.shard
+        return len(shard.heads(layer)), len(shard.kv_heads(layer)), layer.cache.head_dim
 
-def _columns(chunks: list[Chunk]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
-    """Each chunk's row, number of tokens and end."""
-    rows = np.array([chunk.sequence.row for chunk in chunks], np.int64)
+    def _plan(self, rows: Int64s, counts: Int64s, ends: Int64s) -> list[NDArray[np.int32]]:
+        return [self._model.ops.plan_attention(rows, counts, ends, heads, cache) for heads, cache in self._planned]
+
+
+def _columns(chunks: list[Chunk]) -> tuple[Int64s, Int64s, Int64s]:
+    """Return each chunk's row, number of tokens and end."""
+    rows = np.array([chunk.row for chunk in chunks], np.int64)
     ends = np.array([chunk.end for chunk in chunks], np.int64)
     return rows, ends - np.array([chunk.start for chunk in chunks], np.int64), ends

@@ -3,30 +3,40 @@
 from torch import Tensor
 
 from relight.engine.kv.host_store import HostStore
-from relight.engine.kv_transfer import KVTransfer
-from relight.engine.runner.commands import Work
+from relight.engine.kv.store import KVStore
+from relight.engine.kv_transfer.base import KVTransfer
+from relight.engine.runner.commands import RunStep
 from relight.engine.runner.forward import Forward
 from relight.engine.runner.tables import Tables
-from relight.engine.step import Step
+from relight.engine.step import KVOps
 from relight.models.base import CausalLM
 
 
 class ShardRunner:
-    def __init__(self, model: CausalLM, cache: Tensor, tables: Tables, host: HostStore) -> None:
-        self.model, self.cache, self.host = model, cache, host
-        self.forward = Forward(model, cache, tables)
-        self.kv_transfer = KVTransfer()
-        self._tables = tables
+    """Without a `host` there is no host tier, and without a `kv_transfer` no hand-over."""
 
-    def _fill_blocks(self, step: Step | Work) -> None:
-        """With the KV that was found elsewhere, before any model runs."""
-        self.kv_transfer.drop(step.dropped)
-        self._tables.send(step.new_blocks)
-        self.host.copy(step.copies, before_saving=bool(step.saves_ahead))
-        self.kv_transfer.pull(step.pulls)
+    def __init__(
+        self,
+        model: CausalLM,
+        store: KVStore,
+        tables: Tables,
+        host: HostStore | None = None,
+        kv_transfer: KVTransfer | None = None,
+    ) -> None:
+        self.model, self.store, self.tables = model, store, tables
+        self.host = host or HostStore(store)
+        self.kv_transfer = kv_transfer or KVTransfer()
+        self.forward = Forward(model, store, tables)
 
-    def _compute(self, work: Work) -> Tensor:
-        """The hidden states."""
-        hidden = self.forward.run(work.feed) if work.feed else self.cache.new_empty(0)
-        self.kv_transfer.checksum(work.checksummed)
+    def prepare_cache(self, ops: KVOps) -> None:
+        """Queue what a step does to the cache before any model runs."""
+        self.kv_transfer.drop_pulls(ops.dropped_pulls)
+        self.tables.update_device(ops.table_entries)
+        self.host.copy(ops.copies, will_save_ahead=bool(ops.saves_ahead))
+        self.kv_transfer.start_pulls(ops.pulls)
+
+    def run_model(self, command: RunStep) -> Tensor:
+        """Queue a step's forward pass, and return its hidden states."""
+        hidden = self.forward.run(command.host_input) if command.host_input else self.store.buffer.new_empty(0)
+        self.kv_transfer.prepare_offer(command.kv.offered)
         return hidden

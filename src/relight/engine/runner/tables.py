@@ -2,27 +2,41 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from relight.engine.copies import upload
-from relight.engine.kv.pool import SCRATCH_BLOCK
+from relight.engine.copies import ALIGNMENT, upload
+from relight.engine.kv.store import KVStore
+
+TableEntry = tuple[int, int, int, int]  # block table, row, index in the row, page
 
 
 class Tables:
-    def __init__(self, cache: Tensor, max_num_seqs: int, max_model_len: int, max_drafts: int = 0) -> None:
-        self.num_rows = max_num_seqs
-        self.host_blocks = np.full((max_num_seqs, -(-max_model_len // cache.shape[-2])), SCRATCH_BLOCK, np.int32)
-        self.blocks = torch.tensor(self.host_blocks, device=cache.device)
+    """The block tables begin as zeros, which point at the scratch page. Entries for freed blocks stay, unread."""
+
+    def __init__(self, store: KVStore, max_num_seqs: int, max_model_len: int, max_drafts: int = 0) -> None:
+        layout, device = store.layout, store.buffer.device
+        config = layout.config
+        width = -(-max_model_len // (config.block_size * ALIGNMENT)) * ALIGNMENT
+        self.num_rows, self.max_drafts = max_num_seqs, max_drafts
+        self.host_blocks = np.zeros((config.pages_per_block, max_num_seqs, width), np.int32)
+        self.blocks = torch.zeros(self.host_blocks.shape, dtype=torch.int32, device=device)
         # Each row's newest sampled token; then, for each row, the one after its first draft, and so on. A forward pass
         # reads them here, and need not wait for the host to see them.
-        self.sampled = torch.zeros((1 + max_drafts) * max_num_seqs, dtype=torch.int32, device=cache.device)
+        self.sampled = torch.zeros((1 + max_drafts) * max_num_seqs, dtype=torch.int32, device=device)
+        # For each table, what turns a page into a block number of `KVStore.layer_cache`.
+        self._scales = np.repeat(layout.layers_per_slice, [group.pages_per_block for group in config.groups])
 
-    def note(self, new_blocks: list[tuple[int, int, int]]) -> None:
-        """On the host, which in a pipeline is several steps ahead of the device."""
-        for row, place, block in new_blocks:
-            self.host_blocks[row, place] = block
+    def update_host(self, entries: list[TableEntry]) -> None:
+        """Enter new blocks in the host's tables, which in a pipeline are several steps ahead of the device's."""
+        if entries:
+            tables, rows, indices, blocks = self._columns(entries)
+            self.host_blocks[tables, rows, indices] = blocks
 
-    def send(self, new_blocks: list[tuple[int, int, int]]) -> None:
-        if new_blocks:
-            *where, values = upload(self.blocks.device, *np.array(new_blocks).T)
-            self.blocks.index_put_(tuple(where), values)
+    def update_device(self, entries: list[TableEntry]) -> None:
+        if entries:
+            *where, blocks = upload(self.blocks.device, *self._columns(entries))
+            self.blocks.index_put_(tuple(where), blocks)
+
+    def _columns(self, entries: list[TableEntry]) -> np.ndarray:
+        columns = np.array(entries).T
+        columns[3] *= self._scales[columns[0]]
+        return columns

@@ -1,4 +1,4 @@
-"""From logits to tokens, on the device. The noise is a function of seed, position and token id, so replay is exact."""
+"""Samples tokens on the device. The noise is a function of seed, position and token id, so a replay is exact."""
 
 from dataclasses import dataclass
 
@@ -7,23 +7,22 @@ import torch
 from torch import Tensor
 
 from relight.engine.copies import Fence, download, upload
-from relight.engine.runner.tables import Tables
 from relight.engine.sampling.grammar.manager import GrammarManager
 from relight.engine.sampling.grammar.masks import Masks
 from relight.engine.sampling.logits_processor import LogitsProcessor
 from relight.engine.sampling.logprobs import PendingLogprobs
-from relight.engine.scheduler.sequence import Sequence
-from relight.engine.step import Chunk, Result
+from relight.engine.sampling.rows import RowState
+from relight.engine.step import Chunk, Result, Step
 from relight.ops import Ops
 
 
 def noise_keys(seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    """Two int32 words for each pair. Mixing the seed first keeps seed + 1 from being seed at the next position."""
+    """Hash each seed and position into two int32 words. Mixing the seed first keeps seed + 1 from being a shift."""
     return _split_mix(_split_mix(seeds) + positions.astype(np.uint64)).view(np.int32)
 
 
 def _split_mix(x: np.ndarray) -> np.ndarray:
-    """The output function of SplitMix64."""
+    """Apply the output function of SplitMix64."""
     x = x + np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -32,77 +31,91 @@ def _split_mix(x: np.ndarray) -> np.ndarray:
 
 
 @dataclass
-class Samples:
+class PendingSamples:
     """Sampled tokens on their way to the host."""
 
     tokens: Tensor
     logprobs: Tensor
-    ranked: list[int]  # which of them have rankings
-    rankings: PendingLogprobs | None
+    detailed: list[int]  # the indices of those for which ranks and top logprobs were asked
+    details: PendingLogprobs | None
     errors: dict[int, str]
 
     def read(self) -> list[Result]:
+        """Return a result for each token. The step's fence must have been passed."""
         results = list(map(Result, self.tokens.tolist(), self.logprobs.tolist()))
-        for index, ranking in zip(self.ranked, self.rankings.read() if self.rankings else [], strict=True):
-            results[index].token_logprobs = ranking
+        for index, details in zip(self.detailed, self.details.read() if self.details else [], strict=True):
+            results[index].token_logprobs = details
             if results[index].logprob > -torch.inf:  # false for NaN, which must stay
-                results[index].logprob = ranking.logprob
+                results[index].logprob = details.logprob
         for index, error in self.errors.items():
             results[index].error = error
         return results
 
 
 class Sampler:
-    def __init__(self, ops: Ops, tables: Tables, vocab_size: int, grammars: GrammarManager) -> None:
+    def __init__(self, ops: Ops, sampled: Tensor, num_rows: int, vocab_size: int, grammars: GrammarManager) -> None:
+        """`sampled` is the runner's table of the newest tokens, which this fills; see `Tables.sampled`."""
         self._ops = ops
-        self._tables = tables
-        self._processor = LogitsProcessor(tables.sampled[: tables.num_rows], vocab_size)
-        self._masks = Masks(grammars)
-        # By row, like the tables on the device.
-        self._seeds = np.zeros(tables.num_rows, np.uint64)
-        self._temperature, self._top_p, self._min_p = np.zeros((3, tables.num_rows), np.float32)
-        self._top_k, self._logprobs = np.zeros((2, tables.num_rows), np.int32)
+        self._sampled, self._num_rows = sampled, num_rows
+        self._states: dict[int, RowState] = {}  # by row, as are the arrays
+        self._seeds = np.zeros(num_rows, np.uint64)
+        self._temperature, self._top_p, self._min_p = np.zeros((3, num_rows), np.float32)
+        self._top_k, self._num_logprobs = np.zeros((2, num_rows), np.int32)
+        self._has_grammar = np.zeros(num_rows, bool)
+        self._processor = LogitsProcessor(sampled[:num_rows], vocab_size, self._states)
+        self._masks = Masks(grammars, self._states)
 
-    def admit(self, sequence: Sequence) -> None:
-        sampling, row = sequence.sampling, sequence.row
-        self._seeds[row] = sequence.seed
-        self._temperature[row] = sampling.temperature
-        self._top_k[row], self._top_p[row], self._min_p[row] = sampling.top_k, sampling.top_p, sampling.min_p
-        self._logprobs[row] = -1 if sampling.logprobs is None else sampling.logprobs
-        self._processor.admit(sequence)
+    def update_rows(self, step: Step) -> None:
+        """Set up the rows that a step gives out, and add the tokens that the sequences in the others have gained."""
+        for admission in step.admitted:
+            sampling, row = admission.sampling, admission.row
+            self._states[row] = RowState(sampling, admission.prompt_len, admission.history.copy())
+            self._seeds[row] = admission.seed
+            self._temperature[row] = sampling.temperature
+            self._top_k[row], self._top_p[row], self._min_p[row] = sampling.top_k, sampling.top_p, sampling.min_p
+            self._num_logprobs[row] = -1 if sampling.logprobs is None else sampling.logprobs
+            self._has_grammar[row] = bool(sampling.grammar)
+            self._processor.admit(row)
+        for row, tokens in step.new_history:
+            self._states[row].history += tokens
 
-    def sample(self, logits: Tensor, chunks: list[Chunk]) -> Samples:
+    def sample(self, logits: Tensor, chunks: list[Chunk]) -> PendingSamples:
         """Sample the token after each chunk from its row of `logits`.
 
         After drafts, that is done as if they were the sequence's tokens, and leaves no trace in its penalties or its
-        grammar. Those take the accepted ones from the sequence when it next samples.
+        grammar. Those take the accepted ones from its history when it next samples.
         """
-        rows = np.array([chunk.sequence.row for chunk in chunks])
+        rows = np.array([chunk.row for chunk in chunks])
         scores, errors = self._processor.apply(logits, chunks, rows), {}
-        if constrained := [index for index, chunk in enumerate(chunks) if chunk.sequence.sampling.grammar]:
+        constrained = np.flatnonzero(self._has_grammar[rows]).tolist()
+        if constrained:
             scores = scores.to(torch.float32, copy=scores is logits)
             errors = self._masks.apply(scores, chunks, constrained)
         tokens, logprobs = self._draw(logits, scores, chunks, rows)
-        self._processor.count(chunks, rows)
-        landing = download(tokens)
+        self._processor.count_sampled(chunks, rows)
+        host_tokens = download(tokens)
         if constrained:
-            self._masks.expect(landing, Fence(logits.device), chunks, constrained)
+            self._masks.expect(host_tokens, Fence(logits.device), chunks, constrained)
 
-        rankings = None
-        if len(ranked := np.flatnonzero(self._logprobs[rows] >= 0)):
-            [indices] = upload(logits.device, ranked)
-            rankings = PendingLogprobs(
-                self._ops, logits[indices], tokens[indices], self._logprobs[rows[ranked]].tolist()
-            )
-        return Samples(landing, download(logprobs), ranked.tolist(), rankings, errors)
+        detailed, details = np.flatnonzero(self._num_logprobs[rows] >= 0), None
+        if len(detailed):
+            [indices] = upload(logits.device, detailed)
+            counts = self._num_logprobs[rows[detailed]].tolist()
+            details = PendingLogprobs(self._ops, logits[indices], tokens[indices], counts)
+        return PendingSamples(host_tokens, download(logprobs), detailed.tolist(), details, errors)
 
-    def guess(self, logits: Tensor, chunks: list[Chunk]) -> None:
+    def sample_drafts(self, logits: Tensor, chunks: list[Chunk]) -> None:
         """Sample from a draft model's logits with the target's noise, so that where they are alike, the tokens are."""
-        self._draw(logits, logits, chunks, np.array([chunk.sequence.row for chunk in chunks]))
+        self._draw(logits, logits, chunks, np.array([chunk.row for chunk in chunks]))
+
+    def score_prompt(self, logits: Tensor, tokens: Tensor, row: int) -> PendingLogprobs:
+        """Compute the logprobs of prompt tokens of the sequence in a row, with the top logprobs that it asks for."""
+        count = self._states[row].sampling.prompt_logprobs or 0
+        return PendingLogprobs(self._ops, logits, tokens, [count] * len(logits))
 
     def _draw(self, logits: Tensor, scores: Tensor, chunks: list[Chunk], rows: np.ndarray) -> tuple[Tensor, Tensor]:
         keys = noise_keys(self._seeds[rows], np.array([chunk.end for chunk in chunks]))
-        places = np.array([len(chunk.drafts) for chunk in chunks]) * self._tables.num_rows + rows
+        places = np.array([len(chunk.drafts) for chunk in chunks]) * self._num_rows + rows
         no_cutoffs = np.full(len(rows), -np.inf, np.float32)
         sent_places, sent_keys, temperature, cutoffs = upload(
             logits.device, places, keys, self._temperature[rows], no_cutoffs
@@ -111,5 +124,5 @@ class Sampler:
         if top_k.any() or min_p.any() or top_p.min() < 1:
             cutoffs = self._ops.find_cutoffs(scores, temperature, *upload(logits.device, top_k, top_p, min_p))
         tokens, logprobs = self._ops.sample(logits, scores, temperature, cutoffs, sent_keys.view(-1, 2))
-        self._tables.sampled[sent_places] = tokens
+        self._sampled[sent_places] = tokens
         return tokens, logprobs

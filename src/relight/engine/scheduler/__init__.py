@@ -1,1 +1,1 @@
-"""What each step computes, and where its KV lies. Nothing here imports torch."""
+"""Decides what each step computes. Nothing here imports torch."""

@@ -6,46 +6,53 @@ from typing import NamedTuple
 from relight.engine.scheduler.sequence import Sequence
 
 
-class WaitingSequence(NamedTuple):
+class Waiter(NamedTuple):
     sequence: Sequence
-    num_blocks: int  # of its first ones, that it has in common with its leader
+    num_blocks: int  # of its first ones, that it has in common with the sequence that it waits for
+
+
+class Promise(NamedTuple):
+    keys: list[bytes]
+    waiters: list[Waiter]
 
 
 class PendingPrefixes:
-    """A sequence that lacks a block which a running one is about to compute *follows* that one: it leaves the queue
-    until its leader has computed what they share.
+    """Knows which blocks the running sequences are about to compute.
+
+    A waiting sequence that lacks such a block leaves the queue until its *owner* has computed what they share.
     """
 
     def __init__(self) -> None:
-        self._by_key: dict[bytes, Sequence] = {}
-        self._promises: dict[Sequence, tuple[list[bytes], list[WaitingSequence]]] = {}  # keys and followers
+        self._owners: dict[bytes, Sequence] = {}
+        self._promises: dict[Sequence, Promise] = {}
 
-    def __contains__(self, sequence: Sequence) -> bool:
-        return sequence in self._promises
+    def __contains__(self, owner: Sequence) -> bool:
+        return owner in self._promises
 
-    def promise(self, leader: Sequence, keys: list[bytes]) -> None:
-        if keys := [key for key in keys if key not in self._by_key]:
-            self._by_key.update(dict.fromkeys(keys, leader))
-            self._promises[leader] = (keys, [])
+    def promise(self, owner: Sequence, keys: list[bytes]) -> None:
+        """Note that a sequence which has just been placed will compute the blocks of these keys."""
+        if unowned := [key for key in keys if key not in self._owners]:
+            self._owners.update(dict.fromkeys(unowned, owner))
+            self._promises[owner] = Promise(unowned, [])
 
-    def follow(self, sequence: Sequence, num_found: int, missing: list[bytes]) -> bool:
-        """Make a sequence a follower, if the first block that it lacks is promised. It has `num_found` before that."""
-        leader = self._by_key.get(missing[0]) if missing else None
-        if leader is None:
+    def wait_for_owner(self, sequence: Sequence, keys: list[bytes], num_found: int) -> bool:
+        """Make a sequence wait if the block of `keys[num_found]`, the first that it lacks, is promised."""
+        owner = self._owners.get(keys[num_found]) if num_found < len(keys) else None
+        if owner is None:
             return False
-        promised = list(itertools.takewhile(lambda key: self._by_key.get(key) is leader, missing))
-        self._promises[leader][1].append(WaitingSequence(sequence, num_found + len(promised)))
+        promised = list(itertools.takewhile(lambda key: self._owners.get(key) is owner, keys[num_found:]))
+        self._promises[owner].waiters.append(Waiter(sequence, num_found + len(promised)))
         return True
 
-    def release(self, leader: Sequence, num_blocks: int) -> list[Sequence]:
-        """Remove and return the followers that need no more than the leader's first `num_blocks`."""
-        keys, followers = self._promises[leader]
-        self._promises[leader] = keys, [each for each in followers if each.num_blocks > num_blocks]
-        return [each.sequence for each in followers if each.num_blocks <= num_blocks]
+    def release(self, owner: Sequence, num_blocks: int) -> list[Sequence]:
+        """Remove and return the waiters that need no more than the owner's first `num_blocks`."""
+        keys, waiters = self._promises[owner]
+        self._promises[owner] = Promise(keys, [each for each in waiters if each.num_blocks > num_blocks])
+        return [each.sequence for each in waiters if each.num_blocks <= num_blocks]
 
-    def dismiss(self, leader: Sequence) -> list[Sequence]:
-        """Returns its followers, which have to wait in the queue again."""
-        keys, followers = self._promises.pop(leader, ([], []))
+    def dismiss(self, owner: Sequence) -> list[Sequence]:
+        """Withdraw an owner's promise, and return its waiters, which have to join the queue again."""
+        keys, waiters = self._promises.pop(owner, Promise([], []))
         for key in keys:
-            del self._by_key[key]
-        return [each.sequence for each in followers]
+            del self._owners[key]
+        return [each.sequence for each in waiters]

@@ -1,7 +1,7 @@
 """Decides what each step computes. It has no phases: prefill, decode and replay are all tokens not yet computed."""
 
 import bisect
-import functools
+import itertools
 import math
 import time
 from collections.abc import Iterator
@@ -9,16 +9,15 @@ from collections.abc import Iterator
 from relight.core.messages import Load, Progress
 from relight.core.record import Record
 from relight.core.rope import Rope
-from relight.engine.kv.manager import Cache
+from relight.engine.kv.manager import Hit, KVCacheManager
 from relight.engine.scheduler.aging import Aging
 from relight.engine.scheduler.budget import Budget
-from relight.engine.scheduler.interfaces import GrammarPreparer
+from relight.engine.scheduler.interfaces import GrammarPreparer, KVConnector, Speculation
 from relight.engine.scheduler.overtaking import MAX_SKIPS, Overtaking
 from relight.engine.scheduler.pending_prefixes import PendingPrefixes
 from relight.engine.scheduler.queue import Queue
 from relight.engine.scheduler.sequence import Sequence
-from relight.engine.spec_decode.rounds import NoSpeculation
-from relight.engine.step import MASK_DEFERRED, Chunk, Result, Step
+from relight.engine.step import MASK_DEFERRED, Admission, Chunk, Result, Step
 
 
 class Scheduler:
@@ -30,82 +29,91 @@ class Scheduler:
 
     def __init__(
         self,
+        cache: KVCacheManager,
         *,
-        num_blocks: int,
-        block_size: int,
         max_num_seqs: int,
         max_num_batched_tokens: int,
         rope: Rope | None = None,
         num_stages: int = 1,
         aging: Aging | None = None,  # without it, the order of priorities is strict
         grammars: GrammarPreparer | None = None,
+        speculation: Speculation | None = None,
+        connector: KVConnector | None = None,
     ) -> None:
-        self.cache = Cache(num_blocks, block_size, max_num_batched_tokens)
+        self.cache = cache
         self.budget = Budget(max_num_batched_tokens)
-        self.rounds = NoSpeculation()
+        self.speculation = speculation or Speculation()
+        self.connector = connector or KVConnector()
         self.num_preemptions = 0
         self.num_computed_tokens = 0
         self.num_retried_steps = 0
         self._rope = rope
         self._num_stages = num_stages
-        self._sequences: dict[int, Sequence] = {}
-        self._waiting = Queue()
         self._aging = aging
         self._grammars = grammars
+        self._sequences: dict[int, Sequence] = {}  # by id
+        self._waiting = Queue()
         self._overtaking = Overtaking(self._waiting)
         self._pending_prefixes = PendingPrefixes()
-        self._crowded = False  # whether the first waiting sequence last found no room
         self._running: list[Sequence] = []  # the most urgent first, and among equals the oldest
+        self._placed: dict[int, Sequence] = {}  # the running sequences, by placement
+        self._placements = itertools.count(1)
         self._free_rows = list(reversed(range(max_num_seqs)))
+        self._is_crowded = False  # whether the first waiting sequence last found no room
+        self._awaits_pages = False  # whether, in this step, a running sequence waits for pages that a commit will free
 
     def __len__(self) -> int:
         return len(self._sequences)
 
     def load(self, peak_memory: int = 0) -> Load:
-        size, host = self.cache.block_size, self.cache.host
+        as_tokens, host_pool = self.cache.config.as_tokens, self.cache.host.pool
         return Load(
             running=len(self._running),
             waiting=len(self) - len(self._running),
-            held_tokens=self.cache.pool.num_held * size,
-            host_tokens=(host.pool.num_blocks - host.pool.num_blank) * size,
+            held_tokens=as_tokens(self.cache.pool.num_held),
+            host_tokens=as_tokens(host_pool.num_pages - host_pool.num_blank),
             token_budget=self.budget.tokens,
             preemptions=self.num_preemptions,
             computed_tokens=self.num_computed_tokens,
             retried_steps=self.num_retried_steps,
-            restored_tokens=host.num_restored * size,
+            restored_tokens=as_tokens(self.cache.num_restored_pages),
             peak_memory=peak_memory,
-            **vars(self.rounds.counts),
+            **vars(self.speculation.counts),
         )
 
     def submit(self, record: Record) -> None:
-        sequence = self._sequences[record.id] = Sequence(record, self.cache.block_size, self._rope)
+        sequence = self._sequences[record.id] = Sequence(record, self.cache.config.block_size, self._rope)
         if not (self._grammars and record.sampling.grammar) or self._grammars.prepare(sequence):
             self._enqueue(sequence)
 
     def abort(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
             self._retire(sequence)
-        self.cache.leases.end(sequence_id)
+        self.connector.end_lease(sequence_id)
 
     def schedule(self) -> Step | None:
-        self.cache.expire()
-        for prepared in self._grammars.poll() if self._grammars else ():
-            self._enqueue(prepared)
-        if self.rounds.holds_back(self._running):
+        """Make the next step, or return None if there is nothing to do until a step in flight or a transfer ends."""
+        for sequence in self.connector.poll():
+            self._send_back(sequence)
+        for sequence in self._grammars.poll() if self._grammars else ():
+            self._enqueue(sequence)
+        if self.speculation.must_wait(self._running):
             return None
         if self._aging:
             self._aging.raise_overdue(self._waiting)
-        if self._crowded:
+        if self._is_crowded:
             self._share_the_batch()
-        step, preemptions = Step(), self.num_preemptions
+        step, num_preemptions, self._awaits_pages = Step(), self.num_preemptions, False
         budget, prefills = self._schedule_decodes(step, self.budget.tokens)
-        self._crowded = not self._free_rows
-        budget = self._schedule_prefills(step, budget, prefills, may_admit=preemptions == self.num_preemptions)
-        if not (step.chunks or step.admitted or step.pulls or self.cache.pulls.dropped):
+        self._is_crowded = not self._free_rows
+        may_admit = num_preemptions == self.num_preemptions and not self._awaits_pages
+        budget = self._schedule_prefills(step, budget, prefills, may_admit=may_admit)
+        self.connector.fill_step(step)
+        if not (step.chunks or step.admitted or step.kv.dropped_pulls):
             return None
-        self.rounds.extend(step, budget, self.budget.tokens, functools.partial(self.cache.grow, step=step))
+        self.speculation.extend(step, self._placed, budget, self.budget.tokens)
         step.chunks.sort(key=lambda chunk: chunk.end - chunk.start)
-        self.cache.order(step)
+        self.cache.fill_step(step)
         return step
 
     def commit(self, step: Step, results: list[Result]) -> list[Progress]:
@@ -113,13 +121,14 @@ class Scheduler:
         self.num_computed_tokens += step.num_tokens
         progress: list[Progress | None] = []
         for chunk, result in zip(step.chunks, results, strict=True):
-            if chunk.epoch != chunk.sequence.epoch:
+            sequence = self._placed.get(chunk.placement)
+            if sequence is None:
                 continue
             if chunk.drafts:
-                progress += self._commit_verified(chunk, self.rounds.verify(chunk, result))
+                progress += self._commit_drafts(sequence, chunk, result)
             else:
-                progress.append(self._commit(chunk, result))
-        self.rounds.note_landing(step)
+                progress.append(self._commit(sequence, chunk.end, result))
+        self.speculation.note_commit(step)
         return [item for item in progress if item]
 
     def undo(self, step: Step) -> None:
@@ -127,8 +136,9 @@ class Scheduler:
 
         It may have changed any sequence's state on the device, so all are placed again, and find their blocks cached.
         """
-        self.cache.undo(step)
-        self.rounds.undo(step)
+        self.cache.undo_step()
+        self.connector.undo_step(step)
+        self.speculation.undo_step()
         for sequence in self._running[::-1]:
             self._send_back(sequence)
         self.budget.shrink(step.size)
@@ -142,23 +152,45 @@ class Scheduler:
     def _schedule_decodes(self, step: Step, budget: int) -> tuple[int, list[Sequence]]:
         """Schedule the running sequences that lack one token. Return the budget left, and those that lack more.
 
+        Each of the latter then has room for at least one token, so that nothing later in the step has to preempt.
         A pipeline has a step in each stage, and they divide the decodes: one goes on once its token is known.
         """
         pipelined = self._num_stages > 1
         max_decodes = budget
-        if pipelined and not self.rounds.is_due(self._running):
+        if pipelined and not self.speculation.is_due(self._running):
             max_decodes = min(budget, math.ceil(len(self._running) / self._num_stages))
-        num_decodes, block_size = 0, self.cache.block_size
-        prefills = []  # they have had all their blocks since they started
-        for sequence in self._running:  # growing may shorten this list, from its end
+        num_decodes, prefills = 0, []
+        for sequence in self._running:  # preemption shortens this list from its end
             count = sequence.num_unscheduled
-            if count > 1:
+            if not count or (count == 1 and (num_decodes == max_decodes or (pipelined and sequence.num_pending))):
+                continue
+            if sequence.num_scheduled == sequence.kv.capacity and not self._take_next_block(sequence):
+                continue
+            if count == 1:
+                self._assign(sequence, 1, step)
+                num_decodes += 1
+            else:
                 prefills.append(sequence)
-            elif count and num_decodes < max_decodes and not (pipelined and sequence.num_pending):
-                end = sequence.num_scheduled + 1
-                if end <= len(sequence.blocks) * block_size or self._grow(sequence, end, step):
-                    num_decodes += self._assign(sequence, 1, step)
         return budget - num_decodes, prefills
+
+    def _take_next_block(self, sequence: Sequence) -> bool:
+        """Give a running sequence room for one more token. Return False if it has to wait, or has been preempted.
+
+        While the steps in flight are about to free pages, it waits for those, and no less urgent sequence takes any.
+        Otherwise it evicts the newest of the least urgent sequences, which may be itself.
+        """
+        end = sequence.num_scheduled + 1
+        while not self._awaits_pages:
+            if self.cache.grow(sequence.kv, end) >= end:
+                return True
+            if any(self.cache.will_free(each.kv, each.num_scheduled) for each in self._running):
+                self._awaits_pages = True
+            else:
+                victim = self._running[-1]
+                self._preempt(victim)
+                if victim is sequence:
+                    break
+        return False
 
     def _schedule_prefills(self, step: Step, budget: int, prefills: list[Sequence], *, may_admit: bool) -> int:
         """Spend the budget on the running prefills, and then on waiting sequences. Return what is left of it.
@@ -169,7 +201,7 @@ class Scheduler:
         long_prefill, reserved, max_tokens = None, 0, math.inf
         if prefills and prefills[-1].num_unscheduled > budget:
             long_prefill = prefills.pop()
-            reserved = math.ceil(budget / 2)
+            reserved = self._make_room(long_prefill, math.ceil(budget / 2))
             max_tokens = min(long_prefill.num_unscheduled // 2, self.budget.tokens)
         else:
             self._overtaking.end()
@@ -183,135 +215,141 @@ class Scheduler:
             budget -= self._assign_up_to(long_prefill, budget, step)
         return budget
 
-    def _share_the_batch(self) -> None:
-        """Make room for the first waiting sequence, if another group has far more than its group has."""
-        if (first := self._waiting.first()) and (group := self._waiting.greediest_group(first)) is not None:
-            last = next(sequence for sequence in reversed(self._running) if sequence.group == group)
-            if last.priority >= first.priority:
-                self._preempt(last)
+    def _make_room(self, sequence: Sequence, num_tokens: int) -> int:
+        """Take blocks for a chunk as far as there are free pages. Return how many of its tokens then have room."""
+        if not self._awaits_pages:
+            self.cache.grow(sequence.kv, sequence.num_scheduled + num_tokens)
+        return min(num_tokens, sequence.kv.capacity - sequence.num_scheduled)
 
     def _assign_up_to(self, sequence: Sequence, budget: int, step: Step) -> int:
-        count = min(sequence.num_unscheduled, budget)
-        return self._assign(sequence, count, step) if count else 0
+        """Give a sequence as large a chunk as the budget and the cache allow, and return its size."""
+        count = self._make_room(sequence, min(sequence.num_unscheduled, budget))
+        if count:
+            self._assign(sequence, count, step)
+        return count
 
-    def _assign(self, sequence: Sequence, count: int, step: Step) -> int:
+    def _assign(self, sequence: Sequence, count: int, step: Step) -> None:
         start = sequence.num_scheduled
         end = sequence.num_scheduled = start + count
         samples = end == len(sequence.tokens) + sequence.num_pending and end < sequence.max_len
         sequence.num_pending += samples
-        step.chunks.append(Chunk(sequence, sequence.epoch, start, end, samples))
-        if samples and sequence.hands_over and end + 1 < sequence.max_len:
-            step.checksummed.update(zip(sequence.blocks, sequence.keys(end), strict=True))
-        return count
+        chunk = sequence.make_chunk(start, end, samples)
+        step.chunks.append(chunk)
+        if sequence.next_scored < sequence.prompt_len:  # The logits at one position score the next.
+            chunk.first_scored = max(start + 1, sequence.next_scored)
+            chunk.scored = sequence.tokens[chunk.first_scored : min(end + 1, sequence.prompt_len)]
+        if sequence.needs_history and sequence.num_history_sent < len(sequence.tokens):
+            step.new_history.append((chunk.row, sequence.tokens[sequence.num_history_sent :]))
+            sequence.num_history_sent = len(sequence.tokens)
+        if sequence.is_split:
+            self.connector.note_chunk(sequence, chunk)
 
-    def _grow(self, sequence: Sequence, num_tokens: int, step: Step) -> bool:
-        """Give a running sequence room for `num_tokens`, by evicting the newest of the least urgent ones.
-
-        Return False if it had to evict itself.
-        """
-        while self.cache.grow(sequence, num_tokens, step) < num_tokens:
-            last = self._running[-1]
-            self._preempt(last)
-            if last is sequence:
-                return False
-        return True
+    def _share_the_batch(self) -> None:
+        """Make room for the first waiting sequence, if another group has far more than its group has."""
+        first = self._waiting.first()
+        if first and (group := self._waiting.greediest_group(first)) is not None:
+            last = next(sequence for sequence in reversed(self._running) if sequence.group == group)
+            if last.priority >= first.priority:
+                self._preempt(last)
 
     def _admit_next(self, step: Step, max_tokens: float) -> Sequence | None:
-        """Start the first waiting sequence, if there is room for all of its known tokens.
+        """Start the first waiting sequence, if the cache has room for it.
 
         Those that have more than `max_tokens` to compute are set aside.
         """
-        max_skips = len(self._free_rows)  # that many followers will fill the batch; the rest need no look yet
-        if max_tokens < math.inf:
-            max_skips = MAX_SKIPS
+        # Once enough sequences wait for a pending prefix to fill the batch, the rest need no lookup yet.
+        max_skips = MAX_SKIPS if max_tokens < math.inf else len(self._free_rows)
         num_skips = 0
         while self._free_rows and (sequence := self._waiting.first()):
             if num_skips == max_skips or not self._overtaking.allows(sequence):
                 return None
-            if self.cache.still_refuses(sequence):
+            if self.cache.still_refuses(sequence.kv):
                 break
             if sequence.num_to_compute > max_tokens:
                 self._overtaking.set_aside(sequence)
                 num_skips += 1
                 continue
-            found = self.cache.find(sequence)
-            if self._pending_prefixes.follow(sequence, len(found.blocks), found.missing):
+            hit = self.cache.find(sequence.kv, sequence.num_reusable, can_pull=self.connector.can_pull(sequence))
+            if self._pending_prefixes.wait_for_owner(sequence, hit.keys, hit.num_on_device):
                 self._waiting.pop(sequence)
                 num_skips += 1
                 continue
-            sequence.num_to_compute = self.cache.num_to_compute(sequence, found)
+            sequence.num_to_compute = len(sequence.tokens) - hit.position
             if sequence.num_to_compute > max_tokens:
                 continue
-            if found.offer and not self.cache.pulls.has_room:
+            if hit.position > hit.num_cached and not self.connector.has_room:
                 return None
-            if not self.cache.place(sequence, found, step):
+            if not self.cache.place(sequence.kv, hit, self._free_rows[-1]):
                 break
-            self._start(sequence, step)
-            self._pending_prefixes.promise(sequence, found.missing)
+            self._start(sequence, hit, step)
             return sequence
-        self._crowded = self._waiting.first() is not None
+        self._is_crowded = self._waiting.first() is not None
         return None
 
-    def _start(self, sequence: Sequence, step: Step) -> None:
-        """It has its blocks, and is first in the queue."""
+    def _start(self, sequence: Sequence, hit: Hit, step: Step) -> None:
+        """Move the first waiting sequence, which has just been given its blocks, to the running ones."""
         if sequence.num_cached is None:
-            sequence.num_cached, sequence.started = min(sequence.num_scheduled, sequence.prompt_len), time.time()
-        sequence.num_to_compute = 0
-        sequence.row = self._free_rows.pop()
+            sequence.num_cached, sequence.started = min(hit.num_cached, sequence.prompt_len), time.time()
+        sequence.placement = next(self._placements)
+        sequence.num_scheduled, sequence.num_to_compute = hit.position, 0
+        self._placed[sequence.placement] = sequence
         bisect.insort(self._running, sequence, key=lambda each: each.priority)
         if self._aging:
             self._aging.note_start()
         self._waiting.count_running(sequence.group, +1)
         self._waiting.pop(sequence)
-        step.admitted.append(sequence)
-        step.new_blocks += [(sequence.row, index, block) for index, block in enumerate(sequence.blocks)]
+        self._pending_prefixes.promise(sequence, hit.keys[hit.num_on_device :])
+        history = sequence.tokens.copy() if sequence.needs_history else []
+        sequence.num_history_sent = len(history)
+        row = self._free_rows.pop()
+        step.admitted.append(Admission(row, sequence.sampling, sequence.seed, sequence.prompt_len, history))
+        if hit.position > hit.num_cached:
+            self.connector.start_pull(sequence, hit)
 
-    def _commit_verified(self, chunk: Chunk, results: list[Result] | None) -> Iterator[Progress | None]:
-        """One token at a time, as if each had had a step of its own."""
-        sequence = chunk.sequence
+    def _commit_drafts(self, sequence: Sequence, chunk: Chunk, result: Result) -> Iterator[Progress | None]:
+        """Commit the tokens of a chunk with drafts that stand, as if each had had a step of its own."""
+        results = self.speculation.verify(sequence, chunk, result)
         if results is None:
             self._send_back(sequence)
-        for depth, result in enumerate(results or ()):
-            if sequence.epoch == chunk.epoch:
-                sequence.num_scheduled, sequence.num_pending = chunk.start + depth + 1, 1
-                yield self._commit(chunk.at(depth), result)
+        for end, each in enumerate(results or (), chunk.start + 1):
+            if sequence.placement == chunk.placement:
+                sequence.num_scheduled, sequence.num_pending = end, 1
+                yield self._commit(sequence, end, each)
 
-    def _commit(self, chunk: Chunk, result: Result) -> Progress | None:
-        sequence = chunk.sequence
-        if result.error == MASK_DEFERRED:  # it has sampled without its grammar, so its row on the device is spoiled
+    def _commit(self, sequence: Sequence, end: int, result: Result) -> Progress | None:
+        """Take in the result of a chunk that ends at `end`, and return the progress to report, if there is any."""
+        if result.error == MASK_DEFERRED:  # It has sampled without its grammar, so its row on the device is spoiled.
             self._send_back(sequence)
             return None
         if failure := result.failure:
             self._retire(sequence)
             cached, started = sequence.num_cached or 0, sequence.started
-            return Progress(sequence.id, chunk.end, finish="error", num_cached=cached, started=started, error=failure)
-        self.cache.commit(sequence, chunk.end)
+            return Progress(sequence.id, end, finish="error", num_cached=cached, started=started, error=failure)
+        self.cache.commit(sequence.kv, end)
         if sequence in self._pending_prefixes:
-            self._serve_followers(sequence, chunk.end)
-        if not (progress := _advance(sequence, chunk.end, result)):
+            self._wake_waiters(sequence, end)
+        progress = _advance(sequence, end, result)
+        if progress is None:
             return None
-        if sequence.hands_over and progress.token is not None and not progress.finish:
-            progress.offer = self.cache.offer(sequence)
+        if sequence.is_split and progress.token is not None:
+            self.connector.note_token(sequence, progress)
         if progress.finish or progress.offer:
-            self.cache.publish_tail(sequence, chunk.end)  # the next step of a beam goes on from here
+            self.cache.publish_tail(sequence.kv, end)  # the next step of a beam goes on from here
             self._retire(sequence)
         elif len(sequence.tokens) > sequence.retunes_after:
             self._send_back(sequence)
             sequence.retune()
         return progress
 
-    def _serve_followers(self, leader: Sequence, end: int) -> None:
-        """Queue the followers that need no more of their leader than the `end` tokens that it has computed."""
-        if end == len(leader.tokens):
-            self.cache.publish_tail(leader, end - 1)
-            self._dismiss_followers(leader)
+    def _wake_waiters(self, owner: Sequence, end: int) -> None:
+        """Queue the sequences that need no more of a pending prefix than the `end` tokens that are now computed."""
+        if end == len(owner.tokens):
+            self.cache.publish_tail(owner.kv, end - 1)
+            waiters = self._pending_prefixes.dismiss(owner)
         else:
-            for follower in self._pending_prefixes.release(leader, end // self.cache.block_size):
-                self._waiting.push(follower)
-
-    def _dismiss_followers(self, leader: Sequence) -> None:
-        for follower in self._pending_prefixes.dismiss(leader):
-            self._waiting.push(follower)
+            waiters = self._pending_prefixes.release(owner, end // self.cache.config.block_size)
+        for waiter in waiters:
+            self._waiting.push(waiter)
 
     def _preempt(self, sequence: Sequence) -> None:
         self._send_back(sequence)
@@ -319,13 +357,13 @@ class Scheduler:
 
     def _send_back(self, sequence: Sequence) -> None:
         """Make a sequence wait again. Whatever of its KV is still cached when its turn comes is found again."""
-        if sequence.num_computed == len(sequence.tokens) - 1:
-            self.cache.publish_tail(sequence, sequence.num_computed)
+        if sequence.kv.num_committed == len(sequence.tokens) - 1:
+            self.cache.publish_tail(sequence.kv, sequence.kv.num_committed)
         self._stop(sequence)
         self._enqueue(sequence)
 
     def _retire(self, sequence: Sequence) -> None:
-        if sequence.blocks:
+        if sequence.placement:
             self._stop(sequence)
         if self._grammars and sequence.sampling.grammar:
             self._grammars.release(sequence)
@@ -334,15 +372,20 @@ class Scheduler:
         del self._sequences[sequence.id]
 
     def _stop(self, sequence: Sequence) -> None:
-        # A step in flight may still write to these blocks and this row. That is harmless: it writes past what is
-        # published, and the device runs it before any step that reuses them.
-        self._dismiss_followers(sequence)
+        """Take a running sequence's row and blocks away, which voids its chunks in the steps in flight.
+
+        Such a step may still write to them. That is harmless: it writes past what is published, and the device runs it
+        before any step that reuses them.
+        """
+        for waiter in self._pending_prefixes.dismiss(sequence):
+            self._waiting.push(waiter)
         self._running.remove(sequence)
+        del self._placed[sequence.placement]
         self._waiting.count_running(sequence.group, -1)
-        self._free_rows.append(sequence.row)
-        self.cache.release(sequence)
-        sequence.num_pending = 0
-        sequence.epoch += 1
+        self._free_rows.append(sequence.kv.row)
+        self.connector.release(sequence)
+        self.cache.release(sequence.kv)
+        sequence.placement = sequence.num_scheduled = sequence.num_pending = 0
 
 
 def _advance(sequence: Sequence, end: int, result: Result) -> Progress | None:
@@ -354,7 +397,6 @@ def _advance(sequence: Sequence, end: int, result: Result) -> Progress | None:
     if result.token is not None:
         progress.token, progress.logprob, progress.token_logprobs = result.token, result.logprob, result.token_logprobs
         progress.finish = sequence.append(result.token)
-        progress.arrival, sequence.arrival, sequence.offer = sequence.arrival, None, None
     elif end == sequence.max_len:  # a prompt that was only scored
         progress.finish = "length"
     elif not result.prompt_logprobs:

@@ -9,7 +9,7 @@ from relight.engine.step import Chunk, Step
 
 
 class NgramProposer:
-    """A sequence is kept as a string with a character for each token, which Python searches at the speed of C."""
+    """Keeps each sequence as a string with a character for each token, which Python searches at the speed of C."""
 
     cost = 0.02
 
@@ -23,19 +23,19 @@ class NgramProposer:
     def propose(self, wanted: dict[Sequence, int], step: Step, budget: int) -> list[list[int]]:
         return [self._draft(sequence, count) for sequence, count in wanted.items()]
 
-    def keep(self, chunk: Chunk, num_accepted: int) -> None:
+    def note_accepted(self, sequence: Sequence, chunk: Chunk, num_accepted: int) -> None:
         pass
 
-    def undo(self, step: Step) -> None:
+    def undo_round(self) -> None:
         pass
 
     def _draft(self, sequence: Sequence, count: int) -> list[int]:
         start = self._continuation(sequence)
         following = sequence.tokens[start : start + count] if start else []
-        return list(itertools.islice(itertools.cycle(following), count))  # one that reaches the end is a loop
+        return list(itertools.islice(itertools.cycle(following), count))  # a match that reaches the end is a loop
 
     def _continuation(self, sequence: Sequence) -> int:
-        """Where the latest of the longest matches ends, or 0."""
+        """Return where the latest of the longest matches ends, or 0 if there is none."""
         text = self._texts.get(sequence, "")
         text += "".join([chr(token % sys.maxunicode) for token in sequence.tokens[len(text) :]])
         self._texts[sequence] = text

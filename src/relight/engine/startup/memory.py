@@ -10,6 +10,8 @@ import torch
 
 from relight.core.errors import ShortageError, StartupError
 from relight.core.options import DEFAULT_GPU_MEMORY_UTILIZATION, EngineOptions
+from relight.engine.kv.groups import CacheConfig
+from relight.engine.kv.layout import CacheLayout
 
 MiB, GiB = 2**20, 2**30
 CUDA_CONTEXT = 768 * MiB  # the driver's and the libraries' share of the card, which torch does not count
@@ -43,10 +45,32 @@ class Room:
     account: str  # where the rest went, and how to get more
 
 
-def gpu_room(options: EngineOptions, card: Card, *, keeper: bool = False, standby: bool = False) -> Room:
-    """A keeper plans for its engine's process too, and a standby may warm up while that runs its worst step.
+@dataclass(frozen=True)
+class CacheCosts:
+    """What a rank's cache costs in bytes. A *block* here is one of every group, as `--kv-cache-tokens` counts them."""
 
-    What they need comes from the allocator's counts, never from the difference of two readings of the card, which other
+    config: CacheConfig
+    page_bytes: int
+    max_pages: int  # that the kernels can address
+
+    @classmethod
+    def of(cls, layout: CacheLayout, itemsize: int) -> "CacheCosts":
+        return cls(layout.config, layout.page_bytes(itemsize), layout.max_pages)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.config.pages_per_block * self.page_bytes
+
+    def sequence_bytes(self, length: int) -> int:
+        """Return the bytes of the smallest cache, in whole blocks, in which a sequence can reach `length` tokens."""
+        return -(-self.config.peak_pages(length) // self.config.pages_per_block) * self.block_bytes
+
+
+def gpu_room(options: EngineOptions, card: Card, *, keeper: bool = False, standby: bool = False) -> Room:
+    """Work out how much of a GPU is left for the cache.
+
+    A keeper plans for its engine's process too, and a standby may warm up while that runs its worst step. What they
+    need comes from the allocator's counts, never from the difference of two readings of the card, which other
     processes change. Their memory matters only as a ceiling.
     """
     total, free, held, weights, worst_step, models, sharers, nccl, planners = astuple(card)
@@ -65,11 +89,12 @@ def gpu_room(options: EngineOptions, card: Card, *, keeper: bool = False, standb
     return Room(allowed, allowed, account + f"--gpu-memory-utilization {share} allows {gib(total * share)}")
 
 
-def fit_standby(options: EngineOptions, card: Card, token_bytes: int, notices: list[str]) -> tuple[bool, Room]:
-    """Whether a keeper's engine gets a standby: not if that takes half of the cache, or tokens that were asked for."""
+def fit_standby(options: EngineOptions, card: Card, costs: CacheCosts, notices: list[str]) -> tuple[bool, Room]:
+    """Decide whether there is a standby, and return the room then left. It may not take what was asked for, or half."""
     without, room = (gpu_room(options, card, keeper=True, standby=standby) for standby in (False, True))
+    token_bytes = costs.block_bytes // costs.config.block_size
     sized = options.kv_cache_memory_bytes or (options.kv_cache_tokens or 0) * token_bytes
-    if room.available > (sized or max(without.available // 2, (options.max_model_len or 0) * token_bytes)):
+    if room.available > (sized or max(without.available // 2, costs.sequence_bytes(options.max_model_len or 0))):
         return True, room
     notices.append(
         f"there is no standby, because it would take {gib(without.available - room.available)} of the "
@@ -79,37 +104,38 @@ def fit_standby(options: EngineOptions, card: Card, token_bytes: int, notices: l
 
 
 def cpu_room(free: int, one_sequence: int, all_sequences: int) -> Room:
-    """Pages are taken only as blocks are first used, but a cache that could never be filled is refused."""
+    """Work out the room for a cache on the CPU. Memory is taken only as it is first used, but it has to be there."""
     preferred = min(max(CPU_CACHE, one_sequence), all_sequences, free // 2)
     return Room(free, preferred, f"the machine has {gib(free)} free")
 
 
-def plan_blocks(options: EngineOptions, room: Room, block_size: int, block_bytes: int, kv_heads: int) -> int:
-    """How many blocks the cache gets, besides the scratch block."""
-    # Slots, and the lines of one layer's keys, are numbered in 32 bits.
-    addressable = (2**31 - 1) // (block_size * kv_heads) - 1
-    most = min(room.available // block_bytes - 1, addressable)
-    if most < 1:
+def plan_pages(options: EngineOptions, room: Room, costs: CacheCosts) -> int:
+    """Return how many pages the cache gets, besides the scratch page. They make whole blocks of every group."""
+    block_size, block_bytes, pages_per_block = costs.config.block_size, costs.block_bytes, costs.config.pages_per_block
+    max_blocks = (min(room.available // costs.page_bytes, costs.max_pages) - 1) // pages_per_block
+    if max_blocks < 1:
         raise ShortageError(f"no memory is left for the KV cache: {room.account}")
     if options.kv_cache_tokens:
-        blocks = -(-options.kv_cache_tokens // block_size)
+        num_blocks = -(-options.kv_cache_tokens // block_size)
     elif options.kv_cache_memory_bytes:
-        if not (blocks := options.kv_cache_memory_bytes // block_bytes):
+        num_blocks = options.kv_cache_memory_bytes // block_bytes
+        if not num_blocks:
             raise StartupError(
                 f"kv_cache_memory_bytes {options.kv_cache_memory_bytes} is less than one block of {block_bytes} bytes"
             )
     else:
-        for_one_sequence = -(-(options.max_model_len or 1) // block_size)
-        return min(max(room.preferred // block_bytes, for_one_sequence), most)
-    if blocks > most:
+        wanted = max(room.preferred, costs.sequence_bytes(options.max_model_len or 1))
+        num_blocks = min(wanted // block_bytes, max_blocks)
+    if num_blocks > max_blocks:
         raise ShortageError(
-            f"a KV cache of {blocks * block_size} tokens ({gib(blocks * block_bytes)}) does not fit: {room.account}; "
-            f"ask for at most {most * block_size} tokens"
+            f"a KV cache of {num_blocks * block_size} tokens ({gib(num_blocks * block_bytes)}) does not fit: "
+            f"{room.account}; ask for at most {max_blocks * block_size} tokens"
         )
-    return blocks
+    return num_blocks * pages_per_block
 
 
-def plan_host_slots(swap_space: float, free: int, block_bytes: int, notices: list[str]) -> int:
+def plan_host_blocks(swap_space: float, free: int, block_bytes: int, notices: list[str]) -> int:
+    """Return how many blocks of every group the host tier may come to hold."""
     size = min(swap_space * GiB, max(free, 0) * HOST_TIER_SHARE)
     if size < swap_space * GiB:
         notices.append(f"swap_space is lowered from {swap_space:g} GiB to {gib(size)}: {gib(max(free, 0))} is free")
@@ -131,7 +157,7 @@ def free_memory(device: torch.device) -> int:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most that this process has held: of the card by torch's count, or else resident on the host."""
+    """Return the most that this process has held: of the card by torch's count, or else resident on the host."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

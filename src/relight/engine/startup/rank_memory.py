@@ -1,4 +1,4 @@
-"""A rank's weights, memory plan and caches: loaded, or mapped from a keeper."""
+"""A rank's weights, memory plan and cache: loaded, or mapped from a keeper."""
 
 from torch import Tensor
 
@@ -6,10 +6,12 @@ from relight.core.errors import concerning_the_draft
 from relight.core.messages import Kept, Plan
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
+from relight.engine.kv.layout import CacheLayout
+from relight.engine.kv.store import KVStore, blank_buffer
 from relight.engine.shared_memory import shared_memory
 from relight.engine.startup.device import Platform
 from relight.engine.startup.model import blank_models
-from relight.engine.startup.plan import blank_caches, make_plan
+from relight.engine.startup.plan import make_plan
 from relight.models.weights import materialize
 
 
@@ -32,9 +34,11 @@ class RankMemory:
         self.models = [blank.model for blank in self.blanks]
         self.shared = shared_memory(platform.device, kept.handles if kept else None)
         self.notices = kept.notices if kept else notices
-        self.plan = self._map(kept) if kept else self._load(options, spec, platform)
+        layout = CacheLayout(self.models[0].shard, platform.block_size)
+        self.plan = self._map(kept) if kept else self._load(options, platform, layout)
         self._shares |= platform.rendezvous.seat.role == "prefill"  # decode engines map its cache
-        self.caches = self._allocate(blank_caches(self.models, platform, self.plan.num_blocks))
+        [buffer] = self._allocate([blank_buffer(layout, self.plan.num_pages, platform.cache_dtype)])
+        self.store = KVStore(layout, buffer)
         if self.shared.export_error:
             self.notices.append(f"KV is handed over by TCP, which is far slower, because {self.shared.export_error}")
 
@@ -46,7 +50,7 @@ class RankMemory:
             blank.attach(self._allocate)
         return kept.plan
 
-    def _load(self, options: EngineOptions, spec: ModelSpec, platform: Platform) -> Plan:
+    def _load(self, options: EngineOptions, platform: Platform, layout: CacheLayout) -> Plan:
         self.blanks[0].load(self._allocate)
         for draft in self.blanks[1:]:
             with concerning_the_draft(options.speculative_model):
@@ -56,7 +60,7 @@ class RankMemory:
             self.notices.append(
                 "only the weights are rounded to FP8: activations need a GPU of compute capability 8.9 or more"
             )
-        return make_plan(options, spec, platform, self.models, self.shared.nbytes, self.notices)
+        return make_plan(options, platform, self.models, layout, self.shared.nbytes, self.notices)
 
     def _allocate(self, blanks: list[Tensor]) -> list[Tensor]:
         if not self._shares:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 
 import torch
 
@@ -12,13 +13,16 @@ from relight.core.options import EngineOptions
 from relight.core.rope import MAX_POSITIONS
 from relight.engine.distributed.process_groups import connect
 from relight.engine.kv.host_store import HostStore
-from relight.engine.kv_transfer import KVTransfer
+from relight.engine.kv.manager import KVCacheManager
+from relight.engine.kv_transfer.base import KVTransfer
+from relight.engine.kv_transfer.connector import HandOverConnector
 from relight.engine.kv_transfer.receiver import KVReceiver, Outcomes
 from relight.engine.kv_transfer.sender import KVSender
 from relight.engine.loop import Engine
-from relight.engine.runner.commands import CommandReceiver, Warm, WorkerChannel
+from relight.engine.runner.commands import CommandReceiver, WorkerChannel
 from relight.engine.runner.forward import LOGIT_ROWS
 from relight.engine.runner.runner import Runner
+from relight.engine.runner.shard_runner import ShardRunner
 from relight.engine.runner.tables import Tables
 from relight.engine.runner.worker import Worker
 from relight.engine.scheduler.aging import Aging
@@ -37,7 +41,7 @@ from relight.models.warm_up import warm_up_gemms
 
 
 def start_keeper(options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str]) -> Kept:
-    """The memory stays this process's for as long as it lives."""
+    """Load the weights and allocate the cache for engines to map. They stay this process's for as long as it lives."""
     held = RankMemory(options, spec, platform, notices, to_share=True)
     kept = Kept(held.shared.handles, held.shared.checksum(), [each.storage for each in held.blanks], held.plan, notices)
     torch.cuda.empty_cache()
@@ -52,93 +56,96 @@ def start_engine(
     kept: Kept | None = None,
     vocabulary: Vocabulary | None = None,
 ) -> tuple[Engine, Ready]:
-    """Rank 0. With `kept`, another engine may be serving from this cache, so the warm-up keeps to the scratch block."""
-    held = _join(RankMemory(options, spec, platform, notices, kept), platform)
+    """Start rank 0. With `kept`, another engine may be serving from its cache, which the warm-up leaves alone."""
+    held, rendezvous = RankMemory(options, spec, platform, notices, kept), platform.rendezvous
     plan, tensor_size = held.plan, options.tensor_parallel_size
-    sequences, tokens, limit = plan.max_num_seqs, plan.max_num_batched_tokens, plan.max_model_len
+    outcomes = Outcomes(rendezvous) if rendezvous.seat.role == "decode" else None
     runner = Runner(
-        held.models,
-        held.caches,
-        HostStore(held.caches, plan.num_host_slots, functools.partial(memory.free_memory, torch.device("cpu"))),
-        max_num_seqs=sequences,
-        max_model_len=limit,
-        max_drafts=options.max_drafts,
+        _start_shard(options, platform, held, functools.partial(memory.free_memory, torch.device("cpu"))),
+        draft_model=held.models[1] if spec.draft else None,
         vocabulary=vocabulary,
-        beside=WorkerChannel(platform.rendezvous, range(1, tensor_size)),
-        upstream=WorkerChannel(platform.rendezvous, range(tensor_size, options.num_ranks)),
+        peers=WorkerChannel(rendezvous, range(1, tensor_size)),
+        upstream=WorkerChannel(rendezvous, range(tensor_size, options.num_ranks)),
     )
-    if kept:  # it was the keeper that loaded the kernels of a large step, while it planned
-        logprobs = max_logprobs(options, spec)
-        profile_run(runner, tokens=tokens, sequences=sequences, max_model_len=limit, logprobs=logprobs)
+    max_tokens = plan.max_num_batched_tokens
+    if kept:  # It was the keeper that loaded the kernels of a large step, while it planned.
+        num_logprobs = max_logprobs(options, spec)
+        profile_run(runner, max_tokens=max_tokens, max_model_len=plan.max_model_len, max_logprobs=num_logprobs)
     # This also keeps an engine that can run no step at all from blaming that on a request.
-    warm_up_small_steps(runner, limit)
-    num_graphs = runner.capture_graphs(tokens) if platform.graphs else 0
-    runner.tell(Warm())
+    warm_up_small_steps(runner, plan.max_model_len)
+    num_graphs = runner.capture_graphs(max_tokens) if platform.graphs else 0
+    runner.end_warm_up()
     torch.cuda.empty_cache()
 
+    cache = KVCacheManager(held.store.layout.config, plan.num_pages, max_tokens)
     scheduler = Scheduler(
-        num_blocks=plan.num_blocks,
-        block_size=platform.block_size,
-        max_num_seqs=sequences,
-        max_num_batched_tokens=tokens,
+        cache,
+        max_num_seqs=plan.max_num_seqs,
+        max_num_batched_tokens=max_tokens,
         rope=spec.rope,
         num_stages=options.pipeline_parallel_size,
         aging=Aging() if options.interactive else None,
         grammars=runner.grammars,
+        speculation=_make_rounds(options, held.blanks, cache) if options.max_drafts else None,
+        connector=_make_connector(options, platform, cache, runner.shard.kv_transfer, outcomes),
     )
-    if options.max_drafts:
-        scheduler.rounds = _rounds(options, held.blanks, scheduler)
     engine = Engine(
         scheduler,
         runner,
         max(platform.steps_in_flight, options.pipeline_parallel_size),
         weights_intact=held.weights_intact,
         peak_memory=lambda: memory.peak_memory(platform.device) + held.shared.nbytes,
+        wake_sockets=[outcomes.socket] if outcomes else [],
     )
-    pulls, leases = scheduler.cache.pulls, scheduler.cache.leases
-    if platform.rendezvous.seat.role == "decode":
-        engine.outcomes = Outcomes(platform.rendezvous)
-        pulls.num_ranks, pulls.timeout = options.num_ranks, platform.step_timeout / 3
-    runner.kv_transfer = _kv_transfer(held, platform)
-    if isinstance(runner.kv_transfer, KVSender):
-        leases.source, leases.period = runner.kv_transfer.source, platform.step_timeout
     return engine, _ready(held, platform, num_graphs)
 
 
 def start_worker(
     options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str], kept: Kept | None = None
 ) -> tuple[Worker, Ready]:
-    orders = CommandReceiver(platform.rendezvous)
-    held = _join(RankMemory(options, spec, platform, notices, kept), platform)
-    [model], [cache], plan = held.models, held.caches, held.plan
-    tables = Tables(cache, plan.max_num_seqs, plan.max_model_len, options.max_drafts)
-    host = HostStore(held.caches, plan.num_host_slots, lambda: sys.maxsize)  # rank 0 decides when to stop growing
-    follower = Worker(model, cache, tables, host, orders, held.weights_intact)
-    follower.warm_up()
-    follower.kv_transfer = _kv_transfer(held, platform)
+    """Start a rank other than the first."""
+    commands = CommandReceiver(platform.rendezvous)
+    held = RankMemory(options, spec, platform, notices, kept)
+    # Rank 0 decides when the host tier stops growing.
+    shard = _start_shard(options, platform, held, lambda: sys.maxsize)
+    worker = Worker(shard, commands, held.weights_intact)
+    worker.warm_up()
     torch.cuda.empty_cache()
-    return follower, _ready(held, platform, 0)
+    return worker, _ready(held, platform, 0)
 
 
-def _join(held: RankMemory, platform: Platform) -> RankMemory:
-    """Do the last of what a rank can do alone, and connect to the others."""
+def _start_shard(
+    options: EngineOptions, platform: Platform, held: RankMemory, free_on_host: Callable[[], int]
+) -> ShardRunner:
+    """Do the last of what a rank can do alone, and connect it to the others."""
+    model, store, plan, rendezvous = held.models[0], held.store, held.plan, platform.rendezvous
     if platform.device.type == "cuda":
-        for model in held.models:
-            warm_up_gemms(model, held.plan.max_num_batched_tokens, LOGIT_ROWS)
+        for each in held.models:
+            warm_up_gemms(each, plan.max_num_batched_tokens, LOGIT_ROWS)
     if platform.backend:
-        connect(held.models[0].groups, held.models[0].shard, platform.rendezvous, platform.backend, platform.device)
-    return held
-
-
-def _kv_transfer(held: RankMemory, platform: Platform) -> KVTransfer:
-    shard, cache, rendezvous = held.models[0].shard, held.caches[0], platform.rendezvous
+        connect(model.groups, model.shard, rendezvous, platform.backend, platform.device)
+    kv_transfer: KVTransfer | None = None
     if rendezvous.seat.role == "prefill":
-        return KVSender(shard, cache, held.shared.handles[-1] if held.shared.handles else b"", rendezvous)
-    return KVReceiver(shard, cache, rendezvous) if rendezvous.seat.role == "decode" else KVTransfer()
+        kv_transfer = KVSender(store, held.shared.handles[-1] if held.shared.handles else b"", rendezvous)
+    elif rendezvous.seat.role == "decode":
+        kv_transfer = KVReceiver(store, rendezvous)
+    tables = Tables(store, plan.max_num_seqs, plan.max_model_len, options.max_drafts)
+    return ShardRunner(model, store, tables, HostStore(store, plan.num_host_pages, free_on_host), kv_transfer)
+
+
+def _make_connector(
+    options: EngineOptions, platform: Platform, cache: KVCacheManager, transfer: KVTransfer, outcomes: Outcomes | None
+) -> HandOverConnector | None:
+    if isinstance(transfer, KVSender):
+        return HandOverConnector(cache, source=transfer.source, lease_period=platform.step_timeout)
+    if outcomes:
+        timeout = platform.step_timeout / 3
+        return HandOverConnector(cache, outcomes=outcomes, num_ranks=options.num_ranks, pull_timeout=timeout)
+    return None
 
 
 def _ready(held: RankMemory, platform: Platform, num_graphs: int) -> Ready:
-    blank, plan = held.blanks[0], held.plan
+    blank, plan, config = held.blanks[0], held.plan, held.store.layout.config
     return Ready(
         device=platform.device.type,
         device_name=platform.name,
@@ -150,8 +157,8 @@ def _ready(held: RankMemory, platform: Platform, num_graphs: int) -> Ready:
         max_num_seqs=plan.max_num_seqs,
         max_num_batched_tokens=plan.max_num_batched_tokens,
         block_size=platform.block_size,
-        cache_tokens=plan.num_blocks * platform.block_size,
-        host_tokens=plan.num_host_slots * platform.block_size,
+        cache_tokens=config.as_tokens(plan.num_pages),
+        host_tokens=config.as_tokens(plan.num_host_pages),
         num_parameters=blank.num_parameters,
         num_active_parameters=blank.num_active_parameters,
         weight_bytes=blank.weight_bytes,
@@ -161,13 +168,19 @@ def _ready(held: RankMemory, platform: Platform, num_graphs: int) -> Ready:
     )
 
 
-def _rounds(options: EngineOptions, blanks: list[BlankModel], scheduler: Scheduler) -> Rounds:
-    drafter: Proposer = NgramProposer(options.ngram_lengths)
-    longest = options.speculative_max_model_len or MAX_POSITIONS
+def _make_rounds(options: EngineOptions, blanks: list[BlankModel], cache: KVCacheManager) -> Rounds:
+    proposer: Proposer = NgramProposer(options.ngram_lengths)
+    max_length = options.speculative_max_model_len or MAX_POSITIONS
     if blanks[1:]:
         target, draft = blanks
         cost = draft.weight_bytes / target.weight_bytes / options.pipeline_parallel_size
-        drafter = DraftModelProposer(scheduler.cache.pool, scheduler.cache.block_size, cost)
-        longest = min(longest, draft.model.spec.max_positions)
-    max_load = options.speculative_disable_by_batch_size
-    return Rounds(drafter, options.max_drafts, adaptive=options.adaptive_drafting, longest=longest, max_load=max_load)
+        proposer = DraftModelProposer(cache.config, cost)
+        max_length = min(max_length, draft.model.spec.max_positions)
+    return Rounds(
+        proposer,
+        cache,
+        options.max_drafts,
+        adaptive=options.adaptive_drafting,
+        max_length=max_length,
+        max_load=options.speculative_disable_by_batch_size,
+    )

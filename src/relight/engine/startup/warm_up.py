@@ -1,20 +1,19 @@
 """Made-up steps, which show how much memory the worst step takes, and compile every kernel before a request needs it.
 
-They run on a new runner, whose block table points at the scratch block throughout, so they touch no sequence's KV.
+They run on a new runner, whose block tables point at the scratch page throughout, so they touch no sequence's KV.
 """
 
-from relight.core.record import Record, Sampling
+from relight.core.record import Sampling
 from relight.engine.runner.forward import LOGIT_ROWS, Forward
 from relight.engine.runner.runner import Runner
-from relight.engine.scheduler.sequence import Sequence
-from relight.engine.step import Chunk, Step
+from relight.engine.step import Admission, Chunk, Step
 
 PLAIN = Sampling(max_tokens=1)
 FILTERED = Sampling(max_tokens=1, temperature=1, top_k=1, top_p=0.5)
 
 
-def profile_run(runner: Runner, *, tokens: int, sequences: int, max_model_len: int, logprobs: int) -> None:
-    """A full step in which every sequence uses all that the sampler offers; and then a round like it."""
+def profile_run(runner: Runner, *, max_tokens: int, max_model_len: int, max_logprobs: int) -> None:
+    """Run a full step in which every sequence uses all that the sampler offers, and then a round like it."""
     greediest = Sampling(
         max_tokens=1,
         min_tokens=1,
@@ -22,59 +21,68 @@ def profile_run(runner: Runner, *, tokens: int, sequences: int, max_model_len: i
         top_p=0.5,
         repetition_penalty=2,
         stop_ids=frozenset([0]),
-        logprobs=logprobs,
-        prompt_logprobs=logprobs,
+        logprobs=max_logprobs,
+        prompt_logprobs=max_logprobs,
     )
-    block_size = runner.cache.shape[-2]
-    runner.launch(_step(block_size, _fullest(tokens, sequences, max_model_len), greediest)).wait()
-    if runner.max_drafts:
-        longest = _longest_draft(runner, max_model_len)
-        step = _step(block_size, _fullest(tokens, sequences, longest), greediest)
-        step.catch_up = step.chunks if runner.draft else []
-        each = min(1 + runner.max_drafts, longest, tokens)
-        step.chunks = [Chunk(one, 0, 0, each, True, [0] * (each - 1)) for one in step.admitted[: tokens // each]]
+    tables = runner.shard.tables
+    runner.launch(_make_step(_fullest_lengths(max_tokens, tables.num_rows, max_model_len), greediest)).wait()
+    if tables.max_drafts:
+        longest = _longest_drafted(runner, max_model_len)
+        step = _make_step(_fullest_lengths(max_tokens, tables.num_rows, longest), greediest)
+        step.draft_chunks = step.chunks if runner.draft else []
+        length = min(1 + tables.max_drafts, longest, max_tokens)
+        step.chunks = [_make_chunk(admission.row, length) for admission in step.admitted[: max_tokens // length]]
+        for chunk, admission in zip(step.chunks, step.admitted, strict=False):
+            chunk.drafts = [0] * (length - 1)
+            chunk.scored, chunk.first_scored = [0] * (min(admission.prompt_len, length + 1) - 1), 1
         runner.launch(step).wait()
 
 
-def profile_forward(forward: Forward, block_size: int, *, tokens: int, sequences: int, max_model_len: int) -> None:
-    """A follower's part in that."""
-    step = _step(block_size, _fullest(tokens, sequences, max_model_len), PLAIN)
-    hidden = forward.run(forward.feed(step.chunks, every_token=True)[0])
+def profile_forward(forward: Forward, *, max_tokens: int, max_num_seqs: int, max_model_len: int) -> None:
+    """Run a worker's part of the worst step: the forward pass, and in the last stage the head."""
+    step = _make_step(_fullest_lengths(max_tokens, max_num_seqs, max_model_len), PLAIN)
+    host_input, _ = forward.prepare(step.chunks, every_token=True)
+    hidden = forward.run(host_input)
     if forward.model.shard.is_last:
-        forward.score(hidden[:LOGIT_ROWS])
+        forward.compute_logits(hidden[:LOGIT_ROWS])
 
 
 def warm_up_small_steps(runner: Runner, max_model_len: int) -> None:
-    """The kernels that the worst step may leave out: both kinds of attention, and the sampler's for unedited logits."""
+    """Run the kernels that the worst step may leave out: both kinds of attention, and sampling from plain logits."""
     for length, sampling in (1, PLAIN), (runner.model.ops.DECODE_TOKENS + 1, FILTERED):
-        step = _step(runner.cache.shape[-2], [min(length, _longest_draft(runner, max_model_len))], sampling)
-        step.catch_up = step.chunks if runner.draft else []
+        step = _make_step([min(length, _longest_drafted(runner, max_model_len))], sampling)
+        step.draft_chunks = step.chunks if runner.draft else []
         runner.launch(step).wait()
 
 
-def _longest_draft(runner: Runner, max_model_len: int) -> int:
+def _longest_drafted(runner: Runner, max_model_len: int) -> int:
     return min(max_model_len, runner.draft.forward.model.spec.max_positions) if runner.draft else max_model_len
 
 
-def _fullest(tokens: int, sequences: int, longest: int) -> list[int]:
-    """The lengths of as many sequences as there may be, with as many tokens, the shortest first."""
-    sequences = min(sequences, tokens)
-    spare = tokens - sequences
+def _fullest_lengths(max_tokens: int, max_num_seqs: int, longest: int) -> list[int]:
+    """Return the lengths of as many sequences as there may be, with as many tokens, the shortest first."""
+    num_seqs = min(max_num_seqs, max_tokens)
+    spare = max_tokens - num_seqs
     lengths = []
-    for _ in range(sequences):
+    for _ in range(num_seqs):
         extra = min(spare, longest - 1)
         lengths.append(1 + extra)
         spare -= extra
     return lengths[::-1]
 
 
-def _step(block_size: int, lengths: list[int], sampling: Sampling) -> Step:
+def _make_chunk(row: int, length: int) -> Chunk:
+    return Chunk(sequence_id=row, placement=0, row=row, start=0, end=length, tokens=[0] * length, samples=True)
+
+
+def _make_step(lengths: list[int], sampling: Sampling) -> Step:
     step = Step()
     for row, length in enumerate(lengths):
-        sequence = Sequence(Record(id=row, prompt=[0] * length, sampling=sampling), block_size)
-        sequence.row = row
-        # Prompts are scored a part at a time, so two parts take as much memory as any number.
-        sequence.next_scored = max(sequence.next_scored, length - 2 * LOGIT_ROWS)
-        step.admitted.append(sequence)
-        step.chunks.append(Chunk(sequence, 0, 0, length, samples=True))
+        chunk = _make_chunk(row, length)
+        if sampling.prompt_logprobs is not None:
+            # Prompts are scored a part at a time, so two parts take as much memory as any number.
+            chunk.first_scored = max(1, length - 2 * LOGIT_ROWS)
+            chunk.scored = chunk.tokens[chunk.first_scored :]
+        step.admitted.append(Admission(row, sampling, seed=0, prompt_len=length, history=chunk.tokens))
+        step.chunks.append(chunk)
     return step

@@ -9,6 +9,7 @@ from relight.core.shard import Shard
 from relight.planner.layout import Instance, Layout
 from relight.planner.scenario import Scenario
 from relight.planner.timing.costs import GB, Costs
+from relight.planner.timing.memory import CacheSize, handed_over_bytes, stage_shards
 from relight.planner.timing.work import Work, decode_work
 
 LOADS = np.geomspace(1e-4, 1, 300).tolist()  # shares of the largest step
@@ -46,9 +47,9 @@ def sending_limit(scenario: Scenario, layout: Layout) -> float:
     if not layout.pools[-1].instance.remote:
         return math.inf
     options, (prefill, size) = scenario.options, layout.pools[0]
-    token_bytes = Shard(scenario.spec).kv_bytes_per_token(scenario.profile.engine.cache_itemsize)
+    request_bytes = handed_over_bytes(scenario, Shard(scenario.spec), scenario.workload.mean_prompt)
     nodes = math.ceil(size * prefill.gpus / options.gpus_per_node)
-    return nodes * options.network_bandwidth * GB / (scenario.workload.mean_prompt * token_bytes)
+    return nodes * options.network_bandwidth * GB / request_bytes
 
 
 def _stages(costs: Costs, work: Work, head_start: float = 0) -> list[float]:
@@ -65,15 +66,27 @@ def _lone_prefill(costs: Costs, instance: Instance, first: int, length: int) -> 
     return seconds
 
 
+def _sequences_that_fit(scenario: Scenario, cache: CacheSize) -> float:
+    """Return how many average sequences the cache holds. They share what they still read of the prefix."""
+    workload, block_size = scenario.workload, cache.config.block_size
+    shared_pages = own_pages = 0.0
+    for policy, pages_per_block in cache.config.groups:
+        freed = policy.first_needed(round(workload.prefix_len + workload.mean_context)) * block_size
+        shared_pages += max(workload.prefix_len - freed, 0) / block_size * pages_per_block
+        own_tokens = workload.mean_context - max(freed - workload.prefix_len, 0)
+        own_pages += (own_tokens / block_size + 0.5) * pages_per_block
+    return (cache.num_pages - shared_pages) / own_pages
+
+
 def _steady_states(scenario: Scenario, instance: Instance, costs: Costs) -> list[tuple[float, float]]:
     """As if all requests were average, and came at even gaps."""
-    workload, block_size = scenario.workload, scenario.profile.engine.block_size
+    workload = scenario.workload
     prompt = 0 if instance.role == "decode" else workload.mean_prompt
     decodes = 0 if instance.role == "prefill" else workload.mean_decodes
-    room = (costs.num_blocks * block_size - workload.prefix_len) / (workload.mean_context + block_size / 2)
-    max_decodes = min(costs.max_num_seqs, room) / instance.pipeline_size
+    max_decodes = min(costs.max_num_seqs, _sequences_that_fit(scenario, costs.cache)) / instance.pipeline_size
     most = min(instance.budget / (prompt + decodes), max_decodes / decodes if decodes else costs.max_num_seqs)
-    link = 1 / costs.pull(workload.mean_prompt / block_size) if instance.role == "decode" else math.inf
+    pulled_bytes = handed_over_bytes(scenario, stage_shards(scenario, instance)[0], workload.mean_prompt)
+    link = 1 / costs.pull(pulled_bytes) if instance.role == "decode" else math.inf
 
     def step(batch: float, chunk: float, head_start: float = 0) -> list[float]:
         tokens, keys = max(round(batch + chunk), 1), batch * (workload.prefix_len + workload.mean_context)

@@ -9,7 +9,7 @@ from relight.core.shard import check_split
 from relight.planner.layout import Instance, Layout, Pool
 from relight.planner.options import PlanOptions
 from relight.planner.scenario import Scenario
-from relight.planner.timing.memory import cache_blocks
+from relight.planner.timing.memory import cache_size
 
 BUDGETS = 2048, 512, 8192  # the server's default comes first, and wins a tie
 DEEPER = 1, 2, 4  # times the shortest pipeline that holds the model
@@ -30,12 +30,12 @@ def instances(scenario: Scenario) -> list[Instance]:
 
 def _sizes(scenario: Scenario) -> Iterator[tuple[int, int]]:
     spec, options = scenario.spec, scenario.options
-    needed = -(-scenario.workload.longest // scenario.profile.engine.block_size)
+    longest = scenario.workload.longest
     for ranks in range(1, options.gpus_per_node + 1):
         with contextlib.suppress(StartupError):
             check_split(spec, ranks, 1)
             depths = range(1, min(options.nodes * (options.gpus_per_node // ranks), spec.num_layers) + 1)
-            fitting = (n for n in depths if cache_blocks(scenario, Instance("engine", ranks, n)) >= needed)
+            fitting = (n for n in depths if cache_size(scenario, Instance("engine", ranks, n)).holds(longest))
             if least := next(fitting, None):
                 # The shortest may leave little for the cache, or GPUs unused.
                 filling = next(n for n in depths if n >= least and (len(depths) % n == 0 or n == depths[-1]))

@@ -9,6 +9,8 @@ import simpy
 from relight.core.handover import KVSource, Offer
 from relight.core.messages import Progress
 from relight.core.record import Record
+from relight.engine.kv.manager import KVCacheManager
+from relight.engine.kv_transfer.connector import HandOverConnector
 from relight.engine.scheduler.scheduler import Scheduler
 from relight.engine.step import Result, Step
 from relight.planner.layout import Instance
@@ -20,7 +22,7 @@ Process = Generator[simpy.Event, Any, None]
 
 STEPS_IN_FLIGHT = {"cuda": 2, "cpu": 1}
 RESULTS = Result(), Result(token=0)  # of a chunk, by whether it samples
-IN_PLACE = Offer(KVSource(), [1])  # its KV takes no time to pull: the sequence was running before the simulation
+IN_PLACE = KVSource()  # its KV takes no time to pull: the sequence was running before the simulation
 
 
 class Engine:
@@ -32,12 +34,14 @@ class Engine:
         costs: Costs,
         report: Callable[["Engine", list[Progress]], None],
     ) -> None:
+        cache = KVCacheManager(costs.cache.config, costs.cache.num_pages, instance.budget)
+        self._connector = HandOverConnector(cache)
         self.scheduler = Scheduler(
-            num_blocks=costs.num_blocks,
-            block_size=scenario.profile.engine.block_size,
+            cache,
             max_num_seqs=costs.max_num_seqs,
             max_num_batched_tokens=instance.budget,
             num_stages=instance.pipeline_size,
+            connector=self._connector,
         )
         self.busy = 0.0  # seconds of steps
         self.unmeasured = 0.0  # those of steps that are larger than any in the profile
@@ -54,6 +58,12 @@ class Engine:
     def submit(self, record: Record) -> None:
         self.scheduler.submit(record)
         self._wake()
+
+    def made_up_offer(self, source: KVSource, position: int) -> Offer:
+        """Return an offer of the blocks that this engine needs to go on from `position`, with no pages behind them."""
+        config = self._costs.cache.config
+        end = -(-position // config.block_size)
+        return Offer(source, [[()] * (end - group.policy.first_needed(position)) for group in config.groups])
 
     def end_lease(self, record_id: int) -> None:
         self.scheduler.abort(record_id)
@@ -85,8 +95,9 @@ class Engine:
     def _launch(self, step: Step) -> tuple[float, float]:
         """Returns for how long that keeps the loop, and when the step will have ended."""
         free, time = self._free, self._clock.now
-        for pull in step.pulls:  # one at a time, once the steps before have run
-            seconds = 0 if pull.source is IN_PLACE.source else self._costs.pull(len(pull.targets))
+        for pull in step.kv.pulls:  # one at a time, once the steps before have run
+            num_bytes = sum(len(block.pages) for block in pull.targets) * self._costs.cache.page_bytes
+            seconds = 0 if pull.source is IN_PLACE else self._costs.pull(num_bytes)
             self._link_free = max(time, free[-1], self._link_free) + seconds
             self._clock.process(self._await_pull(pull.id, self._link_free - time))
         if not step.chunks:
@@ -104,5 +115,5 @@ class Engine:
 
     def _await_pull(self, pull_id: int, seconds: float) -> Process:
         yield self._clock.timeout(seconds)
-        self.scheduler.cache.pulls.note(pull_id)
+        self._connector.note_outcome(pull_id)
         self._wake()

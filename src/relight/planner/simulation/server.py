@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import simpy
 
 from relight.core.collector import collector_paused
-from relight.core.handover import KVSource, Offer
+from relight.core.handover import KVSource
 from relight.core.messages import Progress
 from relight.core.record import Record, Sampling
 from relight.planner.layout import Pool
@@ -15,7 +15,7 @@ from relight.planner.scenario import Scenario
 from relight.planner.simulation.engine import IN_PLACE, Engine, Process
 from relight.planner.timing.costs import Costs
 
-ELSEWHERE = Offer(KVSource(), [1])  # for decode instances that are simulated without prefill instances
+ELSEWHERE = KVSource()  # for decode instances that are simulated without prefill instances
 
 
 @dataclass(slots=True)
@@ -80,19 +80,22 @@ class Server:
             else:
                 request.first_token = request.under_way = request.end = request.arrival
 
-    def _submit(self, number: int, loads: dict[Engine, int], offer: Offer | None = None) -> None:
+    def _submit(self, number: int, loads: dict[Engine, int], source: KVSource | None = None) -> None:
+        """Give a request to the least loaded engine of a pool, with its KV so far at `source` if it has any."""
         request, engine = self._requests[number], min(loads, key=loads.__getitem__)
         loads[engine] = loads.pop(engine) + 1
         self._unheard.add(number)
+        prompt = self._prefix + [number + 1] * request.prompt_len
+        output = [0] * (request.made or 1) if source else []
         engine.submit(
             Record(
                 id=number,
                 group=number,
-                prompt=self._prefix + [number + 1] * request.prompt_len,
+                prompt=prompt,
                 sampling=Sampling(max_tokens=request.output_len),
-                output=[0] * (request.made or 1) if offer else [],
-                hands_over=self._role == "prefill" and not offer,
-                offer=offer,
+                output=output,
+                hands_over=self._role == "prefill" and not source,
+                offer=engine.made_up_offer(source, len(prompt) + len(output) - 1) if source else None,
             )
         )
 
@@ -109,7 +112,7 @@ class Server:
                 next(loads for loads in self._loads if engine in loads)[engine] -= 1
             if update.offer and request.decodes:
                 self._leases[update.id] = engine
-                self._submit(update.id, self._loads[1], update.offer)
+                self._submit(update.id, self._loads[1], update.offer.source)
             elif update.finish or update.offer:
                 engine.end_lease(update.id)
                 request.end = now

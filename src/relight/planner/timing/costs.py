@@ -5,7 +5,7 @@ import numpy as np
 from relight.planner.layout import Instance
 from relight.planner.scenario import Scenario
 from relight.planner.timing.fit import Floats
-from relight.planner.timing.memory import cache_blocks, stages
+from relight.planner.timing.memory import cache_size, stage_shards
 from relight.planner.timing.shape import Shape, is_profiled, outside_layers
 from relight.planner.timing.work import Work
 
@@ -19,8 +19,8 @@ class Costs:
 
     def __init__(self, scenario: Scenario, instance: Instance) -> None:
         spec, fit, options, engine = scenario.spec, scenario.fit, scenario.options, scenario.profile.engine
-        shards, ranks = stages(scenario, instance), instance.tensor_size
-        self.num_blocks = cache_blocks(scenario, instance)
+        shards, ranks = stage_shards(scenario, instance), instance.tensor_size
+        self.cache = cache_size(scenario, instance)
         self.max_num_seqs = min(engine.max_num_seqs, instance.budget)
         self._layers = [len(shard.layers) for shard in shards]
         self._launch = fit.launch * self._layers[0]
@@ -44,8 +44,8 @@ class Costs:
         width = len(shards[0].heads(first)) * first.head_dim
         sequence, key, pair, earlier, self._prompts = fit.attention
         self._attention = sequence * kv_width, key * kv_width, pair * width, earlier * width
-        block_bytes = engine.block_size * shards[0].kv_bytes_per_token(engine.cache_itemsize)
-        self._block = block_bytes / min(PULL_RATE, min(far, options.socket_bandwidth * GB) if instance.remote else near)
+        link_rate = min(far, options.socket_bandwidth * GB) if instance.remote else near
+        self._pull_rate = min(PULL_RATE, link_rate)
 
     def step(self, work: Work) -> list[float]:
         """Of each stage, with passing its result on."""
@@ -60,9 +60,9 @@ class Costs:
         """The host's, for a stage. More tensor ranks make it no shorter."""
         return 0 if work.has_graph else self._launch
 
-    def pull(self, blocks: float) -> float:
-        """The ranks copy their parts side by side."""
-        return PULL_DELAY + blocks * self._block
+    def pull(self, num_bytes: float) -> float:
+        """Return the seconds of a pull in which each rank copies so many bytes. They do that side by side."""
+        return PULL_DELAY + num_bytes / self._pull_rate
 
 
 def _products(scenario: Scenario, tokens: Floats) -> Floats:

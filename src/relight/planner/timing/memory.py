@@ -1,6 +1,10 @@
 """How large an instance's cache is. Its GPUs have the room for weights and cache that the profiled engine had."""
 
+from typing import NamedTuple
+
 from relight.core.shard import Shard
+from relight.engine.kv.groups import CacheConfig
+from relight.engine.kv.layout import CacheLayout
 from relight.planner.layout import Instance
 from relight.planner.scenario import Scenario
 from relight.planner.timing.shape import Shape, is_profiled, outside_layers
@@ -9,6 +13,7 @@ COMMUNICATORS = 2 * 2**30  # bytes that the memory plan leaves to NCCL, for an e
 
 
 def room(scenario: Scenario) -> int:
+    """Return the bytes that the profiled engine had for its weights and its cache."""
     model, engine = scenario.profile.model, scenario.profile.engine
     token_bytes = 2 * model.num_layers * model.num_kv_heads * model.head_dim * engine.cache_itemsize
     return engine.weight_bytes + engine.cache_tokens * token_bytes
@@ -24,17 +29,39 @@ def weight_bytes(scenario: Scenario, shard: Shard) -> float:
     return (in_layers * len(shard.layers) / spec.num_layers + outside) / shard.tensor_size
 
 
-def stages(scenario: Scenario, instance: Instance) -> list[Shard]:
-    """A rank of each, from the first."""
+def stage_shards(scenario: Scenario, instance: Instance) -> list[Shard]:
+    """Return one rank of each of an instance's pipeline stages, from the first."""
     size, count = instance.tensor_size, instance.pipeline_size
     return [Shard(scenario.spec, size, count, stage * size) for stage in reversed(range(count))]
 
 
-def cache_blocks(scenario: Scenario, instance: Instance) -> int:
+class CacheSize(NamedTuple):
+    config: CacheConfig
+    num_pages: int
+    page_bytes: int  # on a rank of the first stage
+
+    def holds(self, length: int) -> bool:
+        """Say whether a sequence can reach `length` tokens."""
+        return self.config.peak_pages(length) <= self.num_pages
+
+
+def cache_size(scenario: Scenario, instance: Instance) -> CacheSize:
+    """Size an instance's cache as its memory plan would: the stage with the least room decides."""
     engine = scenario.profile.engine
     free = room(scenario) - COMMUNICATORS * (instance.gpus > 1 and engine.device == "cuda")
-    tokens = min(
-        (free - weight_bytes(scenario, shard)) / shard.kv_bytes_per_token(engine.cache_itemsize)
-        for shard in stages(scenario, instance)
+    layouts = [CacheLayout(shard, engine.block_size) for shard in stage_shards(scenario, instance)]
+    config, page_bytes = layouts[0].config, [layout.page_bytes(engine.cache_itemsize) for layout in layouts]
+    pages = min(
+        (free - weight_bytes(scenario, each.shard)) / size for each, size in zip(layouts, page_bytes, strict=True)
     )
-    return max(int(tokens / engine.block_size), 0)
+    return CacheSize(config, max(int(pages / config.pages_per_block), 0) * config.pages_per_block, page_bytes[0])
+
+
+def handed_over_bytes(scenario: Scenario, shard: Shard, prompt_len: float) -> float:
+    """Return the bytes of a rank's KV that a prompt of this length hands over. A layer's window bounds its part."""
+    num_elements = 0.0
+    for number in shard.layers:
+        layer = scenario.spec.layers[number]
+        num_tokens = min(prompt_len, layer.cache.window or prompt_len)
+        num_elements += 2 * num_tokens * len(shard.kv_heads(layer)) * layer.cache.head_dim
+    return num_elements * scenario.profile.engine.cache_itemsize

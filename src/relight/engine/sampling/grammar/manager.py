@@ -16,6 +16,7 @@ from relight.core.grammar import Vocabulary
 from relight.engine.sampling.grammar.job_threads import JobThreads
 from relight.engine.sampling.grammar.matchers import Cursor, Grammar, Job
 from relight.engine.scheduler.sequence import Sequence
+from relight.engine.step import Chunk
 
 GRAMMARS_KEPT = 32  # compiled ones that no sequence uses
 JOB_TIMEOUT = 60.0  # seconds; the checker has compiled the same grammar in 2 s of CPU time
@@ -32,7 +33,7 @@ class GrammarManager:
             with contextlib.suppress(ValueError):  # then the checker refuses every grammar
                 tokenizer = vocabulary.load()
         self.mask_words = math.ceil(vocabulary.size / 32) if vocabulary else 0
-        self.cursors: dict[Sequence, Cursor] = {}
+        self.cursors: dict[int, Cursor] = {}  # by the sequence's id
         self._by_text: dict[str, Grammar] = {}
         self._unused: OrderedDict[Grammar, None] = OrderedDict()  # least recently used first
         self._costly: set[Grammar] = set()
@@ -57,7 +58,7 @@ class GrammarManager:
         if grammar is None:
             grammar = self._by_text[text] = Grammar(text)
         self._unused.pop(grammar, None)
-        cursor = self.cursors[sequence] = Cursor(sequence, grammar, sequence.prompt_len)
+        cursor = self.cursors[sequence.id] = Cursor(sequence, grammar, sequence.prompt_len)
         grammar.cursors[cursor] = None
         if grammar.start and len(sequence.tokens) == sequence.prompt_len:
             cursor.matcher = grammar.start.deep_copy()
@@ -77,7 +78,7 @@ class GrammarManager:
         return prepared
 
     def release(self, sequence: Sequence) -> None:
-        cursor = self.cursors.pop(sequence)
+        cursor = self.cursors.pop(sequence.id)
         grammar = cursor.grammar
         del grammar.cursors[cursor]
         grammar.backlog.pop(cursor, None)
@@ -90,6 +91,11 @@ class GrammarManager:
             self._unused[grammar] = None
             if len(self._unused) > GRAMMARS_KEPT:
                 self.discard(next(iter(self._unused)))
+
+    def find_cursor(self, chunk: Chunk) -> Cursor | None:
+        """Return a chunk's cursor, unless its sequence was preempted or has ended since the step was scheduled."""
+        cursor = self.cursors.get(chunk.sequence_id)
+        return cursor if cursor and cursor.sequence.placement == chunk.placement else None
 
     def discard(self, grammar: Grammar) -> None:
         """Have later sequences compile this grammar anew. Those that use it now keep it."""
@@ -113,8 +119,8 @@ class GrammarManager:
             needs_mask = grammar.costly and not (has_mask or cursor.failure)
             sequence.awaits_mask = needs_mask or cursor.is_away
             if needs_mask:
-                sequence.drafted = False  # each draft would take a mask within the step
-                if sequence.blocks and not (sequence.num_pending or cursor.is_away):
+                sequence.may_draft = False  # each draft would take a mask within the step
+                if sequence.placement and not (sequence.num_pending or cursor.is_away):
                     self._send_away(cursor)
         if not (grammar.costly or grammar.backlog):
             self._costly.remove(grammar)

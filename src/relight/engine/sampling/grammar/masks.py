@@ -2,7 +2,7 @@
 
 A mask depends on the token before, which the step before may still be sampling. So the masks are made last, once this
 step's forward pass is queued: the host waits for that token and computes them while the device works. A costly
-grammar's masks are ready before the step is scheduled; see `grammars.py`. When a grammar proves costly within a step,
+grammar's masks are ready before the step is scheduled; see `manager.py`. When a grammar proves costly within a step,
 its remaining rows are left out, and their sequences compute that token again.
 """
 
@@ -22,6 +22,7 @@ from relight.engine.copies import Fence, upload
 from relight.engine.sampling.grammar.manager import MAX_EXCESS, GrammarManager
 from relight.engine.sampling.grammar.matchers import Cursor, Grammar
 from relight.engine.sampling.logits_processor import LARGEST_SCORE
+from relight.engine.sampling.rows import RowState
 from relight.engine.step import MASK_DEFERRED, Chunk
 
 MASK_ALLOWANCE, BATCH_ALLOWANCE = 0.0005, 0.025  # CPU seconds that a grammar gets for each mask, and at most in a batch
@@ -52,8 +53,8 @@ class _Task:
 
 
 class Masks:
-    def __init__(self, grammars: GrammarManager) -> None:
-        self._grammars = grammars
+    def __init__(self, grammars: GrammarManager, states: dict[int, RowState]) -> None:
+        self._grammars, self._states = grammars, states
         self._executor = LLExecutor() if grammars.mask_words else None  # its threads start now, while there are some
         self._batches_to_time = 0
         self._timed_seconds = 0.0  # in this batch
@@ -69,15 +70,11 @@ class Masks:
         return {constrained[row]: why for row, why in problems.items()}
 
     def expect(self, tokens: Tensor, fence: Fence, chunks: list[Chunk], constrained: list[int]) -> None:
-        """The tokens just sampled are on the host once `fence` is passed."""
-        landing = tokens.numpy()  # the same memory, and far quicker to index
+        """Tell each cursor where the token just sampled will be on the host, once `fence` is passed."""
+        host_tokens = tokens.numpy()  # the same memory, and far quicker to index
         for index in constrained:
-            if cursor := self._cursor(chunks[index]):
-                cursor.newest = fence, landing, index
-
-    def _cursor(self, chunk: Chunk) -> Cursor | None:
-        """Find a chunk's cursor, unless its sequence was preempted or has ended since the step was scheduled."""
-        return self._grammars.cursors[chunk.sequence] if chunk.epoch == chunk.sequence.epoch else None
+            if cursor := self._grammars.find_cursor(chunks[index]):
+                cursor.newest = fence, host_tokens, index
 
     def _allowed(self, chunks: list[Chunk]) -> tuple[np.ndarray, dict[int, str]]:
         """Make a row of bits for each chunk. Where no sample will stand, as past a forbidden draft, all are set."""
@@ -86,7 +83,7 @@ class Masks:
         tasks: list[_Task] = []
         num_masks: dict[Grammar, int] = defaultdict(int)
         for row, chunk in enumerate(chunks):
-            if not (cursor := self._cursor(chunk)):
+            if not (cursor := self._grammars.find_cursor(chunk)):
                 continue
             num_masks[cursor.grammar] += 1
             if chunk.drafts:
@@ -95,7 +92,7 @@ class Masks:
                 problems[row] = f"{DEAD_END}: {cursor.failure}"
                 continue
             assert cursor.matcher, "a sequence is queued once it has a matcher"
-            task = _Task(row, cursor, cursor.matcher, _new_tokens(cursor, chunk))
+            task = _Task(row, cursor, cursor.matcher, _new_tokens(cursor, chunk, self._states[chunk.row].history))
             if cursor.mask is not None and not task.tokens:
                 words[row], task.done = cursor.mask, True
             tasks.append(task)
@@ -171,13 +168,13 @@ class Masks:
             grammar.excess += seconds
 
 
-def _new_tokens(cursor: Cursor, chunk: Chunk) -> list[int]:
+def _new_tokens(cursor: Cursor, chunk: Chunk, history: list[int]) -> list[int]:
     """Return the tokens that a sequence has gained since its last mask, and wait for the newest if need be."""
     if cursor.length >= chunk.end:
         return []
-    tokens = chunk.sequence.tokens[cursor.length :]
-    if cursor.newest and chunk.end > len(chunk.sequence.tokens):
-        fence, landing, index = cursor.newest
+    tokens = history[cursor.length :]
+    if cursor.newest and chunk.end > len(history):
+        fence, host_tokens, index = cursor.newest
         fence.wait()
-        tokens.append(landing.item(index))
+        tokens.append(host_tokens.item(index))
     return tokens

@@ -45,7 +45,7 @@ class Cursor:
     length: int  # of the sequence, as far as the matcher has consumed it
     matcher: LLMatcher | None = None
     mask: np.ndarray | None = None  # for the token at `length`, if a job has made it
-    newest: tuple[Fence, np.ndarray, int] | None = None  # when, and where, the token that was sampled last lands
+    newest: tuple[Fence, np.ndarray, int] | None = None  # when, and where, the host gets the token sampled last
     failure: str | None = None  # of a job; the sequence ends with it, and nothing touches the matcher again
     is_queued: bool = False  # whether the scheduler has been told that the sequence may start
     is_away: bool = False  # whether it is in its grammar's backlog or in a job

@@ -1,0 +1,140 @@
+"""Where each layer's keys and values lie in a rank's pages. This is arithmetic alone, so the planner uses it too.
+
+The store is one array, [planes, 2, pages, slice], with keys in the first half of each plane and values in the second.
+A *page* is one slice of every half. A slice holds one block of one layer, or of several layers where those are smaller
+than the model's largest. A group has as many pages to a block as its layers need.
+
+A model whose layers are all alike has a plane for each layer and one page to a block. Gemma 3 27B has two planes, so
+a block takes 5 pages for its 10 layers of full attention, and 26 for its 52 with a window.
+"""
+
+import math
+from fractions import Fraction
+from typing import NamedTuple
+
+from relight.core.model import CacheSpec, LayerSpec
+from relight.core.shard import Shard
+from relight.engine.kv.groups import CacheConfig, CacheGroup
+from relight.engine.kv.policies import CachePolicy, FullAttention, LaggingAttention, SlidingWindow
+
+MAX_TABLES = 32  # pages to a block in all groups together; each costs a block table, and some host time in each step
+
+
+class LayerPlace(NamedTuple):
+    """Where one layer's part of a block lies."""
+
+    group: int
+    table: int  # the block table that lists its page
+    plane: int
+    offset: int  # which of the layers that share its slice it is
+    kv_heads: range  # those that this rank has
+    head_dim: int
+
+
+class _Members(NamedTuple):
+    """The layers of one group."""
+
+    policy: CachePolicy
+    layers: list[int]
+    kv_heads: range
+    head_dim: int
+    is_draft: bool
+
+    @property
+    def width(self) -> int:
+        """The elements in one token's keys in one layer."""
+        return len(self.kv_heads) * self.head_dim
+
+
+class CacheLayout:
+    """One rank's layout. The groups, and the pages to a block, come out the same on every rank of an engine."""
+
+    def __init__(self, shard: Shard, block_size: int) -> None:
+        self.shard = shard
+        members = _find_groups(shard, block_size)
+        slice_width = math.lcm(*(group.width for group in members))
+        self.slice_size = slice_width * block_size  # in elements
+        self.layers_per_slice = [slice_width // group.width for group in members]
+        self.min_head_dim = min(group.head_dim for group in members)
+
+        stages = [Shard(shard.spec, shard.tensor_size, shard.num_stages, rank) for rank in _first_ranks(shard)]
+        most_slices = map(max, zip(*(self._count_slices(members, stage) for stage in stages), strict=True))
+        pages_per_block = _choose_pages_per_block(list(most_slices))
+        groups = (CacheGroup(group.policy, count) for group, count in zip(members, pages_per_block, strict=True))
+        self.config = CacheConfig(block_size, groups)
+        own_slices = self._count_slices(members, shard)
+        self.num_planes = max(-(-slices // pages) for slices, pages in zip(own_slices, pages_per_block, strict=True))
+
+        self.places: dict[int, LayerPlace] = {}  # by the layer's number in the whole model
+        self.draft_places: dict[int, LayerPlace] = {}
+        num_tables = sum(count for group, count in zip(members, pages_per_block, strict=True) if not group.is_draft)
+        self.tables, self.draft_tables = range(num_tables), range(num_tables, self.config.pages_per_block)
+        for number, group in enumerate(members):
+            for order, layer in enumerate(_layers_on(group, shard)):
+                slice_number, offset = divmod(order, self.layers_per_slice[number])
+                page, plane = divmod(slice_number, self.num_planes)
+                table = self.config.first_tables[number] + page
+                place = LayerPlace(number, table, plane, offset, group.kv_heads, group.head_dim)
+                (self.draft_places if group.is_draft else self.places)[layer] = place
+
+    def page_bytes(self, itemsize: int) -> int:
+        return 2 * self.num_planes * self.slice_size * itemsize
+
+    @property
+    def max_pages(self) -> int:
+        """The most pages that the kernels can address: they number the heads' vectors of a plane in 32 bits."""
+        return (2**31 - 1) // (self.slice_size // self.min_head_dim)
+
+    def _count_slices(self, members: list[_Members], shard: Shard) -> list[int]:
+        """Count the slices that a block of each group fills on a rank."""
+        counts = zip(members, self.layers_per_slice, strict=True)
+        return [-(-len(_layers_on(group, shard)) // per_slice) for group, per_slice in counts]
+
+
+def _find_groups(shard: Shard, block_size: int) -> list[_Members]:
+    """Group the model's layers by their caches. A draft model's come last, and are kept whole, since they may lag."""
+    groups = []
+    for cache, layers in _by_cache(shard.spec.layers).items():
+        policy = SlidingWindow(block_size, cache.window) if cache.window else FullAttention(block_size)
+        groups.append(_Members(policy, layers, shard.kv_heads(shard.spec.layers[layers[0]]), cache.head_dim, False))
+    for cache, layers in _by_cache(shard.spec.draft.layers if shard.spec.draft else ()).items():
+        groups.append(_Members(LaggingAttention(block_size), layers, range(cache.kv_heads), cache.head_dim, True))
+    return groups
+
+
+def _by_cache(layers: tuple[LayerSpec, ...]) -> dict[CacheSpec, list[int]]:
+    numbers: dict[CacheSpec, list[int]] = {}
+    for number, layer in enumerate(layers):
+        numbers.setdefault(layer.cache, []).append(number)
+    return numbers
+
+
+def _first_ranks(shard: Shard) -> range:
+    """Return one rank of each pipeline stage."""
+    return range(0, shard.tensor_size * shard.num_stages, shard.tensor_size)
+
+
+def _layers_on(group: _Members, shard: Shard) -> list[int]:
+    """Return the layers of a group that a rank has. Rank 0 has the whole draft model."""
+    if group.is_draft:
+        return [] if shard.rank else group.layers
+    own = shard.layers
+    return [layer for layer in group.layers if layer in own]
+
+
+def _choose_pages_per_block(num_slices: list[int]) -> list[int]:
+    """Choose the size of a page that leaves the least of any group's block unused, and of those the largest.
+
+    `num_slices` has the slices that a block of each group fills. Return the pages that each then takes.
+    """
+
+    def count_pages(num_planes: int) -> list[int]:
+        return [-(-slices // num_planes) for slices in num_slices]
+
+    def waste(num_planes: int) -> Fraction:
+        pairs = zip(count_pages(num_planes), num_slices, strict=True)
+        return max(Fraction(pages * num_planes, slices) for pages, slices in pairs)
+
+    max_tables = max(MAX_TABLES, len(num_slices))
+    sizes = [size for size in range(max(num_slices), 0, -1) if sum(count_pages(size)) <= max_tables]
+    return count_pages(min(sizes, key=waste))

@@ -1,0 +1,93 @@
+"""The policies of the cache groups: which blocks a kind of layer needs, and for how long.
+
+Positions count tokens, and indices count a sequence's blocks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+
+class CachePolicy(Protocol):
+    """What the cache manager asks of a kind of layer."""
+
+    frees_blocks: ClassVar[bool]  # whether `first_needed` ever rises above 0
+    lags: ClassVar[bool]  # whether a block may lack the KV of its tokens; `Block.num_written` then says what it has
+
+    def first_needed(self, position: int) -> int:
+        """Return the index of the first block that the token at `position`, or any later one, reads."""
+
+    def longest_hit(self, found: Sequence[object], max_position: int) -> int:
+        """Return the last position up to `max_position` from which the group can resume.
+
+        `found` has an entry for each block, which is None where that is not cached. The result is `max_position`
+        itself, or else the start of a block.
+        """
+
+    def reserved_end(self, start: int, num_tokens: int) -> int:
+        """Return the position up to which a sequence that resumes at `start` takes blocks when it is admitted."""
+
+    def peak_blocks(self, length: int) -> int:
+        """Return how many blocks must be there for a sequence to reach `length` tokens, wherever it resumes."""
+
+
+@dataclass(frozen=True)
+class FullAttention:
+    """Keeps every block. A prompt takes all of its blocks at once, so it never runs out of room halfway."""
+
+    block_size: int
+    frees_blocks: ClassVar[bool] = False
+    lags: ClassVar[bool] = False
+
+    def first_needed(self, position: int) -> int:
+        return 0
+
+    def longest_hit(self, found: Sequence[object], max_position: int) -> int:
+        num_found = found.index(None) if None in found else len(found)
+        return min(num_found * self.block_size, max_position)
+
+    def reserved_end(self, start: int, num_tokens: int) -> int:
+        return num_tokens
+
+    def peak_blocks(self, length: int) -> int:
+        return -(-length // self.block_size)
+
+
+@dataclass(frozen=True)
+class LaggingAttention(FullAttention):
+    """Keeps every block for a model that fills them late or never, as a draft model does. It never limits a hit."""
+
+    lags: ClassVar[bool] = True
+
+    def longest_hit(self, found: Sequence[object], max_position: int) -> int:
+        return max_position
+
+
+@dataclass(frozen=True)
+class SlidingWindow:
+    """Keeps the blocks that the next token's window reaches, and takes more for the chunk in hand."""
+
+    block_size: int
+    window: int  # the keys that a query sees, its own included
+    frees_blocks: ClassVar[bool] = True
+    lags: ClassVar[bool] = False
+
+    def first_needed(self, position: int) -> int:
+        # The newest computed token is kept whatever the window, so that its partly filled block can be published.
+        return max(position - max(self.window - 1, 1), 0) // self.block_size
+
+    def longest_hit(self, found: Sequence[object], max_position: int) -> int:
+        position = max_position
+        index = -(-position // self.block_size) - 1
+        while index >= self.first_needed(position):
+            if found[index] is None:
+                position = index * self.block_size
+            index -= 1
+        return position
+
+    def reserved_end(self, start: int, num_tokens: int) -> int:
+        return min(start + self.window, num_tokens)
+
+    def peak_blocks(self, length: int) -> int:
+        """Count a window behind the sequence and one ahead of it, so that even the longest has chunks of some size."""
+        return min(-(-length // self.block_size), -(-2 * self.window // self.block_size) + 1)

@@ -1,0 +1,71 @@
+"""One sequence's KV: the keys that name its blocks, and the blocks that it holds in each group."""
+
+import hashlib
+from array import array
+from collections.abc import Iterator
+
+from relight.engine.kv.pool import Block
+
+
+def root_key(salt: bytes, rope_length: int) -> bytes:
+    """Hash what determines a sequence's KV besides its tokens."""
+    # This is another hash function than the blocks', so that no salt can pose as a prefix.
+    return hashlib.blake2s(salt, person=rope_length.to_bytes(8)).digest()
+
+
+def block_key(parent: bytes, tokens: list[int]) -> bytes:
+    """Name a block's KV by all that determines it: the key of the block before, and the tokens in this one."""
+    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+
+
+class BlockList:
+    """The blocks that a sequence holds in one group, from index `first` up to index `end`."""
+
+    __slots__ = ("blocks", "first")
+
+    def __init__(self, first: int) -> None:
+        self.first = first
+        self.blocks: list[Block] = []
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.blocks)
+
+    def __getitem__(self, index: int) -> Block:
+        assert index >= self.first, "a block that was freed is not read again"
+        return self.blocks[index - self.first]
+
+    def between(self, start: int, stop: int) -> Iterator[tuple[int, Block]]:
+        """Yield the held blocks whose indices are in this range, each after its index."""
+        start = max(start, self.first)
+        return enumerate(self.blocks[start - self.first : max(stop - self.first, 0)], start)
+
+
+class SequenceKV:
+    """`tokens` is the sequence's own list, which grows. All groups use the same keys."""
+
+    __slots__ = ("_block_size", "_keys", "capacity", "groups", "num_committed", "row", "tokens")
+
+    def __init__(self, tokens: list[int], block_size: int, root: bytes) -> None:
+        self.tokens = tokens
+        self.row = -1  # of the runner's tables, while it is placed
+        self.groups: list[BlockList] = []  # one for each cache group, while it is placed
+        self.capacity = 0  # the position up to which every group has blocks
+        self.num_committed = 0  # tokens whose KV is known to be in its blocks; their full blocks are published
+        self._block_size = block_size
+        self._keys = [root]  # and then those of the full blocks, as far as they have been needed
+
+    def key(self, end: int) -> bytes:
+        """Return the key of the block, full or not, whose last token is `tokens[end - 1]`."""
+        size = self._block_size
+        num_full, rest = divmod(end, size)
+        for index in range(len(self._keys) - 1, num_full):
+            self._keys.append(block_key(self._keys[-1], self.tokens[index * size : (index + 1) * size]))
+        return block_key(self._keys[num_full], self.tokens[end - rest : end]) if rest else self._keys[num_full]
+
+    def keys(self, end: int) -> list[bytes]:
+        """Return a key for each block of `tokens[:end]`."""
+        last = self.key(end)
+        num_full, rest = divmod(end, self._block_size)
+        full = self._keys[1 : num_full + 1]
+        return [*full, last] if rest else full

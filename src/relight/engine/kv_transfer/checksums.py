@@ -1,0 +1,29 @@
+"""A row's *checksum* is the sum of its 64-bit words and of its tag, which names the tokens, the layer and the head.
+
+So a copy that matches its checksum is whole, and is the very KV that was asked for, whenever it was read.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from relight.engine.copies import upload
+from relight.engine.kv.store import Int64s
+
+PIECE_BYTES = 32 * 2**20  # rows are summed and copied this much at a time
+
+
+def compute_checksums(words: Tensor, tags: Tensor) -> Tensor:
+    """Return the checksum of each row of `words`, [rows, words]."""
+    return words.sum(1) + tags
+
+
+def split_into_pieces(num_rows: int, row_bytes: int) -> Iterator[slice]:
+    each = max(PIECE_BYTES // row_bytes, 1)
+    return (slice(first, first + each) for first in range(0, num_rows, each))
+
+
+def upload_int64(device: torch.device, *arrays: Int64s) -> list[Tensor]:
+    return [each.view(torch.int64) for each in upload(device, *(array.view(np.int32) for array in arrays))]
