@@ -19,14 +19,31 @@ pytestmark = [
     ),
 ]
 
+GEMMA_3_27B = {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "dtype": "bfloat16",
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "num_hidden_layers": 62,  # every sixth has no window
+    "num_attention_heads": 32,
+    "num_key_value_heads": 16,
+    "head_dim": 128,
+    "query_pre_attn_scalar": 168,
+    "sliding_window": 1024,
+    "vocab_size": 262208,
+    "max_position_embeddings": 131072,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+
 
 @pytest.fixture
 def serve(tmp_path):
-    def serve(shape, *flags, **config):
+    def serve(shape, *flags, standby=False, **config):
         (model := tmp_path / "model").mkdir()
-        (model / "config.json").write_text(json.dumps(SHAPES[shape] | config))
+        (model / "config.json").write_text(json.dumps((SHAPES[shape] if shape else {}) | config))
         byte_level_tokenizer().save_pretrained(tmp_path / "tokenizer")
-        own = f"--tokenizer={tmp_path / 'tokenizer'}", "--load-format=dummy", "--no-standby"
+        own = f"--tokenizer={tmp_path / 'tokenizer'}", "--load-format=dummy", *["--no-standby"] * (not standby)
         return Server(f"{model}/", *own, *flags, device="cuda")
 
     return serve
@@ -66,6 +83,12 @@ def test_falcon_7b_reads_8000_tokens(serve):
 def test_llama_8b_reads_128000_tokens(serve):
     with serve("llama-8b", "--kv-cache-tokens=131072") as server:
         check_completion(server, 128_000, 100)
+
+
+def test_gemma_3_27b_fills_131072_positions_with_default_settings(serve):
+    with serve(None, standby=True, **GEMMA_3_27B) as server:
+        check_completion(server, 131_072 - 100, 100)
+        print(server.log, server.status())
 
 
 def test_qwen2_72b_in_4_bits_fills_20000_positions(serve):
