@@ -90,7 +90,9 @@ class EngineOptions:
     gpu_memory_utilization: float | None = option(
         None, f"Share of the GPU's memory that the engine may use in all. Default: {DEFAULT_GPU_MEMORY_UTILIZATION}."
     )
-    kv_cache_tokens: int | None = option(None, "Size of the KV cache in tokens, rounded up to whole blocks.")
+    kv_cache_tokens: int | None = option(
+        None, "Size of the KV cache, as the tokens that it holds in every layer, rounded up to whole blocks."
+    )
     kv_cache_memory_bytes: int | None = option(None, "Size of the KV cache in bytes, rounded down to whole blocks.")
     block_size: Literal[16, 32, 64, 128, 256] | None = option(
         None, "Tokens in a block of the KV cache. Default: 64 on a GPU, 16 on the CPU."
