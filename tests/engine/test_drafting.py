@@ -100,10 +100,10 @@ def test_a_round_that_runs_out_of_memory_is_undone(start, tiny, expected):
         number = next(rounds) if step.is_round else 0
         if number == 1:
             torch.empty(2**50, device=runner.model.device)
-        flight = launch(step)  # so that it has changed all that a step changes
+        pending = launch(step)  # so that it has changed all that a step changes
         if number in (9, 30):
             torch.empty(2**50, device=runner.model.device)
-        return flight
+        return pending
 
     runner.launch = launch_and_fail
     check_same(engine.run(records()), expected)

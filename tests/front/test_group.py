@@ -88,7 +88,7 @@ def test_the_cause_is_named_though_secondary_failures_come_first(start, caplog, 
 
 
 @pytest.mark.parametrize(("stopped", "cause"), [(True, "was frozen"), (False, "finished no step")])
-def test_a_silent_follower_loses_the_group(start, stopped, cause):
+def test_a_silent_worker_loses_the_group(start, stopped, cause):
     supervisor, dispatcher, launcher = start()
     serve(supervisor, ranks := launcher.next_group(), step_timeout=0.5)
     ranks[1].stopped = stopped

@@ -107,7 +107,7 @@ def test_stages_on_two_nodes_lose_no_request_with_one_of_them(tiny, expected, ho
 
             found = cluster.listening() + server.listening()
             ours = [each for each, owner in found if owner.pid in (*pids, server.process.pid) and speaks_zeromq(each)]
-            assert len(ours) == 5  # two for each rank's link, and one for the follower's orders
+            assert len(ours) == 5  # two for each rank's link, and one for the worker's commands
             with strangers(ours) as receivers:
                 assert Streams(server, BODIES).outputs() == expected
                 assert not any(receiver.poll(0) for receiver in receivers)
@@ -208,7 +208,7 @@ def test_remote_ranks_are_replaced_and_die_with_the_front(tiny, expected, hook):
         assert (psutil.pid_exists(frozen), pid_of(server, "engine")) == (False, standby)
         [crash] = server.status()["crashes"]
         assert (crash["rank"], crash["pid"]) == (1, frozen)
-        assert re.search(rf"(?s)rank 1, pid {frozen}:\n.*follower.py.* in serve", crash["stack"])
+        assert re.search(rf"(?s)rank 1, pid {frozen}:\n.*worker.py.* in serve", crash["stack"])
         assert cause_after(lambda: hit(server, "engine", rank=1)) == "rank 1 of the engine was killed by SIGKILL"
 
         node = cluster.node_of(pid_of(server, "engine"))

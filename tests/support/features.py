@@ -106,6 +106,8 @@ class Subject:
         folder, self._twin, draft, options = models.save(*kinds)
         options = PLAIN | options | ({"speculative_model": draft} if "drafting" in features else {})
         options |= _chosen(OF_THE_ENGINE, features, rng)
+        if {"sliding window", "tiny cache"} <= set(features):  # a window needs less, although a draft model does not
+            options["kv_cache_tokens"] = 80 if options.get("speculative_model") != draft else 128
         print(folder, options)
         with pytest.MonkeyPatch.context() as patch:
             hook.install(patch)

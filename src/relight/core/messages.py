@@ -201,7 +201,7 @@ class Load(msgspec.Struct, array_like=True, frozen=True):
 
 
 class Report(msgspec.Struct, tag=True):
-    """One message per step, for all sequences; and one per heartbeat when there is no step, or from a follower."""
+    """One message per step, for all sequences; and one per heartbeat when there is no step, or from a worker."""
 
     progress: list[Progress]
     load: Load
