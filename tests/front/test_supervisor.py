@@ -91,7 +91,10 @@ def test_the_engine_serves_on_while_waiting_raises(start, monkeypatch, caplog):
         engine.say(TOKEN)
         wait_until(lambda: dispatcher.apply.call_count == count, 10)  # noqa: B023
     wait_until(lambda: caplog.messages, 10)
-    assert (supervisor.status()["restarts"], caplog.text.count("ZeroDivisionError while waiting")) == (0, 1)
+    assert (
+        supervisor.status()["restarts"],
+        caplog.text.count("replica 1: the front hit ZeroDivisionError while waiting"),
+    ) == (0, 1)
 
 
 def test_exceptions_with_no_success_between_them_are_beyond_repair(start, monkeypatch):
