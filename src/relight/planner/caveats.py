@@ -56,10 +56,10 @@ def _extrapolations(finalist: Bracket, scenario: Scenario) -> list[str]:
     options, model, most = scenario.options, scenario.profile.model, scenario.fit.measured
     instances = [pool.instance for pool in finalist.layout.pools]
     unmeasured = "from link speeds, and never measured between GPUs"
-    window = scenario.spec.config.get("sliding_window") or scenario.workload.longest
+    outgrows_window = any(0 < layer.cache.window < scenario.workload.longest for layer in scenario.spec.layers)
     reasons = {
         f"step times and memory, scaled from {model.name} to this model's sizes": not is_profiled(scenario.spec, model),
-        "attention, which is charged as if there were no sliding window": window < scenario.workload.longest,
+        "attention, which is charged as if there were no sliding window": outgrows_window,
         f"each rank's share of a step; and all-reduces at {options.gpu_bandwidth:g} GB/s, {unmeasured}": any(
             each.tensor_size > 1 for each in instances
         ),
