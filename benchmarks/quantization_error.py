@@ -39,7 +39,7 @@ def score(folder: Path, prompts: list[list[int]], rounded: tuple[str, ...]) -> T
     options = EngineOptions(str(folder), device="cpu", quantization=quantization, kv_cache_dtype=cache, max_num_seqs=1)
     spec, activations = describe_model(folder), "activations" in rounded
     platform = choose_platform(options, spec, [])
-    platform = dataclasses.replace(platform, fp8_products=activations, packs_for_cpu=not activations)
+    platform = dataclasses.replace(platform, fp8_gemms=activations, packs_for_cpu=not activations)
     engine, _ = start_engine(options, spec, platform, [])
     logprobs = []
     for number, prompt in enumerate(prompts):

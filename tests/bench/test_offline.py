@@ -73,7 +73,7 @@ def test_the_limit_counts_the_true_bytes_of_quantized_weights_and_cache_and_the_
     spec, ceilings = describe_model(tiny), Ceilings(1e9, 1e12)
     dense, narrow = (
         msgspec.structs.replace(LocalEngine(tiny, dtype="bfloat16", **options).ready, device="cuda")
-        for options in ({}, {"quantization": "fp8", "kv_cache_dtype": "fp8", "platform": {"fp8_products": True}})
+        for options in ({}, {"quantization": "fp8", "kv_cache_dtype": "fp8", "platform": {"fp8_gemms": True}})
     )
     entries, lines = 2 * 96 * (160 + 96 + 3 * 160), 2 * (160 + 96 + 2 * 160 + 96)
     assert narrow.num_parameters == dense.num_parameters

@@ -75,8 +75,8 @@ def test_a_pipeline_has_an_equal_step_in_every_stage(stages):
         simulation.submit(record([1, 2], 40, seed=seed))
     for _ in range(30):
         simulation.advance()
-        steps.append([len(step.chunks) for step, _ in simulation.flights])
-    assert steps[-15:] == [[12 // stages] * (stages - 1)] * 15  # and the one that has just landed
+        steps.append([len(step.chunks) for step, _ in simulation.steps_in_flight])
+    assert steps[-15:] == [[12 // stages] * (stages - 1)] * 15  # and the one that has just been committed
 
 
 def test_a_round_in_a_pipeline_is_alone_so_it_takes_every_sequence():

@@ -133,7 +133,7 @@ def test_a_dense_matrix_may_feed_one_with_act_order(odd, tmp_path):
 
 
 def test_fp8_inputs_are_scaled_by_rank_and_stay_as_near_to_the_exact_ones(odd):
-    options = {"quantization": "fp8", "platform": STAYS_PACKED | {"fp8_products": True}}
+    options = {"quantization": "fp8", "platform": STAYS_PACKED | {"fp8_gemms": True}}
     exact = Ranks(odd, quantization="fp8").logits()
     whole, split = ((Ranks(odd, size, **options).logits() - exact).abs().mean() for size in (1, 3))
     assert 0 < split < 1.2 * whole < exact.std()
@@ -217,9 +217,9 @@ def test_rank_0_alone_has_the_draft_model_and_all_of_it(tiny):
     options = EngineOptions(str(tiny), tensor_parallel_size=2, speculative_model=str(tiny), num_speculative_tokens=2)
     spec = msgspec.structs.replace(describe_model(tiny), draft=describe_model(tiny))
     platform = choose_platform(options, spec, [])
-    (_, draft), [follower] = (blank_models(options, spec, platform, rank=rank) for rank in (0, 1))
+    (_, draft), [worker] = (blank_models(options, spec, platform, rank=rank) for rank in (0, 1))
     assert draft.weight_bytes == blank(tiny).weight_bytes
-    assert follower.model.shard.tensor_rank == 1
+    assert worker.model.shard.tensor_rank == 1
 
 
 UP, BIAS = "model.layers.2.mlp.up_proj.weight", "model.layers.0.mlp.down_proj.bias"

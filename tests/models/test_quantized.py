@@ -226,7 +226,7 @@ def test_fp8_activations_are_used_only_where_the_device_and_the_checkpoint_have_
     logprobs = {}
     for inputs, able in ("dynamic", True), ("dynamic", False), (None, True):
         packed, _, _ = quantized_copy(tiny, tmp_path, Fp8("compressed-tensors", inputs=inputs))
-        engine = LocalEngine(packed, platform=STAYS_PACKED | {"fp8_products": able})
+        engine = LocalEngine(packed, platform=STAYS_PACKED | {"fp8_gemms": able})
         assert engine.ready.fp8_activations == bool(inputs and able)
         assert any("only the weights" in notice for notice in engine.ready.notices) == (not able)
         logprobs[inputs, able] = engine.run([record(ids(30), 1)])[0].logprobs[0]

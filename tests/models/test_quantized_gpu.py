@@ -26,7 +26,7 @@ def llama(tmp_path_factory):
 
 def check_as_close_as_the_reference(label, runs, info, packed, twin, options):
     """Rounding may send a token to another expert in either, so the close bound is on errors cut off at a cap."""
-    peer = LocalEngine(packed, platform=STAYS_PACKED | {"fp8_products": info.fp8_activations}, **options)
+    peer = LocalEngine(packed, platform=STAYS_PACKED | {"fp8_gemms": info.fp8_activations}, **options)
     scored = peer.run([record([*prompt, *tokens], 0, prompt_logprobs=0) for prompt, tokens, _ in runs])
     peer_runs = [
         (p, tokens, each.prompt_logprobs[-len(tokens) :]) for (p, tokens, _), each in zip(runs, scored, strict=True)

@@ -114,7 +114,7 @@ class Simulation:
         self.windows = dict(enumerate(window for window, num_pages in groups for _ in range(num_pages)))  # by table
         self.draft_windows = dict.fromkeys(range(len(self.windows), config.pages_per_block), 0)
         self.pages, self.host, self.table, self.newest, self.histories = {}, {}, {}, {}, {}
-        self.flights = deque()
+        self.steps_in_flight = deque()
         self.records, self.outputs, self.scored, self.finished, self.cached = {}, {}, {}, [], {}
         self.pulls, self.checksums, self.offers = {}, {}, {}
         self.computed = self.draft_computed = 0
@@ -126,16 +126,16 @@ class Simulation:
 
     def advance(self):
         if step := self.scheduler.schedule():
-            self.flights.append((step, self.run(step)))
+            self.steps_in_flight.append((step, self.run(step)))
         else:
-            held_up = self.flights or self.scheduler.connector.busy
+            held_up = self.steps_in_flight or self.scheduler.connector.busy
             assert held_up or not len(self.scheduler), "sequences wait, and nothing runs"
-        if self.flights and (not step or len(self.flights) == self.depth):
-            self.land()
+        if self.steps_in_flight and (not step or len(self.steps_in_flight) == self.depth):
+            self.commit_oldest()
 
-    def land(self):
-        self.now += self.seconds(self.flights[0][0])
-        for progress in self.scheduler.commit(*self.flights.popleft()):
+    def commit_oldest(self):
+        self.now += self.seconds(self.steps_in_flight[0][0])
+        for progress in self.scheduler.commit(*self.steps_in_flight.popleft()):
             self.receive(progress)
 
     def run_out_of_memory(self, rng):
@@ -143,13 +143,13 @@ class Simulation:
         if step := self.scheduler.schedule():
             if rng.random() < 0.5:
                 self.run(step)
-            while self.flights:
-                self.land()
+            while self.steps_in_flight:
+                self.commit_oldest()
             self.scheduler.undo(step)
 
     def drain(self):
         for _ in range(20_000):
-            if not self.flights and not len(self.scheduler):
+            if not self.steps_in_flight and not len(self.scheduler):
                 break
             self.advance()
         load = self.scheduler.load()
@@ -182,7 +182,7 @@ class Simulation:
         assert counts or step.admitted or ops.dropped_pulls
         assert counts == sorted(counts) == [len(chunk.tokens) for chunk in step.chunks]
         assert step.size <= self.budget
-        assert not any(other.is_round or step.is_round for other, _ in self.flights)
+        assert not any(other.is_round or step.is_round for other, _ in self.steps_in_flight)
         assert len({chunk.row for chunk in step.chunks}) == len(counts)
         assert len({entry[:3] for entry in ops.table_entries}) == len(ops.table_entries)  # they are written at once
         if self.stages > 1:  # the first stage cannot see the tokens that the last one samples

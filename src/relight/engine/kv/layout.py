@@ -58,8 +58,8 @@ class CacheLayout:
         self.min_head_dim = min(group.head_dim for group in members)
 
         stages = [Shard(shard.spec, shard.tensor_size, shard.num_stages, rank) for rank in _first_ranks(shard)]
-        most_slices = map(max, zip(*(self._count_slices(members, stage) for stage in stages), strict=True))
-        pages_per_block = _choose_pages_per_block(list(most_slices))
+        max_slices = map(max, zip(*(self._count_slices(members, stage) for stage in stages), strict=True))
+        pages_per_block = _choose_pages_per_block(list(max_slices))
         groups = (CacheGroup(group.policy, count) for group, count in zip(members, pages_per_block, strict=True))
         self.config = CacheConfig(block_size, groups)
         own_slices = self._count_slices(members, shard)

@@ -33,7 +33,7 @@ class Platform:
     name: str
     dtype: torch.dtype
     fp8_cache: bool
-    fp8_products: bool  # whether inputs can be rounded to 8 bits too, where the weights are
+    fp8_gemms: bool  # whether inputs can be rounded to 8 bits too, where the weights are
     packs_for_cpu: bool
     ops: Ops
     graphs: bool
@@ -89,7 +89,7 @@ def _cpu(options: EngineOptions, notices: list[str], rendezvous: Rendezvous) -> 
         name=f"{threads} CPU thread{'s' * (threads > 1)}",
         dtype=DTYPES.get(options.dtype, torch.float32),
         fp8_cache=options.kv_cache_dtype != "auto",
-        fp8_products=False,
+        fp8_gemms=False,
         packs_for_cpu=True,
         ops=reference,
         graphs=False,
@@ -164,7 +164,7 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str], rendezvou
         name=card.name,
         dtype=dtype,
         fp8_cache=fp8_cache,
-        fp8_products=(card.major, card.minor) >= (8, 9),
+        fp8_gemms=(card.major, card.minor) >= (8, 9),
         packs_for_cpu=False,
         ops=ops,
         graphs=ops is not reference and not options.enforce_eager,

@@ -81,7 +81,7 @@ class BlankModel:
 
     def _choose_storage(self) -> Storage:
         model, stored, quantization = self._whole, self._stored, self.quantization
-        schemes = choose_schemes(model, quantization, stored, self._platform.fp8_products) if quantization else {}
+        schemes = choose_schemes(model, quantization, stored, self._platform.fp8_gemms) if quantization else {}
         promised = quantization is not None and quantization.cache_scales
         scaled = stored is not None and (promised or checkpoint.has_cache_scales(model, stored))
         return Storage(schemes, cache_scales=scaled and self._platform.fp8_cache)

@@ -56,7 +56,7 @@ class RankMemory:
             with concerning_the_draft(options.speculative_model):
                 draft.load(self._allocate)
         rules = [rule for blank in self.blanks if blank.quantization for rule in blank.quantization.rules]
-        if not platform.fp8_products and any(rule.scheme and rule.scheme.activations for rule in rules):
+        if not platform.fp8_gemms and any(rule.scheme and rule.scheme.activations for rule in rules):
             self.notices.append(
                 "only the weights are rounded to FP8: activations need a GPU of compute capability 8.9 or more"
             )

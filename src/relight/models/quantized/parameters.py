@@ -24,13 +24,13 @@ class IntParameters(nn.Module):
         self.group = _group_size(scheme, kept_inputs)
         in_features = len(kept_inputs)
         self.codes = _blank(torch.int16, -(-in_features // PANEL), out_features, PANEL * scheme.bits // 16)
-        self.steps = _blank(dtype, -(-in_features // self.group), out_features, 2)
+        self.scale_zeros = _blank(dtype, -(-in_features // self.group), out_features, 2)
         self.orders = _blank(torch.int32, num_orders, in_features) if num_orders else None
 
     @property
     def matrix(self) -> IntWeight:
         """The matrix as the kernels take it, but without an act-order, which the layer chooses."""
-        return IntWeight(self.codes, self.steps, self.group)
+        return IntWeight(self.codes, self.scale_zeros, self.group)
 
     def put(self, places: Indices, codes: Tensor, scales: Tensor, zeros: Tensor) -> None:
         """Store the output features at `places`.
@@ -39,7 +39,9 @@ class IntParameters(nn.Module):
         [groups, out_features].
         """
         self.codes[:, places] = pack_codes(codes, self.scheme.bits)
-        self.steps[:, places] = torch.stack([scales.to(self.steps.dtype), zeros.to(self.steps.dtype)], 2)
+        self.scale_zeros[:, places] = torch.stack(
+            [scales.to(self.scale_zeros.dtype), zeros.to(self.scale_zeros.dtype)], 2
+        )
 
 
 class Fp8Parameters(nn.Module):

@@ -75,17 +75,17 @@ class Engine:
 
     def _loop(self) -> Process:
         clock, scheduler = self._clock, self.scheduler
-        flights: deque[tuple[Step, float]] = deque()  # each with its end
+        in_flight: deque[tuple[Step, float]] = deque()  # each with its end
         while True:
             if step := scheduler.schedule():
                 launch, end = self._launch(step)
-                flights.append((step, end))
+                in_flight.append((step, end))
                 if launch:
                     yield clock.timeout(launch)
-                if len(flights) < self._steps_in_flight and flights[0][1] > clock.now:
+                if len(in_flight) < self._steps_in_flight and in_flight[0][1] > clock.now:
                     continue
-            if flights:
-                step, end = flights.popleft()
+            if in_flight:
+                step, end = in_flight.popleft()
                 yield clock.timeout(max(end - clock.now, 0))
                 self._report(self, scheduler.commit(step, [RESULTS[chunk.samples] for chunk in step.chunks]))
             else:
@@ -104,7 +104,7 @@ class Engine:
             return 0, max(time, free[-1])
         work, most = step_work(step), self._measured
         stages, launch = self._costs.step(work), self._costs.launch(work)
-        if len(stages) > 1:  # the last stage launches a step only as it lands, and the others have hosts of their own
+        if len(stages) > 1:  # The last stage launches a step only when it is due, and the others have their own hosts.
             stages, launch = [max(seconds, launch) for seconds in stages], 0
         for stage, seconds in enumerate(stages):
             time = free[stage] = max(max(time, free[stage]) + seconds, time + launch)

@@ -29,9 +29,9 @@ class Costs:
 
         tokens = np.arange(instance.budget + 1.0)
         states, logits = (tokens * width * scenario.itemsize for width in (spec.hidden_size, spec.vocab_size))
-        layer = fit.layer + _products(scenario, tokens) / ranks
-        head = fit.product(tokens) * spec.vocab_size * spec.hidden_size / ranks
-        if ranks > 1:  # in a ring, a sum sends twice what a gather does
+        layer = fit.layer + _gemm_seconds(scenario, tokens) / ranks
+        head = fit.gemm(tokens) * spec.vocab_size * spec.hidden_size / ranks
+        if ranks > 1:  # in a ring, an all-reduce sends twice what an all-gather does
             layer += 2 * (latency + 2 * (ranks - 1) / ranks * states / near)
             head += 2 * latency + (ranks - 1) / ranks * logits / near
         hop = latency + states / (far if instance.gpus > options.gpus_per_node else near)
@@ -48,7 +48,7 @@ class Costs:
         self._pull_rate = min(PULL_RATE, link_rate)
 
     def step(self, work: Work) -> list[float]:
-        """Of each stage, with passing its result on."""
+        """Return the seconds that each pipeline stage takes for a step, and for passing its result on."""
         sequence, key, pair, earlier = self._attention
         layer = self._layer[work.tokens] + sequence * work.sequences + key * work.keys
         if work.pairs:
@@ -57,7 +57,7 @@ class Costs:
         return [*seconds, self._layers[-1] * layer + self._head[work.sequences]]
 
     def launch(self, work: Work) -> float:
-        """The host's, for a stage. More tensor ranks make it no shorter."""
+        """Return the seconds that the host takes to launch one stage's step. More tensor ranks make it no shorter."""
         return 0 if work.has_graph else self._launch
 
     def pull(self, num_bytes: float) -> float:
@@ -65,14 +65,14 @@ class Costs:
         return PULL_DELAY + num_bytes / self._pull_rate
 
 
-def _products(scenario: Scenario, tokens: Floats) -> Floats:
-    """Of one whole layer."""
-    spec, model, product = scenario.spec, scenario.profile.model, scenario.fit.product
+def _gemm_seconds(scenario: Scenario, tokens: Floats) -> Floats:
+    """Return the seconds that one whole layer's GEMMs take for each number of tokens."""
+    spec, model, gemm = scenario.spec, scenario.profile.model, scenario.fit.gemm
     if is_profiled(spec, model):  # the curve has its experts in it
-        return product(tokens) * (model.num_active_parameters - outside_layers(model)) / model.num_layers
+        return gemm(tokens) * (model.num_active_parameters - outside_layers(model)) / model.num_layers
     shape = Shape.of(spec)
-    seconds = product(tokens) * shape.common
+    seconds = gemm(tokens) * shape.common
     if shape.num_experts:  # tokens are taken to choose evenly
         used = shape.num_experts * (1 - (1 - shape.experts_per_token / shape.num_experts) ** np.maximum(tokens, 1))
-        seconds += product(tokens * shape.experts_per_token / used) * used * shape.expert
+        seconds += gemm(tokens * shape.experts_per_token / used) * used * shape.expert
     return seconds

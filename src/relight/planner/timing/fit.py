@@ -42,7 +42,7 @@ class Fit(NamedTuple):
     round_trip: float  # what a request takes besides its steps
     measured: Work  # the most of each
 
-    def product(self, rows: ArrayLike) -> Floats:
+    def gemm(self, rows: ArrayLike) -> Floats:
         """Seconds for each parameter. Beyond the last measurement, they grow with the rows."""
         beyond = np.maximum(np.asarray(rows) / self.rows[-1], 1)
         seconds: Floats = np.interp(np.asarray(rows, float), self.rows, self.per_parameter) * beyond
@@ -109,9 +109,9 @@ def _fit_device(model: Model, samples: list[Sample]) -> tuple[Floats, Floats]:
 def _terms(model: Model, knots: Floats, work: Work) -> Floats:
     layers, head = _parameters(model)
     kv_width, width = (model.num_layers * model.head_dim * n for n in (model.num_kv_heads, model.num_heads))
-    products = layers * _ramps(work.tokens, knots) + head * _ramps(work.sequences, knots)
+    gemms = layers * _ramps(work.tokens, knots) + head * _ramps(work.sequences, knots)
     attention = [kv_width * work.sequences, kv_width * work.keys, width * work.pairs, width * work.earlier]
-    return np.array([*products, *attention, model.num_layers * (work.pairs > 0)])
+    return np.array([*gemms, *attention, model.num_layers * (work.pairs > 0)])
 
 
 def _parameters(model: Model) -> tuple[int, int]:
