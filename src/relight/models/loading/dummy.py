@@ -88,6 +88,6 @@ def _put(weights: Quantized | None, places: Tensor, drawn: Tensor, scale: float)
     if isinstance(weights, IntParameters):
         bits = weights.scheme.bits
         weights.codes[:, places] = pack_codes(drawn.clamp_(1, 2**bits - 1).byte(), bits)  # the conversion truncates
-        weights.steps[..., 0], weights.steps[..., 1] = scale, 2 ** (bits - 1)
+        weights.scale_zeros[..., 0], weights.scale_zeros[..., 1] = scale, 2 ** (bits - 1)
     elif isinstance(weights, Fp8Parameters):
         weights.put(places, to_fp8(drawn), drawn.new_tensor(scale))

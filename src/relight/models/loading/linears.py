@@ -26,7 +26,7 @@ def fill_linear(layer: Linear, path: str, stored: Stored, permutation: Tensor | 
             layer.weight[places] = dense if isinstance(places, slice) else dense.to(layer.weight)  # a slice converts
         else:
             weights = layer.quantized
-            scales = weights.steps if isinstance(weights, IntParameters) else weights.scales
+            scales = weights.scale_zeros if isinstance(weights, IntParameters) else weights.scales
             source = StoredMatrix(
                 stored=stored,
                 module=module,
