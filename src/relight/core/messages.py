@@ -169,7 +169,7 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     """What one step did for one sequence."""
 
     id: int
-    position: int  # in the sequence, of the first prompt ranking if there is one, and otherwise of the token
+    position: int  # in the sequence, of the first prompt logprob if there is one, and otherwise of the token
     token: int | None = None
     logprob: float = 0.0
     finish: Finish | None = None

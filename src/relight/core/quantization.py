@@ -18,7 +18,7 @@ FLAG_SYNONYMS = {"gptq_marlin": "gptq", "awq_marlin": "awq"}
 
 
 class Scheme(msgspec.Struct, frozen=True):
-    """How one matrix is quantized. A scale is shared by `group` inputs of `block` lines; None stands for all."""
+    """How one matrix is quantized. A scale covers `group` input and `block` output features; None is all."""
 
     format: Format
     bits: int = 8

@@ -17,9 +17,10 @@ from relight.engine.startup.startup import start_engine, start_keeper, start_wor
 
 
 def run(link: Link[Event, Command]) -> Failed:
-    """Returns only what the front must tell apart from other errors."""
-    while not isinstance(start := link.receive(60), Start):
-        pass
+    """Serve as the front's `Start` says. Return only with a failure that the front must tell apart from others."""
+    start = None
+    while not isinstance(start, Start):
+        start = link.receive(60)
     try:
         _run(link, start)
     except StepTooLargeError as error:

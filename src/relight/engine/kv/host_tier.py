@@ -12,7 +12,10 @@ from relight.engine.step import Copy, KVOps
 
 
 class HostTier:
-    """A host block is findable from the moment that its copy is ordered, since the device makes copies in order."""
+    """Decides which blocks are saved in host memory.
+
+    A host block is findable from the moment that its copy is ordered, since the device makes copies in order.
+    """
 
     def __init__(self, config: CacheConfig, device: BlockPool, pages_per_step: int) -> None:
         self.pool = BlockPool(config, 0, on_host=True)  # it grows as memory is taken
@@ -23,23 +26,27 @@ class HostTier:
 
     @property
     def num_pages_wanted(self) -> int:
-        """None until evictions are near, and from then on a few steps' worth beyond those in use."""
+        """The pages to have: 0 until evictions are near, and from then on a few steps' worth beyond those in use."""
         headroom = 3 * self._pages_per_step
         return self.pool.num_pages - self.pool.num_blank + headroom if self._device.num_blank < headroom else 0
 
     def save(self, block: Block) -> list[Copy]:
-        """Return the copies that save a device block: none if it is saved already, or if there is no room."""
+        """Return the copies that save a device block: none if it is saved already, or if there is no room.
+
+        A spare block takes only pages that are blank.
+        """
         saved = list(filter(None, self.pool.find(block.group, block.keys)))
         if len(saved) == len(block.keys):
-            self.pool.touch(saved[-1])
+            self.pool.hold(saved[-1:])  # which renews its place in the queue for eviction
+            self.pool.release(saved[-1:], keep=block.is_kept)
             return []
-        if self.pool.num_free < len(block.pages):
+        if (self.pool.num_free if block.is_kept else self.pool.num_blank) < len(block.pages):
             return []
         copy = self.pool.allocate(block.group)
         copy.num_written = block.num_written
         for key in block.keys:
             self.pool.publish(key, copy)
-        self.pool.release([copy])
+        self.pool.release([copy], keep=block.is_kept)
         self._next_saves.append(copy)
         return [Copy("save", *pair) for pair in zip(block.pages, copy.pages, strict=True)]
 

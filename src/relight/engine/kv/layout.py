@@ -18,6 +18,7 @@ from relight.engine.kv.groups import CacheConfig, CacheGroup
 from relight.engine.kv.policies import CachePolicy, FullAttention, LaggingAttention, SlidingWindow
 
 MAX_TABLES = 32  # pages to a block in all groups together; each costs a block table, and some host time in each step
+EXTRA_WASTE = Fraction(103, 100)  # how much more memory a block may take than in the best layout, for fewer tables
 
 
 class LayerPlace(NamedTuple):
@@ -58,8 +59,8 @@ class CacheLayout:
         self.min_head_dim = min(group.head_dim for group in members)
 
         stages = [Shard(shard.spec, shard.tensor_size, shard.num_stages, rank) for rank in _first_ranks(shard)]
-        max_slices = map(max, zip(*(self._count_slices(members, stage) for stage in stages), strict=True))
-        pages_per_block = _choose_pages_per_block(list(max_slices))
+        by_stage = [self._count_slices(members, stage) for stage in stages]
+        pages_per_block = _choose_pages_per_block([max(counts) for counts in zip(*by_stage, strict=True)])
         groups = (CacheGroup(group.policy, count) for group, count in zip(members, pages_per_block, strict=True))
         self.config = CacheConfig(block_size, groups)
         own_slices = self._count_slices(members, shard)
@@ -123,7 +124,7 @@ def _layers_on(group: _Members, shard: Shard) -> list[int]:
 
 
 def _choose_pages_per_block(num_slices: list[int]) -> list[int]:
-    """Choose the size of a page that leaves the least of any group's block unused, and of those the largest.
+    """Choose the largest page that leaves about as little of any group's block unused as any size does.
 
     `num_slices` has the slices that a block of each group fills. Return the pages that each then takes.
     """
@@ -137,4 +138,5 @@ def _choose_pages_per_block(num_slices: list[int]) -> list[int]:
 
     max_tables = max(MAX_TABLES, len(num_slices))
     sizes = [size for size in range(max(num_slices), 0, -1) if sum(count_pages(size)) <= max_tables]
-    return count_pages(min(sizes, key=waste))
+    max_waste = EXTRA_WASTE * min(map(waste, sizes))
+    return count_pages(max(size for size in sizes if waste(size) <= max_waste))

@@ -24,13 +24,14 @@ class Hit(NamedTuple):
 
     position: int
     num_cached: int  # the position that the two tiers alone allow; another engine has to give the rest
+    num_seen: int  # the position that the luckiest group allows; an earlier sequence shared so many tokens
     groups: list[GroupHit]
     keys: list[bytes]  # of all blocks that it may take from a cache
     num_on_device: int  # how many of those keys come before the first that it needs and the device lacks
 
 
 class KVCacheManager:
-    """Whatever is in no tier is computed again, so a miss is never an error.
+    """Finds, takes and frees sequences' blocks. Whatever is in no tier is computed again, so a miss is never an error.
 
     A shared block is never written, except in a group that lags, where every holder would write the same. A sequence
     that resumes within a block gets a copy of it.
@@ -52,7 +53,7 @@ class KVCacheManager:
         self._table_entries: list[tuple[int, int, int, int]] = []  # for the next step
 
     def still_refuses(self, kv: SequenceKV) -> bool:
-        """Say whether a sequence that found no room would find none now, unless another has been placed since.
+        """Say whether `place` was last tried for this sequence, and there are still fewer free pages than it needed.
 
         That spares a lookup, which takes time in proportion to the prompt.
         """
@@ -89,6 +90,7 @@ class KVCacheManager:
         self.host.pool.hold(on_host)  # so that no save takes their pages before they are copied
         self.pool.hold(on_device)
         kv.row, kv.groups = row, [BlockList(group.first) for group in hit.groups]
+        kv.resume_points |= {hit.position, hit.num_seen}
         self._placed[row] = kv
         num_shared = [self._take_hit(kv, number, group, hit.position) for number, group in enumerate(hit.groups)]
         self.pool.release(on_device)
@@ -128,7 +130,8 @@ class KVCacheManager:
         for number, policy in self._freeing:
             held = kv.groups[number]
             if (count := policy.first_needed(end) - held.first) > 0:
-                self.pool.release(held.blocks[:count])
+                for index, block in held.between(held.first, held.first + count):
+                    self.pool.release([block], keep=policy.is_worth_keeping(index, kv.resume_points))
                 del held.blocks[:count]
                 held.first += count
 
@@ -181,7 +184,7 @@ class KVCacheManager:
         size, num_cached = self._block_size, self._longest_common_hit(found, max_position)
         position = max_position if can_pull else num_cached
         num_on_device = end = -(-position // size)
-        groups = []
+        groups, num_seen = [], num_cached
         for policy, blocks in zip(self._policies, found, strict=True):
             first = policy.first_needed(position)
             reserved = -(-policy.reserved_end(position, len(kv.tokens)) // size)
@@ -189,7 +192,8 @@ class KVCacheManager:
             if not policy.lags:
                 elsewhere = (index for index in range(first, end) if not _is_on_device(blocks[index]))
                 num_on_device = min(num_on_device, next(elsewhere, end))
-        return Hit(position, num_cached, groups, keys, num_on_device)
+                num_seen = max(num_seen, policy.longest_hit(blocks, max_position))
+        return Hit(position, num_cached, num_seen, groups, keys, num_on_device)
 
     def _longest_common_hit(self, found: list[list[Block | None]], max_position: int) -> int:
         """Ask the groups in turn until all agree, since one that can resume at a position may not at an earlier one."""
@@ -207,7 +211,7 @@ class KVCacheManager:
         num_pages, num_full = 0, hit.position // self._block_size
         for group, (first, found, num_blocks) in zip(self.config.groups, hit.groups, strict=True):
             on_device = [block for block in found if block and not block.on_host]
-            num_shared = len(on_device) - sum(map(_is_on_device, found[num_full - first :]))
+            num_shared = sum(map(_is_on_device, found[: num_full - first]))  # a partly filled block is copied
             num_idle = len(on_device) if in_empty_cache else sum(not block.num_holders for block in on_device)
             num_pages += (num_blocks - num_shared + num_idle) * group.pages_per_block
         return num_pages

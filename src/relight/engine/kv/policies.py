@@ -3,9 +3,11 @@
 Positions count tokens, and indices count a sequence's blocks.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
+
+RESUME_INTERVAL = 8192  # tokens between the points at which any long sequence stays resumable
 
 
 class CachePolicy(Protocol):
@@ -16,6 +18,12 @@ class CachePolicy(Protocol):
 
     def first_needed(self, position: int) -> int:
         """Return the index of the first block that the token at `position`, or any later one, reads."""
+
+    def is_worth_keeping(self, index: int, resume_points: Iterable[int]) -> bool:
+        """Say whether a block that its sequence has left behind is likely to be wanted again.
+
+        `resume_points` are the positions from which other sequences are expected to go on.
+        """
 
     def longest_hit(self, found: Sequence[object], max_position: int) -> int:
         """Return the last position up to `max_position` from which the group can resume.
@@ -41,6 +49,9 @@ class FullAttention:
 
     def first_needed(self, position: int) -> int:
         return 0
+
+    def is_worth_keeping(self, index: int, resume_points: Iterable[int]) -> bool:
+        return True
 
     def longest_hit(self, found: Sequence[object], max_position: int) -> int:
         num_found = found.index(None) if None in found else len(found)
@@ -76,6 +87,16 @@ class SlidingWindow:
         # The newest computed token is kept whatever the window, so that its partly filled block can be published.
         return max(position - max(self.window - 1, 1), 0) // self.block_size
 
+    def is_worth_keeping(self, index: int, resume_points: Iterable[int]) -> bool:
+        """Keep a window at regular intervals, and two before each resume point.
+
+        The second serves a prompt that differs near that point, as another question about the same document does.
+        """
+        start = index * self.block_size
+        if self.first_needed((start // RESUME_INTERVAL + 1) * RESUME_INTERVAL) <= index:
+            return True
+        return any(self.first_needed(point - self.window) <= index and start < point for point in resume_points)
+
     def longest_hit(self, found: Sequence[object], max_position: int) -> int:
         position = max_position
         index = -(-position // self.block_size) - 1
@@ -86,7 +107,7 @@ class SlidingWindow:
         return position
 
     def reserved_end(self, start: int, num_tokens: int) -> int:
-        return min(start + self.window, num_tokens)
+        return min((self.first_needed(start) + self.peak_blocks(num_tokens)) * self.block_size, num_tokens)
 
     def peak_blocks(self, length: int) -> int:
         """Count a window behind the sequence and one ahead of it, so that even the longest has chunks of some size."""

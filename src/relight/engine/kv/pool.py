@@ -1,5 +1,6 @@
 """A pool of equal pages, from which every cache group takes its blocks, and the index that finds a block by its key."""
 
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 
@@ -11,13 +12,14 @@ SCRATCH_PAGE = 0  # takes the writes of padding, and is never handed out
 class Block:
     """The KV of up to `block_size` tokens in every layer of one group. It keeps its pages until it is evicted."""
 
-    __slots__ = ("group", "keys", "num_holders", "num_written", "on_host", "pages")
+    __slots__ = ("group", "is_kept", "keys", "num_holders", "num_written", "on_host", "pages")
 
     def __init__(self, group: int, pages: tuple[int, ...], on_host: bool = False) -> None:
         self.group = group
         self.pages = pages
         self.on_host = on_host
         self.num_holders = 1
+        self.is_kept = False  # whether any holder has expected it to be wanted again
         self.keys: list[bytes] = []  # one that was published when partly filled gains another when it is full
         self.num_written = 0  # in a group that lags: how many of its first tokens have their KV
 
@@ -25,7 +27,9 @@ class Block:
 class BlockPool:
     """Pages 1 to `num_pages`. Each is blank, or belongs to a block that is held, or to one that is idle and findable.
 
-    Idle blocks of all groups wait in one queue to be evicted, so memory moves between the groups with the load.
+    Idle blocks of all groups are evicted in one order, so memory moves between the groups with the load. The *spare*
+    ones go first, which no holder asked to keep. Otherwise all that a long prompt's windows leave behind would push
+    every other prefix out.
     """
 
     def __init__(self, config: CacheConfig, num_pages: int, *, on_host: bool = False) -> None:
@@ -33,7 +37,8 @@ class BlockPool:
         self._on_host = on_host
         self._pages_per_block = [group.pages_per_block for group in config.groups]
         self._blank = list(range(num_pages, SCRATCH_PAGE, -1))
-        self._idle: OrderedDict[Block, None] = OrderedDict()  # least recently used first
+        self._spare: OrderedDict[Block, None] = OrderedDict()  # these two have the idle blocks, the oldest first
+        self._kept: OrderedDict[Block, None] = OrderedDict()
         self._num_idle_pages = 0
         self._index: list[dict[bytes, Block]] = [{} for _ in config.groups]
 
@@ -59,7 +64,7 @@ class BlockPool:
 
     def next_evicted(self, num_pages: int) -> Iterator[Block]:
         """Yield the idle blocks that would be evicted to make `num_pages` more pages blank."""
-        for block in self._idle:
+        for block in itertools.chain(self._spare, self._kept):
             if num_pages <= 0:
                 return
             num_pages -= len(block.pages)
@@ -69,28 +74,27 @@ class BlockPool:
         """Return a new block with one holder. The caller has checked that there are enough free pages."""
         count = self._pages_per_block[group]
         while len(self._blank) < count:
-            victim = next(iter(self._idle))
+            victim = next(iter(self._spare or self._kept))
             before_evicting(victim)
             self.evict(victim)
-        pages = tuple(self._blank[: -count - 1 : -1])
-        del self._blank[-count:]
+        pages = tuple(self._blank.pop() for _ in range(count))
         return Block(group, pages, self._on_host)
 
     def hold(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
             if not block.num_holders:
-                del self._idle[block]
-                self._num_idle_pages -= len(block.pages)
+                self._leave_queue(block)
             block.num_holders += 1
 
-    def release(self, blocks: Iterable[Block]) -> None:
+    def release(self, blocks: Iterable[Block], *, keep: bool = True) -> None:
         """Let go of blocks. Those that become idle will be evicted in this order."""
         for block in blocks:
             block.num_holders -= 1
+            block.is_kept |= keep
             if block.num_holders:
                 continue
             if block.keys:
-                self._idle[block] = None
+                (self._kept if block.is_kept else self._spare)[block] = None
                 self._num_idle_pages += len(block.pages)
             else:
                 self._blank += block.pages
@@ -98,20 +102,20 @@ class BlockPool:
     def publish(self, key: bytes, block: Block) -> None:
         """Make a held block findable. The step that computed the tokens of `key` must have succeeded."""
         index = self._index[block.group]
+        if key in index and index[key] in self._spare:  # That one is about to go, and this one may be kept.
+            self.evict(index[key])
         if key not in index:
             index[key] = block
             block.keys.append(key)
 
-    def touch(self, block: Block) -> None:
-        """Move a block to the end of the queue for eviction, if it is idle."""
-        if block in self._idle:
-            self._idle.move_to_end(block)
-
     def evict(self, block: Block) -> None:
         """Make a block's pages blank, if it is idle."""
-        if block in self._idle:
-            del self._idle[block]
-            self._num_idle_pages -= len(block.pages)
+        if block in self._spare or block in self._kept:
+            self._leave_queue(block)
             for key in block.keys:
                 del self._index[block.group][key]
             self._blank += block.pages
+
+    def _leave_queue(self, block: Block) -> None:
+        del (self._kept if block.is_kept else self._spare)[block]
+        self._num_idle_pages -= len(block.pages)

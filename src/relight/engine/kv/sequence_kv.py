@@ -42,9 +42,9 @@ class BlockList:
 
 
 class SequenceKV:
-    """`tokens` is the sequence's own list, which grows. All groups use the same keys."""
+    """A sequence's blocks, and their keys, which are the same in all groups. `tokens` is its own list, which grows."""
 
-    __slots__ = ("_block_size", "_keys", "capacity", "groups", "num_committed", "row", "tokens")
+    __slots__ = ("_keys", "block_size", "capacity", "groups", "num_committed", "resume_points", "row", "tokens")
 
     def __init__(self, tokens: list[int], block_size: int, root: bytes) -> None:
         self.tokens = tokens
@@ -52,12 +52,13 @@ class SequenceKV:
         self.groups: list[BlockList] = []  # one for each cache group, while it is placed
         self.capacity = 0  # the position up to which every group has blocks
         self.num_committed = 0  # tokens whose KV is known to be in its blocks; their full blocks are published
-        self._block_size = block_size
+        self.resume_points: set[int] = set()  # positions from which other sequences are expected to go on
+        self.block_size = block_size
         self._keys = [root]  # and then those of the full blocks, as far as they have been needed
 
     def key(self, end: int) -> bytes:
         """Return the key of the block, full or not, whose last token is `tokens[end - 1]`."""
-        size = self._block_size
+        size = self.block_size
         num_full, rest = divmod(end, size)
         for index in range(len(self._keys) - 1, num_full):
             self._keys.append(block_key(self._keys[-1], self.tokens[index * size : (index + 1) * size]))
@@ -66,6 +67,6 @@ class SequenceKV:
     def keys(self, end: int) -> list[bytes]:
         """Return a key for each block of `tokens[:end]`."""
         last = self.key(end)
-        num_full, rest = divmod(end, self._block_size)
+        num_full, rest = divmod(end, self.block_size)
         full = self._keys[1 : num_full + 1]
         return [*full, last] if rest else full

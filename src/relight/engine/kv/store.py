@@ -28,7 +28,7 @@ def blank_buffer(layout: CacheLayout, num_pages: int, dtype: torch.dtype) -> Ten
 
 
 class KVStore:
-    """`buffer` is like `blank_buffer`'s, and a keeper may own its memory."""
+    """Views of a rank's cache. `buffer` has the shape of `blank_buffer`'s, and a keeper may own its memory."""
 
     def __init__(self, layout: CacheLayout, buffer: Tensor) -> None:
         self.layout = layout

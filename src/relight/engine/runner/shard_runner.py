@@ -13,7 +13,7 @@ from relight.models.base import CausalLM
 
 
 class ShardRunner:
-    """Without a `host` there is no host tier, and without a `kv_transfer` no hand-over."""
+    """A rank's model and cache. Without a `host` there is no host tier, and without a `kv_transfer` no hand-over."""
 
     def __init__(
         self,

@@ -38,10 +38,12 @@ class PendingPrefixes:
     def wait_for_owner(self, sequence: Sequence, keys: list[bytes], num_found: int) -> bool:
         """Make a sequence wait if the block of `keys[num_found]`, the first that it lacks, is promised."""
         owner = self._owners.get(keys[num_found]) if num_found < len(keys) else None
-        if owner is None:
-            return False
+        if owner is None or owner.kv.num_committed >= (num_found + 1) * owner.kv.block_size:
+            return False  # If the owner is past that block, a window has left it behind, and it has been evicted.
         promised = list(itertools.takewhile(lambda key: self._owners.get(key) is owner, keys[num_found:]))
-        self._promises[owner].waiters.append(Waiter(sequence, num_found + len(promised)))
+        num_shared = num_found + len(promised)
+        self._promises[owner].waiters.append(Waiter(sequence, num_shared))
+        owner.kv.resume_points.add(num_shared * owner.kv.block_size)
         return True
 
     def release(self, owner: Sequence, num_blocks: int) -> list[Sequence]:

@@ -67,7 +67,8 @@ def _among_ranks(platform: Platform, notices: list[str]) -> Platform:
     device, rendezvous = platform.device, platform.rendezvous
     card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     # Rank 0 lays out the attention of a step for all of them.
-    if len(kinds := set(rendezvous.exchange("device", card.name if card else "a CPU"))) > 1:
+    kinds = set(rendezvous.exchange("device", card.name if card else "a CPU"))
+    if len(kinds) > 1:
         raise StartupError(f"an engine's ranks need devices of one kind, and these have {' and '.join(sorted(kinds))}")
     if card and len(set(rendezvous.exchange("card", str(card.uuid)))) == rendezvous.size:
         return dataclasses.replace(platform, backend="nccl")

@@ -2,7 +2,7 @@
 
 import resource
 import sys
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -21,7 +21,7 @@ CPU_CACHE = 4 * GiB
 HOST_TIER_SHARE = 0.8  # the most that it may take of the machine's free memory
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Card:
     """A GPU's bytes. `free` is the card's reading while this process holds `held`."""
 
@@ -73,20 +73,20 @@ def gpu_room(options: EngineOptions, card: Card, *, keeper: bool = False, standb
     need comes from the allocator's counts, never from the difference of two readings of the card, which other
     processes change. Their memory matters only as a ceiling.
     """
-    total, free, held, weights, worst_step, models, sharers, nccl, planners = astuple(card)
     share = options.gpu_memory_utilization or DEFAULT_GPU_MEMORY_UTILIZATION
-    engine = worst_step + models * GPU_SLACK + nccl * NCCL_BUFFERS
-    needed = weights + engine * (1 + standby) + CUDA_CONTEXT * (keeper + standby)
-    unused = free // planners + held - needed
-    allowed = int(total * share) // sharers - CUDA_CONTEXT - needed
-    account = f"the card has {gib(total)}, the weights take {gib(weights)} and the largest step {gib(worst_step)}; "
-    account += f"{sharers} ranks share it; " * (sharers > 1)
+    engine = card.worst_step + card.models * GPU_SLACK + card.nccl * NCCL_BUFFERS
+    needed = card.weights + engine * (1 + standby) + CUDA_CONTEXT * (keeper + standby)
+    unused = card.free // card.planners + card.held - needed
+    allowed = int(card.total * share) // card.sharers - CUDA_CONTEXT - needed
+    account = f"the card has {gib(card.total)}, the weights take {gib(card.weights)} "
+    account += f"and the largest step {gib(card.worst_step)}; "
+    account += f"{card.sharers} ranks share it; " * (card.sharers > 1)
     # A size that is asked for outright overrides the default share, but not one that is given with it.
     sized = options.kv_cache_tokens or options.kv_cache_memory_bytes
     if unused < allowed or (sized and options.gpu_memory_utilization is None):
-        others = max(total - free - held - CUDA_CONTEXT, 0)
+        others = max(card.total - card.free - card.held - CUDA_CONTEXT, 0)
         return Room(unused, unused, account + f"other processes hold {gib(others)}")
-    return Room(allowed, allowed, account + f"--gpu-memory-utilization {share} allows {gib(total * share)}")
+    return Room(allowed, allowed, account + f"--gpu-memory-utilization {share} allows {gib(card.total * share)}")
 
 
 def fit_standby(options: EngineOptions, card: Card, costs: CacheCosts, notices: list[str]) -> tuple[bool, Room]:

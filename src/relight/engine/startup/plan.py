@@ -84,7 +84,6 @@ def _plan_gpu(
 ) -> tuple[int, bool, memory.Room]:
     """Run the worst step to see what it takes, and halve the step until it leaves the cache at least as much."""
     torch.cuda.empty_cache()
-    nccl = platform.backend == "nccl"
     before, tokens = torch.cuda.memory_reserved(), platform.max_num_batched_tokens
     while True:
         last_try = tokens <= SMALLEST_PLANNED_STEP
@@ -99,9 +98,17 @@ def _plan_gpu(
         step = torch.cuda.max_memory_reserved() - before
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
-        held = torch.cuda.memory_reserved() + kept_bytes
-        weights = before + kept_bytes
-        card = memory.Card(total, free, held, weights, step, len(models), platform.sharers, nccl, platform.planners)
+        card = memory.Card(
+            total=total,
+            free=free,
+            held=torch.cuda.memory_reserved() + kept_bytes,
+            weights=before + kept_bytes,
+            worst_step=step,
+            models=len(models),
+            sharers=platform.sharers,
+            nccl=platform.backend == "nccl",
+            planners=platform.planners,
+        )
         room = memory.gpu_room(options, card, keeper=bool(kept_bytes))
         if last_try or (fits and room.available >= step):
             break
