@@ -184,7 +184,7 @@ def test_kv_can_be_read_on_the_wire_only_on_loopback(tiny, way, readable):
 
 def test_a_change_between_machines_is_found_even_if_it_keeps_the_checksum(tiny):
     pair = Pair(tiny, "between machines", kv_cache_tokens=128)
-    # The top bits of the first row's first two words, after the greeting. Flipped together, they leave the sum alone.
+    # The top bits of the first segment's first two words, after the greeting. Together, they leave the sum alone.
     top_bytes = 2 * wire.NONCE + 7, 2 * wire.NONCE + 15
 
     def flip(position, byte):

@@ -107,7 +107,7 @@ def test_one_step_does_not_hash_all_the_requests_that_share_a_prompt(monkeypatch
     hashed, keys = [], SequenceKV.keys
     monkeypatch.setattr(SequenceKV, "keys", lambda sequence, end: hashed.append(sequence) or keys(sequence, end))
     scheduler = plain_scheduler(100, BLOCK, 16, 8192)
-    for group in range(10_000):
-        scheduler.submit(record([1] * 100, group=group))
+    for call in range(10_000):
+        scheduler.submit(record([1] * 100, call=call))
     scheduler.schedule()
     assert 0 < len(hashed) <= 16

@@ -9,7 +9,7 @@ import torch
 from relight.core.model import LayerSpec, ModelSpec, Paged
 from relight.core.shard import Shard
 from relight.engine.kv.layout import CacheLayout
-from relight.engine.kv.store import KVStore, RowIndex, blank_buffer, held_heads
+from relight.engine.kv.store import KVStore, SegmentIndex, blank_buffer, held_heads
 from relight.engine.step import KeyedBlock
 
 BLOCK = 4
@@ -82,7 +82,7 @@ def test_a_block_takes_no_more_than_its_layers_need(name, pages):
 
 @pytest.mark.parametrize(("origin", "target"), [((1, 1), (2, 3)), ((4, 2), (1, 1)), ((2, 2), (4, 3))])
 @pytest.mark.parametrize("name", MODELS)
-def test_rows_carry_each_head_between_any_two_layouts(name, origin, target):
+def test_segments_carry_each_head_between_any_two_layouts(name, origin, target):
     spec = spec_of(MODELS[name])
     senders = [rank.fill() for rank in ranks(spec, *origin)]
     for receiver in ranks(spec, *target):
@@ -91,8 +91,10 @@ def test_rows_carry_each_head_between_any_two_layouts(name, origin, target):
             offered = held_heads(sender.layout)
             common = {layer: sorted({*wanted[layer]} & {*offered[layer]}) for layer in wanted.keys() & offered.keys()}
             heads = {layer: range(each[0], each[-1] + 1) for layer, each in common.items() if each}
-            theirs, ours = (RowIndex(rank.layout, rank.store.num_pages, heads) for rank in (sender, receiver))
-            receiver.store.as_rows()[ours.rows(receiver.blocks)] = sender.store.as_rows()[theirs.rows(sender.blocks)]
+            theirs, ours = (SegmentIndex(rank.layout, rank.store.num_pages, heads) for rank in (sender, receiver))
+            receiver.store.as_segments()[ours.segments(receiver.blocks)] = sender.store.as_segments()[
+                theirs.segments(sender.blocks)
+            ]
             tags = ours.tags(receiver.blocks).tolist()
             assert tags == theirs.tags(sender.blocks).tolist()
             assert len(set(tags)) == len(tags)

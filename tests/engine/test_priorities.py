@@ -23,8 +23,8 @@ class Clients:
         self.num_finished = 0
 
     def send(self):
-        group = next(self.groups)
-        each = record([group + 2] * 3, self.max_tokens, priority=next(self.priorities), group=group)
+        call = next(self.groups)
+        each = record([call + 2] * 3, self.max_tokens, priority=next(self.priorities), call=call)
         return self.simulation.submit(each)
 
     def refill(self):
@@ -74,7 +74,7 @@ def test_urgent_requests_keep_most_places_when_all_others_are_overdue():
 def test_a_large_urgent_request_does_not_hide_an_overdue_one():
     simulation = Simulation(num_blocks=64, max_num_seqs=4, aging=True)
     for seed in range(200):
-        simulation.submit(record([1], 6, seed=seed, priority=-1, group=1))
+        simulation.submit(record([1], 6, seed=seed, priority=-1, call=1))
     waiting = simulation.submit(record([2], 6))
     run(simulation, 25)
     assert waiting.id in simulation.finished
@@ -84,7 +84,7 @@ def test_a_large_urgent_request_does_not_hide_an_overdue_one():
 def test_a_full_cache_evicts_the_least_urgent_sequence(aging):
     simulation = Simulation(num_blocks=12, aging=aging)
     for token in 3, 4, 5:
-        simulation.submit(record([token] * 4, 30, priority=100, group=token))
+        simulation.submit(record([token] * 4, 30, priority=100, call=token))
     run(simulation, 2)
     urgent = simulation.submit(record([1] * 4, 20, priority=-100))
     run(simulation, 20)
@@ -111,8 +111,8 @@ def long_prompt(token, **place):
 @pytest.mark.parametrize("prefix", [[], [1] * 8], ids=["apart", "same-system-prompt"])
 def test_a_short_prompt_does_not_wait_for_long_ones(sizes, num_long, prefix):
     simulation = Simulation(num_blocks=500, budget=16, **sizes)
-    long = [simulation.submit(long_prompt(3 + number, group=number)) for number in range(num_long)]
-    short = simulation.submit(record([*prefix, 2, 2, 2], 2, group=-1))
+    long = [simulation.submit(long_prompt(3 + number, call=number)) for number in range(num_long)]
+    short = simulation.submit(record([*prefix, 2, 2, 2], 2, call=-1))
     run(simulation, 8)  # a long prompt takes 25
     assert simulation.finished == [short.id]
     simulation.drain()
@@ -161,7 +161,7 @@ def test_steps_stay_full_with_prompts_of_mixed_lengths():
 @pytest.mark.parametrize(("interactive", "place"), [(True, 1), (None, 6)])
 def test_only_an_interactive_engine_raises_priorities(tiny, monkeypatch, interactive, place):
     monkeypatch.setattr("relight.engine.scheduler.aging.MAX_WAIT", 0)
-    records = [record([5], 1, priority=0 if group == 1 else -1, group=group) for group in range(7)]
+    records = [record([5], 1, priority=0 if call == 1 else -1, call=call) for call in range(7)]
     outcomes = LocalEngine(tiny, max_num_seqs=1, interactive=interactive).run(records)
     starts = [outcome.progress[0].started for outcome in outcomes]
     assert sorted(starts).index(starts[1]) == place

@@ -167,12 +167,12 @@ def test_logits_that_are_not_finite_end_that_sequence_alone_and_publish_nothing(
 
 
 @pytest.mark.parametrize("room", [{"max_num_seqs": 4}, {"num_blocks": 8}], ids=["rows", "blocks"])
-def test_a_group_of_many_does_not_keep_another_waiting(room):
+def test_a_call_of_many_does_not_keep_another_waiting(room):
     simulation = Simulation(**room)
-    many = [simulation.submit(record([1] * 3, 25, seed=seed, group=1)) for seed in range(100)]
+    many = [simulation.submit(record([1] * 3, 25, seed=seed, call=1)) for seed in range(100)]
     for _ in range(5):
         simulation.advance()
-    other = simulation.submit(record([2] * 6, 2, group=2))
+    other = simulation.submit(record([2] * 6, 2, call=2))
     for _ in range(6):
         simulation.advance()
     assert simulation.finished == [other.id]
@@ -180,12 +180,12 @@ def test_a_group_of_many_does_not_keep_another_waiting(room):
     assert len(simulation.finished) == len(many) + 1
 
 
-def test_a_stream_of_small_groups_does_not_starve_a_large_one():
+def test_a_stream_of_small_calls_does_not_starve_a_large_one():
     simulation = Simulation(max_num_seqs=2)
-    many = {simulation.submit(record([1], 2, group=0)).id for _ in range(10)}
-    for group in range(1, 60):
-        simulation.submit(record([2], 2, group=group))
-        simulation.submit(record([2], 2, group=-group))
+    many = {simulation.submit(record([1], 2, call=0)).id for _ in range(10)}
+    for call in range(1, 60):
+        simulation.submit(record([2], 2, call=call))
+        simulation.submit(record([2], 2, call=-call))
         simulation.advance()
     assert many <= set(simulation.finished)
 

@@ -22,7 +22,7 @@ def serving(params, tokenizer=None):
     """A dispatcher with one request, whose record has the id 0; a function for its next output; and what was sent."""
     dispatcher, sent = Dispatcher(), []
     dispatcher.attach(SimpleNamespace(send=sent.append), READY)
-    record = Record(id=0, group=0, priority=0, prompt=[5], sampling=Sampling(max_tokens=20), seed=0, salt=b"")
+    record = Record(id=0, call=0, priority=0, prompt=[5], sampling=Sampling(max_tokens=20), seed=0, salt=b"")
     outputs = OutputProcessor(dispatcher, tokenizer, 512)
     [state] = outputs.submit([Request("r", None, [record], params)], lambda _: None)
 

@@ -23,9 +23,9 @@ MODES = {
 _ids = itertools.count()
 
 
-def record(prompt, max_tokens=12, *, seed=0, salt=b"", priority=0, group=0, output=(), **sampling):
+def record(prompt, max_tokens=12, *, seed=0, salt=b"", priority=0, call=0, output=(), **sampling):
     settings = Sampling(max_tokens=max_tokens, **sampling)
-    place = {"id": next(_ids), "group": group, "priority": priority}
+    place = {"id": next(_ids), "call": call, "priority": priority}
     return Record(prompt=prompt, sampling=settings, seed=seed, salt=salt, output=list(output), **place)
 
 

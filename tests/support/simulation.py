@@ -57,7 +57,7 @@ def random_records(rng, capacity, stems):
     room = capacity - len(prompt)
     max_tokens = rng.choice([1, room, rng.randint(1 if scored is None else 0, room)])
     common = {"salt": rng.choice([b"", b"", b"a"]), "stop_ids": frozenset(rng.choice([[], [STOP]]))}
-    common["group"] = rng.randrange(3)
+    common["call"] = rng.randrange(3)
     common["presence_penalty"] = rng.choice([0, 1])  # with one, its row needs its history
     common["priority"] = rng.choice([0, 0, -1, 5])
     for _ in range(rng.choice([1, 1, 4])):

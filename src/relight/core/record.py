@@ -30,7 +30,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     """One sequence as the front knows it. Any engine can continue the sequence from this alone."""
 
     id: int = 0  # new each time that it is submitted, so that a late report cannot be mistaken
-    group: int = 0  # the records of one call; groups share the batch fairly
+    call: int = 0  # the `generate` or the HTTP request that it came with; calls share the batch fairly
     prompt: list[int]
     sampling: Sampling
     seed: int = 0  # unsigned, 64 bits

@@ -85,7 +85,7 @@ class Sample:
 
     def resume(self, record_id: int) -> Record:
         """Give the sample a new id, and return the record from which any engine continues it."""
-        self.record = replace(self.record, id=record_id, group=self.request.call.id)
+        self.record = replace(self.record, id=record_id, call=self.request.call.id)
         num_scored = self.request.num_scored if self.index == 0 else 0
         return replace(self.record, output=self.tokens, num_prompt_logprobs=num_scored)
 

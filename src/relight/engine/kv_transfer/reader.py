@@ -1,4 +1,4 @@
-"""Reads rows from one rank of a prefill engine: straight from its memory on the same node, and otherwise over TCP."""
+"""Reads segments from one rank of a prefill engine: from its memory on the same node, and otherwise over TCP."""
 
 import logging
 import socket
@@ -18,12 +18,12 @@ logger = logging.getLogger(__name__)
 
 
 class Reader:
-    """After an `OSError` it is of no more use. `shape` is that of the sender's `KVStore.as_rows`."""
+    """After an `OSError` it is of no more use. `shape` is that of the sender's `KVStore.as_segments`."""
 
     def __init__(
         self, sender: SenderRank, secret: bytes, shape: tuple[int, int], node: str, device: torch.device
     ) -> None:
-        self._num_rows, self._row_words = shape
+        self._num_segments, self._segment_words = shape
         self._device = device
         self._memory = shared_memory(device, list(sender.handles))
         self._connection = socket.create_connection(sender.address, wire.SILENCE)
@@ -41,11 +41,11 @@ class Reader:
         return wire.has_news(self._connection, 0)
 
     def read(self, numbers: Int64s) -> list[Tensor]:
-        """Return these rows and their checksums, on this rank's device."""
+        """Return these segments and their checksums, on this rank's device."""
         if not self._mapped:
             return self._ask(numbers)
-        [rows] = upload_int64(self._device, numbers)
-        return [each.index_select(0, rows) for each in self._mapped]
+        [segments] = upload_int64(self._device, numbers)
+        return [each.index_select(0, segments) for each in self._mapped]
 
     def close(self) -> None:
         self._mapped = []
@@ -53,7 +53,7 @@ class Reader:
         self._connection.close()
 
     def _map(self) -> list[Tensor]:
-        shapes = self._shapes(self._num_rows)
+        shapes = self._shapes(self._num_segments)
         try:
             return [self._memory.allocate([torch.empty(each, dtype=torch.int64, device="meta")])[0] for each in shapes]
         except (StartupError, OSError) as error:
@@ -69,5 +69,5 @@ class Reader:
             self._channel.fill(answer.numpy().data)
         return [answer.to(self._device, non_blocking=True) for answer in answers]
 
-    def _shapes(self, num_rows: int) -> list[tuple[int, ...]]:
-        return [(num_rows, self._row_words), (num_rows,)]
+    def _shapes(self, num_segments: int) -> list[tuple[int, ...]]:
+        return [(num_segments, self._segment_words), (num_segments,)]

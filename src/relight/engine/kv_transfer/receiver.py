@@ -20,7 +20,7 @@ from relight.core.shard import Shard
 from relight.engine.copies import Fence
 from relight.engine.distributed.rendezvous import Rendezvous
 from relight.engine.kv.layout import CacheLayout
-from relight.engine.kv.store import Int64s, KVStore, RowIndex, held_heads
+from relight.engine.kv.store import Int64s, KVStore, SegmentIndex, held_heads
 from relight.engine.kv_transfer import wire
 from relight.engine.kv_transfer.base import FAILURES, KVTransfer
 from relight.engine.kv_transfer.checksums import compute_checksums, split_into_pieces, upload_int64
@@ -35,12 +35,12 @@ SOURCES_KEPT = 64  # prefill engines whose routes are remembered
 
 
 class Route(NamedTuple):
-    """The heads that this rank gets from one rank of a prefill engine, as rows of both stores."""
+    """The heads that this rank gets from one rank of a prefill engine, as segments of both stores."""
 
     sender: SenderRank
     is_upstream: bool  # whether the sender's stage comes before the last
-    origins: RowIndex
-    targets: RowIndex
+    origins: SegmentIndex
+    targets: SegmentIndex
 
 
 class Outcomes:
@@ -59,7 +59,7 @@ class KVReceiver(KVTransfer):
     """Only this rank writes to its cache, so a late or a wrong copy can do no more than cost time."""
 
     def __init__(self, store: KVStore, rendezvous: Rendezvous) -> None:
-        self._store, self._words = store, store.as_rows()
+        self._store, self._words = store, store.as_segments()
         self._device, self._node = store.buffer.device, rendezvous.seat.node
         self._stream = torch.cuda.Stream(self._device, priority=-1) if store.buffer.is_cuda else None
         self._queue: queue.SimpleQueue[tuple[Pull, Fence]] = queue.SimpleQueue()
@@ -117,7 +117,10 @@ class KVReceiver(KVTransfer):
             ours, offered = held_heads(own), held_heads(theirs)
             overlaps = {layer: _overlap(ours[layer], offered[layer]) for layer in sorted(ours.keys() & offered.keys())}
             if common := {layer: heads for layer, heads in overlaps.items() if heads}:
-                indices = RowIndex(theirs, sender.num_pages, common), RowIndex(own, self._store.num_pages, common)
+                indices = (
+                    SegmentIndex(theirs, sender.num_pages, common),
+                    SegmentIndex(own, self._store.num_pages, common),
+                )
                 routes[tuple(common.items())] = Route(sender, not shard.is_last, *indices)
         return list(routes.values())
 
@@ -141,10 +144,12 @@ class KVReceiver(KVTransfer):
 
         If it does not, what was written is computed again, like any block's leftovers.
         """
-        origins = route.origins.rows(pull.origins)
+        origins = route.origins.segments(pull.origins)
         if not len(origins):  # The blocks are of groups in which this sender has none of this rank's layers.
             return True
-        targets, tags = upload_int64(self._device, route.targets.rows(pull.targets), route.targets.tags(pull.targets))
+        targets, tags = upload_int64(
+            self._device, route.targets.segments(pull.targets), route.targets.tags(pull.targets)
+        )
         differences = []
         for piece in split_into_pieces(len(origins), self._words[0].nbytes):
             if pull.id not in self._wanted:
@@ -156,16 +161,16 @@ class KVReceiver(KVTransfer):
                     self._words.index_copy_(0, targets[piece], words)
         return not torch.cat(differences).any()
 
-    def _read(self, route: Route, secret: bytes, rows: Int64s) -> list[Tensor]:
+    def _read(self, route: Route, secret: bytes, segments: Int64s) -> list[Tensor]:
         sender, now = route.sender, time.monotonic()
         self._failures = {each: failure for each, failure in self._failures.items() if now < failure[0]}
         if sender in self._failures:
             raise ConnectionError(self._failures[sender][1])
         try:
             if sender not in self._readers:
-                shape = route.origins.num_rows, self._words.shape[1]
+                shape = route.origins.num_segments, self._words.shape[1]
                 self._readers[sender] = Reader(sender, secret, shape, self._node, self._device)
-            return self._readers[sender].read(rows)
+            return self._readers[sender].read(segments)
         except OSError as error:
             if reader := self._readers.pop(sender, None):
                 reader.close()

@@ -17,7 +17,7 @@ from relight.core.sockets import LOOPBACK
 from relight.engine.copies import Fence, download
 from relight.engine.distributed.rendezvous import Rendezvous
 from relight.engine.kv.pool import SCRATCH_PAGE
-from relight.engine.kv.store import Int64s, KVStore, RowIndex, held_heads
+from relight.engine.kv.store import Int64s, KVStore, SegmentIndex, held_heads
 from relight.engine.kv_transfer import wire
 from relight.engine.kv_transfer.base import FAILURES, KVTransfer
 from relight.engine.kv_transfer.channels import open_channel
@@ -31,7 +31,7 @@ class KVSender(KVTransfer):
 
     def __init__(self, store: KVStore, store_handle: bytes, rendezvous: Rendezvous) -> None:
         layout, device = store.layout, store.buffer.device
-        self._index, self._words = RowIndex(layout, store.num_pages, held_heads(layout)), store.as_rows()
+        self._index, self._words = SegmentIndex(layout, store.num_pages, held_heads(layout)), store.as_segments()
         self._memory = shared_memory(device)
         [self._checksums] = self._memory.allocate([torch.empty(len(self._words), dtype=torch.int64, device="meta")])
         self._stream = torch.cuda.Stream(device, priority=-1) if store.buffer.is_cuda else None
@@ -62,10 +62,10 @@ class KVSender(KVTransfer):
         if not blocks:
             return
         words = self._words
-        rows, tags = upload_int64(words.device, self._index.rows(blocks), self._index.tags(blocks))
-        pieces = split_into_pieces(len(rows), words[0].nbytes)
-        sums = [compute_checksums(words.index_select(0, rows[piece]), tags[piece]) for piece in pieces]
-        self._checksums.index_copy_(0, rows, torch.cat(sums))
+        segments, tags = upload_int64(words.device, self._index.segments(blocks), self._index.tags(blocks))
+        pieces = split_into_pieces(len(segments), words[0].nbytes)
+        sums = [compute_checksums(words.index_select(0, segments[piece]), tags[piece]) for piece in pieces]
+        self._checksums.index_copy_(0, segments, torch.cat(sums))
 
     def _accept(self, listener: socket.socket) -> NoReturn:
         while True:
@@ -90,11 +90,11 @@ class KVSender(KVTransfer):
         self._free_connections.release()
 
     def _read(self, numbers: Int64s) -> list[Tensor]:
-        """Return these rows and their checksums, on the host."""
+        """Return these segments and their checksums, on the host."""
         if not 0 <= numbers.min() <= numbers.max() < len(self._words):
-            raise ValueError("no such row")
+            raise ValueError("no such segment")
         with self._reading:  # so that all readers together take one piece's worth of the device's memory
-            [rows] = upload_int64(self._words.device, numbers)
-            answers = [download(each.index_select(0, rows)) for each in (self._words, self._checksums)]
+            [segments] = upload_int64(self._words.device, numbers)
+            answers = [download(each.index_select(0, segments)) for each in (self._words, self._checksums)]
             Fence(self._words.device).wait()
         return answers

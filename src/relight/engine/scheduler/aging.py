@@ -8,7 +8,7 @@ from relight.engine.scheduler.sequence import Sequence
 
 MAX_WAIT = 5.0  # seconds before a waiting sequence's priority is raised
 STARTS_PER_RAISE = 4  # sequences that must start between two raises, so that most places still go to urgent ones
-GROUPS_PER_STEP = 8  # groups that a step looks at, so that its time does not grow with the queue
+CALLS_PER_STEP = 8  # calls that a step looks at, so that its time does not grow with the queue
 TOP_PRIORITY = -(2**63) - 1  # ahead of any that a request can name
 
 
@@ -38,7 +38,7 @@ class Aging:
         if first is None or self._starts_since_raise < STARTS_PER_RAISE:
             return
         now = self._clock()
-        for sequence in waiting.rotate(GROUPS_PER_STEP):
+        for sequence in waiting.rotate(CALLS_PER_STEP):
             if sequence.priority > first.priority and now - sequence.waiting_since >= MAX_WAIT:
                 waiting.raise_priority(sequence, TOP_PRIORITY if sequence.was_raised else first.priority)
                 sequence.was_raised = True

@@ -245,10 +245,10 @@ class Scheduler:
             self.connector.note_chunk(sequence, chunk)
 
     def _share_the_batch(self) -> None:
-        """Make room for the first waiting sequence, if another group has far more than its group has."""
+        """Make room for the first waiting sequence, if another call has far more than its call has."""
         first = self._waiting.first()
-        if first and (group := self._waiting.greediest_group(first)) is not None:
-            last = next(sequence for sequence in reversed(self._running) if sequence.group == group)
+        if first and (call := self._waiting.greediest_call(first)) is not None:
+            last = next(sequence for sequence in reversed(self._running) if sequence.call == call)
             if last.priority >= first.priority:
                 self._preempt(last)
 
@@ -296,7 +296,7 @@ class Scheduler:
         bisect.insort(self._running, sequence, key=lambda each: each.priority)
         if self._aging:
             self._aging.note_start()
-        self._waiting.count_running(sequence.group, +1)
+        self._waiting.count_running(sequence.call, +1)
         self._waiting.pop(sequence)
         self._pending_prefixes.promise(sequence, hit.keys[hit.num_on_device :])
         history = sequence.tokens.copy() if sequence.needs_history else []
@@ -368,7 +368,7 @@ class Scheduler:
         if self._grammars and sequence.sampling.grammar:
             self._grammars.release(sequence)
         sequence.done = True
-        self._waiting.refresh(sequence.group)
+        self._waiting.refresh(sequence.call)
         del self._sequences[sequence.id]
 
     def _stop(self, sequence: Sequence) -> None:
@@ -381,7 +381,7 @@ class Scheduler:
             self._waiting.push(waiter)
         self._running.remove(sequence)
         del self._placed[sequence.placement]
-        self._waiting.count_running(sequence.group, -1)
+        self._waiting.count_running(sequence.call, -1)
         self._free_rows.append(sequence.kv.row)
         self.connector.release(sequence)
         self.cache.release(sequence.kv)

@@ -17,11 +17,42 @@ class Sequence:
 
     # Without slots, CPython reads the attributes of an object that has 30 or more by a slower path.
     __slots__ = (
-        "__weakref__", "_block_size", "_max_fed", "_max_scheduled", "_rope", "_salt", "awaits_kv", "awaits_mask",
-        "done", "group", "hands_over", "id", "is_split", "kv", "len_at_wait", "max_len", "may_draft", "needs_history",
-        "next_scored", "num_cached", "num_history_sent", "num_pending", "num_scheduled", "num_to_compute", "offer",
-        "placement", "priority", "prompt_len", "retunes_after", "rope_length", "sampling", "seed", "started", "tokens",
-        "waiting_since", "was_raised",
+        "__weakref__",
+        "_block_size",
+        "_max_fed",
+        "_max_scheduled",
+        "_rope",
+        "_salt",
+        "awaits_kv",
+        "awaits_mask",
+        "call",
+        "done",
+        "hands_over",
+        "id",
+        "is_split",
+        "kv",
+        "len_at_wait",
+        "max_len",
+        "may_draft",
+        "needs_history",
+        "next_scored",
+        "num_cached",
+        "num_history_sent",
+        "num_pending",
+        "num_scheduled",
+        "num_to_compute",
+        "offer",
+        "placement",
+        "priority",
+        "prompt_len",
+        "retunes_after",
+        "rope_length",
+        "sampling",
+        "seed",
+        "started",
+        "tokens",
+        "waiting_since",
+        "was_raised",
     )  # fmt: skip
 
     def __init__(self, record: Record, block_size: int, rope: Rope | None = None) -> None:
@@ -29,7 +60,7 @@ class Sequence:
         self.sampling = record.sampling
         self.seed = record.seed
         self.priority = record.priority
-        self.group = record.group
+        self.call = record.call
         self.may_draft = record.drafted and not record.hands_over
         self.hands_over = record.hands_over
         self.offer = record.offer if record.offer and record.offer.blocks else None

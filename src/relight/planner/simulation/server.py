@@ -90,7 +90,7 @@ class Server:
         engine.submit(
             Record(
                 id=number,
-                group=number,
+                call=number,
                 prompt=prompt,
                 sampling=Sampling(max_tokens=request.output_len),
                 output=output,
