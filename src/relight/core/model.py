@@ -11,6 +11,9 @@ from relight.core.pinned import PinnedFile
 from relight.core.quantization import Quantization
 from relight.core.rope import AnyRope, Rope, Scaled, Trained
 
+STATE_INTERVAL = 16  # a recurrent state exists only at multiples of this many tokens
+TAIL_TOKENS = 32  # the most tokens since a state: all but one of an interval, and then a round of drafts
+
 
 class SafeLength(msgspec.Struct, frozen=True):
     """A default length limit below the model's positions."""
@@ -19,7 +22,7 @@ class SafeLength(msgspec.Struct, frozen=True):
     reason: str
 
 
-class Paged(msgspec.Struct, frozen=True):
+class Paged(msgspec.Struct, frozen=True, tag=True):
     """A layer's keys and values, one of each for every token and KV head, in blocks of the cache."""
 
     kv_heads: int
@@ -27,11 +30,42 @@ class Paged(msgspec.Struct, frozen=True):
     window: int = 0  # a query sees this many keys, its own included; 0 is all, as is any window that hides nothing
 
 
-CacheSpec = Paged  # the kinds of state that a layer can keep between steps
+class Recurrent(msgspec.Struct, frozen=True, tag=True):
+    """Gated DeltaNet's *state* after a multiple of `STATE_INTERVAL` tokens, and the *tail* of its inputs since then.
+
+    Each has one record for every key head, which is how ranks divide them. `ops.layout.StateCache` has their format.
+    """
+
+    kv_heads: int  # the key heads, which are also the query heads
+    head_dim: int  # of a query and a key
+    values_per_key: int  # the value heads that share a key head
+    value_dim: int
+    conv_width: int  # the tokens that the short convolution sees, its own included
+
+    @property
+    def channels(self) -> int:
+        """The convolution's channels for one key head: its query, its key and its values."""
+        return 2 * self.head_dim + self.values_per_key * self.value_dim
+
+    @property
+    def matrix_bytes(self) -> int:
+        """The bytes of one key head's matrices, which are always in float32."""
+        return 4 * self.values_per_key * self.value_dim * self.head_dim
+
+    def state_bytes(self, itemsize: int) -> int:
+        """Return the bytes of a key head's record in a state, where the model computes in `itemsize` bytes."""
+        return self.matrix_bytes + (self.conv_width - 1) * self.channels * itemsize
+
+    def tail_bytes(self, itemsize: int) -> int:
+        """Return the bytes of a key head's record in a tail."""
+        return TAIL_TOKENS * (self.channels + 2 * self.values_per_key) * itemsize
+
+
+CacheSpec = Paged | Recurrent  # the kinds of state that a layer can keep between steps
 
 
 class LayerSpec(msgspec.Struct, frozen=True):
-    """One layer's attention, and the state that it keeps."""
+    """One layer's attention, and the state that it keeps. A recurrent layer's heads are its value heads."""
 
     num_heads: int
     head_dim: int
@@ -75,19 +109,28 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return len(self.layers)
 
     @property
+    def paged_layers(self) -> list[tuple[LayerSpec, Paged]]:
+        """The layers that attend to their keys and values, each with its cache. Every model has some."""
+        return [(layer, layer.cache) for layer in self.layers if isinstance(layer.cache, Paged)]
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(layer.cache, Recurrent) for layer in self.layers)
+
+    @property
     def num_heads(self) -> int:
-        """The first layer's heads, by which a profile describes a model. An engine reads each layer's own."""
-        return self.layers[0].num_heads
+        """The first paged layer's heads, by which a profile describes a model. An engine reads each layer's own."""
+        return self.paged_layers[0][0].num_heads
 
     @property
     def num_kv_heads(self) -> int:
-        """The first layer's KV heads, by which a profile describes a model."""
-        return self.layers[0].cache.kv_heads
+        """The first paged layer's KV heads, by which a profile describes a model."""
+        return self.paged_layers[0][1].kv_heads
 
     @property
     def head_dim(self) -> int:
-        """The first layer's head size, by which a profile describes a model."""
-        return self.layers[0].head_dim
+        """The first paged layer's head size, by which a profile describes a model."""
+        return self.paged_layers[0][0].head_dim
 
 
 def check_dtype(spec: ModelSpec, dtype: str) -> None:

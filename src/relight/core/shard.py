@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from relight.core.errors import StartupError
-from relight.core.model import LayerSpec, ModelSpec
+from relight.core.model import LayerSpec, ModelSpec, Paged
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ class Shard:
 
     def kv_bytes_per_token(self, itemsize: int) -> int:
         """Return the bytes that one token's keys and values take in all of this rank's layers."""
-        layers = (self.spec.layers[number] for number in self.layers)
+        own = (self.spec.layers[number] for number in self.layers)
+        layers = (layer for layer in own if isinstance(layer.cache, Paged))
         return sum(2 * len(self.kv_heads(layer)) * layer.cache.head_dim * itemsize for layer in layers)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.ops.layout import AttentionMetadata, KVCache
-from relight.ops.settings import Activation, HeadNorms, NormKind, Scoring
+from relight.ops.layout import AttentionMetadata, KVCache, StateCache, StateMetadata, StateRuns
+from relight.ops.settings import Activation, DeltaRuleWeights, HeadNorms, NormKind, Scoring
 from relight.ops.weights import Weight
 
 
@@ -53,6 +53,19 @@ class Ops(Protocol):
     ) -> NDArray[np.int32]: ...
 
     def attention(self, q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor: ...
+
+    def plan_delta_rule(self, runs: StateRuns) -> NDArray[np.int32]: ...
+
+    def gated_delta_rule(
+        self,
+        qkv: Tensor,
+        z: Tensor,
+        b: Tensor,
+        a: Tensor,
+        weights: DeltaRuleWeights,
+        cache: StateCache,
+        metadata: StateMetadata,
+    ) -> Tensor: ...
 
     def find_cutoffs(
         self, scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, min_p: Tensor

@@ -25,3 +25,13 @@ class Scoring(NamedTuple):
     cap: float = 0.0  # the soft cap: a score becomes cap * tanh(score / cap); 0 turns it off
     slopes: Tensor | None = None  # [heads], float32: ALiBi's penalty for each position between the key and the query
     cache_scales: Tensor | None = None  # [2], float32: an FP8 cache holds keys and values divided by these
+
+
+class DeltaRuleWeights(NamedTuple):
+    """What a gated DeltaNet layer has between its projections."""
+
+    conv: Tensor  # [channels of all queries, then of all keys, then of all values; conv_width]
+    a_log: Tensor  # [value heads]: a token's decay is exp(-exp(a_log) * softplus(a + dt_bias))
+    dt_bias: Tensor  # [value heads]
+    norm: Tensor  # [value_dim]: of the RMS norm of each head's output
+    eps: float
