@@ -68,7 +68,9 @@ def gated_delta_rule(
             batch.compute(out, inputs, gates, conv, weights)
     out = out.to(z.dtype).float()
     normed = weights.norm * (out * torch.rsqrt(out.square().mean(-1, keepdim=True) + weights.eps)).to(z.dtype)
-    return (normed.flatten(1) * F.silu(z.float())).to(z.dtype)
+    gated = (normed.flatten(1) * F.silu(z.float())).to(z.dtype)
+    gated[int((runs.ends - runs.starts).sum()) :] = 0  # padding, whose gates may be NaN
+    return gated
 
 
 def _by_key_head(x: Tensor, key_heads: int, head_dim: int) -> Tensor:
