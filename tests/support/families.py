@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.support.checkpoints import BOS, EOS, VOCAB, ids
 from tests.support.engines import record
@@ -30,6 +30,18 @@ def falcon(heads, head_dim, **settings):
     return "falcon", shape(heads, head_dim, ffn_hidden_size=136, **settings)
 
 
+def hybrid(layer_types, key_heads=2, value_heads=4, key_dim=16, value_dim=16, **settings):
+    """`layer_types` has an L for each layer with gated DeltaNet, and an F for each with full attention."""
+    return own_heads(4, 2, 32, hidden_size=64, num_hidden_layers=len(layer_types)) | {
+        "layer_types": [{"L": "linear_attention", "F": "full_attention"}[kind] for kind in layer_types],
+        "linear_num_key_heads": key_heads,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": key_dim,
+        "linear_value_head_dim": value_dim,
+        **settings,
+    }
+
+
 WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW}
 GEMMA = {"sliding_window": WINDOW, "query_pre_attn_scalar": 144}
 GEMMA3_ROPE = {
@@ -40,6 +52,10 @@ GEMMA3 = GEMMA | {"layer_types": ["full_attention", "sliding_attention"], "rope_
 EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 IN_TURN = {"multi_query": False, "parallel_attn": False, "bias": True}
 SIGHT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 72}
+MROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_interleaved": True}
+QWEN_TEXT = {"rope_parameters": MROPE | {"mrope_section": [2, 1, 1]}, "attn_output_gate": True}
+QWEN_SIGHT = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "num_position_embeddings": 4}
 
 VARIANTS = {
     "llama-2": ("llama", llama_like(2, 2, 128)),
@@ -54,6 +70,22 @@ VARIANTS = {
         "qwen3_moe",
         own_heads(2, 1, 64, num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3], **EXPERTS, **WINDOWS),
     ),
+    "qwen3.5": ("qwen3_5_text", hybrid("LLLF")),
+    "qwen3.5-multimodal": (
+        "qwen3_5",
+        {
+            "text_config": hybrid("LFL", 2, 6, 32, 32, tie_word_embeddings=True, **QWEN_TEXT),
+            "vision_config": QWEN_SIGHT,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "qwen3.5-uneven": ("qwen3_5_text", hybrid("FL", 4, 4, 24, 40, linear_conv_kernel_dim=3, attention_bias=True)),
+    "qwen3.5-moe": ("qwen3_5_moe_text", hybrid("LF", **SHARED_EXPERT)),
+    "qwen3.5-moe-multimodal": (
+        "qwen3_5_moe",
+        {"text_config": hybrid("LF", **SHARED_EXPERT, **QWEN_TEXT), "vision_config": QWEN_SIGHT},
+    ),
+    "qwen3-next": ("qwen3_next", hybrid("LFL", mlp_only_layers=[1], norm_topk_prob=False, **SHARED_EXPERT)),
     "phi3": ("phi3", llama_like(2, 2, 96, sliding_window=WINDOW)),
     "phi4-mini": ("phi3", llama_like(3, 1, 128, partial_rotary_factor=0.75, tie_word_embeddings=True)),
     "gemma2": ("gemma2", own_heads(2, 1, 256, attn_logit_softcapping=3.0, final_logit_softcapping=5.0, **GEMMA)),
@@ -76,6 +108,7 @@ VARIANTS = {
     "starcoder": ("gpt_bigcode", shape(2, 128, n_inner=136)),
     "bigcode-all-heads": ("gpt_bigcode", shape(3, 16, multi_query=False, scale_attn_weights=False)),
 }
+CPU_ONLY = {"qwen3.5-uneven"}  # the kernels take DeltaNet's keys and values in one size, which is a power of two
 
 
 @torch.no_grad()
@@ -83,9 +116,12 @@ def save_variant(folder, name, dtype=torch.float32, **changes):
     """Each matrix keeps the size of its input, so attention is sharp and every part weighs on the logits."""
     model_type, settings = VARIANTS[name]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes)))
+    kind = AutoModelForImageTextToText if "vision_config" in settings else AutoModelForCausalLM
+    model = kind.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes)))
     for path, parameter in model.named_parameters():
-        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
+        if path.endswith("A_log"):  # the heads of a layer remember from a few tokens to a few hundred
+            parameter.copy_(torch.linspace(-5, -1, len(parameter)) + 0.2 * torch.randn_like(parameter))
+        elif parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
             parameter += 0.2 * torch.randn_like(parameter)
         else:
             transposed = model_type == "gpt2" and ".h." in path

@@ -9,12 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
+from relight.core.model import STATE_INTERVAL, Recurrent
 from relight.core.options import EngineOptions
 from relight.engine.startup.device import choose_platform
 from relight.engine.startup.model import BlankModel
 from relight.front.checkpoint.config import describe_model
-from relight.models.base import AttentionInput, ModelInput
-from relight.ops.layout import AttentionMetadata, KVCache
+from relight.models.base import AttentionInput, ModelInput, RecurrentInput
+from relight.ops.layout import MAX_STATE_WRITES, AttentionMetadata, KVCache, StateCache, StateMetadata, StateRuns
 from tests.support.checkpoints import ids
 
 BLOCK_SIZE = 64
@@ -22,6 +23,8 @@ LENGTHS = 20, 42  # of two prompts; the second is longer than the families' wind
 # Each step's starts and ends in the two sequences, and whether only its last tokens are wanted: the first halves of the
 # prompts, the rest, and a decode.
 STEPS = [((0, 0), (10, 21), False), ((10, 21), LENGTHS, True), (LENGTHS, (21, 43), False)]
+SEGMENT_BYTES = 2048
+NUM_HANDLES = 1 + 3 * len(LENGTHS)  # the scratch page, and for each sequence a tail and two states
 _turn = threading.Lock()  # one rank runs at a time, since Triton's interpreter has global state
 
 
@@ -135,26 +138,43 @@ class Ranks:
         caches = {}
         for number in model.shard.layers:
             layer = model.spec.layers[number]
+            if isinstance(layer.cache, Recurrent):
+                caches[number] = self._state_cache(layer.cache, len(model.shard.kv_heads(layer)))
+                continue
             shape = 2, 1 + len(LENGTHS), len(model.shard.kv_heads(layer)), BLOCK_SIZE, layer.cache.head_dim
             cache = torch.full(shape, torch.nan, device=self.platform.device).to(self.platform.cache_dtype)
             caches[number] = KVCache(*cache)
         return caches
 
+    def _state_cache(self, spec, key_heads):
+        """Make a cache in which one page holds a state or a tail."""
+        itemsize = self.platform.dtype.itemsize
+        per_record = -(-max(spec.state_bytes(itemsize), spec.tail_bytes(itemsize)) // SEGMENT_BYTES)
+        shape = 1, NUM_HANDLES, key_heads * per_record, SEGMENT_BYTES
+        return StateCache(torch.full(shape, 255, dtype=torch.uint8, device=self.platform.device), spec, 0, 0)
+
     def model_input(self, model, caches, starts, ends, *, only_ends=False):
         def sent(values):
             return torch.as_tensor(np.array(values), dtype=torch.int32, device=self.platform.device)
 
+        def num_decodes(counts):
+            return int(counts[counts <= model.ops.DECODE_TOKENS].sum())
+
         def metadata(number, counts):
             heads = len(model.shard.heads(model.spec.layers[number]))
             plan = model.ops.plan_attention(rows, counts, ends, heads, caches[number])
-            num_decodes = int(counts[counts <= model.ops.DECODE_TOKENS].sum())
-            return AttentionMetadata(sent(1 + rows[:, None]), sent(plan), num_decodes)
+            return AttentionMetadata(sent(1 + rows[:, None]), sent(plan), num_decodes(counts))
 
         rows, counts = np.arange(len(ends)), ends - starts
         positions = np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)])
         slots = sent((1 + rows.repeat(counts)) * BLOCK_SIZE + positions)
         attention = {}
         for number, cache in caches.items():
+            if isinstance(cache, StateCache):
+                plan = model.ops.plan_delta_rule(_state_runs(starts, ends))
+                page_table = sent(np.arange(NUM_HANDLES)[:, None])
+                attention[number] = RecurrentInput(cache, StateMetadata(page_table, sent(plan), num_decodes(counts)))
+                continue
             wanted_metadata = metadata(number, np.ones_like(counts)) if only_ends else None
             attention[number] = AttentionInput(cache, slots, metadata(number, counts), wanted_metadata)
         return ModelInput(
@@ -163,6 +183,17 @@ class Ranks:
             attention=attention,
             wanted_rows=sent(counts.cumsum() - 1) if only_ends else None,
         )
+
+
+def _state_runs(starts, ends):
+    """Each sequence writes the last state that it completes. The states of odd and even intervals take turns."""
+    tails = 1 + 3 * np.arange(len(ends))
+    first, last = starts // STATE_INTERVAL, ends // STATE_INTERVAL
+    assert (last - first <= 1).all()
+    write_positions, write_states = np.zeros((2, len(ends), MAX_STATE_WRITES), np.int64)
+    write_positions[:, 0] = np.where(last > first, last * STATE_INTERVAL, 0)
+    write_states[:, 0] = np.where(last > first, tails + 1 + last % 2, 0)
+    return StateRuns(starts, ends, first * STATE_INTERVAL, tails + 1 + first % 2, tails, write_positions, write_states)
 
 
 def _step_tokens(count, vocab):

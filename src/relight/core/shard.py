@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from relight.core.errors import StartupError
-from relight.core.model import LayerSpec, ModelSpec, Paged
+from relight.core.model import LayerSpec, ModelSpec, Paged, Recurrent
 
 
 @dataclass(frozen=True)
@@ -65,15 +65,23 @@ def check_split(spec: ModelSpec, tensor_size: int, num_stages: int, prefix: str 
             f"{prefix}pipeline_parallel_size {num_stages} exceeds this model's {spec.num_layers} layers; "
             f"the sizes that work are 1 to {spec.num_layers}"
         )
-    shapes = list(dict.fromkeys((layer.num_heads, layer.cache.kv_heads) for layer in spec.layers))
-    for heads, kv_heads in shapes:
-        if not _divides(tensor_size, heads, kv_heads):
-            sizes = [size for size in range(1, heads + 1) if all(_divides(size, *shape) for shape in shapes)]
+    kinds = list(dict.fromkeys(spec.layers))
+    for layer in kinds:
+        if not _divides(tensor_size, layer):
+            sizes = [size for size in range(1, layer.num_heads + 1) if all(_divides(size, kind) for kind in kinds)]
+            if isinstance(layer.cache, Recurrent):
+                heads = f"{layer.cache.kv_heads} DeltaNet key heads"
+            else:
+                heads = f"{layer.num_heads} heads and {layer.cache.kv_heads} KV heads"
             raise StartupError(
-                f"{prefix}tensor_parallel_size {tensor_size} cannot divide this model's {heads} heads and {kv_heads} "
-                f"KV heads evenly; the sizes that work are {', '.join(map(str, sizes))}"
+                f"{prefix}tensor_parallel_size {tensor_size} cannot divide this model's {heads} evenly; "
+                f"the sizes that work are {', '.join(map(str, sizes))}"
             )
 
 
-def _divides(tensor_size: int, heads: int, kv_heads: int) -> bool:
+def _divides(tensor_size: int, layer: LayerSpec) -> bool:
+    """Say whether the ranks can share the layer's heads. Several may hold one KV head, but not one recurrent state."""
+    heads, kv_heads = layer.num_heads, layer.cache.kv_heads
+    if isinstance(layer.cache, Recurrent):
+        return kv_heads % tensor_size == 0
     return heads % tensor_size == 0 and (kv_heads % tensor_size == 0 or tensor_size % kv_heads == 0)

@@ -17,7 +17,7 @@ from relight.models.layers.rope import Angles, LayerRotaries
 from relight.models.wanted_rows import RowFilter
 from relight.ops import Ops
 from relight.ops.collectives import ProcessGroups
-from relight.ops.layout import AttentionMetadata, KVCache
+from relight.ops.layout import AttentionMetadata, KVCache, StateCache, StateMetadata
 
 # The residual stream between layers, as a layer's output and the residual. The next norm adds the two up.
 Stream = tuple[Tensor, Tensor | None]
@@ -33,13 +33,21 @@ class AttentionInput:
     wanted_metadata: AttentionMetadata | None = None  # the `wanted_rows` as decodes; only the last layer reads it
 
 
+@dataclass(frozen=True, slots=True)
+class RecurrentInput:
+    """What one recurrent layer needs of a step. Several layers may share their metadata."""
+
+    cache: StateCache
+    metadata: StateMetadata
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelInput:
     """One step's tokens, with the sequences end to end."""
 
     tokens: Tensor  # [tokens], int32
     positions: Tensor  # [tokens], int32
-    attention: Mapping[int, AttentionInput]  # for the shard's layers, by their numbers in the whole model
+    attention: Mapping[int, AttentionInput | RecurrentInput]  # for the shard's layers, by their numbers in the model
     # If only each sequence's last token is wanted: where those are, ascending. The others have nothing more to give
     # once the last layer has their keys and values.
     wanted_rows: Tensor | None = None
@@ -56,9 +64,9 @@ class ModelOutput:
 
 
 class LayerContext(NamedTuple):
-    """One layer's part of a forward pass. A family hands it on to `PagedAttention`, and need not look inside."""
+    """One layer's part of a forward pass. A family hands it on to its attention, and need not look inside."""
 
-    attention: AttentionInput
+    attention: AttentionInput | RecurrentInput
     angles: Angles | None
     row_filter: RowFilter | None = None  # for the last layer, when only some rows are wanted
 
@@ -174,3 +182,7 @@ class CausalLM(nn.Module):
         # A checkpoint that was saved without the head names its tensors from one level down.
         children = dict(self.get_submodule(self.BASE).named_children())
         return f"{self.BASE}.{stored}" if stored.partition(".")[0] in children else stored
+
+    def published_name(self, path: str) -> str:
+        """Return the name that the family's checkpoints give the module at `path`, for use where none is at hand."""
+        return path

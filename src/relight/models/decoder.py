@@ -14,21 +14,27 @@ from relight.ops.settings import NormKind
 
 
 class DecoderLayer(nn.Module):
-    """Attention and then an MLP, each after a norm. `mlp_name` is the checkpoint's name for the MLP."""
+    """Attention and then an MLP, each after a norm. `mlp_name` and `attention_name` are the checkpoint's."""
 
     def __init__(
-        self, make_norm: Callable[[], Norm], attention: nn.Module, mlp: nn.Module, mlp_name: str = "mlp"
+        self,
+        make_norm: Callable[[], Norm],
+        attention: nn.Module,
+        mlp: nn.Module,
+        mlp_name: str = "mlp",
+        attention_name: str = "self_attn",
     ) -> None:
         super().__init__()
         self.input_layernorm = make_norm()
-        self.self_attn = attention
+        self.attention_name = attention_name
+        self.add_module(attention_name, attention)
         self.post_attention_layernorm = make_norm()
         self.mlp_name = mlp_name
         self.add_module(mlp_name, mlp)
 
     def forward(self, x: Tensor, residual: Tensor | None, context: LayerContext) -> Stream:
         x, residual = self.input_layernorm(x, residual)
-        x = self.self_attn(x, context)
+        x = getattr(self, self.attention_name)(x, context)
         x, residual = self.post_attention_layernorm(x, residual)
         return getattr(self, self.mlp_name)(x), residual
 

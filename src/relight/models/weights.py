@@ -14,6 +14,8 @@ from relight.models.base import CausalLM
 from relight.models.layers.attention import PagedAttention
 from relight.models.layers.experts import Experts
 from relight.models.layers.linear import Linear
+from relight.models.layers.paired import PairedLinear
+from relight.models.layers.per_feature import PerFeatureModule
 from relight.models.parallel.pipeline import keep_stage
 from relight.models.parallel.tensor import divide_layers, fit_to_schemes
 from relight.models.parallel.vocabulary import divide_vocabulary
@@ -54,7 +56,10 @@ def count_active(model: CausalLM) -> int:
 
 def settle(model: CausalLM, storage: Storage, dtype: torch.dtype) -> None:
     """Give the parameters their final shapes and types."""
-    attach(model, [torch.empty(blank.shape, dtype=dtype, device="meta") for blank in blanks(model)])
+    for path, module in list(model.named_modules()):
+        if isinstance(module, PairedLinear) and storage.schemes.get(path) == storage.schemes.get(f"{path}.second"):
+            module.join()
+    _set_types(model, dtype)
     linears = ((path, module) for path, module in model.named_modules() if isinstance(module, Linear))
     schemes = {linear: storage.schemes[path] for path, linear in linears if path in storage.schemes}
     if model.shard.tensor_size > 1:
@@ -64,6 +69,12 @@ def settle(model: CausalLM, storage: Storage, dtype: torch.dtype) -> None:
     for module in model.modules():
         if isinstance(module, PagedAttention) and storage.cache_scales:
             module.cache_scales = nn.Parameter(torch.empty(2, dtype=torch.float32, device="meta"))
+
+
+def _set_types(model: CausalLM, dtype: torch.dtype) -> None:
+    owners = (module for module in model.modules() if isinstance(module, PerFeatureModule) and module.KEEPS_FLOAT32)
+    types = {blank: torch.float32 for module in owners for blank in module.parameters(recurse=False)}
+    attach(model, [torch.empty(blank.shape, dtype=types.get(blank, dtype), device="meta") for blank in blanks(model)])
 
 
 def blanks(model: CausalLM) -> list[Tensor]:

@@ -42,7 +42,9 @@ def read_rope(
     """Read and check the RoPE of one type of layer. `partial` allows it to rotate only a part of each head."""
     rope = _check(_gather(sources, layer_type), sources.values["max_position_embeddings"], head_dim)
     if rope.partial_rotary_factor != 1 and not partial:
-        raise ValueError(f"partial_rotary_factor {rope.partial_rotary_factor:g} is supported only for Phi-3")
+        raise ValueError(
+            f"partial_rotary_factor {rope.partial_rotary_factor:g} is supported only for Phi-3, Qwen3-Next and Qwen3.5"
+        )
     return rope
 
 

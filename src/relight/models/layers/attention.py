@@ -2,10 +2,10 @@
 
 from torch import Tensor, nn
 
-from relight.core.model import LayerSpec, ModelSpec
-from relight.models.base import LayerContext
+from relight.core.model import LayerSpec, ModelSpec, Paged
+from relight.models.base import AttentionInput, LayerContext
 from relight.models.layers.axes import Axis, Heads, KVHeads
-from relight.models.layers.linear import ColumnParallelLinear, RowParallelLinear
+from relight.models.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAxes
 from relight.models.layers.norm import Norm
 from relight.ops import Ops
 from relight.ops.settings import HeadNorms, NormKind, Scoring
@@ -23,7 +23,9 @@ class PagedAttention(nn.Module):
         self, spec: LayerSpec, ops: Ops, *, scale: float | None = None, cap: float = 0.0, slopes: Tensor | None = None
     ) -> None:
         super().__init__()
+        assert isinstance(spec.cache, Paged)
         self.spec = spec
+        self.window = spec.cache.window
         self.ops = ops
         self.scale = spec.head_dim**-0.5 if scale is None else scale
         self.cap = float(cap)
@@ -49,6 +51,7 @@ class PagedAttention(nn.Module):
     ) -> Tensor:
         """Return [wanted rows, heads * head_dim]. One kernel applies the heads' norms and RoPE, and stores k and v."""
         step, cache_scales = context.attention, self.cache_scales
+        assert isinstance(step, AttentionInput)
         q = self.ops.rope_and_store(
             q, k, v, context.angles, step.cache, step.slots, _fuse(q_norm, k_norm), cache_scales
         )
@@ -57,7 +60,7 @@ class PagedAttention(nn.Module):
             assert step.wanted_metadata is not None, "wanted_rows needs the last layer's wanted_metadata"
             q, metadata = context.row_filter.select(q), step.wanted_metadata
             context.row_filter.start()
-        scoring = Scoring(self.scale, self.spec.cache.window, self.cap, self.slopes, cache_scales)
+        scoring = Scoring(self.scale, self.window, self.cap, self.slopes, cache_scales)
         return self.ops.attention(q, step.cache, metadata, scoring).flatten(1)
 
 
@@ -122,3 +125,35 @@ class SelfAttention(nn.Module):
         q, k, v = self.qkv_proj.parts(x)
         out: Tensor = self.o_proj(self.attn(q, k, v, context, self.q_norm, self.k_norm))
         return out
+
+
+class GatedAttention(nn.Module):
+    """The attention of layer `number`, whose output is multiplied by the sigmoid of a gate.
+
+    The checkpoint's `q_proj` has each head's query and then its gate. `head_norm` is the kind of norm on each head's
+    query and key.
+    """
+
+    def __init__(self, spec: ModelSpec, number: int, ops: Ops, *, bias: bool, head_norm: NormKind) -> None:
+        super().__init__()
+        layer = spec.layers[number]
+        parts: StoredAxes = {**qkv_axes(layer), "q_proj": [Heads(layer), Heads(layer)]}
+        self.qkv_proj = ColumnParallelLinear(spec.hidden_size, parts, ops, bias=bias, stored_order=_gated_order(layer))
+        self.attn = PagedAttention(layer, ops)
+        self.sigmoid = nn.Sigmoid()  # a module, so that it gets only the wanted rows
+        self.o_proj = RowParallelLinear(Heads(layer), spec.hidden_size, ops, bias=bias)
+        self.q_norm = Norm(layer.head_dim, spec.config["rms_norm_eps"], ops, head_norm)
+        self.k_norm = Norm(layer.head_dim, spec.config["rms_norm_eps"], ops, head_norm)
+
+    def forward(self, x: Tensor, context: LayerContext) -> Tensor:
+        q, gate, k, v = self.qkv_proj.parts(x)
+        attended = self.attn(q, k, v, context, self.q_norm, self.k_norm)
+        out: Tensor = self.o_proj(attended * self.sigmoid(gate))
+        return out
+
+
+def _gated_order(layer: LayerSpec) -> list[int]:
+    """Return the `stored_order` that gives all queries, all gates, the keys and the values."""
+    end = 2 * layer.num_heads
+    heads = [*range(0, end, 2), *range(1, end, 2), *range(end, end + 2 * layer.cache.kv_heads)]
+    return [head * layer.head_dim + dim for head in heads for dim in range(layer.head_dim)]

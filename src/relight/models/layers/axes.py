@@ -48,6 +48,16 @@ class KVHeads(Axis):
         return range(heads.start * self._width, heads.stop * self._width)
 
 
+class Undivided(Axis):
+    """Features of which every rank keeps all."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def kept(self, shard: Shard) -> range:
+        return range(self.size)
+
+
 class Intermediate(Axis):
     """The intermediate features of one MLP, which may come in any order.
 

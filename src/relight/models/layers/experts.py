@@ -5,8 +5,10 @@ from typing import ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from relight.core.model import MLPSpec, ModelSpec
-from relight.models.layers.axes import Intermediate
+from relight.models.layers.axes import Intermediate, Undivided
 from relight.models.layers.linear import ColumnParallelLinear, Linear, ReplicatedLinear, RowParallelLinear
+from relight.models.layers.mlp import GatedMLP
+from relight.models.layers.paired import PairedLinear, Projection
 from relight.ops import Ops
 from relight.ops.weights import IntWeight, Weight
 
@@ -40,10 +42,6 @@ class DownWeights(ExpertWeights, RowParallelLinear):
     MATRICES_PER_EXPERT = 1
 
 
-class Router(ReplicatedLinear):
-    """Scores the experts for each token. It stays dense unless the checkpoint stores it quantized."""
-
-
 class Experts(nn.Module):
     """Sends each token through its best experts. If `renormalize`, their shares are made to sum to 1."""
 
@@ -69,9 +67,27 @@ class SparseMoE(nn.Module):
     def __init__(self, spec: ModelSpec, number: int, ops: Ops, *, names: ExpertNames, renormalize: bool) -> None:
         super().__init__()
         mlp = spec.mlps[number]
-        self.gate = Router(spec.hidden_size, mlp.num_experts, ops)
+        self.gate = ReplicatedLinear(spec.hidden_size, mlp.num_experts, ops, usually_dense=True)
         self.experts = Experts(spec.hidden_size, mlp, ops, names=names, renormalize=renormalize)
 
     def forward(self, x: Tensor) -> Tensor:
         out: Tensor = self.experts(x, self.gate(x))
         return out
+
+
+class SharedExpertMoE(nn.Module):
+    """The router and the experts of layer `number`, and a shared expert that every token takes through a gate."""
+
+    def __init__(self, spec: ModelSpec, number: int, ops: Ops, *, names: ExpertNames, renormalize: bool) -> None:
+        super().__init__()
+        mlp = spec.mlps[number]
+        router = Projection({"gate": Undivided(mlp.num_experts)}, usually_dense=True)
+        shared_gate = Projection({"shared_expert_gate": Undivided(1)}, usually_dense=True)
+        self.gates = PairedLinear(spec.hidden_size, router, shared_gate, ops)
+        self.experts = Experts(spec.hidden_size, mlp, ops, names=names, renormalize=renormalize)
+        self.shared_expert = GatedMLP(spec, number, ops)
+
+    def forward(self, x: Tensor) -> Tensor:
+        router_logits, shared_gate = self.gates.both(x)
+        out: Tensor = self.experts(x, router_logits.contiguous())
+        return out.addcmul_(self.shared_expert(x), shared_gate.sigmoid())

@@ -16,6 +16,8 @@ from relight.ops import Ops
 from relight.ops.settings import Activation
 from relight.ops.weights import IntWeight, Weight, dequantize, num_out_features, slice_out_features
 
+StoredAxes = Mapping[str, Axis | Sequence[Axis]]  # by the name of each stored matrix, the axes of its outputs
+
 
 class Linear(nn.Module):
     """A GEMM with its bias and activation, over dense or quantized weights.
@@ -23,7 +25,8 @@ class Linear(nn.Module):
     If `out_features` is a mapping, the layer fuses the checkpoint's matrices of those names, which lie beside the
     layer's own path. A `gated` layer returns the activation of its first half times its second. A `transposed` one is
     stored as [in_features, out_features]. `stored_order` has the checkpoint's index of each output feature, where the
-    checkpoint orders them differently.
+    checkpoint orders them differently. A `usually_dense` layer, such as a router, is quantized only if the checkpoint
+    stores it so, whatever the config says.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class Linear(nn.Module):
         gated: bool = False,
         transposed: bool = False,
         stored_order: list[int] | None = None,
+        usually_dense: bool = False,
     ) -> None:
         super().__init__()
         self.ops = ops
@@ -44,6 +48,7 @@ class Linear(nn.Module):
         self.gated = gated
         self.transposed = transposed
         self.stored_order = stored_order
+        self.usually_dense = usually_dense
         self.stored_names = [] if isinstance(out_features, int) else list(out_features)
         self.stored_out_features = [out_features] if isinstance(out_features, int) else list(out_features.values())
         self.stored_in_features = in_features
@@ -192,21 +197,24 @@ class _Options(TypedDict, total=False):
     gated: bool
     transposed: bool
     stored_order: list[int] | None
+    usually_dense: bool
 
 
 class ColumnParallelLinear(Linear):
     """A linear layer whose output features are divided among the ranks.
 
     The outputs are the axes of `out_features` end to end: a sequence for one stored matrix, or a mapping from the name
-    of each stored matrix to its axis.
+    of each stored matrix to its axis or axes.
     """
 
     def __init__(
-        self, in_features: int, out_features: Sequence[Axis] | Mapping[str, Axis], ops: Ops, **options: Unpack[_Options]
+        self, in_features: int, out_features: Sequence[Axis] | StoredAxes, ops: Ops, **options: Unpack[_Options]
     ) -> None:
         if isinstance(out_features, Mapping):
-            super().__init__(in_features, {name: axis.size for name, axis in out_features.items()}, ops, **options)
-            self.out_axes = list(out_features.values())
+            matrices = {name: [axes] if isinstance(axes, Axis) else axes for name, axes in out_features.items()}
+            sizes = {name: sum(axis.size for axis in axes) for name, axes in matrices.items()}
+            super().__init__(in_features, sizes, ops, **options)
+            self.out_axes = [axis for axes in matrices.values() for axis in axes]
         else:
             super().__init__(in_features, sum(axis.size for axis in out_features), ops, **options)
             self.out_axes = list(out_features)

@@ -12,6 +12,7 @@ from relight.models.layers.axes import Axis, Intermediate
 from relight.models.layers.embedding import Embedding
 from relight.models.layers.experts import Experts
 from relight.models.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
+from relight.models.layers.per_feature import PerFeatureModule
 from relight.models.loading.linears import fill_linear
 from relight.models.loading.stored import Stored
 from relight.models.quantized.formats import MARKS, SCALARS
@@ -49,6 +50,8 @@ def fill_from_checkpoint(model: CausalLM, stored: Stored) -> None:
             _fill_cache_scales(module, path, stored)
         elif isinstance(module, Embedding):
             _fill_embedding(module, path, stored)
+        elif isinstance(module, PerFeatureModule):
+            _fill_per_feature(module, path, stored)
         elif not isinstance(module, Quantized):
             _fill_plain(module, path, stored)
     for module, path in paths.items():
@@ -65,6 +68,11 @@ def has_cache_scales(model: CausalLM, stored: Stored) -> bool:
 def _fill_plain(module: nn.Module, path: str, stored: Stored) -> None:
     for kind, parameter in module.named_parameters(prefix=path, recurse=False):
         parameter.copy_(stored.take(kind, parameter.shape))
+
+
+def _fill_per_feature(module: PerFeatureModule, path: str, stored: Stored) -> None:
+    for kind, parameter in module.named_parameters(prefix=path, recurse=False):
+        parameter.copy_(module.kept_rows(stored.take(kind, (module.num_features, *parameter.shape[1:]))))
 
 
 def _fill_embedding(embedding: Embedding, path: str, stored: Stored) -> None:

@@ -8,6 +8,7 @@ from relight.models.base import CausalLM
 from relight.models.layers.embedding import Embedding
 from relight.models.layers.linear import Linear
 from relight.models.layers.norm import Norm
+from relight.models.layers.per_feature import PerFeatureModule
 from relight.models.quantized.parameters import Fp8Parameters, IntParameters, Quantized, output_chunks
 from relight.models.weights import materialize
 from relight.ops.weights import FP8_MAX, pack_codes, to_fp8
@@ -30,6 +31,8 @@ def fill_randomly(model: CausalLM, whole: CausalLM, seed: int) -> None:
     for module in model.modules():
         if isinstance(module, Norm):
             module.reset()
+        elif isinstance(module, PerFeatureModule):
+            module.shape_random(STD)
 
 
 def _fill_dense(model: CausalLM, whole: CausalLM, generator: torch.Generator) -> None:
@@ -57,6 +60,8 @@ def _kept(module: nn.Module | None, drawn: Tensor) -> Tensor:
     """Return the part of an undivided weight or bias that `module` keeps."""
     if isinstance(module, Embedding):
         return drawn[module.rows.start : module.rows.stop]
+    if isinstance(module, PerFeatureModule):
+        return module.kept_rows(drawn)
     assert isinstance(module, Linear)
     if drawn.dim() == 2:
         drawn = drawn[:, module.kept_inputs.start : module.kept_inputs.stop]

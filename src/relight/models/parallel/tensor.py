@@ -7,9 +7,10 @@ from relight.core.quantization import MIN_GROUP, Scheme
 from relight.core.shard import Shard
 from relight.models.base import CausalLM
 from relight.models.layers.attention import PagedAttention
-from relight.models.layers.axes import Heads, Intermediate, partition
+from relight.models.layers.axes import Axis, Heads, Intermediate, partition
 from relight.models.layers.experts import Experts, ExpertWeights
 from relight.models.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
+from relight.models.layers.per_feature import PerFeatureModule
 from relight.ops.collectives import ProcessGroups
 
 
@@ -23,7 +24,7 @@ def divide_layers(model: CausalLM) -> None:
 
     for path, module in model.named_modules():
         if isinstance(module, ColumnParallelLinear):
-            module.keep_outputs(_kept_outputs(module, shard))
+            module.keep_outputs(_kept_features(module.out_axes, shard))
         elif isinstance(module, RowParallelLinear):
             module.keep_inputs(module.in_axis.kept(shard))
             if shard.tensor_rank and module.bias is not None:  # the sum must have the bias once
@@ -35,6 +36,8 @@ def divide_layers(model: CausalLM) -> None:
             module.register_forward_hook(all_reduce)
         elif isinstance(module, PagedAttention):
             module.keep_heads(shard.heads(module.spec))
+        elif isinstance(module, PerFeatureModule):
+            module.keep_features(_kept_features(module.axes, shard))
 
 
 def _check_declarations(model: CausalLM) -> None:
@@ -60,10 +63,11 @@ def _check_declarations(model: CausalLM) -> None:
             )
 
 
-def _kept_outputs(layer: ColumnParallelLinear, shard: Shard) -> list[range]:
-    kept_of = {axis: axis.kept(shard) for axis in set(layer.out_axes)}  # experts repeat one axis many times
+def _kept_features(axes: list[Axis], shard: Shard) -> list[range]:
+    """Return the rank's range of each of `axes`, which lie end to end."""
+    kept_of = {axis: axis.kept(shard) for axis in set(axes)}  # experts repeat one axis many times
     kept, start = [], 0
-    for axis in layer.out_axes:
+    for axis in axes:
         kept.append(range(start + kept_of[axis].start, start + kept_of[axis].stop))
         start += axis.size
     return kept

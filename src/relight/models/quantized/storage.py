@@ -6,7 +6,6 @@ from torch import Tensor
 from relight.core.errors import StartupError
 from relight.core.quantization import Quantization, Scheme
 from relight.models.base import CausalLM
-from relight.models.layers.experts import Router
 from relight.models.layers.linear import Linear
 from relight.models.loading.stored import Stored
 from relight.models.quantized.formats import INDICES, MARKS, act_scales_name
@@ -16,7 +15,7 @@ def choose_schemes(
     model: CausalLM, quantization: Quantization, stored: Stored | None, activations: bool
 ) -> dict[str, Scheme]:
     """Return each quantized layer's scheme, by its path. `activations` says whether the device multiplies in FP8."""
-    optional: set[Linear] = {module for module in model.modules() if isinstance(module, Router)}
+    optional = {module for module in model.modules() if isinstance(module, Linear) and module.usually_dense}
     if model.spec.tied_head:
         optional.add(model.lm_head)
     schemes, scheme_of = {}, quantization.matcher()
@@ -24,10 +23,10 @@ def choose_schemes(
         if not isinstance(layer, Linear):
             continue
         names = layer.stored_modules(path)
-        # Few configs mention routers and tied heads, so those are dense unless the checkpoint has them otherwise.
+        # Few configs mention routers, gates and tied heads, so those are dense unless the checkpoint has them otherwise.
         if layer in optional and not (stored and any(f"{names[0]}.{mark}" in stored for mark in MARKS)):
             continue
-        found = {scheme_of(_spelling(name, stored)): name for name in names}
+        found = {scheme_of(_spelling(name, stored) or model.published_name(name)): name for name in names}
         if len(found) > 1:
             raise StartupError(
                 f"the quantization_config treats {' and '.join(list(found.values())[:2])} differently, "
@@ -53,9 +52,9 @@ def _is_shuffled(name: str, stored: Stored | None) -> bool:
     return isinstance(groups, Tensor) and groups.dtype in INDICES and bool((groups.flatten().diff() < 0).any())
 
 
-def _spelling(module: str, stored: Stored | None) -> str:
-    """Return the checkpoint's own name for a module, which is the one that a config's rules match."""
+def _spelling(module: str, stored: Stored | None) -> str | None:
+    """Return the checkpoint's own name for a module, which is the one that a config's rules match, if it has one."""
     for kind in "weight", *MARKS:
         if stored and f"{module}.{kind}" in stored:
             return stored.spelling(f"{module}.{kind}").removesuffix(f".{kind}")
-    return module
+    return None

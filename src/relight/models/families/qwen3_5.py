@@ -1,0 +1,129 @@
+"""The text model of Qwen3.5, 3.6 and 3.8: gated DeltaNet in most layers, and gated attention in the others."""
+
+import re
+from typing import Any, ClassVar
+
+from torch import nn
+
+from relight.core import checks
+from relight.core.model import STATE_INTERVAL, LayerSpec, MLPSpec, Recurrent
+from relight.models.config.family import MAX_COUNT, MAX_WIDTH, FamilyConfig
+from relight.models.config.rope import FULL, SCALINGS
+from relight.models.decoder import DecoderLayer, DecoderLM
+from relight.models.layers.attention import GatedAttention
+from relight.models.layers.delta_net import GatedDeltaNet
+from relight.models.layers.experts import ExpertNames, SharedExpertMoE
+from relight.models.layers.mlp import ACTIVATIONS, GatedMLP
+
+LINEAR = "linear_attention"
+UNUSED = re.compile(r"(model\.)?(visual|mtp)\.")  # the vision tower, and the head that drafts tokens
+TEXT = "model.language_model."
+# These divide RoPE's frequencies among an image's time, height and width. A text token has one position for all three.
+MROPE_KEYS = {"mrope_section", "mrope_interleaved"}
+
+
+class Qwen35Config(FamilyConfig):
+    MAX_SIZES = FamilyConfig.MAX_SIZES | {
+        **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "full_attention_interval"), MAX_COUNT),
+        **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), MAX_COUNT),
+        "linear_conv_kernel_dim": STATE_INTERVAL,
+    }
+    OPTIONAL_KEYS = FamilyConfig.OPTIONAL_KEYS | {"full_attention_interval"}
+    PARTIAL_ROPE = True
+    # Published configs have these keys, which transformers passes over. Other values would describe another model.
+    FIXED: ClassVar[dict[str, tuple[object, ...]]] = {
+        "attn_output_gate": (True,),
+        "output_gate_type": ("silu", "swish"),
+        "use_sliding_window": (False,),
+    }
+
+    @staticmethod
+    def respell(config: dict[str, Any]) -> dict[str, Any]:
+        scalings = {key: config[key] for key in SCALINGS if isinstance(config.get(key), dict)}
+        return config | {
+            key: {name: value for name, value in scaling.items() if name not in MROPE_KEYS}
+            for key, scaling in scalings.items()
+        }
+
+    def check(self) -> None:
+        super().check()
+        given = self.sources.stored | self.sources.overrides
+        for key, allowed in self.FIXED.items():
+            if given.get(key) is not None and given[key] not in allowed:
+                checks.refuse(key, " or ".join(map(repr, allowed)), given[key])
+        activation = self.activation("hidden_act")
+        if ACTIVATIONS[activation] != "silu":
+            raise ValueError(f"hidden_act {activation!r} is not supported in gated DeltaNet; only 'silu' is")
+        self._check_layer_types()
+
+    def _check_layer_types(self) -> None:
+        layer_types = self.values["layer_types"]
+        if unknown := set(layer_types) - {FULL, LINEAR}:
+            raise ValueError(f"layer_types has {min(unknown)!r}; only {FULL} and {LINEAR} are supported")
+        if interval := self.sources.overrides.get("full_attention_interval"):
+            implied = [LINEAR if (number + 1) % interval else FULL for number in range(len(layer_types))]
+            if implied != layer_types:
+                raise ValueError(f"full_attention_interval {interval} disagrees with layer_types; override that too")
+        if FULL not in layer_types:
+            raise ValueError(
+                f"none of the {len(layer_types)} layers has {FULL}, and Relight needs at least one that does; "
+                "keep more layers, or change layer_types"
+            )
+
+    def layer(self, number: int) -> LayerSpec:
+        if self.values["layer_types"][number] == FULL:
+            return super().layer(number)
+        key_heads, value_heads = self.size("linear_num_key_heads"), self.size("linear_num_value_heads")
+        if value_heads % key_heads:
+            raise ValueError(f"linear_num_key_heads {key_heads} does not divide linear_num_value_heads {value_heads}")
+        cache = Recurrent(
+            kv_heads=key_heads,
+            head_dim=self.size("linear_key_head_dim"),
+            values_per_key=value_heads // key_heads,
+            value_dim=self.size("linear_value_head_dim"),
+            conv_width=checks.integer("linear_conv_kernel_dim", self.size("linear_conv_kernel_dim"), 2),
+        )
+        return LayerSpec(value_heads, cache.value_dim, None, cache)
+
+
+class Qwen35MoeConfig(Qwen35Config):
+    MAX_SIZES = Qwen35Config.MAX_SIZES | {
+        **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), MAX_WIDTH),
+        "num_experts": MAX_COUNT,
+    }
+    FIXED = Qwen35Config.FIXED | {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)}
+
+    def mlp(self, number: int) -> MLPSpec:
+        shared_size = self.size("shared_expert_intermediate_size")
+        return self.experts("moe_intermediate_size", count_key="num_experts", shared_size=shared_size)
+
+
+class Qwen35(DecoderLM):
+    CONFIG = Qwen35Config
+    NORM = "rms_offset"
+    STORED_BY_KEY_HEAD: ClassVar[bool] = False
+
+    def make_layer(self, number: int) -> nn.Module:
+        spec, ops = self.spec, self.ops
+        if isinstance(spec.layers[number].cache, Recurrent):
+            delta_net = GatedDeltaNet(spec, number, ops, stored_by_key_head=self.STORED_BY_KEY_HEAD)
+            return DecoderLayer(self.make_norm, delta_net, self._make_mlp(number), attention_name="linear_attn")
+        attention = GatedAttention(spec, number, ops, bias=spec.config["attention_bias"], head_norm=self.NORM)
+        return DecoderLayer(self.make_norm, attention, self._make_mlp(number))
+
+    def _make_mlp(self, number: int) -> nn.Module:
+        if not self.spec.mlps[number].num_experts:
+            return GatedMLP(self.spec, number, self.ops)
+        renormalize = self.spec.config.get("norm_topk_prob") is not False
+        return SharedExpertMoE(self.spec, number, self.ops, names=ExpertNames(), renormalize=renormalize)
+
+    def rename(self, stored: str) -> str | None:
+        return None if UNUSED.match(stored) else super().rename(stored.replace(TEXT, "model.", 1))
+
+    def published_name(self, path: str) -> str:
+        is_multimodal = self.spec.architecture.endswith("ForConditionalGeneration")
+        return re.sub(r"^model\.", TEXT, path) if is_multimodal else path
+
+
+class Qwen35Moe(Qwen35):
+    CONFIG = Qwen35MoeConfig
