@@ -71,6 +71,7 @@ class LayerSpec(msgspec.Struct, frozen=True):
     head_dim: int
     rope: AnyRope | None
     cache: CacheSpec
+    output_gate: bool = False  # whether a projection of the layer's input gates each feature of the heads' output
 
 
 class MLPSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -82,6 +83,7 @@ class MLPSpec(msgspec.Struct, frozen=True, kw_only=True):
     num_experts: int = 0
     experts_per_token: int = 0
     expert_size: int = 0  # each expert's intermediate size
+    shared_gate: bool = False  # whether a gate of one number a token scales the dense MLP beside the experts
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,7 +1,7 @@
 """How a model's matrices are quantized, as plain data: what the checkpoint says, and what `--quantization` adds."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Literal
 
 import msgspec
@@ -45,10 +45,10 @@ class Quantization(msgspec.Struct, frozen=True):
     rules: list[Rule]
     cache_scales: bool = False  # the checkpoint promises scales for an FP8 cache
 
-    def matcher(self) -> Callable[[str], Scheme | None]:
-        """From a module's name to its scheme. The first rule that matches decides."""
+    def matcher(self) -> Callable[[Collection[str]], Scheme | None]:
+        """Return a function from a module's names to its scheme. The first rule that matches any of them decides."""
         compiled = [(re.compile(rule.pattern), rule.scheme) for rule in self.rules]  # more than `re` may cache
-        return lambda module: next((scheme for pattern, scheme in compiled if pattern.match(module)), None)
+        return lambda names: next((scheme for pattern, scheme in compiled if any(map(pattern.match, names))), None)
 
 
 class Storage(msgspec.Struct, frozen=True):

@@ -183,6 +183,6 @@ class CausalLM(nn.Module):
         children = dict(self.get_submodule(self.BASE).named_children())
         return f"{self.BASE}.{stored}" if stored.partition(".")[0] in children else stored
 
-    def published_name(self, path: str) -> str:
-        """Return the name that the family's checkpoints give the module at `path`, for use where none is at hand."""
-        return path
+    def aliases(self, module: str) -> list[str]:
+        """List the names by which a `quantization_config` may mean `module`, whatever the checkpoint calls it."""
+        return []

@@ -73,7 +73,7 @@ def settle(model: CausalLM, storage: Storage, dtype: torch.dtype) -> None:
 
 def _set_types(model: CausalLM, dtype: torch.dtype) -> None:
     owners = (module for module in model.modules() if isinstance(module, PerFeatureModule) and module.KEEPS_FLOAT32)
-    types = {blank: torch.float32 for module in owners for blank in module.parameters(recurse=False)}
+    types: dict[Tensor, torch.dtype] = {blank: torch.float32 for each in owners for blank in each.parameters(False)}
     attach(model, [torch.empty(blank.shape, dtype=types.get(blank, dtype), device="meta") for blank in blanks(model)])
 
 

@@ -1,7 +1,7 @@
 """Reads a checkpoint's `quantization_config`. A setting that would change the arithmetic is honoured or refused."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ Settings = dict[str, Any]
 # Checkpoints from before transformers knew their formats have the settings in a file of their own.
 SEPARATE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 HEAD = r"(.*\.)?lm_head$"
+PLAIN_NAME = re.compile(r"\w+(\.\w+){0,31}")  # a module's name, as opposed to a regular expression
 PER_MODULE_SETTINGS = {"bits", "group_size", "sym", "desc_act", "static_groups"}
 CALIBRATION_SETTINGS = {"mse", "damp_percent", "damp_auto_increment", "act_group_aware", "true_sequential"}
 
@@ -112,7 +113,11 @@ def _compressed_tensors(settings: Settings) -> Quantization:
         targets |= dict.fromkeys(_names(group, "targets"), scheme)
     if not targets and not cache:
         checks.refuse("config_groups", "at least one group with targets", settings.get("config_groups"))
-    rules = [Rule(_target("ignore", name), None) for name in _names(settings, "ignore")]
+    ignored = _names(settings, "ignore")
+    plain = {name for name in ignored if PLAIN_NAME.fullmatch(name) and name != "Linear" and not re.match(HEAD, name)}
+    rules = [Rule(_target("ignore", name), None) for name in ignored if name not in plain]
+    if plain:
+        rules.append(Rule(f"{_any_of(plain)}$", None))
     # The more specific target wins: a name, then an expression, then the class.
     for name in sorted(targets, key=lambda name: (name == "Linear", name.startswith("re:"), name)):
         if name[:1].isupper() and name != "Linear":
@@ -210,7 +215,28 @@ def _left_dense(settings: Settings) -> list[Rule]:
     """
     lists = "modules_to_not_convert", "ignored_layers"
     entries = [(name, entry.rstrip(".")) for name in lists for entry in _names(settings, name)]
-    return [Rule(_regex(name, rf"(.*\.)?({entry})(\.|$)"), None) for name, entry in entries]
+    plain = {entry for _, entry in entries if PLAIN_NAME.fullmatch(entry)}
+    patterns = [_regex(name, _run_of_parts(entry)) for name, entry in entries if entry not in plain]
+    if plain:
+        patterns.append(_run_of_parts(_any_of(plain)))
+    return [Rule(pattern, None) for pattern in patterns]
+
+
+def _run_of_parts(pattern: str) -> str:
+    return rf"(.*\.)?({pattern})(\.|$)"
+
+
+def _any_of(names: Iterable[str]) -> str:
+    """Return a pattern that matches any of the plain `names`, and spells each common start of theirs only once.
+
+    A config may list a thousand names, and a model have 30,000 matrices. A rule for each name would take a minute.
+    """
+    endings: dict[str, list[str]] = {}
+    for name in sorted(names):
+        first, dot, rest = name.partition(".")
+        endings.setdefault(re.escape(first + dot), []).append(rest)
+    choices = (start + _any_of(rests) if any(rests) else start for start, rests in endings.items())
+    return f"(?:{'|'.join(choices)})"
 
 
 def _target(setting: str, name: str) -> str:

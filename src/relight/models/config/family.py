@@ -98,8 +98,8 @@ class FamilyConfig:
         """Describe the MLP of layer `number`."""
         return MLPSpec(activation=self.activation("hidden_act"), intermediate_size=self.size("intermediate_size"))
 
-    def experts(self, size_key: str, *, count_key: str = "num_local_experts", shared_size: int = 0) -> MLPSpec:
-        """Describe experts whose intermediate size is under `size_key`, beside a shared one if that has a size."""
+    def experts(self, size_key: str, count_key: str = "num_local_experts") -> MLPSpec:
+        """Describe a mixture of experts whose intermediate size is under `size_key`, and number under `count_key`."""
         num_experts, top_k = self.size(count_key), self.size("num_experts_per_tok")
         activation = self.activation("hidden_act")
         if ACTIVATIONS[activation] != "silu":
@@ -107,11 +107,7 @@ class FamilyConfig:
         if top_k > num_experts:
             raise ValueError(f"num_experts_per_tok {top_k} exceeds this model's {num_experts} experts; lower it")
         return MLPSpec(
-            activation=activation,
-            intermediate_size=shared_size,
-            num_experts=num_experts,
-            experts_per_token=top_k,
-            expert_size=self.size(size_key),
+            activation=activation, num_experts=num_experts, experts_per_token=top_k, expert_size=self.size(size_key)
         )
 
     def _hidden_per_head(self) -> int:

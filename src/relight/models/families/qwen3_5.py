@@ -3,6 +3,7 @@
 import re
 from typing import Any, ClassVar
 
+import msgspec
 from torch import nn
 
 from relight.core import checks
@@ -72,7 +73,7 @@ class Qwen35Config(FamilyConfig):
 
     def layer(self, number: int) -> LayerSpec:
         if self.values["layer_types"][number] == FULL:
-            return super().layer(number)
+            return msgspec.structs.replace(super().layer(number), output_gate=True)
         key_heads, value_heads = self.size("linear_num_key_heads"), self.size("linear_num_value_heads")
         if value_heads % key_heads:
             raise ValueError(f"linear_num_key_heads {key_heads} does not divide linear_num_value_heads {value_heads}")
@@ -83,7 +84,7 @@ class Qwen35Config(FamilyConfig):
             value_dim=self.size("linear_value_head_dim"),
             conv_width=checks.integer("linear_conv_kernel_dim", self.size("linear_conv_kernel_dim"), 2),
         )
-        return LayerSpec(value_heads, cache.value_dim, None, cache)
+        return LayerSpec(value_heads, cache.value_dim, None, cache, output_gate=True)
 
 
 class Qwen35MoeConfig(Qwen35Config):
@@ -94,8 +95,9 @@ class Qwen35MoeConfig(Qwen35Config):
     FIXED = Qwen35Config.FIXED | {"norm_topk_prob": (True,), "mlp_only_layers": ([],), "decoder_sparse_step": (1,)}
 
     def mlp(self, number: int) -> MLPSpec:
+        experts = self.experts("moe_intermediate_size", count_key="num_experts")
         shared_size = self.size("shared_expert_intermediate_size")
-        return self.experts("moe_intermediate_size", count_key="num_experts", shared_size=shared_size)
+        return msgspec.structs.replace(experts, intermediate_size=shared_size, shared_gate=True)
 
 
 class Qwen35(DecoderLM):
@@ -120,9 +122,9 @@ class Qwen35(DecoderLM):
     def rename(self, stored: str) -> str | None:
         return None if UNUSED.match(stored) else super().rename(stored.replace(TEXT, "model.", 1))
 
-    def published_name(self, path: str) -> str:
-        is_multimodal = self.spec.architecture.endswith("ForConditionalGeneration")
-        return re.sub(r"^model\.", TEXT, path) if is_multimodal else path
+    def aliases(self, module: str) -> list[str]:
+        """Return both spellings: published AWQ configs say `model.layers.0.` of `model.language_model.layers.0.`."""
+        return [module, module.replace("model.", TEXT, 1)]
 
 
 class Qwen35Moe(Qwen35):

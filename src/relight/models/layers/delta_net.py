@@ -68,7 +68,8 @@ class GatedDeltaNet(PerFeatureModule):
 
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
         step, conv, norm = context.attention, self.conv1d.weight, self.norm
-        assert isinstance(step, RecurrentInput) and norm.weight is not None
+        assert isinstance(step, RecurrentInput)
+        assert norm.weight is not None
         wide, narrow = self.in_proj.both(x)
         qkv, z = wide.tensor_split([len(conv)], 1)
         b, a = narrow.chunk(2, 1)

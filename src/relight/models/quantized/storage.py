@@ -23,10 +23,10 @@ def choose_schemes(
         if not isinstance(layer, Linear):
             continue
         names = layer.stored_modules(path)
-        # Few configs mention routers, gates and tied heads, so those are dense unless the checkpoint has them otherwise.
+        # Few configs mention routers, gates and tied heads, so those are dense unless they are stored otherwise.
         if layer in optional and not (stored and any(f"{names[0]}.{mark}" in stored for mark in MARKS)):
             continue
-        found = {scheme_of(_spelling(name, stored) or model.published_name(name)): name for name in names}
+        found = {scheme_of({_spelling(name, stored), *model.aliases(name)}): name for name in names}
         if len(found) > 1:
             raise StartupError(
                 f"the quantization_config treats {' and '.join(list(found.values())[:2])} differently, "
@@ -52,9 +52,9 @@ def _is_shuffled(name: str, stored: Stored | None) -> bool:
     return isinstance(groups, Tensor) and groups.dtype in INDICES and bool((groups.flatten().diff() < 0).any())
 
 
-def _spelling(module: str, stored: Stored | None) -> str | None:
-    """Return the checkpoint's own name for a module, which is the one that a config's rules match, if it has one."""
+def _spelling(module: str, stored: Stored | None) -> str:
+    """Return the checkpoint's own name for a module, which is the one that a config's rules match."""
     for kind in "weight", *MARKS:
         if stored and f"{module}.{kind}" in stored:
             return stored.spelling(f"{module}.{kind}").removesuffix(f".{kind}")
-    return None
+    return module
