@@ -1,4 +1,5 @@
 import json
+import math
 
 import msgspec
 import pytest
@@ -9,11 +10,14 @@ from relight.bench.offline import measure
 from relight.bench.workloads import SHAPES, WORKLOADS, Workload
 from relight.core.messages import Ready
 from relight.core.shard import Shard
+from relight.engine.startup.device import choose_platform
+from relight.engine.startup.model import BlankModel
 from relight.front.checkpoint.config import describe_model
 from relight.models import weights
 from relight.ops import reference
 from tests.support import surface
-from tests.support.engines import LocalEngine
+from tests.support.engines import LocalEngine, describe, made_up_ready
+from tests.support.families import save_variant
 from tests.support.processes import RELIGHT, run
 
 
@@ -67,6 +71,34 @@ def test_the_limits_of_an_h100(shape, name, limit, tmp_path):
     engine = Ready(**blank | sizes | {"dtype": "bfloat16", "cache_dtype": "bfloat16"})
     seconds = limit_seconds(spec, engine, WORKLOADS[name], KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"])
     assert WORKLOADS[name].score(seconds) == pytest.approx(limit, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "limit"),
+    [("qwen3.8-27b", "single", 118), ("qwen3.8-27b", "prefill", 27_600), ("qwen3.6-35b-a3b", "single", 905)],
+)
+def test_the_limits_of_hybrid_models_in_fp8_on_an_h100(shape, name, limit, tmp_path):
+    """`limit` leaves out the scales, which add a 32nd to a weight's bytes, and the delta rule's operations."""
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
+    options, spec = describe(tmp_path, {"load_format": "dummy", "dtype": "bfloat16"})
+    blank = BlankModel(options, spec, choose_platform(options, spec, []))
+    sizes = {name: getattr(blank, name) for name in ("num_parameters", "num_active_parameters", "weight_bytes")}
+    engine = made_up_ready(**sizes, dtype="bfloat16", cache_dtype="bfloat16", fp8_activations=True)
+    seconds = limit_seconds(spec, engine, WORKLOADS[name], KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"])
+    assert 0.97 * limit < WORKLOADS[name].score(seconds) < limit
+
+
+def test_the_limit_counts_a_state_for_each_decode_and_attention_in_paged_layers_alone(tmp_path):
+    spec = describe_model(save_variant(tmp_path, "qwen3.5"))
+    outside = 2 * spec.vocab_size * spec.hidden_size
+    sizes = {"num_parameters": outside + 1, "num_active_parameters": outside, "weight_bytes": 2 * outside}
+    engine = made_up_ready(**sizes, dtype="bfloat16", cache_dtype="bfloat16")  # as if the layers had no weights
+    entries, history = 3 * 4 * 16 * 16, 3 * 3 * (2 + 2 + 4) * 16  # in three layers
+
+    operations = limit_seconds(spec, engine, Workload(1, 100, 1), Ceilings(math.inf, 1))
+    assert operations == 100 * 6 * entries + 100**2 * 2 * 4 * 32
+    read = limit_seconds(spec, engine, Workload(5, 100, 2), Ceilings(1, math.inf))
+    assert read == outside + 5 * (4 * entries + 2 * history + 101 * 2 * 2 * 32 * 2)
 
 
 def test_the_limit_counts_the_true_bytes_of_quantized_weights_and_cache_and_the_fp8_rate(tiny):

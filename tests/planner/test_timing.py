@@ -68,7 +68,10 @@ def test_a_real_steps_work_is_counted():
     assert step_work(scheduler.schedule()) == Work(100, 2, 31, 99 * (70 + 169) // 2, 70, 169)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "mixtral", "qwen3-moe-mixed", "gemma3", "falcon-40b", "opt", "starcoder"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3", "mixtral", "qwen3-moe-mixed", "gemma3", "falcon-40b", "opt", "starcoder", "qwen3.5-uneven", "qwen3-next"],
+)
 def test_the_count_of_a_layers_parameters_is_the_real_models(name, tmp_path):
     model_type, settings = VARIANTS[name]
     AutoConfig.for_model(model_type, **copy.deepcopy(settings)).save_pretrained(tmp_path)

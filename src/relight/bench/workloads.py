@@ -51,6 +51,38 @@ def _qwen2(*, hidden: int, layers: int, kv_heads: int, mlp: int) -> dict[str, An
     }
 
 
+def _qwen3_5(*, hidden: int, layers: int, heads: int, kv_heads: int, value_heads: int, **mlp: int) -> dict[str, Any]:
+    """Describe the text model in Qwen's FP8 format, in which the head, the routers and the narrow gates stay dense."""
+    has_experts = "num_experts" in mlp
+    return mlp | {
+        "architectures": ["Qwen3_5MoeForCausalLM" if has_experts else "Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_moe_text" if has_experts else "qwen3_5_text",
+        "dtype": "bfloat16",
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "full_attention_interval": 4,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": value_heads,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "vocab_size": 248320,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 10000000.0, "partial_rotary_factor": 0.25},
+        "quantization_config": {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": ["lm_head", "in_proj_a", "in_proj_b", "mlp.gate", "shared_expert_gate"],
+        },
+    }
+
+
 LLAMA_2_13B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -105,6 +137,18 @@ SHAPES = {  # each is a config.json
     "opt-6.7b": OPT_6_7B,
     "qwen2-7b": _qwen2(hidden=3584, layers=28, kv_heads=4, mlp=18944),
     "qwen2-72b": _qwen2(hidden=8192, layers=80, kv_heads=8, mlp=29568),
+    "qwen3.8-27b": _qwen3_5(hidden=5120, layers=64, heads=24, kv_heads=4, value_heads=48, intermediate_size=17408),
+    "qwen3.6-35b-a3b": _qwen3_5(
+        hidden=2048,
+        layers=40,
+        heads=16,
+        kv_heads=2,
+        value_heads=32,
+        num_experts=256,
+        num_experts_per_tok=8,
+        moe_intermediate_size=512,
+        shared_expert_intermediate_size=512,
+    ),
 }
 
 Figure = Literal["output tokens/s", "prompt tokens/s", "seconds"]

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 from relight.bench.profile.file import DIMENSIONS, Model
-from relight.core.model import ModelSpec
+from relight.core.model import LayerSpec, ModelSpec, Recurrent
 
 TOLERANCE = 0.02  # of a count of parameters, which leaves out norms, biases and learned positions
 
@@ -20,9 +20,9 @@ class Shape(NamedTuple):
     def of(cls, spec: ModelSpec) -> Self:
         common = expert = 0
         for layer, mlp in zip(spec.layers, spec.mlps, strict=True):
-            attention = 2 * (layer.num_heads * layer.head_dim + layer.cache.kv_heads * layer.cache.head_dim)
-            matrices, router = 3 if mlp.gated else 2, mlp.num_experts
-            common += spec.hidden_size * (attention + matrices * mlp.intermediate_size + router)
+            matrices, router = 3 if mlp.gated else 2, mlp.num_experts + mlp.shared_gate
+            common += _in_attention(layer, spec.hidden_size)
+            common += spec.hidden_size * (matrices * mlp.intermediate_size + router)
             expert += spec.hidden_size * matrices * mlp.expert_size
         mixture = max(spec.mlps, key=lambda mlp: mlp.num_experts)
         return cls(common / spec.num_layers, expert / spec.num_layers, mixture.num_experts, mixture.experts_per_token)
@@ -34,6 +34,15 @@ class Shape(NamedTuple):
     @property
     def total(self) -> float:
         return self.common + self.expert * self.num_experts
+
+
+def _in_attention(layer: LayerSpec, hidden_size: int) -> int:
+    """Count the parameters of a layer's attention or gated DeltaNet, with its projections."""
+    cache, heads = layer.cache, layer.num_heads * layer.head_dim
+    count = hidden_size * ((2 + layer.output_gate) * heads + 2 * cache.kv_heads * cache.head_dim)
+    if isinstance(cache, Recurrent):  # two gates for each value head, and the convolution
+        count += hidden_size * 2 * layer.num_heads + cache.kv_heads * cache.channels * cache.conv_width
+    return count
 
 
 def outside_layers(model: Model | ModelSpec) -> int:
