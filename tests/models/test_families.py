@@ -11,6 +11,7 @@ from relight.models import FAMILIES
 from tests.support.checkpoints import edited_copy, ids
 from tests.support.engines import LocalEngine, record
 from tests.support.families import (
+    CPU_ONLY,
     VARIANTS,
     WINDOW,
     check_as_close_as_transformers,
@@ -118,7 +119,7 @@ def test_a_table_of_positions_serves_its_last_row(tmp_path, name):
     assert errors(Oracle(tmp_path), [(ids(40)[:1], ids(40)[1:], scored.prompt_logprobs)]).max() < NEAR_TIE
 
 
-@pytest.mark.parametrize("name", ["gemma3", "mixtral", "falcon-alibi", "opt-bare", "gpt2"])
+@pytest.mark.parametrize("name", ["gemma3", "mixtral", "falcon-alibi", "opt-bare", "gpt2", "qwen3-next"])
 def test_dummy_weights_give_finite_logprobs(saved, name):
     [outcome] = LocalEngine(saved(name), load_format="dummy", **SMALL).run([wandering(ids(9), 3)])
     assert len(outcome.tokens) == 3
@@ -138,7 +139,7 @@ def check_in_bfloat16(folder, name, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name not in CPU_ONLY])
 def test_in_bfloat16_on_a_gpu_a_variant_is_as_close_to_float32_as_in_transformers(tmp_path, name, monkeypatch):
     unround_alibi(monkeypatch)
     check_in_bfloat16(tmp_path, name, "cuda")

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from relight import StartupError
+from relight.core.model import Recurrent
 from relight.core.options import EngineOptions
 from relight.core.quantization import MIN_GROUP
 from relight.engine.startup import memory
@@ -44,6 +45,7 @@ def allowed(folder, splits=SPLITS):
         (size, stages)
         for size, stages in splits
         if spec.num_heads % size == 0 and 0 in (spec.num_kv_heads % size, size % spec.num_kv_heads)
+        if all(layer.cache.kv_heads % size == 0 for layer in spec.layers if isinstance(layer.cache, Recurrent))
     ]
 
 

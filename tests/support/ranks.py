@@ -24,7 +24,6 @@ LENGTHS = 20, 42  # of two prompts; the second is longer than the families' wind
 # prompts, the rest, and a decode.
 STEPS = [((0, 0), (10, 21), False), ((10, 21), LENGTHS, True), (LENGTHS, (21, 43), False)]
 SEGMENT_BYTES = 2048
-NUM_HANDLES = 1 + 3 * len(LENGTHS)  # the scratch page, and for each sequence a tail and two states
 _turn = threading.Lock()  # one rank runs at a time, since Triton's interpreter has global state
 
 
@@ -68,10 +67,14 @@ def allocator(device):
 
 
 class Ranks:
-    """`platform` changes fields of the one that the options choose."""
+    """`platform` changes fields of the one that the options choose. `schedule` has steps like those of `STEPS`."""
 
     @torch.inference_mode()
-    def __init__(self, folder, tensor=1, stages=1, *, platform=None, **options):
+    def __init__(self, folder, tensor=1, stages=1, *, platform=None, schedule=STEPS, **options):
+        self._schedule, lengths = schedule, schedule[-1][1]
+        # Each sequence has blocks of its own, and a page for its tail and for each of its states. 0 is the scratch one.
+        self._blocks = 1 + np.arange(len(lengths) * -(-max(lengths) // BLOCK_SIZE)).reshape(len(lengths), -1)
+        self._handles = 1 + np.arange(len(lengths) * (1 + max(lengths) // STATE_INTERVAL)).reshape(len(lengths), -1)
         sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
         options = EngineOptions(str(folder), **{"device": "cpu"} | sizes | options)
         spec = describe_model(folder, options.hf_overrides)
@@ -82,7 +85,7 @@ class Ranks:
             blank.load(allocator(self.platform.device))
 
     def logits(self):
-        """Run `STEPS` on all ranks, and return the logits, which every rank of the last stage must have alike."""
+        """Run the schedule on all ranks, and return the logits, which every rank of the last stage must have alike."""
         barriers = self._connect()
 
         def run(model):
@@ -121,9 +124,9 @@ class Ranks:
 
     @torch.inference_mode()
     def steps(self, model):
-        """Run `STEPS` on one rank, and return their logits if it has the head."""
+        """Run the schedule on one rank, and return its logits if it has the head."""
         caches, logits = self.caches(model), []
-        for starts, ends, only_ends in STEPS:
+        for starts, ends, only_ends in self._schedule:
             inputs = self.model_input(model, caches, np.array(starts), np.array(ends), only_ends=only_ends)
             hidden = model(inputs).hidden_states
             if model.shard.is_last:
@@ -134,14 +137,14 @@ class Ranks:
         return torch.cat(logits) if logits else None
 
     def caches(self, model):
-        """Make a cache full of NaN for each of the rank's layers, with the scratch block and one for each sequence."""
+        """Make a cache full of NaN for each of the rank's layers."""
         caches = {}
         for number in model.shard.layers:
             layer = model.spec.layers[number]
             if isinstance(layer.cache, Recurrent):
                 caches[number] = self._state_cache(layer.cache, len(model.shard.kv_heads(layer)))
                 continue
-            shape = 2, 1 + len(LENGTHS), len(model.shard.kv_heads(layer)), BLOCK_SIZE, layer.cache.head_dim
+            shape = 2, 1 + self._blocks.size, len(model.shard.kv_heads(layer)), BLOCK_SIZE, layer.cache.head_dim
             cache = torch.full(shape, torch.nan, device=self.platform.device).to(self.platform.cache_dtype)
             caches[number] = KVCache(*cache)
         return caches
@@ -150,7 +153,7 @@ class Ranks:
         """Make a cache in which one page holds a state or a tail."""
         itemsize = self.platform.dtype.itemsize
         per_record = -(-max(spec.state_bytes(itemsize), spec.tail_bytes(itemsize)) // SEGMENT_BYTES)
-        shape = 1, NUM_HANDLES, key_heads * per_record, SEGMENT_BYTES
+        shape = 1, 1 + self._handles.size, key_heads * per_record, SEGMENT_BYTES
         return StateCache(torch.full(shape, 255, dtype=torch.uint8, device=self.platform.device), spec, 0, 0)
 
     def model_input(self, model, caches, starts, ends, *, only_ends=False):
@@ -163,16 +166,16 @@ class Ranks:
         def metadata(number, counts):
             heads = len(model.shard.heads(model.spec.layers[number]))
             plan = model.ops.plan_attention(rows, counts, ends, heads, caches[number])
-            return AttentionMetadata(sent(1 + rows[:, None]), sent(plan), num_decodes(counts))
+            return AttentionMetadata(sent(self._blocks), sent(plan), num_decodes(counts))
 
         rows, counts = np.arange(len(ends)), ends - starts
         positions = np.concatenate([np.arange(start, end) for start, end in zip(starts, ends, strict=True)])
-        slots = sent((1 + rows.repeat(counts)) * BLOCK_SIZE + positions)
+        slots = sent(self._blocks[rows.repeat(counts), positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE)
         attention = {}
         for number, cache in caches.items():
             if isinstance(cache, StateCache):
-                plan = model.ops.plan_delta_rule(_state_runs(starts, ends))
-                page_table = sent(np.arange(NUM_HANDLES)[:, None])
+                plan = model.ops.plan_delta_rule(_state_runs(self._handles, starts, ends))
+                page_table = sent(np.arange(1 + self._handles.size)[:, None])
                 attention[number] = RecurrentInput(cache, StateMetadata(page_table, sent(plan), num_decodes(counts)))
                 continue
             wanted_metadata = metadata(number, np.ones_like(counts)) if only_ends else None
@@ -185,15 +188,16 @@ class Ranks:
         )
 
 
-def _state_runs(starts, ends):
-    """Each sequence writes the last state that it completes. The states of odd and even intervals take turns."""
-    tails = 1 + 3 * np.arange(len(ends))
+def _state_runs(handles, starts, ends):
+    """Each sequence writes the last state that it completes. Its first handle is its tail's: state 0 needs none."""
+    tails = handles[:, 0]
     first, last = starts // STATE_INTERVAL, ends // STATE_INTERVAL
-    assert (last - first <= 1).all()
     write_positions, write_states = np.zeros((2, len(ends), MAX_STATE_WRITES), np.int64)
     write_positions[:, 0] = np.where(last > first, last * STATE_INTERVAL, 0)
-    write_states[:, 0] = np.where(last > first, tails + 1 + last % 2, 0)
-    return StateRuns(starts, ends, first * STATE_INTERVAL, tails + 1 + first % 2, tails, write_positions, write_states)
+    write_states[:, 0] = np.where(last > first, tails + last, 0)
+    return StateRuns(
+        starts, ends, first * STATE_INTERVAL, np.where(first, tails + first, 0), tails, write_positions, write_states
+    )
 
 
 def _step_tokens(count, vocab):
@@ -201,15 +205,16 @@ def _step_tokens(count, vocab):
     return [0, vocab - 1, *(token % vocab for token in ids(count, vocab=2**20))][:count]
 
 
-def expected_logits(logits_of, vocab):
+def expected_logits(logits_of, vocab, schedule=STEPS):
     """Return what `Ranks.logits` should be, given a function from a sequence's tokens to the logits at each."""
-    sequences, expected = [[] for _ in LENGTHS], []
-    for starts, ends, only_ends in STEPS:
+    sequences, wanted = [[] for _ in schedule[0][0]], []
+    for starts, ends, only_ends in schedule:
         tokens = iter(_step_tokens(sum(ends) - sum(starts), vocab))
-        for sequence, start, end in zip(sequences, starts, ends, strict=True):
-            sequence += itertools.islice(tokens, end - start)
-            expected.append(logits_of(sequence)[-1 if only_ends else start :])
-    return torch.cat(expected)
+        for number, (start, end) in enumerate(zip(starts, ends, strict=True)):
+            sequences[number] += itertools.islice(tokens, end - start)
+            wanted.append((number, slice(end - 1 if only_ends else start, end)))
+    logits = [logits_of(sequence) for sequence in sequences]
+    return torch.cat([logits[number][rows] for number, rows in wanted])
 
 
 def check_equals_whole(folder, splits, *, tolerance=1e-4, **options):
