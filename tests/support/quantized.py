@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 FP8 = torch.float8_e4m3fn
 STAYS_PACKED = {"packs_for_cpu": False}  # a platform on which the reference operations get what a GPU's kernels would
-MATRIX = re.compile(r".*\.\d+\..*(?<![._]gate)\.weight")  # in a layer, and not a router or a shared expert's gate
+MATRIX = re.compile(r".*\.\d+\..*(?<!\.gate)(?<!expert_gate)\.weight")  # in a layer, and not a router or the like
 SHARED_INPUT = re.compile(r"\b([qkv]_proj|gate_proj|up_proj|w[13]|in_proj_\w+)$")
 
 
