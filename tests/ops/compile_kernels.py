@@ -15,12 +15,14 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
+from relight.core.model import Recurrent
 from relight.ops import kernels
 from relight.ops.kernels import device, gemm
 from relight.ops.kernels.gemm import table
 from relight.ops.layout import KVCache
 from relight.ops.settings import HeadNorms
 from relight.ops.weights import FP8
+from tests.support.delta_rule import DeltaCase, Run
 from tests.support.matrices import random_weight
 from tests.support.paging import PagedCase
 
@@ -70,6 +72,9 @@ for dim, sequences in (16, [(1, 9)]), (128, [(1, 9), (20, 20)]):
     case = PagedCase(sequences, heads=8, kv_heads=2, dim=dim, block_size=64, dtype=torch.bfloat16, device="cpu")
     case.cache = KVCache(*(part.to(FP8) for part in case.cache))
     case.attend(kernels, cache_scales=torch.ones(2))
+
+recurrent = DeltaCase(Recurrent(2, 128, 3, 128, 4), [20], torch.bfloat16, "cpu", segment_bytes=4096)
+kernels.gated_delta_rule(*recurrent.arguments(kernels, [Run(0, 0, 20)]))
 
 x, floats, integers = torch.zeros(6, 128256, dtype=torch.bfloat16), torch.zeros(6), torch.zeros(6, dtype=torch.int32)
 angles, norms = (torch.zeros(6, 48),) * 2, HeadNorms(x, x, 1e-5)

@@ -1,7 +1,7 @@
 """Gated DeltaNet in plain PyTorch, in one form for prefills, decodes and drafts.
 
 A sequence starts from its last state, takes the tokens since then again from its tail, and goes on in intervals of
-`STATE_INTERVAL` tokens at fixed positions. A state is never changed: a step that completes an interval writes a new one.
+`STATE_INTERVAL` tokens at fixed positions. A state is never changed: a step writes new ones, where it is asked to.
 """
 
 from typing import NamedTuple

@@ -11,6 +11,8 @@ from relight.ops.kernels.moe import experts
 from relight.ops.kernels.norms import norm
 from relight.ops.kernels.paged_attention import attention, plan_attention
 from relight.ops.kernels.paged_attention.tasks import DECODE_TOKENS
+from relight.ops.kernels.recurrent import gated_delta_rule
+from relight.ops.kernels.recurrent.plan import plan_delta_rule
 from relight.ops.kernels.rope import rope_and_store
 from relight.ops.kernels.sampling import sample
 
@@ -20,9 +22,11 @@ __all__ = [
     "attention",
     "experts",
     "find_cutoffs",
+    "gated_delta_rule",
     "linear",
     "norm",
     "plan_attention",
+    "plan_delta_rule",
     "rope_and_store",
     "sample",
 ]

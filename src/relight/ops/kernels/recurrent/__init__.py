@@ -1,0 +1,100 @@
+"""Gated DeltaNet.
+
+`plan` lists a step's sequences, `records` finds their bytes, and `interval` fixes the arithmetic. Decodes take the one
+kernel in `fused`, and prefills the three in `staged`, which give the same bits. The kernel in `tail` runs last.
+
+Keys and values must have one size, which is a power of two from 16 to 128, and a segment's bytes must be a multiple of
+four times that size.
+"""
+
+import torch
+from torch import Tensor
+
+from relight.core.model import STATE_INTERVAL
+from relight.ops.kernels import device
+from relight.ops.kernels.paged_attention.online_softmax import NO_FP_FUSION
+from relight.ops.kernels.pdl import pdl_options
+from relight.ops.kernels.recurrent.fused import fused_kernel
+from relight.ops.kernels.recurrent.plan import staging_bounds
+from relight.ops.kernels.recurrent.records import Shape
+from relight.ops.kernels.recurrent.staged import norm_kernel, prepare_kernel, scan_kernel
+from relight.ops.kernels.recurrent.tail import tail_kernel
+from relight.ops.layout import StateCache, StateMetadata
+from relight.ops.settings import DeltaRuleWeights
+
+PROGRAMS_PER_SM = 6  # of the fused kernel and the tail's, which loop over the sequences; an SM holds 1, 2 or 3 at once
+MAX_REGISTERS = 168  # per thread, so that an SM holds three programs of the kernels that convolve
+BLOCK_V = 64  # the rows of a matrix that a program holds at once
+SCAN_STAGES = 3
+
+
+def gated_delta_rule(
+    qkv: Tensor, z: Tensor, b: Tensor, a: Tensor, weights: DeltaRuleWeights, cache: StateCache, metadata: StateMetadata
+) -> Tensor:
+    """Apply the convolution, the gated delta rule and the gated norm, and write the tails and the new states."""
+    (num_tokens, num_heads), shape = b.shape, _shape(qkv, cache)
+    out = z.new_empty(z.shape)
+    if not num_tokens:
+        return out
+    plan, page_table = metadata.plan, metadata.page_table
+    cache_arguments = (
+        cache.segments.view(qkv.dtype), page_table, page_table.stride(0), cache.segments.shape[1],
+        cache.first_state_segment, cache.first_tail_segment,
+    )  # fmt: skip
+    inputs = qkv, b, a, qkv.stride(0), b.stride(0), a.stride(0)
+    input_weights = weights.conv.contiguous(), weights.a_log, weights.dt_bias
+    norm_arguments = z, z.stride(0), weights.norm, weights.eps, out
+    options = NO_FP_FUSION | pdl_options()
+    max_programs, block_v = PROGRAMS_PER_SM * device.properties().num_sms, min(BLOCK_V, shape.dim)
+
+    num_programs = min(num_tokens * num_heads, max_programs)
+    carried = qkv.new_empty(num_programs, shape.dim, shape.dim, dtype=torch.float32)
+    fused_kernel[(num_programs,)](
+        plan, *cache_arguments, *inputs, *input_weights, *norm_arguments, carried, shape, block_v,
+        maxnreg=MAX_REGISTERS, num_stages=1, **options,
+    )  # fmt: skip
+
+    max_staged, max_intervals = staging_bounds(num_tokens)
+    if max_staged and metadata.num_decodes < num_tokens:
+        temporaries = _temporaries(qkv, shape, max_intervals)
+        by_interval = (max_intervals * shape.key_heads,)
+        prepare_kernel[by_interval](
+            plan, *cache_arguments, *inputs, *input_weights, *temporaries, shape,
+            maxnreg=MAX_REGISTERS, num_stages=1, **options,
+        )  # fmt: skip
+        scan_kernel[shape.dim // block_v, num_heads, max_staged](
+            plan, *cache_arguments, *temporaries, out, shape, block_v, SCAN_STAGES, num_warps=block_v // 16, **options
+        )
+        norm_kernel[by_interval](plan, *norm_arguments, shape, **options)
+
+    by_sequence = shape.key_heads, min(num_tokens, -(-max_programs // shape.key_heads))
+    tail_kernel[by_sequence](plan, *cache_arguments, *inputs, out, num_tokens, shape, **options)
+    return out
+
+
+def _shape(qkv: Tensor, cache: StateCache) -> Shape:
+    spec = cache.spec
+    num_parts, _, segments_per_part, segment_bytes = cache.segments.shape
+    return Shape(
+        key_heads=qkv.shape[1] // spec.channels,
+        values_per_key=spec.values_per_key,
+        dim=spec.head_dim,
+        history=spec.conv_width - 1,
+        padded_taps=1 << (spec.conv_width - 1).bit_length(),
+        itemsize=qkv.itemsize,
+        segment_bytes=segment_bytes,
+        part_bytes=segments_per_part * segment_bytes,
+        num_parts=num_parts,
+        state_segments=-(-spec.state_bytes(qkv.itemsize) // segment_bytes),
+        tail_segments=-(-spec.tail_bytes(qkv.itemsize) // segment_bytes),
+    )
+
+
+def _temporaries(qkv: Tensor, shape: Shape, num_intervals: int) -> tuple[Tensor, ...]:
+    """Allocate what `prepare_kernel` leaves for `scan_kernel`."""
+    key_rows = num_intervals * shape.key_heads * STATE_INTERVAL
+    value_rows = key_rows * shape.values_per_key
+    queries, keys = qkv.new_empty(2, key_rows, shape.dim)
+    solved, scores = qkv.new_empty(2, value_rows, STATE_INTERVAL)
+    values, log_fades = qkv.new_empty(value_rows, shape.dim), qkv.new_empty(value_rows, dtype=torch.float32)
+    return queries, keys, values, solved, scores, log_fades
