@@ -15,7 +15,7 @@ from relight.core.packing import RecordUnpacker
 from relight.core.params import RequestOutputKind, SamplingParams
 from relight.core.shard import Shard
 from relight.engine.copies import upload
-from relight.engine.kv.layout import CacheLayout
+from relight.engine.kv.layout import CacheLayout, Itemsizes
 from relight.engine.kv.sequence_kv import SequenceKV
 from relight.engine.kv.store import KVStore, blank_buffer
 from relight.engine.runner.inputs import InputBuilder
@@ -42,7 +42,7 @@ class Host:
         # One step takes all prompts, so that the same share of steps start a block whatever the context.
         budget = running * context
         self.scheduler = plain_scheduler(blocks, BLOCK, rows, budget)
-        layout = CacheLayout(Shard(spec), BLOCK)
+        layout = CacheLayout(Shard(spec), BLOCK, Itemsizes(4, 4))
         store = KVStore(layout, torch.empty_like(blank_buffer(layout, 0, torch.float32), device="cpu"))
         self.tables = Tables(store, rows, context + OUTPUT)
         self.inputs = InputBuilder(SimpleNamespace(ops=kernels, spec=spec, shard=layout.shard), store, self.tables)

@@ -8,7 +8,7 @@ import torch
 
 from relight.core.model import LayerSpec, ModelSpec, Paged
 from relight.core.shard import Shard
-from relight.engine.kv.layout import CacheLayout
+from relight.engine.kv.layout import CacheLayout, Itemsizes
 from relight.engine.kv.store import KVStore, SegmentIndex, blank_buffer, held_heads
 from relight.engine.step import KeyedBlock
 
@@ -31,7 +31,7 @@ class Rank:
     """A store with one block of each group, on pages in no special order."""
 
     def __init__(self, shard):
-        self.layout = layout = CacheLayout(shard, BLOCK)
+        self.layout = layout = CacheLayout(shard, BLOCK, Itemsizes(4, 4))
         num_pages = layout.config.pages_per_block
         self.store = KVStore(layout, torch.zeros_like(blank_buffer(layout, num_pages, torch.float32), device="cpu"))
         self.pages = (1 + np.random.default_rng(shard.rank).permutation(num_pages)).tolist()  # by table
@@ -75,9 +75,9 @@ def test_no_two_heads_overlap_and_all_ranks_have_the_same_groups(name, tensor_si
 
 @pytest.mark.parametrize(("name", "pages"), [("uniform", [1]), ("gemma 3 27b", [26, 5])])
 def test_a_block_takes_no_more_than_its_layers_need(name, pages):
-    layout = CacheLayout(Shard(spec_of(MODELS[name])), BLOCK)
+    layout = CacheLayout(Shard(spec_of(MODELS[name])), BLOCK, Itemsizes(4, 4))
     assert [group.pages_per_block for group in layout.config.groups] == pages
-    assert sum(pages) * layout.page_bytes(2) == len(MODELS[name]) * 2 * BLOCK * 4 * 16 * 2
+    assert sum(pages) * layout.page_bytes == len(MODELS[name]) * 2 * BLOCK * 4 * 16 * 4
 
 
 @pytest.mark.parametrize(("origin", "target"), [((1, 1), (2, 3)), ((4, 2), (1, 1)), ((2, 2), (4, 3))])

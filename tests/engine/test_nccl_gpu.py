@@ -50,7 +50,7 @@ def test_a_shards_graphs_hold_its_collectives(tmp_path, group, monkeypatch, stag
     blank.load(lambda blanks: [torch.empty_like(each, device="cuda") for each in blanks])
     model, calls, run = blank.model, Counter(), group._run
     model.groups.tensor_parallel = model.groups.previous_stage = model.groups.next_stage = group
-    layout = CacheLayout(model.shard, platform.block_size)
+    layout = CacheLayout(model.shard, platform.block_size, platform.itemsizes)
     cache = torch.zeros_like(blank_buffer(layout, 4 * layout.config.pages_per_block, torch.float32), device="cuda")
     store = KVStore(layout, cache)
     tables = Tables(store, 4, 64)

@@ -32,7 +32,7 @@ class Offer(msgspec.Struct, frozen=True):
     """Where the KV lies that another engine needs to go on from a sequence's last token."""
 
     source: KVSource
-    blocks: list[list[tuple[int, ...]]]  # for each cache group, the pages of each block; no group if none is of use
+    blocks: list[list[tuple[int, ...]]]  # the pages of each block, by cache group; no group if none is of use
 
 
 class Arrival(msgspec.Struct, array_like=True, frozen=True):

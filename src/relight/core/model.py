@@ -13,6 +13,7 @@ from relight.core.rope import AnyRope, Rope, Scaled, Trained
 
 STATE_INTERVAL = 16  # a recurrent state exists only at multiples of this many tokens
 TAIL_TOKENS = 32  # the most tokens since a state: all but one of an interval, and then a round of drafts
+MAX_STATE_WRITES = 4  # the most states that one sequence writes in a step
 
 
 class SafeLength(msgspec.Struct, frozen=True):

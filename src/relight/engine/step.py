@@ -43,6 +43,15 @@ class Admission(msgspec.Struct, gc=False):
     history: list[int]  # its tokens so far, if its sampling `needs_history`
 
 
+class ChunkStates(msgspec.Struct, gc=False):
+    """The recurrent states that a chunk reads and writes. A state or a tail goes by its first page."""
+
+    position: int = 0  # of the state that it starts from; at 0 there is none
+    state: int = 0
+    tail: int = 0
+    writes: list[tuple[int, int]] = []  # the position and the first page of each new state, in ascending order
+
+
 class Chunk(msgspec.Struct, gc=False):
     """One sequence's share of a step: its positions from `start` up to `end`."""
 
@@ -57,6 +66,7 @@ class Chunk(msgspec.Struct, gc=False):
     drafts: list[int] = []  # the drafted tokens between the known ones and `end`
     scored: list[int] = []  # the prompt tokens whose logprobs it yields
     first_scored: int = 0  # the position of the first of those
+    states: ChunkStates | None = None  # if the model has recurrent layers
 
     def at(self, depth: int) -> "Chunk":
         """Return the decode that this chunk amounts to if its first `depth` drafts are right."""
@@ -96,6 +106,7 @@ class KVOps(msgspec.Struct, array_like=True):
 
     dropped_pulls: list[int] = []  # these may write nothing more
     table_entries: list[tuple[int, int, int, int]] = []  # block table, row, index in the row, page
+    new_states: list[tuple[int, ...]] = []  # the pages of each state and tail that has just been allocated
     copies: list[Copy] = []
     pulls: list[Pull] = []
     offered: list[KeyedBlock] = []  # after the forward pass, these get their checksums

@@ -7,9 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from relight.core.model import MAX_STATE_WRITES as MAX_STATE_WRITES
 from relight.core.model import Recurrent
-
-MAX_STATE_WRITES = 4  # the most states that one sequence writes in a step
 
 
 class KVCache(NamedTuple):

@@ -56,7 +56,7 @@ def _extrapolations(finalist: Bracket, scenario: Scenario) -> list[str]:
     options, model, most = scenario.options, scenario.profile.model, scenario.fit.measured
     instances = [pool.instance for pool in finalist.layout.pools]
     unmeasured = "from link speeds, and never measured between GPUs"
-    outgrows_window = any(0 < layer.cache.window < scenario.workload.longest for layer in scenario.spec.layers)
+    outgrows_window = any(0 < cache.window < scenario.workload.longest for _, cache in scenario.spec.paged_layers)
     reasons = {
         f"step times and memory, scaled from {model.name} to this model's sizes": not is_profiled(scenario.spec, model),
         "attention, which is charged as if there were no sliding window": outgrows_window,

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from relight.core.model import STATE_INTERVAL
 from relight.engine.kv.policies import CachePolicy
 
 
@@ -13,17 +14,29 @@ class CacheGroup(NamedTuple):
     pages_per_block: int = 1
 
 
+class StatePages(NamedTuple):
+    """The sizes of what the recurrent layers keep. Both are 0 in a model without such layers."""
+
+    state: int = 0
+    tail: int = 0
+
+
 class CacheConfig:
     """All that the scheduler knows of a model's cache. It is the same on every rank.
 
     The runner has a block table for each page of a group's block. The tables are numbered group by group.
+    Recurrent states and their tails have the two group numbers after those of `groups`.
     """
 
-    def __init__(self, block_size: int, groups: Iterable[CacheGroup]) -> None:
+    def __init__(self, block_size: int, groups: Iterable[CacheGroup], recurrent: StatePages | None = None) -> None:
         self.block_size = block_size
         self.groups = tuple(groups)
         *self.first_tables, total = itertools.accumulate((group.pages_per_block for group in self.groups), initial=0)
         self.pages_per_block = total  # in all groups together, which is also the number of block tables
+        self.recurrent = recurrent or StatePages()
+        self.state_group, self.tail_group = len(self.groups), len(self.groups) + 1
+        # To advance, a sequence reads one state and writes another. It may have to copy the block in which it resumes.
+        self.pages_for_states = 2 * self.recurrent.state + self.recurrent.tail + total if self.recurrent.state else 0
 
     def as_tokens(self, num_pages: int) -> int:
         """Convert pages into the tokens that they would hold in every layer, rounded up to whole blocks."""
@@ -31,7 +44,19 @@ class CacheConfig:
 
     def peak_pages(self, length: int) -> int:
         """Return how many pages must be there for one sequence to reach `length` tokens."""
-        return sum(group.policy.peak_blocks(length) * group.pages_per_block for group in self.groups)
+        in_blocks = sum(group.policy.peak_blocks(length) * group.pages_per_block for group in self.groups)
+        return in_blocks + self.pages_for_states
+
+    def resume_position(self, position: int) -> int:
+        """Return the last position up to `position` at which a sequence's cache can be taken up by another."""
+        return position - position % STATE_INTERVAL if self.recurrent.state else position
+
+    def count_blocks_to_resume(self, position: int) -> list[int]:
+        """Count what a sequence needs to go on from `position`: blocks in each group that does not lag, and a state."""
+        position = self.resume_position(position)
+        end = -(-position // self.block_size)
+        counts = [end - group.policy.first_needed(position) for group in self.groups if not group.policy.lags]
+        return [*counts, int(position > 0)] if self.recurrent.state else counts
 
     def longest_sequence(self, num_pages: int, max_length: int) -> int:
         """Return the greatest length, up to `max_length`, that a sequence can reach in a cache of `num_pages`."""

@@ -6,19 +6,37 @@ than the model's largest. A group has as many pages to a block as its layers nee
 
 A model whose layers are all alike has a plane for each layer and one page to a block. Gemma 3 27B has two planes, so
 a block takes 5 pages for its 10 layers of full attention, and 26 for its 52 with a window.
+
+A recurrent state takes as many whole pages as it needs, and so does its tail. `ops.layout.StateCache` has their format.
 """
 
 import math
 from fractions import Fraction
 from typing import NamedTuple
 
-from relight.core.model import CacheSpec, LayerSpec
+from relight.core.model import LayerSpec, Paged, Recurrent
 from relight.core.shard import Shard
-from relight.engine.kv.groups import CacheConfig, CacheGroup
+from relight.engine.kv.groups import CacheConfig, CacheGroup, StatePages
 from relight.engine.kv.policies import CachePolicy, FullAttention, LaggingAttention, SlidingWindow
 
 MAX_TABLES = 32  # pages to a block in all groups together; each costs a block table, and some host time in each step
 EXTRA_WASTE = Fraction(103, 100)  # how much more memory a block may take than in the best layout, for fewer tables
+STATE_SEGMENT_BYTES = 4096  # the most, so that little is lost in padding a state's records to whole segments
+
+
+class Itemsizes(NamedTuple):
+    cache: int  # of keys and values
+    model: int  # of what the model computes in
+
+
+class StatePlace(NamedTuple):
+    """Where one recurrent layer's records lie in a state and in a tail, in segments."""
+
+    first_state_segment: int
+    first_tail_segment: int
+    segments_per_head: int  # in a state
+    kv_heads: range  # those that this rank has
+    spec: Recurrent
 
 
 class LayerPlace(NamedTuple):
@@ -50,8 +68,8 @@ class _Members(NamedTuple):
 class CacheLayout:
     """One rank's layout. The groups, and the pages to a block, come out the same on every rank of an engine."""
 
-    def __init__(self, shard: Shard, block_size: int) -> None:
-        self.shard = shard
+    def __init__(self, shard: Shard, block_size: int, itemsizes: Itemsizes) -> None:
+        self.shard, self.itemsizes = shard, itemsizes
         members = _find_groups(shard, block_size)
         slice_width = math.lcm(*(group.width for group in members))
         self.slice_size = slice_width * block_size  # in elements
@@ -61,10 +79,25 @@ class CacheLayout:
         stages = [Shard(shard.spec, shard.tensor_size, shard.num_stages, rank) for rank in _first_ranks(shard)]
         by_stage = [self._count_slices(members, stage) for stage in stages]
         pages_per_block = _choose_pages_per_block([max(counts) for counts in zip(*by_stage, strict=True)])
+        self.num_planes = _count_planes(self._count_slices(members, shard), pages_per_block)
+        self.page_bytes = 2 * self.num_planes * self.slice_size * itemsizes.cache
+
+        # A *segment* is one head's keys or values in one block, or an equal part of those. It is the same whatever the
+        # parallel sizes, so two engines' stores differ only in how they number their segments.
+        head_dim = math.gcd(*(cache.head_dim for _, cache in shard.spec.paged_layers))
+        self.segment_bytes = block_size * head_dim * itemsizes.cache
+        if shard.spec.is_recurrent:
+            self.segment_bytes = math.gcd(self.segment_bytes, STATE_SEGMENT_BYTES)
+        self.segments_per_slice = self.slice_size * itemsizes.cache // self.segment_bytes
+
+        self.state_places, _ = self._place_states(shard)
+        recurrent = StatePages()
+        for stage, num_slices in zip(stages, by_stage, strict=True):
+            per_page = 2 * _count_planes(num_slices, pages_per_block) * self.segments_per_slice
+            state, tail = (-(-count // per_page) for count in self._place_states(stage)[1])
+            recurrent = StatePages(max(recurrent.state, state), max(recurrent.tail, tail))
         groups = (CacheGroup(group.policy, count) for group, count in zip(members, pages_per_block, strict=True))
-        self.config = CacheConfig(block_size, groups)
-        own_slices = self._count_slices(members, shard)
-        self.num_planes = max(-(-slices // pages) for slices, pages in zip(own_slices, pages_per_block, strict=True))
+        self.config = CacheConfig(block_size, groups, recurrent)
 
         self.places: dict[int, LayerPlace] = {}  # by the layer's number in the whole model
         self.draft_places: dict[int, LayerPlace] = {}
@@ -78,13 +111,24 @@ class CacheLayout:
                 place = LayerPlace(number, table, plane, offset, group.kv_heads, group.head_dim)
                 (self.draft_places if group.is_draft else self.places)[layer] = place
 
-    def page_bytes(self, itemsize: int) -> int:
-        return 2 * self.num_planes * self.slice_size * itemsize
-
     @property
     def max_pages(self) -> int:
         """The most pages that the kernels can address: they number the heads' vectors of a plane in 32 bits."""
         return (2**31 - 1) // (self.slice_size // self.min_head_dim)
+
+    def _place_states(self, shard: Shard) -> tuple[dict[int, StatePlace], tuple[int, int]]:
+        """Return the places of a rank's recurrent layers, and the segments in a whole state and in a whole tail."""
+        places, in_state, in_tail = {}, 0, 0
+        for number in shard.layers:
+            layer = shard.spec.layers[number]
+            if isinstance(layer.cache, Recurrent):
+                sizes = layer.cache.state_bytes(self.itemsizes.model), layer.cache.tail_bytes(self.itemsizes.model)
+                per_head, per_head_in_tail = (-(-size // self.segment_bytes) for size in sizes)
+                heads = shard.kv_heads(layer)
+                places[number] = StatePlace(in_state, in_tail, per_head, heads, layer.cache)
+                in_state += len(heads) * per_head
+                in_tail += len(heads) * per_head_in_tail
+        return places, (in_state, in_tail)
 
     def _count_slices(self, members: list[_Members], shard: Shard) -> list[int]:
         """Count the slices that a block of each group fills on a rank."""
@@ -103,10 +147,11 @@ def _find_groups(shard: Shard, block_size: int) -> list[_Members]:
     return groups
 
 
-def _by_cache(layers: tuple[LayerSpec, ...]) -> dict[CacheSpec, list[int]]:
-    numbers: dict[CacheSpec, list[int]] = {}
+def _by_cache(layers: tuple[LayerSpec, ...]) -> dict[Paged, list[int]]:
+    numbers: dict[Paged, list[int]] = {}
     for number, layer in enumerate(layers):
-        numbers.setdefault(layer.cache, []).append(number)
+        if isinstance(layer.cache, Paged):
+            numbers.setdefault(layer.cache, []).append(number)
     return numbers
 
 
@@ -121,6 +166,11 @@ def _layers_on(group: _Members, shard: Shard) -> list[int]:
         return [] if shard.rank else group.layers
     own = shard.layers
     return [layer for layer in group.layers if layer in own]
+
+
+def _count_planes(num_slices: list[int], pages_per_block: list[int]) -> int:
+    """Count the planes of a rank whose blocks fill so many slices. A stage of recurrent layers alone has one."""
+    return max(1, *(-(-slices // pages) for slices, pages in zip(num_slices, pages_per_block, strict=True)))
 
 
 def _choose_pages_per_block(num_slices: list[int]) -> list[int]:

@@ -8,7 +8,7 @@ from relight.engine.kv.groups import CacheConfig
 from relight.engine.kv.host_tier import HostTier, defer_saves
 from relight.engine.kv.pool import Block, BlockPool
 from relight.engine.kv.sequence_kv import BlockList, SequenceKV
-from relight.engine.step import Copy, Step
+from relight.engine.step import Chunk, Copy, Step
 
 
 class GroupHit(NamedTuple):
@@ -28,6 +28,15 @@ class Hit(NamedTuple):
     groups: list[GroupHit]
     keys: list[bytes]  # of all blocks that it may take from a cache
     num_on_device: int  # how many of those keys come before the first that it needs and the device lacks
+    state: Block | None = None  # the recurrent state at `position`, if a tier has it
+
+
+class ResumeBlock(NamedTuple):
+    """A block that a sequence holds, and that any sequence needs to go on from some position."""
+
+    place: int  # its index among the sequence's blocks
+    block: Block
+    key: bytes
 
 
 class KVCacheManager:
@@ -41,6 +50,7 @@ class KVCacheManager:
         self.config = config
         self.pool = BlockPool(config, num_pages)
         pages_per_step = -(-max_step_tokens // config.block_size) * config.pages_per_block
+        pages_per_step += config.pages_for_states
         self.host = HostTier(config, self.pool, pages_per_step)
         self.num_restored_pages = 0
         self._block_size = config.block_size
@@ -65,6 +75,7 @@ class KVCacheManager:
 
         With `can_pull`, another engine has the blocks that are missing, so the position is `max_position`.
         """
+        max_position = self.config.resume_position(max_position)
         keys = kv.keys(max_position)
         found = [self._find_in_tiers(group, keys) for group in range(len(self._policies))]
         hit = self._make_hit(kv, keys, found, max_position, can_pull)
@@ -84,7 +95,7 @@ class KVCacheManager:
             self._refused = kv, num_needed
             return False
         self._refused = None, 0
-        found = [block for group in hit.groups for block in group.found if block]
+        found = list(filter(None, [hit.state, *(block for group in hit.groups for block in group.found)]))
         on_host = [block for block in found if block.on_host]
         on_device = [block for block in found if not block.on_host]
         self.host.pool.hold(on_host)  # so that no save takes their pages before they are copied
@@ -92,24 +103,47 @@ class KVCacheManager:
         kv.row, kv.groups = row, [BlockList(group.first) for group in hit.groups]
         kv.resume_points |= {hit.position, hit.num_seen}
         self._placed[row] = kv
-        num_shared = [self._take_hit(kv, number, group, hit.position) for number, group in enumerate(hit.groups)]
+        self._take_hit(kv, hit)
         self.pool.release(on_device)
         self.host.pool.release(reversed(on_host))
-        kv.capacity = min(held.end for held in kv.groups) * self._block_size
-        kv.num_committed = min(num_shared) * self._block_size  # a copy counts once its step has succeeded
         return True
 
     def grow(self, kv: SequenceKV, end: int) -> int:
-        """Take blocks up to position `end`, as far as there are free pages. Return the sequence's capacity."""
-        while kv.capacity < end:
-            index = kv.capacity // self._block_size
+        """Make room for known tokens up to position `end`, as far as there are free pages. Return the capacity."""
+        kv.capacity = self.take_blocks(kv, end)
+        return kv.capacity
+
+    def take_blocks(self, kv: SequenceKV, end: int) -> int:
+        """Take blocks up to position `end` as far as there are free pages, and return where the blocks end.
+
+        Drafted tokens need no more than this.
+        """
+        while kv.blocks_end < end:
+            index = kv.blocks_end // self._block_size
             lacking = [number for number, held in enumerate(kv.groups) if held.end == index]
             if sum(self.config.groups[number].pages_per_block for number in lacking) > self.pool.num_free:
                 break
             for number in lacking:
                 self._append(kv, self._allocate(number))
-            kv.capacity += self._block_size
-        return kv.capacity
+            kv.blocks_end += self._block_size
+        return kv.blocks_end
+
+    def note_chunk(self, kv: SequenceKV, chunk: Chunk) -> None:
+        """Tell a sequence's new chunk which recurrent states it reads and writes."""
+
+    def blocks_to_resume(self, kv: SequenceKV, position: int) -> list[list[ResumeBlock]]:
+        """List a sequence's blocks that `CacheConfig.count_blocks_to_resume` counts."""
+        position = self.config.resume_position(position)
+        keys, listed = kv.keys(position), []
+        for policy, held in zip(self._policies, kv.groups, strict=True):
+            if not policy.lags:
+                blocks = held.between(policy.first_needed(position), len(keys))
+                listed.append([ResumeBlock(index, block, keys[index]) for index, block in blocks])
+        return listed
+
+    def list_found(self, hit: Hit) -> list[list[Block | None]]:
+        """List what the two tiers had of each of the `blocks_to_resume` at a hit's position."""
+        return [group.found for policy, group in zip(self._policies, hit.groups, strict=True) if not policy.lags]
 
     def will_free(self, kv: SequenceKV, end: int) -> bool:
         """Say whether committing a sequence up to position `end` will let go of blocks."""
@@ -138,16 +172,17 @@ class KVCacheManager:
     def publish_tail(self, kv: SequenceKV, end: int) -> None:
         """Let a sequence with the same tokens find the partly filled blocks in which `tokens[:end]` end."""
         if end % self._block_size:
-            key = kv.key(end)
+            key, index = kv.key(end), end // self._block_size
             for held in kv.groups:
-                self.pool.publish(key, held[end // self._block_size])
+                for _, block in held.between(index, index + 1):
+                    self.pool.publish(key, block)
 
     def release(self, kv: SequenceKV) -> None:
         """Let go of all of a sequence's blocks."""
         self.release_blocks((index, block) for held in kv.groups for index, block in enumerate(held.blocks, held.first))
         del self._placed[kv.row]
         kv.row, kv.groups = -1, []
-        kv.capacity = kv.num_committed = 0
+        kv.blocks_end = kv.capacity = kv.num_committed = 0
 
     def release_blocks(self, indexed: Iterable[tuple[int, Block]]) -> None:
         """Let go of a sequence's blocks, each given after its index, so that its end is evicted before its start.
@@ -181,8 +216,19 @@ class KVCacheManager:
     def _make_hit(
         self, kv: SequenceKV, keys: list[bytes], found: list[list[Block | None]], max_position: int, can_pull: bool
     ) -> Hit:
-        size, num_cached = self._block_size, self._longest_common_hit(found, max_position)
-        position = max_position if can_pull else num_cached
+        num_cached = self._longest_common_hit(found, max_position)
+        return self._describe_hit(kv, keys, found, max_position if can_pull else num_cached, num_cached, max_position)
+
+    def _describe_hit(
+        self,
+        kv: SequenceKV,
+        keys: list[bytes],
+        found: list[list[Block | None]],
+        position: int,
+        num_cached: int,
+        max_position: int,
+    ) -> Hit:
+        size = self._block_size
         num_on_device = end = -(-position // size)
         groups, num_seen = [], num_cached
         for policy, blocks in zip(self._policies, found, strict=True):
@@ -216,7 +262,12 @@ class KVCacheManager:
             num_pages += (num_blocks - num_shared + num_idle) * group.pages_per_block
         return num_pages
 
-    def _take_hit(self, kv: SequenceKV, group: int, hit: GroupHit, position: int) -> int:
+    def _take_hit(self, kv: SequenceKV, hit: Hit) -> None:
+        num_shared = [self._take_group(kv, number, group, hit.position) for number, group in enumerate(hit.groups)]
+        kv.blocks_end = kv.capacity = min(held.end for held in kv.groups) * self._block_size
+        kv.num_committed = min(num_shared) * self._block_size  # a copy counts once its step has succeeded
+
+    def _take_group(self, kv: SequenceKV, group: int, hit: GroupHit, position: int) -> int:
         """Fill one of a sequence's block lists. Return the index of its first block that is not shared."""
         num_full, rest = divmod(position, self._block_size)
         first_private = num_full

@@ -10,7 +10,10 @@ SCRATCH_PAGE = 0  # takes the writes of padding, and is never handed out
 
 
 class Block:
-    """The KV of up to `block_size` tokens in every layer of one group. It keeps its pages until it is evicted."""
+    """The KV of up to `block_size` tokens in every layer of one group, or else a recurrent state or a tail.
+
+    It keeps its pages until it is evicted.
+    """
 
     __slots__ = ("group", "is_kept", "keys", "num_holders", "num_written", "on_host", "pages")
 
@@ -35,12 +38,12 @@ class BlockPool:
     def __init__(self, config: CacheConfig, num_pages: int, *, on_host: bool = False) -> None:
         self.num_pages = num_pages
         self._on_host = on_host
-        self._pages_per_block = [group.pages_per_block for group in config.groups]
+        self._pages_per_block = [*(group.pages_per_block for group in config.groups), *config.recurrent]
         self._blank = list(range(num_pages, SCRATCH_PAGE, -1))
         self._spare: OrderedDict[Block, None] = OrderedDict()  # these two have the idle blocks, the oldest first
         self._kept: OrderedDict[Block, None] = OrderedDict()
         self._num_idle_pages = 0
-        self._index: list[dict[bytes, Block]] = [{} for _ in config.groups]
+        self._index: list[dict[bytes, Block]] = [{} for _ in self._pages_per_block]
 
     @property
     def num_blank(self) -> int:

@@ -3,6 +3,8 @@
 import hashlib
 from array import array
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from relight.engine.kv.pool import Block
 
@@ -41,18 +43,49 @@ class BlockList:
         return enumerate(self.blocks[start - self.first : max(stop - self.first, 0)], start)
 
 
+class State(NamedTuple):
+    position: int
+    block: Block
+
+
+@dataclass(slots=True)
+class SequenceStates:
+    """What a sequence holds for the recurrent layers."""
+
+    tail: Block
+    resumed_at: int
+    committed: State | None = None  # the newest that is known to be whole; there is none at position 0
+    pending: list[State] = field(default_factory=list)  # those that steps in flight write or copy, in ascending order
+    blank: Block | None = None  # for the next one
+
+    @property
+    def newest(self) -> State | None:
+        return self.pending[-1] if self.pending else self.committed
+
+    @property
+    def position(self) -> int:
+        """The position of the state from which the next chunk starts."""
+        return self.newest.position if self.newest else 0
+
+
 class SequenceKV:
     """A sequence's blocks, and their keys, which are the same in all groups. `tokens` is its own list, which grows."""
 
-    __slots__ = ("_keys", "block_size", "capacity", "groups", "num_committed", "resume_points", "row", "tokens")
+    __slots__ = (
+        "_keys", "block_size", "blocks_end", "capacity", "groups", "num_committed", "prompt_len", "resume_points",
+        "row", "states", "tokens",
+    )  # fmt: skip
 
-    def __init__(self, tokens: list[int], block_size: int, root: bytes) -> None:
+    def __init__(self, tokens: list[int], prompt_len: int, block_size: int, root: bytes) -> None:
         self.tokens = tokens
+        self.prompt_len = prompt_len
         self.row = -1  # of the runner's tables, while it is placed
         self.groups: list[BlockList] = []  # one for each cache group, while it is placed
-        self.capacity = 0  # the position up to which every group has blocks
+        self.states: SequenceStates | None = None  # while it is placed, if the model has recurrent layers
+        self.blocks_end = 0  # the position up to which every group has blocks
+        self.capacity = 0  # a position up to which its next chunk can go without taking anything more
         self.num_committed = 0  # tokens whose KV is known to be in its blocks; their full blocks are published
-        self.resume_points: set[int] = set()  # positions from which other sequences are expected to go on
+        self.resume_points = {prompt_len}  # positions from which other sequences are expected to go on
         self.block_size = block_size
         self._keys = [root]  # and then those of the full blocks, as far as they have been needed
 

@@ -3,7 +3,6 @@
 Attention sees a layer's keys and values, the host tier sees pages of bytes, and a transfer sees segments.
 """
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.engine.kv.layout import CacheLayout, LayerPlace
+from relight.engine.kv.layout import CacheLayout, LayerPlace, StatePlace
 from relight.engine.step import KeyedBlock
-from relight.ops.layout import KVCache
+from relight.ops.layout import KVCache, StateCache
 
 Int64s = NDArray[np.int64]
 Heads = dict[int, range]  # some KV heads of some layers, by the layer's number in the whole model
@@ -30,15 +29,23 @@ def blank_buffer(layout: CacheLayout, num_pages: int, dtype: torch.dtype) -> Ten
 class KVStore:
     """Views of a rank's cache. `buffer` has the shape of `blank_buffer`'s, and a keeper may own its memory."""
 
-    def __init__(self, layout: CacheLayout, buffer: Tensor) -> None:
+    def __init__(self, layout: CacheLayout, buffer: Tensor, model_dtype: torch.dtype | None = None) -> None:
         self.layout = layout
         self.buffer = buffer
         self.num_pages = buffer.shape[2] - 1
+        self.types = str(buffer.dtype)  # Another store's bytes mean the same only if this is equal.
+        if model_dtype not in (None, buffer.dtype) and layout.shard.spec.is_recurrent:
+            self.types += f" with {model_dtype} states"
 
     def layer_cache(self, place: LayerPlace) -> KVCache:
         """Return a layer's view of the store. Its block number is the page times `layout.layers_per_slice`."""
         shape = -1, len(place.kv_heads), self.layout.config.block_size, place.head_dim
         return KVCache(*(half.view(shape)[place.offset :] for half in self.buffer[place.plane]))
+
+    def state_cache(self, place: StatePlace) -> StateCache:
+        """Return a recurrent layer's view of the store."""
+        segments = self.buffer.flatten(0, 1).view(torch.uint8).unflatten(2, (-1, self.layout.segment_bytes))
+        return StateCache(segments, place.spec, place.first_state_segment, place.first_tail_segment)
 
     def as_pages(self) -> Tensor:
         """Return a view that is indexed by page, in 64-bit words, of which torch's copy kernels have fewer to move."""
@@ -46,20 +53,12 @@ class KVStore:
 
     def as_segments(self) -> Tensor:
         """Return a view of [segments, 64-bit words], in the numbering of `SegmentIndex`."""
-        return self.buffer.view(-1, segment_size(self.layout)).view(torch.int64)
-
-
-def segment_size(layout: CacheLayout) -> int:
-    """Return the elements in a *segment*: one head's keys or values in one block, or an equal part of a larger head's.
-
-    It is the same whatever the parallel sizes, so two engines' stores differ only in how they number their segments.
-    """
-    return layout.config.block_size * math.gcd(*(layer.cache.head_dim for layer in layout.shard.spec.layers))
+        return self.buffer.view(torch.int64).view(-1, self.layout.segment_bytes // 8)
 
 
 def held_heads(layout: CacheLayout) -> Heads:
     """Return the KV heads that a rank holds, apart from a draft model's."""
-    return {layer: place.kv_heads for layer, place in layout.places.items()}
+    return {layer: place.kv_heads for layer, place in (layout.places | layout.state_places).items()}
 
 
 class _GroupSegments(NamedTuple):
@@ -74,17 +73,16 @@ class SegmentIndex:
     """Finds some heads' segments in a store, which may be another engine's. Any two give them in the same order."""
 
     def __init__(self, layout: CacheLayout, num_pages: int, heads: Heads) -> None:
-        self.num_segments = (
-            layout.num_planes * 2 * (1 + num_pages) * layout.slice_size // segment_size(layout)
-        )  # in the store
-        self._segments_per_slice = layout.slice_size // segment_size(layout)
+        self._segments_per_slice = layout.segments_per_slice
+        self._segments_per_half = (1 + num_pages) * layout.segments_per_slice
+        self.num_segments = 2 * layout.num_planes * self._segments_per_half  # in the store
         by_group: dict[int, list[Int64s]] = {}
         for layer, kv_heads in sorted(heads.items()):
-            place = layout.places[layer]
-            by_group.setdefault(place.group, []).append(self._layer_segments(layout, num_pages, layer, kv_heads))
-        self._groups = {
-            group: _GroupSegments(*np.concatenate(segments, 1)) for group, segments in sorted(by_group.items())
-        }
+            if layer in layout.places:
+                by_group.setdefault(layout.places[layer].group, []).append(self._of_block(layout, layer, kv_heads))
+            else:
+                by_group.setdefault(layout.config.state_group, []).append(self._of_state(layout, layer, kv_heads))
+        self._groups = {group: _GroupSegments(*np.concatenate(by_group[group], 1)) for group in sorted(by_group)}
 
     def segments(self, blocks: list[KeyedBlock]) -> Int64s:
         """Return the numbers of these blocks' segments."""
@@ -107,19 +105,32 @@ class SegmentIndex:
             if members := [block for block in blocks if block.group == group]:
                 yield segments, members
 
-    def _layer_segments(self, layout: CacheLayout, num_pages: int, layer: int, kv_heads: range) -> Int64s:
-        """Return the fields of `_GroupSegments` for one layer, as [3, segments]."""
+    def _of_block(self, layout: CacheLayout, layer: int, kv_heads: range) -> Int64s:
+        """Return the fields of `_GroupSegments` for one paged layer, as [3, segments]."""
         place = layout.places[layer]
-        segments_per_head = layout.config.block_size * place.head_dim // segment_size(layout)
-        in_layer = np.arange(
-            kv_heads.start * segments_per_head, kv_heads.stop * segments_per_head
-        )  # counted over all ranks
-        in_slice = in_layer + (place.offset * len(place.kv_heads) - place.kv_heads.start) * segments_per_head
+        per_head = layout.config.block_size * place.head_dim * layout.itemsizes.cache // layout.segment_bytes
+        in_layer = np.arange(kv_heads.start * per_head, kv_heads.stop * per_head)  # counted over all ranks
+        in_slice = in_layer + (place.offset * len(place.kv_heads) - place.kv_heads.start) * per_head
         halves = np.arange(2)[:, None]
-        offsets = (2 * place.plane + halves) * (1 + num_pages) * self._segments_per_slice + in_slice
-        tags = (((2 * layer + halves) << 32) + in_layer).astype(np.uint64) * np.uint64(GOLDEN_RATIO)
+        offsets = (2 * place.plane + halves) * self._segments_per_half + in_slice
         page_number = place.table - layout.config.first_tables[place.group]
-        return np.stack([np.full(offsets.size, page_number), offsets.ravel(), tags.view(np.int64).ravel()])
+        return np.stack(
+            [np.full(offsets.size, page_number), offsets.ravel(), _tag(2 * layer + halves, in_layer).ravel()]
+        )
+
+    def _of_state(self, layout: CacheLayout, layer: int, kv_heads: range) -> Int64s:
+        """Return the fields of `_GroupSegments` for one recurrent layer, as [3, segments]."""
+        place = layout.state_places[layer]
+        in_layer = np.arange(kv_heads.start * place.segments_per_head, kv_heads.stop * place.segments_per_head)
+        in_state = place.first_state_segment + in_layer - place.kv_heads.start * place.segments_per_head
+        slices, in_slice = np.divmod(in_state, self._segments_per_slice)
+        page_numbers, halves = np.divmod(slices, 2 * layout.num_planes)
+        return np.stack([page_numbers, halves * self._segments_per_half + in_slice, _tag(2 * layer, in_layer)])
+
+
+def _tag(part: int | Int64s, segments: Int64s) -> Int64s:
+    """Tag segments by their numbers within a part of the model: one layer's keys, values or state."""
+    return (((part << 32) + segments).astype(np.uint64) * np.uint64(GOLDEN_RATIO)).view(np.int64)
 
 
 def _concatenate(arrays: list[Int64s]) -> Int64s:

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -58,7 +58,6 @@ class HandOverConnector(KVConnector):
     ) -> None:
         self._cache = cache
         self._block_size = cache.config.block_size
-        self._groups = [number for number, group in enumerate(cache.config.groups) if not group.policy.lags]
         self._source, self._outcomes, self._num_ranks = source or KVSource(), outcomes, num_ranks
         self._lease_period, self._pull_timeout = lease_period, pull_timeout
         self._lease_clock = RunningClock(lease_period / MIN_READINGS, clock)
@@ -94,20 +93,18 @@ class HandOverConnector(KVConnector):
     def can_pull(self, sequence: Sequence) -> bool:
         if sequence.offer is None:
             return False
-        position = sequence.num_reusable
-        end = -(-position // self._block_size)
-        needed = [end - self._cache.config.groups[group].policy.first_needed(position) for group in self._groups]
+        needed = self._cache.config.count_blocks_to_resume(sequence.num_reusable)
         return needed == [len(blocks) for blocks in sequence.offer.blocks]
 
     def start_pull(self, sequence: Sequence, hit: Hit) -> None:
         assert sequence.offer, "only a sequence with an offer can pull"
         origins, targets, first_missing = [], [], len(hit.keys)
-        for number, offered in zip(self._groups, sequence.offer.blocks, strict=True):
-            group = hit.groups[number]
-            for index, found in enumerate(group.found, group.first):
+        needed = self._cache.blocks_to_resume(sequence.kv, hit.position)
+        for group in zip(needed, self._cache.list_found(hit), sequence.offer.blocks, strict=True):
+            for (index, block, key), found, offered in zip(*group, strict=True):
                 if found is None:
-                    origins.append(KeyedBlock(number, offered[index - group.first], hit.keys[index]))
-                    targets.append(KeyedBlock(number, sequence.kv.groups[number][index].pages, hit.keys[index]))
+                    origins.append(KeyedBlock(block.group, offered, key))
+                    targets.append(KeyedBlock(block.group, block.pages, key))
                     first_missing = min(first_missing, index)
         num_tokens = hit.position - first_missing * self._block_size
         deadline = self._pull_clock.now() + self._pull_timeout
@@ -135,10 +132,8 @@ class HandOverConnector(KVConnector):
 
     def note_chunk(self, sequence: Sequence, chunk: Chunk) -> None:
         if sequence.hands_over and chunk.samples and chunk.end + 1 < sequence.max_len:
-            keys = sequence.kv.keys(chunk.end)
-            for number in self._groups:
-                for index, block in self._blocks_to_offer(sequence, number, chunk.end):
-                    self._offered[KeyedBlock(number, block.pages, keys[index])] = None
+            for group in self._cache.blocks_to_resume(sequence.kv, chunk.end):
+                self._offered.update((KeyedBlock(block.group, block.pages, key), None) for _, block, key in group)
 
     def note_token(self, sequence: Sequence, progress: Progress) -> None:
         progress.arrival, sequence.offer = self._arrivals.pop(sequence, None), None
@@ -171,16 +166,11 @@ class HandOverConnector(KVConnector):
     def undo_step(self, step: Step) -> None:
         self._dropped_pulls += step.kv.dropped_pulls
 
-    def _blocks_to_offer(self, sequence: Sequence, group: int, end: int) -> Iterator[tuple[int, Block]]:
-        """Yield the blocks of a group that another engine needs to go on from position `end`, each after its index."""
-        first = self._cache.config.groups[group].policy.first_needed(end)
-        return sequence.kv.groups[group].between(first, -(-end // self._block_size))
-
     def _grant_lease(self, sequence: Sequence) -> Offer:
         """Hold the KV of all of a sequence's tokens but the last, unless its new RoPE frequencies make it useless."""
-        groups = self._groups if len(sequence.tokens) <= sequence.retunes_after else []
-        by_group = [list(self._blocks_to_offer(sequence, group, len(sequence.tokens) - 1)) for group in groups]
-        blocks = [indexed for group in by_group for indexed in group]
+        is_of_use = len(sequence.tokens) <= sequence.retunes_after
+        by_group = self._cache.blocks_to_resume(sequence.kv, len(sequence.tokens) - 1) if is_of_use else []
+        blocks = [(index, block) for group in by_group for index, block, _ in group]
         self._cache.pool.hold(block for _, block in blocks)
         self._leases[sequence.id] = Lease(blocks, self._lease_clock.now() + self._lease_period)
-        return Offer(self._source, [[block.pages for _, block in group] for group in by_group])
+        return Offer(self._source, [[each.block.pages for each in group] for group in by_group])

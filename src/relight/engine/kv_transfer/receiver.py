@@ -113,7 +113,7 @@ class KVReceiver(KVTransfer):
         own, routes = self._store.layout, {}
         for sender in senders:
             shard = Shard(own.shard.spec, sender.tensor_size, sender.num_stages, sender.rank)
-            theirs = CacheLayout(shard, own.config.block_size)
+            theirs = CacheLayout(shard, own.config.block_size, own.itemsizes)
             ours, offered = held_heads(own), held_heads(theirs)
             overlaps = {layer: _overlap(ours[layer], offered[layer]) for layer in sorted(ours.keys() & offered.keys())}
             if common := {layer: heads for layer, heads in overlaps.items() if heads}:
@@ -126,7 +126,7 @@ class KVReceiver(KVTransfer):
 
     def _copy(self, pull: Pull) -> None:
         # A checksum covers bytes, and cannot tell float16 from bfloat16.
-        offered_dtype, own_dtype = pull.source.ranks[0].cache_dtype, str(self._store.buffer.dtype)
+        offered_dtype, own_dtype = pull.source.ranks[0].cache_dtype, self._store.types
         if offered_dtype != own_dtype:
             raise ValueError(
                 f"the prefill engine's cache is {offered_dtype} and the decode engine's is {own_dtype}; "

@@ -36,8 +36,11 @@ class KVSender(KVTransfer):
         [self._checksums] = self._memory.allocate([torch.empty(len(self._words), dtype=torch.int64, device="meta")])
         self._stream = torch.cuda.Stream(device, priority=-1) if store.buffer.is_cuda else None
         self._reading, self._free_connections = threading.Lock(), threading.Semaphore(MAX_RANKS)
-        scratch = (SCRATCH_PAGE,) * layout.config.pages_per_block
-        self.prepare_offer([KeyedBlock(next(iter(layout.places.values())).group, scratch, bytes(8))])  # loads kernels
+        config = layout.config
+        scratch = (SCRATCH_PAGE,) * max(config.pages_per_block, config.recurrent.state)
+        self.prepare_offer(
+            [KeyedBlock(group, scratch, bytes(8)) for group in range(config.tail_group)]
+        )  # loads kernels
 
         seat = rendezvous.seat
         self._encrypted = seat.node_host != LOOPBACK
@@ -52,17 +55,18 @@ class KVSender(KVTransfer):
             num_stages=layout.shard.num_stages,
             rank=layout.shard.rank,
             num_pages=store.num_pages,
-            cache_dtype=str(store.buffer.dtype),
+            cache_dtype=store.types,
         )
         ranks = rendezvous.exchange("sender", msgspec.json.encode(own).decode())
         self.source = KVSource(tuple(msgspec.json.decode(each, type=SenderRank) for each in ranks), seat.secret)
         threading.Thread(target=self._accept, args=(listener,), name="relight-kv-sender", daemon=True).start()
 
     def prepare_offer(self, blocks: list[KeyedBlock]) -> None:
-        if not blocks:
+        numbers = self._index.segments(blocks) if blocks else ()
+        if not len(numbers):
             return
         words = self._words
-        segments, tags = upload_int64(words.device, self._index.segments(blocks), self._index.tags(blocks))
+        segments, tags = upload_int64(words.device, np.asarray(numbers), self._index.tags(blocks))
         pieces = split_into_pieces(len(segments), words[0].nbytes)
         sums = [compute_checksums(words.index_select(0, segments[piece]), tags[piece]) for piece in pieces]
         self._checksums.index_copy_(0, segments, torch.cat(sums))

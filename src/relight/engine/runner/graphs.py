@@ -13,7 +13,6 @@ from relight.engine.copies import pack, unpack
 from relight.engine.runner.inputs import InputBuilder, Packet
 from relight.engine.step import GRAPH_TOKENS
 from relight.models.base import CausalLM
-from relight.models.layers.attention import PagedAttention
 
 DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
 MIXED_SIZES = [16, *range(32, 256, 32), *range(256, GRAPH_TOKENS + 1, 64)]
@@ -107,7 +106,7 @@ def _capturing(model: CausalLM, pool: Any, *, in_two: bool) -> Iterator[list[tor
         parts.append(torch.cuda.CUDAGraph())
         parts[-1].capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog goes on asking the driver
 
-    layers = [module for module in model.modules() if isinstance(module, PagedAttention)]
+    layers = model.layers
     begin_part()
     with layers[len(layers) // 8].register_forward_pre_hook(begin_part) if in_two else contextlib.nullcontext():
         yield parts

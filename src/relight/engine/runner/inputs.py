@@ -5,13 +5,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.core.model import LayerSpec
+from relight.core.model import MAX_STATE_WRITES, LayerSpec
 from relight.engine.kv.store import KVStore
 from relight.engine.runner.tables import Tables
 from relight.engine.scheduler.frequencies import depend_on_length
-from relight.engine.step import Chunk, on_device
-from relight.models.base import AttentionInput, CausalLM, ModelInput
-from relight.ops.layout import AttentionMetadata, KVCache
+from relight.engine.step import Chunk, ChunkStates, on_device
+from relight.models.base import AttentionInput, CausalLM, ModelInput, RecurrentInput
+from relight.ops.layout import AttentionMetadata, KVCache, StateMetadata, StateRuns
 
 # Arrays that go to the device in one copy. For a CUDA graph, only the last may vary in length.
 Packet = list[np.ndarray]
@@ -31,7 +31,7 @@ class InputBuilder:
         self._block_size = layout.config.block_size
         self._has_lengths = depend_on_length(model.spec.rope)
         self._table_numbers = layout.draft_tables if is_draft else layout.tables
-        shapes = list(dict.fromkeys(map(self._head_shape, layers)))
+        shapes = list(dict.fromkeys(self._head_shape(layer) for layer, _ in model.spec.paged_layers))
         self._planned = [  # for each plan, the query heads and a cache without blocks
             (heads, KVCache(*store.buffer.new_empty(2, 0, kv_heads, self._block_size, head_dim)))
             for heads, kv_heads, head_dim in shapes
@@ -40,6 +40,9 @@ class InputBuilder:
             number: (store.layer_cache(place), place.table, shapes.index(self._head_shape(layers[number])))
             for number, place in (layout.draft_places if is_draft else layout.places).items()
         }
+        self._is_recurrent = model.spec.is_recurrent
+        own_states = layout.state_places.items() if self._is_recurrent else ()
+        self._state_caches = {number: store.state_cache(place) for number, place in own_states}
 
     def make_packets(self, chunks: list[Chunk], pad_to: int = 0) -> list[Packet]:
         """Make the arrays for `model_input`. Padding belongs to no sequence, and writes to the scratch page."""
@@ -62,6 +65,8 @@ class InputBuilder:
         by_token = np.zeros((len(columns), max(len(tokens), pad_to)), np.int32)
         by_token[:, : len(tokens)] = columns
         first_plan, *other_plans = self._plan(rows, counts, ends)
+        if self._is_recurrent:
+            other_plans.append(self._model.ops.plan_delta_rule(_state_runs(chunks, ends - counts, ends)))
         return [[*by_token, first_plan], *([plan] for plan in other_plans)]
 
     def make_wanted_packet(self, chunks: list[Chunk]) -> Packet:
@@ -82,7 +87,10 @@ class InputBuilder:
         if self._model.shard.num_stages == 1:  # Only rank 0 has the tokens in flight. A pipeline is never fed any.
             self._model.groups.tensor_parallel.broadcast(tokens)
         metadata: dict[tuple[int, int], tuple[AttentionMetadata, AttentionMetadata | None]] = {}
-        attention = {}
+        attention: dict[int, AttentionInput | RecurrentInput] = {}
+        if self._state_caches:
+            states = StateMetadata(self._tables.state_pages, plans[-1], num_decodes)
+            attention |= {number: RecurrentInput(cache, states) for number, cache in self._state_caches.items()}
         for number, (cache, table, plan) in self._layers.items():
             if (table, plan) not in metadata:
                 blocks, wanted = self._tables.blocks[table], None
@@ -107,3 +115,14 @@ def _columns(chunks: list[Chunk]) -> tuple[Int64s, Int64s, Int64s]:
     rows = np.array([chunk.row for chunk in chunks], np.int64)
     ends = np.array([chunk.end for chunk in chunks], np.int64)
     return rows, ends - np.array([chunk.start for chunk in chunks], np.int64), ends
+
+
+def _state_runs(chunks: list[Chunk], starts: Int64s, ends: Int64s) -> StateRuns:
+    """Describe the chunks' states. A warm-up's chunks have none, and use the scratch page as their tail."""
+    states = [chunk.states or ChunkStates() for chunk in chunks]
+    read = np.array([(each.position, each.state, each.tail) for each in states], np.int64).reshape(-1, 3)
+    writes = np.zeros((len(chunks), MAX_STATE_WRITES, 2), np.int64)
+    for number, each in enumerate(states):
+        if each.writes:
+            writes[number, : len(each.writes)] = each.writes
+    return StateRuns(starts, ends, read[:, 0], read[:, 1], read[:, 2], writes[..., 0], writes[..., 1])

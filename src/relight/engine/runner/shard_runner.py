@@ -32,6 +32,7 @@ class ShardRunner:
         """Queue what a step does to the cache before any model runs."""
         self.kv_transfer.drop_pulls(ops.dropped_pulls)
         self.tables.update_device(ops.table_entries)
+        self.tables.enter_states(ops.new_states)
         self.host.copy(ops.copies, will_save_ahead=bool(ops.saves_ahead))
         self.kv_transfer.start_pulls(ops.pulls)
 

@@ -24,6 +24,8 @@ class Tables:
         self.sampled = torch.zeros((1 + max_drafts) * max_num_seqs, dtype=torch.int32, device=device)
         # For each table, what turns a page into a block number of `KVStore.layer_cache`.
         self._scales = np.repeat(layout.layers_per_slice, [group.pages_per_block for group in config.groups])
+        # The pages of each recurrent state and tail, by its first page.
+        self.state_pages = torch.zeros(1 + store.num_pages, max(config.recurrent), dtype=torch.int32, device=device)
 
     def update_host(self, entries: list[TableEntry]) -> None:
         """Enter new blocks in the host's tables, which in a pipeline are several steps ahead of the device's."""
@@ -35,6 +37,14 @@ class Tables:
         if entries:
             *where, blocks = upload(self.blocks.device, *self._columns(entries))
             self.blocks.index_put_(tuple(where), blocks)
+
+    def enter_states(self, states: list[tuple[int, ...]]) -> None:
+        """Enter the pages of new states and tails on the device."""
+        if states:
+            width = self.state_pages.shape[1]
+            padded = np.array([pages + (0,) * (width - len(pages)) for pages in states], np.int32)
+            handles, pages = upload(self.state_pages.device, padded[:, 0], padded.ravel())
+            self.state_pages.index_put_((handles,), pages.view(-1, width))
 
     def _columns(self, entries: list[TableEntry]) -> np.ndarray:
         columns = np.array(entries).T

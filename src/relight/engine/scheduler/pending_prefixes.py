@@ -1,8 +1,10 @@
 """Lets `n` samples, or requests with the same system prompt, compute what they share once."""
 
 import itertools
+from collections import deque
 from typing import NamedTuple
 
+from relight.engine.kv.manager import Hit
 from relight.engine.scheduler.sequence import Sequence
 
 
@@ -12,7 +14,7 @@ class Waiter(NamedTuple):
 
 
 class Promise(NamedTuple):
-    keys: list[bytes]
+    keys: deque[tuple[int, bytes]]  # those that are not yet computed, each after its index
     waiters: list[Waiter]
 
 
@@ -29,32 +31,40 @@ class PendingPrefixes:
     def __contains__(self, owner: Sequence) -> bool:
         return owner in self._promises
 
-    def promise(self, owner: Sequence, keys: list[bytes]) -> None:
-        """Note that a sequence which has just been placed will compute the blocks of these keys."""
-        if unowned := [key for key in keys if key not in self._owners]:
-            self._owners.update(dict.fromkeys(unowned, owner))
+    def promise(self, owner: Sequence, hit: Hit) -> None:
+        """Note that a sequence which has just been placed will compute the blocks that its hit lacks."""
+        lacking = enumerate(hit.keys[hit.num_on_device :], hit.num_on_device)
+        if unowned := deque((index, key) for index, key in lacking if key not in self._owners):
+            self._owners.update((key, owner) for _, key in unowned)
             self._promises[owner] = Promise(unowned, [])
 
-    def wait_for_owner(self, sequence: Sequence, keys: list[bytes], num_found: int) -> bool:
-        """Make a sequence wait if the block of `keys[num_found]`, the first that it lacks, is promised."""
-        owner = self._owners.get(keys[num_found]) if num_found < len(keys) else None
-        if owner is None or owner.kv.num_committed >= (num_found + 1) * owner.kv.block_size:
-            return False  # If the owner is past that block, a window has left it behind, and it has been evicted.
-        promised = list(itertools.takewhile(lambda key: self._owners.get(key) is owner, keys[num_found:]))
-        num_shared = num_found + len(promised)
-        self._promises[owner].waiters.append(Waiter(sequence, num_shared))
-        owner.kv.resume_points.add(num_shared * owner.kv.block_size)
+    def wait_for_owner(self, sequence: Sequence, hit: Hit) -> bool:
+        """Make a sequence wait if the first block that it lacks is promised, or the first that no group has seen.
+
+        The two differ where the owner's prefix is cached but cannot be resumed from, for want of a window or a state.
+        """
+        keys, block_size = hit.keys, sequence.kv.block_size
+        firsts = max(hit.num_seen // block_size, hit.num_on_device), hit.num_on_device
+        first = next((index for index in firsts if index < len(keys) and keys[index] in self._owners), None)
+        if first is None:
+            return False
+        owner = self._owners[keys[first]]
+        promised = list(itertools.takewhile(lambda key: self._owners.get(key) is owner, keys[first:]))
+        self._promises[owner].waiters.append(Waiter(sequence, first + len(promised)))
+        owner.kv.resume_points.add((first + len(promised)) * block_size)
         return True
 
     def release(self, owner: Sequence, num_blocks: int) -> list[Sequence]:
-        """Remove and return the waiters that need no more than the owner's first `num_blocks`."""
+        """Note that an owner has computed `num_blocks`. Remove and return the waiters that need no more than those."""
         keys, waiters = self._promises[owner]
+        while keys and keys[0][0] < num_blocks:
+            del self._owners[keys.popleft()[1]]
         self._promises[owner] = Promise(keys, [each for each in waiters if each.num_blocks > num_blocks])
         return [each.sequence for each in waiters if each.num_blocks <= num_blocks]
 
     def dismiss(self, owner: Sequence) -> list[Sequence]:
         """Withdraw an owner's promise, and return its waiters, which have to join the queue again."""
-        keys, waiters = self._promises.pop(owner, Promise([], []))
-        for key in keys:
+        keys, waiters = self._promises.pop(owner, Promise(deque(), []))
+        for _, key in keys:
             del self._owners[key]
         return [each.sequence for each in waiters]

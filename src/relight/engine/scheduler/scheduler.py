@@ -164,7 +164,7 @@ class Scheduler:
             count = sequence.num_unscheduled
             if not count or (count == 1 and (num_decodes == max_decodes or (pipelined and sequence.num_pending))):
                 continue
-            if sequence.num_scheduled == sequence.kv.capacity and not self._take_next_block(sequence):
+            if sequence.num_scheduled >= sequence.kv.capacity and not self._take_next_block(sequence):
                 continue
             if count == 1:
                 self._assign(sequence, 1, step)
@@ -235,6 +235,7 @@ class Scheduler:
         sequence.num_pending += samples
         chunk = sequence.make_chunk(start, end, samples)
         step.chunks.append(chunk)
+        self.cache.note_chunk(sequence.kv, chunk)
         if sequence.next_scored < sequence.prompt_len:  # The logits at one position score the next.
             chunk.first_scored = max(start + 1, sequence.next_scored)
             chunk.scored = sequence.tokens[chunk.first_scored : min(end + 1, sequence.prompt_len)]
@@ -270,7 +271,7 @@ class Scheduler:
                 num_skips += 1
                 continue
             hit = self.cache.find(sequence.kv, sequence.num_reusable, can_pull=self.connector.can_pull(sequence))
-            if self._pending_prefixes.wait_for_owner(sequence, hit.keys, hit.num_on_device):
+            if self._pending_prefixes.wait_for_owner(sequence, hit):
                 self._waiting.pop(sequence)
                 num_skips += 1
                 continue
@@ -298,7 +299,7 @@ class Scheduler:
             self._aging.note_start()
         self._waiting.count_running(sequence.call, +1)
         self._waiting.pop(sequence)
-        self._pending_prefixes.promise(sequence, hit.keys[hit.num_on_device :])
+        self._pending_prefixes.promise(sequence, hit)
         history = sequence.tokens.copy() if sequence.needs_history else []
         sequence.num_history_sent = len(history)
         row = self._free_rows.pop()

@@ -66,8 +66,7 @@ class Sequence:
     def retune(self) -> None:
         """Take the RoPE frequencies for the tokens known now, and with them new keys. It must hold no blocks."""
         self.rope_length, self.retunes_after = choose_frequencies(self._rope, self.prompt_len, len(self.tokens))
-        self.kv = SequenceKV(self.tokens, self._block_size, root_key(self._salt, self.rope_length))
-        self.kv.resume_points.add(self.prompt_len)
+        self.kv = SequenceKV(self.tokens, self.prompt_len, self._block_size, root_key(self._salt, self.rope_length))
         self._max_scheduled = max(self.prompt_len, min(self._max_fed, self.retunes_after))
 
     @property

@@ -67,7 +67,7 @@ class Rounds(Speculation):
         length, wanted = min(length, max(spare // len(decodes), 1)), {}
         for sequence, chunk in decodes.items():
             count = min(length, spare, self._max_for(sequence))
-            count = min(count, self._cache.grow(sequence.kv, chunk.end + count) - chunk.end)
+            count = min(count, self._cache.take_blocks(sequence.kv, chunk.end + count) - chunk.end)
             if count > 0:
                 wanted[sequence] = count
                 spare -= count

@@ -11,6 +11,7 @@ from relight.core.options import EngineOptions
 from relight.core.shortages import is_shortage
 from relight.engine.distributed.process_groups import Backend
 from relight.engine.distributed.rendezvous import Rendezvous
+from relight.engine.kv.layout import Itemsizes
 from relight.ops import Ops, reference
 from relight.ops.weights import FP8
 
@@ -47,6 +48,10 @@ class Platform:
     backend: Backend | None = None  # between ranks
     sharers: int = 1  # the ranks, of any replica, that use this GPU
     planners: int = 1  # this engine's among them
+
+    @property
+    def itemsizes(self) -> Itemsizes:
+        return Itemsizes(cache=self.cache_dtype.itemsize, model=self.dtype.itemsize)
 
     @property
     def cache_dtype(self) -> torch.dtype:

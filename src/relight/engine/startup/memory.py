@@ -54,8 +54,8 @@ class CacheCosts:
     max_pages: int  # that the kernels can address
 
     @classmethod
-    def of(cls, layout: CacheLayout, itemsize: int) -> "CacheCosts":
-        return cls(layout.config, layout.page_bytes(itemsize), layout.max_pages)
+    def of(cls, layout: CacheLayout) -> "CacheCosts":
+        return cls(layout.config, layout.page_bytes, layout.max_pages)
 
     @property
     def block_bytes(self) -> int:
@@ -94,6 +94,8 @@ def fit_standby(options: EngineOptions, card: Card, costs: CacheCosts, notices: 
     without, room = (gpu_room(options, card, keeper=True, standby=standby) for standby in (False, True))
     token_bytes = costs.block_bytes // costs.config.block_size
     sized = options.kv_cache_memory_bytes or (options.kv_cache_tokens or 0) * token_bytes
+    if options.kv_cache_tokens:
+        sized += costs.config.pages_for_states * costs.page_bytes
     if room.available > (sized or max(without.available // 2, costs.sequence_bytes(options.max_model_len or 0))):
         return True, room
     notices.append(
@@ -113,23 +115,26 @@ def plan_pages(options: EngineOptions, room: Room, costs: CacheCosts) -> int:
     """Return how many pages the cache gets, besides the scratch page. They make whole blocks of every group."""
     block_size, block_bytes, pages_per_block = costs.config.block_size, costs.block_bytes, costs.config.pages_per_block
     max_blocks = (min(room.available // costs.page_bytes, costs.max_pages) - 1) // pages_per_block
-    if max_blocks < 1:
+    for_states = -(-costs.config.pages_for_states // pages_per_block)  # in blocks
+    if max_blocks <= for_states:
         raise ShortageError(f"no memory is left for the KV cache: {room.account}")
     if options.kv_cache_tokens:
-        num_blocks = -(-options.kv_cache_tokens // block_size)
+        num_blocks = -(-options.kv_cache_tokens // block_size) + for_states
     elif options.kv_cache_memory_bytes:
         num_blocks = options.kv_cache_memory_bytes // block_bytes
-        if not num_blocks:
+        if num_blocks <= for_states:
+            states = f" and the recurrent states of one sequence, {for_states * block_bytes} bytes" * bool(for_states)
             raise StartupError(
                 f"kv_cache_memory_bytes {options.kv_cache_memory_bytes} is less than one block of {block_bytes} bytes"
+                + states
             )
     else:
         wanted = max(room.preferred, costs.sequence_bytes(options.max_model_len or 1))
         num_blocks = min(wanted // block_bytes, max_blocks)
     if num_blocks > max_blocks:
         raise ShortageError(
-            f"a KV cache of {num_blocks * block_size} tokens ({gib(num_blocks * block_bytes)}) does not fit: "
-            f"{room.account}; ask for at most {max_blocks * block_size} tokens"
+            f"a KV cache of {(num_blocks - for_states) * block_size} tokens ({gib(num_blocks * block_bytes)}) does not fit: "
+            f"{room.account}; ask for at most {(max_blocks - for_states) * block_size} tokens"
         )
     return num_blocks * pages_per_block
 

@@ -34,7 +34,7 @@ def make_plan(
     """Size the cache, the host tier and the steps. `kept_bytes` is the weights' size in a keeper, and otherwise 0."""
     spec, config, minimum = models[0].spec, layout.config, platform.rendezvous.minimum
     asked_len = length_limit(spec, options.max_model_len)
-    costs = memory.CacheCosts.of(layout, platform.cache_dtype.itemsize)
+    costs = memory.CacheCosts.of(layout)
     free_on_host = memory.free_memory(torch.device("cpu")) // platform.rendezvous.seat.slots
     if platform.device.type == "cuda":
         max_tokens, standby, room = _plan_gpu(options, platform, models, layout, kept_bytes, notices)
@@ -120,7 +120,7 @@ def _plan_gpu(
         )
     standby = bool(kept_bytes)
     if standby:
-        costs = memory.CacheCosts.of(layout, platform.cache_dtype.itemsize)
+        costs = memory.CacheCosts.of(layout)
         standby, room = memory.fit_standby(options, card, costs, notices)
     if platform.ops is reference:  # its attention gathers keys, which the profile run's short sequences do not show
         room = dataclasses.replace(room, preferred=room.preferred * 3 // 4)

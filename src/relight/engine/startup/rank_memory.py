@@ -34,11 +34,11 @@ class RankMemory:
         self.models = [blank.model for blank in self.blanks]
         self.shared = shared_memory(platform.device, kept.handles if kept else None)
         self.notices = kept.notices if kept else notices
-        layout = CacheLayout(self.models[0].shard, platform.block_size)
+        layout = CacheLayout(self.models[0].shard, platform.block_size, platform.itemsizes)
         self.plan = self._map(kept) if kept else self._load(options, platform, layout)
         self._shares |= platform.rendezvous.seat.role == "prefill"  # decode engines map its cache
         [buffer] = self._allocate([blank_buffer(layout, self.plan.num_pages, platform.cache_dtype)])
-        self.store = KVStore(layout, buffer)
+        self.store = KVStore(layout, buffer, platform.dtype)
         if self.shared.export_error:
             self.notices.append(f"KV is handed over by TCP, which is far slower, because {self.shared.export_error}")
 

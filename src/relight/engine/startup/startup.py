@@ -13,6 +13,7 @@ from relight.core.options import EngineOptions
 from relight.core.rope import MAX_POSITIONS
 from relight.engine.distributed.process_groups import connect
 from relight.engine.kv.host_store import HostStore
+from relight.engine.kv.hybrid import make_cache_manager
 from relight.engine.kv.manager import KVCacheManager
 from relight.engine.kv_transfer.base import KVTransfer
 from relight.engine.kv_transfer.connector import HandOverConnector
@@ -77,7 +78,7 @@ def start_engine(
     runner.end_warm_up()
     torch.cuda.empty_cache()
 
-    cache = KVCacheManager(held.store.layout.config, plan.num_pages, max_tokens)
+    cache = make_cache_manager(held.store.layout.config, plan.num_pages, max_tokens)
     scheduler = Scheduler(
         cache,
         max_num_seqs=plan.max_num_seqs,

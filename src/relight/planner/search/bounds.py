@@ -69,7 +69,7 @@ def _lone_prefill(costs: Costs, instance: Instance, first: int, length: int) -> 
 def _sequences_that_fit(scenario: Scenario, cache: CacheSize) -> float:
     """Return how many average sequences the cache holds. They share what they still read of the prefix."""
     workload, block_size = scenario.workload, cache.config.block_size
-    shared_pages = own_pages = 0.0
+    shared_pages, own_pages = float(cache.config.recurrent.state), float(sum(cache.config.recurrent))
     for policy, pages_per_block in cache.config.groups:
         freed = policy.first_needed(round(workload.prefix_len + workload.mean_context)) * block_size
         shared_pages += max(workload.prefix_len - freed, 0) / block_size * pages_per_block

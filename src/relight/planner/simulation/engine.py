@@ -9,7 +9,7 @@ import simpy
 from relight.core.handover import KVSource, Offer
 from relight.core.messages import Progress
 from relight.core.record import Record
-from relight.engine.kv.manager import KVCacheManager
+from relight.engine.kv.hybrid import make_cache_manager
 from relight.engine.kv_transfer.connector import HandOverConnector
 from relight.engine.scheduler.scheduler import Scheduler
 from relight.engine.step import Result, Step
@@ -34,7 +34,7 @@ class Engine:
         costs: Costs,
         report: Callable[["Engine", list[Progress]], None],
     ) -> None:
-        cache = KVCacheManager(costs.cache.config, costs.cache.num_pages, instance.budget)
+        cache = make_cache_manager(costs.cache.config, costs.cache.num_pages, instance.budget)
         self._connector = HandOverConnector(cache)
         self.scheduler = Scheduler(
             cache,
@@ -61,9 +61,7 @@ class Engine:
 
     def made_up_offer(self, source: KVSource, position: int) -> Offer:
         """Return an offer of the blocks that this engine needs to go on from `position`, with no pages behind them."""
-        config = self._costs.cache.config
-        end = -(-position // config.block_size)
-        return Offer(source, [[()] * (end - group.policy.first_needed(position)) for group in config.groups])
+        return Offer(source, [[()] * count for count in self._costs.cache.config.count_blocks_to_resume(position)])
 
     def end_lease(self, record_id: int) -> None:
         self.scheduler.abort(record_id)

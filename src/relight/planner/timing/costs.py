@@ -39,7 +39,7 @@ class Costs:
         self._head: list[float] = head.tolist()
         self._hop: list[float] = hop.tolist()
 
-        first = spec.layers[0]
+        first, _ = spec.paged_layers[0]
         kv_width = len(shards[0].kv_heads(first)) * first.cache.head_dim
         width = len(shards[0].heads(first)) * first.head_dim
         sequence, key, pair, earlier, self._prompts = fit.attention

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+from relight.core.model import Recurrent
 from relight.core.shard import Shard
 from relight.engine.kv.groups import CacheConfig
-from relight.engine.kv.layout import CacheLayout
+from relight.engine.kv.layout import CacheLayout, Itemsizes
 from relight.planner.layout import Instance
 from relight.planner.scenario import Scenario
 from relight.planner.timing.shape import Shape, is_profiled, outside_layers
@@ -49,8 +50,9 @@ def cache_size(scenario: Scenario, instance: Instance) -> CacheSize:
     """Size an instance's cache as its memory plan would: the stage with the least room decides."""
     engine = scenario.profile.engine
     free = room(scenario) - COMMUNICATORS * (instance.gpus > 1 and engine.device == "cuda")
-    layouts = [CacheLayout(shard, engine.block_size) for shard in stage_shards(scenario, instance)]
-    config, page_bytes = layouts[0].config, [layout.page_bytes(engine.cache_itemsize) for layout in layouts]
+    itemsizes = Itemsizes(cache=engine.cache_itemsize, model=scenario.itemsize)
+    layouts = [CacheLayout(shard, engine.block_size, itemsizes) for shard in stage_shards(scenario, instance)]
+    config, page_bytes = layouts[0].config, [layout.page_bytes for layout in layouts]
     pages = min(
         (free - weight_bytes(scenario, each.shard)) / size for each, size in zip(layouts, page_bytes, strict=True)
     )
@@ -59,9 +61,13 @@ def cache_size(scenario: Scenario, instance: Instance) -> CacheSize:
 
 def handed_over_bytes(scenario: Scenario, shard: Shard, prompt_len: float) -> float:
     """Return the bytes of a rank's KV that a prompt of this length hands over. A layer's window bounds its part."""
-    num_elements = 0.0
+    num_bytes = 0.0
     for number in shard.layers:
         layer = scenario.spec.layers[number]
-        num_tokens = min(prompt_len, layer.cache.window or prompt_len)
-        num_elements += 2 * num_tokens * len(shard.kv_heads(layer)) * layer.cache.head_dim
-    return num_elements * scenario.profile.engine.cache_itemsize
+        if isinstance(layer.cache, Recurrent):
+            per_head: float = layer.cache.state_bytes(scenario.itemsize)
+        else:
+            num_tokens = min(prompt_len, layer.cache.window or prompt_len)
+            per_head = 2 * num_tokens * layer.cache.head_dim * scenario.profile.engine.cache_itemsize
+        num_bytes += len(shard.kv_heads(layer)) * per_head
+    return num_bytes

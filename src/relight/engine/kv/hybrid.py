@@ -1,0 +1,203 @@
+"""The cache of a model that has recurrent layers beside its attention.
+
+A state is never overwritten. Each step starts from the sequence's newest state, and writes a new one only if it
+completes an interval of `STATE_INTERVAL` known tokens. The tokens since then, drafts included, lie in the sequence's
+tail. So nothing is ever rewound: not for a rejected draft, a preemption, an undone step or another sample.
+"""
+
+from collections.abc import Iterator
+
+from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL
+from relight.engine.kv import policies
+from relight.engine.kv.groups import CacheConfig
+from relight.engine.kv.manager import Hit, KVCacheManager, ResumeBlock
+from relight.engine.kv.pool import SCRATCH_PAGE, Block
+from relight.engine.kv.sequence_kv import SequenceKV, SequenceStates, State
+from relight.engine.step import Chunk, ChunkStates, Step
+
+GENERATION_PROMPT = 32  # tokens at a prompt's end that a chat template may rewrite in the next turn
+
+
+def make_cache_manager(config: CacheConfig, num_pages: int, max_step_tokens: int) -> KVCacheManager:
+    kind = HybridCacheManager if config.recurrent.state else KVCacheManager
+    return kind(config, num_pages, max_step_tokens)
+
+
+class HybridCacheManager(KVCacheManager):
+    """Adds recurrent states to the blocks. They come from the same pool, and are found by the same keys.
+
+    A state is as large as thousands of tokens' KV, so only some are published: see `_is_kept` and `release`.
+    """
+
+    def __init__(self, config: CacheConfig, num_pages: int, max_step_tokens: int) -> None:
+        super().__init__(config, num_pages, max_step_tokens)
+        self._state_pages = config.recurrent.state
+        self._new_states: dict[int, tuple[int, ...]] = {}  # for the next step, by their first pages
+
+    def grow(self, kv: SequenceKV, end: int) -> int:
+        states, end = _states_of(kv), min(end, self.take_blocks(kv, end))
+        if end >= states.position + STATE_INTERVAL and not states.blank and self.pool.num_free >= self._state_pages:
+            states.blank = self._allocate(self.config.state_group)
+        return _update_capacity(kv)
+
+    def note_chunk(self, kv: SequenceKV, chunk: Chunk) -> None:
+        states, last = _states_of(kv), self.config.resume_position(chunk.end)
+        start = states.newest
+        chunk.states = ChunkStates(
+            states.position, start.block.pages[0] if start else SCRATCH_PAGE, states.tail.pages[0]
+        )
+        if last <= states.position:
+            return
+        assert states.blank, "the capacity ends before a state that has no memory"
+        written = []
+        for position in self._positions_to_publish(kv, states.position, last)[1 - MAX_STATE_WRITES :]:
+            if self.pool.num_free >= 2 * self._state_pages:  # One is left for the sequences that must write theirs.
+                written.append(State(position, self._allocate(self.config.state_group)))
+        written.append(State(last, states.blank))
+        chunk.states.writes = [(position, block.pages[0]) for position, block in written]
+        states.pending += written
+        states.blank = None
+        _update_capacity(kv)
+
+    def blocks_to_resume(self, kv: SequenceKV, position: int) -> list[list[ResumeBlock]]:
+        states, position = _states_of(kv), self.config.resume_position(position)
+        held = [each.block for each in (states.committed, *states.pending) if each and each.position == position]
+        index = max(position - 1, 0) // self._block_size
+        return [*super().blocks_to_resume(kv, position), [ResumeBlock(index, each, kv.key(position)) for each in held]]
+
+    def list_found(self, hit: Hit) -> list[list[Block | None]]:
+        return [*super().list_found(hit), [hit.state] if hit.position else []]
+
+    def will_free(self, kv: SequenceKV, end: int) -> bool:
+        states = _states_of(kv)
+        return len(states.pending) + bool(states.committed) > 1 or super().will_free(kv, end)
+
+    def commit(self, kv: SequenceKV, end: int) -> None:
+        super().commit(kv, end)
+        states = _states_of(kv)
+        while states.pending and states.pending[0].position <= end:
+            if previous := states.committed:
+                self.pool.release([previous.block], keep=self._is_kept(kv, previous.position))
+            state = states.committed = states.pending.pop(0)
+            if state.position in (states.resumed_at, self._prompt_end(kv)) or self._is_kept(kv, state.position):
+                self._publish(kv, state)
+
+    def publish_tail(self, kv: SequenceKV, end: int) -> None:
+        """Do nothing, since a partly filled block is of use only with a state, and is published with that."""
+
+    def release(self, kv: SequenceKV) -> None:
+        """Let go of all that a sequence holds. Its newest state serves a chat's next turn, a beam or its own return."""
+        states, kv.states = _states_of(kv), None
+        self.pool.release(filter(None, [states.tail, states.blank, *(each.block for each in states.pending)]))
+        if states.committed:
+            if states.committed.position <= kv.num_committed:
+                self._publish(kv, states.committed)
+            self.pool.release([states.committed.block])
+        super().release(kv)
+
+    def fill_step(self, step: Step) -> None:
+        step.kv.new_states = list(self._new_states.values())
+        self._new_states.clear()
+        super().fill_step(step)
+
+    def _is_kept(self, kv: SequenceKV, position: int) -> bool:
+        """Say whether other sequences are expected to go on from the state at `position`."""
+        return position % policies.RESUME_INTERVAL == 0 or position in self._kept_in_prompt(kv)
+
+    def _kept_in_prompt(self, kv: SequenceKV) -> set[int]:
+        """Return the starts of the blocks in which the generation prompt begins, and in which shared prefixes end."""
+        points = [kv.prompt_len - GENERATION_PROMPT, *(each for each in kv.resume_points if each < kv.prompt_len)]
+        return {self.config.resume_position(point - point % self._block_size) for point in points}
+
+    def _prompt_end(self, kv: SequenceKV) -> int:
+        """Return the position from which the other samples of a prompt go on. That state is spare until they do."""
+        return self.config.resume_position(kv.prompt_len - 1)
+
+    def _positions_to_publish(self, kv: SequenceKV, after: int, before: int) -> list[int]:
+        interval = policies.RESUME_INTERVAL
+        regular = range(after - after % interval, before, interval)
+        positions = {*regular, *self._kept_in_prompt(kv), self._prompt_end(kv)}
+        return sorted(position for position in positions if after < position < before)
+
+    def _publish(self, kv: SequenceKV, state: State) -> None:
+        self.pool.publish(kv.key(state.position), state.block)
+        super().publish_tail(kv, state.position)
+
+    def _make_hit(
+        self, kv: SequenceKV, keys: list[bytes], found: list[list[Block | None]], max_position: int, can_pull: bool
+    ) -> Hit:
+        num_cached, with_tails = self._find_last_state(kv, keys, found, max_position)
+        position = max_position if can_pull else num_cached
+        hit = self._describe_hit(kv, keys, found if can_pull else with_tails, position, num_cached, max_position)
+        if position and hit.num_seen - position <= GENERATION_PROMPT + self._block_size:
+            hit = hit._replace(num_seen=position)  # This is a chat's next turn, and no prefix that others will share.
+        return hit._replace(state=self._find_in_tiers(self.config.state_group, [kv.key(position)])[0])
+
+    def _find_last_state(
+        self, kv: SequenceKV, keys: list[bytes], found: list[list[Block | None]], max_position: int
+    ) -> tuple[int, list[list[Block | None]]]:
+        """Return the last position with a state from which attention can resume too, and the blocks for that.
+
+        A state within a block is where a sequence or a prompt ended, so it is sought only near the end of the match.
+        """
+        size = self._block_size
+        num_matched = self._longest_common_hit(found, max_position) // size
+        nearby = range(self.config.resume_position(min((num_matched + 1) * size, max_position)), 0, -STATE_INTERVAL)
+        for position in nearby[: -(-2 * size // STATE_INTERVAL)]:
+            key, index = kv.key(position), (position - 1) // size
+            if self._find_in_tiers(self.config.state_group, [key])[0]:
+                with_tails = [blocks.copy() for blocks in found]
+                for group, blocks in enumerate(with_tails):
+                    blocks[index] = blocks[index] or self._find_in_tiers(group, [key])[0]
+                if self._longest_common_hit(with_tails, position) == position:
+                    return position, with_tails
+        states = self._find_in_tiers(self.config.state_group, keys[:num_matched])
+        for index in reversed(range(num_matched)):
+            position = (index + 1) * size
+            if states[index] and self._longest_common_hit(found, position) == position:
+                return position, found
+        return 0, found
+
+    def _count_pages(self, hit: Hit, *, in_empty_cache: bool) -> int:
+        """Count two states even where one is shared or not yet needed, so that the running sequences can take turns."""
+        return (
+            super()._count_pages(hit, in_empty_cache=in_empty_cache)
+            + 2 * self._state_pages
+            + self.config.recurrent.tail
+        )
+
+    def _take_hit(self, kv: SequenceKV, hit: Hit) -> None:
+        super()._take_hit(kv, hit)
+        states = kv.states = SequenceStates(self._allocate(self.config.tail_group), resumed_at=hit.position)
+        if hit.state and not hit.state.on_host:
+            self.pool.hold([hit.state])
+            states.committed = State(hit.position, hit.state)
+        elif hit.position:
+            states.pending.append(State(hit.position, self._allocate(self.config.state_group)))
+            if hit.state:
+                self._copy(hit.state, states.pending[0].block, 0)
+        states.blank = self._allocate(self.config.state_group)
+
+    def _allocate(self, group: int) -> Block:
+        block = super()._allocate(group)
+        if group >= self.config.state_group:
+            self._new_states[block.pages[0]] = block.pages
+        return block
+
+    def _written_pages(self, step: Step) -> Iterator[int]:
+        yield from super()._written_pages(step)
+        for chunk in step.chunks:
+            states = _states_of(self._placed[chunk.row])
+            for block in states.tail, *(each.block for each in states.pending):
+                yield from block.pages
+
+
+def _states_of(kv: SequenceKV) -> SequenceStates:
+    assert kv.states, "only a sequence that is placed has states"
+    return kv.states
+
+
+def _update_capacity(kv: SequenceKV) -> int:
+    states = _states_of(kv)
+    kv.capacity = kv.blocks_end if states.blank else min(kv.blocks_end, states.position + STATE_INTERVAL - 1)
+    return kv.capacity
