@@ -77,7 +77,7 @@ class Pair:
 @given(
     seed=st.integers(0, 2**32),
     num_blocks=st.integers(2, 9),
-    block_size=st.sampled_from([1, 2, 4, 8]),
+    block_size=st.sampled_from([1, 2, 4, 8, 32]),
     max_num_seqs=st.integers(1, 8),
     budget=st.sampled_from([1, 7, 64]),
     in_flight=st.sampled_from([1, 2]),
@@ -86,6 +86,7 @@ class Pair:
     rope=st.sampled_from([None, None, DYNAMIC, LONGROPE]),
     drafter=st.sampled_from([None, None, "ngram", "model"]),
     groups=st.sampled_from([FULL, FULL, *MIXED_GROUPS]),
+    recurrent=st.sampled_from([(0, 0), (0, 0), (1, 1), (5, 2)]),
 )
 def test_whatever_befalls_the_pulls_every_sequence_finishes_and_every_block_comes_back(seed, **sizes):
     rng, pair = random.Random(seed), Pair(**sizes)

@@ -17,7 +17,7 @@ from tests.support.simulation import DYNAMIC, FULL, LONGROPE, MIXED_GROUPS, Simu
 @given(
     seed=st.integers(0, 2**32),
     num_blocks=st.integers(2, 9),
-    block_size=st.sampled_from([1, 2, 4, 8]),
+    block_size=st.sampled_from([1, 2, 4, 8, 32]),
     max_num_seqs=st.integers(1, 8),
     budget=st.sampled_from([1, 2, 7, 64]),
     in_flight=st.sampled_from([1, 2]),
@@ -27,11 +27,12 @@ from tests.support.simulation import DYNAMIC, FULL, LONGROPE, MIXED_GROUPS, Simu
     aging=st.booleans(),
     drafter=st.sampled_from([None, "ngram", "model", "model"]),
     groups=st.sampled_from([FULL, FULL, *MIXED_GROUPS]),
+    recurrent=st.sampled_from([(0, 0), (0, 0), (1, 1), (5, 2)]),
 )
 def test_every_sequence_finishes_and_every_block_comes_back(seed, **sizes):
     rng = random.Random(seed)
     # A limit on the load turns drafting off and on, and so do random step times.
-    drafting = {"max_drafts": rng.choice([1, 3, 9]), "adaptive": rng.random() < 0.3}
+    drafting = {"max_drafts": rng.choice([1, 3, 15]), "adaptive": rng.random() < 0.3}
     simulation = Simulation(**sizes, **drafting, draft_limits={"max_load": rng.randrange(4)})
     simulation.seconds = lambda _: rng.random()
     capacity = min(simulation.longest, 60)

@@ -6,8 +6,10 @@ import random
 from collections import deque
 
 from relight.core.messages import TokenLogprobs
+from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL, TAIL_TOKENS
 from relight.core.rope import Dynamic, LongRope
-from relight.engine.kv.groups import CacheConfig, CacheGroup
+from relight.engine.kv.groups import CacheConfig, CacheGroup, StatePages
+from relight.engine.kv.hybrid import make_cache_manager
 from relight.engine.kv.manager import KVCacheManager
 from relight.engine.kv.policies import FullAttention, LaggingAttention, SlidingWindow
 from relight.engine.kv_transfer.connector import HandOverConnector
@@ -28,9 +30,11 @@ FULL = ((0, 1),)
 MIXED_GROUPS = [((5, 1),), ((1, 2),), ((0, 1), (3, 1)), ((8, 3), (0, 2)), ((2, 1), (0, 1), (9, 2))]
 
 
-def cache_config(block_size, groups=FULL, draft_groups=0):
+def cache_config(block_size, groups=FULL, draft_groups=0, recurrent=(0, 0)):
     target = [CacheGroup(SlidingWindow(block_size, w) if w else FullAttention(block_size), n) for w, n in groups]
-    return CacheConfig(block_size, target + [CacheGroup(LaggingAttention(block_size))] * draft_groups)
+    return CacheConfig(
+        block_size, target + [CacheGroup(LaggingAttention(block_size))] * draft_groups, StatePages(*recurrent)
+    )
 
 
 def plain_scheduler(num_blocks, block_size, max_num_seqs, budget):
@@ -71,6 +75,7 @@ class Simulation:
     """Sees only what the runner sees, and fails when a sequence would attend to KV that is not its own.
 
     `num_blocks` and `host_blocks` count blocks of every group. A draft model gives the right token with `accuracy`.
+    `recurrent` has the pages of a state and of a tail, and then the cache also has what one sequence needs of those.
     """
 
     def __init__(
@@ -85,6 +90,7 @@ class Simulation:
         stages=1,
         aging=False,
         groups=FULL,
+        recurrent=(0, 0),
         drafter=None,
         accuracy=0.7,
         max_drafts=4,
@@ -93,8 +99,8 @@ class Simulation:
         hand_over=None,
     ):
         self.now, self.seconds = 0.0, lambda step: 1.0
-        self.config = config = cache_config(block_size, groups, len(groups) if drafter == "model" else 0)
-        self.cache = KVCacheManager(config, num_blocks * config.pages_per_block, budget)
+        self.config = config = cache_config(block_size, groups, len(groups) if drafter == "model" else 0, recurrent)
+        self.cache = make_cache_manager(config, num_blocks * config.pages_per_block + config.pages_for_states, budget)
         self.cache.host.pool.grow(host_blocks * config.pages_per_block)
         proposer = NgramProposer(range(1, 4)) if drafter == "ngram" else DraftModelProposer(config, 0.1)
         limits = {"adaptive": adaptive, "clock": lambda: self.now} | (draft_limits or {})
@@ -117,6 +123,7 @@ class Simulation:
         self.steps_in_flight = deque()
         self.records, self.outputs, self.scored, self.finished, self.cached = {}, {}, {}, [], {}
         self.pulls, self.checksums, self.offers = {}, {}, {}
+        self.state_pages = {}
         self.computed = self.draft_computed = 0
 
     def submit(self, each):
@@ -195,6 +202,8 @@ class Simulation:
         chunks = self.draft(step) if step.draft_chunks else step.chunks
         known = [self.tokens_up_to_the_end(chunk) for chunk in chunks]
         self.forward(chunks, known, self.windows)
+        if self.config.recurrent.state:
+            self.recur(chunks, known)
         self.checksums.update((each.pages, (each.group, each.key, self.read(each.pages))) for each in ops.offered)
         return [self.sample(chunk, tokens) for chunk, tokens in zip(chunks, known, strict=True)]
 
@@ -204,6 +213,8 @@ class Simulation:
             self.pulls.pop(pull_id, None)
         self.pulls.update((pull.id, pull) for pull in ops.pulls)
         self.table.update(((table, row, index), page) for table, row, index, page in ops.table_entries)
+        assert len({pages[0] for pages in ops.new_states}) == len(ops.new_states)
+        self.state_pages.update((pages[0], pages) for pages in ops.new_states)
         for kind, source, target in ops.copies + ops.saves_ahead:
             origin, goal = self.host if kind == "restore" else self.pages, self.host if kind == "save" else self.pages
             goal[target] = dict(origin.get(source, {}))
@@ -214,6 +225,10 @@ class Simulation:
             for table in tables
             for index in range(chunk.start // self.size, -(-chunk.end // self.size))
         }
+        for states in filter(None, (chunk.states for chunk in step.chunks)):
+            written.update(
+                page for handle in (states.tail, *dict(states.writes).values()) for page in self.state_pages[handle]
+            )
         pulled = [page for pull in self.pulls.values() for block in pull.targets for page in block.pages]
         beside = [*pulled, *{save.source for save in ops.saves_ahead}]
         assert len({*written, *beside}) == len(written) + len(beside)  # those copies run beside the step
@@ -241,6 +256,27 @@ class Simulation:
                 first, size = max(chunk.start + 1 - window, 0) if window else 0, self.size
                 found = [self.pages[self.table[table, chunk.row, n // size]][n % size] for n in range(first, chunk.end)]
                 assert found == [each + table for each in kv[first:]]
+
+    def recur(self, chunks, known):
+        """Write each chunk's new states first, so that one which lands on another's state or tail is noticed."""
+        expected = [self.kv(chunk, tokens) for chunk, tokens in zip(chunks, known, strict=True)]
+        for chunk, kv in zip(chunks, expected, strict=True):
+            assert len(chunk.states.writes) <= MAX_STATE_WRITES
+            for position, handle in chunk.states.writes:
+                assert chunk.states.position < position <= chunk.end - len(chunk.drafts)
+                assert position % STATE_INTERVAL == 0
+                self.pages.update(
+                    (page, {"state": (kv[position - 1], n)}) for n, page in enumerate(self.state_pages[handle])
+                )
+        for chunk, kv in zip(chunks, expected, strict=True):
+            position = chunk.states.position
+            assert 0 <= chunk.start - position < TAIL_TOKENS
+            for n, page in enumerate(self.state_pages[chunk.states.state] if position else ()):
+                assert self.pages[page] == {"state": (kv[position - 1], n)}
+            for page in self.state_pages[chunk.states.tail]:
+                tail = self.pages.setdefault(page, {})
+                assert [tail[n % TAIL_TOKENS] for n in range(position, chunk.start)] == kv[position : chunk.start]
+                tail.update((n % TAIL_TOKENS, kv[n]) for n in range(chunk.start, chunk.end))
 
     def kv(self, chunk, tokens):
         """For each token, a hash of all that its KV depends on. The frequencies must be those of the record."""

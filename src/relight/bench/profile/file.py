@@ -37,6 +37,7 @@ class Engine(msgspec.Struct, frozen=True, kw_only=True):
     weight_bytes: Size
     cache_itemsize: Size
     cache_tokens: Size
+    token_bytes: Count = 0  # of one of those tokens; 0 stands for keys and values in each of the model's layers
     block_size: Size
     max_num_seqs: Size
     max_num_batched_tokens: Size

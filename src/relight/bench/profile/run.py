@@ -21,6 +21,7 @@ from relight.core.collector import collector_paused
 from relight.core.errors import RelightError
 from relight.core.outputs import RequestOutput
 from relight.core.params import RequestOutputKind, SamplingParams
+from relight.core.shard import Shard
 from relight.core.version import VERSION
 from relight.dropin.async_llm import AsyncLLM
 from relight.front.outputs.stream import Stream
@@ -63,6 +64,7 @@ def measure(model: str, label: str, options: dict[str, Any]) -> Profile:
             types=info.types,
             options={name: options[name] for name in SERVER_OPTIONS if name in options},
             cache_itemsize=ITEMSIZES[info.cache_dtype],
+            token_bytes=Shard(spec).kv_bytes_per_token(ITEMSIZES[info.cache_dtype]),
             **{name: getattr(info, name) for name in sizes},
         ),
         round_trips=round_trips,

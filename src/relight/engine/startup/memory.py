@@ -132,9 +132,10 @@ def plan_pages(options: EngineOptions, room: Room, costs: CacheCosts) -> int:
         wanted = max(room.preferred, costs.sequence_bytes(options.max_model_len or 1))
         num_blocks = min(wanted // block_bytes, max_blocks)
     if num_blocks > max_blocks:
+        asked, allowed = ((count - for_states) * block_size for count in (num_blocks, max_blocks))
         raise ShortageError(
-            f"a KV cache of {(num_blocks - for_states) * block_size} tokens ({gib(num_blocks * block_bytes)}) does not fit: "
-            f"{room.account}; ask for at most {(max_blocks - for_states) * block_size} tokens"
+            f"a KV cache of {asked} tokens ({gib(num_blocks * block_bytes)}) does not fit: "
+            f"{room.account}; ask for at most {allowed} tokens"
         )
     return num_blocks * pages_per_block
 

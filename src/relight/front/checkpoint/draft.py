@@ -26,6 +26,11 @@ class Draft:
             self._folder = hub.draft_folder(options)
             self._refuse_heads()
             self.spec = describe_model(self._folder)
+            if self.spec.is_recurrent:
+                raise StartupError(
+                    "it has recurrent layers, which a draft model cannot have; "
+                    f"draft with a model whose layers all have attention, or with {NGRAM!r}"
+                )
             check_dtype(self.spec, options.dtype)
             choose_quantization(self.spec.quantization, options)
             if (length := options.speculative_max_model_len or 0) > self.spec.max_positions:

@@ -16,8 +16,8 @@ COMMUNICATORS = 2 * 2**30  # bytes that the memory plan leaves to NCCL, for an e
 def room(scenario: Scenario) -> int:
     """Return the bytes that the profiled engine had for its weights and its cache."""
     model, engine = scenario.profile.model, scenario.profile.engine
-    token_bytes = 2 * model.num_layers * model.num_kv_heads * model.head_dim * engine.cache_itemsize
-    return engine.weight_bytes + engine.cache_tokens * token_bytes
+    in_every_layer = 2 * model.num_layers * model.num_kv_heads * model.head_dim * engine.cache_itemsize
+    return engine.weight_bytes + engine.cache_tokens * (engine.token_bytes or in_every_layer)
 
 
 def weight_bytes(scenario: Scenario, shard: Shard) -> float:
