@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from relight.core.model import LayerSpec, ModelSpec, Paged
+from relight.core.model import LayerSpec, ModelSpec, Paged, Recurrent
 from relight.core.shard import Shard
 from relight.engine.kv.layout import CacheLayout, Itemsizes
 from relight.engine.kv.store import KVStore, SegmentIndex, blank_buffer, held_heads
@@ -14,10 +14,12 @@ from relight.engine.step import KeyedBlock
 
 BLOCK = 4
 FULL, WINDOWED, NARROW = Paged(4, 16), Paged(4, 16, window=32), Paged(2, 8, window=8)
+STATE = Recurrent(kv_heads=4, head_dim=8, values_per_key=2, value_dim=12, conv_width=4)
 MODELS = {
     "uniform": [FULL] * 4,
     "gemma 3 27b": ([WINDOWED] * 5 + [FULL]) * 10 + [WINDOWED] * 2,
     "three shapes": [NARROW, NARROW, FULL, NARROW, Paged(1, 32), NARROW, NARROW],
+    "hybrid": [STATE, STATE, STATE, FULL, STATE, STATE],
 }
 
 
@@ -32,14 +34,14 @@ class Rank:
 
     def __init__(self, shard):
         self.layout = layout = CacheLayout(shard, BLOCK, Itemsizes(4, 4))
-        num_pages = layout.config.pages_per_block
+        num_pages = layout.config.pages_per_block + layout.config.recurrent.state
         self.store = KVStore(layout, torch.zeros_like(blank_buffer(layout, num_pages, torch.float32), device="cpu"))
         self.pages = (1 + np.random.default_rng(shard.rank).permutation(num_pages)).tolist()  # by table
-        bounds = itertools.pairwise([*layout.config.first_tables, num_pages])
+        bounds = itertools.pairwise([*layout.config.first_tables, layout.config.pages_per_block, num_pages])
         self.blocks = [KeyedBlock(group, tuple(self.pages[a:b]), bytes(8)) for group, (a, b) in enumerate(bounds)]
 
     def heads(self):
-        """Each head's keys and values in its block, as attention sees them, with a number that only it has."""
+        """Each head's keys and values or state, as its layer sees them, with numbers that only it has."""
         for is_draft, places in enumerate([self.layout.places, self.layout.draft_places]):
             for layer, place in places.items():
                 block = self.pages[place.table] * self.layout.layers_per_slice[place.group]
@@ -48,6 +50,15 @@ class Rank:
                     view = (cache.keys, cache.values)[half][block, index]
                     name = 1 + ((is_draft * 64 + layer) * 2 + half) * 4 + head
                     yield view, name * 1000 + torch.arange(view.numel()).view_as(view).float()
+
+        for layer, place in self.layout.state_places.items():
+            parts = self.store.state_cache(place).segments
+            segments = [each for page in self.blocks[-1].pages for part in parts[:, page] for each in part]
+            for index, head in enumerate(place.kv_heads):
+                for number in range(place.segments_per_head):
+                    view = segments[place.first_state_segment + index * place.segments_per_head + number]
+                    view = view.view(torch.float32)
+                    yield view, torch.full_like(view, -1 - (layer * 4 + head) * 1000 - number)
 
     def fill(self):
         for view, content in self.heads():

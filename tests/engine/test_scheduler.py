@@ -4,7 +4,7 @@ import math
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from relight.engine.scheduler.sequence import Sequence
@@ -13,7 +13,9 @@ from tests.support.engines import record
 from tests.support.simulation import DYNAMIC, FULL, LONGROPE, MIXED_GROUPS, Simulation, alone, random_records
 
 
-@settings(max_examples=700, derandomize=True, deadline=None, database=None)
+@settings(
+    max_examples=700, derandomize=True, deadline=None, database=None, phases=[Phase.generate]
+)  # shrinking takes minutes
 @given(
     seed=st.integers(0, 2**32),
     num_blocks=st.integers(2, 9),

@@ -83,7 +83,7 @@ def test_the_host_tier_gives_a_state_back():
     simulation = Simulation(num_blocks=60, host_blocks=2000, **SIZES)
     for seed in range(6):
         run(simulation, record(text(300, seed), 20))
-    assert run(simulation, record(text(300, 0), 20)) == [256]
+    assert run(simulation, record(text(300, 0), 20)) == [288]
     assert simulation.cache.num_restored_pages >= STATE
 
 

@@ -100,6 +100,11 @@ class HybridCacheManager(KVCacheManager):
         self._new_states.clear()
         super().fill_step(step)
 
+    def _headroom(self, kv: SequenceKV) -> int:
+        """Leave room for the two states with which a sequence advances, or more blocks would be of no use to it."""
+        states = _states_of(kv)
+        return max(2 - len(states.pending) - bool(states.committed) - bool(states.blank), 0) * self._state_pages
+
     def _is_kept(self, kv: SequenceKV, position: int) -> bool:
         """Say whether other sequences are expected to go on from the state at `position`."""
         return position % policies.RESUME_INTERVAL == 0 or position in self._kept_in_prompt(kv)

@@ -121,7 +121,8 @@ class KVCacheManager:
         while kv.blocks_end < end:
             index = kv.blocks_end // self._block_size
             lacking = [number for number, held in enumerate(kv.groups) if held.end == index]
-            if sum(self.config.groups[number].pages_per_block for number in lacking) > self.pool.num_free:
+            num_pages = sum(self.config.groups[number].pages_per_block for number in lacking)
+            if num_pages + self._headroom(kv) > self.pool.num_free:
                 break
             for number in lacking:
                 self._append(kv, self._allocate(number))
@@ -206,6 +207,10 @@ class KVCacheManager:
     def undo_step(self) -> None:
         """Forget the copies of the newest step, which has failed. The caller releases every sequence."""
         self.host.undo_step()
+
+    def _headroom(self, kv: SequenceKV) -> int:
+        """Return the pages that a sequence's blocks must leave free."""
+        return 0
 
     def _find_in_tiers(self, group: int, keys: list[bytes]) -> list[Block | None]:
         on_device = self.pool.find(group, keys)
