@@ -55,23 +55,19 @@ def found(outcomes):
 
 @pytest.mark.parametrize("options", [{"max_num_batched_tokens": 7}, {"block_size": 64}], ids=["odd", "large blocks"])
 def test_chunks_hits_and_samples(start, check, options):
-    engine = start(**options)
+    engine = start(kv_cache_tokens=16384, **options)
     *_, last = check(engine)
-    assert found(check(engine, [PROMPTS[-1] + last.tokens + ids(9), PROMPTS[-1], ids(40), ids(40)])) == [
-        176,
-        144,
-        0,
-        32,
-    ]
+    again = check(engine, [PROMPTS[-1] + last.tokens + ids(9), PROMPTS[-1], ids(40), ids(40)])
+    assert found(again) == [176, 144, 0, 32]
 
 
-def test_200_requests_finish_with_room_for_two_states(start, folder):
+def test_200_requests_finish_with_room_for_the_states_of_one(start, folder):
     def many():
         return [record(ids(5 + seed % 30, seed), 14, temperature=1.0, seed=seed) for seed in range(200)]
 
     cramped = start(kv_cache_tokens=48)
     config = cramped.scheduler.cache.config
-    assert cramped.scheduler.cache.pool.num_pages < 3 * config.recurrent.state + config.recurrent.tail
+    assert cramped.scheduler.cache.pool.num_pages < 2 * sum(config.recurrent)
     check_same(cramped.run(many()), start(kv_cache_tokens=65536).run(many()))
 
 
@@ -92,7 +88,7 @@ def test_drafts_leave_no_trace_in_a_state(start, check, drafter, tmp_path):
     engine = start(speculative_model=draft, adaptive_drafting=False, num_speculative_tokens=15)
     check(engine, allowed_ids=FEW[:2])
     load = engine.scheduler.load()
-    assert 20 < load.accepted_tokens < load.draft_tokens
+    assert (load.accepted_tokens < load.draft_tokens, load.accepted_tokens > 20) == (True, drafter == "ngram")
 
 
 def test_every_kind_of_sampling_through_steps_that_run_out_of_memory(start, tiny):

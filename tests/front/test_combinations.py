@@ -9,10 +9,15 @@ from relight import InvalidRequestError, SamplingParams
 from tests.support.features import AT_THE_START, FEATURES, OF_A_REQUEST, Models, Subject
 
 SEED = os.environ.get("COMBINATIONS_SEED", "0")
-REFUSED = [("beams", "grammar")]
+REFUSED = [("beams", "grammar"), ("sliding window", "recurrent layers")]  # no family has both of the latter
 ONE_RANK = [name for name in AT_THE_START if "parallelism" not in name]
 # Between them, these have every pair of the other features.
 REQUESTS = [["n", "grammar", "logprobs", "kill"], ["n", "beams", "logprobs", "kill"]]
+EITHER = ["sliding window", "recurrent layers"]
+
+
+def with_one_of_the_two(features, layers):
+    return [name for name in features if name == layers or name not in EITHER]
 
 
 def at_the_start(features):
@@ -48,14 +53,16 @@ def test_a_pair_alone(check, pair):
 
 
 @pytest.mark.parametrize("requests", REQUESTS, ids=" + ".join)
-def test_all_that_needs_one_rank_at_once(check, requests):
-    check(ONE_RANK + requests)
+@pytest.mark.parametrize("layers", EITHER)
+def test_all_that_needs_one_rank_at_once(check, layers, requests):
+    check(with_one_of_the_two(ONE_RANK, layers) + requests)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("requests", REQUESTS, ids=" + ".join)
-def test_all_at_once(check, requests):
-    check(AT_THE_START + requests)
+@pytest.mark.parametrize("layers", EITHER)
+def test_all_at_once(check, layers, requests):
+    check(with_one_of_the_two(AT_THE_START, layers) + requests)
 
 
 @pytest.mark.parametrize(("other", "name"), [("grammar", "structured_outputs"), ("logprobs", "prompt_logprobs")])

@@ -8,7 +8,8 @@ from collections import Counter
 import pytest
 
 from relight import LLM, SamplingParams, StructuredOutputsParams
-from tests.support.checkpoints import edited_copy, ids
+from tests.support.checkpoints import byte_level_tokenizer, edited_copy, ids
+from tests.support.families import save_variant
 from tests.support.oracle import GeneratingOracle, Oracle
 from tests.support.processes import wait_until
 from tests.support.quantized import FORMATS, quantized_copy
@@ -29,6 +30,7 @@ OF_THE_MODEL = {
         {"rope_parameters": TRAINED | LONG_FACTORS | {"rope_type": "longrope"}},
         {"rope_parameters": TRAINED | {"rope_type": "yarn"}},
     ],
+    "recurrent layers": ["qwen3.5"],
     "quantization": ["gptq-4-act-order", "awq", "w4a16", "compressed-fp8-block", "fp8-at-load"],
 }
 OF_THE_ENGINE = {
@@ -67,13 +69,20 @@ class Models:
         self._tiny, self._folders, self._plain = tiny, folders, {}
         self.save = functools.cache(self._save)
 
-    def _save(self, window, rope, format):
+    def _save(self, window, rope, recurrent, format):
         """Each argument is the number of a kind, or None. Returns the folder, its dense twin, a draft and options."""
         settings = {"max_position_embeddings": POSITIONS}
         for name, kind in ("sliding window", window), ("RoPE scaling", rope):
             settings |= {} if kind is None else OF_THE_MODEL[name][kind]
-        dense = edited_copy(self._tiny, (root := self._folders.mktemp("model")) / "dense", **settings)
-        draft = blurred_copy(dense, root / "draft")
+        root, base = self._folders.mktemp("model"), self._tiny
+        if recurrent is not None:
+            sizes = {"hidden_size": 96, "intermediate_size": 160, "linear_value_head_dim": 32}
+            base = save_variant(root / "base", OF_THE_MODEL["recurrent layers"][recurrent], **sizes)
+            byte_level_tokenizer().save_pretrained(base)
+            if rope is not None:
+                settings["rope_parameters"] = settings["rope_parameters"] | {"partial_rotary_factor": 0.5}
+        dense = edited_copy(base, root / "dense", **settings)
+        draft = blurred_copy(dense, root / "draft") if recurrent is None else "ngram"  # a draft cannot be recurrent
         if format is None:
             return dense, dense, draft, {}
         packed, twin, options = quantized_copy(dense, root, FORMATS[OF_THE_MODEL["quantization"][format]])
@@ -108,6 +117,8 @@ class Subject:
         options |= _chosen(OF_THE_ENGINE, features, rng)
         if {"sliding window", "tiny cache"} <= set(features):  # a window needs less, although a draft model does not
             options["kv_cache_tokens"] = 80 if options.get("speculative_model") != draft else 128
+        if "recurrent layers" in features and options["kv_cache_tokens"] < PLAIN["kv_cache_tokens"]:
+            options["kv_cache_tokens"] *= 4  # or it would hold the states of one sequence alone
         print(folder, options)
         with pytest.MonkeyPatch.context() as patch:
             hook.install(patch)
@@ -137,7 +148,7 @@ class Subject:
             params.append(SamplingParams(temperature=0))
             outputs += llm.generate(prompts[1], params[-1], use_tqdm=False)
 
-        assert _took_part(llm, _counts(llm) - before, outputs) >= features - {*OF_A_REQUEST, *list(OF_THE_MODEL)[:2]}
+        assert _took_part(llm, _counts(llm) - before, outputs) >= features - {*OF_A_REQUEST, *list(OF_THE_MODEL)[:3]}
         assert (_counts(llm) - before)["restarts"] == ("kill" in features)
         assert llm.status()["kv"]["held_tokens"] == 0
         for output, asked in zip(outputs, params, strict=True):
