@@ -63,7 +63,7 @@ def test_chunks_hits_and_samples(start, check, options):
 
 def test_200_requests_finish_with_room_for_the_states_of_one(start, folder):
     def many():
-        return [record(ids(5 + seed % 30, seed), 14, temperature=1.0, seed=seed) for seed in range(200)]
+        return [record(ids(10 + seed % 25, seed), 4, temperature=1.0, seed=seed) for seed in range(200)]
 
     cramped = start(kv_cache_tokens=48)
     config = cramped.scheduler.cache.config

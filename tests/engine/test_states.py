@@ -46,6 +46,17 @@ def test_a_turn_that_rewrites_the_generation_prompt_goes_on_from_just_before_it(
     assert prompt_len - 32 - 64 < found <= prompt_len - 32
 
 
+@pytest.mark.parametrize("drafter", [None, "model"])
+@pytest.mark.parametrize("output_len", range(200, 280, 13))
+def test_a_turn_that_rewrites_the_end_of_the_reply_goes_on_from_just_before_it(output_len, drafter):
+    simulation = Simulation(num_blocks=150, drafter=drafter, accuracy=0.9, max_drafts=15, **SIZES)
+    for seed in range(4):  # these fill the cache
+        run(simulation, record(text(100, seed), 1))
+    run(simulation, first := record(text(100, "chat"), output_len))
+    [found] = run(simulation, record(first.prompt + alone(first)[:-31] + text(90, "next"), 1))
+    assert 100 + output_len - 128 < found
+
+
 @pytest.mark.parametrize("together", [True, False])
 def test_a_shared_prefix_is_found_by_all_but_the_first_two_prompts(roomy, together):
     records = [record(text(300, "system") + text(200, number), 5) for number in range(20)]
@@ -74,9 +85,9 @@ def test_a_long_sequence_can_be_resumed_at_regular_intervals(roomy, monkeypatch)
     assert run(roomy, record(document[:3500], 1)) == [3072]
 
 
-def test_a_decode_writes_one_state_in_sixteen_steps_and_publishes_none_of_them(roomy):
+def test_a_long_reply_leaves_no_more_than_three_states_behind(roomy):
     run(roomy, record(text(10, "short"), 500))
-    assert roomy.cache.pool.num_pages - roomy.cache.pool.num_blank == 8 + STATE  # its blocks, and its last state
+    assert roomy.cache.pool.num_pages - roomy.cache.pool.num_blank <= 8 + 3 * STATE
 
 
 def test_the_host_tier_gives_a_state_back():

@@ -15,7 +15,8 @@ from relight.engine.kv.pool import SCRATCH_PAGE, Block
 from relight.engine.kv.sequence_kv import SequenceKV, SequenceStates, State
 from relight.engine.step import Chunk, ChunkStates, Step
 
-GENERATION_PROMPT = 32  # tokens at a prompt's end that a chat template may rewrite in the next turn
+REWRITTEN_TOKENS = 32  # at the end of a prompt or of a reply, which a chat template may rewrite in the next turn
+REPLY_INTERVAL = 64  # tokens between the states that a reply keeps for a while
 
 
 def make_cache_manager(config: CacheConfig, num_pages: int, max_step_tokens: int) -> KVCacheManager:
@@ -26,7 +27,12 @@ def make_cache_manager(config: CacheConfig, num_pages: int, max_step_tokens: int
 class HybridCacheManager(KVCacheManager):
     """Adds recurrent states to the blocks. They come from the same pool, and are found by the same keys.
 
-    A state is as large as thousands of tokens' KV, so only some are published: see `_is_kept` and `release`.
+    A state is as large as thousands of tokens' KV, so only these are published:
+
+    - one before the generation prompt, and one before the last tokens of the reply, for a chat's next turn;
+    - the last within the prompt, for its other samples;
+    - one where a prefix ends that other prompts share, and one at regular intervals;
+    - the last of all, when the sequence finishes or is preempted.
     """
 
     def __init__(self, config: CacheConfig, num_pages: int, max_step_tokens: int) -> None:
@@ -77,10 +83,12 @@ class HybridCacheManager(KVCacheManager):
         states = _states_of(kv)
         while states.pending and states.pending[0].position <= end:
             if previous := states.committed:
-                self.pool.release([previous.block], keep=self._is_kept(kv, previous.position))
+                self._leave_behind(kv, previous)
             state = states.committed = states.pending.pop(0)
             if state.position in (states.resumed_at, self._prompt_end(kv)) or self._is_kept(kv, state.position):
                 self._publish(kv, state)
+        while len(states.in_reply) > 1 and states.in_reply[1].position + REWRITTEN_TOKENS <= end:
+            self.pool.evict(states.in_reply.pop(0).block)
 
     def publish_tail(self, kv: SequenceKV, end: int) -> None:
         """Do nothing, since a partly filled block is of use only with a state, and is published with that."""
@@ -105,13 +113,23 @@ class HybridCacheManager(KVCacheManager):
         states = _states_of(kv)
         return max(2 - len(states.pending) - bool(states.committed) - bool(states.blank), 0) * self._state_pages
 
+    def _leave_behind(self, kv: SequenceKV, state: State) -> None:
+        """Let go of a state that a newer one has replaced. One within the reply stays until it is replaced in turn."""
+        in_reply, is_kept = _states_of(kv).in_reply, self._is_kept(kv, state.position)
+        last_kept = in_reply[-1].position if in_reply else kv.prompt_len - REPLY_INTERVAL
+        if state.position >= last_kept + REPLY_INTERVAL and not is_kept and not state.block.keys:
+            self._publish(kv, state)
+            in_reply.append(state)
+            is_kept = True
+        self.pool.release([state.block], keep=is_kept)
+
     def _is_kept(self, kv: SequenceKV, position: int) -> bool:
         """Say whether other sequences are expected to go on from the state at `position`."""
         return position % policies.RESUME_INTERVAL == 0 or position in self._kept_in_prompt(kv)
 
     def _kept_in_prompt(self, kv: SequenceKV) -> set[int]:
         """Return the starts of the blocks in which the generation prompt begins, and in which shared prefixes end."""
-        points = [kv.prompt_len - GENERATION_PROMPT, *(each for each in kv.resume_points if each < kv.prompt_len)]
+        points = [kv.prompt_len - REWRITTEN_TOKENS, *(each for each in kv.resume_points if each < kv.prompt_len)]
         return {self.config.resume_position(point - point % self._block_size) for point in points}
 
     def _prompt_end(self, kv: SequenceKV) -> int:
@@ -134,7 +152,7 @@ class HybridCacheManager(KVCacheManager):
         num_cached, with_tails = self._find_last_state(kv, keys, found, max_position)
         position = max_position if can_pull else num_cached
         hit = self._describe_hit(kv, keys, found if can_pull else with_tails, position, num_cached, max_position)
-        if position and hit.num_seen - position <= GENERATION_PROMPT + self._block_size:
+        if position and hit.num_seen - position <= REWRITTEN_TOKENS + self._block_size:
             hit = hit._replace(num_seen=position)  # This is a chat's next turn, and no prefix that others will share.
         return hit._replace(state=self._find_in_tiers(self.config.state_group, [kv.key(position)])[0])
 
@@ -143,12 +161,12 @@ class HybridCacheManager(KVCacheManager):
     ) -> tuple[int, list[list[Block | None]]]:
         """Return the last position with a state from which attention can resume too, and the blocks for that.
 
-        A state within a block is where a sequence or a prompt ended, so it is sought only near the end of the match.
+        A state within a block is near where a sequence or a prompt ended, so it is sought only near the match's end.
         """
         size = self._block_size
         num_matched = self._longest_common_hit(found, max_position) // size
         nearby = range(self.config.resume_position(min((num_matched + 1) * size, max_position)), 0, -STATE_INTERVAL)
-        for position in nearby[: -(-2 * size // STATE_INTERVAL)]:
+        for position in nearby[: (size + REWRITTEN_TOKENS + 2 * REPLY_INTERVAL) // STATE_INTERVAL]:
             key, index = kv.key(position), (position - 1) // size
             if self._find_in_tiers(self.config.state_group, [key])[0]:
                 with_tails = [blocks.copy() for blocks in found]

@@ -57,6 +57,7 @@ class SequenceStates:
     committed: State | None = None  # the newest that is known to be whole; there is none at position 0
     pending: list[State] = field(default_factory=list)  # those that steps in flight write or copy, in ascending order
     blank: Block | None = None  # for the next one
+    in_reply: list[State] = field(default_factory=list)  # recent ones that it has published, and no longer holds
 
     @property
     def newest(self) -> State | None:
