@@ -98,6 +98,16 @@ def test_the_host_tier_gives_a_state_back():
     assert simulation.cache.num_restored_pages >= STATE
 
 
+def test_running_sequences_in_a_full_cache_copy_no_state_to_the_host():
+    simulation = Simulation(num_blocks=8 * (STATE + TAIL + 8), host_blocks=2000, **SIZES)
+    for seed in range(8):
+        simulation.submit(record(text(10, seed), 400))
+    for _ in range(390):
+        simulation.advance()
+    assert simulation.scheduler.load().running == 8
+    assert not simulation.host
+
+
 @pytest.mark.parametrize("extra_states", [0, 1, 3])
 def test_with_room_for_few_states_sequences_take_turns_and_little_is_computed_twice(extra_states):
     simulation = Simulation(num_blocks=12 + extra_states * (STATE + TAIL), **SIZES)

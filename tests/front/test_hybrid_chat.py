@@ -1,13 +1,17 @@
 """Chats with a hybrid model find their earlier turns in the cache, whatever the real template rewrites."""
 
 import itertools
+import os
+from pathlib import Path
 
 import pytest
 
 from relight import LLM, SamplingParams
 from tests.support.checkpoints import digits
 from tests.support.families import save_variant
-from tests.support.real import real_folder
+
+REAL = os.environ.get("RELIGHT_TEST_REAL")
+pytestmark = pytest.mark.skipif(not REAL, reason="RELIGHT_TEST_REAL names no folder of published files")
 
 BLOCK = 64  # as on a GPU
 PARAMETERS = {"type": "object", "properties": {"key": {"type": "string"}}}
@@ -17,7 +21,7 @@ CALL = {"type": "function", "function": {"name": "look_up", "arguments": {"key":
 
 @pytest.fixture(scope="module")
 def llm(tiny, tmp_path_factory):
-    template = (real_folder() / "templates/trl-qwen3_8_v2.jinja").read_text()
+    template = Path(REAL, "templates/trl-qwen3_8_v2.jinja").read_text()
     folder = save_variant(tmp_path_factory.mktemp("chat"), "qwen3.5", max_position_embeddings=8192)
     sizes = {"block_size": BLOCK, "kv_cache_tokens": 65536, "max_num_batched_tokens": 2048}
     with LLM(folder, tokenizer=tiny, chat_template=template, device="cpu", **sizes) as llm:

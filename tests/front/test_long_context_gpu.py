@@ -91,6 +91,11 @@ def test_gemma_3_27b_fills_131072_positions_with_default_settings(serve):
         print(server.log, server.status())
 
 
+def test_qwen3_8_27b_in_fp8_reads_200000_tokens(serve):
+    with serve("qwen3.8-27b") as server:
+        check_completion(server, 200_000, 100)
+
+
 def test_qwen2_72b_in_4_bits_fills_20000_positions(serve):
     with serve("qwen2-72b", "--quantization=gptq", "--max-model-len=20000") as server:
         check_completion(server, 19_900, 100)

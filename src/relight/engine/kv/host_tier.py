@@ -35,6 +35,8 @@ class HostTier:
 
         A spare block takes only pages that are blank.
         """
+        if block.is_transient:
+            return []
         saved = list(filter(None, self.pool.find(block.group, block.keys)))
         if len(saved) == len(block.keys):
             self.pool.hold(saved[-1:])  # which renews its place in the queue for eviction

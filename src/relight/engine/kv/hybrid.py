@@ -97,6 +97,8 @@ class HybridCacheManager(KVCacheManager):
         """Let go of all that a sequence holds. Its newest state serves a chat's next turn, a beam or its own return."""
         states, kv.states = _states_of(kv), None
         self.pool.release(filter(None, [states.tail, states.blank, *(each.block for each in states.pending)]))
+        for state in states.in_reply:
+            state.block.is_transient = False
         if states.committed:
             if states.committed.position <= kv.num_committed:
                 self._publish(kv, states.committed)
@@ -120,7 +122,7 @@ class HybridCacheManager(KVCacheManager):
         if state.position >= last_kept + REPLY_INTERVAL and not is_kept and not state.block.keys:
             self._publish(kv, state)
             in_reply.append(state)
-            is_kept = True
+            is_kept = state.block.is_transient = True
         self.pool.release([state.block], keep=is_kept)
 
     def _is_kept(self, kv: SequenceKV, position: int) -> bool:

@@ -14,7 +14,7 @@ import math
 from fractions import Fraction
 from typing import NamedTuple
 
-from relight.core.model import LayerSpec, Paged, Recurrent
+from relight.core.model import LayerSpec, ModelSpec, Paged, Recurrent
 from relight.core.shard import Shard
 from relight.engine.kv.groups import CacheConfig, CacheGroup, StatePages
 from relight.engine.kv.policies import CachePolicy, FullAttention, LaggingAttention, SlidingWindow
@@ -82,12 +82,7 @@ class CacheLayout:
         self.num_planes = _count_planes(self._count_slices(members, shard), pages_per_block)
         self.page_bytes = 2 * self.num_planes * self.slice_size * itemsizes.cache
 
-        # A *segment* is one head's keys or values in one block, or an equal part of those. It is the same whatever the
-        # parallel sizes, so two engines' stores differ only in how they number their segments.
-        head_dim = math.gcd(*(cache.head_dim for _, cache in shard.spec.paged_layers))
-        self.segment_bytes = block_size * head_dim * itemsizes.cache
-        if shard.spec.is_recurrent:
-            self.segment_bytes = math.gcd(self.segment_bytes, STATE_SEGMENT_BYTES)
+        self.segment_bytes = segment_bytes(shard.spec, block_size, itemsizes.cache)
         self.segments_per_slice = self.slice_size * itemsizes.cache // self.segment_bytes
 
         self.state_places, _ = self._place_states(shard)
@@ -134,6 +129,15 @@ class CacheLayout:
         """Count the slices that a block of each group fills on a rank."""
         counts = zip(members, self.layers_per_slice, strict=True)
         return [-(-len(_layers_on(group, shard)) // per_slice) for group, per_slice in counts]
+
+
+def segment_bytes(spec: ModelSpec, block_size: int, cache_itemsize: int) -> int:
+    """Return the size of a *segment*: one head's keys or values in one block, or an equal part of those.
+
+    It is the same whatever the parallel sizes, so two engines' stores differ only in how they number their segments.
+    """
+    size = block_size * math.gcd(*(cache.head_dim for _, cache in spec.paged_layers)) * cache_itemsize
+    return math.gcd(size, STATE_SEGMENT_BYTES) if spec.is_recurrent else size
 
 
 def _find_groups(shard: Shard, block_size: int) -> list[_Members]:

@@ -15,7 +15,7 @@ class Block:
     It keeps its pages until it is evicted.
     """
 
-    __slots__ = ("group", "is_kept", "keys", "num_holders", "num_written", "on_host", "pages")
+    __slots__ = ("group", "is_kept", "is_transient", "keys", "num_holders", "num_written", "on_host", "pages")
 
     def __init__(self, group: int, pages: tuple[int, ...], on_host: bool = False) -> None:
         self.group = group
@@ -23,6 +23,7 @@ class Block:
         self.on_host = on_host
         self.num_holders = 1
         self.is_kept = False  # whether any holder has expected it to be wanted again
+        self.is_transient = False  # whether it will soon be replaced, and so is not worth a copy to the host
         self.keys: list[bytes] = []  # one that was published when partly filled gains another when it is full
         self.num_written = 0  # in a group that lags: how many of its first tokens have their KV
 

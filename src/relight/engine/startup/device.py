@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from relight.core.errors import ShortageError, StartupError, brief, concerning_the_draft
-from relight.core.model import ModelSpec, check_dtype
+from relight.core.model import ModelSpec, Recurrent, check_dtype
 from relight.core.options import EngineOptions
 from relight.core.shortages import is_shortage
 from relight.engine.distributed.process_groups import Backend
 from relight.engine.distributed.rendezvous import Rendezvous
-from relight.engine.kv.layout import Itemsizes
+from relight.engine.kv.layout import Itemsizes, segment_bytes
 from relight.ops import Ops, reference
 from relight.ops.weights import FP8
 
@@ -118,6 +118,19 @@ def _check_head_size(size: int, fp8_cache: bool) -> None:
         )
 
 
+def _check_recurrent_layers(spec: ModelSpec, block_size: int, cache_itemsize: int) -> None:
+    for cache in {layer.cache for layer in spec.layers if isinstance(layer.cache, Recurrent)}:
+        if cache.head_dim != cache.value_dim or cache.head_dim not in (16, 32, 64, 128):
+            raise StartupError(
+                f"DeltaNet's keys of {cache.head_dim} and values of {cache.value_dim} are not supported on a GPU: "
+                "both must have one size of 16, 32, 64 or 128"
+            )
+        if segment_bytes(spec, block_size, cache_itemsize) % (4 * cache.head_dim):
+            raise StartupError(
+                f"a block of {block_size} tokens is too small for this model's recurrent states; raise --block-size"
+            )
+
+
 def _gpu_dtype(options: EngineOptions, spec: ModelSpec, card_name: str, has_bfloat16: bool) -> torch.dtype:
     """Choose the type that the model and its draft model compute in."""
     fits_float16 = not any(each.overflows_float16 for each in (spec, spec.draft) if each)
@@ -165,6 +178,9 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str], rendezvou
             f"computing in float32, which takes twice the memory: {card.name} has no bfloat16, and this model's "
             "activations can overflow float16"
         )
+    block_size = options.block_size or 64
+    if ops is not reference:
+        _check_recurrent_layers(spec, block_size, 1 if fp8_cache else dtype.itemsize)
     return Platform(
         device=device,
         name=card.name,
@@ -175,7 +191,7 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str], rendezvou
         ops=ops,
         graphs=ops is not reference and not options.enforce_eager,
         steps_in_flight=2,
-        block_size=options.block_size or 64,
+        block_size=block_size,
         max_num_seqs=options.max_num_seqs or (512 if card.total_memory >= 40e9 else 128),
         max_num_batched_tokens=options.max_num_batched_tokens or (2048 if options.interactive else 8192),
         swap_space=4 if options.swap_space is None else options.swap_space,

@@ -1,0 +1,78 @@
+"""Hybrid models on an H100, with random weights: nothing around a request changes a bit of its output."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from relight import LLM, StartupError
+from relight.bench.workloads import SHAPES
+from tests.support.engines import LocalEngine
+from tests.support.families import save_variant
+from tests.support.invariance import check_identical, generate, requests
+from tests.support.tensors import on_hopper
+
+pytestmark = [pytest.mark.gpu, on_hopper]
+
+EIGHT_LAYERS = {"num_hidden_layers": 8, "quantization_config": None}  # in bfloat16, so that four engines share the card
+ENGINES = {
+    "roomy": {"kv_cache_memory_bytes": 8 * 2**30},
+    "odd chunks": {"kv_cache_memory_bytes": 2**30, "max_num_batched_tokens": 173, "enforce_eager": True},
+    "cramped": {"kv_cache_tokens": 20_000, "swap_space": 0},
+    "drafted": {"kv_cache_memory_bytes": 2**31, "speculative_model": "ngram", "adaptive_drafting": False},
+}
+
+
+@pytest.fixture(scope="module", params=["qwen3.8-27b", "qwen3.6-35b-a3b"])
+def engines(request, hook, tmp_path_factory):
+    config = {key: value for key, value in (SHAPES[request.param] | EIGHT_LAYERS).items() if value is not None}
+    if "layer_types" in config:
+        config["layer_types"] = config["layer_types"][:8]
+    (folder := tmp_path_factory.mktemp("shape")).joinpath("config.json").write_text(json.dumps(config))
+    common = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000}
+    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
+        hook.install(patch)
+        started = list(pool.map(lambda options: LLM(folder, **common, **options), ENGINES.values()))
+    yield dict(zip(ENGINES, started, strict=True))
+    for llm in started:
+        llm.close()
+
+
+@pytest.fixture(scope="module")
+def alone(engines):
+    pairs = zip(*requests(), strict=True)
+    return [generate(engines["roomy"], [prompt], params, "alone")[0] for prompt, params in pairs]
+
+
+def test_in_a_full_batch_and_then_from_the_cache(engines, alone):
+    check_identical(generate(engines["roomy"], *requests(), "twice"), alone)
+    outputs = generate(engines["roomy"], *requests(), "twice")
+    assert sum(output.num_cached_tokens > 0 for output in outputs) > 60
+    check_identical(outputs, alone)
+
+
+def test_in_odd_chunks(engines, alone):
+    check_identical(generate(engines["odd chunks"], *requests(), "chunks"), alone)
+
+
+def test_under_preemption(engines, alone):
+    check_identical(generate(engines["cramped"], *requests(), "cramped"), alone)
+    assert engines["cramped"].status()["preemptions"] > 0
+
+
+def test_with_drafts(engines, alone):
+    check_identical(generate(engines["drafted"], *requests(), "drafted"), alone)
+    counts = engines["drafted"].status()["speculation"]
+    assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
+
+
+def test_across_a_sigkill(engines, alone, hook):
+    llm, well_into_their_outputs = engines["roomy"], "serving and 40 < step.num_tokens == len(step.chunks) < 75"
+    hook.arm("disarm(); os.kill(os.getpid(), signal.SIGKILL)", when=well_into_their_outputs)
+    check_identical(generate(llm, *requests(), "killed"), alone)
+    assert llm.status()["restarts"] == 1
+
+
+def test_heads_that_the_kernels_cannot_take_are_refused(tmp_path):
+    with pytest.raises(StartupError, match="keys of 24 and values of 40 are not supported on a GPU"):
+        LocalEngine(save_variant(tmp_path, "qwen3.5-uneven"), device="cuda")
