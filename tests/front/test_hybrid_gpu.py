@@ -26,8 +26,6 @@ ENGINES = {
 @pytest.fixture(scope="module", params=["qwen3.8-27b", "qwen3.6-35b-a3b"])
 def engines(request, hook, tmp_path_factory):
     config = {key: value for key, value in (SHAPES[request.param] | EIGHT_LAYERS).items() if value is not None}
-    if "layer_types" in config:
-        config["layer_types"] = config["layer_types"][:8]
     (folder := tmp_path_factory.mktemp("shape")).joinpath("config.json").write_text(json.dumps(config))
     common = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000}
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:

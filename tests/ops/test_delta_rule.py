@@ -89,8 +89,7 @@ def test_the_kernels_follow_the_recurrence_and_write_what_the_reference_writes(s
     twin, expected = compute(reference, spec, dtype, sequences)
     assert_near(torch.cat(outputs), torch.cat(expected), dtype)
     assert not (twin.unwritten_segments() & ~case.unwritten_segments()).any()
-    tails = case.page_table[case.tails].long()
-    assert torch.equal(case.cache.segments[:, tails], twin.cache.segments[:, tails])
+    assert all(torch.equal(case.tail(number), twin.tail(number)) for number in range(len(sequences)))
 
 
 @pytest.mark.parametrize("ops", [reference, kernels], ids=["reference", "kernels"])

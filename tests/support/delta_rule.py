@@ -104,13 +104,21 @@ class DeltaCase:
 
     def state(self, sequence, position):
         """Read a state as `StateCache` describes it: its matrices, and the inputs that the convolution needs."""
-        spec, pages = self.spec, self.page_table[self.states[sequence][position]].long()
-        segments = self.cache.segments[:, pages].transpose(0, 1).flatten(0, 2)
-        records = segments[FIRST_STATE_SEGMENT:][: self._state_segments].view(spec.kv_heads, -1)
+        spec = self.spec
+        records = self._records(self.states[sequence][position], FIRST_STATE_SEGMENT, self._state_segments)
         matrices = records[:, : spec.matrix_bytes].view(torch.float32).reshape(-1, spec.value_dim, spec.head_dim)
         history = records[:, spec.matrix_bytes : spec.state_bytes(self.dtype.itemsize)].view(self.dtype)
         parts = history.unflatten(1, (-1, spec.channels)).tensor_split([spec.head_dim, 2 * spec.head_dim], dim=2)
         return matrices, torch.cat([part.transpose(0, 1).flatten(1) for part in parts], dim=1)
+
+    def tail(self, sequence):
+        """Return the bytes of a tail's records, without their padding."""
+        records = self._records(self.tails[sequence], FIRST_TAIL_SEGMENT, self._tail_segments)
+        return records[:, : self.spec.tail_bytes(self.dtype.itemsize)]
+
+    def _records(self, handle, first, count):
+        segments = self.cache.segments[:, self.page_table[handle].long()].transpose(0, 1).flatten(0, 2)
+        return segments[first : first + count].view(self.spec.kv_heads, -1)
 
     def unwritten_segments(self):
         return (self.cache.segments == 255).all(-1)

@@ -24,7 +24,7 @@ from relight.ops.settings import DeltaRuleWeights
 
 PROGRAMS_PER_SM = 6  # of the fused kernel and the tail's, which loop over the sequences; an SM holds 1, 2 or 3 at once
 MAX_REGISTERS = 168  # per thread, so that an SM holds three programs of the kernels that convolve
-BLOCK_V = 64  # the rows of a matrix that a program holds at once
+FUSED_BLOCK_V, SCAN_BLOCK_V = 64, 64  # the rows of a matrix that a program holds at once, 16 for each warp
 SCAN_STAGES = 3
 
 
@@ -45,19 +45,19 @@ def gated_delta_rule(
     input_weights = weights.conv.contiguous(), weights.a_log, weights.dt_bias
     norm_arguments = z, z.stride(0), weights.norm, weights.eps, out
     options = NO_FP_FUSION | pdl_options()
-    max_programs, block_v = PROGRAMS_PER_SM * device.properties().num_sms, min(BLOCK_V, shape.dim)
+    max_programs = PROGRAMS_PER_SM * device.properties().num_sms
 
-    num_programs = min(num_tokens * num_heads, max_programs)
+    num_programs, block_v = min(num_tokens * num_heads, max_programs), min(FUSED_BLOCK_V, shape.dim)
     carried = qkv.new_empty(num_programs, shape.dim, shape.dim, dtype=torch.float32)
     fused_kernel[(num_programs,)](
         plan, *cache_arguments, *inputs, *input_weights, *norm_arguments, carried, shape, block_v,
-        maxnreg=MAX_REGISTERS, num_stages=1, **options,
+        num_warps=FUSED_BLOCK_V // 16, maxnreg=MAX_REGISTERS, num_stages=1, **options,
     )  # fmt: skip
 
     max_staged, max_intervals = staging_bounds(num_tokens)
     if max_staged and metadata.num_decodes < num_tokens:
         temporaries = _temporaries(qkv, shape, max_intervals)
-        by_interval = (max_intervals * shape.key_heads,)
+        by_interval, block_v = (max_intervals * shape.key_heads,), min(SCAN_BLOCK_V, shape.dim)
         prepare_kernel[by_interval](
             plan, *cache_arguments, *inputs, *input_weights, *temporaries, shape,
             maxnreg=MAX_REGISTERS, num_stages=1, **options,
@@ -82,6 +82,7 @@ def _shape(qkv: Tensor, cache: StateCache) -> Shape:
         history=spec.conv_width - 1,
         padded_taps=1 << (spec.conv_width - 1).bit_length(),
         itemsize=qkv.itemsize,
+        is_aligned=(qkv.data_ptr() | qkv.stride(0) * qkv.itemsize) % 16 == 0,
         segment_bytes=segment_bytes,
         part_bytes=segments_per_part * segment_bytes,
         num_parts=num_parts,

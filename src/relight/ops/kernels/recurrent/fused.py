@@ -110,7 +110,8 @@ def fused_kernel(
                 own, is_own = block * BLOCK_V + tl.arange(0, BLOCK_V), tl.arange(0, NUM_BLOCKS)[None, :, None] == block
                 carried_rows = carried + (tl.program_id(0).to(tl.int64) * S.dim + own) * S.dim
                 stored_rows = matrix_rows(cache, run.state, head, own, S)
-                state = load_matrix(tl.where(position == run.state_position, stored_rows, carried_rows), position, S)
+                rows = tl.multiple_of(tl.where(position == run.state_position, stored_rows, carried_rows), 16)
+                state = load_matrix(rows, position, S)
                 own_values = tl.sum(tl.where(is_own, values, 0.0), 1)
                 own_results, updates = read_out(state, queries, keys, own_values, solved, scores, log_fade)
                 results = tl.where(is_own, own_results[:, None, :], results)

@@ -25,7 +25,7 @@ NUM_FIELDS = tl.constexpr(FIRST_WRITE.value + 2 * MAX_STATE_WRITES)
 
 
 class Run(NamedTuple):
-    """One sequence's fields of `StateRuns`, and its place in the step."""
+    """One sequence's place in the step, and its fields of `StateRuns`."""
 
     first_token: tl.tensor
     first_interval: tl.tensor  # among the staged intervals, if the sequence is staged

@@ -20,7 +20,7 @@ VARYING = ["plan", "page_table", "table_stride", "num_pages", "first_state_segme
 
 
 class Shape(NamedTuple):
-    """The sizes that the kernels are compiled for."""
+    """The sizes and the alignment that the kernels are compiled for."""
 
     key_heads: int
     values_per_key: int
@@ -28,6 +28,7 @@ class Shape(NamedTuple):
     history: int  # the earlier tokens that the convolution sees
     padded_taps: int  # a power of two above `history`
     itemsize: int
+    is_aligned: bool  # whether every token of `qkv` begins at a multiple of 16 bytes
     segment_bytes: int
     part_bytes: int
     num_parts: int
@@ -147,7 +148,10 @@ def load_pieces(
     )
     old = locate(cache, tl.where(in_state, run.state, run.tail), byte, exists & is_old, S)
     new = inputs.qkv + step_tokens(run, positions) * inputs.qkv_stride + first_channel(key_head, piece, S)
-    return tl.load(tl.where(is_old, old, new)[:, None] + tl.arange(0, S.dim)[None, :], exists[:, None], other=0.0)
+    rows = tl.where(is_old, old, new)
+    if S.is_aligned:  # which some releases of Triton forget when they select between pointers
+        rows = tl.multiple_of(rows, 16)
+    return tl.load(columns(rows, S), exists[:, None], other=0.0)
 
 
 @triton.jit
@@ -185,7 +189,7 @@ def store_tail(inputs: Inputs, cache: Cache, run: Run, key_head: tl.tensor, S: t
         positions, piece = start + rows // PIECES, rows % PIECES
         mask, tokens = positions < run.end, step_tokens(run, positions)
         source = inputs.qkv + tokens * inputs.qkv_stride + first_channel(key_head, piece, S)
-        pieces = tl.load(source[:, None] + tl.arange(0, S.dim)[None, :], mask[:, None])
+        pieces = tl.load(columns(source, S), mask[:, None])
         target = locate(cache, run.tail, tail_byte(cache, key_head, positions, piece, S), mask, S)
         # The row of a value also takes that value head's gates.
         head, is_value = key_head * S.values_per_key + piece - FIRST_VALUE, mask & (piece >= FIRST_VALUE)
