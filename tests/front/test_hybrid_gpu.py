@@ -14,9 +14,10 @@ from tests.support.tensors import on_hopper
 
 pytestmark = [pytest.mark.gpu, on_hopper]
 
-EIGHT_LAYERS = {"num_hidden_layers": 8, "quantization_config": None}  # in bfloat16, so that four engines share the card
+# The real widths in bfloat16, cut down so that four engines share the card. The fourth layer alone has attention.
+CUT_DOWN = {"num_hidden_layers": 5, "vocab_size": 32768, "quantization_config": None}
 ENGINES = {
-    "roomy": {"kv_cache_memory_bytes": 8 * 2**30},
+    "roomy": {"kv_cache_memory_bytes": 6 * 2**30},
     "odd chunks": {"kv_cache_memory_bytes": 2**30, "max_num_batched_tokens": 173, "enforce_eager": True},
     "cramped": {"kv_cache_tokens": 20_000, "swap_space": 0},
     "drafted": {"kv_cache_memory_bytes": 2**31, "speculative_model": "ngram", "adaptive_drafting": False},
@@ -25,7 +26,7 @@ ENGINES = {
 
 @pytest.fixture(scope="module", params=["qwen3.8-27b", "qwen3.6-35b-a3b"])
 def engines(request, hook, tmp_path_factory):
-    config = {key: value for key, value in (SHAPES[request.param] | EIGHT_LAYERS).items() if value is not None}
+    config = {key: value for key, value in (SHAPES[request.param] | CUT_DOWN).items() if value is not None}
     (folder := tmp_path_factory.mktemp("shape")).joinpath("config.json").write_text(json.dumps(config))
     common = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000}
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:

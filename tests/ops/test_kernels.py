@@ -52,6 +52,14 @@ def test_activate(dtype, activation, width, gated):
 
 
 @every_dtype
+@pytest.mark.parametrize(("gate_width", "adds"), [(1, True), (1100, False)])
+def test_sigmoid_gate(dtype, gate_width, adds):
+    x, gate = randn(5, 1100, dtype=dtype), (3 * randn(5, 1201, dtype=dtype))[:, -gate_width:]
+    addend = randn(5, 1100, dtype=dtype) if adds else None
+    assert_close(kernels.sigmoid_gate(x, gate, addend), reference.sigmoid_gate(x, gate, addend), dtype)
+
+
+@every_dtype
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "rotated", "offset"),
     [(9, 3, 64, 32, None), (32, 8, 128, 64, False), (4, 4, 80, 0, None), (4, 2, 96, 36, None), (2, 1, 256, 128, True)],

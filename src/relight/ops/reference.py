@@ -80,6 +80,12 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     return ACTIVATIONS[activation](gate) * up
 
 
+def sigmoid_gate(x: Tensor, gate: Tensor, addend: Tensor | None) -> Tensor:
+    """Multiply `x`, [tokens, width], by the sigmoid of `gate`, [tokens, width or 1], and add `addend`."""
+    gated = x.float() * gate.float().sigmoid()
+    return (gated if addend is None else gated + addend).to(x.dtype)
+
+
 def experts(
     x: Tensor,  # [tokens, hidden]
     logits: Tensor,  # [tokens, experts], from the router

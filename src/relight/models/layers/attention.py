@@ -140,7 +140,7 @@ class GatedAttention(nn.Module):
         parts: StoredAxes = {**qkv_axes(layer), "q_proj": [Heads(layer), Heads(layer)]}
         self.qkv_proj = ColumnParallelLinear(spec.hidden_size, parts, ops, bias=bias, stored_order=_gated_order(layer))
         self.attn = PagedAttention(layer, ops)
-        self.sigmoid = nn.Sigmoid()  # a module, so that it gets only the wanted rows
+        self.output_gate = nn.Identity()  # a module, so that it gets only the wanted rows
         self.o_proj = RowParallelLinear(Heads(layer), spec.hidden_size, ops, bias=bias)
         self.q_norm = Norm(layer.head_dim, spec.config["rms_norm_eps"], ops, head_norm)
         self.k_norm = Norm(layer.head_dim, spec.config["rms_norm_eps"], ops, head_norm)
@@ -148,7 +148,7 @@ class GatedAttention(nn.Module):
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
         q, gate, k, v = self.qkv_proj.parts(x)
         attended = self.attn(q, k, v, context, self.q_norm, self.k_norm)
-        out: Tensor = self.o_proj(attended * self.sigmoid(gate))
+        out: Tensor = self.o_proj(self.attn.ops.sigmoid_gate(attended, self.output_gate(gate), None))
         return out
 
 

@@ -80,6 +80,7 @@ class SharedExpertMoE(nn.Module):
 
     def __init__(self, spec: ModelSpec, number: int, ops: Ops, *, names: ExpertNames, renormalize: bool) -> None:
         super().__init__()
+        self.ops = ops
         mlp = spec.mlps[number]
         router = Projection({"gate": Undivided(mlp.num_experts)}, usually_dense=True)
         shared_gate = Projection({"shared_expert_gate": Undivided(1)}, usually_dense=True)
@@ -89,5 +90,4 @@ class SharedExpertMoE(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         router_logits, shared_gate = self.gates.both(x)
-        out: Tensor = self.experts(x, router_logits.contiguous())
-        return out.addcmul_(self.shared_expert(x), shared_gate.sigmoid())
+        return self.ops.sigmoid_gate(self.shared_expert(x), shared_gate, self.experts(x, router_logits))

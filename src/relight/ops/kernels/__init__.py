@@ -4,7 +4,7 @@ Every offset that grows with the batch or the cache is computed in 64 bits. Inte
 marked `do_not_specialize`, so that nothing compiles after the warm-up.
 """
 
-from relight.ops.kernels.activation import activate
+from relight.ops.kernels.activation import activate, sigmoid_gate
 from relight.ops.kernels.cutoffs import find_cutoffs
 from relight.ops.kernels.gemm import linear
 from relight.ops.kernels.moe import experts
@@ -29,4 +29,5 @@ __all__ = [
     "plan_delta_rule",
     "rope_and_store",
     "sample",
+    "sigmoid_gate",
 ]

@@ -1,4 +1,4 @@
-"""Activation functions, plain and gated."""
+"""Activation functions, plain and gated, and the sigmoid gate on a layer's output."""
 
 import triton
 import triton.language as tl
@@ -55,4 +55,37 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     out = x.new_empty(num_tokens, width)
     grid = (num_tokens * triton.cdiv(width, BLOCK),)
     _activation_kernel[grid](x, out, width, BLOCK, activation, gated, **pdl_options())
+    return out
+
+
+@triton.jit
+def _sigmoid_gate_kernel(
+    x: tl.tensor,  # [tokens, WIDTH]
+    gate: tl.tensor,
+    gate_stride: int,
+    addend: tl.tensor | None,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATE_PER_TOKEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_launch_dependents(USE_PDL)
+    pdl_wait(USE_PDL)
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    offsets, mask = token * WIDTH + columns, columns < WIDTH
+    gate += token * gate_stride
+    gates = tl.load(gate) if GATE_PER_TOKEN else tl.load(gate + columns, mask, other=0.0)
+    result = tl.load(x + offsets, mask, other=0.0).to(tl.float32) * tl.sigmoid(gates.to(tl.float32))
+    if addend is not None:
+        result += tl.load(addend + offsets, mask, other=0.0)
+    tl.store(out + offsets, result, mask)
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor, addend: Tensor | None) -> Tensor:
+    """Multiply `x` by the sigmoid of `gate`, and add `addend`."""
+    num_tokens, width = x.shape
+    out = x.new_empty(x.shape)
+    grid = (num_tokens, triton.cdiv(width, BLOCK))
+    _sigmoid_gate_kernel[grid](x, gate, gate.stride(0), addend, out, width, gate.shape[1] == 1, BLOCK, **pdl_options())
     return out

@@ -17,9 +17,10 @@ from relight.ops.weights import IntWeight, Weight
 BLOCK = 1024
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["logits_stride"])
 def _topk_softmax_kernel(
     router_logits: tl.tensor,  # [tokens, NUM_EXPERTS]
+    logits_stride: int,
     topk_ids: tl.tensor,  # [rows]
     topk_weights: tl.tensor,  # [rows]
     NUM_EXPERTS: tl.constexpr,
@@ -32,7 +33,7 @@ def _topk_softmax_kernel(
     pdl_wait(USE_PDL)
     expert_ids = tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))
     choices = tl.arange(0, triton.next_power_of_2(TOP_K))
-    token_logits = router_logits + tl.program_id(0).to(tl.int64) * NUM_EXPERTS
+    token_logits = router_logits + tl.program_id(0).to(tl.int64) * logits_stride
     logits = tl.load(token_logits + expert_ids, expert_ids < NUM_EXPERTS, other=float("-inf")).to(tl.float32)
     max_logit = tl.max(logits)
     exps = tl.exp(logits - max_logit)
@@ -99,7 +100,7 @@ def experts(x: Tensor, logits: Tensor, gate_up: Weight, down: Weight, top_k: int
     topk_weights = x.new_empty(num_rows, dtype=torch.float32)
     expert_rows = x.new_empty(num_experts * (1 + num_rows), dtype=torch.int32)
     _topk_softmax_kernel[(num_tokens,)](
-        logits, topk_ids, topk_weights, num_experts, top_k, renormalize, num_warps=1, **pdl_options()
+        logits, logits.stride(0), topk_ids, topk_weights, num_experts, top_k, renormalize, num_warps=1, **pdl_options()
     )
     _group_by_expert_kernel[(num_experts,)](topk_ids, expert_rows, num_rows, BLOCK, **pdl_options())
 

@@ -9,7 +9,6 @@ and use cuBLAS with its defaults.
 """
 
 import functools
-import math
 
 import torch
 import torch.nn.functional as F
@@ -73,7 +72,6 @@ def run_gemm(
         group_stride = group_size = 0
         if len(weight.scales) > 1:
             group_stride, group_size = weight.scales.stride(0), weight.group
-            tile = tile._replace(block_k=math.gcd(tile.block_k, group_size))  # a tile must lie within one group
         x_scales = None
         if _quantizes_inputs(weight):
             x, x_scales = fp8.quantize_per_token(x)

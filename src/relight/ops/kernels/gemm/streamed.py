@@ -3,6 +3,8 @@
 It loads through plain pointers, so it takes any shape. It also runs grouped GEMMs and block-wise FP8 scales.
 """
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,7 +21,6 @@ from relight.ops.kernels.gemm.tile_scheduler import (
 )
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch_l2
 
-NUM_PREFETCHES = tl.constexpr(8)  # of 64 bytes each, per output feature, while the previous kernel still runs
 # Up to this K, the next kernel may start as soon as this one does. Beyond it, it starts near this one's end.
 MAX_EARLY_LAUNCH_K = tl.constexpr(4096)
 
@@ -44,6 +45,8 @@ def _streamed_gemm_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    DOT_K: tl.constexpr,  # divides both `BLOCK_K` and `GROUP_SIZE`
+    NUM_PREFETCHES: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -59,7 +62,7 @@ def _streamed_gemm_kernel(
     offs_n = weight_offsets_n(tile_n * BLOCK_N_OUT, n_out, BLOCK_N, BLOCK_N_OUT)
     offs_n += expert * n_out * (BLOCK_N // BLOCK_N_OUT)
     weight += offs_n.to(tl.int64)[:, None] * k
-    if USE_PDL and expert_rows is None:
+    if USE_PDL and (expert_rows is None or NUM_PREFETCHES > 8):
         prefetch_k = tl.arange(0, NUM_PREFETCHES) * (512 // weight.dtype.element_ty.primitive_bitwidth)
         prefetch_l2(weight + tl.minimum(prefetch_k, k - 1)[None, :])
         pdl_wait(USE_PDL)
@@ -68,16 +71,18 @@ def _streamed_gemm_kernel(
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     # Giving `num_stages` to the loop, and not to the launch, pipelines the loads of the scales too.
     for start_k in tl.range(0, k, BLOCK_K, num_stages=NUM_STAGES):
-        offs_k = start_k + tl.arange(0, BLOCK_K)[None, :]
-        a = tl.load(x + offs_m // ROWS_PER_INPUT * k + offs_k, mask_m & (offs_k < k), other=0.0)
-        w = tl.load(weight + offs_k, offs_k < k, other=0.0, eviction_policy="evict_first" if BLOCK_M < 64 else "")
-        if not a.dtype.is_fp8():
-            a, w = upcast(a, DTYPE), upcast(w, DTYPE)
-        if GROUP_SIZE:
-            scales = tl.load(weight_scales + start_k // GROUP_SIZE * group_stride + offs_n)[:, None]
-            acc = tl.fma(tl.dot(w, a.T, input_precision="ieee"), scales, acc)
-        else:
-            acc = tl.dot(w, a.T, acc, input_precision="ieee")
+        for part in tl.static_range(BLOCK_K // DOT_K):
+            offs_k = start_k + part * DOT_K + tl.arange(0, DOT_K)[None, :]
+            a = tl.load(x + offs_m // ROWS_PER_INPUT * k + offs_k, mask_m & (offs_k < k), other=0.0)
+            w = tl.load(weight + offs_k, offs_k < k, other=0.0, eviction_policy="evict_first" if BLOCK_M < 64 else "")
+            if not a.dtype.is_fp8():
+                a, w = upcast(a, DTYPE), upcast(w, DTYPE)
+            if GROUP_SIZE:
+                group = tl.minimum(start_k + part * DOT_K, k - 1) // GROUP_SIZE
+                scales = tl.load(weight_scales + group * group_stride + offs_n)[:, None]
+                acc = tl.fma(tl.dot(w, a.T, input_precision="ieee"), scales, acc)
+            else:
+                acc = tl.dot(w, a.T, acc, input_precision="ieee")
     pdl_launch_dependents(USE_PDL)
     columns = tile_n * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
     channel_scales = None if GROUP_SIZE else weight_scales
@@ -107,6 +112,7 @@ def launch(
         scales.x, scales.weight, scales.group_stride, scales.group_size,
         expert_rows, num_experts, rows_per_input,
         m, num_tiles_m, n_out, k,
-        tile.block_m, tile.block_n, tile.block_k, tile.num_stages, gated,
+        tile.block_m, tile.block_n, tile.block_k, math.gcd(tile.block_k, scales.group_size), tile.prefetches,
+        tile.num_stages, gated,
         num_warps=tile.num_warps, **pdl_options(),
     )  # fmt: skip
