@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from benchmarks.timing import Stopwatch
-from relight.core.model import STATE_INTERVAL, Recurrent
+from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL, Recurrent
 from relight.ops import kernels
-from relight.ops.layout import MAX_STATE_WRITES, StateCache, StateMetadata, StateRuns
+from relight.ops.layout import StateCache, StateMetadata, StateRuns
 from relight.ops.settings import DeltaRuleWeights
 
 KEY_HEADS, HEADS, DIM = 16, 48, 128

@@ -11,6 +11,7 @@ from relight.front.checkpoint.config import describe_model
 from relight.front.checkpoint.draft import Draft
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import VOCAB, byte_level_tokenizer, edited_copy
+from tests.support.families import save_variant
 
 
 def check(target, folder, *, tokenize=True, **options):
@@ -67,3 +68,8 @@ def test_without_a_tokenizer_only_the_sizes_are_compared(tiny, tmp_path):
 def test_a_refusal_says_that_it_concerns_the_draft(tiny, tmp_path, name, config, options, words):
     with pytest.raises(StartupError, match=f"^cannot use the draft model '.*{name}': {words}"):
         check(tiny, edited_copy(tiny, tmp_path / name, **config), **options)
+
+
+def test_a_draft_model_with_recurrent_layers_is_refused(tiny, tmp_path):
+    with pytest.raises(StartupError, match=r"cannot use the draft model .* recurrent layers.* or with 'ngram'"):
+        check(tiny, save_variant(tmp_path, "qwen3.5"))

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from relight.core.model import Recurrent
+from relight.core.model import MAX_STATE_WRITES, Recurrent
 from relight.ops import reference
-from relight.ops.layout import MAX_STATE_WRITES, StateRuns
+from relight.ops.layout import StateRuns
 from tests.support.delta_rule import DeltaCase, Run, cut
 from tests.support.tensors import DEVICE
 

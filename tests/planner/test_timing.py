@@ -22,7 +22,7 @@ from relight.planner.timing.memory import cache_size, handed_over_bytes
 from relight.planner.timing.shape import Shape, is_profiled
 from relight.planner.timing.work import Work, decode_work, step_work
 from tests.support.families import VARIANTS
-from tests.support.planning import LAUNCH, ROUND_TRIP, made_up_profile, scenario, spec_of, true_seconds
+from tests.support.planning import LAUNCH, ROUND_TRIP, made_up_profile, profile_of, scenario, spec_of, true_seconds
 from tests.support.simulation import plain_scheduler
 
 ONE = Instance("engine", budget=8192)
@@ -95,6 +95,24 @@ def test_experts_cost_what_a_token_uses_and_what_a_batch_reads():
     mixtral = Costs(dataclasses.replace(scenario(), spec=msgspec.structs.replace(spec, mlps=mlps)), ONE)
     lone, batch = (mixtral.step(Work(size, size))[0] / dense.step(Work(size, size))[0] for size in (1, 64))
     assert (lone, batch) == pytest.approx((12.7 / 7.5, 46.6 / 7.5), rel=0.05)  # billions of parameters
+
+
+def test_a_hybrid_model_reads_keys_in_its_layers_with_attention_and_one_state_for_each_sequence():
+    costs, seconds_per_byte = Costs(scenario(shape="qwen3.8-27b"), ONE), 45e-9 / (32 * 4096)
+    base = costs.step(Work(64, 32, 1000))[0]
+    assert costs.step(Work(64, 32, 101_000))[0] - base == pytest.approx(1e5 * 16 * 4096 * seconds_per_byte, rel=0.02)
+    assert costs.step(Work(64, 64, 1000))[0] - base == pytest.approx(32 * 147 * 2**20 * seconds_per_byte, rel=0.05)
+
+
+def test_a_hybrid_models_own_profile_gives_its_steps_and_its_cache():
+    spec = spec_of("qwen3.8-27b")
+    profile = profile_of(spec, 26_896_000_000, lambda work: true_seconds(work) + 106e-6 * work.sequences)
+    given = dataclasses.replace(scenario(), spec=spec, profile=profile, fit=fit_profile(profile))
+    for work in UNSEEN[:2]:
+        assert Costs(given, ONE).step(work) == [pytest.approx(true_seconds(work) + 106e-6 * work.sequences, rel=0.03)]
+    assert given.fit.attention.key == pytest.approx(45e-9 / (16 * 1024), rel=0.02)
+    size = cache_size(given, ONE)
+    assert size.config.as_tokens(size.num_pages) == pytest.approx(profile.engine.cache_tokens, rel=0.001)
 
 
 def test_tensor_ranks_divide_a_step_and_pay_for_two_sums_in_each_layer():

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from relight.core.model import STATE_INTERVAL
-from relight.ops.layout import MAX_STATE_WRITES, StateCache, StateMetadata, StateRuns
+from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL
+from relight.ops.layout import StateCache, StateMetadata, StateRuns
 from relight.ops.settings import DeltaRuleWeights
 
 PARTS, SEGMENTS_PER_PART = 2, 3

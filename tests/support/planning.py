@@ -11,6 +11,7 @@ import msgspec
 from relight.bench.profile.file import DIMENSIONS, Engine, Model, Profile, Window
 from relight.bench.profile.grid import probes
 from relight.bench.workloads import SHAPES
+from relight.core.shard import Shard
 from relight.front.checkpoint.config import describe_model
 from relight.planner.options import PlanOptions
 from relight.planner.scenario import Scenario
@@ -35,6 +36,10 @@ def spec_of(shape):
 
 @functools.cache
 def made_up_profile(slowness=1):
+    return profile_of(spec_of("llama-8b"), PARAMETERS, true_seconds, slowness)
+
+
+def profile_of(spec, parameters, true_seconds, slowness=1):
     def measured(context, probe):
         plain, work = true_seconds(decode_work(probe.decodes, context)), probe_work(probe, context)
         launch = 0 if work.tokens <= 512 else LAUNCH
@@ -44,13 +49,15 @@ def made_up_profile(slowness=1):
             window = Window(3, context, slowness * seconds, slowness * max(plain, launch))
         return msgspec.structs.replace(probe, windows=[window] * 3)
 
-    dimensions = {name: getattr(spec_of("llama-8b"), name) for name in DIMENSIONS}
+    dimensions = {name: getattr(spec, name) for name in DIMENSIONS}
+    dimensions["num_recurrent_layers"] = spec.num_layers - len(spec.paged_layers)
+    dimensions["state_bytes"] = Shard(spec).state_bytes(2)
     kinds = {"device": "cuda", "device_name": "Made Up", "types": "bfloat16", "options": {}, "cache_itemsize": 2}
     return Profile(
         relight="0",
         date="2000-01-01",
-        model=Model(name="llama-8b", num_parameters=PARAMETERS, num_active_parameters=PARAMETERS, **dimensions),
-        engine=Engine(weight_bytes=2 * PARAMETERS, **kinds, **SIZES),
+        model=Model(name="llama-8b", num_parameters=parameters, num_active_parameters=parameters, **dimensions),
+        engine=Engine(weight_bytes=2 * parameters, **kinds, **SIZES),
         round_trips=[slowness * true_seconds(Work(1, 1, 1)) + ROUND_TRIP],
         probes=[measured(*each) for each in probes(SimpleNamespace(max_model_len=131072, **SIZES))],
     )

@@ -9,13 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from relight.core.model import STATE_INTERVAL, Recurrent
+from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL, Recurrent
 from relight.core.options import EngineOptions
 from relight.engine.startup.device import choose_platform
 from relight.engine.startup.model import BlankModel
 from relight.front.checkpoint.config import describe_model
 from relight.models.base import AttentionInput, ModelInput, RecurrentInput
-from relight.ops.layout import MAX_STATE_WRITES, AttentionMetadata, KVCache, StateCache, StateMetadata, StateRuns
+from relight.ops.layout import AttentionMetadata, KVCache, StateCache, StateMetadata, StateRuns
 from tests.support.checkpoints import ids
 
 BLOCK_SIZE = 64

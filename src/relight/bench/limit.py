@@ -53,7 +53,7 @@ def limit_seconds(spec: ModelSpec, engine: Ready, workload: Workload, ceilings: 
         weights = (layers + head) * (2 if narrow else itemsize)
     read = steps * weights + cached_tokens * Shard(spec).kv_bytes_per_token(getattr(torch, engine.cache_dtype).itemsize)
     decodes = workload.samples * sum(output - 1 for _, output in lengths)
-    read += decodes * sum(state.kv_heads * state.state_bytes(itemsize) for state in states)
+    read += decodes * Shard(spec).state_bytes(itemsize)
     return operations / ceilings.flops + read / ceilings.bytes_per_second
 
 

@@ -57,6 +57,15 @@ class Shard:
         layers = (layer for layer in own if isinstance(layer.cache, Paged))
         return sum(2 * len(self.kv_heads(layer)) * layer.cache.head_dim * itemsize for layer in layers)
 
+    def state_bytes(self, itemsize: int) -> int:
+        """Return the bytes of one sequence's state in all of this rank's recurrent layers."""
+        own = (self.spec.layers[number] for number in self.layers)
+        return sum(
+            len(self.kv_heads(layer)) * layer.cache.state_bytes(itemsize)
+            for layer in own
+            if isinstance(layer.cache, Recurrent)
+        )
+
 
 def check_split(spec: ModelSpec, tensor_size: int, num_stages: int, prefix: str = "") -> None:
     """Refuse a split that this model does not allow, with the sizes that it does."""

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.core.model import MAX_STATE_WRITES as MAX_STATE_WRITES
 from relight.core.model import Recurrent
 
 

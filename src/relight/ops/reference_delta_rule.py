@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.core.model import STATE_INTERVAL, TAIL_TOKENS
-from relight.ops.layout import MAX_STATE_WRITES, StateCache, StateMetadata, StateRuns
+from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL, TAIL_TOKENS
+from relight.ops.layout import StateCache, StateMetadata, StateRuns
 from relight.ops.settings import DeltaRuleWeights
 
 L2_EPS = 1e-6  # of the norms of queries and keys

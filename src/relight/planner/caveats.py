@@ -60,6 +60,9 @@ def _extrapolations(finalist: Bracket, scenario: Scenario) -> list[str]:
     reasons = {
         f"step times and memory, scaled from {model.name} to this model's sizes": not is_profiled(scenario.spec, model),
         "attention, which is charged as if there were no sliding window": outgrows_window,
+        "recurrent layers, which are charged for their GEMMs and for reading their states alone": (
+            scenario.spec.is_recurrent and not model.num_recurrent_layers
+        ),
         f"each rank's share of a step; and all-reduces at {options.gpu_bandwidth:g} GB/s, {unmeasured}": any(
             each.tensor_size > 1 for each in instances
         ),

@@ -27,6 +27,16 @@ class Model(msgspec.Struct, frozen=True, kw_only=True):
     tied_head: bool
     num_parameters: Size
     num_active_parameters: Size  # without the experts that a token is not routed to
+    num_recurrent_layers: Count = 0  # the heads above are those of the other layers
+    state_bytes: Count = 0  # of one sequence, in all of the recurrent layers
+
+    def __post_init__(self) -> None:
+        if self.num_paged_layers < 1:
+            raise ValueError("num_recurrent_layers must be less than num_layers")
+
+    @property
+    def num_paged_layers(self) -> int:
+        return self.num_layers - self.num_recurrent_layers
 
 
 class Engine(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,7 +47,6 @@ class Engine(msgspec.Struct, frozen=True, kw_only=True):
     weight_bytes: Size
     cache_itemsize: Size
     cache_tokens: Size
-    token_bytes: Count = 0  # of one of those tokens; 0 stands for keys and values in each of the model's layers
     block_size: Size
     max_num_seqs: Size
     max_num_batched_tokens: Size

@@ -56,6 +56,8 @@ def measure(model: str, label: str, options: dict[str, Any]) -> Profile:
             name=label,
             num_parameters=info.num_parameters,
             num_active_parameters=info.num_active_parameters,
+            num_recurrent_layers=spec.num_layers - len(spec.paged_layers),
+            state_bytes=Shard(spec).state_bytes(ITEMSIZES[info.dtype]),
             **{name: getattr(spec, name) for name in DIMENSIONS},
         ),
         engine=Engine(
@@ -64,7 +66,6 @@ def measure(model: str, label: str, options: dict[str, Any]) -> Profile:
             types=info.types,
             options={name: options[name] for name in SERVER_OPTIONS if name in options},
             cache_itemsize=ITEMSIZES[info.cache_dtype],
-            token_bytes=Shard(spec).kv_bytes_per_token(ITEMSIZES[info.cache_dtype]),
             **{name: getattr(info, name) for name in sizes},
         ),
         round_trips=round_trips,

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from relight.core.model import Paged
 from relight.planner.layout import Instance
 from relight.planner.scenario import Scenario
 from relight.planner.timing.fit import Floats
@@ -23,6 +24,7 @@ class Costs:
         self.cache = cache_size(scenario, instance)
         self.max_num_seqs = min(engine.max_num_seqs, instance.budget)
         self._layers = [len(shard.layers) for shard in shards]
+        self._paged_layers = [sum(isinstance(spec.layers[n].cache, Paged) for n in each.layers) for each in shards]
         self._launch = fit.launch * self._layers[0]
         latency, near = options.link_latency / 1e6, options.gpu_bandwidth * GB
         far = options.network_bandwidth * GB / options.gpus_per_node  # a GPU's share
@@ -44,17 +46,23 @@ class Costs:
         width = len(shards[0].heads(first)) * first.head_dim
         sequence, key, pair, earlier, self._prompts = fit.attention
         self._attention = sequence * kv_width, key * kv_width, pair * width, earlier * width
+        self._states = [key * shard.state_bytes(scenario.itemsize) / (2 * engine.cache_itemsize) for shard in shards]
         link_rate = min(far, options.socket_bandwidth * GB) if instance.remote else near
         self._pull_rate = min(PULL_RATE, link_rate)
 
     def step(self, work: Work) -> list[float]:
         """Return the seconds that each pipeline stage takes for a step, and for passing its result on."""
         sequence, key, pair, earlier = self._attention
-        layer = self._layer[work.tokens] + sequence * work.sequences + key * work.keys
+        layer, attention = self._layer[work.tokens], sequence * work.sequences + key * work.keys
         if work.pairs:
-            layer += self._prompts + pair * work.pairs + earlier * work.earlier
-        seconds = [count * layer + self._hop[work.tokens] for count in self._layers[:-1]]
-        return [*seconds, self._layers[-1] * layer + self._head[work.sequences]]
+            attention += self._prompts + pair * work.pairs + earlier * work.earlier
+        hop = self._hop[work.tokens]
+        seconds = [
+            layers * layer + paged_layers * attention + state * work.sequences + hop
+            for layers, paged_layers, state in zip(self._layers, self._paged_layers, self._states, strict=True)
+        ]
+        seconds[-1] += self._head[work.sequences] - hop
+        return seconds
 
     def launch(self, work: Work) -> float:
         """Return the seconds that the host takes to launch one stage's step. More tensor ranks make it no shorter."""

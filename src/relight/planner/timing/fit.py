@@ -2,6 +2,7 @@
 
 A step takes a fixed time for each layer; a time for each parameter, which is a rising curve over the rows that it
 multiplies; and attention's time, which is linear in the keys that decodes read and in the pairs that prompts make.
+A recurrent state takes as long to read as so many bytes of keys and values.
 A step without a CUDA graph also ends no sooner than the host has launched it.
 """
 
@@ -67,10 +68,12 @@ def fit_profile(profile: Profile) -> Fit:
             "the profile has too few measurements: it needs prompts, and decodes at three batch sizes; "
             "make it with a larger cache and step budget"
         )
-    knots, solution = _fit_device(model, samples)
+    knots, solution = _fit_device(profile, samples)
 
     def last_two(sample: Sample) -> float:
-        return sample.window.seconds - (sample.window.steps - 2) * float(_terms(model, knots, sample.plain) @ solution)
+        return sample.window.seconds - (sample.window.steps - 2) * float(
+            _terms(profile, knots, sample.plain) @ solution
+        )
 
     # A launch shows where the step before it is short. In a window that did not record it, it took at most two steps.
     launched = [
@@ -80,11 +83,11 @@ def fit_profile(profile: Profile) -> Fit:
     telling = [each for each in launched if (each.plain.tokens, each.last.tokens) == shortest]
     launch = float(np.median([each.window.before_last or last_two(each) for each in telling] or [0]))
     host_bound = {each for each in launched if last_two(each) < HOST_BOUND * launch}
-    knots, solution = _fit_device(model, [each for each in samples if each not in host_bound])
+    knots, solution = _fit_device(profile, [each for each in samples if each not in host_bound])
     curve, attention = np.cumsum(solution[: len(knots)]), Attention(*solution[len(knots) :].tolist())
     # Decodes read their keys at the memory's rate. What a lone token takes beyond its weights at that rate is fixed.
     reading = engine.weight_bytes / model.num_parameters * attention.key / (2 * engine.cache_itemsize)
-    fixed, lone = max(float(curve[0]) - reading, 0), float(_terms(model, knots, decode_work(1, 1)) @ solution)
+    fixed, lone = max(float(curve[0]) - reading, 0), float(_terms(profile, knots, decode_work(1, 1)) @ solution)
     return Fit(
         layer=fixed * sum(_parameters(model)) / model.num_layers,
         launch=launch / model.num_layers,
@@ -96,22 +99,24 @@ def fit_profile(profile: Profile) -> Fit:
     )
 
 
-def _fit_device(model: Model, samples: list[Sample]) -> tuple[Floats, Floats]:
+def _fit_device(profile: Profile, samples: list[Sample]) -> tuple[Floats, Floats]:
     """The curve's knots, and a factor for each term."""
     knots = _knots([each.last.tokens for each in samples])
     rows = [
-        (_terms(model, knots, last) + (window.steps - 1) * _terms(model, knots, plain)) / window.seconds
+        (_terms(profile, knots, last) + (window.steps - 1) * _terms(profile, knots, plain)) / window.seconds
         for window, plain, last in samples
     ]
     return knots, _solve(np.array(rows))
 
 
-def _terms(model: Model, knots: Floats, work: Work) -> Floats:
+def _terms(profile: Profile, knots: Floats, work: Work) -> Floats:
+    model = profile.model
     layers, head = _parameters(model)
-    kv_width, width = (model.num_layers * model.head_dim * n for n in (model.num_kv_heads, model.num_heads))
+    kv_width, width = (model.num_paged_layers * model.head_dim * n for n in (model.num_kv_heads, model.num_heads))
     gemms = layers * _ramps(work.tokens, knots) + head * _ramps(work.sequences, knots)
-    attention = [kv_width * work.sequences, kv_width * work.keys, width * work.pairs, width * work.earlier]
-    return np.array([*gemms, *attention, model.num_layers * (work.pairs > 0)])
+    read = kv_width * work.keys + model.state_bytes / (2 * profile.engine.cache_itemsize) * work.sequences
+    attention = [kv_width * work.sequences, read, width * work.pairs, width * work.earlier]
+    return np.array([*gemms, *attention, model.num_paged_layers * (work.pairs > 0)])
 
 
 def _parameters(model: Model) -> tuple[int, int]:

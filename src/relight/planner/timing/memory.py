@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from relight.core.model import Recurrent
+from relight.core.model import Paged
 from relight.core.shard import Shard
 from relight.engine.kv.groups import CacheConfig
 from relight.engine.kv.layout import CacheLayout, Itemsizes
@@ -16,8 +16,8 @@ COMMUNICATORS = 2 * 2**30  # bytes that the memory plan leaves to NCCL, for an e
 def room(scenario: Scenario) -> int:
     """Return the bytes that the profiled engine had for its weights and its cache."""
     model, engine = scenario.profile.model, scenario.profile.engine
-    in_every_layer = 2 * model.num_layers * model.num_kv_heads * model.head_dim * engine.cache_itemsize
-    return engine.weight_bytes + engine.cache_tokens * (engine.token_bytes or in_every_layer)
+    token_bytes = 2 * model.num_paged_layers * model.num_kv_heads * model.head_dim * engine.cache_itemsize
+    return engine.weight_bytes + engine.cache_tokens * token_bytes
 
 
 def weight_bytes(scenario: Scenario, shard: Shard) -> float:
@@ -61,13 +61,10 @@ def cache_size(scenario: Scenario, instance: Instance) -> CacheSize:
 
 def handed_over_bytes(scenario: Scenario, shard: Shard, prompt_len: float) -> float:
     """Return the bytes of a rank's KV that a prompt of this length hands over. A layer's window bounds its part."""
-    num_bytes = 0.0
+    num_elements = 0.0
     for number in shard.layers:
         layer = scenario.spec.layers[number]
-        if isinstance(layer.cache, Recurrent):
-            per_head: float = layer.cache.state_bytes(scenario.itemsize)
-        else:
+        if isinstance(layer.cache, Paged):
             num_tokens = min(prompt_len, layer.cache.window or prompt_len)
-            per_head = 2 * num_tokens * layer.cache.head_dim * scenario.profile.engine.cache_itemsize
-        num_bytes += len(shard.kv_heads(layer)) * per_head
-    return num_bytes
+            num_elements += 2 * num_tokens * len(shard.kv_heads(layer)) * layer.cache.head_dim
+    return num_elements * scenario.profile.engine.cache_itemsize + shard.state_bytes(scenario.itemsize)

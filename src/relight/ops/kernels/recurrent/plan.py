@@ -12,9 +12,9 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from relight.core.model import STATE_INTERVAL, TAIL_TOKENS
+from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL, TAIL_TOKENS
 from relight.ops.kernels.paged_attention.tasks import DECODE_TOKENS
-from relight.ops.layout import MAX_STATE_WRITES, StateRuns
+from relight.ops.layout import StateRuns
 
 # The longest prefills are staged, which takes temporaries. Any others are short, and the fused kernel computes them.
 MAX_STAGED = 32
