@@ -91,7 +91,9 @@ class EngineOptions:
         None, f"Share of the GPU's memory that the engine may use in all. Default: {DEFAULT_GPU_MEMORY_UTILIZATION}."
     )
     kv_cache_tokens: int | None = option(
-        None, "Size of the KV cache, as the tokens that it holds in every layer, rounded up to whole blocks."
+        None,
+        "Size of the KV cache, as the tokens that it holds in every layer, rounded up to whole blocks. A hybrid model "
+        "gets the room for one sequence's states besides.",
     )
     kv_cache_memory_bytes: int | None = option(None, "Size of the KV cache in bytes, rounded down to whole blocks.")
     block_size: Literal[16, 32, 64, 128, 256] | None = option(
