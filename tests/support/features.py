@@ -9,10 +9,10 @@ import pytest
 
 from relight import LLM, SamplingParams, StructuredOutputsParams
 from tests.support.checkpoints import byte_level_tokenizer, edited_copy, ids
-from tests.support.families import save_variant
+from tests.support.families import hybrid, save_variant
 from tests.support.oracle import GeneratingOracle, Oracle
 from tests.support.processes import wait_until
-from tests.support.quantized import FORMATS, quantized_copy
+from tests.support.quantized import FORMATS, MATRIX, quantized_copy
 from tests.support.samplings import FEW, SCHEMA, blurred_copy
 
 POSITIONS, NATIVE, LENGTH = 192, 48, 20
@@ -20,6 +20,8 @@ PLAIN = {"device": "cpu", "enable_prefix_caching": False, "kv_cache_tokens": 819
 SCALED = {"rope_theta": 1e4, "factor": 4.0}
 LONG_FACTORS = {"short_factor": [1.0] * 8, "long_factor": [1.0 + 0.5 * index for index in range(8)]}
 TRAINED = SCALED | {"original_max_position_embeddings": NATIVE}
+# A state is no larger than a block or two, so that a tiny cache runs several sequences, and has to preempt them.
+SMALL_STATES = hybrid("FLF", 2, 2, 16, 32) | {"hidden_size": 96, "intermediate_size": 160}
 DRAFTING = {"adaptive_drafting": False, "num_speculative_tokens": 3}
 
 # Each has several kinds, of which the seed chooses one.
@@ -59,6 +61,8 @@ PROMPTS = [ids(length - 3) + ids(3, turn) for length in (20, NATIVE - 6, 70) for
 # These run beside the others, with no feature of their own. Their few tokens repeat, so that lookups find drafts.
 BYSTANDERS = [ids(length, "bystander") for length in (9, 30, 45, 60, 75, 90)]
 BYSTANDING = {"ignore_eos": True, "allowed_token_ids": list(FEW), "max_tokens": 2 * LENGTH}
+# Whatever a kill has done, the first is handed over, the second finds its prompt, and the last finds it pushed out.
+AFTERWARDS = [ids(40, "again"), ids(40, "again"), ids(POSITIONS - 2, "filler"), ids(40, "again")]
 MIDWAY = "serving and any(chunk.end > sequence_of(chunk).prompt_len + 4 for chunk in step.chunks)"
 
 
@@ -76,8 +80,7 @@ class Models:
             settings |= {} if kind is None else OF_THE_MODEL[name][kind]
         root, base = self._folders.mktemp("model"), self._tiny
         if recurrent is not None:
-            sizes = {"hidden_size": 96, "intermediate_size": 160, "linear_value_head_dim": 32}
-            base = save_variant(root / "base", OF_THE_MODEL["recurrent layers"][recurrent], **sizes)
+            base = save_variant(root / "base", OF_THE_MODEL["recurrent layers"][recurrent], **SMALL_STATES)
             byte_level_tokenizer().save_pretrained(base)
             if rope is not None:
                 settings["rope_parameters"] = settings["rope_parameters"] | {"partial_rotary_factor": 0.5}
@@ -85,7 +88,12 @@ class Models:
         draft = blurred_copy(dense, root / "draft") if recurrent is None else "ngram"  # a draft cannot be recurrent
         if format is None:
             return dense, dense, draft, {}
-        packed, twin, options = quantized_copy(dense, root, FORMATS[OF_THE_MODEL["quantization"][format]])
+        chosen = FORMATS[OF_THE_MODEL["quantization"][format]]
+
+        def choose(module):  # DeltaNet's narrow gates stay dense, as in published checkpoints and in FP8 at load
+            return MATRIX.fullmatch(f"{module}.weight") and not module.endswith(("in_proj_a", "in_proj_b")) and chosen
+
+        packed, twin, options = quantized_copy(dense, root, chosen, choose=choose)
         return packed, twin, draft, options | {"tokenizer": self._tiny}
 
     def plain(self, twin, prompt, params):
@@ -117,8 +125,8 @@ class Subject:
         options |= _chosen(OF_THE_ENGINE, features, rng)
         if {"sliding window", "tiny cache"} <= set(features):  # a window needs less, although a draft model does not
             options["kv_cache_tokens"] = 80 if options.get("speculative_model") != draft else 128
-        if "recurrent layers" in features and options["kv_cache_tokens"] < PLAIN["kv_cache_tokens"]:
-            options["kv_cache_tokens"] *= 4  # or it would hold the states of one sequence alone
+        if {"recurrent layers", "host tier"} <= set(features):  # with more room, hardly a sequence is preempted
+            options["kv_cache_tokens"] = POSITIONS
         print(folder, options)
         with pytest.MonkeyPatch.context() as patch:
             hook.install(patch)
@@ -144,9 +152,9 @@ class Subject:
             self._hook.arm(f"disarm(); os.kill({victim}, {signal.SIGKILL.value})", when=MIDWAY)
         outputs = llm.generate(prompts, params, use_tqdm=False)
         self._await_engines()
-        for _ in range(2):  # a kill may have emptied the cache, so only the second is sure to find its prompt
-            params.append(SamplingParams(temperature=0))
-            outputs += llm.generate(prompts[1], params[-1], use_tqdm=False)
+        for prompt in AFTERWARDS:
+            params.append(SamplingParams(temperature=0, max_tokens=2))
+            outputs += llm.generate(prompt, params[-1], use_tqdm=False)
 
         assert _took_part(llm, _counts(llm) - before, outputs) >= features - {*OF_A_REQUEST, *list(OF_THE_MODEL)[:3]}
         assert (_counts(llm) - before)["restarts"] == ("kill" in features)
