@@ -7,6 +7,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from relight.engine.kv import policies
 from relight.engine.scheduler.sequence import Sequence
 from relight.engine.step import Result
 from tests.support.engines import record
@@ -32,15 +33,35 @@ from tests.support.simulation import DYNAMIC, FULL, LONGROPE, MIXED_GROUPS, Simu
     recurrent=st.sampled_from([(0, 0), (0, 0), (1, 1), (5, 2)]),
 )
 def test_every_sequence_finishes_and_every_block_comes_back(seed, **sizes):
+    check_a_random_run(random.Random(seed), sizes, max_len=60, num_steps=80)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_so_do_sequences_that_are_long_enough_to_keep_every_kind_of_state(seed, monkeypatch):
+    monkeypatch.setattr(policies, "RESUME_INTERVAL", 64)
     rng = random.Random(seed)
+    choices = {
+        "block_size": [16, 32],
+        "num_blocks": [8, 15, 40],
+        "budget": [7, 40, 512],
+        "in_flight": [1, 2],
+        "stages": [1, 1, 2],
+        "host_blocks": [0, 6, 50],
+        "drafter": [None, "ngram", "model"],
+        "recurrent": [(1, 1), (5, 2), (12, 3)],
+    }
+    check_a_random_run(rng, {name: rng.choice(each) for name, each in choices.items()}, max_len=230, num_steps=40)
+
+
+def check_a_random_run(rng, sizes, max_len, num_steps):
     # A limit on the load turns drafting off and on, and so do random step times.
     drafting = {"max_drafts": rng.choice([1, 3, 15]), "adaptive": rng.random() < 0.3}
     simulation = Simulation(**sizes, **drafting, draft_limits={"max_load": rng.randrange(4)})
     simulation.seconds = lambda _: rng.random()
-    capacity = min(simulation.longest, 60)
+    capacity = min(simulation.longest, max_len)
     stems = [rng.choices([1, 2], k=capacity) for _ in range(2)]
     aborted = set()
-    for _ in range(80):
+    for _ in range(num_steps):
         if rng.random() < 0.2:
             for each in random_records(rng, capacity, stems):
                 simulation.submit(each)

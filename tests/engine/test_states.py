@@ -91,11 +91,37 @@ def test_a_long_reply_leaves_no_more_than_three_states_behind(roomy):
 
 
 def test_the_host_tier_gives_a_state_back():
-    simulation = Simulation(num_blocks=60, host_blocks=2000, **SIZES)
-    for seed in range(6):
-        run(simulation, record(text(300, seed), 20))
-    assert run(simulation, record(text(300, 0), 20)) == [288]
+    simulation = Simulation(num_blocks=100, host_blocks=2000, **SIZES)
+    for seed in range(4):
+        run(simulation, record(text(2500, seed), 20))
+    assert run(simulation, record(text(2500, 0), 20)) == [2496]
     assert simulation.cache.num_restored_pages >= STATE
+
+
+def test_short_requests_copy_no_state_to_the_host_but_that_of_their_shared_prefix():
+    simulation = Simulation(num_blocks=300, host_blocks=2000, **SIZES)
+    run(simulation, *(record(text(2560, "system") + text(100, number), 70) for number in range(30)))
+    assert simulation.scheduler.num_preemptions == 0
+    assert 0 < len(simulation.host) < 40 + 30 * 3 + 4 * STATE  # The first found no shared state, and has three.
+
+
+def test_shared_prefixes_are_found_in_a_cache_that_is_always_full():
+    simulation = Simulation(num_blocks=700, **SIZES)
+    found = run(simulation, *(record(text(640, number % 2) + text(99, number), 20 + number) for number in range(60)))
+    assert found.count(640) >= 60 - 2 * 3
+
+
+def test_a_sequence_that_is_alone_lets_go_of_a_shared_state_that_it_has_no_room_for():
+    simulation = Simulation(num_blocks=8, **SIZES)
+    run(simulation, *(record(text(128, "system") + text(200, number), 100) for number in range(3)))
+    assert simulation.scheduler.num_preemptions == 0
+
+
+def test_the_state_before_a_generation_prompt_outlasts_the_states_of_many_replies():
+    simulation = Simulation(num_blocks=12 * (4 * STATE + TAIL), **SIZES)
+    first_turns = [record(text(300, number), 150 + 10 * number) for number in range(12)]
+    run(simulation, *first_turns)
+    assert run(simulation, *(record(each.prompt[:-4] + text(90, "next"), 1) for each in first_turns)) == [256] * 12
 
 
 def test_running_sequences_in_a_full_cache_copy_no_state_to_the_host():

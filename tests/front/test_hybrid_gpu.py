@@ -1,11 +1,12 @@
 """Hybrid models on an H100, with random weights: nothing around a request changes a bit of its output."""
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from relight import LLM, StartupError
+from relight import LLM, SamplingParams, StartupError
 from relight.bench.workloads import SHAPES
 from tests.support.engines import LocalEngine
 from tests.support.families import save_variant
@@ -19,7 +20,7 @@ CUT_DOWN = {"num_hidden_layers": 5, "vocab_size": 32768, "quantization_config": 
 ENGINES = {
     "roomy": {"kv_cache_memory_bytes": 6 * 2**30},
     "odd chunks": {"kv_cache_memory_bytes": 2**30, "max_num_batched_tokens": 173, "enforce_eager": True},
-    "cramped": {"kv_cache_tokens": 20_000, "swap_space": 0},
+    "cramped": {"kv_cache_tokens": 30_000, "swap_space": 0},
     "drafted": {"kv_cache_memory_bytes": 2**31, "speculative_model": "ngram", "adaptive_drafting": False},
 }
 
@@ -55,8 +56,15 @@ def test_in_odd_chunks(engines, alone):
 
 
 def test_under_preemption(engines, alone):
-    check_identical(generate(engines["cramped"], *requests(), "cramped"), alone)
-    assert engines["cramped"].status()["preemptions"] > 0
+    """Admission leaves room for outputs this short, so it takes other calls, for which the large one must give way."""
+    llm, short = engines["cramped"], SamplingParams(max_tokens=2)
+    with ThreadPoolExecutor() as pool:
+        outputs = pool.submit(generate, llm, *requests(), "cramped")
+        while not outputs.done():
+            generate(llm, [[number] * 20 for number in range(4)], short, "others")
+            time.sleep(0.02)
+    check_identical(outputs.result(), alone)
+    assert llm.status()["preemptions"] >= 5
 
 
 def test_with_drafts(engines, alone):

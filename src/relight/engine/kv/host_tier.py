@@ -35,7 +35,7 @@ class HostTier:
 
         A spare block takes only pages that are blank.
         """
-        if block.is_transient:
+        if not block.is_worth_saving:
             return []
         saved = list(filter(None, self.pool.find(block.group, block.keys)))
         if len(saved) == len(block.keys):
@@ -45,7 +45,7 @@ class HostTier:
         if (self.pool.num_free if block.is_kept else self.pool.num_blank) < len(block.pages):
             return []
         copy = self.pool.allocate(block.group)
-        copy.num_written = block.num_written
+        copy.num_written, copy.is_shared = block.num_written, block.is_shared
         for key in block.keys:
             self.pool.publish(key, copy)
         self.pool.release([copy], keep=block.is_kept)

@@ -33,6 +33,8 @@ class HybridCacheManager(KVCacheManager):
     - the last within the prompt, for its other samples;
     - one where a prefix ends that other prompts share, and one at regular intervals;
     - the last of all, when the sequence finishes or is preempted.
+
+    A shared prefix's state is held for as long as its blocks are, since a full cache soon evicts whatever is idle.
     """
 
     def __init__(self, config: CacheConfig, num_pages: int, max_step_tokens: int) -> None:
@@ -41,10 +43,13 @@ class HybridCacheManager(KVCacheManager):
         self._new_states: dict[int, tuple[int, ...]] = {}  # for the next step, by their first pages
 
     def grow(self, kv: SequenceKV, end: int) -> int:
-        states, end = _states_of(kv), min(end, self.take_blocks(kv, end))
-        if end >= states.position + STATE_INTERVAL and not states.blank and self.pool.num_free >= self._state_pages:
-            states.blank = self._allocate(self.config.state_group)
-        return _update_capacity(kv)
+        states = _states_of(kv)
+        self._grow(kv, end)
+        if states.shared and kv.capacity < end and len(self._placed) == 1:  # No sequence is left to give way to it.
+            self.pool.release(each.block for each in states.shared)
+            states.shared.clear()
+            self._grow(kv, end)
+        return kv.capacity
 
     def note_chunk(self, kv: SequenceKV, chunk: Chunk) -> None:
         states, last = _states_of(kv), self.config.resume_position(chunk.end)
@@ -55,15 +60,15 @@ class HybridCacheManager(KVCacheManager):
         if last <= states.position:
             return
         assert states.blank, "the capacity ends before a state that has no memory"
-        written = []
-        for position in self._positions_to_publish(kv, states.position, last)[1 - MAX_STATE_WRITES :]:
+        written, max_optional = [], MAX_STATE_WRITES - 1
+        for position in self._positions_to_publish(kv, states.position, last)[-max_optional:]:
             if self.pool.num_free >= 2 * self._state_pages:  # One is left for the sequences that must write theirs.
                 written.append(State(position, self._allocate(self.config.state_group)))
         written.append(State(last, states.blank))
         chunk.states.writes = [(position, block.pages[0]) for position, block in written]
         states.pending += written
         states.blank = None
-        _update_capacity(kv)
+        self._update_capacity(kv)
 
     def blocks_to_resume(self, kv: SequenceKV, position: int) -> list[list[ResumeBlock]]:
         states, position = _states_of(kv), self.config.resume_position(position)
@@ -85,6 +90,7 @@ class HybridCacheManager(KVCacheManager):
             if previous := states.committed:
                 self._leave_behind(kv, previous)
             state = states.committed = states.pending.pop(0)
+            state.block.is_shared |= state.position in self._shared_ends(kv)
             if state.position in (states.resumed_at, self._prompt_end(kv)) or self._is_kept(kv, state.position):
                 self._publish(kv, state)
         while len(states.in_reply) > 1 and states.in_reply[1].position + REWRITTEN_TOKENS <= end:
@@ -93,22 +99,43 @@ class HybridCacheManager(KVCacheManager):
     def publish_tail(self, kv: SequenceKV, end: int) -> None:
         """Do nothing, since a partly filled block is of use only with a state, and is published with that."""
 
+    def expect_back(self, kv: SequenceKV) -> None:
+        if state := _states_of(kv).committed:
+            state.block.is_worth_saving = True
+
     def release(self, kv: SequenceKV) -> None:
         """Let go of all that a sequence holds. Its newest state serves a chat's next turn, a beam or its own return."""
-        states, kv.states = _states_of(kv), None
+        states = _states_of(kv)
         self.pool.release(filter(None, [states.tail, states.blank, *(each.block for each in states.pending)]))
+        self._renew_prompt_state(kv)
         for state in states.in_reply:
-            state.block.is_transient = False
+            self._allow_saving(kv, state)
         if states.committed:
             if states.committed.position <= kv.num_committed:
                 self._publish(kv, states.committed)
             self.pool.release([states.committed.block])
+        self.pool.release(each.block for each in states.shared)
+        kv.states = None
         super().release(kv)
 
     def fill_step(self, step: Step) -> None:
         step.kv.new_states = list(self._new_states.values())
         self._new_states.clear()
         super().fill_step(step)
+
+    def _grow(self, kv: SequenceKV, end: int) -> None:
+        states, end = _states_of(kv), min(end, self.take_blocks(kv, end))
+        if end >= states.position + STATE_INTERVAL and not states.blank and self.pool.num_free >= self._state_pages:
+            states.blank = self._allocate(self.config.state_group)
+        self._update_capacity(kv)
+
+    def _update_capacity(self, kv: SequenceKV) -> None:
+        """Stop short of a state that has no memory, and at a shared prefix's end, whose state then needs no more."""
+        states = _states_of(kv)
+        limits = [end for end in self._shared_ends(kv) if end > states.position]
+        if not states.blank:
+            limits.append(states.position + STATE_INTERVAL - 1)
+        kv.capacity = min([kv.blocks_end, *limits])
 
     def _headroom(self, kv: SequenceKV) -> int:
         """Leave room for the two states with which a sequence advances, or more blocks would be of no use to it."""
@@ -117,22 +144,43 @@ class HybridCacheManager(KVCacheManager):
 
     def _leave_behind(self, kv: SequenceKV, state: State) -> None:
         """Let go of a state that a newer one has replaced. One within the reply stays until it is replaced in turn."""
-        in_reply, is_kept = _states_of(kv).in_reply, self._is_kept(kv, state.position)
-        last_kept = in_reply[-1].position if in_reply else kv.prompt_len - REPLY_INTERVAL
+        states, is_kept = _states_of(kv), self._is_kept(kv, state.position)
+        if state.block.is_shared and state.block.keys:
+            states.shared.append(state)
+            return
+        last_kept = states.in_reply[-1].position if states.in_reply else kv.prompt_len - REPLY_INTERVAL
         if state.position >= last_kept + REPLY_INTERVAL and not is_kept and not state.block.keys:
             self._publish(kv, state)
-            in_reply.append(state)
-            is_kept = state.block.is_transient = True
+            state.block.is_worth_saving = False  # unless the reply ends before it is replaced
+            states.in_reply.append(state)
+            is_kept = True
         self.pool.release([state.block], keep=is_kept)
+        self._renew_prompt_state(kv)
+
+    def _renew_prompt_state(self, kv: SequenceKV) -> None:
+        """Keep the state before the generation prompt from ageing during the reply, since the next turn may need it."""
+        position = self._before_generation_prompt(kv)
+        if position > 0 and (block := self.pool.find(self.config.state_group, [kv.key(position)])[0]):
+            self.pool.renew(block)
 
     def _is_kept(self, kv: SequenceKV, position: int) -> bool:
         """Say whether other sequences are expected to go on from the state at `position`."""
-        return position % policies.RESUME_INTERVAL == 0 or position in self._kept_in_prompt(kv)
+        if position % policies.RESUME_INTERVAL == 0 or position == self._before_generation_prompt(kv):
+            return True
+        return position in self._resume_points(kv)
 
-    def _kept_in_prompt(self, kv: SequenceKV) -> set[int]:
-        """Return the starts of the blocks in which the generation prompt begins, and in which shared prefixes end."""
-        points = [kv.prompt_len - REWRITTEN_TOKENS, *(each for each in kv.resume_points if each < kv.prompt_len)]
-        return {self.config.resume_position(point - point % self._block_size) for point in points}
+    def _before_generation_prompt(self, kv: SequenceKV) -> int:
+        return self._block_start(kv.prompt_len - REWRITTEN_TOKENS)
+
+    def _resume_points(self, kv: SequenceKV) -> set[int]:
+        return {self._block_start(point) for point in kv.resume_points if point < kv.prompt_len}
+
+    def _shared_ends(self, kv: SequenceKV) -> list[int]:
+        """Return where the prefixes end that other prompts share, and for which the sequence found no state."""
+        return [position for position in self._resume_points(kv) if position > _states_of(kv).resumed_at]
+
+    def _block_start(self, position: int) -> int:
+        return self.config.resume_position(position - position % self._block_size)
 
     def _prompt_end(self, kv: SequenceKV) -> int:
         """Return the position from which the other samples of a prompt go on. That state is spare until they do."""
@@ -141,12 +189,22 @@ class HybridCacheManager(KVCacheManager):
     def _positions_to_publish(self, kv: SequenceKV, after: int, before: int) -> list[int]:
         interval = policies.RESUME_INTERVAL
         regular = range(after - after % interval, before, interval)
-        positions = {*regular, *self._kept_in_prompt(kv), self._prompt_end(kv)}
+        positions = {*regular, self._before_generation_prompt(kv), self._prompt_end(kv)}
         return sorted(position for position in positions if after < position < before)
 
     def _publish(self, kv: SequenceKV, state: State) -> None:
         self.pool.publish(kv.key(state.position), state.block)
         super().publish_tail(kv, state.position)
+        self._allow_saving(kv, state)
+
+    def _allow_saving(self, kv: SequenceKV, state: State) -> None:
+        """Let the host tier take a state that is shared, or no larger than the KV whose prefill it spares.
+
+        Otherwise every short request would copy several states, at more cost than their hits could repay.
+        """
+        shared = _states_of(kv).shared
+        num_spared = state.position - (shared[-1].position if shared else 0)
+        state.block.is_worth_saving |= state.block.is_shared or num_spared >= self.config.as_tokens(self._state_pages)
 
     def _make_hit(
         self, kv: SequenceKV, keys: list[bytes], found: list[list[Block | None]], max_position: int, can_pull: bool
@@ -201,11 +259,13 @@ class HybridCacheManager(KVCacheManager):
             states.pending.append(State(hit.position, self._allocate(self.config.state_group)))
             if hit.state:
                 self._copy(hit.state, states.pending[0].block, 0)
+                states.pending[0].block.is_shared = hit.state.is_shared
         states.blank = self._allocate(self.config.state_group)
 
     def _allocate(self, group: int) -> Block:
         block = super()._allocate(group)
         if group >= self.config.state_group:
+            block.is_worth_saving = False
             self._new_states[block.pages[0]] = block.pages
         return block
 
@@ -220,9 +280,3 @@ class HybridCacheManager(KVCacheManager):
 def _states_of(kv: SequenceKV) -> SequenceStates:
     assert kv.states, "only a sequence that is placed has states"
     return kv.states
-
-
-def _update_capacity(kv: SequenceKV) -> int:
-    states = _states_of(kv)
-    kv.capacity = kv.blocks_end if states.blank else min(kv.blocks_end, states.position + STATE_INTERVAL - 1)
-    return kv.capacity

@@ -178,6 +178,11 @@ class KVCacheManager:
                 for _, block in held.between(index, index + 1):
                     self.pool.publish(key, block)
 
+    def expect_back(self, kv: SequenceKV) -> None:
+        """Note that a sequence which is about to be released will be placed again."""
+        if kv.num_committed == len(kv.tokens) - 1:
+            self.publish_tail(kv, kv.num_committed)
+
     def release(self, kv: SequenceKV) -> None:
         """Let go of all of a sequence's blocks."""
         self.release_blocks((index, block) for held in kv.groups for index, block in enumerate(held.blocks, held.first))

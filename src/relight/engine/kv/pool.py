@@ -15,7 +15,9 @@ class Block:
     It keeps its pages until it is evicted.
     """
 
-    __slots__ = ("group", "is_kept", "is_transient", "keys", "num_holders", "num_written", "on_host", "pages")
+    __slots__ = (
+        "group", "is_kept", "is_shared", "is_worth_saving", "keys", "num_holders", "num_written", "on_host", "pages",
+    )  # fmt: skip
 
     def __init__(self, group: int, pages: tuple[int, ...], on_host: bool = False) -> None:
         self.group = group
@@ -23,7 +25,8 @@ class Block:
         self.on_host = on_host
         self.num_holders = 1
         self.is_kept = False  # whether any holder has expected it to be wanted again
-        self.is_transient = False  # whether it will soon be replaced, and so is not worth a copy to the host
+        self.is_worth_saving = True  # whether it is copied to the host tier before it is evicted
+        self.is_shared = False  # of a state: whether it ends a prefix that several prompts have
         self.keys: list[bytes] = []  # one that was published when partly filled gains another when it is full
         self.num_written = 0  # in a group that lags: how many of its first tokens have their KV
 
@@ -102,6 +105,11 @@ class BlockPool:
                 self._num_idle_pages += len(block.pages)
             else:
                 self._blank += block.pages
+
+    def renew(self, block: Block) -> None:
+        """Make an idle block that is kept the last to be evicted."""
+        if block in self._kept:
+            self._kept.move_to_end(block)
 
     def publish(self, key: bytes, block: Block) -> None:
         """Make a held block findable. The step that computed the tokens of `key` must have succeeded."""

@@ -58,6 +58,7 @@ class SequenceStates:
     pending: list[State] = field(default_factory=list)  # those that steps in flight write or copy, in ascending order
     blank: Block | None = None  # for the next one
     in_reply: list[State] = field(default_factory=list)  # recent ones that it has published, and no longer holds
+    shared: list[State] = field(default_factory=list)  # earlier ones that it still holds, for prompts that will come
 
     @property
     def newest(self) -> State | None:

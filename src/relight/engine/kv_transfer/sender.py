@@ -38,9 +38,8 @@ class KVSender(KVTransfer):
         self._reading, self._free_connections = threading.Lock(), threading.Semaphore(MAX_RANKS)
         config = layout.config
         scratch = (SCRATCH_PAGE,) * max(config.pages_per_block, config.recurrent.state)
-        self.prepare_offer(
-            [KeyedBlock(group, scratch, bytes(8)) for group in range(config.tail_group)]
-        )  # loads kernels
+        made_up = [KeyedBlock(group, scratch, bytes(8)) for group in range(config.tail_group)]
+        self.prepare_offer(made_up)  # This loads the kernels.
 
         seat = rendezvous.seat
         self._encrypted = seat.node_host != LOOPBACK

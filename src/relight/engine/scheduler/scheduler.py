@@ -358,8 +358,7 @@ class Scheduler:
 
     def _send_back(self, sequence: Sequence) -> None:
         """Make a sequence wait again. Whatever of its KV is still cached when its turn comes is found again."""
-        if sequence.kv.num_committed == len(sequence.tokens) - 1:
-            self.cache.publish_tail(sequence.kv, sequence.kv.num_committed)
+        self.cache.expect_back(sequence.kv)
         self._stop(sequence)
         self._enqueue(sequence)
 

@@ -61,6 +61,11 @@ class CacheCosts:
     def block_bytes(self) -> int:
         return self.config.pages_per_block * self.page_bytes
 
+    @property
+    def table_bytes(self) -> int:
+        """What a page adds to `Tables.state_pages`, in an engine and in its standby."""
+        return 2 * torch.int32.itemsize * max(self.config.recurrent)
+
     def sequence_bytes(self, length: int) -> int:
         """Return the bytes of the smallest cache, in whole blocks, in which a sequence can reach `length` tokens."""
         return -(-self.config.peak_pages(length) // self.config.pages_per_block) * self.block_bytes
@@ -114,7 +119,7 @@ def cpu_room(free: int, one_sequence: int, all_sequences: int) -> Room:
 def plan_pages(options: EngineOptions, room: Room, costs: CacheCosts) -> int:
     """Return how many pages the cache gets, besides the scratch page. They make whole blocks of every group."""
     block_size, block_bytes, pages_per_block = costs.config.block_size, costs.block_bytes, costs.config.pages_per_block
-    max_blocks = (min(room.available // costs.page_bytes, costs.max_pages) - 1) // pages_per_block
+    max_blocks = (min(room.available // (costs.page_bytes + costs.table_bytes), costs.max_pages) - 1) // pages_per_block
     for_states = -(-costs.config.pages_for_states // pages_per_block)  # in blocks
     if max_blocks <= for_states:
         raise ShortageError(f"no memory is left for the KV cache: {room.account}")
@@ -123,11 +128,10 @@ def plan_pages(options: EngineOptions, room: Room, costs: CacheCosts) -> int:
     elif options.kv_cache_memory_bytes:
         num_blocks = options.kv_cache_memory_bytes // block_bytes
         if num_blocks <= for_states:
-            states = f" and the recurrent states of one sequence, {for_states * block_bytes} bytes" * bool(for_states)
-            raise StartupError(
-                f"kv_cache_memory_bytes {options.kv_cache_memory_bytes} is less than one block of {block_bytes} bytes"
-                + states
-            )
+            needed = f"one block of {block_bytes} bytes"
+            if for_states:
+                needed += f" and the recurrent states of one sequence, {for_states * block_bytes} bytes"
+            raise StartupError(f"kv_cache_memory_bytes {options.kv_cache_memory_bytes} is less than {needed}")
     else:
         wanted = max(room.preferred, costs.sequence_bytes(options.max_model_len or 1))
         num_blocks = min(wanted // block_bytes, max_blocks)
