@@ -21,6 +21,7 @@ from relight.ops.kernels.recurrent.plan import (
     NUM_INTERVALS,
     NUM_STAGED,
     NUM_WRITES,
+    Run,
     read_owner,
     read_run,
     state_to_write,
@@ -46,6 +47,17 @@ from relight.ops.kernels.recurrent.records import (
 def _staged_rows(interval: tl.tensor, head: tl.tensor, NUM_HEADS: tl.constexpr) -> tl.tensor:
     """Return the indices of one head's tokens in a temporary."""
     return (tl.cast(interval, tl.int64) * NUM_HEADS + head) * INTERVAL + tl.arange(0, INTERVAL)
+
+
+@triton.jit
+def _interval_of_write(run: Run, write: tl.tensor) -> tl.tensor:
+    """Count the intervals up to one of a sequence's writes: none for write -1, and all for one that it does not make.
+
+    The scan cannot carry this from write to write. Triton 3.6 drops a carried value that only bounds an inner loop.
+    """
+    position = tl.load(run.writes + write, (write >= 0) & (write < NUM_WRITES), other=0)
+    num_intervals = tl.cdiv(tl.where(position > 0, position, run.end) - run.state_position, INTERVAL)
+    return tl.where(write < 0, 0, num_intervals)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -143,11 +155,10 @@ def scan_kernel(
     state = load_matrix(matrix_rows(cache, run.state, head, own, S), run.state_position, S)
 
     # The intervals up to each write, and then the remaining ones, are a loop without branches, which is pipelined.
-    done = 0
     for write in tl.range(NUM_WRITES + 1, disable_licm=True):
         write_position = tl.load(run.writes + write, write < NUM_WRITES, other=0)
-        stop = tl.cdiv(tl.where(write_position > 0, write_position, run.end) - run.state_position, INTERVAL)
-        for number in tl.range(done, stop, num_stages=NUM_STAGES):
+        first, stop = _interval_of_write(run, write - 1), _interval_of_write(run, write)
+        for number in tl.range(first, stop, num_stages=NUM_STAGES):
             key_rows = _staged_rows(run.first_interval + number, head // S.values_per_key, S.key_heads)
             key_offsets = key_rows[:, None] * S.dim + tl.arange(0, S.dim)[None, :]
             rows = _staged_rows(run.first_interval + number, head, HEADS)
@@ -162,7 +173,6 @@ def scan_kernel(
             is_new = (positions >= run.start) & (positions < run.end)
             offsets = (step_tokens(run, positions)[:, None] * HEADS + head) * S.dim + own[None, :]
             tl.store(out + offsets, results, is_new[:, None])
-        done = stop
         if write_position > 0:
             handle = tl.load(run.writes + NUM_WRITES + write)
             store_matrix(matrix_rows(cache, handle, head, own, S), state, S)
