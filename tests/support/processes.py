@@ -127,5 +127,6 @@ class Server(Program):
 def events(text):
     *found, done, rest = text.split("\n\n")
     assert (done, rest) == ("data: [DONE]", "")
+    found = [event for event in found if event != ": keep-alive"]
     assert all(event.startswith("data: ") for event in found)
     return [json.loads(event[6:]) for event in found]

@@ -16,7 +16,7 @@ Size = Annotated[int, msgspec.Meta(ge=1, le=2**50)]
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
 
 
-class Model(msgspec.Struct, frozen=True, kw_only=True):
+class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     name: str
     num_layers: Size
     hidden_size: Size

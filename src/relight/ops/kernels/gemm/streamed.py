@@ -23,6 +23,7 @@ from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 # Up to this K, the next kernel may start as soon as this one does. Beyond it, it starts near this one's end.
 MAX_EARLY_LAUNCH_K = tl.constexpr(4096)
+NUM_PREFETCHES = tl.constexpr(8)  # of 64 bytes each, per output feature, while the previous kernel still runs
 
 
 @triton.jit(do_not_specialize=["m", "num_tiles_m"])
@@ -46,7 +47,6 @@ def _streamed_gemm_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     DOT_K: tl.constexpr,  # divides both `BLOCK_K` and `GROUP_SIZE`
-    NUM_PREFETCHES: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -62,7 +62,7 @@ def _streamed_gemm_kernel(
     offs_n = weight_offsets_n(tile_n * BLOCK_N_OUT, n_out, BLOCK_N, BLOCK_N_OUT)
     offs_n += expert * n_out * (BLOCK_N // BLOCK_N_OUT)
     weight += offs_n.to(tl.int64)[:, None] * k
-    if USE_PDL and (expert_rows is None or NUM_PREFETCHES > 8):
+    if USE_PDL and expert_rows is None:
         prefetch_k = tl.arange(0, NUM_PREFETCHES) * (512 // weight.dtype.element_ty.primitive_bitwidth)
         prefetch_l2(weight + tl.minimum(prefetch_k, k - 1)[None, :])
         pdl_wait(USE_PDL)
@@ -112,7 +112,6 @@ def launch(
         scales.x, scales.weight, scales.group_stride, scales.group_size,
         expert_rows, num_experts, rows_per_input,
         m, num_tiles_m, n_out, k,
-        tile.block_m, tile.block_n, tile.block_k, math.gcd(tile.block_k, scales.group_size), tile.prefetches,
-        tile.num_stages, gated,
+        tile.block_m, tile.block_n, tile.block_k, math.gcd(tile.block_k, scales.group_size), tile.num_stages, gated,
         num_warps=tile.num_warps, **pdl_options(),
     )  # fmt: skip

@@ -20,7 +20,6 @@ class Tile(NamedTuple):
     num_warps: int
     num_stages: int
     split_k: int = 1  # the number of programs that share a tile's K
-    prefetches: int = 8  # of 64 bytes each, per output feature, while the previous kernel still runs
 
 
 # The weight is unquantized, INT4 or INT8, FP8 with per-channel scales, or FP8 with block-wise scales.

@@ -1,0 +1,45 @@
+"""Times the host's share of a step: `python -m benchmarks.host_time llama-1b`.
+
+The device is idle when each step begins, so the time is that of scheduling, launching and committing alone.
+"""
+
+import itertools
+import statistics
+import sys
+import time
+
+import torch
+
+from benchmarks.local import start
+from relight.core.record import Record, Sampling
+from relight.engine.loop import Engine
+
+BATCHES, PREFILL_TOKENS = (1, 32, 256), 2000
+_ids = itertools.count()
+
+
+def time_steps(engine: Engine, num_requests: int, prompt_len: int, max_tokens: int) -> list[float]:
+    """Run requests that share no prefix, and return the microseconds of each step."""
+    for number in itertools.islice(_ids, num_requests):
+        prompt = [10 + number] + [7] * (prompt_len - 1)
+        engine.scheduler.submit(Record(id=number, prompt=prompt, sampling=Sampling(max_tokens=max_tokens), seed=0))
+    times = []
+    while engine.busy:
+        torch.cuda.synchronize()
+        began = time.perf_counter()
+        engine.advance()
+        times.append((time.perf_counter() - began) * 1e6)
+    return times
+
+
+@torch.inference_mode()
+def main(shape: str) -> None:
+    engine = start(shape, kv_cache_tokens=200_000)
+    for batch in BATCHES:
+        print(f"decode, {batch}: {statistics.median(time_steps(engine, batch, 32, 500)):,.0f} µs")
+    first_steps = [time_steps(engine, 1, PREFILL_TOKENS, 1)[0] for _ in range(30)]
+    print(f"prefill, {PREFILL_TOKENS:,}: {statistics.median(first_steps):,.0f} µs")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
