@@ -29,6 +29,7 @@ class ChatRequest:
     functions: list[Json] = field(default_factory=list)  # Each has the form of a chat tool's `function`.
     choice: Literal["auto", "none", "required"] = "auto"
     named: str | None = None  # The model must call this function and no other.
+    allowed: list[str] | None = None  # The model sees every function, and may call only these.
     parallel: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -65,7 +66,7 @@ class ChatRequest:
             self.continue_final_message,
             shown,
             template,
-            self.variables,
+            (options.default_chat_template_kwargs or {}) | self.variables,
             rules,
         )
 
@@ -79,12 +80,11 @@ class ChatRequest:
             if not isinstance(parameters, dict):
                 checks.refuse(f"tools[{index}].parameters", "a JSON schema", parameters)
             tools[name] = Tool(name, parameters, strict=function.get("strict") is True)
-        if self.named is not None and self.named not in tools:
-            raise InvalidRequestError(
-                f"tool_choice names {reprlib.repr(self.named)}, which is not in tools", "tool_choice"
-            )
+        if (allowed := self.allowed if self.named is None else [self.named]) is not None:
+            if unknown := [name for name in allowed if name not in tools]:
+                message = f"tool_choice names {reprlib.repr(unknown[0])}, which is not in tools"
+                raise InvalidRequestError(message, "tool_choice")
+            tools = {name: tools[name] for name in allowed}
         if self.choice == "required" and not tools:
             raise InvalidRequestError("tool_choice requires a call, and there are no tools", "tool_choice")
-        if self.choice == "none":
-            return ()
-        return (tools[self.named],) if self.named else tuple(tools.values())
+        return () if self.choice == "none" else tuple(tools.values())

@@ -3,11 +3,20 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from relight.core.declared import check_options, option
 from relight.core.errors import StartupError
 from relight.dropin.names import API_KEY_ALIAS
+
+# These are vLLM's names. `text/formats` has a format for each.
+ToolCallParser = Literal[
+    "deepseek_v3", "gemma4", "glm45", "glm47", "hermes", "llama3_json", "llama4_json", "mistral", "openai",
+    "phi4_mini_json", "qwen3_coder", "qwen3_xml",
+]  # fmt: skip
+ReasoningParser = Literal[
+    "deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "mistral", "nemotron_v3", "openai_gptoss", "qwen3", "none"
+]
 
 
 @dataclass(frozen=True)
@@ -33,13 +42,14 @@ class ServerOptions:
         "Default: none on loopback with no API key, and otherwise all.",
     )
     response_role: str = option("assistant", "The role in chat replies.")
-    tool_call_parser: Literal["hermes", "llama3_json", "mistral"] | None = option(
-        None, "The format of the model's tool calls. Default: the one in its chat template."
+    tool_call_parser: ToolCallParser | None = option(  # noqa: RUF009
+        None, "The format of the model's tool calls. Default: the one that its chat template writes."
     )
-    reasoning_parser: Literal["deepseek_r1", "qwen3", "none"] | None = option(
-        None,
-        "How reasoning is split off a reply: `deepseek_r1` and `qwen3` both take the text within `<think>`. "
-        "Default: do so if the chat template has that tag.",
+    reasoning_parser: ReasoningParser | None = option(  # noqa: RUF009
+        None, "How reasoning is split off a reply. Default: as the chat template marks it."
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = option(  # noqa: RUF009
+        None, "Variables for the chat template, as a JSON object. A request's own fields override them."
     )
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
     enable_force_include_usage: bool = option(False, "Put usage in every chunk of completions and chat.")

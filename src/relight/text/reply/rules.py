@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from relight.text.grammar.source import WHITESPACE, literal, with_settings
 from relight.text.reply.formats import ARGS, CALL_ID, END_THINK, HERMES, THINK, CallFormat
@@ -30,6 +30,15 @@ class Tool:
         return schema
 
 
+class ReasoningSpan(NamedTuple):
+    """The markers around the reasoning of one reply."""
+
+    opener: str
+    closer: str
+    other_ends: tuple[str, ...]  # such as a call's opener, with which a model may leave its reasoning
+    has_begun: bool  # whether the prompt already holds the opener
+
+
 @dataclass(frozen=True)
 class ReplyRules:
     reasons: bool = False  # whether the model may think first
@@ -52,6 +61,12 @@ class ReplyRules:
     def parser(self, prompt: str) -> ReplyParser:
         names = {tool.name for tool in self.tools}
         return ReplyParser(self._thinking(prompt), self.form if names else None, names, self.parallel)
+
+    def reasoning_span(self, prompt: str) -> ReasoningSpan | None:
+        """Return what marks the reasoning in the reply to `prompt`, or None if that reply can have none."""
+        if (thinking := self._thinking(prompt)) == "never":
+            return None
+        return ReasoningSpan(THINK, END_THINK, (self.form.opener,) if self.tools else (), thinking == "begun")
 
     def frame(self, prompt: str, tokenizer: Tokenizer, *, has_answer: bool) -> str | None:
         """A Lark grammar of the whole reply around `@answer`, or None if the reply is free."""
