@@ -35,6 +35,8 @@ from relight.core.options import EngineOptions
         ("logit_bias", {1: float("inf")}),
         ("allowed_token_ids", []),
         ("bad_words", [""]),
+        ("thinking_token_budget", -2),
+        ("thinking_token_budget", 8.0),
         ("ignore_eos", "no"),
         ("output_kind", "delta"),
     ],

@@ -31,6 +31,7 @@ NEUTRAL_FOR_BEAMS: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (None,),
     "bad_words": ([],),
     "structured_outputs": (None,),
+    "thinking_token_budget": (None,),
     "prompt_logprobs": (None,),
 }
 
@@ -75,6 +76,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    thinking_token_budget: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None  # the former name, whose value moves to the present one
     truncate_prompt_tokens: int | None = None
@@ -139,6 +141,9 @@ class SamplingParams:
         stop_ids = [] if self.stop_token_ids is None else self.stop_token_ids
         self.stop_token_ids = checks.token_ids("stop_token_ids", stop_ids, max_count=MAX_STOP_TOKEN_IDS)
         checks.flag("ignore_eos", self.ignore_eos)
+        if self.thinking_token_budget is not None:
+            budget = checks.integer("thinking_token_budget", self.thinking_token_budget, -1)
+            self.thinking_token_budget = None if budget == -1 else budget
         if self.stop and not self.detokenize:
             raise InvalidRequestError("stop strings are matched on text, so they need detokenize=True", "stop")
 
