@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from relight.core.grammar import MAX_OPTIONAL_PROPERTIES
+from relight.text.grammar.source import WHITESPACE, with_settings
+
+LENIENT = {"lenient": True, "coerce_one_of": True}
 
 # The keywords under which a schema has further schemas: one or a list, and by name.
 NESTING = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"
@@ -72,3 +75,8 @@ def _longest_optional_run(schema: dict[str, Any]) -> int:
     names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
     runs = itertools.groupby(properties, names.__contains__)
     return max((len(list(run)) for is_required, run in runs if not is_required), default=0)
+
+
+def prepare_schema(schema: dict[str, Any], *, strict: bool) -> dict[str, Any]:
+    """Return a schema as llguidance takes it. Unless it is `strict`, what cannot be enforced is passed over."""
+    return with_settings(schema, {"whitespace_pattern": WHITESPACE} | ({} if strict else LENIENT))
