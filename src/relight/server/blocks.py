@@ -53,9 +53,6 @@ class BlockWriter(ABC):
     @abstractmethod
     def closed(self, block: Block) -> Iterable[Json]: ...
 
-    def failure(self, body: Json) -> Json:
-        return body
-
     def whole(self, outputs: list[RequestOutput]) -> Json:
         list(self.chunks(0, outputs[0]))
         return self.reply()

@@ -70,8 +70,11 @@ class GenerateWriter:
     def last_chunks(self) -> tuple[()]:
         return ()
 
-    def failure(self, body: Json) -> Json:
-        return body
+    def keep_alive(self) -> tuple[()]:
+        return ()
+
+    def failure(self, body: Json) -> list[Json]:
+        return [body]
 
 
 def _timings(output: RequestOutput) -> Json:

@@ -1,7 +1,6 @@
 """Sends a reply while it is generated, and gives it up the moment that the client leaves."""
 
 import asyncio
-import contextlib
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -33,7 +32,6 @@ class Framing(NamedTuple):
     before: Callable[[Json], bytes]
     after: bytes
     ending: bytes = b""
-    comment: bytes = b""  # what clients skip, if the format has such a thing
 
     def frame(self, chunks: Iterable[Json]) -> Iterator[bytes]:
         for chunk in chunks:
@@ -43,8 +41,8 @@ class Framing(NamedTuple):
 
 
 EVENT_STREAM, COMMENT = b"text/event-stream; charset=utf-8", b": keep-alive\n\n"
-DATA_EVENTS = Framing(EVENT_STREAM, lambda _: b"data: ", b"\n\n", b"data: [DONE]\n\n", COMMENT)
-NAMED_EVENTS = Framing(EVENT_STREAM, lambda chunk: b"event: %b\ndata: " % chunk["type"].encode(), b"\n\n", b"", COMMENT)
+DATA_EVENTS = Framing(EVENT_STREAM, lambda _: b"data: ", b"\n\n", b"data: [DONE]\n\n")
+NAMED_EVENTS = Framing(EVENT_STREAM, lambda chunk: b"event: %b\ndata: " % chunk["type"].encode(), b"\n\n")
 NUL_DELIMITED = Framing(b"application/octet-stream", lambda _: b"", b"\0")
 
 
@@ -61,8 +59,11 @@ class Writer(Protocol):
 
     def last_chunks(self) -> Iterable[Json]: ...
 
-    def failure(self, body: Json) -> Json:
-        """Make the event that ends a failed stream, from the body that a plain reply would have."""
+    def keep_alive(self) -> Iterable[bytes]:
+        """Make what a silent stream sends to show that it is alive, if the protocol has such a thing."""
+
+    def failure(self, body: Json) -> Iterable[Json]:
+        """Make the events that end a failed stream, from the body that a plain reply would have."""
 
 
 class ResponseBody:
@@ -73,6 +74,7 @@ class ResponseBody:
         self.is_mid_write = False  # whether the client has only a part of what the last `write` was given
         self._send = send
         self._last_write = 0.0
+        self._writing = asyncio.Lock()
 
     async def start(self, content_type: bytes, *headers: tuple[bytes, bytes]) -> None:
         self.started, self._last_write = True, time.monotonic()
@@ -80,25 +82,26 @@ class ResponseBody:
         await self._send({"type": "http.response.start", "status": 200, "headers": listed})
 
     async def write(self, pieces: Iterator[bytes], *, last: bool = False) -> None:
-        while len(data := take(pieces, WRITE_BYTES)) >= WRITE_BYTES:
-            self.is_mid_write = True
-            await self._send({"type": "http.response.body", "body": data, "more_body": True})
-            await asyncio.sleep(0)
-        if data or last:
-            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
-            self._last_write = time.monotonic()
-        self.is_mid_write = False
+        async with self._writing:
+            while len(data := take(pieces, WRITE_BYTES)) >= WRITE_BYTES:
+                self.is_mid_write = True
+                await self._send({"type": "http.response.body", "body": data, "more_body": True})
+                await asyncio.sleep(0)
+            if data or last:
+                await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+                self._last_write = time.monotonic()
+            self.is_mid_write = False
 
-    async def keep_alive(self, comment: bytes) -> None:
-        """Write `comment` whenever the stream has been silent for a while, so that no proxy or client gives up."""
+    async def keep_alive(self, make: Callable[[], Iterable[bytes]]) -> None:
+        """Write what `make` gives whenever the stream has been silent, so that no proxy or client gives up."""
         wait = float(KEEP_ALIVE_INTERVAL)
         while True:
             await asyncio.sleep(wait)
             wait = self._last_write + KEEP_ALIVE_INTERVAL - time.monotonic()
             if wait <= 0:
                 wait = KEEP_ALIVE_INTERVAL
-                if not self.is_mid_write:
-                    await self._send({"type": "http.response.body", "body": comment, "more_body": True})
+                if not self._writing.locked():
+                    await self.write(iter(make()))
 
 
 def take(pieces: Iterator[bytes], size: int) -> bytes:
@@ -150,9 +153,9 @@ class Generation(Response):
             if not body.started:
                 await error_response(error, scope)(scope, receive, send)
             elif self._streamed:  # the status has been sent, so an event tells of the failure
-                event = self._writer.failure(describe(error, route_of(scope))[1])
+                events = self._writer.failure(describe(error, route_of(scope))[1])
                 broken_off = framing.after if body.is_mid_write else b""
-                await body.write(iter([broken_off, *framing.frame([event]), framing.ending]), last=True)
+                await body.write(iter([broken_off, *framing.frame(events), framing.ending]), last=True)
             else:
                 raise  # the connection is cut, so the client cannot take a part of the reply for all of it
 
@@ -173,16 +176,17 @@ class Generation(Response):
     async def _send_chunks(self, stream: Stream, body: ResponseBody) -> None:
         writer, framing = self._writer, self._writer.framing
         await body.start(framing.content_type, (b"cache-control", b"no-cache"))
-        with contextlib.ExitStack() as tasks:
-            if framing.comment:
-                tasks.callback(asyncio.create_task(body.keep_alive(framing.comment)).cancel)
+        keeping_alive = asyncio.create_task(body.keep_alive(writer.keep_alive))
+        try:
             async for index, output in stream:
                 await body.write(framing.frame(writer.chunks(index, output)))
                 if stream.has_more:  # such a stream must not keep the loop to itself
                     await asyncio.sleep(0)
                 elif self._limiter.in_burst and not output.finished:
                     await asyncio.sleep(BURST_PAUSE)
-            last_chunks = await _word(stream, lambda: list(writer.last_chunks()))
+        finally:
+            keeping_alive.cancel()
+        last_chunks = await _word(stream, lambda: list(writer.last_chunks()))
         await body.write(itertools.chain(framing.frame(last_chunks), [framing.ending]), last=True)
 
 

@@ -71,6 +71,12 @@ class MessagesWriter(BlockWriter):
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
+    def keep_alive(self) -> Iterator[bytes]:
+        return self.framing.frame([{"type": "ping"}])
+
+    def failure(self, body: Json) -> list[Json]:
+        return [body]
+
     def _usage(self) -> Json:
         return {"input_tokens": self.prompt_tokens, "output_tokens": self.output_tokens}
 

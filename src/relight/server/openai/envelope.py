@@ -9,7 +9,7 @@ from typing import ClassVar
 from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
 from relight.server.encoding import Json
 from relight.server.openai.choices_body import ChoicesBody
-from relight.server.replies import DATA_EVENTS
+from relight.server.replies import COMMENT, DATA_EVENTS
 from relight.server.served import ServedModel
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -73,8 +73,11 @@ class Envelope:
         if self._usage_at_the_end:
             yield self.wrap([])
 
-    def failure(self, body: Json) -> Json:
-        return body
+    def keep_alive(self) -> list[bytes]:
+        return [COMMENT]
+
+    def failure(self, body: Json) -> list[Json]:
+        return [body]
 
 
 def _usage(prompt: int, cached: int, generated: int) -> Json:

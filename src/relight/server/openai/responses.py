@@ -64,6 +64,7 @@ class ResponsesWriter(BlockWriter):
         self._tokenizer = tokenizer
         self._head = head
         self._numbers = itertools.count()
+        self._is_announced = False
 
     def reply(self) -> Json:
         cut = self.finish_reason == "length"
@@ -86,7 +87,14 @@ class ResponsesWriter(BlockWriter):
         }
 
     def first_chunks(self) -> Iterator[Json]:
-        return (self._event(name, response=self.reply()) for name in ("created", "in_progress"))
+        if not self._is_announced:
+            self._is_announced = True
+            yield self._event("created", response=self.reply())
+        yield self._event("in_progress", response=self.reply())
+
+    def keep_alive(self) -> Iterator[bytes]:
+        # Codex's idle timeout counts only events, and not comments.
+        return self.framing.frame(self.first_chunks())
 
     def opened(self, block: Block) -> Iterator[Json]:
         yield self._event("output_item.added", output_index=block.index, item=self._item(block, closed=False))
@@ -107,8 +115,8 @@ class ResponsesWriter(BlockWriter):
         # Also when it is incomplete, as its status says: the SDK gives no final response after any other event.
         yield self._event("completed", response=self.reply())
 
-    def failure(self, body: Json) -> Json:
-        return body | {"type": "error", "sequence_number": next(self._numbers)}
+    def failure(self, body: Json) -> Iterator[Json]:
+        yield body | {"type": "error", "sequence_number": next(self._numbers)}
 
     def _event(self, event: str, **fields: object) -> Json:
         return {"type": f"response.{event}", "sequence_number": next(self._numbers), **fields}
