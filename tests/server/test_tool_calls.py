@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.support.schemas import check_json, closed
-from tests.support.scripted import template
+from tests.support.scripted import THOUGHT, template
 
 ASK = [{"role": "user", "content": "Hello"}]
 CITY = closed(city={"enum": ["Bern", "Zürich }"]})
@@ -73,29 +73,31 @@ def test_the_choices_about_tools(client):
     assert (json.loads(content)["name"], calls, reason) == ("weather", [], "stop")
 
 
-def test_a_call_that_is_cut_short_ends_with_length(scripted):
+def test_a_call_that_is_cut_short_is_text_and_ends_with_length(scripted):
     [choice] = scripted.chat(tools=TOOLS, max_tokens=8)["choices"]
-    assert (choice["message"]["tool_calls"][0]["function"]["arguments"], choice["finish_reason"]) == ('{"ci', "length")
+    assert choice["message"]["content"] == 'One moment.\n<tool_call>\n{"name": "weather", "arguments": {"ci'
+    assert ("tool_calls" in choice["message"], choice["finish_reason"]) == (False, "length")
 
 
 def test_a_call_that_a_stop_string_cuts_is_not_reported_as_made(scripted):
     assert scripted.chat(tools=TOOLS, stop="Zü")["choices"][0]["finish_reason"] == "stop"
     reply = scripted.post("/v1/responses", input="a", tools=[{"type": "function", "name": "weather"}], stop="Zü")
-    assert [item["status"] for item in reply["output"]] == ["completed", "completed", "incomplete"]
+    assert [item["type"] for item in reply["output"]] == ["reasoning", "message"]
 
 
 @pytest.mark.parametrize("limit", [4, 8, 10, 11])
 def test_only_the_last_item_of_a_response_that_is_cut_is_incomplete(client, limit):
     request = {"model": "", "input": "a", "tools": [{"type": "function"} | each for each in FUNCTIONS]}
     events = client.responses.create(**request, max_output_tokens=limit, stream=True)
-    *earlier, last = (event.item.status for event in events if event.type == "response.output_item.done")
-    assert (set(earlier), last) == ({"completed"}, "incomplete")
+    *earlier, last = (event.item for event in events if event.type == "response.output_item.done")
+    assert {item.status for item in earlier} == {"completed"}
+    assert last.status == "incomplete" or last.type == "function_call"
 
 
 def test_a_thought_may_be_continued_or_left_out(scripted):
     begun = [*ASK, {"role": "assistant", "content": "<|1|><think>\nTwo "}]
     request = {"messages": begun, "continue_final_message": True, "add_generation_prompt": False}
-    request["chat_template"] = "{# </think> #}{% for m in messages %}{{ m.content }}{% endfor %}"
+    request["chat_template"] = "{% for m in messages %}{{ m.content }}" + THOUGHT + "{% endfor %}"
     assert scripted.chat(**request)["choices"][0]["message"]["reasoning"] == "cities."
     message = scripted.chat(tools=TOOLS, include_reasoning=False)["choices"][0]["message"]
     assert (message["reasoning"], message["content"]) == (None, "One moment.")

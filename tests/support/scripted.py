@@ -9,31 +9,32 @@ from tests.support.checkpoints import EOS, byte_level_tokenizer
 
 SIZE = 512
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
-# For each script: what its template shows of its format, and its tokens. The first of them ends the prompt.
+THOUGHT = "{% if m.reasoning %}<think>{{ m.reasoning }}</think>{% endif %}"
+CALLS = "{% for call in m.tool_calls or () %}BODY{% endfor %}"
+# For each script: how its template writes a past message `m`, and its tokens. The first of them ends the prompt.
 SCRIPTS = {
     "hermes": (
-        "tools <tool_call> </think>",
+        THOUGHT + CALLS.replace("BODY", "<tool_call>{{ call.function | tojson }}</tool_call>"),
         '<|1|>¦<think>¦\nTwo ¦cities.\n</th¦ink>\n\nOne ¦moment.\n¦<tool_call>¦\n{"name": "wea¦ther", "arguments": {"ci'
         '¦ty": "Zü¦rich }"}}\n</tool_call>\n<tool¦_call>\n{"name": "time", "arguments": {}¦}\n</tool_call>',
     ),
     "llama": (
-        'tools "parameters": ',
+        CALLS.replace("BODY", "{{ {'name': call.function.name, 'parameters': call.function.arguments} | tojson }}"),
         '<|2|>¦<|python_tag|>¦{"name": "weather",¦ "parameters": {"city"¦: "Zürich }"}}',
     ),
     "mistral": (
-        "tools [TOOL_CALLS]",
+        CALLS.replace("BODY", "[TOOL_CALLS][{{ call.function | tojson }}]"),
         '<|3|>¦[TOOL_CALLS]¦ [{"name": "weather", "arguments":¦ {"city": "Zürich }"}}, '
         '{"na¦me": "time", "arguments": {}}]',
     ),
-    "thinker": ("</think>", "<|4|><think>\n¦Well ¦then.¦</think>¦\n\nDone¦ now."),
+    "thinker": (THOUGHT, "<|4|><think>\n¦Well ¦then.¦</think>¦\n\nDone¦ now."),
 }
 
 
 def template(script):
-    signs, tokens = SCRIPTS[script]
-    return (
-        f"{{# {signs} #}}{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}{{{{ {tokens.split('¦')[0]!r} }}}}"
-    )
+    past, tokens = SCRIPTS[script]
+    tools = "{% for tool in tools or () %}{{ tool.function.name }}{% endfor %}"
+    return tools + "{% for m in messages %}{{ m.content }}" + past + f"{{% endfor %}}{{{{ {tokens.split('¦')[0]!r} }}}}"
 
 
 def save_scripted(folder):

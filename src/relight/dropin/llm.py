@@ -21,7 +21,7 @@ from relight.front.inputs.prompts import ChatPrompt, Prompt
 from relight.front.outputs.state import RequestState
 from relight.front.request import Request
 from relight.text.chat import Conversation, read_template
-from relight.text.tools import Message
+from relight.text.template.traits import Message
 
 logger = logging.getLogger(__name__)
 

@@ -8,14 +8,21 @@ from relight.core import checks
 from relight.core.errors import InvalidRequestError
 from relight.server.encoding import Json
 from relight.server.field_rules import notices
+from relight.server.options import ServerOptions
 from relight.server.served import ServedModel
-from relight.text.chat import Conversation, choose_template
-from relight.text.reply.formats import END_THINK, HERMES, pick_format
-from relight.text.reply.rules import ReplyRules, Tool
+from relight.text.chat import Conversation, choose_template, find_reasoning, find_traits
+from relight.text.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
+from relight.text.formats.base import ReplyFormat
+from relight.text.formats.declared import Declared
+from relight.text.formats.harmony import HARMONY
+from relight.text.formats.hermes import HERMES
+from relight.text.formats.tool import Tool
+from relight.text.reply.rules import ReplyRules
+from relight.text.template.effort import translate_effort
+from relight.text.template.traits import TemplateTraits
+from relight.text.tokenizer import Tokenizer
 
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
-# Request fields become these variables of the chat template, and have no other effect.
-FIELD_VARIABLES = "reasoning_effort", "verbosity", "enable_thinking"
 
 
 def given_variables(**variables: object) -> Json:
@@ -43,32 +50,44 @@ class ChatRequest:
             raise InvalidRequestError("chat_template in a request needs --trust-request-chat-template", "chat_template")
         functions = [checks.json_object("tools", function) for function in self.functions]
         shown = [{"type": "function", "function": function} for function in functions] or None
-        template = choose_template(
-            prompt_tokenizer.need_tokenizer("messages"), self.template or prompt_tokenizer.chat_template, shown
-        )
-        for name in FIELD_VARIABLES:
-            if name in self.variables and name not in template:
-                notices.warn(f"a request sets {name}, which has no effect: the chat template does not read it")
-        reasons = END_THINK in template if options.reasoning_parser is None else options.reasoning_parser != "none"
-        tools, must_call = self._callable_tools(functions), self.choice == "required" or self.named is not None
-        form = pick_format(template, options.tool_call_parser) if tools else HERMES
-        if form is None and not must_call:
-            raise InvalidRequestError(
-                "tools cannot be left to the model, since its chat template writes calls in an unknown format; "
-                'name a --tool-call-parser, or set tool_choice to "required"',
-                "tools",
-            )
-        parallel = self.parallel and self.named is None
-        rules = ReplyRules(reasons, tools, form or HERMES, must_call, parallel, self.continue_final_message)
+        tokenizer, defaults = prompt_tokenizer.need_tokenizer("messages"), options.default_chat_template_kwargs or {}
+        template = choose_template(tokenizer, self.template or prompt_tokenizer.chat_template, shown)
+        traits = find_traits(tokenizer, template, defaults | self.variables)
         return Conversation(
             self.messages,
             self.add_generation_prompt,
             self.continue_final_message,
             shown,
             template,
-            (options.default_chat_template_kwargs or {}) | self.variables,
-            rules,
+            translate_effort(defaults, traits)[0] | self._own_variables(traits),
+            self._rules(self._callable_tools(functions), tokenizer, traits, options),
         )
+
+    def _own_variables(self, traits: TemplateTraits) -> Json:
+        """Return the request's variables in the template's terms, and log those that come from fields in vain."""
+        variables, unread = translate_effort(self.variables, traits)
+        if "verbosity" in variables and not traits.reads("verbosity", "low", "high"):
+            unread.append("verbosity")
+        for name in unread:
+            notices.warn(f"a request sets {name}, which has no effect: the chat template does not read it")
+        return variables
+
+    def _rules(
+        self, tools: tuple[Tool, ...], tokenizer: Tokenizer, traits: TemplateTraits, options: ServerOptions
+    ) -> ReplyRules:
+        must_call, parallel = self.choice == "required" or self.named is not None, self.parallel and self.named is None
+        form = _named_form(traits, options) or traits.form
+        if form is None and tools and not must_call:
+            if not getattr(tokenizer.hf, "response_template", None) or any(tool.strict for tool in tools):
+                raise InvalidRequestError(
+                    "tools cannot be left to the model, since its chat template writes calls in an unknown format; "
+                    'name a --tool-call-parser, or set tool_choice to "required"',
+                    "tools",
+                )
+            form = Declared(tokenizer.hf)
+        form, named = form or HERMES, options.reasoning_parser
+        reasoning = REASONING_PARSERS[named] if named else form.own_reasoning or find_reasoning(tokenizer, traits)
+        return ReplyRules(reasoning, tools, form, must_call, parallel, self.continue_final_message)
 
     def _callable_tools(self, functions: list[Json]) -> tuple[Tool, ...]:
         """Check the tool definitions, and return those that `tool_choice` lets the model call."""
@@ -88,3 +107,11 @@ class ChatRequest:
         if self.choice == "required" and not tools:
             raise InvalidRequestError("tool_choice requires a call, and there are no tools", "tool_choice")
         return () if self.choice == "none" else tuple(tools.values())
+
+
+def _named_form(traits: TemplateTraits, options: ServerOptions) -> ReplyFormat | None:
+    """Return the format that the server's options name, if they name one."""
+    if options.tool_call_parser is None:
+        return HARMONY if options.reasoning_parser == "openai_gptoss" else None
+    named = TOOL_CALL_PARSERS[options.tool_call_parser]
+    return traits.form if traits.form in named else named[0]

@@ -1,20 +1,25 @@
 """From a conversation to a prompt, through the model's chat template."""
 
+import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError, brief
+from relight.text.formats.hermes import HERMES
+from relight.text.formats.reasoning import REASONING_FORMATS, ReasoningFormat, ReasoningSpan
 from relight.text.reply.parser import ReplyParser
 from relight.text.reply.rules import ReplyRules
+from relight.text.template.fitting import describe_tools, fit_messages
+from relight.text.template.traits import Message, TemplateTraits, as_reasoning
 from relight.text.tokenizer import Tokenizer
-from relight.text.tools import Message, fit_to_template
 
 NO_RULES = ReplyRules()
+EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,32 @@ def choose_template(tokenizer: Tokenizer, given: str | None, tools: list[dict[st
     return template.removeprefix("\ufeff")
 
 
+def find_traits(tokenizer: Tokenizer, template: str, variables: dict[str, Any] | None = None) -> TemplateTraits:
+    """Return what a template can show. A request's `variables` count only if it renders nothing without them."""
+    traits = _traits_without_variables(tokenizer, template)
+    if traits.is_usable or not variables:
+        return traits
+    return TemplateTraits(lambda messages, **own: _apply(tokenizer, template, messages, **variables | own))
+
+
+def find_reasoning(tokenizer: Tokenizer, traits: TemplateTraits | None) -> ReasoningFormat | None:
+    """Return the template's markers of reasoning, or else those that are special tokens, which would vanish unseen."""
+    if traits and traits.reasoning:
+        return traits.reasoning
+    for form in REASONING_FORMATS:
+        if tokenizer.special_ids.issuperset(map(tokenizer.added_ids.get, form)):
+            return form
+    return None
+
+
+def find_reasoning_span(tokenizer: Tokenizer, template: str | None, prompt: str) -> ReasoningSpan | None:
+    """Return what marks the reasoning in the reply to a prompt that came with no rules, if it can have any."""
+    has_template = template or tokenizer.hf.chat_template
+    traits = find_traits(tokenizer, choose_template(tokenizer, template, None)) if has_template else None
+    form = find_reasoning(tokenizer, traits)
+    return form.span_after(prompt) if form else None
+
+
 def render(tokenizer: Tokenizer, conversation: Conversation, default_template: str | None = None) -> str:
     """The prompt, with all of its special tokens: the tokenizer must add none."""
     if conversation.add_generation_prompt and conversation.continue_final_message:
@@ -63,31 +94,58 @@ def render(tokenizer: Tokenizer, conversation: Conversation, default_template: s
             "continue_final_message needs add_generation_prompt to be false", "continue_final_message"
         )
     template = choose_template(tokenizer, conversation.template or default_template, conversation.tools)
-    messages = _normalize(conversation.messages, knows_developer="developer" in template)
-    try:
-        prompt = tokenizer.hf.apply_chat_template(
-            fit_to_template(messages, conversation.tools, template),
-            tools=None if conversation.tools is None else list(conversation.tools),
-            chat_template=template,
-            add_generation_prompt=conversation.add_generation_prompt,
-            continue_final_message=conversation.continue_final_message,
-            tokenize=False,
-            **conversation.template_kwargs or {},
-        )
-    except Exception as error:  # a template is a program, and may raise anything
-        raise InvalidRequestError(f"the chat template refused these messages: {brief(error)}", "messages") from None
-    return checks.text("messages", prompt)
-
-
-def _normalize(given: object, *, knows_developer: bool) -> list[Message]:
-    messages = [_message(f"messages[{index}]", item) for index, item in enumerate(checks.items("messages", given))]
+    given = checks.items("messages", conversation.messages)
+    messages = [_message(f"messages[{index}]", item) for index, item in enumerate(given)]
     if not messages:
-        checks.refuse("messages", "a list with at least one message", given)
-    if knows_developer or all(message["role"] != "developer" for message in messages):
-        return messages
-    instructions = [message["content"] for message in messages if message["role"] in ("system", "developer")]
-    others = [message for message in messages if message["role"] not in ("system", "developer")]
-    return [{"role": "system", "content": "\n\n".join(instructions)}, *others]
+        checks.refuse("messages", "a list with at least one message", conversation.messages)
+    failures = []
+    for fitted, tools in _fittings(
+        messages, conversation, find_traits(tokenizer, template, conversation.template_kwargs)
+    ):
+        try:
+            prompt = _apply(
+                tokenizer,
+                template,
+                fitted,
+                tools=tools,
+                add_generation_prompt=conversation.add_generation_prompt,
+                continue_final_message=conversation.continue_final_message,
+                **conversation.template_kwargs or {},
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            failures.append(brief(error))
+        else:
+            return checks.text("messages", prompt)
+    raise InvalidRequestError(f"the chat template refused these messages: {failures[0]}", "messages")
+
+
+def _fittings(
+    messages: list[Message], conversation: Conversation, traits: TemplateTraits
+) -> Iterator[tuple[list[Message], list[Any] | None]]:
+    """Yield the messages and the tools to render, in the forms to try. Some templates fail on valid schemas."""
+    tools = None if conversation.tools is None else list(conversation.tools)
+    if not traits.is_usable:
+        yield messages, tools
+        return
+    form = (traits.form or HERMES) if conversation.rules is NO_RULES else conversation.rules.form
+    if not tools or traits.shows_tools:
+        fitted = fit_messages(messages, traits, form)
+        yield fitted, tools
+    if tools and all(isinstance(tool, dict) for tool in tools):
+        if traits.shows_tools and all(isinstance(tool.get("function"), dict) for tool in tools):
+            yield fitted, [tool | {"function": EMPTY_FUNCTION | tool["function"]} for tool in tools]
+        yield fit_messages(describe_tools(messages, tools, traits, form), traits, form), None
+    elif tools and not traits.shows_tools:
+        checks.refuse("tools", "a list of objects", tools)
+
+
+@functools.lru_cache(maxsize=16)
+def _traits_without_variables(tokenizer: Tokenizer, template: str) -> TemplateTraits:
+    return TemplateTraits(functools.partial(_apply, tokenizer, template))
+
+
+def _apply(tokenizer: Tokenizer, template: str, messages: list[Message], /, **settings: Any) -> str:
+    return str(tokenizer.hf.apply_chat_template(messages, chat_template=template, tokenize=False, **settings))
 
 
 def _message(name: str, given: object) -> Message:
@@ -99,8 +157,8 @@ def _message(name: str, given: object) -> Message:
     if not isinstance(content, str):
         content = "\n".join(_part(f"{name}.content", part) for part in checks.items(f"{name}.content", content))
     message["content"] = content
-    if reasoning := message.get("reasoning") or message.get("reasoning_content"):  # templates know one or the other
-        message["reasoning"] = message["reasoning_content"] = checks.text(f"{name}.reasoning", reasoning)
+    if reasoning := message.pop("reasoning", None) or message.get("reasoning_content"):
+        message |= as_reasoning(checks.text(f"{name}.reasoning", reasoning))
     if calls := message.pop("tool_calls", None):
         where = f"{name}.tool_calls"
         message["tool_calls"] = [_tool_call(where, call) for call in checks.items(where, calls)]

@@ -1,0 +1,67 @@
+"""Writes a grammar in llguidance's Lark."""
+
+import itertools
+import json
+import re
+from collections.abc import Mapping
+
+from llguidance import regex_to_lark
+
+from relight.text.formats.tool import Schema, Tool
+from relight.text.grammar.schemas import prepare_schema
+from relight.text.grammar.source import literal
+
+MARKER = re.compile(r"(<[^<>]+>|\[[^][]+])")
+
+
+class Lark:
+    """A list of rules. `TEXT` matches any text, and `@answer` is the answer that the request asks for."""
+
+    def __init__(self, added_ids: Mapping[str, int]) -> None:
+        self.rules = ["TEXT: /(?s:.*)/"]
+        self._added_ids = added_ids
+        self._numbers = itertools.count()
+        self._names: dict[tuple[str, str], str] = {}
+
+    def new_name(self) -> str:
+        return f"rule{next(self._numbers)}"
+
+    def rule(self, body: str, attributes: str = "") -> str:
+        """Return the name of a rule with this body. Equal bodies share one, which keeps the lexer small."""
+        if (body, attributes) not in self._names:
+            name = self._names[body, attributes] = self.new_name()
+            self.rules.append(f"{name}{attributes}: {body}")
+        return self._names[body, attributes]
+
+    def terminal(self, body: str) -> str:
+        name = self.new_name().upper()
+        self.rules.append(f"{name}: {body}")
+        return name
+
+    def fixed(self, text: str) -> str:
+        """Match a text. A marker in it that is a token may also be spelled out, as a parser cannot tell."""
+        parts = []
+        for is_token, run in itertools.groupby(filter(None, MARKER.split(text)), self._added_ids.__contains__):
+            if is_token:
+                parts += [f"({literal(token)} | <[{self._added_ids[token]}]>)" for token in run]
+            else:
+                parts.append(literal("".join(run)))
+        return " ".join(parts)
+
+    def text_until(self, marker: str, text: str = "TEXT") -> str:
+        """Match the terminal `text` and then `marker`, at its first occurrence."""
+        spelled = self.rule(f"{text} {literal(marker)}", "[lazy]")
+        return self.rule(f"{spelled} | {text} <[{self._added_ids[marker]}]>") if marker in self._added_ids else spelled
+
+    def without(self, marker: str, text: str = "TEXT") -> str:
+        """Return a terminal for those matches of `text` that do not hold `marker`."""
+        return self.terminal(f"{text} & ~/(?s:.*){regex_to_lark(re.escape(marker), '')}(?s:.*)/")
+
+    def json(self, tool: Tool, part: Schema | None = None) -> str:
+        """Match a tool's arguments as JSON, or the value that a part of its schema describes."""
+        schema = tool.schema if part is None else tool.standalone(part)
+        return self.rule(f"%json {json.dumps(prepare_schema(schema, strict=tool.strict))}")
+
+
+def either(options: list[str]) -> str:
+    return f"({' | '.join(options)})"

@@ -1,0 +1,56 @@
+"""Finds the end of a string in the formats that escape nothing, where a string may hold the format's own markers."""
+
+from abc import abstractmethod
+from typing import Literal
+
+from relight.text.formats.base import TaggedFormat
+from relight.text.formats.reader import MalformedError, Reader, Reading
+
+# What follows a marker that could end a string: more of the arguments, their end, or neither.
+Sequel = Literal["more", "end", None]
+
+
+class UnescapedFormat(TaggedFormat):
+    closer: str  # of a call
+
+    @abstractmethod
+    def read_head(self, reader: Reader) -> Reading[str]:
+        """Read a call up to its first value, or up to its end if it has none. Return the tool's name."""
+
+    @abstractmethod
+    def read_sequel(self, reader: Reader) -> Reading[Sequel]:
+        """Read as much as it takes to tell what follows a value."""
+
+    def read_string(self, reader: Reader, end_marker: str) -> Reading[str]:
+        """Read a string up to the first `end_marker` after which the call can go on.
+
+        A call within the string is passed over as a whole. So a string that was cut off finds no end in the calls
+        after it, and does not swallow them. An end of the call that mere text follows counts only if no other comes.
+        """
+        start, depth, doubtful = reader.at, 0, None
+        while marker := (yield from reader.find(end_marker, self.openers[0], self.closer)):
+            end = reader.at
+            if marker == self.closer:
+                depth = max(depth - 1, 0)
+            elif marker != end_marker:
+                depth += bool((yield from reader.attempt(self.read_head(reader))))
+            elif not depth:
+                reader.at += len(marker)
+                sequel = yield from reader.attempt(self.read_sequel(reader))
+                if sequel == "more" or (sequel and (yield from self._sees_no_text(reader))):
+                    return _take(reader, start, end, end_marker)
+                if sequel and doubtful is None:
+                    doubtful = end
+            reader.at = end + len(marker)
+        if doubtful is None:
+            raise MalformedError
+        return _take(reader, start, doubtful, end_marker)
+
+    def _sees_no_text(self, reader: Reader) -> Reading[bool]:
+        yield from reader.skip(self.closer, or_cut=True)
+        return (yield from reader.sees(*self.openers, or_cut=True))
+
+
+def _take(reader: Reader, start: int, end: int, end_marker: str) -> str:
+    reader.at = end + len(end_marker)
+    return reader.text[start:end]
