@@ -13,7 +13,7 @@ from relight.front.checkpoint.hub import quantization_settings, read_json
 Settings = dict[str, Any]
 
 # Checkpoints from before transformers knew their formats have the settings in a file of their own.
-SEPARATE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+SEPARATE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 HEAD = r"(.*\.)?lm_head$"
 PLAIN_NAME = re.compile(r"\w+(\.\w+){0,31}")  # a module's name, as opposed to a regular expression
 PER_MODULE_SETTINGS = {"bits", "group_size", "sym", "desc_act", "static_groups"}
