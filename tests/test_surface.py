@@ -3,11 +3,11 @@
 import argparse
 import dataclasses
 import enum
+import importlib
 import inspect
 import json
 import pkgutil
 import re
-import sys
 import typing
 
 import pytest
@@ -21,6 +21,7 @@ from relight.cli import build_parser
 from relight.core import outputs
 from relight.dropin import beam_search
 from relight.dropin.flags import add_engine_options
+from relight.dropin.names import MODULE_ALIASES
 from tests.support import surface
 
 INTERNAL = {"stats", "submit", "prepare", "accept", "fatal_error", "randomize_seeds", "width", "as_sampling_params"}
@@ -46,7 +47,8 @@ def class_entries(kind):
     if typing.is_typeddict(kind):
         return [f"{name}[{key!r}]" for key in kind.__annotations__]
     fields = {field.name for field in dataclasses.fields(kind)} if dataclasses.is_dataclass(kind) else set()
-    inherited = set(dir(relight.LLMEngine)) if kind is relight.LLM else set()
+    base = {relight.LLM: relight.LLMEngine, relight.FlexibleArgumentParser: argparse.ArgumentParser}.get(kind, object)
+    inherited = set(dir(base))
     names = [each for each in dir(kind) if each[0] != "_" and each not in INTERNAL | fields | inherited]
     members = {f"{name}.{each}": getattr(kind, each) for each in names}
     return [call(name, kind), *(call(path, each) if callable(each) else path for path, each in members.items())]
@@ -65,8 +67,8 @@ def python_entries():
 
 def modules():
     programs = pkgutil.walk_packages(entrypoints.__path__, "relight.entrypoints.")
-    aliases = [name for name, module in sys.modules.items() if module is relight]
-    return aliases + [f"python -m {each.name}" for each in programs if not each.ispkg]
+    aliases = [importlib.import_module(f"relight.{alias}").__name__ for alias in MODULE_ALIASES]
+    return ["relight", *aliases] + [f"python -m {each.name}" for each in programs if not each.ispkg]
 
 
 def flags(parser, hidden=False):
@@ -92,6 +94,9 @@ def flag_sections():
     shared = {flag for listed in sections.values() for flag in listed}
     for command in commands(build_parser()):
         own = [*flags(command), *flags(command, hidden=True)]
+        if command.prog == "relight serve":
+            sections["Flags of vLLM's server"] = [flag for flag in flags(command, hidden=True) if flag not in shared]
+            own = [flag for flag in own if flag not in sections["Flags of vLLM's server"]]
         if shared <= set(own):
             own = [flag for flag in own if flag not in shared] + ["engine flags"]
         sections[command.prog] = own
@@ -166,6 +171,6 @@ def test_a_profile_of_version_1_opens_whole(tmp_path):
 
 def test_the_manual_explains_each_own_name_and_flag():
     manual = "".join(page.read_text() for page in surface.TESTS.parent.glob("docs/*.md"))
-    own = [listed for heading, listed in flag_sections().items() if heading != "Flags of vLLM and DistServe"]
+    own = [listed for heading, listed in flag_sections().items() if not heading.startswith("Flags of vLLM")]
     names = [re.match(r"[\w-]+", flag)[0] for listed in own for flag in listed if flag.startswith("--")]
     assert [name for name in names + relight.__all__ if not re.search(rf"(?<![\w-]){name}(?![\w-])", manual)] == []

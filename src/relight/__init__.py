@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from relight.core.version import VERSION as __version__  # noqa: F401
+from relight.dropin import modules as _vllm_modules
 from relight.dropin import names as _vllm_names
 
 if TYPE_CHECKING:
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
     from relight.core.params import RequestOutputKind, SamplingParams
     from relight.core.structured import StructuredOutputsParams
+    from relight.dropin.argument_parser import FlexibleArgumentParser
     from relight.dropin.async_llm import AsyncLLM, random_uuid
     from relight.dropin.beam_search import BeamSearchParams
     from relight.dropin.engine_args import EngineArgs
@@ -33,6 +35,7 @@ __all__ = [
     "CompletionOutput",
     "EngineArgs",
     "EngineError",
+    "FlexibleArgumentParser",
     "GuidedDecodingParams",
     "InvalidRequestError",
     "LLMEngine",
@@ -53,6 +56,7 @@ _HOMES = {
     "core.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
     "core.params": ("RequestOutputKind", "SamplingParams"),
     "core.structured": ("StructuredOutputsParams",),
+    "dropin.argument_parser": ("FlexibleArgumentParser",),
     "dropin.async_llm": ("AsyncLLM", "random_uuid"),
     "dropin.beam_search": ("BeamSearchParams",),
     "dropin.engine_args": ("EngineArgs",),
@@ -61,12 +65,12 @@ _HOMES = {
     "front.inputs.prompts": ("TextPrompt", "TokensPrompt"),
 }
 
-sys.modules.update({f"{__name__}.{module}": sys.modules[__name__] for module in _vllm_names.MODULE_ALIASES})
+_vllm_modules.install_aliases(sys.modules[__name__])
 
 
 def __getattr__(name: str) -> Any:
     if name in _vllm_names.MODULE_ALIASES:
-        return sys.modules[__name__]
+        return import_module(f"{__name__}.{name}")
     own_name = _vllm_names.CLASS_ALIASES.get(name, name)
     for module, names in _HOMES.items():
         if own_name in names:

@@ -30,12 +30,8 @@ def test_spellings_that_agree_are_taken():
     assert resolve("m", given) == (EngineOptions("m", hf_overrides=overrides, load_format="dummy"), [])
 
 
-def test_a_benchmark_gets_relights_names_so_that_its_own_defaults_give_way():
+def test_a_benchmark_gets_relights_names_so_that_its_own_defaults_give_way(caplog):
     flags = "bench soak m --kv-offloading-size 2 --use-dummy-weights --spec-model ngram --engine-use-ray"
     with subject(build_parser().parse_args(flags.split())) as (_, options):
-        assert options == {
-            "swap_space": 2,
-            "load_format": "dummy",
-            "speculative_model": "ngram",
-            "engine_use_ray": True,
-        }
+        assert options == {"swap_space": 2, "load_format": "dummy", "speculative_model": "ngram"}
+    assert [message.split()[0] for message in caplog.messages] == ["engine_use_ray"]

@@ -75,10 +75,10 @@ def test_what_has_no_effect_gets_a_notice():
         """-sc '{"model": "small", "disable_logprobs": true}' --spec-decoding-acceptance-method rejection_sampler"""
         " -spec-draft-tp 2"
     )
-    named = {notice.split(" has no effect: ")[0] for notice in notices}
+    named = {notice.split(" has no effect")[0] for notice in notices}
     assert named == {
         "spec_decoding_acceptance_method",
-        "disable_logprobs_during_spec_decoding",
+        "speculative_config.disable_logprobs",
         "speculative_draft_tensor_parallel_size",
     }
 
@@ -86,13 +86,16 @@ def test_what_has_no_effect_gets_a_notice():
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("""-sc '{"method": "eagle3", "model": "x", "parallel_drafting": true}'""", "method 'eagle3' is not supported"),
-        ("--spec-method mtp", "method 'mtp' is not supported"),
+        (
+            """-sc '{"method": "eagle3", "model": "x", "parallel_drafting": true}'""",
+            "cannot be 'eagle3': .* not supported",
+        ),
+        ("--spec-method mtp", "spec_method cannot be 'mtp': .* not supported"),
         ("""-sc '{"method": ["ngram"]}'""", "is not supported"),
         ("""-sc '{"model": "x", "num_tokens": 3}'""", "has 'num_tokens', which nothing would use"),
         ("""-sc '{"model": "x", "num_speculative_tokens": "3"}'""", "num_speculative_tokens must be an integer"),
         ("""-sc '{"model": "x\\n"}'""", "speculative_model must be a hub id"),
-        ("""-sc '{"model": "x"}' --spec-model y""", "spec_model is 'y', but speculative_config's model is 'x'"),
+        ("""-sc '{"model": "x"}' --spec-model y""", "speculative_config.model is 'x', but spec_model is 'y'"),
         ("--spec-model x --spec-tokens 2 --num-speculative-tokens 3", "is 3, but spec_tokens is 2"),
         ("--spec-method ngram --spec-model x", "uses no model, but 'x' is given"),
         ("--spec-method draft_model", "needs a model"),

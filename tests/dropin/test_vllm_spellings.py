@@ -40,7 +40,7 @@ def test_an_old_generate_wrapper(tiny, llm, caplog):
         assert asyncio.run(texts())[-1] == llm.generate("a\n\x1b[2J, b", GREEDY, use_tqdm=False)[0].outputs[0].text
         assert asyncio.run(aborted_before_it_starts()) == ["abort"]
         assert engine.model_config.max_model_len == 64
-    assert "engine_use_ray has no effect: the engine always has a process of its own" in caplog.messages
+    assert any(message.startswith("engine_use_ray has no effect and is safe to drop: ") for message in caplog.messages)
     [logged, _] = [message for message in caplog.messages if message.startswith("request")]
     assert r": 'a\n\x1b[2J' with SamplingParams(" in logged
 
@@ -78,7 +78,8 @@ def test_a_truncated_prompt_keeps_its_end(llm, keep, kept, repeats):
 
 def test_what_lm_eval_passes_is_taken_and_what_is_not_built_is_refused_by_name(tiny, llm):
     passed = {"enable_lora": False, "max_lora_rank": 16, "tokenizer_mode": "auto", "tensor_parallel_size": 1}
-    assert resolve("m", passed) == (EngineOptions("m"), ["max_lora_rank has no effect: LoRA is not supported"])
+    notice = "max_lora_rank has no effect and is safe to drop: LoRA is not supported"
+    assert resolve("m", passed) == (EngineOptions("m"), [notice])
     synonyms = {"use_dummy_weights": True, "kv_offloading_size": 2}
     assert resolve("m", synonyms) == (EngineOptions("m", load_format="dummy", swap_space=2), [])
     for name, value in ("enable_lora", True), ("quantization", "bitsandbytes"), ("kv_cache_dtype", "fp8_e5m2"):

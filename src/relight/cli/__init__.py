@@ -17,7 +17,7 @@ INTERRUPTED = 128 + signal.SIGINT
 
 def build_parser() -> Parser:
     parser = Parser(prog="relight", description="An LLM inference and serving engine.")
-    parser.set_defaults(log_level=logging.INFO, sigterm_status=128 + signal.SIGTERM, queues_stderr=False)
+    parser.set_defaults(default_log_level=logging.INFO, sigterm_status=128 + signal.SIGTERM, queues_stderr=False)
     parser.add_argument("--version", action="version", version=f"relight {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in serve, generate, chat, bench, plan:
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if arguments.queues_stderr:
         logs.queue_stderr()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("relight").setLevel(arguments.log_level)
+    logging.getLogger("relight").setLevel(arguments.default_log_level)
     try:
         with exit_on_signals({signal.SIGINT: INTERRUPTED, signal.SIGTERM: arguments.sigterm_status}):
             arguments.run(arguments)

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from relight.core.errors import StartupError, brief
-from relight.core.flags import json_object
-from relight.dropin import speculative
+from relight.core.options import NGRAM
 
 MAX_BYTES = 2**20
 SWITCHES = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
@@ -18,12 +17,14 @@ def read_flags(file: Path, parser: argparse.ArgumentParser) -> argparse.Namespac
     found, parser.exit_on_error = argparse.Namespace(), False
     try:
         for line, key, value in _entries(file):
-            flag = "--" + key.lstrip("-").replace("_", "-")
+            name, dot, inner_key = key.lstrip("-").partition(".")
+            flag = "--" + name.replace("_", "-")
             try:
                 if flag == "--config" or not (action := parser._option_string_actions.get(flag)):
                     raise argparse.ArgumentError(None, f"there is no option {key!r}")
                 if value is not None:
-                    found = parser.parse_args(_words(flag, action, value), found)
+                    words = [_assignment(f"{flag}.{inner_key}", value)] if dot else _words(flag, action, value)
+                    found = parser.parse_args(words, found)
             except (argparse.ArgumentError, TypeError, ValueError) as error:
                 raise StartupError(f"{file}, line {line}: {error}") from None
     finally:
@@ -36,11 +37,17 @@ def _words(flag: str, action: argparse.Action, value: Any) -> list[str]:
         if not isinstance(action, argparse.BooleanOptionalAction) or (on := SWITCHES.get(str(value).lower())) is None:
             raise ValueError(f"{flag[2:]} must be true or false")
         return [action.option_strings[on == flag.startswith("--no-")]]
-    if action.type is str:
-        value = speculative.from_yaml(value)
-    if not isinstance(value, str) and action.type is not json_object and (action.nargs, type(value)) != ("+", list):
+    if action.nargs == "?" and str(value).lower() in SWITCHES:
+        return [flag] if SWITCHES[value.lower()] else []
+    if action.metavar == "VALUE" and value == [NGRAM]:  # YAML takes the name `[ngram]` for a list.
+        value = NGRAM
+    if not isinstance(value, str) and action.metavar != "JSON" and (action.nargs, type(value)) != ("+", list):
         raise ValueError(f"{flag[2:]} cannot be a {'list' if isinstance(value, list) else 'mapping'}")
-    return [f"{flag}={value if isinstance(value, str) else json.dumps(value)}"]
+    return [_assignment(flag, value)]
+
+
+def _assignment(flag: str, value: object) -> str:
+    return f"{flag}={value if isinstance(value, str) else json.dumps(value)}"
 
 
 def _entries(file: Path) -> list[tuple[int, str, Any]]:

@@ -2,32 +2,18 @@
 
 import argparse
 import json
-import re
-import sys
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from relight.core.errors import StartupError
+from relight.dropin.argument_parser import FlexibleArgumentParser
 
+Parser: TypeAlias = FlexibleArgumentParser
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
 
-class Parser(argparse.ArgumentParser):
-    """Takes `--max_model_len` for `--max-model-len`, and no abbreviations: a new flag would break them."""
-
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, **settings)
-
-    def parse_args(self, args: Sequence[str] | None = None, namespace: Any = None) -> Any:  # type: ignore[override]
-        words = list(sys.argv[1:] if args is None else args)
-        for index, word in enumerate(words[: words.index("--")] if "--" in words else words):
-            words[index] = re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].replace("_", "-"), word)
-        return super().parse_args(words, namespace)
-
-
-def as_flags(options: dict[str, Any]) -> list[str]:
-    """Return the flags that `given_options` would turn into these keywords."""
-    return [_as_flag(name, value) for name, value in options.items()]
+def server_flags(options: dict[str, Any]) -> list[str]:
+    """Return the flags for a benchmark's own server. It logs at `INFO`, because its log has its address."""
+    return [_as_flag(name, value) for name, value in (options | {"log_level": "INFO"}).items()]
 
 
 def _as_flag(name: str, value: object) -> str:

@@ -39,7 +39,7 @@ def register(commands: Commands) -> None:
     parser.add_argument("--chat", action="store_true", help="Send the prompt as a user's message in a chat.")
     add_options(parser, "sampling", GenerateOptions)
     add_engine_options(parser)
-    parser.set_defaults(run=run, log_level=logging.WARNING)
+    parser.set_defaults(run=run, default_log_level=logging.WARNING)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,13 +1,29 @@
 """`relight serve`."""
 
 import argparse
+import logging
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from relight.cli.config_file import read_flags
 from relight.cli.flags import Commands, add_model, given_model
-from relight.core.flags import add_options, given_options
-from relight.dropin.flags import add_engine_options, given_engine_options
+from relight.core.declared import declared_options
+from relight.core.options import EngineOptions
+from relight.dropin.flags import add_engine_options, add_flags, given_engine_options, given_flags
+from relight.dropin.options import resolve, translate
+from relight.dropin.table import ENGINE_OPTIONS, SERVER_FLAGS
+from relight.dropin.variables import read_server_variables
 from relight.server.options import ServerOptions
+
+logger = logging.getLogger(__name__)
+
+
+class ServeCommand(NamedTuple):
+    model: str
+    server: ServerOptions
+    engine: dict[str, Any]  # the given options, under Relight's own names
+    log_level: str | None
+    notices: list[str]  # The front adds those for the engine's variables, once it has started.
 
 
 def register(commands: Commands) -> None:
@@ -15,7 +31,7 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser("serve", help=summary, description=summary, usage="%(prog)s MODEL [options]")
     add_model(parser)
     parser.add_argument("--config", type=Path, metavar="FILE", help="YAML with flags; those on the command line win.")
-    add_options(parser, "server", ServerOptions)
+    add_flags(parser, "server", ServerOptions, SERVER_FLAGS)
     add_engine_options(parser)
     # A signal is how a server is meant to end, and a server must go on when nobody reads its log.
     parser.set_defaults(run=run, parser=parser, sigterm_status=0, queues_stderr=True)
@@ -32,10 +48,26 @@ def with_config(arguments: argparse.Namespace) -> argparse.Namespace:
     return argparse.Namespace(**merged | typed)
 
 
-def run(arguments: argparse.Namespace) -> None:
+def read_command(arguments: argparse.Namespace) -> ServeCommand:
+    """Check the flags, the config file and the environment. Nothing is loaded or started."""
     arguments = with_config(arguments)
-    server = ServerOptions(**given_options(arguments, ServerOptions))
+    model = given_model(arguments)
+    given = given_flags(arguments, ServerOptions, SERVER_FLAGS) | given_engine_options(arguments)
+    options, notices = translate(model, given, ENGINE_OPTIONS | SERVER_FLAGS, (EngineOptions, ServerOptions))
+    variables = read_server_variables()
+    for_server = {each.name: options.pop(each.name) for each in declared_options(ServerOptions) if each.name in options}
+    server = ServerOptions(**variables.defaults | for_server)
+    log_level = resolve(model, options).options.log_level
+    return ServeCommand(model, server, options, log_level, notices + variables.notices)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    command = read_command(arguments)
+    if command.log_level:
+        logging.getLogger("relight").setLevel(command.log_level)
+    for notice in command.notices:
+        logger.warning("%s", notice)
 
     from relight.server.run import serve
 
-    serve(given_model(arguments), server, given_engine_options(arguments))
+    serve(command.model, command.server, command.engine)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -13,7 +14,9 @@ from relight.cli.files import add_json, check_writable
 from relight.cli.flags import Commands, Parser, add_model, given_model
 from relight.core.errors import RelightError
 from relight.dropin.flags import add_engine_options, given_engine_options
-from relight.dropin.options import resolve, respell
+from relight.dropin.options import resolve, translate
+
+logger = logging.getLogger(__name__)
 
 
 def add_command(commands: Commands, name: str, summary: str, required: str = "") -> Parser:
@@ -41,10 +44,12 @@ def model_or_shape(arguments: argparse.Namespace) -> AbstractContextManager[str]
 @contextmanager
 def subject(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
     """Provide a benchmark's model, and its engine options under Relight's own names."""
-    options = respell(given_engine_options(arguments))
     check_writable(arguments.json)
     with ExitStack() as folders:
         model = folders.enter_context(model_or_shape(arguments))
+        options, notices = translate(model, given_engine_options(arguments))
+        for notice in notices:
+            logger.warning("%s", notice)
         if arguments.shape:
             options = {"load_format": "dummy", "skip_tokenizer_init": True} | options
         draft = str(options.get("speculative_model"))

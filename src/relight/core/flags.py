@@ -3,7 +3,6 @@
 import argparse
 import json
 import re
-from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -13,18 +12,16 @@ from relight.core.declared import Option, declared_options
 SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
-def add_options(
-    parser: argparse.ArgumentParser, title: str, owner: type, short_flags: Mapping[str, str] | None = None
-) -> None:
+def add_options(parser: argparse.ArgumentParser, title: str, owner: type) -> None:
     """Add a group with a flag for each option that `owner` declares."""
     group = parser.add_argument_group(title)
     for option in declared_options(owner):
-        text = describe(option).replace("`", "").replace("%", "%%")
-        group.add_argument(*flag_names(option, short_flags or {}), help=text, **parsing(option))
+        group.add_argument(option.flag, help=help_text(option), **parsing(option))
 
 
-def flag_names(option: Option, short_flags: Mapping[str, str]) -> list[str]:
-    return [option.flag, short_flags[option.name]] if option.name in short_flags else [option.flag]
+def help_text(option: Option) -> str:
+    """Return an option's description as argparse takes it."""
+    return describe(option).replace("`", "").replace("%", "%%")
 
 
 def describe(option: Option) -> str:

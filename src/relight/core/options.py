@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from relight.core.declared import check_options, option
 from relight.core.errors import StartupError
@@ -25,6 +25,8 @@ STAGES: tuple[Role, ...] = "prefill", "decode"
 STAGE_SIZES = "tensor_parallel_size", "pipeline_parallel_size", "max_num_seqs", "max_num_batched_tokens"
 SPLIT_OPTIONS = [f"{stage}_{name}" for stage in STAGES for name in ("instances", *STAGE_SIZES)]
 Method = Literal["fp8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8"]
+LogLevel = Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
+LOG_LEVELS = get_args(LogLevel)
 
 
 class Replica(NamedTuple):
@@ -187,6 +189,9 @@ class EngineOptions:
     enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     max_logprobs: int = option(20, "Most top logprobs that a request may ask for; -1 lifts the limit.", minimum=-1)
+    log_level: LogLevel | None = option(  # noqa: RUF009
+        None, "The least severe lines to log. Default: `VLLM_LOGGING_LEVEL`, or else `INFO` for the server."
+    )
     disable_log_stats: bool | None = option(
         None, "Turn off the line of statistics that is logged every 10 s. Default: off for the server, otherwise on."
     )

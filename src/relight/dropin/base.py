@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from relight.core.errors import InvalidRequestError, RelightError
 from relight.core.params import DEFAULT_MAX_TOKENS, SamplingParams
+from relight.dropin.log_level import apply_log_level
 from relight.dropin.options import refuse_unknown, resolve
 from relight.front.base import Front
 
@@ -17,9 +18,8 @@ class PublicFront(Front):
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Load `model`, a hub id or a folder. Every engine flag is a keyword; None stands for its default."""
         refuse_unknown(type(self).__name__, options)
-        given = {name: value for name, value in options.items() if value is not None}
-        resolved = resolve(os.fspath(model), given)
-        super().__init__(resolved.options, resolved.notices)
+        resolved = resolve(os.fspath(model), options)
+        super().__init__(apply_log_level(resolved.options), resolved.notices)
 
     @classmethod
     def from_engine_args(cls, engine_args: object) -> Self:

@@ -7,13 +7,10 @@ from typing import Any, Self
 from relight.core.declared import declared_options
 from relight.core.options import EngineOptions
 from relight.dropin.flags import add_engine_options, given_engine_options
-from relight.dropin.options import SYNONYMS, UNUSED_OPTIONS, refuse_unknown
+from relight.dropin.options import KEYWORD_TABLE, refuse_unknown
 
-DEFAULTS = (
-    {option.name: option.default for option in declared_options(EngineOptions)}
-    | {name: next(iter(each.only or ()), None) for name, each in UNUSED_OPTIONS.items()}
-    | dict.fromkeys(SYNONYMS)
-)
+DEFAULTS = {name: row.default for name, row in KEYWORD_TABLE.items()}
+DEFAULTS |= {option.name: option.default for option in declared_options(EngineOptions)}
 
 
 class EngineArgs:
@@ -32,8 +29,11 @@ class EngineArgs:
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        """Add the engine's flags. A script's own flag of the same name wins, whether it comes before or after."""
         parser.add_argument("--model", required=True, help="Hub id or folder of the model.")
         add_engine_options(parser)
+        for container in parser, *parser._action_groups:
+            container.conflict_handler = "resolve"
         return parser
 
     @classmethod

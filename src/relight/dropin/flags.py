@@ -1,34 +1,83 @@
-"""The engine's flags: Relight's own, and vLLM's and DistServe's other spellings, which the help leaves out."""
+"""Adds flags to a parser: Relight's own, and those of vLLM and DistServe, which the help leaves out."""
 
 import argparse
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from relight.core.declared import Option
-from relight.core.flags import add_options, flag_names, given_options, parsing
+from relight.core.declared import Option, declared_options
+from relight.core.flags import help_text, parsing
 from relight.core.options import EngineOptions
-from relight.dropin.options import SYNONYMS, UNUSED_OPTIONS
+from relight.dropin.rules import Row
+from relight.dropin.table import ENGINE_OPTIONS, OTHER_FLAG_NAMES
 
-SHORT_FLAGS = {
-    "tensor_parallel_size": "-tp",
-    "pipeline_parallel_size": "-pp",
-    "data_parallel_size": "-dp",
-    "quantization": "-q",
-    "speculative_config": "-sc",
-    "speculative_draft_tensor_parallel_size": "-spec-draft-tp",
-}
-HIDDEN_FLAGS = {name: unused.type for name, unused in UNUSED_OPTIONS.items() if unused.is_flag} | SYNONYMS
+NONE_IN_VLLM = "distributed_executor_backend", "host", "max_num_queued_reqs"  # Their defaults here are values.
+
+
+class OpenChoices(tuple[object, ...]):
+    """Choices that the help lists. argparse lets any other value through, for a later check that can say more."""
+
+    def __contains__(self, value: object) -> bool:
+        return True
 
 
 def add_engine_options(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, "engine", EngineOptions, SHORT_FLAGS)
-    for name, kind in HIDDEN_FLAGS.items():
-        option = Option(name, kind, (), None, "", 0)
-        parser.add_argument(*flag_names(option, SHORT_FLAGS), help=argparse.SUPPRESS, **parsing(option))
+    add_flags(parser, "engine", EngineOptions, ENGINE_OPTIONS)
 
 
 def given_engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the engine flags that were given, as keywords of `LLM`."""
-    hidden = {name: getattr(arguments, name) for name in HIDDEN_FLAGS}
-    return given_options(arguments, EngineOptions) | {
-        name: value for name, value in hidden.items() if value is not None
-    }
+    return given_flags(arguments, EngineOptions, ENGINE_OPTIONS)
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, owner: type, table: Mapping[str, Row]) -> None:
+    """Add a group with the options that `owner` declares and those of `table`. A flag that exists is left alone."""
+    group = parser.add_argument_group(title)
+    own = {option.name: option for option in declared_options(owner)}
+    others = [Option(name, row.type, (), None, "", 0) for name, row in table.items() if name not in own]
+    for option in *own.values(), *others:
+        if option.flag in parser._option_string_actions:
+            continue
+        names = [option.flag]
+        other_name = OTHER_FLAG_NAMES.get(option.name)
+        if other_name and other_name not in parser._option_string_actions:
+            names.append(other_name)
+        text = help_text(option) if option.name in own else argparse.SUPPRESS
+        group.add_argument(*names, help=text, **_parsing(option, has_rule=option.name in table))
+
+
+def given_flags(arguments: argparse.Namespace, owner: type, table: Mapping[str, Row]) -> dict[str, Any]:
+    """Return the flags of `add_flags` that were given."""
+    names = [*(option.name for option in declared_options(owner)), *table]
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+
+
+def _parsing(option: Option, has_rule: bool) -> dict[str, Any]:
+    """Return the keywords of `add_argument`, which take vLLM's values besides Relight's."""
+    if option.name == "hf_token":  # By itself, it asks for the saved login.
+        return parsing(option) | {"nargs": "?", "const": True}
+    keywords = parsing(option)
+    if option.type is object:
+        keywords = {"type": _json_or_shorthand, "metavar": "JSON"}
+    if option.choices and (has_rule or option.default is None):
+        keywords["choices"] = OpenChoices(option.choices)
+    if "type" in keywords and (option.default is None or option.name in NONE_IN_VLLM):
+        keywords["type"] = _or_none(keywords["type"])
+    return keywords
+
+
+def _or_none(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """Extend a flag's parsing, so that the word `None` asks for the default."""
+
+    def parse_or_none(text: str) -> object:
+        return None if text == "None" else parse(text)
+
+    parse_or_none.__name__ = parse.__name__  # argparse names the type in its errors.
+    return parse_or_none
+
+
+def _json_or_shorthand(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text

@@ -9,16 +9,22 @@ CLASS_ALIASES = {
     "GuidedDecodingParams": "StructuredOutputsParams",
 }
 
-# Scripts written for vLLM import the public names from these submodules. Each is the package `relight` itself.
+# Scripts written for vLLM import the public names from these submodules. `dropin/modules.py` makes them.
 MODULE_ALIASES = (
     "sampling_params",
     "outputs",
+    "logprobs",
     "inputs",
     "utils",
+    "utils.argparse_utils",
     "engine.arg_utils",
     "engine.async_llm_engine",
     "engine.llm_engine",
     "entrypoints.llm",
+    "v1",
+    "v1.engine",
+    "v1.engine.async_llm",
+    "v1.engine.llm_engine",
 )
 
 # Dashboards made for earlier releases of vLLM read these metrics under the second name, so `/metrics` has both.

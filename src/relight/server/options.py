@@ -52,6 +52,9 @@ class ServerOptions:
         None, "Variables for the chat template, as a JSON object. A request's own fields override them."
     )
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
+    return_tokens_as_token_ids: bool = option(
+        False, "Write tokens as `token_id:N` in the logprobs of completions and chat, unless a request says otherwise."
+    )
     enable_force_include_usage: bool = option(False, "Put usage in every chunk of completions and chat.")
     enable_tokenizer_info_endpoint: bool = option(False, "Serve `/tokenizer_info`.")
     max_num_queued_reqs: int = option(4096, "Most requests at once, running or waiting; more get a 503.")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from relight.bench.scenarios import ChaosOptions
 from relight.cli.files import save_results
-from relight.cli.flags import Commands, as_flags
+from relight.cli.flags import Commands, server_flags
 from relight.cli.subject import add_benchmark, subject, vocab_size
 from relight.core.errors import RelightError
 from relight.core.flags import add_options, given_options
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     with subject(arguments) as (model, options):
         bodies = make_bodies(chaos, vocab_size(model, options))
-        with local_server(model, as_flags(options)) as server:
+        with local_server(model, server_flags(options)) as server:
             report = asyncio.run(run_chaos(server, bodies, chaos, publish))
     if report.lost:
         raise RelightError(f"{report.lost} requests were lost: {report.errors[0]}")

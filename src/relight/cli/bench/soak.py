@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from relight.bench.scenarios import SoakOptions
 from relight.cli.files import save_results
-from relight.cli.flags import Commands, as_flags
+from relight.cli.flags import Commands, server_flags
 from relight.cli.subject import add_benchmark, subject, vocab_size
 from relight.core.errors import RelightError
 from relight.core.flags import add_options, given_options
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
         if "kv_cache_memory_bytes" not in options:
             options.setdefault("kv_cache_tokens", CACHE_TOKENS)
         vocabulary = vocab_size(model, options)
-        with local_server(model, as_flags({"swap_space": 0} | options)) as server:
+        with local_server(model, server_flags({"swap_space": 0} | options)) as server:
             report = asyncio.run(run_soak(server, soak, vocabulary, publish))
     if report.lost or report.held_tokens:
         raise RelightError(f"{report.lost} requests were lost, and {report.held_tokens} tokens are still held")

@@ -32,7 +32,10 @@ class Envelope:
     def __init__(self, body: ChoicesBody, served: ServedModel, request_id: str | None) -> None:
         self.id = f"{self.PREFIX}-{request_id or body.request_id or uuid.uuid4().hex}"
         self._body = body
-        tokenizer = None if body.return_tokens_as_token_ids else served.llm.tokenizer
+        as_ids = served.options.return_tokens_as_token_ids
+        if "return_tokens_as_token_ids" in body.model_fields_set:
+            as_ids = body.return_tokens_as_token_ids
+        tokenizer = None if as_ids else served.llm.tokenizer
         self.token_name: Callable[[int], str] = tokenizer.token_text if tokenizer else "token_id:{}".format
         forced, asked = served.options.enable_force_include_usage, body.stream_options
         self._usage_at_the_end = forced or asked.include_usage
