@@ -9,9 +9,10 @@ from relight import InvalidRequestError, SamplingParams
 from tests.support.features import AT_THE_START, FEATURES, OF_A_REQUEST, Models, Subject
 
 SEED = os.environ.get("COMBINATIONS_SEED", "0")
-REFUSED = [("beams", "grammar"), ("sliding window", "recurrent layers")]  # no family has both of the latter
+# No family has both of the last two.
+REFUSED = [("beams", "grammar"), ("beams", "thinking budget"), ("sliding window", "recurrent layers")]
 ONE_RANK = [name for name in AT_THE_START if "parallelism" not in name]
-# Between them, these have every pair of the other features.
+# Between them, these have every pair of the other features, but for the thinking budget's.
 REQUESTS = [["n", "grammar", "logprobs", "kill"], ["n", "beams", "logprobs", "kill"]]
 EITHER = ["sliding window", "recurrent layers"]
 
@@ -65,7 +66,10 @@ def test_all_at_once(check, layers, requests):
     check(with_one_of_the_two(AT_THE_START, layers) + requests)
 
 
-@pytest.mark.parametrize(("other", "name"), [("grammar", "structured_outputs"), ("logprobs", "prompt_logprobs")])
+@pytest.mark.parametrize(
+    ("other", "name"),
+    [("grammar", "structured_outputs"), ("thinking budget", "thinking_token_budget"), ("logprobs", "prompt_logprobs")],
+)
 def test_what_beams_cannot_have_is_refused_by_name_before_anything_runs(other, name):
     with pytest.raises(InvalidRequestError, match=f"{name} cannot be used with use_beam_search"):
         SamplingParams(**OF_A_REQUEST["beams"][0] | OF_A_REQUEST[other][0])

@@ -15,6 +15,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}] {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}[assistant] {% endif %}"
 )
+REASONING_TEMPLATE = TEMPLATE + "{% if enable_thinking %}<think>{% endif %}"
 CORPUS = ["The sky is blue, and the sea is green. One, two, three, four, five, six.", "Hello there, how are you today?"]
 SPECIAL = ["<unk>", "<s>", "</s>"]
 

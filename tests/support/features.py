@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from relight import LLM, SamplingParams, StructuredOutputsParams
-from tests.support.checkpoints import byte_level_tokenizer, edited_copy, ids
+from tests.support.checkpoints import REASONING_TEMPLATE, byte_level_tokenizer, edited_copy, ids
 from tests.support.families import hybrid, save_variant
 from tests.support.oracle import GeneratingOracle, Oracle
 from tests.support.processes import wait_until
@@ -17,6 +17,7 @@ from tests.support.samplings import FEW, SCHEMA, blurred_copy
 
 POSITIONS, NATIVE, LENGTH = 192, 48, 20
 PLAIN = {"device": "cpu", "enable_prefix_caching": False, "kv_cache_tokens": 8192, "max_num_batched_tokens": 2048}
+PLAIN |= {"chat_template": REASONING_TEMPLATE}
 SCALED = {"rope_theta": 1e4, "factor": 4.0}
 LONG_FACTORS = {"short_factor": [1.0] * 8, "long_factor": [1.0 + 0.5 * index for index in range(8)]}
 TRAINED = SCALED | {"original_max_position_embeddings": NATIVE}
@@ -51,6 +52,7 @@ OF_A_REQUEST = {
     "grammar": [
         {"structured_outputs": StructuredOutputsParams(**kind)} for kind in ({"json": SCHEMA}, {"regex": ".*"})
     ],
+    "thinking budget": [{"thinking_token_budget": size} for size in (0, 3)],
     "logprobs": [{"logprobs": 3, "prompt_logprobs": 1}],
 }
 AT_THE_START = [*OF_THE_MODEL, *OF_THE_ENGINE]
@@ -139,7 +141,9 @@ class Subject:
         own = {"max_tokens": LENGTH} | _chosen(OF_A_REQUEST, features, rng)
         if "beams" in features:
             own.pop("prompt_logprobs", None)
-        prompts, settings = PROMPTS + BYSTANDERS, [own] * len(PROMPTS) + [BYSTANDING] * len(BYSTANDERS)
+        opener = llm.get_tokenizer().encode("<think>", add_special_tokens=False) * ("thinking budget" in features)
+        prompts = [prompt[len(opener) :] + opener for prompt in PROMPTS] + BYSTANDERS
+        settings = [own] * len(PROMPTS) + [BYSTANDING] * len(BYSTANDERS)
         params = [
             SamplingParams(**{"temperature": number % 2, "seed": rng.getrandbits(32)} | each)
             for number, each in enumerate(settings)
@@ -158,6 +162,8 @@ class Subject:
 
         assert _took_part(llm, _counts(llm) - before, outputs) >= features - {*OF_A_REQUEST, *list(OF_THE_MODEL)[:3]}
         assert (_counts(llm) - before)["restarts"] == ("kill" in features)
+        if "thinking budget" in features and "grammar" not in features:  # which leaves no room for reasoning here
+            assert any("</think>" in output.outputs[0].text for output in outputs)
         assert llm.status()["kv"]["held_tokens"] == 0
         for output, asked in zip(outputs, params, strict=True):
             self._compare(output, self._models.plain(self._twin, output.prompt_token_ids, asked), asked)

@@ -5,6 +5,17 @@ import msgspec
 from relight.core.handover import Offer
 
 
+class ThinkingBudget(msgspec.Struct, frozen=True, kw_only=True):
+    """A limit on a reply's reasoning, with the markers around that."""
+
+    max_tokens: int  # of reasoning in the output; what the prompt holds has been taken off
+    opener: bytes  # counts at the start of the reply, after any whitespace
+    ends: tuple[bytes, ...]  # each of these ends the reasoning
+    closer_ids: tuple[int, ...]  # the tokens to force, which spell one of the ends
+    has_begun: bool = False  # whether the prompt ends within the reasoning
+    reopener_id: int | None = None  # the opener's first token, if that is special; from it, an opener counts anywhere
+
+
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Checked `SamplingParams`: in range, resolved against the model, and in token ids alone."""
 
@@ -22,6 +33,7 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     bad_words: tuple[tuple[int, ...], ...] = ()
     stop_ids: frozenset[int] = frozenset()
     grammar: str = ""  # in llguidance's format
+    thinking_budget: ThinkingBudget | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
 

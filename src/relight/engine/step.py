@@ -30,7 +30,7 @@ def has_penalties_or_bias(sampling: Sampling) -> bool:
 
 def needs_history(sampling: Sampling) -> bool:
     """Say whether the sampler has to be sent a sequence's earlier tokens."""
-    return has_penalties_or_bias(sampling) or bool(sampling.bad_words or sampling.grammar)
+    return has_penalties_or_bias(sampling) or bool(sampling.bad_words or sampling.grammar or sampling.thinking_budget)
 
 
 class Admission(msgspec.Struct, gc=False):

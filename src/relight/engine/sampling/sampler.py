@@ -12,6 +12,7 @@ from relight.engine.sampling.grammar.masks import Masks
 from relight.engine.sampling.logits_processor import LogitsProcessor
 from relight.engine.sampling.logprobs import PendingLogprobs
 from relight.engine.sampling.rows import RowState
+from relight.engine.sampling.thinking_budgets import ThinkingBudgets
 from relight.engine.step import Chunk, Result, Step
 from relight.ops import Ops
 
@@ -64,6 +65,7 @@ class Sampler:
         self._has_grammar = np.zeros(num_rows, bool)
         self._processor = LogitsProcessor(sampled[:num_rows], vocab_size, self._states)
         self._masks = Masks(grammars, self._states)
+        self._budgets = ThinkingBudgets(grammars.tokenizer, num_rows, self._states)
 
     def update_rows(self, step: Step) -> None:
         """Set up the rows that a step gives out, and add the tokens that the sequences in the others have gained."""
@@ -76,26 +78,33 @@ class Sampler:
             self._num_logprobs[row] = -1 if sampling.logprobs is None else sampling.logprobs
             self._has_grammar[row] = bool(sampling.grammar)
             self._processor.admit(row)
+            self._budgets.admit(row)
         for row, tokens in step.new_history:
             self._states[row].history += tokens
 
     def sample(self, logits: Tensor, chunks: list[Chunk]) -> PendingSamples:
         """Sample the token after each chunk from its row of `logits`.
 
-        After drafts, that is done as if they were the sequence's tokens, and leaves no trace in its penalties or its
-        grammar. Those take the accepted ones from its history when it next samples.
+        After drafts, that is done as if they were the sequence's tokens, and leaves no trace in its penalties, its
+        grammar or its thinking budget. Those take the accepted ones from its history when it next samples.
         """
         rows = np.array([chunk.row for chunk in chunks])
         scores, errors = self._processor.apply(logits, chunks, rows), {}
         constrained = np.flatnonzero(self._has_grammar[rows]).tolist()
-        if constrained:
+        budgeted = self._budgets.find_due(chunks, rows)
+        if constrained or budgeted:
             scores = scores.to(torch.float32, copy=scores is logits)
+        if constrained:
             errors = self._masks.apply(scores, chunks, constrained)
+        if budgeted:
+            errors |= self._budgets.apply(scores, chunks, budgeted)
         tokens, logprobs = self._draw(logits, scores, chunks, rows)
         self._processor.count_sampled(chunks, rows)
         host_tokens = download(tokens)
         if constrained:
             self._masks.expect(host_tokens, Fence(logits.device), chunks, constrained)
+        if budgeted:
+            self._budgets.expect(host_tokens, Fence(logits.device), chunks, budgeted)
 
         detailed, details = np.flatnonzero(self._num_logprobs[rows] >= 0), None
         if len(detailed):

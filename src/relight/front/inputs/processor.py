@@ -19,6 +19,7 @@ from relight.core.options import EngineOptions
 from relight.core.params import SamplingParams
 from relight.core.record import Record, Sampling
 from relight.front.inputs.prompts import Prompt
+from relight.front.inputs.thinking import resolve_thinking_budget
 from relight.front.inputs.tokenization import PromptTokenizer, TokenizedPrompt
 from relight.front.request import Request
 from relight.text.grammar.checker import Checker
@@ -98,6 +99,9 @@ class InputProcessor:
         tokenized = self._prompt_tokenizer.encode(prompt, params.truncate_prompt_tokens)
         room = self._prompt_tokenizer.max_len - len(tokenized.ids)
         sampling = replace(checked.sampling, max_tokens=min(checked.sampling.max_tokens, room))
+        frame = self._frame(tokenized, params)
+        if params.thinking_token_budget is not None:
+            sampling = self._with_thinking_budget(sampling, params.thinking_token_budget, tokenized, frame)
         # Without prefix caching its own samples still share blocks, and it finds them again after preemption.
         salt = self._salt + tokenized.salt if self._options.enable_prefix_caching else uuid.uuid4().bytes
         with self._lock:
@@ -106,7 +110,7 @@ class InputProcessor:
         records = [first] if params.use_beam_search else _samples_of(first, params.width)
         request = Request(request_id, tokenized.text, records, self._keeping_markers(params, tokenized))
         request.metrics.arrival_time = arrival_time
-        grammar_checks = self._check_grammar(tokenized, checked)
+        grammar_checks = self._check_grammar(frame, tokenized, checked) if frame else []
         if self._options.enable_log_requests:
             shown = (tokenized.text or tokenized.ids)[: self._options.max_log_len]
             logger.info("request %r: %r with %r", request_id, shown, params)
@@ -122,15 +126,26 @@ class InputProcessor:
                 params.skip_special_tokens = False
         return params
 
-    def _check_grammar(self, tokenized: TokenizedPrompt, checked: CheckedParams) -> list[Future[str]]:
+    def _frame(self, tokenized: TokenizedPrompt, params: SamplingParams) -> str | None:
+        """Return the grammar of the whole reply around its answer, or None if the reply is free."""
+        has_answer = params.structured_outputs is not None
+        if tokenized.conversation is None:
+            return ANSWER_ALONE if has_answer else None
+        tokenizer = self._prompt_tokenizer.need_tokenizer("messages")
+        return tokenized.conversation.rules.frame(tokenized.text or "", tokenizer, has_answer=has_answer)
+
+    def _with_thinking_budget(
+        self, sampling: Sampling, max_tokens: int, tokenized: TokenizedPrompt, frame: str | None
+    ) -> Sampling:
+        budget = resolve_thinking_budget(max_tokens, tokenized, self._prompt_tokenizer, has_grammar=bool(frame))
+        if budget and self._checker is None:  # then an engine has no vocabulary either
+            param = "thinking_token_budget"
+            raise InvalidRequestError(f"{param} needs a fast tokenizer and an end-of-text token to be enforced", param)
+        return replace(sampling, thinking_budget=budget)
+
+    def _check_grammar(self, frame: str, tokenized: TokenizedPrompt, checked: CheckedParams) -> list[Future[str]]:
         params = checked.params
         answer, rules = params.structured_outputs, tokenized.conversation and tokenized.conversation.rules
-        frame = ANSWER_ALONE if answer else None
-        if rules:
-            tokenizer = self._prompt_tokenizer.need_tokenizer("messages")
-            frame = rules.frame(tokenized.text or "", tokenizer, has_answer=bool(answer))
-        if frame is None:
-            return []
         param = "structured_outputs" if answer else "tools"
         if self._checker is None:
             raise InvalidRequestError(f"{param} needs a fast tokenizer and an end-of-text token to be enforced", param)

@@ -32,6 +32,7 @@ class GrammarManager:
         if vocabulary:
             with contextlib.suppress(ValueError):  # then the checker refuses every grammar
                 tokenizer = vocabulary.load()
+        self.tokenizer = tokenizer
         self.mask_words = math.ceil(vocabulary.size / 32) if vocabulary else 0
         self.cursors: dict[int, Cursor] = {}  # by the sequence's id
         self._by_text: dict[str, Grammar] = {}
