@@ -1,5 +1,7 @@
 """Compiles grammars with llguidance, under the same limits in the checker's process and in the engine."""
 
+import re
+
 import llguidance
 import msgspec
 
@@ -35,9 +37,16 @@ def compile_grammar(tokens: llguidance.LLTokenizer, grammar: str) -> llguidance.
 
 def problem(matcher: llguidance.LLMatcher) -> str | None:
     """Say why a matcher has failed, if it has."""
-    if not matcher.is_error():
-        return None
-    first_line = matcher.get_error().partition("\n")[0][:300]
+    return explain(matcher.get_error()) if matcher.is_error() else None
+
+
+def explain(error: str) -> str:
+    """Put one of llguidance's errors into one line, in the terms of a grammar's author."""
+    error = re.sub(r"^at \d+\(\d+\): failed to compile JSON schema: ", "", error)
+    first_line = error.partition("\n")[0][:300]
+    if cause := re.search(r"regex parse error:\n.*?^error: ([^\n]*)", error, re.DOTALL | re.MULTILINE):
+        where = first_line.partition("regex parse error:")[0]
+        return f"{where if len(where) < 200 else ''}{cause[1]}"
     if first_line.startswith("NoExtension"):
         return NO_TOKEN
     reason = first_line.removeprefix("Parser Error: ")

@@ -1,20 +1,29 @@
-"""Refuses JSON schemas that compile, slowly, and then fail once a reply reaches their largest object."""
+"""Prepares a JSON schema for its place in a grammar, and refuses one that would fail once a reply is under way."""
 
-import contextlib
 import itertools
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from relight.core.grammar import MAX_OPTIONAL_PROPERTIES
-from relight.text.grammar.source import WHITESPACE, with_settings
+from relight.text.grammar.json_schema.rewrite import OWNER
+from relight.text.grammar.source import WHITESPACE, find_schemas, with_settings
 
 LENIENT = {"lenient": True, "coerce_one_of": True}
 
 # The keywords under which a schema has further schemas: one or a list, and by name.
 NESTING = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"
 NESTING_BY_NAME = "properties", "patternProperties"
+
+
+def prepare_schema(schema: dict[str, Any], *, strict: bool, owner: str | None = None) -> dict[str, Any]:
+    """Return a schema for a frame's `%json`. Unless it is `strict`, what cannot be enforced will be passed over.
+
+    This only adds settings, and looks at nothing below the top level. The checker's process rewrites the schema, under
+    its limits and once for each frame. A refusal names the `owner`, such as "the tool 'search'".
+    """
+    prepared = with_settings(schema, {"whitespace_pattern": WHITESPACE} | ({} if strict else LENIENT))
+    return prepared | {OWNER: owner} if owner else prepared
 
 
 def check_schemas(grammar: str) -> None:
@@ -31,13 +40,10 @@ def check_schemas(grammar: str) -> None:
 
 def _schemas_of(grammar: str) -> Iterator[Any]:
     """Yield the answer's schema, and those inside Lark grammars, as the tools' are."""
-    decoder = json.JSONDecoder()
     for part in json.loads(grammar)["grammars"]:
         if "json_schema" in part:
             yield part["json_schema"]
-        for match in re.finditer(r"%json\s*(?=\{)", part.get("lark_grammar", "")):
-            with contextlib.suppress(ValueError):  # then it is part of a literal, or the compiler will name the fault
-                yield decoder.raw_decode(match.string, match.end())[0]
+        yield from (schema for schema, _, _ in find_schemas(part.get("lark_grammar", "")))
 
 
 def _reachable(root: Any) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -75,8 +81,3 @@ def _longest_optional_run(schema: dict[str, Any]) -> int:
     names = {name for name in required if isinstance(name, str)} if isinstance(required, list) else set()
     runs = itertools.groupby(properties, names.__contains__)
     return max((len(list(run)) for is_required, run in runs if not is_required), default=0)
-
-
-def prepare_schema(schema: dict[str, Any], *, strict: bool) -> dict[str, Any]:
-    """Return a schema as llguidance takes it. Unless it is `strict`, what cannot be enforced is passed over."""
-    return with_settings(schema, {"whitespace_pattern": WHITESPACE} | ({} if strict else LENIENT))

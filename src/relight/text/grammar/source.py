@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -9,6 +10,7 @@ from llguidance import StructTag, regex_to_lark
 from llguidance.gbnf_to_lark import GrammarParser, gbnf_to_lark, resolve
 
 from relight.core.structured import StructuredOutputsParams
+from relight.text.grammar.json_schema.rewrite import rewrite_schema
 
 WHITESPACE = r"[ \t\r\n]{1,24}"  # between the parts of JSON; with no bound, a weak model fills its reply with it
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -23,7 +25,7 @@ class Source(msgspec.Struct, frozen=True):
 
 
 def translate(source: Source, special_tokens: frozenset[str]) -> str:
-    grammars: list[dict[str, Any]] = [{"lark_grammar": PREAMBLE + source.frame}]
+    grammars: list[dict[str, Any]] = [{"lark_grammar": PREAMBLE + _rewrite_prepared_schemas(source.frame)}]
     if source.answer:
         grammars.append({"name": "answer"} | _answer(source.answer, special_tokens))
     return json.dumps({"grammars": grammars})
@@ -39,6 +41,29 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
+def find_schemas(lark: str) -> Iterator[tuple[Any, int, int]]:
+    """Yield the schema of each `%json` in a Lark grammar, with where it starts and ends."""
+    decoder, end = json.JSONDecoder(), 0
+    for match in re.finditer(r"%json\s*(?=\{)", lark):
+        if match.start() < end:
+            continue
+        try:
+            schema, end = decoder.raw_decode(lark, match.end())
+        except ValueError:  # then it is part of a literal, or the compiler will name the fault
+            continue
+        yield schema, match.end(), end
+
+
+def _rewrite_prepared_schemas(frame: str) -> str:
+    """Rewrite the schemas that `prepare_schema` has put into a frame."""
+    parts, done = [], 0
+    for schema, start, end in find_schemas(frame):
+        if "x-guidance" in schema:
+            parts += [frame[done:start], json.dumps(rewrite_schema(schema))]
+            done = end
+    return "".join([*parts, frame[done:]])
+
+
 def _answer(answer: StructuredOutputsParams, special_tokens: frozenset[str]) -> dict[str, Any]:
     if answer.regex is not None:
         lark = f"start: /{regex_to_lark(answer.regex, 'd')}/" if answer.regex else 'start: ""'
@@ -52,7 +77,8 @@ def _answer(answer: StructuredOutputsParams, special_tokens: frozenset[str]) -> 
     else:
         spacing = {"whitespace_pattern": answer.whitespace_pattern or WHITESPACE}
         schema = {"type": "object"} if answer.json_object else answer.json
-        return {"json_schema": with_settings(schema, ONE_LINE if answer.disable_any_whitespace else spacing)}
+        settings = ONE_LINE if answer.disable_any_whitespace else spacing
+        return {"json_schema": rewrite_schema(with_settings(schema, settings))}
     return {"lark_grammar": lark}
 
 
@@ -82,6 +108,6 @@ def _tagged(spec: StructuralTag, special_tokens: frozenset[str]) -> str:
     for each in spec.structures:
         if not (trigger := next((trigger for trigger in spec.triggers if each.begin.startswith(trigger)), None)):
             raise ValueError(f"no trigger starts the structure that begins with {each.begin!r}")
-        schema = with_settings(each.schema, {"whitespace_pattern": WHITESPACE})
+        schema = rewrite_schema(with_settings(each.schema, {"whitespace_pattern": WHITESPACE}))
         tags.append(StructTag(trigger=trigger, begin=each.begin, grammar=schema, end=each.end))
     return StructTag.to_grammar(tags, assume_special=special_tokens.issuperset(spec.triggers))

@@ -1,0 +1,1 @@
+"""Turns the patterns of JSON Schema, which are ECMAScript's, into regexes that llguidance can enforce."""
