@@ -34,7 +34,7 @@ EAGER = {"enforce_eager": True}
         ("--language-model-only --limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video.count 0", {}),
         ("--limit-mm-per-prompt image=0,video=0", {}),
         ("--mamba-ssm-cache-dtype float32 --mamba-cache-dtype auto --no-enable-sleep-mode --hf-token", {}),
-        ("--quantization None --max-model-len=None --block-size None", {}),
+        ("--quantization None --max-model-len=None --block-size None --revision '' -sc ''", {}),
         ("--kv-cache-dtype float16 --dtype half", {"dtype": "float16"}),
         ("--max-num-seqs 8 --max-num-active-seqs 4", {"max_num_seqs": 4}),
         ("--max-num-scheduled-tokens 8k --max-num-batched-tokens 2k", {"max_num_batched_tokens": 2000}),
@@ -107,6 +107,14 @@ def test_a_malformed_flag_is_named(flags, message, capsys):
     with pytest.raises(SystemExit, match="2"):
         checked(flags)
     assert message in capsys.readouterr().err
+
+
+def test_help_on_a_topic_shows_relights_own_flags(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        checked("--help=all")
+    shown = capsys.readouterr().out
+    assert "--load-format {auto,safetensors,pt,dummy}" in shown
+    assert "--moe-backend" not in shown
 
 
 def test_other_commands_take_words_as_they_are():

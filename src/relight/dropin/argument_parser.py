@@ -36,7 +36,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         words = list(sys.argv[1:] if args is None else args)
         end = words.index("--") if "--" in words else len(words)
         try:
-            plain, dotted = self._split_off_keys([self._with_dashes(word) for word in words[:end]])
+            plain, dotted = self._split_off_keys([self._respelled(word) for word in words[:end]])
             namespace, unknown = super().parse_known_args(plain + words[end:], namespace)
             for flag in dotted:
                 _set_key(namespace, flag)
@@ -46,7 +46,9 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
             self.error(str(error))
         return namespace, unknown
 
-    def _with_dashes(self, word: str) -> str:
+    def _respelled(self, word: str) -> str:
+        if word.startswith("--help="):  # vLLM shows a part of its help for this.
+            return "--help"
         flag = re.match(r"--[\w-]+(?=[=.]|$)", word)
         if not flag or flag[0].replace("_", "-") not in self._option_string_actions:
             return word

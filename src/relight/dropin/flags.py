@@ -61,16 +61,18 @@ def _parsing(option: Option, has_rule: bool) -> dict[str, Any]:
         keywords = {"type": _json_or_shorthand, "metavar": "JSON"}
     if option.choices and (has_rule or option.default is None):
         keywords["choices"] = OpenChoices(option.choices)
-    if "type" in keywords and (option.default is None or option.name in NONE_IN_VLLM):
-        keywords["type"] = _or_none(keywords["type"])
+    if "type" in keywords and option.default is None:
+        keywords["type"] = _or_none(keywords["type"], ("None", ""))
+    elif option.name in NONE_IN_VLLM:  # An empty host has a meaning.
+        keywords["type"] = _or_none(keywords["type"], ("None",))
     return keywords
 
 
-def _or_none(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """Extend a flag's parsing, so that the word `None` asks for the default."""
+def _or_none(parse: Callable[[str], object], words: tuple[str, ...]) -> Callable[[str], object]:
+    """Extend a flag's parsing, so that these words ask for the default."""
 
     def parse_or_none(text: str) -> object:
-        return None if text == "None" else parse(text)
+        return None if text in words else parse(text)
 
     parse_or_none.__name__ = parse.__name__  # argparse names the type in its errors.
     return parse_or_none
