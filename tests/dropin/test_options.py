@@ -1,5 +1,7 @@
 """Two spellings of one option that disagree are refused: neither wins in silence."""
 
+import logging
+
 import pytest
 
 from relight import StartupError
@@ -35,3 +37,9 @@ def test_a_benchmark_gets_relights_names_so_that_its_own_defaults_give_way(caplo
     with subject(build_parser().parse_args(flags.split())) as (_, options):
         assert options == {"swap_space": 2, "load_format": "dummy", "speculative_model": "ngram"}
     assert [message.split()[0] for message in caplog.messages] == ["engine_use_ray"]
+
+
+def test_a_benchmark_logs_at_the_level_that_is_given(caplog):
+    caplog.set_level(logging.INFO, "relight")  # It puts the level back afterwards.
+    with subject(build_parser().parse_args(["bench", "soak", "m", "--log-level=error"])):
+        assert logging.getLogger("relight").level == logging.ERROR

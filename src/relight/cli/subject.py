@@ -14,6 +14,7 @@ from relight.cli.files import add_json, check_writable
 from relight.cli.flags import Commands, Parser, add_model, given_model
 from relight.core.errors import RelightError
 from relight.dropin.flags import add_engine_options, given_engine_options
+from relight.dropin.log_level import apply_log_level
 from relight.dropin.options import resolve, translate
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ def subject(arguments: argparse.Namespace) -> Iterator[tuple[str, dict[str, Any]
             if options.get("load_format") != "dummy":
                 raise RelightError(f"the draft {draft} has random weights, so it needs --shape or --load-format dummy")
             options["speculative_model"] = folders.enter_context(shape_folder(draft))
+        apply_log_level(resolve(model, options).options)
         yield model, options
 
 
