@@ -7,7 +7,7 @@ import numpy as np
 from relight.core.grammar import compile_grammar, problem
 from tests.support.checkpoints import EOS
 
-ENDINGS = b'"]},:@.'  # a reply in which these are not favoured hardly ever ends
+ENDINGS = b'"]}),:@.'  # a reply in which these are not favoured hardly ever ends
 
 
 class Walker:

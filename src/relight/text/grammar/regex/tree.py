@@ -102,11 +102,24 @@ def _render_characters(node: Characters) -> str:
     match node:
         case Characters([(low, high)], (), False) if low == high < SURROGATES[0]:
             return _escape(low)
-    ranges = complement(union([*complement(node.ranges), SURROGATES]))  # Rust's characters include no surrogate
+    allowed = complement(node.ranges) if node.negated else node.ranges
+    # In a set that has all control characters, llguidance allows an escaped quote and backslash whatever the set says.
+    has_escapes = all(_holds(allowed, character) for character in '"\\') and not (node.negated and node.properties)
+    if _holds(allowed, "\x01") and not has_escapes:
+        allowed = _without(allowed, (0, 0))
+    ranges = _without(complement(allowed) if node.negated else allowed, SURROGATES)  # which Rust has no character for
     if not ranges and not node.properties:
         return r"[\s\S]" if node.negated else r"[^\s\S]"
     members = [_escape(low) if low == high else f"{_escape(low)}-{_escape(high)}" for low, high in ranges]
     return f"[{'^' * node.negated}{''.join(members)}{''.join(node.properties)}]"
+
+
+def _without(ranges: Ranges, removed: tuple[int, int]) -> Ranges:
+    return complement(union([*complement(ranges), removed]))
+
+
+def _holds(ranges: Ranges, character: str) -> bool:
+    return any(low <= ord(character) <= high for low, high in ranges)
 
 
 def _escape(code_point: int) -> str:
