@@ -1,9 +1,12 @@
+import re
+
 import pytest
 
 from relight import InvalidRequestError
 from relight.text.chat import Conversation, read_template, render
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import edited_copy
+from tests.support.templates import OWN, template
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -26,18 +29,42 @@ def test_without_a_template_one_must_be_given(tiny, tmp_path):
     assert "Hello" in render(tokenizer, Conversation(HELLO), read_template(str(tmp_path / "mine.txt")))
 
 
-def test_developer_messages_join_the_system_message_unless_the_template_knows_them(tokenizer):
-    messages = [{"role": "system", "content": "a"}, *HELLO, {"role": "developer", "content": "b"}]
-    assert render(tokenizer, Conversation(messages, False)) == "<s>[system] a\n\nb\n[user] Hello\n"
-    knowing = "{# developer #}{{ messages[-1].role }}"
-    assert render(tokenizer, Conversation(messages, template=knowing)) == "developer"
+LATE = [
+    {"role": "system", "content": "a"},
+    {"role": "developer", "content": "b"},
+    *HELLO,
+    {"role": "developer", "content": "c"},
+]
+EACH = "{% for m in messages %}BODY{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        ("[{{ m.role }}] {{ m.content }}", "[system] a\n\nb[user] Hello[system] c"),
+        ("[{{ 'dev' if m.role == 'developer' else m.role }}] {{ m.content }}", "[system] a[dev] b[user] Hello[dev] c"),
+        (
+            "{% if m.role != 'system' or loop.first %}[{{ m.role }}] {{ m.content }}{% endif %}",
+            "[system] a\n\nb[user] Hello[user] c",
+        ),
+        ("{% if m.role != 'system' %}[{{ m.role }}] {{ m.content }}{% endif %}", "[user] a\n\nb\n\nHello[user] c"),
+        (
+            "{{ raise_exception('alternate') if (m.role == 'user') != (loop.index is odd) }}{{ m.content }}|",
+            "a\n\nb\n\nHello\n\nc|",
+        ),
+    ],
+    ids=["any role", "knows the role", "first alone", "no system", "alternating"],
+)
+def test_a_late_developer_message_stays_in_its_place(tokenizer, body, expected):
+    assert render(tokenizer, Conversation(LATE, template=EACH.replace("BODY", body))) == expected
 
 
 @pytest.mark.parametrize(("arguments", "shown"), [('{"x": 1}', "{'x': 1}"), ("{", "{}"), ("", "{}")])
 def test_the_arguments_of_a_past_tool_call_reach_the_template_as_an_object(tokenizer, arguments, shown):
     messages = [{"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": arguments}}]}]
-    template = "{{ messages[0].tool_calls[0].function.arguments }}"
-    assert render(tokenizer, Conversation(messages, template=template)) == shown
+    template = EACH.replace("BODY", "{{ m.content }}{% for c in m.tool_calls or () %}{{ c.function }}{% endfor %}")
+    rendered = render(tokenizer, Conversation(messages, template="{{ tools or '' }}" + template))
+    assert rendered == f"{{'arguments': {shown}}}"
 
 
 def test_a_template_that_raises_refuses_the_request(tokenizer):
@@ -49,6 +76,11 @@ def call(name):
     return {"id": f"call_{name}", "function": {"name": name, "arguments": '{"x": "é"}'}}
 
 
+def parsed(name):
+    return {"function": {"name": name, "arguments": {"x": "é"}}}
+
+
+RESULTS = [{"role": "tool", "content": "1"}, {"role": "tool", "content": "2"}]
 HISTORY = [
     *HELLO,
     {"role": "assistant", "content": None, "tool_calls": [call("f"), call("g")]},
@@ -67,12 +99,30 @@ def test_a_template_that_knows_no_tools_is_told_of_them_and_of_past_calls(tokeni
 
 
 def test_a_template_that_knows_tools_gets_the_messages_as_they_are(tokenizer):
-    template = "{{ tools | length }} {{ messages[0].content }} {{ messages[2].role }} {{ messages[2].tool_call_id }}"
-    assert render(tokenizer, Conversation(HISTORY, tools=[{}], template=template)) == "1 Hello tool call_f"
+    tools = [{"function": {"name": "f"}}]
+    expected = tokenizer.hf.apply_chat_template(
+        [*HELLO, {"role": "assistant", "content": "", "tool_calls": [parsed("f"), parsed("g")]}, *RESULTS],
+        tools, chat_template=OWN["hermes"], add_generation_prompt=True, tokenize=False,
+    )  # fmt: skip
+    assert render(tokenizer, Conversation(HISTORY, tools=tools, template=OWN["hermes"])) == expected
 
 
 def test_mistrals_template_gets_ids_of_nine_characters_that_still_match(tokenizer):
-    template = "{# [TOOL_CALLS] #}{{ messages[1].tool_calls[1].id }} {{ messages[3].tool_call_id }}"
-    called, answered = render(tokenizer, Conversation(HISTORY, template=template)).split()
-    assert called == answered
-    assert (len(called), called.isalnum()) == (9, True)
+    source = template("{{ f | tojson }}#{{ each.id }}#", start="[TOOL_CALLS][", checks="{{ m.tool_call_id }}")
+    prompt = render(tokenizer, Conversation(HISTORY, template=source))
+    ids = re.findall("#([0-9a-zA-Z]{9})#", prompt)
+    assert [prompt.count(f"{each}<turn tool>{number}") for number, each in enumerate(ids, 1)] == [1, 1]
+
+
+def test_parallel_calls_are_shown_one_by_one_each_with_its_result(tokenizer):
+    prompt = render(tokenizer, Conversation([*HISTORY[:2], *HISTORY[:1:-1]], template=OWN["llama"]))
+    assert re.findall(r'(?<="name": ")\w|(?<=tool>)\d', prompt) == ["f", "1", "g", "2"]
+
+
+def test_tools_on_which_a_template_fails_are_described_in_its_format(tokenizer):
+    picky = "{% for tool in tools or () %}{{ tool.function.parameters.properties.place.type + '' }}{% endfor %}"
+    prompt = render(
+        tokenizer, Conversation(HELLO, tools=[{"function": {"name": "f"}}], template=picky + OWN["qwen xml"])
+    )
+    assert '{"function": {"name": "f"}}' in prompt
+    assert "<function=function_name>" in prompt

@@ -8,10 +8,14 @@ import pytest
 
 from relight import InvalidRequestError, StructuredOutputsParams
 from relight.core.grammar import compile_grammar
+from relight.text.formats.hermes import HERMES
+from relight.text.formats.llama import LLAMA3
+from relight.text.formats.mistral import MISTRAL, NEWER_MISTRAL
+from relight.text.formats.reasoning import THINK
+from relight.text.formats.tool import Tool
 from relight.text.grammar.checker import Checker
 from relight.text.grammar.source import ANSWER_ALONE, Source
-from relight.text.reply.formats import HERMES, LLAMA3, MISTRAL, NEWER_MISTRAL
-from relight.text.reply.rules import ReplyRules, Tool
+from relight.text.reply.rules import ReplyRules
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import EOS, byte_level_tokenizer
 from tests.support.schemas import closed, with_optional
@@ -93,11 +97,11 @@ def test_each_kind_of_answer(accepted, answer, good, bad):
 )
 def test_calls_are_enforced_in_the_models_own_format(accepted, form, one, two):
     texts = [one, two, "Hello", "{}", one.replace("1", '"1"'), one.replace("f", "g")]
-    assert accepted(texts, ReplyRules(False, (F,), form, must_call=True)) == [one, two]
-    assert accepted(texts, ReplyRules(False, (F,), form)) == [one, two, "Hello", "{}"]
-    assert accepted(texts, ReplyRules(False, (F,), form), json=closed()) == [one, two, "{}"]
-    if form.between:
-        assert accepted(texts, ReplyRules(False, (F,), form, must_call=True, parallel=False)) == [one]
+    assert accepted(texts, ReplyRules(None, (F,), form, must_call=True)) == [one, two]
+    assert accepted(texts, ReplyRules(None, (F,), form)) == [one, two, "Hello", "{}"]
+    assert accepted(texts, ReplyRules(None, (F,), form), json=closed()) == [one, two, "{}"]
+    if form is not LLAMA3:
+        assert accepted(texts, ReplyRules(None, (F,), form, must_call=True, parallel=False)) == [one]
 
 
 def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(accepted):
@@ -111,7 +115,7 @@ def test_a_tool_that_is_not_strict_may_have_keywords_that_cannot_be_enforced(acc
 )
 def test_the_answer_is_enforced_after_the_reasoning(accepted, prompt, good):
     texts = ["{}", good[-1], good[-1].replace("{}", "b"), good[-1].replace("</think>", "")]
-    assert accepted(texts, ReplyRules(reasons=True), prompt, json_object=True) == good
+    assert accepted(texts, ReplyRules(THINK), prompt, json_object=True) == good
 
 
 @pytest.mark.parametrize("tokenizer", ["spelled"], indirect=True)

@@ -1,24 +1,43 @@
-import itertools
+"""Examples of each format. The seeded tests are in test_round_trips.py and test_malformed_calls.py."""
+
+import json
+from typing import get_args
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from relight.text.reply.formats import HERMES, LLAMA3, MISTRAL, NEWER_MISTRAL, pick_format
-from relight.text.reply.parser import ReplyParser
+from relight.server.options import ReasoningParser, ToolCallParser
+from relight.text.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
+from relight.text.formats.gemma4 import GEMMA4
+from relight.text.formats.glm import GLM47
+from relight.text.formats.harmony import HARMONY
+from relight.text.formats.hermes import HERMES
+from relight.text.formats.llama import LLAMA3
+from relight.text.formats.mistral import MISTRAL, NEWER_MISTRAL
+from relight.text.formats.phi4_mini import PHI4_MINI
+from relight.text.formats.qwen_xml import QWEN_XML
+from relight.text.formats.reasoning import GEMMA4_THOUGHT, MISTRAL_THINK, THINK
+from relight.text.formats.tool import Tool
+from relight.text.reply.rules import ReplyRules
+from tests.support.replies import pieces_of
 
+TYPED = {"s": {"type": "string"}, "n": {"type": ["integer", "null"]}, "e": {"$ref": "#/$defs/e"}}
+TOOLS = Tool("f", {"properties": TYPED, "$defs": {"e": {"enum": ["1", "two"]}}}, False), Tool("g", {}, False)
 ARGUMENTS = '{"a": [1, {"b": "}\\"</tool_call>\\\\"}]}'
 F, G = [("call", "f"), ("arguments", ARGUMENTS)], [("call", "g"), ("arguments", "{}")]
 CALL_F, CALL_G = f'{{"name": "f", "arguments": {ARGUMENTS}}}', '{"name":"g","arguments":{}}'
 
 
-def parse(parts, form=None, thinking="never", **settings):
-    parser, merged = ReplyParser(thinking, form, {"f", "g"}, **settings), []
-    for kind, text in itertools.chain(*map(parser.push, parts), parser.push("", last=True)):
-        if merged and kind != "call" and merged[-1][0] == kind:
-            text = merged.pop()[1] + text
-        merged.append((kind, text))
-    return merged
+def parse(parts, form=None, reasoning=None, prompt="", **settings):
+    return pieces_of(ReplyRules(reasoning, TOOLS if form else (), form or HERMES, **settings).parser(prompt), parts)
+
+
+def f(arguments):
+    return [("call", "f"), ("arguments", arguments)]
+
+
+def xml(**values):
+    parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
+    return f"<tool_call>\n<function=f>\n{parameters}</function>\n</tool_call>"
 
 
 @pytest.mark.parametrize(
@@ -28,10 +47,15 @@ def parse(parts, form=None, thinking="never", **settings):
         (HERMES, f"Hm.\n<tool_call>{CALL_F}</tool_call>\n<tool_call>{CALL_G}", [("text", "Hm."), *F, *G]),
         (HERMES, f"<tool_call>{CALL_G}</tool_call> Done.", [*G, ("text", "Done.")]),
         (HERMES, '<tool_call>{"arguments": {"x": 1}, "name": "f"}', [("call", "f"), ("arguments", '{"x": 1}')]),
-        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"x\\":1}"}', [("call", "f"), ("arguments", '{"x": 1}')]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": "{\\"x\\":1}"}', f('{"x": 1}')),
         (HERMES, '<tool_call>{"name": "g"}</tool_call>', G),
         (HERMES, f"<tool_call>{CALL_F[:-1]}\n</tool_call><tool_call>{CALL_G}", F + G),
-        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "cu', [("call", "f"), ("arguments", '{"a": "cu')]),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "1\n2\\d"}}', f('{"a": "1\\n2\\\\d"}')),
+        (
+            HERMES,
+            '<tool_call>{"name": "f", "arguments": {"a": 0.10000000000000000001}}',
+            f('{"a": 0.10000000000000000001}'),
+        ),
         (LLAMA3, CALL_F.replace("arguments", "parameters"), F),
         (LLAMA3, f"<|python_tag|>{CALL_F}; {CALL_G}", F + G),
         (LLAMA3, f"{CALL_F}\n{CALL_G}", F + G),
@@ -39,6 +63,29 @@ def parse(parts, form=None, thinking="never", **settings):
         (MISTRAL, f'Hm [TOOL_CALLS][{CALL_G[:-1]}, "id": "abcdefghi"}}]', [("text", "Hm"), *G]),
         (NEWER_MISTRAL, f"[TOOL_CALLS]f[ARGS]{ARGUMENTS}[TOOL_CALLS]g{{}}", F + G),
         (NEWER_MISTRAL, "[TOOL_CALLS]g[CALL_ID]abcdefghi[ARGS]{}", G),
+        (PHI4_MINI, f"<|tool_call|>[{CALL_F}]<|/tool_call|>", F),
+        (PHI4_MINI, f"functools[{CALL_F}, {CALL_G}]", F + G),
+        (QWEN_XML, xml(s=3, n=3, e=1, other=3), f('{"s": "3", "n": 3, "e": "1", "other": 3}')),
+        (
+            QWEN_XML,
+            xml(s="None", n="None", other="{'k': [True]}"),
+            f('{"s": "None", "n": null, "other": {"k": [true]}}'),
+        ),
+        (QWEN_XML, xml(n="three", other="NaN"), f('{"n": "three", "other": "NaN"}')),
+        (QWEN_XML, "<function=g>\n</function>\n</tool_call>", G),
+        (QWEN_XML, xml(s=xml(n=1)), f(json.dumps({"s": xml(n=1)}))),
+        (QWEN_XML, xml(s="</parameter></function></tool_call>."), f('{"s": "</parameter></function></tool_call>."}')),
+        (
+            QWEN_XML,
+            f"{xml(s=1)} So. {xml(s=2)} Done.",
+            [*f('{"s": "1"}'), ("text", "So."), *f('{"s": "2"}'), ("text", "Done.")],
+        ),
+        (GLM47, "<tool_call>f<arg_key>s</arg_key><arg_value> 3</arg_value></tool_call>", f('{"s": " 3"}')),
+        (
+            GEMMA4,
+            '<|tool_call>call:f{n:[3,null],s:<|"|>a, b}<|"|>}<tool_call|><|tool_response>',
+            f('{"n": [3, null], "s": "a, b}"}'),
+        ),
     ],
 )
 def test_calls_are_found_whole_and_character_by_character(form, reply, expected):
@@ -51,7 +98,11 @@ def test_calls_are_found_whole_and_character_by_character(form, reply, expected)
         (HERMES, " A <tool_call> tag holds {JSON}. <tool_"),
         (HERMES, '<tool_call>\n{"name": 7}\n</tool_call>\n'),
         (HERMES, '<tool_call>{"name": "\\ud800"}'),
-        (HERMES, '<tool_call>{"na'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "cu'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": 1}}, "b": 2}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>'),
+        (QWEN_XML, "Write <function=h>\n</function> for that."),
+        (GEMMA4, "<|tool_call>call:f{a:" + "[" * 2000),
         (LLAMA3, '{"name": "Ada", "parameters": {"age": 36}}'),
         (LLAMA3, f"Like this: {CALL_F}"),
         (LLAMA3, "[1, 2]"),
@@ -65,69 +116,63 @@ def test_what_is_no_call_stays_text(form, reply):
 
 
 @pytest.mark.parametrize(
-    ("thinking", "reply", "expected"),
+    ("reasoning", "prompt", "reply", "expected"),
     [
-        ("maybe", "\n<think>\na < b\n</think>\n\nYes ", [("reasoning", "a < b"), ("text", "Yes ")]),
-        ("maybe", "<think>\n\n</think>\n\nYes", [("text", "Yes")]),
-        ("maybe", " <thin air", [("text", " <thin air")]),
-        ("maybe", "Use <think>", [("text", "Use <think>")]),
-        ("begun", "cut </thi", [("reasoning", "cut </thi")]),
-        ("begun", f"<tool_call>{CALL_F}</think><tool_call>{CALL_G}", [("reasoning", f"<tool_call>{CALL_F}"), *G]),
+        (THINK, "", "\n<think>\na < b\n</think>\n\nYes ", [("reasoning", "a < b"), ("text", "Yes ")]),
+        (THINK, "", "<think>\n\n</think>\n\nYes", [("text", "Yes")]),
+        (THINK, "", " <thin air", [("text", " <thin air")]),
+        (THINK, "", "Use <think>", [("text", "Use <think>")]),
+        (THINK, "<think>\n", "cut </thi", [("reasoning", "cut </thi")]),
+        (
+            THINK,
+            "<think>",
+            f"<tool_call>{CALL_F}</think><tool_call>{CALL_G}",
+            [("reasoning", f"<tool_call>{CALL_F}"), *G],
+        ),
+        (THINK, "", f"<think>Hm.\n<tool_call>{CALL_F}</tool_call><tool_call>{CALL_G}", [("reasoning", "Hm."), *F, *G]),
+        (THINK, "<think>", f"<tool_call>{CALL_G} or", [("reasoning", f"<tool_call>{CALL_G} or")]),
+        (MISTRAL_THINK, "", "[THINK]Maybe 5. No, 4[/THINK]4", [("reasoning", "Maybe 5. No, 4"), ("text", "4")]),
+        (GEMMA4_THOUGHT, "", "<|channel>thought\nHm\n<channel|>4", [("reasoning", "Hm"), ("text", "4")]),
     ],
 )
-def test_reasoning_is_split_off(thinking, reply, expected):
-    assert parse([reply], HERMES, thinking) == parse(reply, HERMES, thinking) == expected
+def test_reasoning_is_split_off(reasoning, prompt, reply, expected):
+    assert parse([reply], HERMES, reasoning, prompt) == parse(reply, HERMES, reasoning, prompt) == expected
 
 
-def test_text_and_arguments_are_passed_on_as_they_come():
-    parser = ReplyParser("never", HERMES, {"f"})
+ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("rest", "expected"),
+    [
+        ("<|channel|>final<|message|>Yes.", [("text", "Yes.")]),
+        ("<|channel|>fin", []),
+        (" to=functions.g<|channel|>commentary json<|message|>{}", G),
+        ("<|channel|>commentary to=functions.g <|constrain|>json<|message|>{}<|call|>", G),
+        (
+            "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
+            [("text", "Wait.\nYes.")],
+        ),
+    ],
+)
+def test_harmonys_channels(rest, expected):
+    found = parse(ANALYSIS + rest, HARMONY, HARMONY.own_reasoning)
+    assert parse([ANALYSIS + rest], HARMONY, HARMONY.own_reasoning) == found == [("reasoning", "Hm."), *expected]
+
+
+def test_text_is_passed_on_as_it_comes_and_a_call_once_it_is_whole():
+    parser = ReplyRules(None, TOOLS).parser("")
     assert parser.push("One moment <to") == [("text", "One moment")]
-    assert parser.push('ol_call>{"name": "f", "arguments": {"a') == [("call", "f"), ("arguments", '{"a')]
+    assert parser.push('ol_call>{"name": "g", "arguments": {') == []
+    assert parser.push("}}\n</tool_call>") == G
 
 
 def test_without_parallel_calls_the_first_is_kept():
     assert parse([f"[TOOL_CALLS][{CALL_F}, {CALL_G}] Hm"], MISTRAL, parallel=False) == [*F, ("text", "Hm")]
 
 
-FRAGMENTS = [
-    CALL_F,
-    CALL_G,
-    CALL_F[:20],
-    "<think>",
-    "</think>",
-    "<tool_call>",
-    "</tool_call>",
-    "[TOOL_CALLS]",
-    "[ARGS]",
-]
-
-
-@settings(max_examples=500, derandomize=True, deadline=None)
-@given(
-    st.lists(st.sampled_from([*FRAGMENTS, "<|python_tag|>", *'[]{}",; \nf<\\']), max_size=12).map("".join),
-    st.sampled_from([HERMES, LLAMA3, MISTRAL, NEWER_MISTRAL]),
-    st.sampled_from(["never", "maybe", "begun"]),
-    st.integers(1, 9),
-)
-def test_how_a_reply_is_cut_makes_no_difference(reply, form, thinking, size):
-    whole = parse([reply], form, thinking)
-    assert parse([reply[start : start + size] for start in range(0, len(reply), size)], form, thinking) == whole
-    if thinking == "never" and all(kind == "text" for kind, _ in whole):
-        assert "".join(text for _, text in whole) == reply
-
-
-@pytest.mark.parametrize(
-    ("template", "named", "expected"),
-    [
-        ("{{ messages }}", None, HERMES),
-        ("{% if tools %}<tool_call>", None, HERMES),
-        ('{% if tools %}Respond in the format {"name": function name, "parameters": dictionary', None, LLAMA3),
-        ("{% if tools %}[TOOL_CALLS]", None, MISTRAL),
-        ("{% if tools %}[TOOL_CALLS][ARGS]", None, NEWER_MISTRAL),
-        ("{% if tools %}<tool_call><function=", None, None),
-        ("{% if tools %}", None, None),
-        ("{% if tools %}<tool_call>", "llama3_json", LLAMA3),
-    ],
-)
-def test_the_format_is_the_templates_unless_one_is_named(template, named, expected):
-    assert pick_format(template, named) is expected
+def test_each_name_that_the_options_offer_has_a_format():
+    assert (set(get_args(ToolCallParser)), set(get_args(ReasoningParser))) == (
+        {*TOOL_CALL_PARSERS},
+        {*REASONING_PARSERS},
+    )

@@ -15,8 +15,8 @@ from relight.text.formats.qwen_xml import QWEN_XML
 
 # The first that recognises a template's sample call is that template's format.
 REPLY_FORMATS: tuple[ReplyFormat, ...] = (
-    HERMES, QWEN_XML, GLM45, GLM47, GEMMA4, HARMONY, MISTRAL, NEWER_MISTRAL, LLAMA3, DEEPSEEK, FUNCTOOLS, PHI4_MINI,
-    FUNCTIONARY,
+    HERMES, QWEN_XML, GLM45, GLM47, GEMMA4, HARMONY, MISTRAL, NEWER_MISTRAL, DEEPSEEK, FUNCTOOLS, PHI4_MINI,
+    FUNCTIONARY, LLAMA3,
 )  # fmt: skip
 
 # By vLLM's names. Where a name stands for several formats, the template's own is taken, or else the first.

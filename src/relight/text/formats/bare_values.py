@@ -6,6 +6,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
+
 from relight.core.errors import InvalidRequestError
 from relight.text.formats.json_values import dumps, loads
 from relight.text.formats.lark import Lark, either
@@ -14,7 +16,8 @@ from relight.text.formats.tool import ANNOTATIONS, Schema, Tool, properties_of, 
 from relight.text.grammar.source import literal
 
 TYPE_NAMES = {
-    str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null", list: "array", dict: "object",
+    str: "string", int: "integer", float: "number", msgspec.Raw: "number",
+    bool: "boolean", type(None): "null", list: "array", dict: "object",
 }  # fmt: skip
 OBJECT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 # With one of these, a value is enforced as JSON, in which a string has quotes.
@@ -69,19 +72,11 @@ def _value_grammar(lark: Lark, tool: Tool, part: object, end_marker: str, paddin
     bare = [schema for schema in schemas if "string" in _types_of(schema) and not _needs_quotes(schema)]
     for schema in bare:
         if "enum" not in schema and "const" not in schema:
-            return _text_grammar(lark, schema, end_marker, padding)
+            return lark.string_until(end_marker, schema, padding)
     options = [literal(write_value(value)) for schema in bare for value in _choices(schema)]
     if rest := [schema for schema in schemas if schema not in bare]:
         options.append(lark.json(tool, part if isinstance(part, dict) and not bare else {"anyOf": rest}))
     return f"{either(options)} {end}"
-
-
-def _text_grammar(lark: Lark, schema: Schema, end_marker: str, padding: str) -> str:
-    low, high = (each if type(each := schema.get(key)) is int else None for key in ("minLength", "maxLength"))
-    if low is None and high is None:
-        return lark.text_until(end_marker)
-    bounded = lark.without(end_marker, f"/(?s:.{{{low or 0},{'' if high is None else high}}})/")
-    return lark.text_until(end_marker, lark.terminal(f"{bounded} {literal(padding)}") if padding else bounded)
 
 
 def _parameter_schemas(tool: Tool, name: str) -> list[Schema]:

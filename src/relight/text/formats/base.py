@@ -23,6 +23,7 @@ class ReplyFormat(ABC):
     openers: tuple[str, ...] = ()  # Each may begin a call.
     own_reasoning: ReasoningFormat | None = None  # if the format frames the whole reply, with tools or without
     efforts: tuple[str, ...] = ()  # the values of `reasoning_effort` that its models know, if a template cannot tell
+    result_marker = ""  # by which it is recognised in a template that renders results and no calls
     has_short_ids = False  # whether a call's id must be nine letters and digits
 
     @abstractmethod

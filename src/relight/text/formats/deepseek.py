@@ -15,6 +15,7 @@ TAIL = f"\n```{CALL_END}"
 class DeepSeek(TaggedFormat):
     markers = CALLS_BEGIN, CALLS_END, CALL_BEGIN, CALL_END, SEPARATOR
     openers = CALLS_BEGIN, CALL_BEGIN
+    result_marker = "<｜tool▁output▁begin｜>"
 
     def read_call(self, reader: Reader) -> Reading[Call]:
         yield from reader.skip(CALLS_BEGIN)

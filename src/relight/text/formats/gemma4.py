@@ -19,7 +19,7 @@ MAX_DEPTH = 64
 class Gemma4(UnescapedFormat):
     markers = OPENER, CLOSER, QUOTE
     openers = (OPENER,)
-    closer = CLOSER
+    closer, string_starts = CLOSER, (f":{QUOTE}", f"[{QUOTE}")
 
     def read_call(self, reader: Reader) -> Reading[Call]:
         name = yield from _read_tool_name(reader)

@@ -35,8 +35,8 @@ class ValueGrammar:
     def _own_syntax(self, schema: Schema, depth: int) -> str | None:
         quote = self._lark.fixed(QUOTE)
         match {key: value for key, value in schema.items() if key not in ANNOTATIONS}:
-            case {"type": "string", **rest} if not rest:
-                return f"{quote} {self._lark.text_until(QUOTE)}"
+            case {"type": "string", **rest} if rest.keys() <= {"minLength", "maxLength"}:
+                return f"{quote} {self._lark.string_until(QUOTE, schema)}"
             case {"type": "string", "enum": [*choices], **rest} if choices and not rest:
                 if all(isinstance(choice, str) and choice for choice in choices):
                     return f"{quote} {either([*map(literal, choices)])} {quote}"

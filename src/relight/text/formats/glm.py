@@ -16,7 +16,7 @@ KEY, END_KEY, VALUE, END_VALUE = "<arg_key>", "</arg_key>", "<arg_value>", "</ar
 class Glm(UnescapedFormat):
     markers = OPENER, CLOSER, KEY, END_KEY, VALUE, END_VALUE
     openers = (OPENER,)
-    closer = CLOSER
+    closer, string_starts = CLOSER, (VALUE,)
 
     def __init__(self, gap: str) -> None:
         self._gap = gap

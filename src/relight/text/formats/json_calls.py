@@ -18,8 +18,7 @@ class JsonCalls(TaggedFormat):
 
     def read_call(self, reader: Reader) -> Reading[Call]:
         is_marked = yield from reader.skip(*self.openers)
-        if is_marked:
-            yield from reader.skip("[")
+        yield from reader.skip("[")
         members = yield from self._read_members(reader)
         name = loads(members.get("name", ""))
         given = [members[key] for key in ARGUMENTS_KEYS if key in members]

@@ -2,7 +2,9 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, NoReturn
+
+import msgspec
 
 from relight.text.formats.reader import MalformedError, Reader, Reading
 
@@ -35,30 +37,33 @@ def read_arguments(reader: Reader) -> Reading[str]:
 
 
 def loads(text: str) -> Any:
-    """Parse JSON in whose strings a newline may be raw, and a backslash that escapes nothing stands for itself."""
+    """Parse JSON in whose strings a newline may be raw, and a backslash that escapes nothing stands for itself.
+
+    A float stays as its text, in a `msgspec.Raw`, so that it keeps every digit.
+    """
     try:
-        return json.loads(ESCAPE.sub(lambda match: match[1] or "\\\\", text), strict=False)
+        escaped = ESCAPE.sub(lambda match: match[1] or "\\\\", text)
+        return json.loads(escaped, strict=False, parse_float=msgspec.Raw, parse_constant=_refuse)
     except (ValueError, RecursionError):
         raise MalformedError from None
 
 
 def dumps(value: object) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()  # A lone surrogate fails here.
-    except (ValueError, TypeError, RecursionError):
+        return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()
+    except (ValueError, TypeError, RecursionError):  # such as for a lone surrogate
         raise MalformedError from None
 
 
 def checked_arguments(text: str) -> str:
-    """Return an object's text as it is if that is valid JSON, which keeps every digit, and otherwise repaired."""
+    """Return an object's text as valid JSON."""
     if not isinstance(values := loads(text), dict):
         raise MalformedError
-    repaired = dumps(values)
-    try:
-        json.loads(text)
-    except ValueError:
-        return repaired
-    return text
+    return dumps(values)
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
 
 
 def _skip_string(reader: Reader) -> Reading[None]:

@@ -53,9 +53,15 @@ class Lark:
         spelled = self.rule(f"{text} {literal(marker)}", "[lazy]")
         return self.rule(f"{spelled} | {text} <[{self._added_ids[marker]}]>") if marker in self._added_ids else spelled
 
-    def without(self, marker: str, text: str = "TEXT") -> str:
-        """Return a terminal for those matches of `text` that do not hold `marker`."""
-        return self.terminal(f"{text} & ~/(?s:.*){regex_to_lark(re.escape(marker), '')}(?s:.*)/")
+    def string_until(self, marker: str, schema: Schema, padding: str = "") -> str:
+        """Match a string that is not escaped, within its schema's bounds on length, and then `padding` and `marker`."""
+        low, high = (schema.get(key) for key in ("minLength", "maxLength"))
+        if not isinstance(low, int) and not isinstance(high, int):
+            return self.text_until(marker)
+        counts = f"{low if isinstance(low, int) else 0},{high if isinstance(high, int) else ''}"
+        with_marker = f"/(?s:.*){regex_to_lark(re.escape(marker), '')}(?s:.*)/"
+        bounded = self.terminal(f"/(?s:.{{{counts}}})/ & ~{with_marker}")
+        return self.text_until(marker, self.terminal(f"{bounded} {literal(padding)}") if padding else bounded)
 
     def json(self, tool: Tool, part: Schema | None = None) -> str:
         """Match a tool's arguments as JSON, or the value that a part of its schema describes."""

@@ -7,7 +7,7 @@ from relight.text.formats.tool import Call, Tool
 
 class Llama3(JsonCalls):
     markers = openers = ("<|python_tag|>",)
-    inner_openers = '{"name"', '{ "name"', "{\n", '{"type"'
+    inner_openers = '{"name"', '[{"name"', '{ "name"', "{\n", '{"type"'
     may_start_bare = True
     arguments_key = "parameters"
 
@@ -18,7 +18,8 @@ class Llama3(JsonCalls):
         return "; ".join(map(self.write_call, calls))
 
     def recognises(self, rendered: str, call: Call) -> bool:
-        return self.write([call]) in rendered
+        as_a_list = f'[{{"name": "{call.name}", "arguments": {call.arguments}'  # Cogito's template writes it so.
+        return self.write([call]) in rendered or as_a_list in rendered
 
 
 LLAMA3 = Llama3()

@@ -17,7 +17,7 @@ PARAMETER, END_PARAMETER = "<parameter=", "</parameter>"
 class QwenXml(UnescapedFormat):
     markers = OPENER, CLOSER
     openers = OPENER, FUNCTION  # Qwen3-Coder often leaves the outer element out.
-    closer = CLOSER
+    closer, string_starts = CLOSER, (PARAMETER,)
 
     def read_call(self, reader: Reader) -> Reading[Call]:
         is_marked = yield from reader.skip(OPENER)

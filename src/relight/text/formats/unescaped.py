@@ -12,6 +12,7 @@ Sequel = Literal["more", "end", None]
 
 class UnescapedFormat(TaggedFormat):
     closer: str  # of a call
+    string_starts: tuple[str, ...]  # One of these precedes each string.
 
     @abstractmethod
     def read_head(self, reader: Reader) -> Reading[str]:
@@ -25,11 +26,16 @@ class UnescapedFormat(TaggedFormat):
         """Read a string up to the first `end_marker` after which the call can go on.
 
         A call within the string is passed over as a whole. So a string that was cut off finds no end in the calls
-        after it, and does not swallow them. An end of the call that mere text follows counts only if no other comes.
+        after it, and does not swallow them. An end of the call that mere text follows is doubtful: it counts unless
+        another end comes before any other string begins.
         """
         start, depth, doubtful = reader.at, 0, None
         while marker := (yield from reader.find(end_marker, self.openers[0], self.closer)):
             end = reader.at
+            if doubtful is not None and any(
+                each in reader.text[doubtful + 1 : end + len(marker)] for each in self.string_starts
+            ):
+                break
             if marker == self.closer:
                 depth = max(depth - 1, 0)
             elif marker != end_marker:

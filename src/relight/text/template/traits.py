@@ -94,14 +94,10 @@ class TemplateTraits:
     @functools.cached_property
     def form(self) -> ReplyFormat | None:
         """The format of its calls. That is Hermes's if it has none, and None if it has an unknown one."""
-        for content in "", None:
-            for as_text in False, True:
-                asking, result = _exchange(0, as_text=as_text)
-                rendered = self._try([QUESTION, asking | {"content": content}, result]).partition(QUESTION["content"])[
-                    2
-                ]
-                if found := next((form for form in REPLY_FORMATS if form.recognises(rendered, CALL)), None):
-                    return found
+        rendered = self._try([QUESTION, *self._exchange(0)]).partition(QUESTION["content"])[2]
+        for form in REPLY_FORMATS:
+            if form.recognises(rendered, CALL) or (form.result_marker and form.result_marker in rendered):
+                return form
         if self.shows_tools_of_system:
             return PHI4_MINI
         teaches_hermes = all(marker in self._try([QUESTION], tools=TOOLS) for marker in HERMES.markers)
@@ -130,8 +126,8 @@ class TemplateTraits:
 
     @functools.cached_property
     def shows_lone_results(self) -> bool:
-        """Whether it shows a result that follows no call."""
-        return self._shows([QUESTION, self._exchange(0)[1]])
+        """Whether it shows a result that follows no call, and so has no id."""
+        return self._shows([QUESTION, _said("tool")])
 
     @functools.cached_property
     def takes_user_after_result(self) -> bool:
