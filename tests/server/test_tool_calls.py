@@ -94,6 +94,28 @@ def test_only_the_last_item_of_a_response_that_is_cut_is_incomplete(client, limi
     assert last.status == "incomplete" or last.type == "function_call"
 
 
+@pytest.mark.parametrize(
+    ("stop", "expected"),
+    [
+        (["then", "\n"], ("Well then.", "Done now.")),
+        (["l t", " now"], ("Well then.", "Done")),
+        (["</think>"], ("Well then.", None)),
+    ],
+)
+def test_stop_strings_apply_to_the_answer_unless_they_name_a_marker(client, stop, expected):
+    assert both_ways(client, "thinker", stop=stop) == (*expected, [], "stop")
+
+
+@pytest.mark.parametrize(
+    ("stop", "stop_reason"),
+    [("[TOOL_CALLS]", "[TOOL_CALLS]"), ("[TOOL_CALLS] [", "[TOOL_CALLS] ["), ("[TOOL_CALLS]!", None)],
+)
+def test_a_stop_string_may_name_a_special_token_that_the_text_leaves_out(scripted, stop, stop_reason):
+    [plain], [choice] = (scripted.complete("<|3|>", stop=each, temperature=0)["choices"] for each in (None, stop))
+    assert plain["text"].startswith(' [{"name"')
+    assert (choice["text"], choice["stop_reason"]) == ("" if stop_reason else plain["text"], stop_reason)
+
+
 def test_a_thought_may_be_continued_or_left_out(scripted):
     begun = [*ASK, {"role": "assistant", "content": "<|1|><think>\nTwo "}]
     request = {"messages": begun, "continue_final_message": True, "add_generation_prompt": False}

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 import jsonschema
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 from relight import InvalidRequestError, StructuredOutputsParams
 from relight.core.grammar import compile_grammar
 from relight.text.formats import REPLY_FORMATS
+from relight.text.formats.gemma4 import GEMMA4
 from relight.text.formats.harmony import FINAL, HARMONY
 from relight.text.formats.lark import MARKER
 from relight.text.formats.qwen_xml import QWEN_XML
@@ -141,3 +143,13 @@ def test_a_strict_tool_is_refused_where_bare_values_cannot_enforce_it(grammars):
     )
     with pytest.raises(InvalidRequestError, match="the strict tool 'f' has `minProperties` beside its parameters"):
         grammars.matcher(ReplyRules(None, (Tool("f", schema, True),), QWEN_XML))
+
+
+@pytest.mark.parametrize("form", [QWEN_XML, GEMMA4], ids=["bare values", "Gemma"])
+def test_a_schema_that_would_multiply_in_a_grammar_is_refused_quickly(grammars, form):
+    loop = {"anyOf": [{"$ref": "#/$defs/loop"}] * 900} | {f"x{number}": 0 for number in range(900)}
+    properties = {f"p{number}": {"$ref": "#/$defs/loop", "title": str(number)} for number in range(20_000)}
+    tool, began = Tool("f", {"properties": properties, "$defs": {"loop": loop}}, strict=False), time.process_time()
+    with pytest.raises(InvalidRequestError, match="over the limit of 262144 bytes"):
+        grammars.matcher(ReplyRules(None, (tool,), form, must_call=True))
+    assert time.process_time() - began < 2

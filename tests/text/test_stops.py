@@ -1,7 +1,8 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relight.text.stops import StopFilter
+from relight.text.formats.reasoning import THINK
+from relight.text.stops import AnswerStart, StopFilter
 
 
 @settings(derandomize=True, max_examples=1000)
@@ -27,3 +28,13 @@ def test_only_what_may_start_a_stop_is_held_back():
 def test_a_stop_that_ends_before_the_filter_is_armed_is_text():
     stop_filter = StopFilter(["ab"], include_stop=False)
     assert (stop_filter.push("aba", armed=False), stop_filter.push("b"), stop_filter.matched) == ("ab", "", "ab")
+
+
+@settings(derandomize=True, max_examples=300)
+@given(st.lists(st.sampled_from(["<think>", "</think>", "<th", "</", "ink>", "th", "\n", "a"])), st.booleans())
+def test_the_answer_starts_after_the_reasoning_however_it_is_split(pieces, has_begun):
+    whole, start = "".join(pieces), AnswerStart(THINK.span_after("<think>" * has_begun))
+    reasons = has_begun or whole.lstrip().startswith("<think>")
+    parts = [*map(start.split, pieces), ("", start.flush())]
+    assert "".join(before + answer for before, answer in parts) == whole
+    assert "".join(answer for _, answer in parts) == (whole.partition("</think>")[2].lstrip() if reasons else whole)

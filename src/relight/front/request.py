@@ -13,6 +13,7 @@ from relight.core.messages import Progress, TokenLogprobs
 from relight.core.outputs import RequestMetrics
 from relight.core.params import SamplingParams
 from relight.core.record import Record
+from relight.text.formats.reasoning import ReasoningSpan
 
 logger = supervisor_logger(__name__)
 
@@ -31,11 +32,19 @@ class Call:
 class Request:
     """One prompt and its samples. While any of them is unfinished, it changes only under the dispatcher's lock."""
 
-    def __init__(self, request_id: str, prompt: str | None, records: list[Record], params: SamplingParams) -> None:
+    def __init__(
+        self,
+        request_id: str,
+        prompt: str | None,
+        records: list[Record],
+        params: SamplingParams,
+        before_answer: ReasoningSpan | None = None,
+    ) -> None:
         self.id = request_id
         self.prompt = prompt
         self.prompt_ids = records[0].prompt
         self.params = params
+        self.before_answer = before_answer  # the part of a reply to which stop strings do not apply
         self.metrics = RequestMetrics(time.time())
         self.num_cached_tokens = 0
         self.num_scored = 0  # prompt positions whose logprobs have been received

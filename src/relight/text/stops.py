@@ -1,4 +1,6 @@
-"""Stop strings."""
+"""Stop strings, and the start of the answer, from which on they apply."""
+
+from relight.text.formats.reasoning import ReasoningSpan
 
 
 class StopFilter:
@@ -34,3 +36,40 @@ class StopFilter:
 
     def _may_start_a_stop(self, tail: str) -> bool:
         return any(len(tail) < len(stop) and stop.startswith(tail) for stop in self._stops)
+
+
+class AnswerStart:
+    """Finds where a reply's answer starts: after its reasoning, if it has any, and the whitespace that follows that."""
+
+    def __init__(self, span: ReasoningSpan) -> None:
+        self._span = span
+        self._state = "reasoning" if span.has_begun else "undecided"
+        self._held = ""  # while it is undecided whether the reply opens with reasoning
+        self._end = ""  # of the reasoning so far, in which the closer may have begun
+
+    def split(self, piece: str) -> tuple[str, str]:
+        """Return the text that is now known to precede the answer, and the text that belongs to it."""
+        opener, closer, start = self._span.opener, self._span.closer, 0
+        if self._state == "undecided":
+            piece, self._held = self._held + piece, ""
+            if piece.lstrip().startswith(opener):
+                self._state = "reasoning"
+            elif opener.startswith(piece.lstrip()):
+                self._held = piece
+                return "", ""
+            else:
+                self._state = "answer"
+        if self._state == "reasoning":
+            text = self._end + piece
+            if closer not in text:
+                self._end = text[-len(closer) :]
+                return piece, ""
+            self._state, start = "space", text.index(closer) + len(closer) - len(self._end)
+        if self._state == "space":
+            start = len(piece) - len(piece[start:].lstrip())
+            self._state = "answer" if piece[start:] else "space"
+        return piece[:start], piece[start:]
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held

@@ -108,7 +108,9 @@ class InputProcessor:
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         first = Record(prompt=tokenized.ids, sampling=sampling, seed=seed % 2**64, priority=priority, salt=salt)
         records = [first] if params.use_beam_search else _samples_of(first, params.width)
-        request = Request(request_id, tokenized.text, records, self._keeping_markers(params, tokenized))
+        conversation = tokenized.conversation
+        before_answer = conversation.rules.before_answer(tokenized.text or "") if conversation else None
+        request = Request(request_id, tokenized.text, records, self._keeping_markers(params, tokenized), before_answer)
         request.metrics.arrival_time = arrival_time
         grammar_checks = self._check_grammar(frame, tokenized, checked) if frame else []
         if self._options.enable_log_requests:

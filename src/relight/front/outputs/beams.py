@@ -65,7 +65,7 @@ class BeamSearchState(RequestState):
         self._extending: Iterator[None] | None = None  # the step in hand, once all of its probes are back
         self._going: list[Beam] = []  # the beams that this step has found to go on
         self._unplayed: dict[Sample, Beam] = {}
-        text = SampleText(tokenizer, params, self._record) if tokenizer and params.stop else None
+        text = SampleText(tokenizer, request, self._record) if tokenizer and params.stop else None
         request.samples = self._make_probes([Beam(text=text)])
 
     def read(self, sample: Sample, max_tokens: int, effects: Effects) -> int:

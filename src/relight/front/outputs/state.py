@@ -49,7 +49,7 @@ class SampleState:
         """Move the cursor on by at most `max_tokens`, and say whether some of the received tokens are left."""
         sample = self.sample
         if self._tokenizer and not self._maker:
-            self._maker = SampleText(self._tokenizer, self._params, sample.record)
+            self._maker = SampleText(self._tokenizer, sample.request, sample.record)
         maker = self._maker
         hides_last = finish_reason == "stop" and not self._params.include_stop_str_in_output
         for position in range(self.num_tokens, min(num_received, self.num_tokens + max_tokens)):

@@ -3,11 +3,14 @@
 import itertools
 import json
 import re
+import reprlib
 from collections.abc import Mapping
 
 from llguidance import regex_to_lark
 
+from relight.core.errors import InvalidRequestError
 from relight.text.formats.tool import Schema, Tool
+from relight.text.grammar.checker import MAX_SOURCE_BYTES
 from relight.text.grammar.schemas import prepare_schema
 from relight.text.grammar.source import literal
 
@@ -20,22 +23,19 @@ class Lark:
     def __init__(self, added_ids: Mapping[str, int]) -> None:
         self.rules = ["TEXT: /(?s:.*)/"]
         self._added_ids = added_ids
-        self._numbers = itertools.count()
+        self._num_chars = 0
         self._names: dict[tuple[str, str], str] = {}
-
-    def new_name(self) -> str:
-        return f"rule{next(self._numbers)}"
 
     def rule(self, body: str, attributes: str = "") -> str:
         """Return the name of a rule with this body. Equal bodies share one, which keeps the lexer small."""
         if (body, attributes) not in self._names:
-            name = self._names[body, attributes] = self.new_name()
-            self.rules.append(f"{name}{attributes}: {body}")
+            name = self._names[body, attributes] = f"rule{len(self.rules)}"
+            self._add(f"{name}{attributes}: {body}")
         return self._names[body, attributes]
 
     def terminal(self, body: str) -> str:
-        name = self.new_name().upper()
-        self.rules.append(f"{name}: {body}")
+        name = f"TERMINAL{len(self.rules)}"
+        self._add(f"{name}: {body}")
         return name
 
     def fixed(self, text: str) -> str:
@@ -65,8 +65,17 @@ class Lark:
 
     def json(self, tool: Tool, part: Schema | None = None) -> str:
         """Match a tool's arguments as JSON, or the value that a part of its schema describes."""
-        schema = tool.schema if part is None else tool.standalone(part)
-        return self.rule(f"%json {json.dumps(prepare_schema(schema, strict=tool.strict))}")
+        schema = tool.schema if part is None else tool.standalone(part, MAX_SOURCE_BYTES)
+        prepared = prepare_schema(schema, strict=tool.strict, owner=f"the tool {reprlib.repr(tool.name)}")
+        return self.rule(f"%json {json.dumps(prepared)}")
+
+    def _add(self, rule: str) -> None:
+        self.rules.append(rule)
+        self._num_chars += len(rule)
+        if self._num_chars > MAX_SOURCE_BYTES:
+            raise InvalidRequestError(
+                f"the grammar of these tools is over the limit of {MAX_SOURCE_BYTES} bytes", "tools"
+            )
 
 
 def either(options: list[str]) -> str:

@@ -1,6 +1,8 @@
 """A tool that a model may call, and one call of it."""
 
 import json
+import re
+from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,7 +12,8 @@ Schema = dict[str, Any]
 PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 # These keywords say nothing about which values are valid.
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$defs", "definitions"}
-MAX_ALTERNATIVES = 256  # that are looked at in one parameter's schema, whose references may form a cycle
+MAX_KEYWORDS = 1000  # that are looked at in one parameter's schema, whose references may form a cycle
+REFERENCE = re.compile(r'"\$ref": ("#[^"\\]*")')
 
 
 class Call(NamedTuple):
@@ -41,36 +44,55 @@ class Tool:
 
     def alternatives(self, schema: object) -> list[Schema]:
         """Split a part of the tool's schema at its references, unions and lists of types."""
-        pending, found = [schema], list[Schema]()
-        for _ in range(MAX_ALTERNATIVES):
-            if not pending:
-                return found
-            match pending.pop(0):
-                case {"$ref": str(reference), **rest} if reference.startswith("#"):
-                    pending.append(self._look_up(reference) | rest)
+        pending, found, num_keywords = deque([schema]), list[Schema](), 0
+        while pending:
+            num_keywords += len(pending) + (len(pending[0]) if isinstance(pending[0], dict) else 0)
+            if num_keywords > MAX_KEYWORDS:
+                return [schema if isinstance(schema, dict) else {}]
+            match pending.popleft():
+                case {"$ref": str(reference), **rest} if (target := self._look_up(reference)) is not None:
+                    pending.append(target | rest)
                 case {"allOf": [dict(only)], **rest}:
                     pending.append(only | rest)
                 case {"anyOf": list(parts), **rest} | {"oneOf": list(parts), **rest}:
-                    pending += [rest | part if isinstance(part, dict) else rest for part in parts]
+                    pending += [rest | part if isinstance(part, dict) else rest for part in parts[:MAX_KEYWORDS]]
                 case {"type": list(types), **rest}:
-                    pending += [rest | {"type": each} for each in types]
+                    pending += [rest | {"type": each} for each in types[:MAX_KEYWORDS]]
                 case other:
                     found.append(other if isinstance(other, dict) else {})
-        return [schema if isinstance(schema, dict) else {}]
+        return found or [{}]
 
-    def standalone(self, schema: Schema) -> Schema:
-        """Return a part of the tool's schema as a schema of its own, in which its references still resolve."""
-        if '"$ref"' not in json.dumps(schema):
-            return schema
-        moved = json.dumps([schema, self.parameters]).replace('"$ref": "#', '"$ref": "#/$defs/tool')
-        part, whole = json.loads(moved)
-        return {**part, "$defs": {"tool": whole}}
+    def standalone(self, schema: Schema, max_chars: int) -> Schema:
+        """Return a part of the tool's schema with the definitions that it needs, or with about `max_chars` of them."""
+        names: dict[str, str] = {}
+        parts = [schema]
 
-    def _look_up(self, reference: str) -> Schema:
-        found: object = self.parameters
-        for name in reference.split("/")[1:]:
+        def renamed(match: re.Match[str]) -> str:
+            if match[1] not in names:
+                if (target := self._look_up(json.loads(match[1]))) is None:
+                    return match[0]
+                names[match[1]] = f'"$ref": "#/$defs/{len(parts)}"'
+                parts.append(target)
+            return names[match[1]]
+
+        texts = []
+        for part in parts:  # which grows
+            texts.append(REFERENCE.sub(renamed, json.dumps(part)))
+            if (max_chars := max_chars - len(texts[-1])) < 0:
+                break
+        own, *definitions = map(json.loads, texts)
+        return {**own, "$defs": {str(n): each for n, each in enumerate(definitions, 1)}} if definitions else schema
+
+    def _look_up(self, reference: str) -> Schema | None:
+        start, *path = reference.split("/")
+        found: object = self.parameters if start == "#" else None
+        for name in path:
+            if isinstance(found, list):
+                found = {str(index): each for index, each in enumerate(found[:MAX_KEYWORDS])}
             found = found.get(name.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
-        return {key: value for key, value in found.items() if key != "$defs"} if isinstance(found, dict) else {}
+        if not isinstance(found, dict) or len(found) > MAX_KEYWORDS:
+            return None
+        return {key: value for key, value in found.items() if key not in ("$defs", "definitions")}
 
 
 def properties_of(schema: Schema) -> dict[str, Any]:

@@ -67,29 +67,36 @@ def _place_instructions(messages: list[Message], traits: TemplateTraits) -> list
 
 def _fit_calls(messages: list[Message], traits: TemplateTraits, form: ReplyFormat) -> list[Message]:
     fitted: list[Message] = []
-    for asking, results in _exchanges(messages):
-        if "tool_calls" in asking and traits.shows_calls:
-            for part in [(asking, results)] if traits.shows_parallel_calls else _one_by_one(asking, results):
-                fitted += _in_own_form(*part, traits, form)
+    for message, results in _exchanges(messages):
+        if "tool_calls" in message:
+            fitted += _fit_exchange(message, results, traits, form)
             continue
-        if "tool_calls" in asking:
-            calls = [Call(str(each["function"].get("name")), _dumped(each)) for each in asking["tool_calls"]]
-            asking = {key: value for key, value in asking.items() if key != "tool_calls"}
-            asking["content"] = "\n".join(filter(None, [asking["content"], form.write(calls)]))
-            keeps_role = traits.shows_results
-        else:
-            keeps_role = not results or (traits.shows_results and traits.shows_lone_results)
-        if (
-            asking.get("role") == "user"
-            and fitted
-            and fitted[-1]["role"] == "tool"
-            and not traits.takes_user_after_result
-        ):
-            fitted[-1] = _merged([fitted[-1], asking])
-        elif asking:
-            fitted.append(asking)
-        fitted += results if keeps_role else _as_user_turn(results)
+        follows_result = bool(fitted) and fitted[-1]["role"] == "tool"
+        if follows_result and message["role"] == "user" and not traits.takes_user_after_result:
+            fitted[-1] = _merged([fitted[-1], message])
+        elif message:
+            fitted.append(message)
+        fitted += results if traits.shows_results and traits.shows_lone_results else _as_user_turn(results)
     return fitted
+
+
+def _fit_exchange(asking: Message, results: list[Message], traits: TemplateTraits, form: ReplyFormat) -> list[Message]:
+    """Fit a message with calls, and their results. Those go in the calls' order, since few templates show ids."""
+    calls = asking["tool_calls"]
+    by_call = _results_by_call(calls, results)
+    if traits.shows_calls and not traits.shows_parallel_calls:
+        fitted = []
+        for call, own_results in zip(calls, by_call, strict=True):
+            fitted += _in_own_form(asking | {"tool_calls": [call]}, own_results, traits, form)
+            asking = {"role": "assistant", "content": ""}
+        return fitted
+    results = [result for own_results in by_call for result in own_results]
+    if traits.shows_calls:
+        return _in_own_form(asking, results, traits, form)
+    written = form.write([Call(str(call["function"].get("name")), _dumped(call)) for call in calls])
+    plain = {key: value for key, value in asking.items() if key != "tool_calls"}
+    plain["content"] = "\n".join(filter(None, [asking["content"], written]))
+    return [plain, *(results if traits.shows_results else _as_user_turn(results))]
 
 
 def _exchanges(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
@@ -108,21 +115,15 @@ def _exchanges(messages: list[Message]) -> list[tuple[Message, list[Message]]]:
     return [(_merged(asking) if asking else {}, results) for asking, results in groups]
 
 
-def _one_by_one(asking: Message, results: list[Message]) -> list[tuple[Message, list[Message]]]:
-    """Split a message with several calls into one for each, with its result. Results without a known id go in order."""
-    calls = asking["tool_calls"]
+def _results_by_call(calls: list[Message], results: list[Message]) -> list[list[Message]]:
+    """Return each call's results. Where the ids do not tell, the results are taken to be in order."""
     numbers = {str(call.get("id")): number for number, call in enumerate(calls)}
-    own_results: list[list[Message]] = [[] for _ in calls]
+    if len(numbers) < len(calls):
+        numbers = {}
+    by_call: list[list[Message]] = [[] for _ in calls]
     for index, result in enumerate(results):
-        in_order = min(index, len(calls) - 1)
-        own_results[
-            numbers.get(str(result.get("tool_call_id")), in_order) if len(numbers) == len(calls) else in_order
-        ].append(result)
-    later = {"role": "assistant", "content": ""}
-    return [
-        ((later if number else asking) | {"tool_calls": [call]}, own_results[number])
-        for number, call in enumerate(calls)
-    ]
+        by_call[numbers.get(str(result.get("tool_call_id")), min(index, len(calls) - 1))].append(result)
+    return by_call
 
 
 def _in_own_form(asking: Message, results: list[Message], traits: TemplateTraits, form: ReplyFormat) -> list[Message]:
