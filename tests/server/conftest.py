@@ -5,7 +5,10 @@ import ssl
 import pytest
 import trustme
 
+from relight.server.options import ServerOptions
+from tests.support.agent_model import VOCAB, save_agent_model
 from tests.support.checkpoints import ids
+from tests.support.in_process import serving
 from tests.support.processes import Server, wait_until
 from tests.support.scripted import save_scripted
 from tests.support.streams import Streams
@@ -40,5 +43,15 @@ def scripted(tmp_path_factory):
     (folder / "config.yaml").write_text(json.dumps(settings))
     authority.configure_trust(trust := ssl.create_default_context())
     with Server(folder, "--config", folder / "config.yaml", trust=trust) as server:
+        server.http.headers["authorization"] = "Bearer one"
+        yield server
+
+
+@pytest.fixture(scope="session")
+def agent_server(tmp_path_factory):
+    """A server whose model recites `tests.support.agent_model`. Each of its two keys may store 256 KiB."""
+    folder = save_agent_model(tmp_path_factory.mktemp("agent"))
+    options = ServerOptions(api_key=["one", "two"], response_store_bytes=2**19, max_body_bytes=2**20)
+    with serving(folder, options, kv_cache_tokens=2**15, block_size=16, max_logprobs=VOCAB) as server:
         server.http.headers["authorization"] = "Bearer one"
         yield server

@@ -94,8 +94,8 @@ def refusal(server, route, content, status=400, kind="application/json"):
         (R, "best_of", 2),
         (R, "max_output_tokens", 0),
         (R, "metadata", {"a": "\ud800"}),
-        (R, "previous_response_id", "resp_1"),
-        (R, "tools", [{"type": "web_search"}]),
+        (R, "conversation", "conv_1"),
+        (R, "tools", [{"type": "computer"}]),
         (R, "text", {"format": {"type": "json_schema", "schema": {"type": 7}}}),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -146,7 +146,7 @@ def test_what_would_hold_up_the_other_streams_is_refused_quickly(server, route, 
 
 def test_too_many_alternatives_are_refused_with_the_cap(server):
     error = refusal(server, H, json.dumps(VALID[H] | {"logprobs": True, "top_logprobs": 50000}))
-    assert "from 0 to 20" in error["message"]
+    assert "from -1 to 20" in error["message"]
 
 
 @pytest.mark.parametrize("content", ["", "{", "[]", "null", b"\xff\xfe{", '{"prompt": "a", "temperature": 1e999}'])

@@ -27,7 +27,7 @@ from relight.server.chat_request import ChatRequest
 from relight.server.limiter import LimiterMiddleware
 from relight.server.openai.chat import ChatWriter
 from relight.server.openai.completions import CompletionWriter
-from relight.server.openai.responses import ResponsesWriter
+from relight.server.openai.responses.writer import ResponsesWriter
 from relight.text.detokenizer import Detokenizer
 from relight.text.reply.parser import ReplyParser
 from relight.text.stops import StopFilter

@@ -22,6 +22,7 @@ VALID = {
     "/detokenize": {"tokens": [5]},
 }
 OTHERS = "/v1/models", "/v1/models/{name}", "/tokenizer_info", "/health", "/status", "/load", "/version", "/metrics"
+OTHERS += "/v1/responses/{response_id}", "/v1/responses/{response_id}/input_items"
 
 
 @pytest.fixture(scope="module")

@@ -183,9 +183,11 @@ def test_messages_plain_streamed_counted_and_parsed(claude):
     with claude.messages.stream(**MESSAGE, system="Be brief.") as stream:
         text, streamed = "".join(stream.text_stream), stream.get_final_message()
     assert "Paris" in text
-    assert (plain.content[0].text, plain.stop_reason, plain.usage) == (text, "end_turn", streamed.usage)
+    assert (plain.content[0].text, plain.stop_reason) == (text, "end_turn")
+    assert plain.usage.output_tokens == streamed.usage.output_tokens
     counted = claude.messages.count_tokens(model=SMOL, messages=QUESTION, system="Be brief.")
-    assert counted.input_tokens == plain.usage.input_tokens
+    for usage in plain.usage, streamed.usage:
+        assert counted.input_tokens == usage.input_tokens + usage.cache_read_input_tokens
     assert claude.messages.parse(**MESSAGE, output_format=Weather).parsed_output.city == "Paris"
 
 

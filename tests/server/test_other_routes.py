@@ -114,7 +114,7 @@ def test_the_small_routes(server, scripted):
         ("messages", []),
         ("messages", [{"role": "user", "content": [{"type": "image"}]}]),
         ("tool_choice", {"type": "any"}),
-        ("tools", [{"type": "web_search_20250305", "name": "web_search"}]),
+        ("tools", [{"type": "computer_20250124", "name": "computer"}]),
         ("output_config", {"format": {"type": "json_schema", "schema": {"type": 7}}}),
     ],
 )

@@ -27,7 +27,7 @@ from relight.server.anthropic.body import CountBody, MessagesBody
 from relight.server.errors import describe
 from relight.server.openai.chat_body import ChatBody
 from relight.server.openai.completions_body import CompletionBody
-from relight.server.openai.responses_body import ResponsesBody
+from relight.server.openai.responses.body import ResponsesBody
 from relight.server.tokens import DetokenizeBody, TokenizeBody
 from relight.text.chat import Conversation, render
 from relight.text.tokenizer import Tokenizer
@@ -58,6 +58,12 @@ SDK_TYPES = {
 VLLM = tomllib.loads((Path(__file__).parent / "fields/vllm.toml").read_text())
 PLACES = {route: Place(route, "", holds, lambda body: body) for route, holds in ROOTS.items()}
 CASES = [case for place in PLACES.values() for case in cases(place)]
+# The calls are in a known format, so that no message is rewritten to fit the template.
+SHOWS_ALL = (
+    "{% for m in messages %}{% for key in m if key != 'tool_calls' %}{{ key }}={{ m[key] }};{% endfor %}"
+    "{% for call in m.tool_calls or () %}{{ call.id }};{{ call.type }};"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}{% endfor %}"
+)
 WHAT_TO_DO = (
     "These fields have no class. Read what each means. Then declare it in its body under src/relight/server and honour "
     "it, or give it a rule in that body's RULES and list it in docs/request-fields.md. Last, class it in "
@@ -83,12 +89,14 @@ def translate(tiny):
     def translate(route, request):
         body, parts = BODIES[route].model_validate(request), {}
         settled = {"max_tokens": body.output_limit(), "logprobs": body.num_top_logprobs(20)} if route == H else {}
+        if route == R:
+            settled = {"logprobs": body.num_top_logprobs(20)}
         if route in (C, H, R, M):
             parts["params"] = body.sampling_params({}, **settled)
             parts["settings"] = body.prompts() if route == C else body.prompt_settings()
         if hasattr(body, "chat_request"):
             chat = body.chat_request()
-            shown = render(tokenizer, Conversation(chat.messages, template="{# developer tool_calls #}{{ messages }}"))
+            shown = render(tokenizer, Conversation(chat.messages, template=SHOWS_ALL))
             parts["chat"] = dataclasses.replace(chat, messages=shown)
         return parts
 
@@ -130,6 +138,8 @@ def unclassed(translate, place, sdk_type):
     """Yield the path of each field in and below an SDK's type that has no class."""
     hints = get_type_hints(sdk_type)
     shape = next((shape for shape in place.holds.shapes if stands_for(shape, hints)), None)
+    if shape is None and place.holds.enumerated:
+        return
     if shape is None:
         for kind in literals_in(hints.get("type")) or [None]:
             message = refusal(translate, place.route, place.request({"type": kind})) if kind else None
@@ -203,7 +213,7 @@ def test_a_field_that_a_route_honours_changes_the_reply(scripted, case):
     def reply(request, status=200):
         response = scripted.http.post(case.place.route, json=request)
         assert response.status_code == status, response.text
-        return re.sub(r'[0-9a-f]{24,}|"(created\w*|cache\w*_tokens)":\s*\d+', "", response.text)
+        return re.sub(r'[0-9a-f]{24,}|"(created\w*|cache\w*_tokens|input_tokens)":\s*\d+', "", response.text)
 
     baseline = reply(case.baseline())
     assert reply(case.baseline()) == baseline

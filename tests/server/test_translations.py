@@ -4,15 +4,15 @@ import pytest
 
 from relight.server.anthropic.body import CountBody
 from relight.server.openai.chat_body import ChatBody
-from relight.server.openai.responses_body import ResponsesBody
+from relight.server.openai.responses.body import ResponsesBody
 from relight.text.chat import Conversation, render
 from relight.text.tokenizer import Tokenizer
 
 FUNCTION = {"name": "f", "description": "Adds."}
 SCHEMA = {"type": "object"}
 TEMPLATE = (
-    "{# tools #}{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }}:{{ m.content }}:{{ m.tool_call_id }}:"
-    "{% for c in m.tool_calls %}{{ c.id }}{{ c.function.name }}{{ c.function.arguments }}{% endfor %};{% endfor %}"
+    "{% for m in messages %}{{ m.role }}:{{ m.reasoning_content }}:{{ m.content }}:{{ m.tool_call_id }}:"
+    "{% for c in m.tool_calls %}{{ c.id }}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %};{% endfor %}"
 )
 
 
@@ -79,8 +79,9 @@ MESSAGES = CountBody(
 @pytest.mark.parametrize("body", [CHAT, RESPONSES, MESSAGES], ids=["chat", "responses", "messages"])
 def test_the_turn_is_the_same(tiny, body):
     chat = body.chat_request()
+    call = '<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>'
     assert render(Tokenizer(tiny), Conversation(chat.messages, template=TEMPLATE)) == (
-        "system::Be brief.::;user::a\nb::;assistant:Hm.:Wait.::1f{'x': 1}2f{'x': 1};tool::2:1:;tool::2:2:;user::And?::;"
+        f"system::Be brief.::;user::a\nb::;assistant:Hm.:Wait.::1{call}2{call};tool::2:1:;tool::2:2:;user::And?::;"
     )
     assert (chat.functions, chat.named, chat.parallel) == ([FUNCTION | {"parameters": SCHEMA}], "f", False)
 

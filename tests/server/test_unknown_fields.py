@@ -6,7 +6,7 @@ from relight.server import field_rules
 from relight.server.anthropic.body import MessagesBody
 from relight.server.openai.chat_body import ChatBody
 from relight.server.openai.completions_body import CompletionBody
-from relight.server.openai.responses_body import ResponsesBody
+from relight.server.openai.responses.body import ResponsesBody
 from tests.support.processes import wait_until
 
 QUESTION = {"role": "user", "content": "Hello"}
@@ -21,11 +21,11 @@ def nothing_logged_yet(monkeypatch):
 def test_a_server_logs_a_mistaken_field_once_and_never_its_value(scripted):
     # The fuzz test may have filled the log of the other shared server.
     for _ in range(2):
-        scripted.complete(max_tokens=1, max_new_tokens=90, guided_choices=["my secret"], thinking_token_budget=5)
-        scripted.chat(max_tokens=1, max_new_tokens=90)
+        scripted.complete(max_tokens=1, max_new_tokens=90, guided_choices=["my secret"])
+        scripted.chat(max_tokens=1, max_new_tokens=90, prompt_cache_options={"comparison_response_id": "a"})
     scripted.post("/detokenize", tokens=[5], skip_specials=True)
     wait_until(lambda: "'skip_specials'" in scripted.log)
-    names = "max_new_tokens", "guided_choices", "thinking_token_budget"
+    names = "max_new_tokens", "guided_choices", "prompt_cache_options.comparison_response_id"
     assert [scripted.log.count(f"'{name}'") for name in names] == [1, 1, 1]
     assert "my secret" not in scripted.log
 
@@ -79,8 +79,8 @@ def test_a_flood_of_names_is_bounded_and_hides_no_notice(caplog):
         CompletionBody.model_validate({"prompt": "a"} | {f"field_{n}": 1 for n in range(start, start + 10_000)})
     assert len(caplog.messages) == len(field_rules.unknown_fields._logged) + 1 == 257
     assert "no more will be" in caplog.messages[-1]
-    CompletionBody.model_validate({"prompt": "a", "thinking_token_budget": 5})
-    assert "thinking_token_budget" in caplog.messages[-1]
+    ResponsesBody.model_validate({"input": "a", "reasoning": {"summary": "auto"}})
+    assert "reasoning.summary" in caplog.messages[-1]
 
 
 def test_truncation_side_goes_beside_the_prompt_only_when_it_is_given():

@@ -15,7 +15,9 @@ from relight.server.anthropic import messages
 from relight.server.encoding import Json
 from relight.server.errors import error_response
 from relight.server.limiter import LimiterMiddleware, RequestLimiter
-from relight.server.openai import chat, completions, models, responses
+from relight.server.openai import chat, completions, models
+from relight.server.openai.responses import routes as responses
+from relight.server.openai.responses.store import ResponseStores
 from relight.server.origins import OriginMiddleware
 from relight.server.served import ServedModel
 
@@ -29,6 +31,7 @@ def create_app(llm: AsyncFront, names: list[str], limiter: RequestLimiter) -> Fa
         title="Relight", version=VERSION, root_path=options.root_path or "", responses=refusals, redoc_url=None
     )
     app.state.served = ServedModel(llm, names, limiter)
+    app.state.response_stores = ResponseStores(options.response_store_bytes, len(set(options.api_key or ())))
     # The middleware that is added last runs first. CORS precedes the key, because a browser's preflight has no key,
     # and the key precedes the limiter, so that no body is read for a stranger. Foreign origins are refused before
     # CORS sees them, so its wildcard covers only those that may use the server.

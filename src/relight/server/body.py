@@ -142,6 +142,7 @@ class SamplingBody(JsonObject, GuidedFields):
     logit_bias: dict[int, float] = {}
     allowed_token_ids: Items[StrictInt] | None = None
     bad_words: Items[str] | None = None
+    thinking_token_budget: StrictInt | None = None
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
     structured_outputs: StructuredOutputs | None = None

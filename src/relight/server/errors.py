@@ -72,7 +72,9 @@ def describe(error: Exception, route: str) -> tuple[int, dict[str, Any]]:
     if status == 401:
         return status, {"error": "Unauthorized"}
     kind = OPENAI_TYPES.get(status, "BadRequestError")
-    details = {"message": message, "type": kind, "param": param, "code": code or status}
+    # vLLM's clients read the status as a number here, while the types of Responses allow only a string.
+    default_code = str(status) if route.startswith("/v1/responses") else status
+    details = {"message": message, "type": kind, "param": param, "code": code or default_code}
     return status, {"error": details, "object": "error", **details}  # older clients read them at the top
 
 

@@ -69,14 +69,14 @@ def apply_rules(
                 notices.warn(f"the request field '{prefix}{name}' has no effect: {consequence}")
             case Refused(reason, neutral) if value not in neutral:
                 alternative = f", or set it to {json.dumps(neutral[0])}" if neutral else ""
-                _refuse((*location, name), f"not supported, because {reason}; leave it out{alternative}")
+                refuse_field((*location, name), f"not supported, because {reason}; leave it out{alternative}")
             case dict(inner_rules):
                 if not isinstance(value, dict):
-                    _refuse((*location, name), "Input should be an object")
+                    refuse_field((*location, name), "Input should be an object")
                 apply_rules(value, (), inner_rules, f"{prefix}{name}.", (*location, name))
 
 
-def _refuse(location: Location, message: str) -> NoReturn:
+def refuse_field(location: Location, message: str) -> NoReturn:
     """Raise an error to which pydantic prepends the path of the value that it is validating."""
     problem = PydanticCustomError("refused_field", "{message}", {"message": message})
     raise ValidationError.from_exception_data("request", [{"type": problem, "loc": location, "input": None}])

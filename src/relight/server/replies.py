@@ -92,6 +92,11 @@ class ResponseBody:
                 self._last_write = time.monotonic()
             self.is_mid_write = False
 
+    async def flush(self) -> None:
+        """Wait until no write is under way."""
+        async with self._writing:
+            pass
+
     async def keep_alive(self, make: Callable[[], Iterable[bytes]]) -> None:
         """Write what `make` gives whenever the stream has been silent, so that no proxy or client gives up."""
         wait = float(KEEP_ALIVE_INTERVAL)
@@ -184,6 +189,7 @@ class Generation(Response):
                     await asyncio.sleep(0)
                 elif self._limiter.in_burst and not output.finished:
                     await asyncio.sleep(BURST_PAUSE)
+            await body.flush()  # A keep-alive event must not be cut in two.
         finally:
             keeping_alive.cancel()
         last_chunks = await _word(stream, lambda: list(writer.last_chunks()))

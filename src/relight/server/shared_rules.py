@@ -3,11 +3,12 @@
 from relight.server.field_rules import Noticed, Refused, Rules, harmless
 
 TEXT_ONLY = "the server takes and returns only text"
-NO_STATE = "the server stores no conversations, so each request brings its whole history"
+NEEDS_IMAGES = "that tool answers with images, and the server takes only text"
+ENCRYPTED = "only the provider that encrypted it can read it; send the history that it stands for"
+NO_COMPACTION = "the server does not compact conversations"
+ONE_WAY_TO_REASON = "the model has one way to reason"
 NO_HOSTED_TOOLS = "the server runs no tools itself"
 
-THINKING_BUDGET = Noticed("only the limit on output tokens bounds the reasoning", (-1,))
-DEFER_LOADING = Noticed("every tool is shown to the model from the start", (False,))
 ALLOWED_CALLERS = Refused("only the model itself calls tools", (["direct"],))
 OBFUSCATION = Refused("chunks are not padded", (False,))
 
@@ -24,7 +25,6 @@ VLLM_RULES: Rules = {
     "kv_transfer_params": Refused("the server has no KV connectors; --prefill-instances splits serving", ({},)),
     "ec_transfer_params": Refused(TEXT_ONLY, ({},)),
     "watermarking": Refused("the server adds no watermark", (False,)),
-    "thinking_token_budget": THINKING_BUDGET,
 }
 
 # Chat and Responses have these, for OpenAI's accounting, moderation and prompt cache.

@@ -2,7 +2,6 @@
 
 from tests.server.fields.classes import Harmless, Holds, Honoured, HonouredByRoute, Noticed, Refused, Shape, Tag
 from tests.server.fields.shared import (
-    DEFER_LOADING,
     EPHEMERAL,
     FLAT_FORMAT,
     FUNCTION,
@@ -30,25 +29,35 @@ TOOL_USE = {
     "input": Honoured({"a": 1}),
     "caller": Harmless({"type": "direct"}),
     "toolset_name": Noticed("browser"),
-    # vLLM has one class for all blocks, and these fields are for types that are refused.
-    "source": Refused({"type": "url", "url": "a"}),
-    "tool": Refused({"type": "tool_reference", "name": "f"}),
-    "tool_name": Refused("f"),
 }
 TOOL_RESULT = {
     "tool_use_id": Honoured("2"),
-    "content": Holds(TEXT, many=True),
+    "content": Holds(TEXT, many=True, enumerated=True),
     "is_error": Honoured(True),
     "status": Honoured("failed"),
     "toolset_name": Noticed("browser"),
 }
+SOURCE = Shape(
+    {"type": "text", "data": "a"}, {"type": Tag(), "data": Honoured("b"), "media_type": Harmless("text/plain")}
+)
+DOCUMENT = {
+    "source": Holds(SOURCE, enumerated=True),
+    "title": Honoured("Notes"),
+    "context": Honoured("From the wiki."),
+    "citations": Noticed({"enabled": True}, ({"enabled": False},)),
+}
+REFERENCE = Shape({"type": "tool_reference", "name": "f"}, {"type": Tag(), "name": Honoured("g")})
 BLOCKS = Holds(
     TEXT,
     Shape({"type": "tool_use", "id": "1", "name": "f"}, BLOCK | TOOL_USE),
     Shape({"type": "tool_result", "tool_use_id": "1"}, BLOCK | TOOL_RESULT),
     Shape(THOUGHT, {"type": Tag(), "thinking": Honoured("No."), "signature": Harmless("AAAA")}),
     Shape({"type": "redacted_thinking"}, {"type": Tag(), "data": Harmless("AAAA")}),
+    Shape({"type": "tool_reference", "tool_name": "f"}, BLOCK | {"tool_name": Honoured("g")}),
+    Shape({"type": "document", "source": {"type": "text", "data": "a"}}, BLOCK | DOCUMENT),
+    Shape({"type": "tool_removal", "tool": REFERENCE.sample}, BLOCK | {"tool": Holds(REFERENCE, enumerated=True)}),
     many=True,
+    enumerated=True,
     vllm=["AnthropicContentBlock"],
 )
 MESSAGE = Shape(
@@ -69,7 +78,7 @@ TOOL = Shape(
         "input_schema": Honoured(OTHER_SCHEMA),
         "input_examples": Honoured([{"a": "b"}]),
         "eager_input_streaming": Harmless(True),
-        "defer_loading": DEFER_LOADING,
+        "defer_loading": Honoured(True),
         "allowed_callers": Refused(["code_execution_20260120"], (["direct"],)),
     },
 )
@@ -78,18 +87,18 @@ TOOL_CHOICE = Shape(
     {"type": Honoured("any"), "name": Honoured("g"), "disable_parallel_tool_use": Honoured(True)},
     also=("auto", "any", "none"),
 )
-THINKING = Shape(
-    {"type": "enabled"},
-    {
-        "type": Honoured("disabled"),
-        "budget_tokens": THINKING_BUDGET,
-        "display": Noticed("omitted", ("summarized",)),
-        "block_binding": Harmless({"prefix_mismatch_behavior": "drop_block"}),
-    },
-    also=("adaptive", "disabled"),
-)
+THINKING = {
+    "type": Honoured("disabled"),
+    "display": Noticed("omitted", ("summarized",)),
+    "block_binding": Harmless({"prefix_mismatch_behavior": "drop_block"}),
+}
 KEEP = Shape({"type": "thinking_turns", "value": 1}, {"type": Honoured("all"), "value": Honoured(2)}, also=("all",))
 EDIT = Shape({"type": "clear_thinking_20251015"}, {"type": Tag(), "keep": Holds(KEEP)})
+
+
+def thinking(budget):
+    shape = Shape({"type": "enabled"}, THINKING | {"budget_tokens": budget}, ("adaptive", "disabled", "between_tools"))
+    return Holds(shape, vllm=["AnthropicThinkingConfigEnabled", "AnthropicThinkingConfigAdaptive"])
 
 
 def output_config(reply_format):
@@ -101,9 +110,10 @@ PROMPT = {
     "model": MODEL,
     "messages": Holds(MESSAGE, many=True, then=[QUESTION], vllm=["AnthropicMessage"]),
     "system": Holds(TEXT, many=True),
-    "tools": Holds(TOOL, many=True, vllm=["AnthropicTool"]),
+    "tools": Holds(
+        TOOL, many=True, then=[TOOL.sample | {"name": "ToolSearch"}], vllm=["AnthropicTool"], enumerated=True
+    ),
     "tool_choice": Holds(TOOL_CHOICE, vllm=["AnthropicToolChoice"]),
-    "thinking": Holds(THINKING, vllm=["AnthropicThinkingConfigEnabled", "AnthropicThinkingConfigAdaptive"]),
     "context_management": Holds(Shape({}, {"edits": Holds(EDIT, many=True)})),
     "chat_template_kwargs": TEMPLATE_KWARGS,
     "cache_control": EPHEMERAL,
@@ -112,13 +122,14 @@ PROMPT = {
     "betas": Harmless(["a"]),
     "user_profile_id": Harmless("a"),
     "workspace_id": Harmless("a"),
-    "mcp_servers": Refused([{"type": "url", "name": "a", "url": "b"}], ([],)),
+    "mcp_servers": Noticed([{"type": "url", "name": "a", "url": "b"}], ([],)),
 }
 COUNT = Shape(
     HISTORY,
     {
         **PROMPT,
         "output_config": output_config(Harmless(FLAT_FORMAT.sample, declared=True)),
+        "thinking": thinking(Harmless(1024, declared=True)),
         "output_format": Harmless(FLAT_FORMAT.sample),
         "compaction": Harmless({"type": "summarize"}),
         "resumption": Harmless({"type": "enabled"}),
@@ -130,6 +141,7 @@ MESSAGES = Shape(
         **SAMPLING,
         **PROMPT,
         "output_config": output_config(Holds(FLAT_FORMAT, vllm=["AnthropicJsonOutputFormat"])),
+        "thinking": thinking(THINKING_BUDGET),
         "output_format": Holds(FLAT_FORMAT),
         "stop_sequences": HonouredByRoute(["Two"]),
         "metadata": Harmless({"user_id": "someone"}),

@@ -66,15 +66,17 @@ class Holds:
     """The field holds an object of one of these shapes, or with `many` a list of them, followed by those in `then`.
 
     The field needs the fields in `beside`. `vllm` names vLLM's classes for the object. A kind of object that an SDK
-    has, and that no shape stands for, must be refused.
+    has, and that no shape stands for, must be refused, unless the field is `enumerated`: then
+    `tests/server/test_history_items.py` tries each of its kinds with each of their fields.
     """
 
-    def __init__(self, *shapes, many=False, then=(), beside=None, vllm=()):
+    def __init__(self, *shapes, many=False, then=(), beside=None, vllm=(), enumerated=False):
         self.shapes = shapes
         self.many = many
         self.then = then
         self.beside = beside or {}
         self.vllm = vllm
+        self.enumerated = enumerated
 
 
 @dataclass

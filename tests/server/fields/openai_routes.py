@@ -3,7 +3,6 @@
 from tests.server.fields.classes import Harmless, Holds, Honoured, HonouredByRoute, Noticed, Refused, Shape, Tag
 from tests.server.fields.shared import (
     BREAKPOINT,
-    DEFER_LOADING,
     EPHEMERAL,
     FLAT_FORMAT,
     FUNCTION,
@@ -117,17 +116,17 @@ CHAT_MESSAGE = Shape(
     {"role": "assistant", "content": "a"},
     {
         "role": Tag(),
-        "content": Holds(CHAT_PART, many=True),
+        "content": Holds(CHAT_PART, many=True, enumerated=True),
         "name": Honoured("Ann"),
-        "tool_calls": Holds(CHAT_CALL, many=True),
+        "tool_calls": Holds(CHAT_CALL, many=True, enumerated=True),
         "tool_call_id": Honoured("1"),
         "reasoning": Honoured("Hm."),
         "reasoning_content": Honoured("Hm."),
         "tools": Honoured([{"type": "function", "function": {"name": "f"}}]),
         "task": Honoured("title"),
-        "refusal": Noticed("No.", ("",)),
+        "refusal": Honoured("No."),
         "audio": Refused({"id": "a"}),
-        "function_call": Refused(CALLED.sample),
+        "function_call": Holds(CALLED),
     },
     also=("system", "developer", "user", "tool", "function"),
 )
@@ -137,7 +136,7 @@ CHAT_TOOL = Shape(
     {
         "type": Tag(),
         "function": Holds(CHAT_FUNCTION, vllm=["FunctionDefinition"]),
-        "defer_loading": DEFER_LOADING,
+        "defer_loading": Noticed(True, (False,)),
         "cache_control": EPHEMERAL,
     },
 )
@@ -150,8 +149,8 @@ CHAT_CHOICE = Shape(
 )
 CONVERSATION = {
     "messages": Holds(CHAT_MESSAGE, many=True, vllm=["CustomChatCompletionMessageParam"]),
-    "tools": Holds(CHAT_TOOL, many=True, vllm=["ChatCompletionToolsParam"]),
-    "tool_choice": Holds(CHAT_CHOICE, vllm=["ChatCompletionNamedToolChoiceParam"]),
+    "tools": Holds(CHAT_TOOL, many=True, vllm=["ChatCompletionToolsParam"], enumerated=True),
+    "tool_choice": Holds(CHAT_CHOICE, vllm=["ChatCompletionNamedToolChoiceParam"], enumerated=True),
     "parallel_tool_calls": Honoured(False),
     "add_generation_prompt": Honoured(False),
     "continue_final_message": Honoured(True),
@@ -210,7 +209,7 @@ PART = Shape(
     },
     also=("output_text", "reasoning_text", "summary_text"),
 )
-PARTS = Holds(PART, many=True)
+PARTS = Holds(PART, many=True, enumerated=True)
 ITEM = {
     "type": Tag(),
     "id": Harmless("item_1"),
@@ -221,7 +220,7 @@ CALL = ITEM | {
     "call_id": Honoured("2"),
     "name": Honoured("g"),
     "caller": Harmless({"type": "direct"}),
-    "namespace": Noticed("files"),
+    "namespace": Honoured("files", {"name": "f"}),
 }
 INPUT = Holds(
     Shape(
@@ -234,8 +233,12 @@ INPUT = Holds(
         CALL | {"arguments": Honoured('{"a": 1}'), "async": Harmless(True)},
     ),
     Shape({"type": "function_call_output", "call_id": "1", "output": "2"}, CALL | {"output": PARTS}),
-    Shape({"type": "reasoning"}, ITEM | {"content": PARTS, "summary": PARTS, "encrypted_content": Harmless("AAAA")}),
+    Shape(
+        {"type": "reasoning", "summary": [{"type": "summary_text", "text": "Hm."}]},
+        ITEM | {"content": PARTS, "summary": PARTS, "encrypted_content": Harmless("AAAA")},
+    ),
     many=True,
+    enumerated=True,
 )
 RESPONSES_TOOL = Shape(
     {"type": "function", "name": "f"},
@@ -244,7 +247,7 @@ RESPONSES_TOOL = Shape(
         "type": Tag(),
         "parameters": Honoured(SCHEMA),
         "output_schema": Honoured(SCHEMA),
-        "defer_loading": DEFER_LOADING,
+        "defer_loading": Honoured(True),
         "allowed_callers": Refused(["programmatic"], (["direct"],)),
         "async": Refused(True, (False,)),
     },
@@ -267,8 +270,12 @@ RESPONSES = Shape(
         "input": INPUT,
         "instructions": Honoured("Be brief."),
         "max_output_tokens": HonouredByRoute(2),
-        "tools": Holds(RESPONSES_TOOL, many=True),
-        "tool_choice": Holds(Shape({"type": "function", "name": "f"}, {"type": Tag(), "name": Honoured("g")})),
+        "tools": Holds(
+            RESPONSES_TOOL, many=True, then=[{"type": "tool_search", "execution": "client"}], enumerated=True
+        ),
+        "tool_choice": Holds(
+            Shape({"type": "function", "name": "f"}, {"type": Tag(), "name": Honoured("g")}), enumerated=True
+        ),
         "parallel_tool_calls": Honoured(False),
         "text": Holds(Shape({}, {"format": Holds(PLAIN_FORMAT, FLAT_FORMAT), "verbosity": Honoured("low")})),
         "reasoning": Holds(Shape({}, REASONING)),
@@ -278,17 +285,18 @@ RESPONSES = Shape(
         "storage_routing": Harmless({"routing_key": "a"}),
         "image": Harmless({"context_compression": "enabled"}),
         "betas": Harmless(["a"]),
-        "store": Noticed(True, (False,)),
-        "include": Refused(["message.output_text.logprobs"], ([], ["reasoning.encrypted_content"])),
-        "previous_response_id": Refused("resp_1"),
+        "client_metadata": Harmless({"session_id": "a"}),
+        "store": HonouredByRoute(False),
+        "include": Honoured(["message.output_text.logprobs"]),
+        "previous_response_id": HonouredByRoute("resp_1", status=404),
         "conversation": Refused("conv_1"),
         "prompt": Refused({"id": "a"}),
         "background": Refused(True, (False,)),
         "background_options": Refused({"completion_window": "2h"}, ({}, {"completion_window": "soonest"})),
         "truncation": Refused("auto", ("disabled",)),
         "context_management": Refused([{"type": "compaction"}], ([],)),
-        "top_logprobs": Refused(2, (0,)),
-        "max_tool_calls": Refused(2),
+        "top_logprobs": Honoured(2),
+        "max_tool_calls": Harmless(2),
         "multi_agent": Holds(Shape({}, MULTI_AGENT)),
         "stream_options": Holds(Shape({}, {"include_obfuscation": OBFUSCATION})),
         "include_reasoning": Refused(False, (True,)),

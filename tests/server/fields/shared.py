@@ -7,8 +7,7 @@ OTHER_SCHEMA = {"type": "object", "properties": {"a": {"type": "string"}}}
 EPHEMERAL = Harmless({"type": "ephemeral"})
 BREAKPOINT = Harmless({"mode": "explicit"})
 MODEL = HonouredByRoute("another", status=404)
-DEFER_LOADING = Noticed(True, (False,))
-THINKING_BUDGET = Noticed(1024, (-1,))
+THINKING_BUDGET = Honoured(1024)
 OBFUSCATION = Refused(True, (False,))
 TEMPLATE_KWARGS = Honoured({"enable_thinking": False})
 FUNCTION = {"name": Honoured("other"), "description": Honoured("Adds."), "strict": Honoured(True)}

@@ -1,35 +1,25 @@
 """Declares the bodies of `POST /v1/messages` and its `count_tokens`, and translates them into a `ChatRequest`."""
 
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
+
+from pydantic import StrictInt
 
 from relight.core import checks
-from relight.server.anthropic.history import ContextManagement, Message, Text, chat_messages
-from relight.server.body import Format, Items, JsonObject, SamplingBody, joined
+from relight.core.errors import InvalidRequestError
+from relight.core.params import SamplingParams
+from relight.server.anthropic.content import Text
+from relight.server.anthropic.history import ContextManagement, Message, chat_messages, system_text
+from relight.server.anthropic.tools import HostedTool, Tool
+from relight.server.body import Format, Items, JsonObject, SamplingBody
 from relight.server.chat_request import ChatRequest, given_variables
 from relight.server.encoding import Json
 from relight.server.field_rules import Noticed, Refused, harmless
-from relight.server.shared_rules import ALLOWED_CALLERS, DEFER_LOADING, NO_HOSTED_TOOLS, NO_STATE, THINKING_BUDGET
+from relight.server.once_log import quoted
+from relight.server.shared_rules import NO_COMPACTION, NO_HOSTED_TOOLS
+from relight.server.toolbox import Toolbox
 
 CHOICES: dict[str, Literal["auto", "none", "required"]] = {"auto": "auto", "none": "none"}
-
-
-class Tool(JsonObject):
-    PREFIX: ClassVar = "tools."
-    RULES: ClassVar = {
-        **harmless("cache_control", "eager_input_streaming"),
-        "defer_loading": DEFER_LOADING,
-        "allowed_callers": ALLOWED_CALLERS,
-    }
-
-    type: Literal["custom"] = "custom"
-    name: str
-    description: str | None = None
-    input_schema: Json
-    strict: bool | None = None
-    input_examples: Items[Json] | None = None
-
-    def as_function(self) -> Json:
-        return self.model_dump(exclude={"type", "input_schema"}, exclude_none=True) | {"parameters": self.input_schema}
+NO_STATE = "the server stores no messages, so each request brings its whole history"
 
 
 class ToolChoice(JsonObject):
@@ -44,11 +34,11 @@ class Thinking(JsonObject):
     PREFIX: ClassVar = "thinking."
     RULES: ClassVar = {
         **harmless("block_binding"),  # Thinking blocks have no signature, so none can fail a check.
-        "budget_tokens": THINKING_BUDGET,
         "display": Noticed("thinking is returned in full, so that the client can send it back", ("summarized",)),
     }
 
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]  # As in vLLM, the last means no thinking.
+    budget_tokens: StrictInt | None = None
 
 
 class OutputConfig(JsonObject):
@@ -65,7 +55,7 @@ class CountBody(JsonObject):
     RULES: ClassVar = {
         **harmless("cache_control", "speed", "billing_policy", "betas", "user_profile_id", "workspace_id"),
         **harmless("output_format", "compaction", "resumption"),  # They change a reply, but not a count.
-        "mcp_servers": Refused(NO_HOSTED_TOOLS, ([],)),
+        "mcp_servers": Noticed(f"{NO_HOSTED_TOOLS}, so the model is not shown theirs", ([],)),
     }
 
     model: str = ""
@@ -81,15 +71,19 @@ class CountBody(JsonObject):
     def chat_request(self) -> ChatRequest:
         if not self.messages:
             checks.refuse("messages", "a list with at least one message", [])
-        system = checks.text("system", joined(self.system))
+        toolbox = Toolbox([declared for tool in self.tools for declared in tool.declared()])
+        system = checks.text("system", system_text(self.system, toolbox))
         messages = [{"role": "system", "content": system}] if system else []
-        messages += chat_messages(self.messages, self.context_management.max_thinking_turns())
-        thinks = self.thinking.type != "disabled" if self.thinking else None
+        messages += chat_messages(self.messages, toolbox, self.context_management.max_thinking_turns())
+        thinks = self.thinking.type in ("enabled", "adaptive") if self.thinking else None
         variables = given_variables(enable_thinking=thinks, reasoning_effort=self.output_config.effort)
-        choice, prefilled = self.tool_choice, messages[-1]["role"] == "assistant"
-        return ChatRequest(
+        choice, prefilled = self.tool_choice, bool(messages) and messages[-1]["role"] == "assistant"
+        hosted_names = [tool.name for tool in self.tools if isinstance(tool, HostedTool)]
+        if choice.type == "tool" and choice.name in hosted_names:
+            message = f"tool_choice names the hosted tool {quoted(choice.name)}, and {NO_HOSTED_TOOLS}"
+            raise InvalidRequestError(message, "tool_choice")
+        return toolbox.chat_request(
             messages,
-            [tool.as_function() for tool in self.tools],
             choice=CHOICES.get(choice.type, "required"),
             named=choice.name if choice.type == "tool" else None,
             parallel=not choice.disable_parallel_tool_use,
@@ -107,7 +101,7 @@ class MessagesBody(CountBody, SamplingBody):
         **harmless("fallbacks", "fallback_credit_token"),  # They apply after a refusal by policy, and there is none.
         "diagnostics": {"previous_message_id": Noticed("replies have no cache diagnostics")},
         "container": Refused(NO_HOSTED_TOOLS),
-        "compaction": Refused("the server does not compact conversations"),
+        "compaction": Refused(NO_COMPACTION),
         "thread": Refused(NO_STATE),
         "resumption": Refused(NO_STATE, ({"type": "disabled"},)),
         "server_timeout_minutes": Refused("a request runs until it ends or its client leaves"),
@@ -120,3 +114,16 @@ class MessagesBody(CountBody, SamplingBody):
 
     def formats(self) -> dict[str, Format | None]:
         return {"output_config": self.output_config.format, "output_format": self.output_format}
+
+    def names(self) -> dict[str, str]:
+        own = {"thinking_token_budget": "thinking.budget_tokens"} if self._own_budget() is not None else {}
+        return super().names() | own
+
+    def sampling_params(self, defaults: dict[str, Any], **settled: Any) -> SamplingParams:
+        if self._own_budget() is not None:
+            settled["thinking_token_budget"] = self._own_budget()
+        return super().sampling_params(defaults, **settled)
+
+    def _own_budget(self) -> int | None:
+        """Return the protocol's own thinking budget, which goes before vLLM's field for it."""
+        return self.thinking.budget_tokens if self.thinking else None

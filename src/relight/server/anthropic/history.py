@@ -1,48 +1,33 @@
 """Declares the messages of an Anthropic request, and translates them into chat messages."""
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from relight.server.body import Items, JsonObject, joined
+from relight.server.anthropic.content import Block, HostedResult, Text, Thinking, ToolResult, ToolUse, Unshown
+from relight.server.body import Items, JsonObject
 from relight.server.encoding import Json
-from relight.server.field_rules import Noticed, Refused, harmless
+from relight.server.field_rules import Noticed
+from relight.server.toolbox import Toolbox
+
+BILLING_HEADER = "x-anthropic-billing-header"
 
 
-class Text(JsonObject):
-    PREFIX: ClassVar = "content."
-    RULES: ClassVar = harmless("cache_control", "citations")
+def system_text(content: str | Sequence[Block], toolbox: Toolbox) -> str:
+    """Return the text of a system prompt or message, without Claude Code's billing header.
 
-    type: Literal["text"]
-    text: str
+    That line is for Anthropic's accounts, and it differs between requests, so it would defeat the prefix cache.
+    """
+    texts = [content] if isinstance(content, str) else _texts(content, toolbox)
+    kept = (text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text for text in texts)
+    return "\n".join(filter(None, kept))
 
 
-class Block(JsonObject):
-    PREFIX: ClassVar = "messages.content."
-    RULES: ClassVar = {
-        **Text.RULES,
-        **harmless("signature", "data", "caller"),
-        **dict.fromkeys(("source", "tool", "tool_name"), Refused("it belongs to a type of block that is refused")),
-        "toolset_name": Noticed("a past call is shown under its tool's name alone"),
-    }
-
-    type: Literal["text", "tool_use", "tool_result", "thinking", "redacted_thinking"]
-    text: str = ""
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json = Field(default_factory=dict)  # A plain default would be deep-copied for every block.
-    tool_use_id: str = ""
-    content: str | Items[Text] = ""
-    is_error: bool = False
-    status: Literal["completed", "failed"] = "completed"
-
-    def as_tool_message(self) -> Json:
-        label = "Error: " if self.is_error or self.status == "failed" else ""
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": label + joined(self.content)}
-
-    def as_tool_call(self) -> Json:
-        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.input}}
+def _texts(blocks: Sequence[Block], toolbox: Toolbox) -> list[str]:
+    unread = Thinking | ToolUse | ToolResult | HostedResult | Unshown
+    texts = [(block, block.as_text(toolbox)) for block in blocks if not isinstance(block, unread)]
+    return [text for block, text in texts if text or isinstance(block, Text)]
 
 
 class Message(JsonObject):
@@ -50,26 +35,43 @@ class Message(JsonObject):
     RULES: ClassVar = {"output_config": {"effort": Noticed("the request's own output_config sets the effort")}}
 
     role: Literal["user", "assistant", "system"]
-    content: str | Items[Block]
+    content: str | Items[Block] = ""
     clear_at: Literal["never", "next_user_message"] = "never"
 
-    def in_chat_form(self, *, with_thinking: bool) -> list[Json]:
-        """Translate this message into chat messages: one for each tool result, and then one for the other blocks."""
+    def in_chat_form(self, toolbox: Toolbox, *, with_thinking: bool) -> list[Json]:
+        """Translate this message into chat messages, of which each tool result is one.
+
+        A user's results come before the rest, since they must follow their calls. An assistant's, which are those of
+        hosted tools, divide its message where they stand.
+        """
+        if self.role == "system":
+            text = system_text(self.content, toolbox)
+            return [{"role": "system", "content": text}] if text else []
         if isinstance(self.content, str):
             return [{"role": self.role, "content": self.content}]
-        messages = [block.as_tool_message() for block in self.blocks("tool_result")]
-        thoughts = self.blocks("thinking") if with_thinking else []
-        rest = {
-            "content": "\n".join(block.text for block in self.blocks("text")),
-            "reasoning": "\n".join(block.thinking for block in thoughts) or None,
-            "tool_calls": [block.as_tool_call() for block in self.blocks("tool_use")],
-        }
-        if any(rest.values()) or not messages:
-            messages.append({"role": self.role} | rest)
-        return messages
+        messages: list[Json] = []
+        blocks: list[Block] = []
+        for block in self.content:
+            if isinstance(block, ToolResult | HostedResult):
+                if self.role == "assistant":
+                    messages += self._turn(blocks, toolbox)
+                    blocks = []
+                messages.append(block.as_tool_message(toolbox))
+            elif with_thinking or not isinstance(block, Thinking):
+                blocks.append(block)
+        return messages + self._turn(blocks, toolbox) or [{"role": self.role, "content": ""}]
 
-    def blocks(self, kind: str) -> list[Block]:
-        return [] if isinstance(self.content, str) else [block for block in self.content if block.type == kind]
+    def has_block(self, kind: str) -> bool:
+        return not isinstance(self.content, str) and any(block.type == kind for block in self.content)
+
+    def _turn(self, blocks: list[Block], toolbox: Toolbox) -> list[Json]:
+        """Make one chat message of blocks that are no results, or none if they hold nothing."""
+        fields = {
+            "content": "\n".join(_texts(blocks, toolbox)),
+            "reasoning": "\n".join(block.thinking for block in blocks if isinstance(block, Thinking)) or None,
+            "tool_calls": [block.as_tool_call() for block in blocks if isinstance(block, ToolUse)],
+        }
+        return [{"role": self.role} | fields] if any(fields.values()) else []
 
 
 class KeptTurns(JsonObject):
@@ -97,7 +99,7 @@ class ContextManagement(JsonObject):
         return min((limit.value for limit in limits if limit.type == "thinking_turns"), default=None)
 
 
-def chat_messages(messages: list[Message], max_thinking_turns: int | None) -> list[Json]:
+def chat_messages(messages: list[Message], toolbox: Toolbox, max_thinking_turns: int | None) -> list[Json]:
     """Translate the messages, without those that have been cleared and without the thinking of older turns."""
     last_question = max((index for index, message in enumerate(messages) if message.role == "user"), default=0)
     first_thought = 0 if max_thinking_turns is None else _start_of_kept_thinking(messages, max_thinking_turns)
@@ -105,7 +107,7 @@ def chat_messages(messages: list[Message], max_thinking_turns: int | None) -> li
     for index, message in enumerate(messages):
         is_cleared = message.role == "system" and message.clear_at == "next_user_message" and index < last_question
         if not is_cleared:
-            translated += message.in_chat_form(with_thinking=index >= first_thought)
+            translated += message.in_chat_form(toolbox, with_thinking=index >= first_thought)
     return translated
 
 
@@ -113,8 +115,8 @@ def _start_of_kept_thinking(messages: list[Message], max_turns: int) -> int:
     """Return the index at which the last `max_turns` turns with thinking begin. A tool result continues a turn."""
     starts, turn_start = set(), 0
     for index, message in enumerate(messages):
-        if message.role == "user" and not message.blocks("tool_result"):
+        if message.role == "user" and not message.has_block("tool_result"):
             turn_start = index
-        elif message.blocks("thinking"):
+        elif message.has_block("thinking"):
             starts.add(turn_start)
     return min(sorted(starts)[-max_turns:], default=0)

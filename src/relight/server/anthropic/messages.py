@@ -1,6 +1,6 @@
 """`POST /v1/messages` and `POST /v1/messages/count_tokens`."""
 
-import contextlib
+import json
 import uuid
 from collections.abc import Iterator
 from functools import partial
@@ -8,8 +8,6 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Response
 
-from relight.core import checks
-from relight.core.errors import InvalidRequestError
 from relight.server.anthropic.body import CountBody, MessagesBody
 from relight.server.blocks import Block, BlockWriter
 from relight.server.encoding import Json, json_response
@@ -60,11 +58,14 @@ class MessagesWriter(BlockWriter):
     def opened(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": block.index, "content_block": _content(block)}
 
-    def grown(self, block: Block, text: str) -> Json:
+    def grown(self, block: Block, text: str) -> Iterator[Json]:
         kind, field = DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}
+        yield {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, field: text}}
 
     def closed(self, block: Block) -> Iterator[Json]:
+        if block.kind == "reasoning":  # Without this event, the Vercel AI SDK drops the thinking from its history.
+            delta = {"type": "signature_delta", "signature": ""}
+            yield {"type": "content_block_delta", "index": block.index, "delta": delta}
         yield {"type": "content_block_stop", "index": block.index}
 
     def last_chunks(self) -> Iterator[Json]:
@@ -72,13 +73,20 @@ class MessagesWriter(BlockWriter):
         yield {"type": "message_stop"}
 
     def keep_alive(self) -> Iterator[bytes]:
-        return self.framing.frame([{"type": "ping"}])
+        # Claude Code gives up after 10 minutes of nothing but pings, while even an empty delta resets its timer.
+        return self.framing.frame(self.grown(self.open_block, "") if self.open_block else [{"type": "ping"}])
 
     def failure(self, body: Json) -> list[Json]:
         return [body]
 
     def _usage(self) -> Json:
-        return {"input_tokens": self.prompt_tokens, "output_tokens": self.output_tokens}
+        # The three counts of input add up to the prompt. Caching is automatic, so none of it counts as a creation.
+        return {
+            "input_tokens": self.prompt_tokens - self.cached_tokens,
+            "cache_read_input_tokens": self.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": self.output_tokens,
+        }
 
     def _ending(self) -> Json:
         if self.finish_reason != "stop":
@@ -94,7 +102,5 @@ def _content(block: Block) -> Json:
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": ""}
-    arguments: Json = {}
-    with contextlib.suppress(InvalidRequestError):  # they are yet to come, were cut short, or are not JSON
-        arguments = checks.json_object("input", block.text)
+    arguments = json.loads(block.text) if block.pieces else {}
     return {"type": "tool_use", "id": f"toolu_{block.id}", "name": block.name, "input": arguments}

@@ -1,6 +1,6 @@
 """Declares the body of `POST /v1/chat/completions`, and translates it into a `ChatRequest`."""
 
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from pydantic import field_validator
 
@@ -9,39 +9,12 @@ from relight.core.errors import InvalidRequestError
 from relight.server.body import Items, JsonObject
 from relight.server.chat_request import ChatRequest, given_variables
 from relight.server.encoding import Json
-from relight.server.field_rules import Refused, apply_rules, harmless
-from relight.server.openai.chat_messages import check_message_fields
+from relight.server.field_rules import Refused, harmless
+from relight.server.openai.chat_messages import check_message_fields, plain_messages
+from relight.server.openai.chat_tools import AllowedChoice, Tool, ToolChoice
 from relight.server.openai.choices_body import ChoicesBody
-from relight.server.shared_rules import DEFER_LOADING, MEDIA_RULES, NO_HOSTED_TOOLS, OPENAI_RULES, TEXT_ONLY
-
-FUNCTION_FIELDS = {"name", "description", "parameters", "strict", "defer_loading"}
-
-
-class Tool(JsonObject):
-    PREFIX: ClassVar = "tools."
-    RULES: ClassVar = {"defer_loading": DEFER_LOADING, **harmless("cache_control")}
-
-    type: Literal["function"] = "function"
-    function: Json  # It stays plain JSON, because the chat template shows all of it.
-
-    @field_validator("function")
-    @classmethod
-    def _check_function(cls, function: Json) -> Json:
-        apply_rules(function, FUNCTION_FIELDS, {}, "tools.function.")
-        return function
-
-
-class Name(JsonObject):
-    PREFIX: ClassVar = "tool_choice.function."
-
-    name: str
-
-
-class Named(JsonObject):
-    PREFIX: ClassVar = "tool_choice."
-
-    type: Literal["function"] = "function"
-    function: Name
+from relight.server.openai.token_logprobs import checked_top_logprobs
+from relight.server.shared_rules import MEDIA_RULES, NO_HOSTED_TOOLS, OPENAI_RULES, TEXT_ONLY
 
 
 class ConversationBody(JsonObject):
@@ -54,7 +27,7 @@ class ConversationBody(JsonObject):
 
     messages: list[Any]
     tools: Items[Tool] = []  # noqa: RUF012
-    tool_choice: Literal["auto", "none", "required"] | Named = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -70,13 +43,21 @@ class ConversationBody(JsonObject):
         return messages
 
     def chat_request(self) -> ChatRequest:
-        choice = self.tool_choice
+        named = allowed = None
+        if isinstance(self.tool_choice, str):
+            choice = self.tool_choice
+        elif isinstance(self.tool_choice, AllowedChoice):
+            choice = self.tool_choice.allowed_tools.mode
+            allowed = [tool.name for tool in self.tool_choice.allowed_tools.tools]
+        else:
+            choice, named = "required", self.tool_choice.name
         variables = given_variables(reasoning_effort=self.reasoning_effort, verbosity=self.verbosity)
         return ChatRequest(
-            self.messages,
-            [tool.function for tool in self.tools],
-            choice="required" if isinstance(choice, Named) else choice,
-            named=choice.function.name if isinstance(choice, Named) else None,
+            plain_messages(self.messages),
+            [tool.as_function() for tool in self.tools],
+            choice=choice,
+            named=named,
+            allowed=allowed,
             parallel=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
@@ -99,6 +80,7 @@ class ChatBody(ConversationBody, ChoicesBody):
         "web_search_options": Refused(NO_HOSTED_TOOLS),
         "return_prompt_text": Refused("the prompt is returned only as ids, by return_token_ids", (False,)),
     }
+    NAMES: ClassVar = {"logprobs": "top_logprobs"}
 
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -116,5 +98,4 @@ class ChatBody(ConversationBody, ChoicesBody):
         """Return the number of top logprobs for each token, or None if the request wants no logprobs."""
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        bounds = (-1,) if max_logprobs < 0 else (0, max_logprobs)
-        return checks.integer("top_logprobs", self.top_logprobs, *bounds) if self.logprobs else None
+        return checked_top_logprobs(self.top_logprobs, max_logprobs) if self.logprobs else None

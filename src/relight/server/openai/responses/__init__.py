@@ -1,0 +1,1 @@
+"""OpenAI's Responses protocol, with the store of its responses."""

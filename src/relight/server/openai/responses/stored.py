@@ -1,0 +1,115 @@
+"""Moves responses into and out of the store: a request's stored history, and the saving and reading of replies."""
+
+import json
+from typing import Annotated, NamedTuple
+
+from fastapi import Depends, Request
+from pydantic import TypeAdapter
+
+from relight.core.errors import InvalidRequestError
+from relight.server.access import KEY_DIGEST
+from relight.server.encoding import Json, encode
+from relight.server.history import without_fields
+from relight.server.openai.responses.body import ResponsesBody
+from relight.server.openai.responses.items import Item, ItemReference
+from relight.server.openai.responses.store import ResponseStore, StoredResponse
+
+MAX_HISTORY_ITEMS = 2**15
+SETTINGS = "instructions", "tools"  # They are long, and most turns repeat them.
+
+ITEM: TypeAdapter[Item] = TypeAdapter(Item)
+
+
+async def _store(request: Request) -> ResponseStore:
+    store: ResponseStore = request.app.state.response_stores.of_key(request.scope.get(KEY_DIGEST, ""))
+    return store
+
+
+Store = Annotated[ResponseStore, Depends(_store)]
+
+
+class History(NamedTuple):
+    """All items that a request stands for, with those that it only names."""
+
+    items: list[Item]
+    encoded: list[bytes]  # the same items as JSON, if the response is to be stored
+
+
+def whole_history(body: ResponsesBody, store: ResponseStore, max_bytes: int) -> History:
+    """Put the previous response's items before the request's own, and replace each reference with its item.
+
+    A few bytes of a request can name much of the store, so what is taken from there may have `max_bytes` at most.
+    """
+    sources: list[bytes | int] = []  # an item from the store, or the index of one that the request holds
+    if body.previous_response_id is not None:
+        previous = store.get(body.previous_response_id)
+        sources += previous.inputs + previous.outputs
+    own_items, given_items = body.items(), body.given_items()
+    for index, item in enumerate(own_items):
+        sources.append(store.output_item(item.id) if isinstance(item, ItemReference) else index)
+    _check_size(sources, max_bytes)
+    items = [own_items[each] if isinstance(each, int) else ITEM.validate_python(json.loads(each)) for each in sources]
+    if not body.store:
+        return History(items, [])
+    return History(items, [_encode_given(given_items[each]) if isinstance(each, int) else each for each in sources])
+
+
+def _check_size(sources: list[bytes | int], max_bytes: int) -> None:
+    if len(sources) > MAX_HISTORY_ITEMS:
+        message = f"input and its stored history have {len(sources)} items, and the limit is {MAX_HISTORY_ITEMS}"
+        raise InvalidRequestError(message, "input")
+    size = sum(len(source) for source in sources if isinstance(source, bytes))
+    if size > max_bytes:
+        message = f"input names {size} bytes of stored items, and the limit is {max_bytes}; --max-body-bytes raises it"
+        raise InvalidRequestError(message, "input")
+
+
+def _encode_given(item: Json) -> bytes:
+    try:
+        return json.dumps(item, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+    except ValueError as error:  # It holds a lone surrogate, or a number that is not finite.
+        raise InvalidRequestError(f"input is not valid JSON in Unicode: {error}", "input") from None
+
+
+def save_reply(store: ResponseStore, inputs: list[bytes], reply: Json) -> bool:
+    """Store a finished reply with the history that led to it, and return whether it fits."""
+    head = {name: value for name, value in reply.items() if name not in (*SETTINGS, "output")}
+    settings = {name: reply[name] for name in SETTINGS}
+    outputs = [encode(_without_logprobs(item)) for item in reply["output"]]
+    response = StoredResponse(encode(head), encode(settings), inputs, outputs)
+    return store.put(reply["id"], response, [item["id"] for item in reply["output"]])
+
+
+def _without_logprobs(item: Json) -> Json:
+    """Leave out the logprobs, which would take hundreds of times the memory of their text."""
+    if item["type"] != "message":
+        return item
+    return item | {"content": [without_fields(part, "logprobs") for part in item["content"]]}
+
+
+def load_reply(response: StoredResponse) -> Json:
+    reply: Json = json.loads(response.head) | json.loads(response.settings)
+    return reply | {"output": list(map(json.loads, response.outputs))}
+
+
+def listed_inputs(response: StoredResponse) -> list[Json]:
+    """Return the input items with the fields that a request may leave out and a listing must have."""
+    items, ids = [], set()
+    for position, data in enumerate(response.inputs):
+        item = {"type": "message"} | without_fields(json.loads(data))
+        if not isinstance(item.get("id"), str) or item["id"] in ids:  # Paging needs each id to be distinct.
+            item["id"] = f"item_{position}"
+        ids.add(item["id"])
+        if item["type"] == "message" or item["type"].endswith(("_call", "_output")):
+            item.setdefault("status", "completed")
+        if item["type"] == "message":
+            item["content"] = _listed_parts(item.get("content", ""), is_output=item.get("role") == "assistant")
+        items.append(item)
+    return items
+
+
+def _listed_parts(content: str | list[Json], *, is_output: bool) -> list[Json]:
+    parts = [{"text": content}] if isinstance(content, str) else content
+    if is_output:
+        return [{"annotations": []} | part | {"type": "output_text"} if "text" in part else part for part in parts]
+    return [part | {"type": "input_text"} if "text" in part else part for part in parts]
