@@ -100,6 +100,21 @@ def test_the_usage_of_a_response_counts_what_is_read_from_the_cache_and_written_
     assert second["input_tokens_details"]["cache_write_tokens"] <= 16
 
 
+@pytest.mark.parametrize(
+    ("route", "budget"),
+    [
+        (H, {"thinking_token_budget": 1}),
+        (R, {"thinking_token_budget": 1}),
+        (M, {"thinking": {"type": "enabled", "budget_tokens": 1}}),
+    ],
+)
+def test_a_thinking_budget_cuts_the_reasoning_short(agent_server, route, budget):
+    free, limited = (
+        json.dumps(post(agent_server, route, **ask(route, "a", max_tokens=4, **each))) for each in ({}, budget)
+    )
+    assert ("It is mild." in free, "It is mild." in limited) == (True, False)
+
+
 def test_the_opening_chunk_counts_no_token(agent_server):
     options = {"include_usage": True, "continuous_usage_stats": True}
     chunks = post(agent_server, H, **ask(H, "a", stream=True, stream_options=options, max_tokens=1))

@@ -118,6 +118,8 @@ WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
         (CountBody, {"tools": [WEB_SEARCH], "tool_choice": {"type": "tool", "name": "web_search"}}, "the hosted tool"),
         (ResponsesBody, {"tools": [function("f")] * 2}, "no two tools have the same name, got 'f'"),
         (ResponsesBody, {"tools": [{"type": "x\n"}]}, "tools[0].type: 'x\\n' is unknown; the types here are function"),
+        (CountBody, {"messages": [{"role": "user"}]}, "messages[0].content: Field required"),
+        (ChatBody, {"messages": [{"function_call": {}, "tool_calls": [{}]}]}, "both function_call and tool_calls"),
         (ResponsesBody, {"input": [REMOVAL] * 4}, "added or removed at most 3 times"),
         (
             ResponsesBody,

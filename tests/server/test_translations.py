@@ -125,3 +125,28 @@ def test_a_system_message_is_cleared_once_a_user_message_follows_it():
     first, second = ({"role": "system", "content": text, "clear_at": "next_user_message"} for text in "12")
     messages = CountBody(messages=[question, first, question, second]).chat_request().messages
     assert [message["content"] for message in messages] == ["a", "a", "2"]
+
+
+def test_the_billing_header_is_dropped_and_what_follows_its_line_is_kept():
+    header = "x-anthropic-billing-header: cc_version=2; cch=aaaaa;"
+    for system in parts("text", header, "Be brief."), f"{header}\nBe brief.":
+        body = CountBody(
+            system=system, messages=[{"role": "system", "content": header}, {"role": "user", "content": "a"}]
+        )
+        assert [message["content"] for message in body.chat_request().messages] == ["Be brief.", "a"]
+
+
+def test_a_hosted_tools_result_divides_the_assistants_message():
+    found = [{"type": "web_search_result", "title": "Zürich", "encrypted_content": "AAAA"}]
+    content = [{"type": "server_tool_use", "id": "1", "name": "web_search", "input": {"query": "a"}}]
+    content += [{"type": "web_search_tool_result", "tool_use_id": "1", "content": found}, *parts("text", "Mild.")]
+    call, result, answer = CountBody(messages=[{"role": "assistant", "content": content}]).chat_request().messages
+    assert (call["tool_calls"][0]["id"], result["tool_call_id"], answer["content"]) == ("1", "1", "Mild.")
+    assert ("Zürich" in result["content"], "AAAA" in result["content"]) == (True, False)
+
+
+def test_a_call_of_the_older_functions_protocol_is_a_tool_call_with_its_result():
+    messages = [{"role": "assistant", "function_call": {"name": "f", "arguments": "{}"}}]
+    messages.append({"role": "function", "name": "f", "content": "2"})
+    call, result = ChatBody(messages=messages).chat_request().messages
+    assert (result["role"], result["tool_call_id"]) == ("tool", call["tool_calls"][0]["id"])

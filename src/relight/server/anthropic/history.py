@@ -1,14 +1,14 @@
 """Declares the messages of an Anthropic request, and translates them into chat messages."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from relight.server.anthropic.content import Block, HostedResult, Text, Thinking, ToolResult, ToolUse, Unshown
 from relight.server.body import Items, JsonObject
 from relight.server.encoding import Json
-from relight.server.field_rules import Noticed
+from relight.server.field_rules import Noticed, refuse_field
 from relight.server.toolbox import Toolbox
 
 BILLING_HEADER = "x-anthropic-billing-header"
@@ -35,8 +35,14 @@ class Message(JsonObject):
     RULES: ClassVar = {"output_config": {"effort": Noticed("the request's own output_config sets the effort")}}
 
     role: Literal["user", "assistant", "system"]
-    content: str | Items[Block] = ""
+    content: str | Items[Block] = ""  # Only a system message may leave it out.
     clear_at: Literal["never", "next_user_message"] = "never"
+
+    @model_validator(mode="after")
+    def _check_content(self) -> Self:
+        if self.role != "system" and "content" not in self.model_fields_set:
+            refuse_field(("content",), "Field required")
+        return self
 
     def in_chat_form(self, toolbox: Toolbox, *, with_thinking: bool) -> list[Json]:
         """Translate this message into chat messages, of which each tool result is one.

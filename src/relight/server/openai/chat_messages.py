@@ -49,7 +49,9 @@ def plain_messages(messages: list[Any]) -> list[Any]:
         _translate_content(message, given.get("refusal"), f"messages[{index}]")
         if isinstance(calls := message.get("tool_calls"), list):
             message["tool_calls"] = list(map(_function_call, calls))
-        if given.get("function_call") is not None and not calls:
+        if given.get("function_call") is not None:
+            if calls:
+                raise InvalidRequestError(f"messages[{index}] has both function_call and tool_calls", "messages")
             legacy_call_id = f"call_{index}"
             message["tool_calls"] = [{"id": legacy_call_id, "type": "function", "function": given["function_call"]}]
         if message.get("role") == "function" and legacy_call_id:
