@@ -138,7 +138,7 @@ TYPES = {
     "tuples": fields(pair=tuple[int, str], many=tuple[bool, ...], empty=tuple[()], named=Position),
     "set_of_enum": set[Color],
     "set_of_literals": constrained(frozenset[Literal[1, 2, 3, 4]], min_length=2, max_length=3),
-    "sets": fields(words=set[str], numbers=set[int], flags=set[bool], models=set[Closed]),
+    "sets": fields(colors=set[Color], flags=set[bool]),
     "set_with_sizes": constrained(set[constrained(int, ge=1, le=6)], min_length=3),
     "lists": fields(few=constrained(list[int], min_length=1, max_length=3), grid=list[list[bool]], queue=deque[int]),
     "typed_dict_and_dataclass": fields(movie=Movie, interval=Interval),

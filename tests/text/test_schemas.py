@@ -81,7 +81,6 @@ def test_random_strings_of_each_format_validate(walker, count):
         (set_of({"enum": ["a", 1, 1.0, True]}), [[], [True, 1, "a"]], [["a", "a"], [1, 1]]),
         (set_of({"enum": list(range(7))}), [[0, 3, 6], list(range(7))], [[3, 3]]),
         (set_of({"type": "boolean"}, type=["array", "null"]), [None, [True, False]], [[True, True]]),
-        (set_of(STRING), [[], ["a"]], [["a", "a"]]),
         (
             {"propertyNames": {"maxLength": 2}, "properties": {"a": INTEGER, "long": {}}},
             [{"a": 1, "bc": 2}],
@@ -132,7 +131,7 @@ def test_no_number_outside_its_bounds_is_allowed(walker):
         ({"oneOf": [closed(k={"const": 1}), {"type": "object"}]}, "oneOf", {"k": 1}),
         ({"if": INTEGER, "then": {"minimum": 1}}, "if", 0),
         ({"type": "array", "contains": INTEGER}, "contains", []),
-        (set_of(STRING, minItems=2), "uniqueItems", ["a", "b"]),
+        (set_of(STRING), "uniqueItems", ["a", "b"]),
         ({"type": "number", "multipleOf": 1 / 3}, "multipleOf", 1),
         ({"type": "integer", "minimum": 10**30}, "minimum", 10**31),
         ({"enum": [2**60 + 1]}, "enum", 2**60 + 1),

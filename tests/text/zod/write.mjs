@@ -84,7 +84,7 @@ const three = {
   ]),
   tuples: z3.object({ pair: z3.tuple([text, z3.number()]), rest: z3.tuple([z3.boolean()]).rest(text) }),
   set_of_enum: z3.set(z3.enum(["read", "write", "admin"])).min(1),
-  set_of_strings: z3.set(text),
+  set_of_booleans: z3.set(z3.boolean()),
   map: z3.map(text, z3.number().int()),
   recursion: Tree,
   reused: z3.object({ home: Address, work: Address, past: z3.array(Address).max(1) }),

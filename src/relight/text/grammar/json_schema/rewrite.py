@@ -198,10 +198,8 @@ class _Rewriter:
             others = sorted(allowed_types(schema) - {"array"})
             new.setdefault("allOf", []).append({"anyOf": [*forms, {"type": others}] if others else forms})
             del new["items"]
-        elif self._strict and min_items <= 1:
-            new["maxItems"] = 1
         else:
-            raise UnenforceableError(f"{min_items} items can be kept apart only if `items` lists its values")
+            raise UnenforceableError("a grammar cannot remember earlier items, so use a list in place of a set")
 
     def _rewrite_object(self, schema: dict[str, Any], new: dict[str, Any], place: _Place) -> None:
         if "properties" in schema:
