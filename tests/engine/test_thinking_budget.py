@@ -14,10 +14,14 @@ from tests.support.samplings import FEW, blurred_copy, check_same, vocabulary_of
 
 # Here a token is its bytes, so that a test reads as the reply does.
 THINK = ThinkingBudget(
-    max_tokens=2, opener=b"<think>", ends=(b"</think>", b"<call>"), closer_ids=(b"</", b"think", b">")
+    max_tokens=2,
+    opener=b"<think>",
+    closer=b"</think>",
+    call_bounds=(b"<call>", b"</call>"),
+    closer_ids=(b"</", b"think", b">"),
 )
 HARMONY = ThinkingBudget(
-    max_tokens=2, opener=b"<c>analysis<m>", ends=(b"<end>",), closer_ids=(b"<end>",), reopener_id=b"<c>"
+    max_tokens=2, opener=b"<c>analysis<m>", closer=b"<end>", closer_ids=(b"<end>",), reopener_id=b"<c>"
 )
 
 
@@ -34,6 +38,8 @@ HARMONY = ThinkingBudget(
         (THINK, b"<think>|.</thi|nk>\n|a|b", None),
         (THINK, b"<think></think>|a|b", None),
         (THINK, b"<think>|<call>|a|b", None),
+        (THINK, b"<think>|<call>|a|b|</ca|ll>|c", b"</"),
+        (THINK, b"<think>|<call>|a|</think>|b|</call>|c", None),
         (THINK, b"Write |<think>|a|b", None),
         (THINK, b"<think>|</think>|<think>|a|b", None),
         (THINK, b"<think>|a|\xe2\x82", None),

@@ -75,10 +75,10 @@ def test_reasoning_in_the_prompt_counts_and_a_reply_that_cannot_reason_has_no_bu
     assert resolve(prompts, "<think>", has_grammar=True) is None
 
 
-def test_a_call_ends_the_reasoning_unless_a_grammar_wants_the_closer_first(tmp_path):
+def test_a_call_pauses_the_budget_unless_a_grammar_wants_the_closer_first(tmp_path):
     prompts, chat = prompt_tokenizer(tmp_path, byte_level_tokenizer()), with_rules(tools=(Tool("f", {}, False),))
-    assert resolve(prompts, chat).ends == (b"</think>", b"<tool_call>")
-    assert resolve(prompts, chat, has_grammar=True).ends == (b"</think>",)
+    assert resolve(prompts, chat).call_bounds == (b"<tool_call>\n{", b"</tool_call>")
+    assert resolve(prompts, chat, has_grammar=True).call_bounds is None
 
 
 @pytest.mark.parametrize("make", [byte_level_tokenizer, sentencepiece_tokenizer])

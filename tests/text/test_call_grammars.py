@@ -14,6 +14,7 @@ from relight.text.formats import REPLY_FORMATS
 from relight.text.formats.gemma4 import GEMMA4
 from relight.text.formats.harmony import FINAL, HARMONY
 from relight.text.formats.lark import MARKER
+from relight.text.formats.llama import LLAMA3
 from relight.text.formats.qwen_xml import QWEN_XML
 from relight.text.formats.reasoning import GEMMA4_THOUGHT, THINK
 from relight.text.formats.tool import Call, Tool
@@ -40,10 +41,14 @@ PROPERTIES = {
     "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
     "size": {"anyOf": [{"const": "auto"}, {"type": "number"}]},
     "tags": {"type": "array", "items": {"type": "string"}},
+    "union": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 1}]},
+    "unused": {"not": {}},
+    "when": {"type": ["string", "null"], "format": "date", "maxLength": 10**6},
 }
 SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["count", "mode"], "$defs": {"node": NODE}}
 TOOLS = Tool("edit_file", SCHEMA, strict=True), Tool("edit", closed(), strict=True)
 VALUES = {
+    "code": "ab1",
     "count": 3,
     "label": "a\nb",
     "mode": "1",
@@ -121,7 +126,10 @@ def test_a_call_as_the_model_writes_it_is_allowed_if_it_is_valid(grammars, form)
 @each_format
 def test_any_reply_that_is_allowed_is_parsed_into_valid_calls(grammars, form):
     rules, rng = ReplyRules(form.own_reasoning, TOOLS, form, must_call=True), random.Random(0)
-    likely, matcher = written(form, ("edit_file", VALUES | {"size": 1})), grammars.matcher(rules)
+    likely, matcher = (
+        written(form, ("edit_file", VALUES | {"size": 1, "union": -5, "when": "2020-02-29"})),
+        grammars.matcher(rules),
+    )
     replies = [reply for _ in range(8) if (reply := grammars.walk(matcher.deep_copy(), rng, likely))]
     assert len(replies) >= 3
     for reply in replies:
@@ -129,6 +137,18 @@ def test_any_reply_that_is_allowed_is_parsed_into_valid_calls(grammars, form):
         assert (text, bool(calls)) == ("", True), reply
         for name, values in calls:
             jsonschema.validate(values, {"edit_file": SCHEMA, "edit": closed()}[name])
+
+
+@pytest.mark.parametrize(
+    ("form", "reply"),
+    [
+        (QWEN_XML, "<function=edit>\n<parameter=x>\n1\n</parameter>\n</function>"),
+        (LLAMA3, '{"type": "function", "name": "edit"}'),
+    ],
+)
+def test_a_call_cannot_pass_a_grammar_as_text(grammars, form, reply):
+    rules = ReplyRules(None, (Tool("edit", closed(), strict=False),), form, is_restricted=True)
+    assert [grammars.accepts(rules, text) for text in ("Some text.", reply)] == [True, False]
 
 
 def test_gemmas_reasoning_may_precede_the_answer(grammars):

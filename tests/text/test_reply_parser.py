@@ -72,13 +72,20 @@ def xml(**values):
             f('{"s": "None", "n": null, "other": {"k": [true]}}'),
         ),
         (QWEN_XML, xml(n="three", other="NaN"), f('{"n": "three", "other": "NaN"}')),
+        (QWEN_XML, xml(other="1, 2", more="1_000"), f('{"other": "1, 2", "more": "1_000"}')),
+        (
+            QWEN_XML,
+            "<function=f><parameter=s>a</function><function=f><parameter=s>b</parameter></function>",
+            [("text", "<function=f><parameter=s>a</function>"), *f('{"s": "b"}')],
+        ),
+        (LLAMA3, '{\n  "name": "g",\n  "parameters": {}\n}', G),
         (QWEN_XML, "<function=g>\n</function>\n</tool_call>", G),
         (QWEN_XML, xml(s=xml(n=1)), f(json.dumps({"s": xml(n=1)}))),
         (QWEN_XML, xml(s="</parameter></function></tool_call>."), f('{"s": "</parameter></function></tool_call>."}')),
         (
             QWEN_XML,
             f"{xml(s=1)} So. {xml(s=2)} Done.",
-            [*f('{"s": "1"}'), ("text", "So."), *f('{"s": "2"}'), ("text", "Done.")],
+            [*f('{"s": "1"}'), ("text", "So."), *f('{"s": "2"}'), ("text", "\nDone.")],
         ),
         (GLM47, "<tool_call>f<arg_key>s</arg_key><arg_value> 3</arg_value></tool_call>", f('{"s": " 3"}')),
         (
@@ -101,6 +108,10 @@ def test_calls_are_found_whole_and_character_by_character(form, reply, expected)
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "cu'),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": 1}}, "b": 2}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>'),
+        (QWEN_XML, xml(s="a", n=1).replace("</parameter>\n", "", 1)),
+        (GLM47, "<tool_call>f<arg_key>s</arg_key><arg_value>a<arg_key>n</arg_key><arg_value>1</arg_value></tool_call>"),
+        (GEMMA4, '<|tool_call>call:f{s:<|"|>a,e:<|"|>1<|"|>}<tool_call|>'),
+        (LLAMA3, '{\n  "result": [{"name": "f", "parameters": {}}]\n}'),
         (QWEN_XML, "Write <function=h>\n</function> for that."),
         (GEMMA4, "<|tool_call>call:f{a:" + "[" * 2000),
         (LLAMA3, '{"name": "Ada", "parameters": {"age": 36}}'),
@@ -131,6 +142,8 @@ def test_what_is_no_call_stays_text(form, reply):
         ),
         (THINK, "", f"<think>Hm.\n<tool_call>{CALL_F}</tool_call><tool_call>{CALL_G}", [("reasoning", "Hm."), *F, *G]),
         (THINK, "<think>", f"<tool_call>{CALL_G} or", [("reasoning", f"<tool_call>{CALL_G} or")]),
+        (THINK, "<think>", f"<tool_call>{CALL_G}</tool_call>\n</think>\n", G),
+        (THINK, "<think>", f'<tool_call>{CALL_G}<tool_call>{{"na', [*G, ("text", '<tool_call>{"na')]),
         (MISTRAL_THINK, "", "[THINK]Maybe 5. No, 4[/THINK]4", [("reasoning", "Maybe 5. No, 4"), ("text", "4")]),
         (GEMMA4_THOUGHT, "", "<|channel>thought\nHm\n<channel|>4", [("reasoning", "Hm"), ("text", "4")]),
     ],
@@ -158,6 +171,19 @@ ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 def test_harmonys_channels(rest, expected):
     found = parse(ANALYSIS + rest, HARMONY, HARMONY.own_reasoning)
     assert parse([ANALYSIS + rest], HARMONY, HARMONY.own_reasoning) == found == [("reasoning", "Hm."), *expected]
+
+
+def test_harmonys_next_message_may_lack_its_start():
+    reply = "<|channel|>analysis<|message|>Hm.<|end|><|channel|>final<|message|>Yes."
+    assert parse(reply, HARMONY, HARMONY.own_reasoning) == [("reasoning", "Hm."), ("text", "Yes.")]
+
+
+@pytest.mark.parametrize(("begun", "kind"), [("It is", "text"), ("<think>It is", "reasoning")])
+def test_only_the_message_that_is_continued_can_open_the_reasoning(begun, kind):
+    prompt = f"<user>What is <think>?<assistant>{begun}"
+    assert parse(" a tag", None, THINK, prompt, continued=begun) == [
+        (kind, "a tag" if kind == "reasoning" else " a tag")
+    ]
 
 
 def test_text_is_passed_on_as_it_comes_and_a_call_once_it_is_whole():

@@ -19,6 +19,9 @@ REFUSED = {
     "fireworks-ai-llama-3-firefunction-v2": "the chat template refused these messages: 'functions' is undefined",
     "meetkai-functionary-medium-v3.2": "its chat template writes calls in an unknown format",
 }
+# These show no text beside a call, and refuse it as a message of its own.
+DROP_TEXT_BEFORE_CALLS = "mistralai-Mistral-Nemo-Instruct-2407", "Mistral-Small-3.2-24B-Instruct-2506"
+MOVE_THE_TOOLS = *DROP_TEXT_BEFORE_CALLS, "mistralai-Mistral-7B-Instruct-v0.3"  # to the last question
 SERVED = [name for name in TEMPLATES if name not in REFUSED]
 OPENING = [{"role": "system", "content": "Be exact."}, {"role": "user", "content": "Mend the file."}]
 
@@ -87,8 +90,43 @@ def test_an_agents_history_reaches_the_prompt(tokenizer, name):
         messages += step
         prompt = render(tokenizer, conversation(tokenizer, TEMPLATES[name], messages, functions=bare))
         said = re.findall(r"(?:Value|Result|Reminder|Rule|Question) [\d.]+|Answer 2", json.dumps(messages))
+        if name not in DROP_TEXT_BEFORE_CALLS:
+            said += re.findall("Once more|Answer 1", json.dumps(step))
         expected = ["Be exact.", "Mend the file.", "Edit a file.", "undescribed", *said]
         assert [each for each in expected if each not in prompt] == [], prompt
+        assert "Once more" not in prompt.partition("Result 1.0")[2]
+
+
+@pytest.mark.parametrize("name", [name for name in SERVED if name not in MOVE_THE_TOOLS])
+def test_a_conversation_that_grows_keeps_its_prompt(tokenizer, name):
+    call = asking([("edit_file", {"code": "1"})])
+    steps = [
+        [call, *results_of(call)],
+        [call, *results_of(call, 1), {"role": "developer", "content": "Rule."}],
+        [{"role": "assistant", "content": "Done."}, {"role": "user", "content": "Go on."}],
+        [{"role": "system", "content": "Another rule."}],
+        [call, *results_of(call, 2)],
+    ]
+    messages, kept = list(OPENING), ""
+    for step in [], *steps:
+        messages += step
+        prompt = render(tokenizer, conversation(tokenizer, TEMPLATES[name], messages, functions=FUNCTIONS))
+        prompt = re.sub(r"<think>\s*</think>\s*", "", prompt)  # Some templates write that in the last turn alone.
+        assert prompt.startswith(kept)
+        kept = prompt[: prompt.rindex(messages[-1]["content"])]
+
+
+@pytest.mark.parametrize("name", SERVED)
+@pytest.mark.parametrize("opening", ["system", "assistant", "interrupted"])
+def test_an_unusual_opening_is_shown(tokenizer, name, opening):
+    question = {"role": "user", "content": "Question."}
+    messages = {
+        "system": OPENING[:1],
+        "assistant": [OPENING[0], {"role": "assistant", "content": "Hello."}, question],
+        "interrupted": [*OPENING, asking([("edit", {})]), question],
+    }[opening]
+    prompt = render(tokenizer, conversation(tokenizer, TEMPLATES[name], messages, functions=FUNCTIONS))
+    assert all(message["content"] in prompt for message in messages if message["content"])
 
 
 @pytest.mark.parametrize("name", [name for name in REFUSED if name in TEMPLATES])

@@ -10,8 +10,9 @@ class ThinkingBudget(msgspec.Struct, frozen=True, kw_only=True):
 
     max_tokens: int  # of reasoning in the output; what the prompt holds has been taken off
     opener: bytes  # counts at the start of the reply, after any whitespace
-    ends: tuple[bytes, ...]  # each of these ends the reasoning
-    closer_ids: tuple[int, ...]  # the tokens to force, which spell one of the ends
+    closer: bytes
+    closer_ids: tuple[int, ...]  # the tokens to force, which spell the closer
+    call_bounds: tuple[bytes, bytes] | None = None  # between these, a reply is in a tool call, which is not counted
     has_begun: bool = False  # whether the prompt ends within the reasoning
     reopener_id: int | None = None  # the opener's first token, if that is special; from it, an opener counts anywhere
 

@@ -10,7 +10,7 @@ from relight.server.encoding import Json
 from relight.server.field_rules import notices
 from relight.server.options import ServerOptions
 from relight.server.served import ServedModel
-from relight.text.chat import Conversation, choose_template, find_reasoning, find_traits
+from relight.text.chat import Conversation, choose_template, final_text, find_reasoning, find_traits
 from relight.text.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from relight.text.formats.base import ReplyFormat
 from relight.text.formats.declared import Declared
@@ -37,6 +37,7 @@ class ChatRequest:
     choice: Literal["auto", "none", "required"] = "auto"
     named: str | None = None  # The model must call this function and no other.
     allowed: list[str] | None = None  # The model sees every function, and may call only these.
+    listed: list[Json] | None = None  # The template lists these, if the history describes the others.
     parallel: bool = True
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -49,7 +50,8 @@ class ChatRequest:
         if self.template is not None and not options.trust_request_chat_template:
             raise InvalidRequestError("chat_template in a request needs --trust-request-chat-template", "chat_template")
         functions = [checks.json_object("tools", function) for function in self.functions]
-        shown = [{"type": "function", "function": function} for function in functions] or None
+        listed = functions if self.listed is None else self.listed
+        shown = [{"type": "function", "function": function} for function in listed] or None
         tokenizer, defaults = prompt_tokenizer.need_tokenizer("messages"), options.default_chat_template_kwargs or {}
         template = choose_template(tokenizer, self.template or prompt_tokenizer.chat_template, shown)
         traits = find_traits(tokenizer, template, defaults | self.variables)
@@ -76,9 +78,11 @@ class ChatRequest:
         self, tools: tuple[Tool, ...], tokenizer: Tokenizer, traits: TemplateTraits, options: ServerOptions
     ) -> ReplyRules:
         must_call, parallel = self.choice == "required" or self.named is not None, self.parallel and self.named is None
+        is_restricted = self.allowed is not None and bool(tools)
         form = _named_form(traits, options) or traits.form
         if form is None and tools and not must_call:
-            if not getattr(tokenizer.hf, "response_template", None) or any(tool.strict for tool in tools):
+            needs_grammar = is_restricted or any(tool.strict for tool in tools)
+            if needs_grammar or not getattr(tokenizer.hf, "response_template", None):
                 raise InvalidRequestError(
                     "tools cannot be left to the model, since its chat template writes calls in an unknown format; "
                     'name a --tool-call-parser, or set tool_choice to "required"',
@@ -87,7 +91,8 @@ class ChatRequest:
             form = Declared(tokenizer.hf)
         form, named = form or HERMES, options.reasoning_parser
         reasoning = REASONING_PARSERS[named] if named else form.own_reasoning or find_reasoning(tokenizer, traits)
-        return ReplyRules(reasoning, tools, form, must_call, parallel, self.continue_final_message)
+        continued = final_text(self.messages) if self.continue_final_message else None
+        return ReplyRules(reasoning, tools, form, must_call, parallel, continued, is_restricted)
 
     def _callable_tools(self, functions: list[Json]) -> tuple[Tool, ...]:
         """Check the tool definitions, and return those that `tool_choice` lets the model call."""

@@ -5,9 +5,7 @@ whole conversation. The list therefore holds only the tools that are there from 
 to the model at the place in the history where it arrives.
 """
 
-import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from relight.core import checks
@@ -17,9 +15,7 @@ from relight.server.encoding import Json
 from relight.server.field_rules import notices
 from relight.server.history import json_text
 from relight.server.once_log import quoted
-from relight.server.served import ServedModel
 from relight.server.shared_rules import NO_HOSTED_TOOLS
-from relight.text.chat import Conversation
 
 MAX_TOOL_CHANGES = 2**16  # One item can add or remove a whole namespace, so a body's size does not bound them.
 
@@ -29,20 +25,6 @@ class Declared(NamedTuple):
 
     function: Json
     is_deferred: bool = False  # whether the client wants it shown only once a search has found it
-
-
-@dataclass
-class ListingChatRequest(ChatRequest):
-    """A chat request whose template lists the functions in `listed`, while the model may call all of `functions`."""
-
-    listed: list[Json] = field(default_factory=list)
-
-    def conversation(self, served: ServedModel) -> Conversation:
-        conversation = super().conversation(served)
-        if self.listed == self.functions:
-            return conversation
-        tools = [{"type": "function", "function": function} for function in self.listed]
-        return dataclasses.replace(conversation, tools=tools or None)
 
 
 def pass_over_hosted_tool(kind: str) -> None:
@@ -109,7 +91,7 @@ class Toolbox:
         if removed:
             allowed = [name for name in (self._functions if allowed is None else allowed) if name not in removed]
         functions = list(self._functions.values())
-        return ListingChatRequest(messages, functions, named=named, allowed=allowed, listed=self._listed, **settings)
+        return ChatRequest(messages, functions, named=named, allowed=allowed, listed=self._listed, **settings)
 
     def _add(self, function: Json) -> str:
         self._count_change()

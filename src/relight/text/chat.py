@@ -87,6 +87,12 @@ def find_reasoning_span(tokenizer: Tokenizer, template: str | None, prompt: str)
     return form.span_after(prompt) if form else None
 
 
+def final_text(messages: list[Any]) -> str:
+    """Return the content of the last message, which `continue_final_message` makes the beginning of the reply."""
+    content: str = _message(f"messages[{len(messages) - 1}]", messages[-1])["content"] if messages else ""
+    return content
+
+
 def render(tokenizer: Tokenizer, conversation: Conversation, default_template: str | None = None) -> str:
     """The prompt, with all of its special tokens: the tokenizer must add none."""
     if conversation.add_generation_prompt and conversation.continue_final_message:
@@ -128,15 +134,18 @@ def _fittings(
         yield messages, tools
         return
     form = (traits.form or HERMES) if conversation.rules is NO_RULES else conversation.rules.form
+    fit = functools.partial(
+        fit_messages, traits=traits, form=form, has_tools=bool(tools), continues=conversation.continue_final_message
+    )
     if not tools or traits.shows_tools:
-        fitted = fit_messages(messages, traits, form)
-        yield fitted, tools
-    if tools and all(isinstance(tool, dict) for tool in tools):
-        if traits.shows_tools and all(isinstance(tool.get("function"), dict) for tool in tools):
-            yield fitted, [tool | {"function": EMPTY_FUNCTION | tool["function"]} for tool in tools]
-        yield fit_messages(describe_tools(messages, tools, traits, form), traits, form), None
-    elif tools and not traits.shows_tools:
+        yield fit(messages), tools
+    if not tools:
+        return
+    if not all(isinstance(tool, dict) for tool in tools):
         checks.refuse("tools", "a list of objects", tools)
+    if traits.shows_tools and all(isinstance(tool.get("function"), dict) for tool in tools):
+        yield fit(messages), [tool | {"function": EMPTY_FUNCTION | tool["function"]} for tool in tools]
+    yield fit(describe_tools(messages, tools, traits, form)), None
 
 
 @functools.lru_cache(maxsize=16)
@@ -178,7 +187,7 @@ def _tool_call(name: str, call: object) -> dict[str, Any]:
     arguments = function.get("arguments")
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments)
+            arguments = json.loads(arguments, strict=False)
         except (ValueError, RecursionError):
             arguments = None
     return {**call, "function": {**function, "arguments": arguments if isinstance(arguments, Mapping) else {}}}

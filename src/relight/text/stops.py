@@ -49,7 +49,7 @@ class AnswerStart:
 
     def split(self, piece: str) -> tuple[str, str]:
         """Return the text that is now known to precede the answer, and the text that belongs to it."""
-        opener, closer, start = self._span.opener, self._span.closer, 0
+        opener, start = self._span.opener, 0
         if self._state == "undecided":
             piece, self._held = self._held + piece, ""
             if piece.lstrip().startswith(opener):
@@ -61,8 +61,9 @@ class AnswerStart:
                 self._state = "answer"
         if self._state == "reasoning":
             text = self._end + piece
-            if closer not in text:
-                self._end = text[-len(closer) :]
+            closers = self._span.closer, self._span.other_closer
+            if not (closer := next((each for each in closers if each and each in text), None)):
+                self._end = text[-max(map(len, closers)) :]
                 return piece, ""
             self._state, start = "space", text.index(closer) + len(closer) - len(self._end)
         if self._state == "space":

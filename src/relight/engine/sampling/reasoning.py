@@ -16,7 +16,7 @@ MAX_CHARACTER_BYTES = 4
 class Position(NamedTuple):
     """Where a reply stands after some of its tokens."""
 
-    phase: Literal["opening", "reasoning", "answer"]
+    phase: Literal["opening", "reasoning", "call", "answer"]
     tail: bytes = b""  # the last bytes of the phase, as far as they may be part of a marker or a character
     num_tokens: int = 0  # of reasoning so far, without its opener
 
@@ -30,7 +30,7 @@ class ReasoningTracker:
         # Each token of the closer, with the bytes of those before it. The last comes first.
         ids = list(budget.closer_ids)
         self._closing = [(decode_bytes(ids[:index]), token) for index, token in enumerate(ids)][::-1]
-        self._tail_bytes = max(MAX_CHARACTER_BYTES, len(decode_bytes(ids)), *map(len, budget.ends))
+        self._tail_bytes = max(MAX_CHARACTER_BYTES, len(decode_bytes(ids)), *map(len, budget.call_bounds or ()))
 
     def advance(self, position: Position, tokens: Iterable[int]) -> Position:
         for token in tokens:
@@ -63,16 +63,22 @@ class ReasoningTracker:
         text = tail + self._decode_bytes([token])
         if phase == "reasoning":
             num_tokens += 1
-        else:
+        elif phase != "call":
             text = text.lstrip()
             if not text.startswith(budget.opener):
                 may_open = budget.opener.startswith(text)
                 return Position("opening", text, num_tokens) if may_open else Position("answer", b"", num_tokens)
             text = text.removeprefix(budget.opener)
-        for end in budget.ends:
-            if end in text:
-                return Position("answer", b"", num_tokens)
-        return Position("reasoning", text[-self._tail_bytes :], num_tokens)
+            phase = "reasoning"
+        if budget.closer in text:
+            return Position("answer", b"", num_tokens)
+        if budget.call_bounds:
+            start, end = budget.call_bounds
+            if phase == "call" and end in text:
+                phase, text = "reasoning", text.partition(end)[2]
+            if phase == "reasoning" and start in text:
+                phase, text = "call", text.partition(start)[2]
+        return Position(phase, text[-self._tail_bytes :], num_tokens)
 
 
 def _ends_within_a_character(text: bytes) -> bool:

@@ -17,8 +17,8 @@ def resolve_thinking_budget(
     tokenizer, conversation = prompt_tokenizer.need_tokenizer(PARAM), prompt.conversation
     if conversation and conversation.rules is not NO_RULES:
         span = conversation.rules.reasoning_span(prompt.text or "")
-        if span and has_grammar:  # which lets nothing but the closer end the reasoning
-            span = span._replace(other_ends=())
+        if span and has_grammar:  # which lets no call begin before the closer
+            span = span._replace(call_bounds=None)
     else:
         span = _find_span(prompt, tokenizer, prompt_tokenizer.chat_template)
         if has_grammar:  # without rules, it shapes the reply from its first token
@@ -56,7 +56,8 @@ def _make_budget(
     return ThinkingBudget(
         max_tokens=max(max_tokens - num_spent, 0),
         opener=opener,
-        ends=tuple(marker.encode() for marker in (span.closer, *span.other_ends) if marker),
+        closer=span.closer.encode(),
+        call_bounds=span.call_bounds and (span.call_bounds[0].encode(), span.call_bounds[1].encode()),
         closer_ids=tuple(closer_ids),
         has_begun=span.has_begun,
         reopener_id=first_id if first_id in tokenizer.special_ids else None,

@@ -8,6 +8,8 @@ from relight.text.formats.reader import Reader, Reading
 from relight.text.formats.reasoning import ReasoningFormat, ReasoningSpan
 from relight.text.formats.tool import Call, Tool
 
+BARE_CALL = r'\s*\[?\s*\{\s*"(name|type|id|arguments|parameters)"(?s:.*)'
+
 
 class Allowed(NamedTuple):
     """What a grammar lets a reply hold."""
@@ -23,6 +25,7 @@ class ReplyFormat(ABC):
     openers: tuple[str, ...] = ()  # Each may begin a call.
     own_reasoning: ReasoningFormat | None = None  # if the format frames the whole reply, with tools or without
     efforts: tuple[str, ...] = ()  # the values of `reasoning_effort` that its models know, if a template cannot tell
+    call_bounds: tuple[str, str] | None = None  # between which a reply is in a call, and no mere talk of one
     result_marker = ""  # by which it is recognised in a template that renders results and no calls
     has_short_ids = False  # whether a call's id must be nine letters and digits
 
@@ -50,12 +53,16 @@ class ReplyFormat(ABC):
         """Return the span that precedes the answer, to which stop strings do not apply."""
         return reasoning
 
+    def defused(self, text: str) -> str:
+        """Return an assistant's past text without the markers for which a chat template would refuse it."""
+        return text
+
 
 class TaggedFormat(ReplyFormat):
     """A format whose calls begin with an opener, anywhere in the text after the reasoning."""
 
     inner_openers: tuple[str, ...] = ()  # These may begin a further call, once a reply has had an opener.
-    may_start_bare = False  # whether a reply may begin with one of those
+    may_start_bare = False  # whether a reply may begin with a JSON call that has no opener
 
     @abstractmethod
     def read_call(self, reader: Reader) -> Reading[Call]:
@@ -69,16 +76,14 @@ class TaggedFormat(ReplyFormat):
         span, openers = reader.reasoning, self.openers if reader.tools else ()
         if span and (span.has_begun or (yield from reader.skip(span.opener))):
             yield from self._read_reasoning(reader, span.closer, openers)
-        if openers and self.may_start_bare and (yield from reader.sees(*self.inner_openers)):
-            openers = self.openers + self.inner_openers
+        if openers and self.may_start_bare:
+            looks_like_a_call = yield from reader.sees(*self.inner_openers)
+            if (yield from self._pass_calls(reader)) or looks_like_a_call:
+                openers = self.openers + self.inner_openers
         while opener := (yield from reader.pass_until("text", *openers)):
             openers = self.openers + self.inner_openers
-            if not (call := (yield from reader.attempt(self.read_call(reader)))):
+            if not (yield from self._pass_calls(reader)):
                 reader.pass_marker(opener, "text")
-            while call:
-                reader.emit_call(call)
-                yield from reader.skip_space()
-                call = yield from reader.attempt(self.read_call(reader))
 
     def reply_grammar(self, lark: Lark, allowed: Allowed) -> str:
         options = [allowed.answer] if allowed.answer else []
@@ -88,15 +93,36 @@ class TaggedFormat(ReplyFormat):
             if allowed.answer != "TEXT":
                 options.append(f"{lark.fixed(opener)}{'?' * self.may_start_bare} {calls}")
             elif self.may_start_bare:
-                options = [f"{lark.fixed(opener)}? {calls}", lark.terminal(r'TEXT & ~/\s*\{\s*"name"(?s:.*)/')]
+                options = [f"{lark.fixed(opener)}? {calls}", lark.without(opener, text=f"TEXT & ~/{BARE_CALL}/")]
             else:
-                options.append(f"{lark.text_until(opener)} {calls}")
+                text = lark.without(*self.openers[1:])  # or a call could pass as text, unchecked
+                options = [text, f"{lark.text_until(opener, text)} {calls}"]
         if not (span := allowed.reasoning):
             return either(options)
         reasoning = f"{lark.text_until(span.closer)} /\\s{{1,4}}/?"
         if not span.has_begun:
             reasoning = f"({lark.fixed(span.opener)} {reasoning})?"
         return f"{reasoning} {either(options)}"
+
+    def _pass_calls(self, reader: Reader) -> Reading[bool]:
+        """Give out the calls that follow each other from here, and say whether there are any."""
+        has_call = False
+        while call := (yield from reader.attempt(self.read_call(reader))):
+            reader.emit_call(call)
+            has_call = True
+            yield from reader.skip_space()
+        return has_call
+
+    def _sees_no_answer(self, reader: Reader, closer: str) -> Reading[bool]:
+        """Say whether all that is left is the reasoning's closer, or a call that is cut off."""
+        start = reader.at
+        if (yield from reader.sees(*self.openers, or_cut=True)):
+            has_no_answer = not (yield from reader.find(closer))
+        else:
+            yield from reader.skip(closer)
+            has_no_answer = yield from reader.sees_end()
+        reader.at = start
+        return has_no_answer
 
     def _read_reasoning(self, reader: Reader, closer: str, openers: tuple[str, ...]) -> Reading[None]:
         """Pass the reasoning on. Calls within it are only thought of, unless the reply ends with them."""
@@ -107,7 +133,7 @@ class TaggedFormat(ReplyFormat):
                 calls.append(call)
             if not calls:
                 reader.pass_marker(marker, "reasoning")
-            elif (yield from reader.sees_end()):
+            elif (yield from self._sees_no_answer(reader, closer)):
                 for call in calls:
                     reader.emit_call(call)
                 break

@@ -1,11 +1,12 @@
 """Gemma 4's format: `<|tool_call>call:name{n:3,s:<|"|>text<|"|>}<tool_call|>`. Nothing in it is escaped."""
 
 import json
+import re
 from typing import Any
 
 from relight.text.formats.base import repeated
 from relight.text.formats.gemma4_grammar import QUOTE, ValueGrammar
-from relight.text.formats.json_values import dumps, loads, read_json
+from relight.text.formats.json_values import loads, read_json
 from relight.text.formats.lark import Lark, either
 from relight.text.formats.reader import MalformedError, Reader, Reading
 from relight.text.formats.tool import Call, Tool
@@ -20,6 +21,9 @@ class Gemma4(UnescapedFormat):
     markers = OPENER, CLOSER, QUOTE
     openers = (OPENER,)
     closer, string_starts = CLOSER, (f":{QUOTE}", f"[{QUOTE}")
+    call_bounds = OPENER, CLOSER
+    inner_call = OPENER, CLOSER
+    next_parameter = re.compile(rf",([^,:]+):{re.escape(QUOTE)}")
 
     def read_call(self, reader: Reader) -> Reading[Call]:
         name = yield from _read_tool_name(reader)
@@ -27,7 +31,7 @@ class Gemma4(UnescapedFormat):
         if not (yield from reader.skip(CLOSER, or_cut=True)):
             raise MalformedError
         yield from reader.skip(RESPONSE)  # With this the model asks for the results.
-        return Call(name, dumps(values))
+        return self.checked_call(reader, name, values)
 
     def read_head(self, reader: Reader) -> Reading[str]:
         name = yield from _read_tool_name(reader)

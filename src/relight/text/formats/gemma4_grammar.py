@@ -2,8 +2,9 @@
 
 import re
 
-from relight.text.formats.lark import Lark, either
-from relight.text.formats.tool import ANNOTATIONS, Schema, Tool, properties_of, required_of
+from relight.text.formats.lark import STRING_KEYWORDS, Lark, either
+from relight.text.formats.tool import Schema, Tool, properties_of, required_of
+from relight.text.grammar.json_schema.keywords import constraints_of
 from relight.text.grammar.source import literal
 
 QUOTE = '<|"|>'
@@ -21,7 +22,9 @@ class ValueGrammar:
         self._num_values = 0
 
     def arguments(self) -> str:
-        return self._own_syntax(self._tool.schema, depth=0) or self._lark.json(self._tool)
+        schemas = self._tool.alternatives(self._tool.schema)
+        own = self._own_syntax(schemas[0], depth=0) if len(schemas) == 1 else None
+        return own or self._lark.json(self._tool)
 
     def _value(self, part: object, depth: int) -> str:
         self._num_values += 1
@@ -34,9 +37,9 @@ class ValueGrammar:
 
     def _own_syntax(self, schema: Schema, depth: int) -> str | None:
         quote = self._lark.fixed(QUOTE)
-        match {key: value for key, value in schema.items() if key not in ANNOTATIONS}:
-            case {"type": "string", **rest} if rest.keys() <= {"minLength", "maxLength"}:
-                return f"{quote} {self._lark.string_until(QUOTE, schema)}"
+        match {key: schema[key] for key in constraints_of(schema)}:
+            case {"type": "string", **rest} if rest.keys() <= set(STRING_KEYWORDS):
+                return f"{quote} {self._lark.string_until(QUOTE, self._tool, [schema])}"
             case {"type": "string", "enum": [*choices], **rest} if choices and not rest:
                 if all(isinstance(choice, str) and choice for choice in choices):
                     return f"{quote} {either([*map(literal, choices)])} {quote}"
@@ -58,6 +61,8 @@ class ValueGrammar:
             return None
         first = later = ""  # These match the members from the current one on: at the start, and after another.
         for name in sorted(properties, key=str.lower, reverse=True):
+            if name not in required and not self._tool.alternatives(properties[name]):
+                continue
             member = f"{literal(name + ':')} {self._value(properties[name], depth + 1)}"
             if name in required:
                 first, later = f"{member} {later}", self._lark.rule(f'"," {member} {later}')

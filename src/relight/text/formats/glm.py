@@ -1,8 +1,9 @@
 """GLM's format: `<tool_call>name<arg_key>…</arg_key><arg_value>…</arg_value></tool_call>`, in GLM-4.5 line by line."""
 
+import re
+
 from relight.text.formats.bare_values import parameters_grammar, typed_value, write_value
 from relight.text.formats.base import repeated
-from relight.text.formats.json_values import dumps
 from relight.text.formats.lark import Lark, either
 from relight.text.formats.reader import MalformedError, Reader, Reading
 from relight.text.formats.tool import Call, Tool
@@ -17,6 +18,9 @@ class Glm(UnescapedFormat):
     markers = OPENER, CLOSER, KEY, END_KEY, VALUE, END_VALUE
     openers = (OPENER,)
     closer, string_starts = CLOSER, (VALUE,)
+    call_bounds = KEY, CLOSER
+    inner_call = OPENER, CLOSER
+    next_parameter = re.compile(rf"{KEY}([^<]+){END_KEY}\s*{VALUE}")
 
     def __init__(self, gap: str) -> None:
         self._gap = gap
@@ -27,7 +31,7 @@ class Glm(UnescapedFormat):
             if (key := (yield from _read_key(reader))) in values:
                 raise MalformedError
             values[key] = typed_value((yield from self.read_string(reader, END_VALUE)), reader.tools.get(name), key)
-        return Call(name, dumps(values))
+        return self.checked_call(reader, name, values)
 
     def read_head(self, reader: Reader) -> Reading[str]:
         name = yield from _read_tool_name(reader)

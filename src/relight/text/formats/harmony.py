@@ -12,6 +12,7 @@ from relight.text.formats.tool import Call
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
 FINAL = f"{CHANNEL}final{MESSAGE}"
+FINAL_JSON = f"{CHANNEL}final {CONSTRAIN}json{MESSAGE}"
 ENDS = END, CALL, RETURN
 RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
 CUT_HEADER = re.compile(rf"\s*({re.escape(START)}\w*)?({re.escape(CHANNEL)}\w*)?")
@@ -43,9 +44,13 @@ class Harmony(ReplyFormat):
     def reply_grammar(self, lark: Lark, allowed: Allowed) -> str:
         next_message = f"{lark.text_until(END)} {lark.fixed(START + 'assistant')}"
         options = [f"{lark.fixed(FINAL)} {allowed.answer}"] if allowed.answer else []
+        preamble = (
+            f"({lark.fixed(f'{CHANNEL}commentary{MESSAGE}')} {next_message})?" if allowed.answer == "TEXT" else ""
+        )
         for tool in allowed.tools:  # The model ends its turn with a call, so there is one.
             after_channel = f"{CHANNEL}commentary to=functions.{tool.name} {CONSTRAIN}json{MESSAGE}"
-            options.append(f"{either([lark.fixed(_header(tool.name)), lark.fixed(after_channel)])} {lark.json(tool)}")
+            header = either([lark.fixed(_header(tool.name)), lark.fixed(after_channel)])
+            options.append(f"{preamble} {header} {lark.json(tool)}")
         if allowed.reasoning and allowed.reasoning.has_begun:
             return f"{next_message} {either(options)}"
         return f"({lark.fixed(HARMONY_ANALYSIS.opener)} {next_message})? {either(options)}"
@@ -54,7 +59,10 @@ class Harmony(ReplyFormat):
         return f"{CALL}{START}assistant".join(_header(call.name) + call.arguments for call in calls)
 
     def before_answer(self, reasoning: ReasoningSpan | None) -> ReasoningSpan | None:
-        return reasoning and ReasoningSpan(CHANNEL, FINAL, (), has_begun=True)
+        return reasoning and ReasoningSpan(CHANNEL, FINAL, has_begun=True, other_closer=FINAL_JSON)
+
+    def defused(self, text: str) -> str:
+        return text.replace(CHANNEL, "<channel>")
 
 
 def _header(name: str) -> str:
@@ -94,7 +102,7 @@ def _pass_body(reader: Reader, kind: Kind) -> Reading[None]:
     while marker := (yield from reader.pass_until(kind, START, *ENDS)):
         start = reader.at
         yield from reader.skip(*ENDS)
-        if (yield from reader.sees(START + "assistant", or_cut=True)):
+        if (yield from reader.sees(START + "assistant", CHANNEL, or_cut=True)):
             yield from reader.skip_space()
             return
         reader.at = start

@@ -10,6 +10,7 @@ OPENER, CLOSER = "<tool_call>", "</tool_call>"
 
 class Hermes(JsonCalls):
     markers = OPENER, CLOSER
+    call_bounds = f"{OPENER}\n{{", CLOSER
     openers, closers = (OPENER,), (CLOSER,)
 
     def calls_grammar(self, lark: Lark, tools: tuple[Tool, ...], *, parallel: bool) -> str:

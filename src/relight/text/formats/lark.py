@@ -12,9 +12,11 @@ from relight.core.errors import InvalidRequestError
 from relight.text.formats.tool import Schema, Tool
 from relight.text.grammar.checker import MAX_SOURCE_BYTES
 from relight.text.grammar.schemas import prepare_schema
-from relight.text.grammar.source import literal
+from relight.text.grammar.source import BARE_STRING, literal
 
 MARKER = re.compile(r"(<[^<>]+>|\[[^][]+])")
+
+STRING_KEYWORDS = "minLength", "maxLength", "pattern", "format", "contentEncoding"
 
 
 class Lark:
@@ -53,21 +55,29 @@ class Lark:
         spelled = self.rule(f"{text} {literal(marker)}", "[lazy]")
         return self.rule(f"{spelled} | {text} <[{self._added_ids[marker]}]>") if marker in self._added_ids else spelled
 
-    def string_until(self, marker: str, schema: Schema, padding: str = "") -> str:
-        """Match a string that is not escaped, within its schema's bounds on length, and then `padding` and `marker`."""
-        low, high = (schema.get(key) for key in ("minLength", "maxLength"))
-        if not isinstance(low, int) and not isinstance(high, int):
-            return self.text_until(marker)
-        counts = f"{low if isinstance(low, int) else 0},{high if isinstance(high, int) else ''}"
-        with_marker = f"/(?s:.*){regex_to_lark(re.escape(marker), '')}(?s:.*)/"
-        bounded = self.terminal(f"/(?s:.{{{counts}}})/ & ~{with_marker}")
-        return self.text_until(marker, self.terminal(f"{bounded} {literal(padding)}") if padding else bounded)
+    def without(self, *markers: str, text: str = "TEXT") -> str:
+        """Return a terminal for those matches of `text` that hold none of the markers."""
+        any_marker = regex_to_lark("|".join(map(re.escape, markers)), "")
+        return self.terminal(f"({text}) & ~/(?s:.*)({any_marker})(?s:.*)/") if markers else text
+
+    def string_until(self, marker: str, tool: Tool, schemas: list[Schema], padding: str = "", never: str = "") -> str:
+        """Match a string of any of these schemas with nothing escaped, and then `padding` and `marker`.
+
+        It does not start with a match of the regex `never`.
+        """
+        options = []
+        for schema in schemas:
+            if not (limits := {key: schema[key] for key in STRING_KEYWORDS if key in schema}) and not never:
+                return self.text_until(marker)
+            options.append(self.terminal(_directive(tool, limits | {"type": "string", BARE_STRING: True})))
+        text = either(options) + (f" & ~/{never}(?s:.*)/" if never else "")
+        return self.text_until(
+            marker, self.terminal(f"{self.without(marker, text=text)} {literal(padding) if padding else ''}")
+        )
 
     def json(self, tool: Tool, part: Schema | None = None) -> str:
         """Match a tool's arguments as JSON, or the value that a part of its schema describes."""
-        schema = tool.schema if part is None else tool.standalone(part, MAX_SOURCE_BYTES)
-        prepared = prepare_schema(schema, strict=tool.strict, owner=f"the tool {reprlib.repr(tool.name)}")
-        return self.rule(f"%json {json.dumps(prepared)}")
+        return self.rule(_directive(tool, tool.schema if part is None else tool.standalone(part, MAX_SOURCE_BYTES)))
 
     def _add(self, rule: str) -> None:
         self.rules.append(rule)
@@ -76,6 +86,11 @@ class Lark:
             raise InvalidRequestError(
                 f"the grammar of these tools is over the limit of {MAX_SOURCE_BYTES} bytes", "tools"
             )
+
+
+def _directive(tool: Tool, schema: Schema) -> str:
+    prepared = prepare_schema(schema, strict=tool.strict, owner=f"the tool {reprlib.repr(tool.name)}")
+    return f"%json {json.dumps(prepared)}"
 
 
 def either(options: list[str]) -> str:

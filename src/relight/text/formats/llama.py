@@ -7,7 +7,7 @@ from relight.text.formats.tool import Call, Tool
 
 class Llama3(JsonCalls):
     markers = openers = ("<|python_tag|>",)
-    inner_openers = '{"name"', '[{"name"', '{ "name"', "{\n", '{"type"'
+    inner_openers = '{"name"', '[{"name"'
     may_start_bare = True
     arguments_key = "parameters"
 

@@ -1,8 +1,9 @@
 """The format of Qwen3-Coder, Qwen3.5 and later, and Nemotron: `<function=name>` and `<parameter=name>` elements."""
 
+import re
+
 from relight.text.formats.bare_values import parameters_grammar, typed_value, write_value
 from relight.text.formats.base import repeated
-from relight.text.formats.json_values import dumps
 from relight.text.formats.lark import Lark, either
 from relight.text.formats.reader import MalformedError, Reader, Reading
 from relight.text.formats.tool import Call, Tool
@@ -18,6 +19,9 @@ class QwenXml(UnescapedFormat):
     markers = OPENER, CLOSER
     openers = OPENER, FUNCTION  # Qwen3-Coder often leaves the outer element out.
     closer, string_starts = CLOSER, (PARAMETER,)
+    call_bounds = FUNCTION, END_FUNCTION
+    inner_call = FUNCTION, END_FUNCTION
+    next_parameter = re.compile(rf"\n{PARAMETER}([^>\n]+)>\n")
 
     def read_call(self, reader: Reader) -> Reading[Call]:
         is_marked = yield from reader.skip(OPENER)
@@ -30,10 +34,9 @@ class QwenXml(UnescapedFormat):
             text = yield from self.read_string(reader, END_PARAMETER)
             values[key] = typed_value(text.removeprefix("\n").removesuffix("\n"), reader.tools.get(name), key)
         yield from reader.skip(CLOSER, or_cut=True)
-        return Call(name, dumps(values))
+        return self.checked_call(reader, name, values)
 
     def read_head(self, reader: Reader) -> Reading[str]:
-        yield from reader.expect(OPENER)
         name = yield from _read_tag(reader, FUNCTION)
         yield from reader.expect(PARAMETER, END_FUNCTION)
         return name

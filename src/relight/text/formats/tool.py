@@ -6,14 +6,13 @@ from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
 PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
-# These keywords say nothing about which values are valid.
-ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$defs", "definitions"}
 MAX_KEYWORDS = 1000  # that are looked at in one parameter's schema, whose references may form a cycle
-REFERENCE = re.compile(r'"\$ref": ("#[^"\\]*")')
+REFERENCE = re.compile(r'"\$ref": ("#(?:[^"\\]|\\.)*")')
 
 
 class Call(NamedTuple):
@@ -43,24 +42,31 @@ class Tool:
         return schema
 
     def alternatives(self, schema: object) -> list[Schema]:
-        """Split a part of the tool's schema at its references, unions and lists of types."""
+        """Split a part of the tool's schema at its references, unions and lists of types.
+
+        A schema that no value satisfies has none.
+        """
         pending, found, num_keywords = deque([schema]), list[Schema](), 0
         while pending:
             num_keywords += len(pending) + (len(pending[0]) if isinstance(pending[0], dict) else 0)
             if num_keywords > MAX_KEYWORDS:
                 return [schema if isinstance(schema, dict) else {}]
             match pending.popleft():
+                case False:
+                    continue
+                case {"not": True | dict() as excluded} if excluded in (True, {}):
+                    continue
                 case {"$ref": str(reference), **rest} if (target := self._look_up(reference)) is not None:
                     pending.append(target | rest)
                 case {"allOf": [dict(only)], **rest}:
                     pending.append(only | rest)
                 case {"anyOf": list(parts), **rest} | {"oneOf": list(parts), **rest}:
-                    pending += [rest | part if isinstance(part, dict) else rest for part in parts[:MAX_KEYWORDS]]
+                    pending += [rest | part if isinstance(part, dict) else part for part in parts[:MAX_KEYWORDS]]
                 case {"type": list(types), **rest}:
                     pending += [rest | {"type": each} for each in types[:MAX_KEYWORDS]]
                 case other:
                     found.append(other if isinstance(other, dict) else {})
-        return found or [{}]
+        return found
 
     def standalone(self, schema: Schema, max_chars: int) -> Schema:
         """Return a part of the tool's schema with the definitions that it needs, or with about `max_chars` of them."""
@@ -84,7 +90,7 @@ class Tool:
         return {**own, "$defs": {str(n): each for n, each in enumerate(definitions, 1)}} if definitions else schema
 
     def _look_up(self, reference: str) -> Schema | None:
-        start, *path = reference.split("/")
+        start, *path = unquote(reference).split("/")
         found: object = self.parameters if start == "#" else None
         for name in path:
             if isinstance(found, list):

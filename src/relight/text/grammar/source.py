@@ -14,6 +14,7 @@ from relight.text.grammar.json_schema.rewrite import rewrite_schema
 
 WHITESPACE = r"[ \t\r\n]{1,24}"  # between the parts of JSON; with no bound, a weak model fills its reply with it
 ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+BARE_STRING = "x-bare-string"  # marks the `%json` of a string in a frame as one that has no quotes and no escapes
 ANSWER_ALONE = "start: @answer"
 # Otherwise llguidance tokenizes fixed text itself, and fails where that gives a special token or is normalized.
 PREAMBLE = '%llguidance {"no_forcing": true}\n'
@@ -59,9 +60,24 @@ def _rewrite_prepared_schemas(frame: str) -> str:
     parts, done = [], 0
     for schema, start, end in find_schemas(frame):
         if "x-guidance" in schema:
-            parts += [frame[done:start], json.dumps(rewrite_schema(schema))]
+            before, rewritten = frame[done:start], rewrite_schema(schema)
+            if schema.get(BARE_STRING):
+                parts += [before.rstrip().removesuffix("%json"), _string_terminal(rewritten)]
+            else:
+                parts += [before, json.dumps(rewritten)]
             done = end
     return "".join([*parts, frame[done:]])
+
+
+def _string_terminal(schema: dict[str, Any]) -> str:
+    """Return a terminal for the strings of a rewritten schema, as they are without JSON's quotes and escapes."""
+    regexes = [f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})"]
+    for pattern in filter(None, (part.get("pattern") for part in (schema, *schema.get("allOf", ())))):
+        if pattern.startswith("^(?:") and pattern.endswith(")$"):
+            regexes.append(pattern[1:-1])
+        elif not schema["x-guidance"].get("lenient"):
+            raise ValueError(f"the pattern {pattern!r} can be enforced in this model's calls only without Rust's flags")
+    return " & ".join(f"/{regex_to_lark(regex, 'd')}/" for regex in regexes)
 
 
 def _answer(answer: StructuredOutputsParams, special_tokens: frozenset[str]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ class ReplyParser:
         self._reader = reader
         self._reading = form.read_reply(reader)
         self._parallel = parallel
+        self._calls_at_last_text: int | None = None
 
     def push(self, text: str, *, last: bool = False) -> list[Piece]:
         reader = self._reader
@@ -22,8 +23,12 @@ class ReplyParser:
         next(self._reading, None)
         found, reader.pieces = reader.pieces, []
         pieces = []
-        for piece in found:
-            self.num_calls += piece.kind == "call"
-            if self._parallel or self.num_calls <= 1 or piece.kind in ("reasoning", "text"):
-                pieces.append(piece)
+        for kind, part in found:
+            self.num_calls += kind == "call"
+            if kind == "text":
+                follows_a_call = self._calls_at_last_text not in (None, self.num_calls)
+                pieces.append(Piece(kind, f"\n{part}" if follows_a_call else part))  # or two texts would run together
+                self._calls_at_last_text = self.num_calls
+            elif kind == "reasoning" or self._parallel or self.num_calls <= 1:
+                pieces.append(Piece(kind, part))
         return pieces

@@ -19,11 +19,12 @@ class ReplyRules:
     form: ReplyFormat = HERMES
     must_call: bool = False
     parallel: bool = True
-    continues: bool = False  # whether the prompt holds the reply's beginning
+    continued: str | None = None  # the reply's beginning, if the prompt ends with that
+    is_restricted: bool = False  # whether the prompt shows tools that the model may not call
 
     @property
     def enforces_calls(self) -> bool:
-        return self.must_call or any(tool.strict for tool in self.tools)
+        return self.must_call or self.is_restricted or any(tool.strict for tool in self.tools)
 
     @property
     def markers(self) -> list[str]:
@@ -37,8 +38,8 @@ class ReplyRules:
 
     def reasoning_span(self, prompt: str) -> ReasoningSpan | None:
         """Return what marks the reasoning in the reply to `prompt`, or None if that reply can have none."""
-        span = self.reasoning.span_after(prompt, continues=self.continues) if self.reasoning else None
-        return span._replace(other_ends=self.form.openers[:1]) if span and self.tools else span
+        span = self.reasoning.span_after(prompt, self.continued) if self.reasoning else None
+        return span._replace(call_bounds=self.form.call_bounds) if span and self.tools else span
 
     def before_answer(self, prompt: str) -> ReasoningSpan | None:
         """Return what marks the part of the reply to which stop strings do not apply."""

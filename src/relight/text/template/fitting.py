@@ -33,19 +33,39 @@ def describe_tools(
     return [first | {"content": "\n\n".join(parts[::-1] if first["role"] == "system" else parts)}, *rest]
 
 
-def fit_messages(messages: list[Message], traits: TemplateTraits, form: ReplyFormat) -> list[Message]:
-    messages = _place_instructions(messages, traits)
-    if any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+def fit_messages(
+    messages: list[Message], traits: TemplateTraits, form: ReplyFormat, *, has_tools: bool, continues: bool
+) -> list[Message]:
+    """Fit each part in turn. With `continues`, the last message is the beginning of the reply, and stays as it is."""
+    history, begun = (messages[:-1], messages[-1:]) if continues else (messages, [])
+    messages = _place_instructions([_defused(message, form) for message in history] + begun, traits)
+    if has_calls := any(message["role"] == "tool" or "tool_calls" in message for message in messages):
         messages = _fit_calls(messages, traits, form)
-    if messages[0]["role"] == "system":
-        ends_with_result = messages[-1]["role"] == "tool"
-        if not (traits.shows_system_after_result if ends_with_result else traits.shows_system):
-            messages = _merge_runs([messages[0] | {"role": "user"}, *messages[1:2]], "user") + messages[2:]
+    if messages[0]["role"] == "system" and not _shows_system(messages, traits, with_tools=has_tools or has_calls):
+        messages = _merge_runs([messages[0] | {"role": "user"}, *messages[1:2]], ["user"]) + messages[2:]
+    first = int(messages[0]["role"] == "system" and len(messages) > 1)
+    if messages[first]["role"] == "assistant" and not traits.takes_assistant_first:
+        messages.insert(first, {"role": "user", "content": ""})
     if not traits.repeats_roles:
-        messages = _merge_runs(messages, "user", "assistant")
+        messages = _merge_runs(messages, ["user", "assistant"], keeps_calls_apart=traits.puts_text_apart)
     if not traits.takes_empty_content:
-        messages = [each if each["content"] or "tool_calls" in each else each | {"content": " "} for each in messages]
+        for index, message in enumerate(messages[: len(messages) - len(begun)]):
+            if not message["content"] and message["role"] != "system" and "tool_calls" not in message:
+                messages[index] = message | {"content": " "}
     return messages
+
+
+def _defused(message: Message, form: ReplyFormat) -> Message:
+    if message["role"] != "assistant":
+        return message
+    reasoning = as_reasoning(form.defused(message["reasoning"])) if "reasoning" in message else {}
+    return message | reasoning | {"content": form.defused(message["content"])}
+
+
+def _shows_system(messages: list[Message], traits: TemplateTraits, *, with_tools: bool) -> bool:
+    if len(messages) == 1:
+        return traits.shows_system_alone
+    return traits.shows_system and (traits.keeps_system_first or not with_tools)
 
 
 def _place_instructions(messages: list[Message], traits: TemplateTraits) -> list[Message]:
@@ -58,8 +78,9 @@ def _place_instructions(messages: list[Message], traits: TemplateTraits) -> list
             placed.append(message | {"role": "system"})
         elif message["role"] == "system" and traits.shows_late_system:
             placed.append(message)
-        elif len(placed) == 1 and placed[0]["role"] == "system":
-            placed[0] = _merged([placed[0], message])
+        elif all(each["role"] == "system" for each in placed[-2:]) and placed[0]["role"] == "system":
+            stays_apart = message["role"] == "system" and traits.repeats_system
+            placed[-1:] = [placed[-1], message] if stays_apart else [_merged([placed[-1], message])]
         else:
             placed.append(message | {"role": "system" if traits.shows_late_system else "user"})
     return placed
@@ -71,6 +92,9 @@ def _fit_calls(messages: list[Message], traits: TemplateTraits, form: ReplyForma
         if "tool_calls" in message:
             fitted += _fit_exchange(message, results, traits, form)
             continue
+        if fitted and "tool_calls" in fitted[-1] and message["role"] == "user" and not traits.takes_user_after_result:
+            last_id = fitted[-1]["tool_calls"][-1].get("id")  # Such a template needs a result before the user speaks.
+            fitted.append({"role": "tool", "tool_call_id": last_id, "content": ""})
         follows_result = bool(fitted) and fitted[-1]["role"] == "tool"
         if follows_result and message["role"] == "user" and not traits.takes_user_after_result:
             fitted[-1] = _merged([fitted[-1], message])
@@ -94,8 +118,7 @@ def _fit_exchange(asking: Message, results: list[Message], traits: TemplateTrait
     if traits.shows_calls:
         return _in_own_form(asking, results, traits, form)
     written = form.write([Call(str(call["function"].get("name")), _dumped(call)) for call in calls])
-    plain = {key: value for key, value in asking.items() if key != "tool_calls"}
-    plain["content"] = "\n".join(filter(None, [asking["content"], written]))
+    plain = _without_calls(asking) | {"content": "\n".join(filter(None, [asking["content"], written]))}
     return [plain, *(results if traits.shows_results else _as_user_turn(results))]
 
 
@@ -135,7 +158,14 @@ def _in_own_form(asking: Message, results: list[Message], traits: TemplateTraits
         results = [result | {"tool_call_id": _short_id(result.get("tool_call_id"))} for result in results]
     if asking["content"] and "reasoning" in asking and not traits.takes_text_beside_reasoning:
         asking = asking | {"content": ""} | as_reasoning(f"{asking['reasoning']}\n\n{asking['content']}")
-    return [asking | {"tool_calls": calls}, *(results if traits.shows_results else _as_user_turn(results))]
+    turns = [asking | {"tool_calls": calls}]
+    if asking["content"] and traits.puts_text_apart:
+        turns = [_without_calls(asking), {"role": "assistant", "content": "", "tool_calls": calls}]
+    return turns + (results if traits.shows_results else _as_user_turn(results))
+
+
+def _without_calls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
 def _as_user_turn(results: list[Message]) -> list[Message]:
@@ -143,10 +173,11 @@ def _as_user_turn(results: list[Message]) -> list[Message]:
     return [{"role": "user", "content": wrapped}] if results else []
 
 
-def _merge_runs(messages: list[Message], *roles: str) -> list[Message]:
+def _merge_runs(messages: list[Message], roles: list[str], *, keeps_calls_apart: bool = False) -> list[Message]:
     runs: list[list[Message]] = []
     for message in messages:
-        if runs and message["role"] in roles and message["role"] == runs[-1][0]["role"]:
+        may_join = message["role"] in roles and not (keeps_calls_apart and "tool_calls" in message)
+        if runs and may_join and message["role"] == runs[-1][0]["role"]:
             runs[-1].append(message)
         else:
             runs.append([message])

@@ -46,8 +46,22 @@ class TemplateTraits:
         return self._shows([SYSTEM, QUESTION])
 
     @functools.cached_property
-    def shows_system_after_result(self) -> bool:
-        return SYSTEM["content"] in self._try([SYSTEM, QUESTION, *self._exchange(0)])
+    def shows_system_alone(self) -> bool:
+        return self._shows([SYSTEM])
+
+    @functools.cached_property
+    def repeats_system(self) -> bool:
+        return self._shows([SYSTEM, _said("system", 1), QUESTION])
+
+    @functools.cached_property
+    def takes_assistant_first(self) -> bool:
+        return bool(self._try([ANSWER, QUESTION]))
+
+    @functools.cached_property
+    def keeps_system_first(self) -> bool:
+        """Whether the system message stays at the start, and is shown also when a result ends the conversation."""
+        exchange = self._exchange(0) if self.shows_calls and self.shows_results else []
+        return self._shows([SYSTEM, QUESTION, ANSWER, NEXT_QUESTION, *exchange])
 
     @functools.cached_property
     def shows_late_system(self) -> bool:
@@ -132,6 +146,14 @@ class TemplateTraits:
     @functools.cached_property
     def takes_user_after_result(self) -> bool:
         return self._shows([QUESTION, *self._exchange(0), NEXT_QUESTION])
+
+    @functools.cached_property
+    def puts_text_apart(self) -> bool:
+        """Whether the text before a call is shown in its place only if it is a message of its own."""
+        asking, result = self._exchange(0)
+        if self._shows([QUESTION, asking | ANSWER, result]):
+            return False
+        return self._shows([QUESTION, ANSWER, asking, result, _said("assistant", 1), NEXT_QUESTION])
 
     @functools.cached_property
     def takes_text_beside_reasoning(self) -> bool:
