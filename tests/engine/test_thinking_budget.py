@@ -79,7 +79,7 @@ def plain(tiny, vocabulary):
 def budget_of(tokenizer):
     def budget_of(max_tokens, closer="</t>", opener=None):
         closer_ids = tuple(tokenizer.encode(closer, add_special_tokens=False))
-        markers = {"opener": (opener or "<t>").encode(), "ends": (closer.encode(),), "closer_ids": closer_ids}
+        markers = {"opener": (opener or "<t>").encode(), "closer": closer.encode(), "closer_ids": closer_ids}
         return ThinkingBudget(max_tokens=max_tokens, has_begun=opener is None, **markers)
 
     return budget_of
