@@ -88,6 +88,19 @@ def test_allowed_tools_decides_which_tool_a_required_call_is_to(agent_server):
     assert (reply["output"][-1]["name"], reply["tool_choice"], len(reply["tools"])) == ("other", choice, 2)
 
 
+def test_allowed_tools_keeps_the_model_from_a_call_that_it_would_choose(agent_server):
+    parameters = {"type": "object", "properties": {"cmd": {"type": "string"}}}
+    tools = [{"type": "function", "name": name, "parameters": parameters} for name in ("exec_command", "other")]
+
+    def calls(allowed):
+        choice = {"type": "allowed_tools", "mode": "auto", "tools": [allowed]}
+        reply = respond(agent_server, input="#exec", tools=tools, tool_choice=choice, max_output_tokens=200)
+        return [item["name"] for item in reply["output"] if item["type"] == "function_call"]
+
+    assert calls(tools[0]) == ["exec_command"]
+    assert "exec_command" not in calls(tools[1])
+
+
 def test_a_call_to_an_unknown_tool_is_a_function_call(agent_server):
     call = respond(agent_server, **ask(R, "#exec"))["output"][-1]
     assert (call["type"], call["name"]) == ("function_call", "exec_command")
