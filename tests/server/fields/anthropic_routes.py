@@ -143,7 +143,7 @@ MESSAGES = Shape(
         "output_config": output_config(Holds(FLAT_FORMAT, vllm=["AnthropicJsonOutputFormat"])),
         "thinking": thinking(THINKING_BUDGET),
         "output_format": Holds(FLAT_FORMAT),
-        "stop_sequences": HonouredByRoute(["Two"]),
+        "stop_sequences": HonouredByRoute(["One"]),
         "metadata": Harmless({"user_id": "someone"}),
         "service_tier": Harmless("standard_only"),
         "inference_geo": Harmless("us"),

@@ -55,7 +55,7 @@ def _interval_of_write(run: Run, write: tl.tensor) -> tl.tensor:
 
     The scan cannot carry this from write to write. Triton 3.6 drops a carried value that only bounds an inner loop.
     """
-    position = tl.load(run.writes + write, (write >= 0) & (write < NUM_WRITES), other=0)
+    position = tl.load(run.writes + write, (write < NUM_WRITES) & (write >= 0), other=0)
     num_intervals = tl.cdiv(tl.where(position > 0, position, run.end) - run.state_position, INTERVAL)
     return tl.where(write < 0, 0, num_intervals)
 
