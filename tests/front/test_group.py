@@ -26,7 +26,7 @@ SECONDARY = Failed("the connection broke", secondary=True)
 
 
 def kept(rank):
-    return Kept([bytes([rank])], 0, [], filled(Plan), [])
+    return Kept(None, [bytes([rank])], [], filled(Plan), [])
 
 
 @pytest.fixture

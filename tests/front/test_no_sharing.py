@@ -22,7 +22,7 @@ def serve(tiny, device, fault, *flags):
     path = os.pathsep.join(filter(None, [str(HOOKS), os.environ.get("PYTHONPATH")]))
     env = {"PYTHONPATH": path, "RELIGHT_TEST_NO_SHARING": fault}
     if device == "cpu":
-        env["RELIGHT_TEST_CPU_KEEPER"] = "1"
+        env["RELIGHT_TEST_CPU_SHARING"] = "1"
     return Server(tiny, "--dtype=float32", "--kv-cache-tokens=2048", "--enforce-eager", *flags, device=device, env=env)
 
 

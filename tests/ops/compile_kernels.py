@@ -84,6 +84,7 @@ kernels.activate(x, "gelu", True)
 kernels.sigmoid_gate(x, x[:, :1], x)
 kernels.find_cutoffs(x, floats, integers, floats, floats)
 kernels.sample(x, x, floats, floats, integers)
+kernels.checksum_spans(integers.new_zeros(2, 4, 8, 4, 1024), integers.long(), integers.long())
 square = x.new_zeros(512, 512)
 for form, tokens in ("int4", 4), ("int8 by 32", 512), ("fp8 blocks", 512):
     weights = (random_weight(form, n, 512, x.dtype, "cpu") for n in (2048, 1024))

@@ -60,13 +60,14 @@ def describe(folder, options):
 
 class LocalEngine:
     @torch.inference_mode()
-    def __init__(self, folder, *, platform=None, vocabulary=None, rendezvous=None, **options):
+    def __init__(self, folder, *, platform=None, vocabulary=None, rendezvous=None, kept=None, **options):
         options, spec = describe(folder, options)
         chosen = dataclasses.replace(choose_platform(options, spec, [], rendezvous), **platform or {})
-        self.engine, self.ready = start_engine(options, spec, chosen, [], None, vocabulary)
+        self.engine, self.ready = start_engine(options, spec, chosen, [], kept, vocabulary)
         self.scheduler = self.engine.scheduler
         self.store = self.engine.runner.shard.store
-        self.store.buffer.fill_(torch.nan)  # nothing may depend on a slot that was not written
+        if not kept:
+            self.store.buffer.fill_(torch.nan)  # nothing may depend on a slot that was not written
 
     @torch.inference_mode()
     def run(self, records):

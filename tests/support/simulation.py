@@ -100,20 +100,27 @@ class Simulation:
     ):
         self.now, self.seconds = 0.0, lambda step: 1.0
         self.config = config = cache_config(block_size, groups, len(groups) if drafter == "model" else 0, recurrent)
-        self.cache = make_cache_manager(config, num_blocks * config.pages_per_block + config.pages_for_states, budget)
-        self.cache.host.pool.grow(host_blocks * config.pages_per_block)
-        proposer = NgramProposer(range(1, 4)) if drafter == "ngram" else DraftModelProposer(config, 0.1)
+        self.num_pages = num_blocks * config.pages_per_block + config.pages_for_states
+        self.num_host_pages = host_blocks * config.pages_per_block
         limits = {"adaptive": adaptive, "clock": lambda: self.now} | (draft_limits or {})
-        self.scheduler = Scheduler(
-            self.cache,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=budget,
-            rope=rope,
-            num_stages=stages,
-            aging=Aging(lambda: self.now) if aging else None,
-            speculation=Rounds(proposer, self.cache, max_drafts, **limits) if drafter else None,
-            connector=None if hand_over is None else HandOverConnector(self.cache, **hand_over),
-        )
+
+        def start_engine(headers=None):
+            self.cache = make_cache_manager(config, self.num_pages, budget, headers)
+            self.cache.host.pool.grow(self.num_host_pages)
+            proposer = NgramProposer(range(1, 4)) if drafter == "ngram" else DraftModelProposer(config, 0.1)
+            self.scheduler = Scheduler(
+                self.cache,
+                max_num_seqs=max_num_seqs,
+                max_num_batched_tokens=budget,
+                rope=rope,
+                num_stages=stages,
+                aging=Aging(lambda: self.now) if aging else None,
+                speculation=Rounds(proposer, self.cache, max_drafts, **limits) if drafter else None,
+                connector=None if hand_over is None else HandOverConnector(self.cache, **hand_over),
+            )
+
+        self.start_engine = start_engine
+        start_engine()
         self.longest = config.longest_sequence(self.cache.pool.num_pages, 4 * num_blocks * block_size)
         self.size, self.budget, self.depth, self.rope = block_size, budget, max(in_flight, stages), rope
         self.stages, self.accuracy = stages, accuracy

@@ -26,12 +26,18 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     standby: bool
 
 
+class KeptWeights(msgspec.Struct, frozen=True):
+    handles: list[bytes]  # these two have an entry for the model, and one for the draft model
+    storages: list[Storage]
+    checksum: int
+
+
 class Kept(msgspec.Struct, tag=True, frozen=True):
     """The child has become the keeper. Engines map its memory, and follow its plan."""
 
-    handles: list[bytes]  # of each model's weights, and last of the caches
-    checksum: int  # of the weights
-    storages: list[Storage]  # the model's, and the draft model's
+    weights: KeptWeights | None  # unless each engine loads its own
+    cache: list[bytes]  # the handles of the pages and of their checksums
+    host: list[bytes]  # of the host tier's pages, and of both tiers' headers
     plan: Plan
     notices: list[str]
 
@@ -50,7 +56,7 @@ class Seat(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Start(msgspec.Struct, tag=True):
-    """Each rank answers with `Ready`; or with `Kept`, where a standby is wanted on a GPU that has no keeper yet."""
+    """Each rank answers with `Ready`; or with `Kept`, where a standby is wanted and there is no keeper yet."""
 
     options: EngineOptions
     spec: ModelSpec
@@ -60,7 +66,7 @@ class Start(msgspec.Struct, tag=True):
 
 
 class Post(msgspec.Struct, tag=True):
-    """What a starting rank tells the others of its engine. The front passes it on to them, after their `Start`."""
+    """What a rank tells the others of its engine, as it starts or takes over. The front passes it on to them."""
 
     key: str
     value: bytes
@@ -70,10 +76,12 @@ class Activate(msgspec.Struct, tag=True):
     """No other engine is alive to touch the cache, so this one may serve. Each rank answers."""
 
     failed_tokens: int = 0  # the step for which the engine before it had no memory
+    empties_cache: bool = False  # whether to use nothing that earlier engines left there
 
 
 class Activated(msgspec.Struct, tag=True):
     weights_intact: bool
+    kept_tokens: int = 0  # of the cache that it has adopted, counted as `Ready.cache_tokens` is
 
 
 class TokenRules(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -134,6 +142,7 @@ class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     num_active_parameters: int  # without the experts that a token is not routed to
     weight_bytes: int  # packed, as a GPU holds them
     num_graphs: int
+    batch_invariant: bool
     step_timeout: float
     notices: list[str]
 
@@ -191,6 +200,7 @@ class Load(msgspec.Struct, array_like=True, frozen=True):
     # The counts of preemptions, tokens, steps and drafts run from the engine's start.
     preemptions: int = 0
     computed_tokens: int = 0
+    recomputed_tokens: int = 0  # those of them that sequences with some output had to compute again
     retried_steps: int = 0
     restored_tokens: int = 0
     peak_memory: int = 0  # bytes, as of the last idle moment

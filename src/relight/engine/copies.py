@@ -17,6 +17,10 @@ def upload(device: torch.device, *arrays: NDArray[Any]) -> list[Tensor]:
     return unpack(packed, *arrays)
 
 
+def upload_int64(device: torch.device, *arrays: NDArray[np.int64]) -> list[Tensor]:
+    return [each.view(torch.int64) for each in upload(device, *(array.view(np.int32) for array in arrays))]
+
+
 def pack(device: torch.device, *arrays: NDArray[Any]) -> Tensor:
     """Pack arrays into one int32 host tensor, from which `device` can copy.
 

@@ -10,13 +10,14 @@ import zmq
 from msgspec.structs import replace
 
 from relight.core.link import Link, wait_for_any
-from relight.core.messages import Abort, Activate, Activated, Command, Event, Progress, Renew, Report, Submit
+from relight.core.messages import Abort, Activate, Command, Event, Post, Progress, Renew, Report, Submit
 from relight.core.packing import RecordUnpacker
 from relight.engine.errors import is_out_of_memory
 from relight.engine.runner.pending_step import PendingStep, UpstreamStep
 from relight.engine.runner.runner import Runner
 from relight.engine.scheduler.scheduler import Scheduler
 from relight.engine.step import Step
+from relight.engine.take_over import TakeOver
 
 # When not even one token fits, whoever took the memory gets this long to give it back.
 LAST_TRIES, LAST_TRY_PAUSE = 20, 0.1
@@ -31,14 +32,14 @@ class Engine:
         runner: Runner,
         max_in_flight: int,
         *,
-        weights_intact: Callable[[], bool],
+        take_over: TakeOver,
         peak_memory: Callable[[], int],
         wake_sockets: Sequence[zmq.Socket[bytes]] = (),  # a message on one of these ends a stall
     ) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self.take_over = take_over
         self._max_in_flight = max_in_flight
-        self._weights_intact = weights_intact
         self._peak_memory = peak_memory
         self._wake_sockets = list(wake_sockets)
         self._in_flight: deque[tuple[Step, PendingStep | UpstreamStep]] = deque()
@@ -52,7 +53,9 @@ class Engine:
 
     def advance(self) -> list[Progress]:
         """Launch a step if there is one, and commit the oldest once enough are in flight. Return its progress."""
-        self._grow_host_tier()
+        self.take_over.poll()
+        if not self.take_over.awaits_host_tier:
+            self._grow_host_tier()
         step = self.scheduler.schedule()
         may_wait = self.scheduler.connector.busy or self.runner.grammars.busy
         self._is_stalled = not (step or self._in_flight) and len(self.scheduler) > 0 and may_wait
@@ -99,10 +102,13 @@ class Engine:
                 for record_id in ids:
                     self.scheduler.connector.renew_lease(record_id)
             case Activate(failed_tokens):
+                activated = self.take_over.begin(command)
                 if failed_tokens:
                     self.scheduler.budget.shrink(failed_tokens, fatal=True)
                 self.scheduler.budget.ease_in()
-                link.send(Activated(self._weights_intact()))
+                link.send(activated)
+            case Post():
+                self.take_over.note_post(command)
 
     def _grow_host_tier(self) -> None:
         """Ask for the host memory that will soon be needed, and give the scheduler what has come so far."""

@@ -12,7 +12,7 @@ from relight.core.messages import Command, Event, Failed, Start, heartbeat
 from relight.engine.distributed.rendezvous import Rendezvous
 from relight.engine.errors import PeerLostError, StepTooLargeError, is_out_of_memory
 from relight.engine.shared_memory import SharingError
-from relight.engine.startup.device import NoContextError, Platform, choose_platform
+from relight.engine.startup.device import NoContextError, choose_platform
 from relight.engine.startup.startup import start_engine, start_keeper, start_worker
 
 
@@ -35,10 +35,6 @@ def run(link: Link[Event, Command]) -> Failed:
         return Failed(str(error))
 
 
-def becomes_keeper(start: Start, platform: Platform) -> bool:
-    return bool(start.options.standby) and platform.device.type == "cuda" and not start.kept
-
-
 def _run(link: Link[Event, Command], start: Start) -> NoReturn:
     options, spec, kept = start.options, start.spec, start.kept
     rendezvous = Rendezvous(start.seat, options.num_ranks, link)
@@ -46,7 +42,7 @@ def _run(link: Link[Event, Command], start: Start) -> NoReturn:
     with torch.inference_mode():
         try:
             platform = choose_platform(options, spec, notices, rendezvous)
-            if becomes_keeper(start, platform):
+            if options.standby and not kept:
                 link.send(start_keeper(options, spec, platform, notices))
                 while True:
                     signal.pause()

@@ -25,7 +25,7 @@ CUDA_ERROR_OUT_OF_MEMORY = 2
 
 
 class SharingError(StartupError):
-    """Processes cannot share the GPU's memory here, as on WSL2 or in exclusive compute mode."""
+    """Processes cannot share the device's memory here, as on WSL2 or in exclusive compute mode."""
 
 
 class _Handle(ctypes.Structure):
@@ -40,7 +40,7 @@ class SharedMemory:
     """
 
     def __init__(self, handles: list[bytes] | None = None) -> None:
-        self.handles = handles or []
+        self.handles = list(handles or ())
         self.export_error: SharingError | None = None
         self._buffers: list[Tensor] = []
 
@@ -52,14 +52,14 @@ class SharedMemory:
         """Make or map one buffer, and return a view of it with the shape and type of each template."""
         sizes = [template.nbytes for template in templates]
         *starts, total = itertools.accumulate((_round_up(size, ALIGNMENT) for size in sizes), initial=0)
-        buffer = self._next_buffer(_round_up(total, GPU_PAGE_BYTES))
+        buffer = self._next_buffer(_round_up(max(total, 1), GPU_PAGE_BYTES))
         self._buffers.append(buffer)
         parts = (buffer[start : start + size] for start, size in zip(starts, sizes, strict=True))
         return [part.view(template.dtype).view(template.shape) for part, template in zip(parts, templates, strict=True)]
 
     def checksum(self) -> int:
-        """Return a checksum of the weights, which are in all buffers but the last."""
-        return int(torch.stack([buffer.view(torch.int64).sum() for buffer in self._buffers[:-1]]).sum())
+        """Return a checksum of all buffers."""
+        return int(torch.stack([buffer.view(torch.int64).sum() for buffer in self._buffers]).sum())
 
     def close(self) -> None:
         """Unmap the owner's buffers; the owner itself must not call this. None of the tensors may be used again."""
@@ -94,7 +94,7 @@ class SharedMemory:
 class SharedHostMemory(SharedMemory):
     """Host memory that processes share through memfd files, which vanish with their last user.
 
-    On a system without memfd, the memory is private.
+    It is zero at first, and is taken only as it is touched. On a system without memfd, it is private.
     """
 
     def close(self) -> None:
@@ -103,11 +103,9 @@ class SharedHostMemory(SharedMemory):
     def _next_buffer(self, size: int) -> Tensor:
         if len(self._buffers) < len(self.handles):
             path, name = self.handles[len(self._buffers)].decode().split()
-            if name not in os.readlink(path):  # the process's number may be another's by now
-                raise FileNotFoundError(f"{path} is not the memory that was offered")
-            with open(path, "r+b") as file:
-                return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+            return _map_file(path, name, size)
         if not hasattr(os, "memfd_create"):
+            self.export_error = SharingError("this system has no memfd, through which processes share memory")
             return torch.empty(size, dtype=torch.uint8)
         name = f"relight-{uuid.uuid4().hex}"
         descriptor = os.memfd_create(name)
@@ -119,6 +117,16 @@ class SharedHostMemory(SharedMemory):
 def shared_memory(device: torch.device, handles: list[bytes] | None = None) -> SharedMemory:
     """Return shared memory on `device`: new memory, or with `handles`, a mapping of another process's."""
     return SharedMemory(handles) if device.type == "cuda" else SharedHostMemory(handles)
+
+
+def _map_file(path: str, name: str, size: int) -> Tensor:
+    try:
+        if name not in os.readlink(path):  # the process's number may be another's by now
+            raise FileNotFoundError(f"{path} is not the memory that was offered")
+        with open(path, "r+b") as file:
+            return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
+    except (FileNotFoundError, PermissionError) as error:
+        raise SharingError(f"another process's memory cannot be mapped ({error})") from None
 
 
 def _round_up(size: int, multiple: int) -> int:

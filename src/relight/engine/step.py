@@ -101,15 +101,26 @@ class Pull(msgspec.Struct, array_like=True):
     targets: list[KeyedBlock]
 
 
+class Spans(NamedTuple):
+    """Some spans of a block, in each of its pages. The pages' serial numbers count up from `serial`."""
+
+    group: int
+    pages: tuple[int, ...]
+    serial: int
+    start: int
+    stop: int
+
+
 class KVOps(msgspec.Struct, array_like=True):
     """What every rank does to its cache in a step, in the order of the fields."""
 
     dropped_pulls: list[int] = []  # these may write nothing more
     table_entries: list[tuple[int, int, int, int]] = []  # block table, row, index in the row, page
-    new_states: list[tuple[int, ...]] = []  # the pages of each state and tail that has just been allocated
+    new_states: list[tuple[int, ...]] = []  # the pages of each state and tail that a sequence has just taken
     copies: list[Copy] = []
     pulls: list[Pull] = []
     offered: list[KeyedBlock] = []  # after the forward pass, these get their checksums
+    completed: list[Spans] = []  # and so do these, in a keeper's cache
     saves_ahead: list[Copy] = []  # of pages that the step leaves alone; they run beside it, and end before the next
 
 

@@ -14,6 +14,7 @@ from relight.models.base import CausalLM
 from relight.models.layers.attention import PagedAttention
 from relight.models.layers.experts import Experts
 from relight.models.layers.linear import Linear
+from relight.models.layers.packing import can_pack
 from relight.models.layers.paired import PairedLinear
 from relight.models.layers.per_feature import PerFeatureModule
 from relight.models.parallel.pipeline import keep_stage
@@ -101,8 +102,16 @@ def attach(model: CausalLM, memory: list[Tensor]) -> None:
         model.to(memory[0].device)  # the buffers
 
 
+def count_bytes_to_pack(model: CausalLM) -> int:
+    """Count the bytes of the parameters that `pack_for_cpu` replaces."""
+    linears = (module for module in model.modules() if isinstance(module, Linear))
+    replaced = (each for each in linears if each.quantized or (can_pack(model.dtype) and each.PACKS_FOR_CPU))
+    return sum(parameter.nbytes for linear in replaced for parameter in linear.parameters())
+
+
 def pack_for_cpu(model: CausalLM) -> None:
     """Lay out each linear layer for the CPU, which has no quantized GEMM, so quantized weights become dense first."""
     for module in [module for module in model.modules() if isinstance(module, Linear)]:
         module.dequantize(model.dtype)
-        module.pack_for_cpu()
+        if module.PACKS_FOR_CPU:
+            module.pack_for_cpu()

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from relight.ops.layout import AttentionMetadata, KVCache
+from relight.ops.reference_checksum import checksum_spans as checksum_spans
 from relight.ops.reference_delta_rule import gated_delta_rule as gated_delta_rule
 from relight.ops.reference_delta_rule import plan_delta_rule as plan_delta_rule
 from relight.ops.settings import Activation, HeadNorms, NormKind, Scoring

@@ -1,7 +1,7 @@
 """Keeps engine processes from sharing a GPU, in the way that RELIGHT_TEST_NO_SHARING names.
 
 `export` and `import` make that call of CUDA IPC fail, and `context` lets one process at a time use the device. With
-RELIGHT_TEST_CPU_KEEPER the CPU gets a keeper too, and its shared memory fails at the same places.
+RELIGHT_TEST_CPU_SHARING, the CPU's shared memory fails at the same places.
 """
 
 import fcntl
@@ -15,7 +15,7 @@ FUNCTIONS = {"export": "cuIpcGetMemHandle", "import": "cuIpcOpenMemHandle_v2"}
 if "relight.engine" in sys.orig_argv:
     import torch
 
-    from relight.engine import program, shared_memory
+    from relight.engine import shared_memory
     from relight.engine.startup import device
 
     fault = os.environ["RELIGHT_TEST_NO_SHARING"]
@@ -53,7 +53,6 @@ if "relight.engine" in sys.orig_argv:
         return real_cpu(*arguments)
 
     shared_memory._driver, torch.cuda.set_device = Driver, set_device
-    if os.environ.get("RELIGHT_TEST_CPU_KEEPER"):
-        program.becomes_keeper = lambda start, _: start.options.standby and not start.kept
+    if os.environ.get("RELIGHT_TEST_CPU_SHARING"):
         shared_memory.SharedHostMemory._next_buffer, device._cpu = next_buffer, cpu_with_context
         torch.cuda.synchronize = lambda _=None: None

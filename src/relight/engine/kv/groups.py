@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ class CacheConfig:
 
     def __init__(self, block_size: int, groups: Iterable[CacheGroup], recurrent: StatePages | None = None) -> None:
         self.block_size = block_size
+        self.span = math.gcd(block_size, STATE_INTERVAL)  # the tokens that one of a keeper's checksums covers
+        self.spans_per_block = block_size // self.span
         self.groups = tuple(groups)
         *self.first_tables, total = itertools.accumulate((group.pages_per_block for group in self.groups), initial=0)
         self.pages_per_block = total  # in all groups together, which is also the number of block tables

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from relight.engine.kv.groups import CacheConfig
+from relight.engine.kv.headers import Headers
 from relight.engine.kv.pool import Block, BlockPool
 from relight.engine.step import Copy, KVOps
 
@@ -17,8 +18,9 @@ class HostTier:
     A host block is findable from the moment that its copy is ordered, since the device makes copies in order.
     """
 
-    def __init__(self, config: CacheConfig, device: BlockPool, pages_per_step: int) -> None:
-        self.pool = BlockPool(config, 0, on_host=True)  # it grows as memory is taken
+    def __init__(self, config: CacheConfig, device: BlockPool, pages_per_step: int, headers: Headers | None) -> None:
+        self.pool = BlockPool(config, 0, headers.host if headers else None, on_host=True)  # It grows with the memory.
+        self._headers = headers
         self._device = device
         self._pages_per_step = pages_per_step
         self._latest_saves: list[Block] = []  # those of the newest step, which may yet fail
@@ -46,6 +48,8 @@ class HostTier:
             return []
         copy = self.pool.allocate(block.group)
         copy.num_written, copy.is_shared = block.num_written, block.is_shared
+        if self._headers:
+            self._headers.host.copy_from(self._headers.device, block.pages[0], copy.pages[0])
         for key in block.keys:
             self.pool.publish(key, copy)
         self.pool.release([copy], keep=block.is_kept)

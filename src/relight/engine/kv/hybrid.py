@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL
 from relight.engine.kv import policies
 from relight.engine.kv.groups import CacheConfig
+from relight.engine.kv.headers import Headers
 from relight.engine.kv.manager import Hit, KVCacheManager, ResumeBlock
 from relight.engine.kv.pool import SCRATCH_PAGE, Block
 from relight.engine.kv.sequence_kv import SequenceKV, SequenceStates, State
@@ -19,9 +20,11 @@ REWRITTEN_TOKENS = 32  # at the end of a prompt or of a reply, which a chat temp
 REPLY_INTERVAL = 64  # tokens between the states that a reply keeps for a while
 
 
-def make_cache_manager(config: CacheConfig, num_pages: int, max_step_tokens: int) -> KVCacheManager:
+def make_cache_manager(
+    config: CacheConfig, num_pages: int, max_step_tokens: int, headers: Headers | None = None
+) -> KVCacheManager:
     kind = HybridCacheManager if config.recurrent.state else KVCacheManager
-    return kind(config, num_pages, max_step_tokens)
+    return kind(config, num_pages, max_step_tokens, headers)
 
 
 class HybridCacheManager(KVCacheManager):
@@ -37,8 +40,10 @@ class HybridCacheManager(KVCacheManager):
     A shared prefix's state is held for as long as its blocks are, since a full cache soon evicts whatever is idle.
     """
 
-    def __init__(self, config: CacheConfig, num_pages: int, max_step_tokens: int) -> None:
-        super().__init__(config, num_pages, max_step_tokens)
+    def __init__(
+        self, config: CacheConfig, num_pages: int, max_step_tokens: int, headers: Headers | None = None
+    ) -> None:
+        super().__init__(config, num_pages, max_step_tokens, headers)
         self._state_pages = config.recurrent.state
         self._new_states: dict[int, tuple[int, ...]] = {}  # for the next step, by their first pages
 
@@ -90,6 +95,8 @@ class HybridCacheManager(KVCacheManager):
             if previous := states.committed:
                 self._leave_behind(kv, previous)
             state = states.committed = states.pending.pop(0)
+            if self._sealer:
+                self._sealer.seal_state(kv, state)
             state.block.is_shared |= state.position in self._shared_ends(kv)
             if state.position in (states.resumed_at, self._prompt_end(kv)) or self._is_kept(kv, state.position):
                 self._publish(kv, state)
@@ -255,12 +262,17 @@ class HybridCacheManager(KVCacheManager):
         if hit.state and not hit.state.on_host:
             self.pool.hold([hit.state])
             states.committed = State(hit.position, hit.state)
+            self._new_states[hit.state.pages[0]] = hit.state.pages  # It may be one that an earlier engine made.
         elif hit.position:
             states.pending.append(State(hit.position, self._allocate(self.config.state_group)))
             if hit.state:
                 self._copy(hit.state, states.pending[0].block, 0)
                 states.pending[0].block.is_shared = hit.state.is_shared
-        states.blank = self._allocate(self.config.state_group)
+        # After a crash in a full cache, a second state for every decode would evict the blocks of the last ones.
+        if kv.has_output and hit.position and len(kv.tokens) - hit.position <= STATE_INTERVAL:
+            self._update_capacity(kv)
+        else:
+            states.blank = self._allocate(self.config.state_group)
 
     def _allocate(self, group: int) -> Block:
         block = super()._allocate(group)

@@ -74,7 +74,7 @@ class CacheLayout:
         slice_width = math.lcm(*(group.width for group in members))
         self.slice_size = slice_width * block_size  # in elements
         self.layers_per_slice = [slice_width // group.width for group in members]
-        self.min_head_dim = min(group.head_dim for group in members)
+        self.head_dims = [group.head_dim for group in members]
 
         stages = [Shard(shard.spec, shard.tensor_size, shard.num_stages, rank) for rank in _first_ranks(shard)]
         by_stage = [self._count_slices(members, stage) for stage in stages]
@@ -109,7 +109,7 @@ class CacheLayout:
     @property
     def max_pages(self) -> int:
         """The most pages that the kernels can address: they number the heads' vectors of a plane in 32 bits."""
-        return (2**31 - 1) // (self.slice_size // self.min_head_dim)
+        return (2**31 - 1) // (self.slice_size // min(self.head_dims))
 
     def _place_states(self, shard: Shard) -> tuple[dict[int, StatePlace], tuple[int, int]]:
         """Return the places of a rank's recurrent layers, and the segments in a whole state and in a whole tail."""

@@ -5,8 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from relight.engine.kv.groups import CacheConfig
+from relight.engine.kv.headers import Headers
 from relight.engine.kv.host_tier import HostTier, defer_saves
 from relight.engine.kv.pool import Block, BlockPool
+from relight.engine.kv.sealer import Sealer
 from relight.engine.kv.sequence_kv import BlockList, SequenceKV
 from relight.engine.step import Chunk, Copy, Step
 
@@ -43,15 +45,20 @@ class KVCacheManager:
     """Finds, takes and frees sequences' blocks. Whatever is in no tier is computed again, so a miss is never an error.
 
     A shared block is never written, except in a group that lags, where every holder would write the same. A sequence
-    that resumes within a block gets a copy of it.
+    that resumes within a block gets a copy of it, unless an earlier engine left that block open.
+
+    With a keeper's `headers`, what is computed is also sealed for the next engine.
     """
 
-    def __init__(self, config: CacheConfig, num_pages: int, max_step_tokens: int) -> None:
+    def __init__(
+        self, config: CacheConfig, num_pages: int, max_step_tokens: int, headers: Headers | None = None
+    ) -> None:
         self.config = config
-        self.pool = BlockPool(config, num_pages)
+        self.pool = BlockPool(config, num_pages, headers.device if headers else None)
+        self._sealer = Sealer(config, headers.device) if headers else None
         pages_per_step = -(-max_step_tokens // config.block_size) * config.pages_per_block
         pages_per_step += config.pages_for_states
-        self.host = HostTier(config, self.pool, pages_per_step)
+        self.host = HostTier(config, self.pool, pages_per_step, headers)
         self.num_restored_pages = 0
         self._block_size = config.block_size
         self._policies = [group.policy for group in config.groups]
@@ -75,15 +82,13 @@ class KVCacheManager:
 
         With `can_pull`, another engine has the blocks that are missing, so the position is `max_position`.
         """
-        max_position = self.config.resume_position(max_position)
-        keys = kv.keys(max_position)
-        found = [self._find_in_tiers(group, keys) for group in range(len(self._policies))]
-        hit = self._make_hit(kv, keys, found, max_position, can_pull)
-        if self._count_pages(hit, in_empty_cache=True) <= self.pool.num_pages:
-            return hit
-        for blocks in found:  # Not even an empty cache holds the sequence beside the blocks that it would copy.
-            blocks[-1] = None
-        return self._make_hit(kv, keys, found, max_position, can_pull)
+        hit = self._look_up(kv, max_position, can_pull)
+        if self._sealer and kv.has_output:  # It may have run on an earlier engine, which sealed it span by span.
+            last = max_position - max_position % self.config.span
+            for position in range(last, max(hit.position, last - self._block_size), -self.config.span):
+                if self.pool.find(0, [kv.key(position)])[0]:
+                    return max(hit, self._look_up(kv, position, False), key=lambda each: each.position)
+        return hit
 
     def place(self, kv: SequenceKV, hit: Hit, row: int) -> bool:
         """Give a sequence the blocks of its hit and those that its policies reserve. Return False if there is no room.
@@ -148,13 +153,17 @@ class KVCacheManager:
 
     def will_free(self, kv: SequenceKV, end: int) -> bool:
         """Say whether committing a sequence up to position `end` will let go of blocks."""
+        end -= end % self._block_size
         return any(policy.first_needed(end) > kv.groups[number].first for number, policy in self._freeing)
 
     def commit(self, kv: SequenceKV, end: int) -> None:
         """Publish the blocks that a step has filled up to position `end`, and let go of those that no token will read.
 
         A block that is let go stays findable until it is evicted, so a sequence with the same prefix can resume there.
+        A window stays whole for the start of the block in hand, where the sequence may have to go on after a crash.
         """
+        if self._sealer:
+            self._sealer.seal_blocks(kv, end)
         size = self._block_size
         start_index, end_index = kv.num_committed // size, end // size
         if start_index < end_index:
@@ -164,7 +173,7 @@ class KVCacheManager:
         kv.num_committed = end
         for number, policy in self._freeing:
             held = kv.groups[number]
-            if (count := policy.first_needed(end) - held.first) > 0:
+            if (count := policy.first_needed(end_index * size) - held.first) > 0:
                 for index, block in held.between(held.first, held.first + count):
                     self.pool.release([block], keep=policy.is_worth_keeping(index, kv.resume_points))
                 del held.blocks[:count]
@@ -202,6 +211,8 @@ class KVCacheManager:
         ops = step.kv
         ops.table_entries, self._table_entries = self._table_entries, []
         ops.copies, self._copies = self._copies, []
+        if self._sealer:
+            ops.completed = self._sealer.list_completed(step, self._placed)
         if ops.copies:
             defer_saves(ops, self._written_pages(step))
         if self._has_allocated:
@@ -216,6 +227,17 @@ class KVCacheManager:
     def _headroom(self, kv: SequenceKV) -> int:
         """Return the pages that a sequence's blocks must leave free."""
         return 0
+
+    def _look_up(self, kv: SequenceKV, max_position: int, can_pull: bool) -> Hit:
+        max_position = self.config.resume_position(max_position)
+        keys = kv.keys(max_position)
+        found = [self._find_in_tiers(group, keys) for group in range(len(self._policies))]
+        hit = self._make_hit(kv, keys, found, max_position, can_pull)
+        if self._count_pages(hit, in_empty_cache=True) <= self.pool.num_pages:
+            return hit
+        for blocks in found:  # Not even an empty cache holds the sequence beside the blocks that it would copy.
+            blocks[-1] = None
+        return self._make_hit(kv, keys, found, max_position, can_pull)
 
     def _find_in_tiers(self, group: int, keys: list[bytes]) -> list[Block | None]:
         on_device = self.pool.find(group, keys)
@@ -264,10 +286,11 @@ class KVCacheManager:
 
     def _count_pages(self, hit: Hit, *, in_empty_cache: bool) -> int:
         """Count the free pages that `place` takes: for new blocks, and for the idle ones that it shares or copies."""
-        num_pages, num_full = 0, hit.position // self._block_size
+        num_pages, (num_full, rest) = 0, divmod(hit.position, self._block_size)
         for group, (first, found, num_blocks) in zip(self.config.groups, hit.groups, strict=True):
             on_device = [block for block in found if block and not block.on_host]
             num_shared = sum(map(_is_on_device, found[: num_full - first]))  # a partly filled block is copied
+            num_shared += bool(rest and _is_open_at(found[-1], rest))
             num_idle = len(on_device) if in_empty_cache else sum(not block.num_holders for block in on_device)
             num_pages += (num_blocks - num_shared + num_idle) * group.pages_per_block
         return num_pages
@@ -275,7 +298,7 @@ class KVCacheManager:
     def _take_hit(self, kv: SequenceKV, hit: Hit) -> None:
         num_shared = [self._take_group(kv, number, group, hit.position) for number, group in enumerate(hit.groups)]
         kv.blocks_end = kv.capacity = min(held.end for held in kv.groups) * self._block_size
-        kv.num_committed = min(num_shared) * self._block_size  # a copy counts once its step has succeeded
+        kv.num_committed = kv.num_summed = min(num_shared) * self._block_size  # a copy counts once its step succeeds
 
     def _take_group(self, kv: SequenceKV, group: int, hit: GroupHit, position: int) -> int:
         """Fill one of a sequence's block lists. Return the index of its first block that is not shared."""
@@ -287,6 +310,11 @@ class KVCacheManager:
                 self._append(kv, source)
                 continue
             first_private = min(first_private, index)
+            if source and index == num_full and _is_open_at(source, rest):
+                source.open_at = source.serial = source.num_summed = 0  # It may get other tokens, so it is sealed anew.
+                self.pool.hold([source])
+                self._append(kv, source)
+                continue
             block = self._allocate(group)
             self._append(kv, block)
             if source:
@@ -328,3 +356,7 @@ class KVCacheManager:
 
 def _is_on_device(block: Block | None) -> bool:
     return block is not None and not block.on_host
+
+
+def _is_open_at(block: Block | None, num_tokens: int) -> bool:
+    return block is not None and not block.on_host and block.open_at == num_tokens

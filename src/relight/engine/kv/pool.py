@@ -5,8 +5,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 
 from relight.engine.kv.groups import CacheConfig
+from relight.engine.kv.headers import HeaderTable
 
 SCRATCH_PAGE = 0  # takes the writes of padding, and is never handed out
+# A block's standing, for the next engine. Between these two lie the blocks that are kept, in the order of eviction.
+SPARE, HELD = 0, 2**62
 
 
 class Block:
@@ -16,7 +19,8 @@ class Block:
     """
 
     __slots__ = (
-        "group", "is_kept", "is_shared", "is_worth_saving", "keys", "num_holders", "num_written", "on_host", "pages",
+        "group", "is_kept", "is_shared", "is_worth_saving", "keys", "num_holders", "num_summed", "num_written",
+        "on_host", "open_at", "pages", "serial",
     )  # fmt: skip
 
     def __init__(self, group: int, pages: tuple[int, ...], on_host: bool = False) -> None:
@@ -29,6 +33,11 @@ class Block:
         self.is_shared = False  # of a state: whether it ends a prefix that several prompts have
         self.keys: list[bytes] = []  # one that was published when partly filled gains another when it is full
         self.num_written = 0  # in a group that lags: how many of its first tokens have their KV
+        self.serial = 0  # in a keeper's cache: names its content in checksums and headers, once it has any
+        self.num_summed = 0  # how many of its first tokens have their final checksums
+        self.open_at = (
+            0  # if an earlier engine left it partly filled: the tokens after which a sequence may go on in it
+        )
 
 
 class BlockPool:
@@ -39,15 +48,19 @@ class BlockPool:
     every other prefix out.
     """
 
-    def __init__(self, config: CacheConfig, num_pages: int, *, on_host: bool = False) -> None:
+    def __init__(
+        self, config: CacheConfig, num_pages: int, headers: HeaderTable | None = None, *, on_host: bool = False
+    ) -> None:
         self.num_pages = num_pages
-        self._on_host = on_host
-        self._pages_per_block = [*(group.pages_per_block for group in config.groups), *config.recurrent]
+        self.on_host = on_host
+        self.pages_per_block = [*(group.pages_per_block for group in config.groups), *config.recurrent]
+        self._standing = headers.standing if headers else dict[int, int]()  # by a block's first page
+        self._clock = itertools.count(1)
         self._blank = list(range(num_pages, SCRATCH_PAGE, -1))
         self._spare: OrderedDict[Block, None] = OrderedDict()  # these two have the idle blocks, the oldest first
         self._kept: OrderedDict[Block, None] = OrderedDict()
         self._num_idle_pages = 0
-        self._index: list[dict[bytes, Block]] = [{} for _ in self._pages_per_block]
+        self._index: list[dict[bytes, Block]] = [{} for _ in self.pages_per_block]
 
     @property
     def num_blank(self) -> int:
@@ -66,6 +79,16 @@ class BlockPool:
             self._blank += range(num_pages, self.num_pages, -1)
             self.num_pages = num_pages
 
+    def adopt(self, found: list[tuple[Block, list[bytes], bool]]) -> None:
+        """Take in an earlier engine's blocks, each with its keys and whether it is kept, in the order of eviction."""
+        taken = {page for block, _, _ in found for page in block.pages}
+        self._blank = [page for page in self._blank if page not in taken]
+        for block, keys, _ in reversed(found):  # Where several have one key, it goes to the one that will stay longest.
+            for key in keys:
+                self.publish(key, block)
+        for block, _, is_kept in found:
+            self.release([block], keep=is_kept)
+
     def find(self, group: int, keys: list[bytes]) -> list[Block | None]:
         return list(map(self._index[group].get, keys))
 
@@ -79,18 +102,20 @@ class BlockPool:
 
     def allocate(self, group: int, before_evicting: Callable[[Block], None] = lambda _: None) -> Block:
         """Return a new block with one holder. The caller has checked that there are enough free pages."""
-        count = self._pages_per_block[group]
+        count = self.pages_per_block[group]
         while len(self._blank) < count:
             victim = next(iter(self._spare or self._kept))
             before_evicting(victim)
             self.evict(victim)
         pages = tuple(self._blank.pop() for _ in range(count))
-        return Block(group, pages, self._on_host)
+        self._standing[pages[0]] = HELD
+        return Block(group, pages, self.on_host)
 
     def hold(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
             if not block.num_holders:
                 self._leave_queue(block)
+                self._standing[block.pages[0]] = HELD
             block.num_holders += 1
 
     def release(self, blocks: Iterable[Block], *, keep: bool = True) -> None:
@@ -100,6 +125,7 @@ class BlockPool:
             block.is_kept |= keep
             if block.num_holders:
                 continue
+            self._standing[block.pages[0]] = next(self._clock) if block.keys and block.is_kept else SPARE
             if block.keys:
                 (self._kept if block.is_kept else self._spare)[block] = None
                 self._num_idle_pages += len(block.pages)
@@ -110,6 +136,7 @@ class BlockPool:
         """Make an idle block that is kept the last to be evicted."""
         if block in self._kept:
             self._kept.move_to_end(block)
+            self._standing[block.pages[0]] = next(self._clock)
 
     def publish(self, key: bytes, block: Block) -> None:
         """Make a held block findable. The step that computed the tokens of `key` must have succeeded."""
@@ -124,6 +151,7 @@ class BlockPool:
         """Make a block's pages blank, if it is idle."""
         if block in self._spare or block in self._kept:
             self._leave_queue(block)
+            self._standing[block.pages[0]] = SPARE
             for key in block.keys:
                 del self._index[block.group][key]
             self._blank += block.pages

@@ -74,8 +74,8 @@ class SequenceKV:
     """A sequence's blocks, and their keys, which are the same in all groups. `tokens` is its own list, which grows."""
 
     __slots__ = (
-        "_keys", "block_size", "blocks_end", "capacity", "groups", "num_committed", "prompt_len", "resume_points",
-        "row", "states", "tokens",
+        "_keys", "block_size", "blocks_end", "capacity", "groups", "num_committed", "num_summed", "prompt_len",
+        "resume_points", "row", "states", "tokens",
     )  # fmt: skip
 
     def __init__(self, tokens: list[int], prompt_len: int, block_size: int, root: bytes) -> None:
@@ -87,9 +87,14 @@ class SequenceKV:
         self.blocks_end = 0  # the position up to which every group has blocks
         self.capacity = 0  # a position up to which its next chunk can go without taking anything more
         self.num_committed = 0  # tokens whose KV is known to be in its blocks; their full blocks are published
+        self.num_summed = 0  # in a keeper's cache: tokens whose whole spans have been listed for their checksums
         self.resume_points = {prompt_len}  # positions from which other sequences are expected to go on
         self.block_size = block_size
         self._keys = [root]  # and then those of the full blocks, as far as they have been needed
+
+    @property
+    def has_output(self) -> bool:
+        return len(self.tokens) > self.prompt_len
 
     def key(self, end: int) -> bytes:
         """Return the key of the block, full or not, whose last token is `tokens[end - 1]`."""

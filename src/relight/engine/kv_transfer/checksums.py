@@ -5,12 +5,7 @@ So a copy that matches its checksum is whole, and is the very KV that was asked 
 
 from collections.abc import Iterator
 
-import numpy as np
-import torch
 from torch import Tensor
-
-from relight.engine.copies import upload
-from relight.engine.kv.store import Int64s
 
 PIECE_BYTES = 32 * 2**20  # segments are summed and copied this much at a time
 
@@ -23,7 +18,3 @@ def compute_checksums(words: Tensor, tags: Tensor) -> Tensor:
 def split_into_pieces(num_segments: int, segment_bytes: int) -> Iterator[slice]:
     each = max(PIECE_BYTES // segment_bytes, 1)
     return (slice(first, first + each) for first in range(0, num_segments, each))
-
-
-def upload_int64(device: torch.device, *arrays: Int64s) -> list[Tensor]:
-    return [each.view(torch.int64) for each in upload(device, *(array.view(np.int32) for array in arrays))]

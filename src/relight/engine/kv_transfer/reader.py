@@ -8,10 +8,10 @@ from torch import Tensor
 
 from relight.core.errors import StartupError
 from relight.core.handover import SenderRank
+from relight.engine.copies import upload_int64
 from relight.engine.kv.store import Int64s
 from relight.engine.kv_transfer import wire
 from relight.engine.kv_transfer.channels import open_channel
-from relight.engine.kv_transfer.checksums import upload_int64
 from relight.engine.shared_memory import shared_memory
 
 logger = logging.getLogger(__name__)

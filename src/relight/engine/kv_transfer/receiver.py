@@ -17,13 +17,13 @@ from relight.core import sockets
 from relight.core.errors import brief
 from relight.core.handover import SenderRank
 from relight.core.shard import Shard
-from relight.engine.copies import Fence
+from relight.engine.copies import Fence, upload_int64
 from relight.engine.distributed.rendezvous import Rendezvous
 from relight.engine.kv.layout import CacheLayout
 from relight.engine.kv.store import Int64s, KVStore, SegmentIndex, held_heads
 from relight.engine.kv_transfer import wire
 from relight.engine.kv_transfer.base import FAILURES, KVTransfer
-from relight.engine.kv_transfer.checksums import compute_checksums, split_into_pieces, upload_int64
+from relight.engine.kv_transfer.checksums import compute_checksums, split_into_pieces
 from relight.engine.kv_transfer.connector import Outcome
 from relight.engine.kv_transfer.reader import Reader
 from relight.engine.step import Pull

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from relight.engine.kv.checksums import PageChecksums
 from relight.engine.kv.host_store import HostStore
 from relight.engine.kv.store import KVStore
 from relight.engine.kv_transfer.base import KVTransfer
@@ -22,10 +23,12 @@ class ShardRunner:
         tables: Tables,
         host: HostStore | None = None,
         kv_transfer: KVTransfer | None = None,
+        checksums: PageChecksums | None = None,  # if the cache is a keeper's
     ) -> None:
         self.model, self.store, self.tables = model, store, tables
         self.host = host or HostStore(store)
         self.kv_transfer = kv_transfer or KVTransfer()
+        self.checksums = checksums
         self.forward = Forward(model, store, tables)
 
     def prepare_cache(self, ops: KVOps) -> None:
@@ -34,10 +37,14 @@ class ShardRunner:
         self.tables.update_device(ops.table_entries)
         self.tables.enter_states(ops.new_states)
         self.host.copy(ops.copies, will_save_ahead=bool(ops.saves_ahead))
+        if self.checksums:
+            self.checksums.note_saves(ops.copies + ops.saves_ahead)
         self.kv_transfer.start_pulls(ops.pulls)
 
     def run_model(self, command: RunStep) -> Tensor:
         """Queue a step's forward pass, and return its hidden states."""
         hidden = self.forward.run(command.host_input) if command.host_input else self.store.buffer.new_empty(0)
         self.kv_transfer.prepare_offer(command.kv.offered)
+        if self.checksums:
+            self.checksums.update(command.kv.completed)
         return hidden

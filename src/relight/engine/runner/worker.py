@@ -1,7 +1,6 @@
 """A rank other than the first: it makes the same copies and forward passes as rank 0, on its own shard."""
 
 import time
-from collections.abc import Callable
 from typing import NoReturn
 
 import torch
@@ -17,14 +16,15 @@ from relight.engine.runner.commands import (
     RunStep,
     WorkerCommand,
 )
+from relight.engine.runner.inspection import Inspection
 from relight.engine.runner.shard_runner import ShardRunner
 
 
 class Worker:
-    def __init__(self, shard: ShardRunner, commands: CommandReceiver, weights_intact: Callable[[], bool]) -> None:
+    def __init__(self, shard: ShardRunner, commands: CommandReceiver, inspection: Inspection) -> None:
         self._shard = shard
         self._commands = commands
-        self._weights_intact = weights_intact
+        self._inspection = inspection
         self._num_tokens = 0  # in the step under way
 
     def warm_up(self) -> None:
@@ -37,12 +37,14 @@ class Worker:
     def serve(self, link: Link[Event, Command], heartbeat: float) -> NoReturn:
         """Wait as a standby until the front activates this engine, and then execute rank 0's commands."""
         beat = Report([], Load())
-        while not isinstance(link.receive(heartbeat), Activate):
+        while not isinstance(command := link.receive(heartbeat), Activate):
             link.send(beat)
-        link.send(Activated(self._weights_intact()))
+        self._inspection.begin(command)
+        link.send(Activated(self._inspection.weights_intact()))
         while True:
             due = time.monotonic() + heartbeat
             while (left := due - time.monotonic()) > 0:
+                self._inspection.poll()
                 self._execute(self._commands.receive(left))
             link.send(beat)
 

@@ -46,6 +46,7 @@ class Scheduler:
         self.connector = connector or KVConnector()
         self.num_preemptions = 0
         self.num_computed_tokens = 0
+        self.num_recomputed_tokens = 0
         self.num_retried_steps = 0
         self._rope = rope
         self._num_stages = num_stages
@@ -75,6 +76,7 @@ class Scheduler:
             token_budget=self.budget.tokens,
             preemptions=self.num_preemptions,
             computed_tokens=self.num_computed_tokens,
+            recomputed_tokens=self.num_recomputed_tokens,
             retried_steps=self.num_retried_steps,
             restored_tokens=as_tokens(self.cache.num_restored_pages),
             peak_memory=peak_memory,
@@ -291,6 +293,8 @@ class Scheduler:
         """Move the first waiting sequence, which has just been given its blocks, to the running ones."""
         if sequence.num_cached is None:
             sequence.num_cached, sequence.started = min(hit.num_cached, sequence.prompt_len), time.time()
+        if sequence.kv.has_output:
+            self.num_recomputed_tokens += len(sequence.tokens) - 1 - hit.position
         sequence.placement = next(self._placements)
         sequence.num_scheduled, sequence.num_to_compute = hit.position, 0
         self._placed[sequence.placement] = sequence

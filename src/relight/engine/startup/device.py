@@ -35,6 +35,7 @@ class Platform:
     dtype: torch.dtype
     fp8_cache: bool
     fp8_gemms: bool  # whether inputs can be rounded to 8 bits too, where the weights are
+    has_ordered_gemms: bool = False  # whether the order of their sums is the same for any number of rows
     packs_for_cpu: bool
     ops: Ops
     graphs: bool
@@ -187,6 +188,7 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str], rendezvou
         dtype=dtype,
         fp8_cache=fp8_cache,
         fp8_gemms=(card.major, card.minor) >= (8, 9),
+        has_ordered_gemms=(card.major, card.minor) == (9, 0) and dtype.itemsize == 2,
         packs_for_cpu=False,
         ops=ops,
         graphs=ops is not reference and not options.enforce_eager,

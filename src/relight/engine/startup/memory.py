@@ -63,8 +63,9 @@ class CacheCosts:
 
     @property
     def table_bytes(self) -> int:
-        """What a page adds to `Tables.state_pages`, in an engine and in its standby."""
-        return 2 * torch.int32.itemsize * max(self.config.recurrent)
+        """What a page adds to `Tables.state_pages`, in an engine and in its standby, and to a keeper's checksums."""
+        checksums = torch.int64.itemsize * (1 + self.config.spans_per_block)
+        return 2 * torch.int32.itemsize * max(self.config.recurrent) + checksums
 
     def sequence_bytes(self, length: int) -> int:
         """Return the bytes of the smallest cache, in whole blocks, in which a sequence can reach `length` tokens."""
@@ -161,7 +162,7 @@ def free_memory(device: torch.device) -> int:
     try:  # a container's limit
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         counts = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
-        return min(free, limit - int(counts["anon"]))
+        return min(free, limit - int(counts["anon"]) - int(counts["shmem"]))
     except (OSError, ValueError, KeyError):
         return free
 

@@ -54,7 +54,13 @@ class BlankModel:
     def attach(self, allocate: Allocate) -> None:
         weights.attach(self.model, allocate(weights.blanks(self.model)))
 
-    def load(self, allocate: Allocate) -> None:
+    @property
+    def bytes_to_pack(self) -> int:
+        """How many of `weight_bytes` `pack` replaces by a layout of the process's own."""
+        return weights.count_bytes_to_pack(self.model) if self._platform.packs_for_cpu else 0
+
+    def check_fit(self) -> int:
+        """Return the bytes that the weights need, or raise a `ShortageError` if so many are not free."""
         platform, needed = self._platform, self.weight_bytes
         packed = bool(self.storage.schemes) and not platform.packs_for_cpu
         if not packed:
@@ -64,6 +70,10 @@ class BlankModel:
                 f"the weights need {memory.gib(needed)} in {self.describe() if packed else platform.dtype}, "
                 f"and {memory.gib(free)} is free on the {platform.device.type} device"
             )
+        return needed
+
+    def load(self, allocate: Allocate) -> None:
+        self.check_fit()
         self.attach(allocate)
         if self._stored:
             checkpoint.fill_from_checkpoint(self.model, self._stored)
@@ -71,7 +81,9 @@ class BlankModel:
                 file.check_unchanged()
         else:
             dummy.fill_randomly(self.model, self._whole, self._seed)
-        if platform.packs_for_cpu:
+
+    def pack(self) -> None:
+        if self._platform.packs_for_cpu:
             weights.pack_for_cpu(self.model)
 
     def describe(self) -> str | None:

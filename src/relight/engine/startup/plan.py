@@ -28,14 +28,16 @@ def make_plan(
     platform: Platform,
     models: list[CausalLM],
     layout: CacheLayout,
-    kept_bytes: int,
     notices: list[str],
+    *,
+    kept_bytes: int,  # the weights' size, in a keeper that holds them
+    unloaded_bytes: int,  # and in one that does not
 ) -> Plan:
-    """Size the cache, the host tier and the steps. `kept_bytes` is the weights' size in a keeper, and otherwise 0."""
+    """Size the cache, the host tier and the steps."""
     spec, config, minimum = models[0].spec, layout.config, platform.rendezvous.minimum
     asked_len = length_limit(spec, options.max_model_len)
     costs = memory.CacheCosts.of(layout)
-    free_on_host = memory.free_memory(torch.device("cpu")) // platform.rendezvous.seat.slots
+    free_on_host = memory.free_memory(torch.device("cpu")) // platform.rendezvous.seat.slots - unloaded_bytes
     if platform.device.type == "cuda":
         max_tokens, standby, room = _plan_gpu(options, platform, models, layout, kept_bytes, notices)
     else:

@@ -1,16 +1,21 @@
-"""A rank's weights, memory plan and cache: loaded, or mapped from a keeper."""
+"""A rank's weights, memory plan and cache: its own, or mapped from a keeper."""
 
+import functools
+
+import torch
 from torch import Tensor
 
 from relight.core.errors import concerning_the_draft
-from relight.core.messages import Kept, Plan
+from relight.core.messages import Kept, KeptWeights, Plan
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
+from relight.engine.kv.checksums import PageChecksums, blank_table
+from relight.engine.kv.headers import HEADER_BYTES, Headers, HeaderTable
 from relight.engine.kv.layout import CacheLayout
 from relight.engine.kv.store import KVStore, blank_buffer
-from relight.engine.shared_memory import shared_memory
+from relight.engine.shared_memory import SharedHostMemory, SharedMemory, shared_memory
 from relight.engine.startup.device import Platform
-from relight.engine.startup.model import blank_models
+from relight.engine.startup.model import Allocate, blank_models
 from relight.engine.startup.plan import make_plan
 from relight.models.weights import materialize
 
@@ -24,48 +29,97 @@ class RankMemory:
         notices: list[str],
         kept: Kept | None = None,
         *,
-        to_share: bool = False,  # as a keeper
+        is_keeper: bool = False,
     ) -> None:
-        self._is_keeper = to_share
-        self._kept, self._device, self._shares = kept, platform.device, to_share or kept is not None
-        self.blanks = blank_models(
-            options, spec, platform, kept.storages if kept else None, platform.rendezvous.seat.rank
-        )
+        self._options, self._platform, self._is_keeper = options, platform, is_keeper
+        self._kept_weights = weights = kept.weights if kept else None
+        seat = platform.rendezvous.seat
+        self.blanks = blank_models(options, spec, platform, weights.storages if weights else None, seat.rank)
         self.models = [blank.model for blank in self.blanks]
-        self.shared = shared_memory(platform.device, kept.handles if kept else None)
         self.notices = kept.notices if kept else notices
+        self.weights = shared_memory(platform.device, weights.handles if weights else None)
+        self.cache = shared_memory(platform.device, kept.cache if kept else None)
+        self._host = SharedHostMemory(kept.host if kept else None)
         layout = CacheLayout(self.models[0].shard, platform.block_size, platform.itemsizes)
-        self.plan = self._map(kept) if kept else self._load(options, platform, layout)
-        self._shares |= platform.rendezvous.seat.role == "prefill"  # decode engines map its cache
-        [buffer] = self._allocate([blank_buffer(layout, self.plan.num_pages, platform.cache_dtype)])
+        unloaded_bytes = self._get_weights()
+        self.plan = kept.plan if kept else self._make_plan(layout, unloaded_bytes)
+
+        outlives_engines = is_keeper or kept is not None
+        is_shared = outlives_engines or seat.role == "prefill"  # Decode engines map a prefill engine's cache.
+        allocate = self._allocator(self.cache if is_shared else None)
+        [buffer] = allocate([blank_buffer(layout, self.plan.num_pages, platform.cache_dtype)])
         self.store = KVStore(layout, buffer, platform.dtype)
-        if self.shared.export_error:
-            self.notices.append(f"KV is handed over by TCP, which is far slower, because {self.shared.export_error}")
+        if self.cache.export_error:
+            self.notices.append(f"KV is handed over by TCP, which is far slower, because {self.cache.export_error}")
+        self.checksums: PageChecksums | None = None
+        self.headers: Headers | None = None
+        self.host_pages: Tensor | None = None
+        if outlives_engines:
+            self._get_books(layout)
+
+    @property
+    def shared_device_bytes(self) -> int:
+        """What it holds of a GPU beside torch's allocator."""
+        return self.weights.nbytes + self.cache.nbytes if self._platform.device.type == "cuda" else 0
+
+    def describe_for_engines(self) -> Kept:
+        storages = [blank.storage for blank in self.blanks]
+        weights = KeptWeights(self.weights.handles, storages, self.weights.checksum()) if self.weights.handles else None
+        return Kept(weights, self.cache.handles, self._host.handles, self.plan, self.notices)
 
     def weights_intact(self) -> bool:
-        return not self._kept or self.shared.checksum() == self._kept.checksum
+        return not self._kept_weights or self.weights.checksum() == self._kept_weights.checksum
 
-    def _map(self, kept: Kept) -> Plan:
-        for blank in self.blanks:
-            blank.attach(self._allocate)
-        return kept.plan
+    def _get_weights(self) -> int:
+        """Map the weights or load them. Return their size if this is a keeper that leaves them to its engines."""
+        blanks = self.blanks
+        if self._kept_weights:
+            for blank in blanks:
+                blank.attach(self._allocator(self.weights))
+        # The CPU's packed layouts cannot be shared. With mostly those, a keeper's copy would cost more than it saves.
+        elif self._is_keeper and 2 * blanks[0].bytes_to_pack > blanks[0].weight_bytes:
+            return sum(blank.check_fit() for blank in blanks)
+        else:
+            allocate = self._allocator(self.weights if self._is_keeper else None)
+            blanks[0].load(allocate)
+            for draft in blanks[1:]:
+                with concerning_the_draft(self._options.speculative_model):
+                    draft.load(allocate)
+        for blank in () if self._is_keeper else blanks:
+            blank.pack()
+        return 0
 
-    def _load(self, options: EngineOptions, platform: Platform, layout: CacheLayout) -> Plan:
-        self.blanks[0].load(self._allocate)
-        for draft in self.blanks[1:]:
-            with concerning_the_draft(options.speculative_model):
-                draft.load(self._allocate)
+    def _make_plan(self, layout: CacheLayout, unloaded_bytes: int) -> Plan:
         rules = [rule for blank in self.blanks if blank.quantization for rule in blank.quantization.rules]
-        if not platform.fp8_gemms and any(rule.scheme and rule.scheme.activations for rule in rules):
+        if not self._platform.fp8_gemms and any(rule.scheme and rule.scheme.activations for rule in rules):
             self.notices.append(
                 "only the weights are rounded to FP8: activations need a GPU of compute capability 8.9 or more"
             )
-        return make_plan(options, platform, self.models, layout, self.shared.nbytes, self.notices)
+        sizes = {"kept_bytes": self.weights.nbytes, "unloaded_bytes": unloaded_bytes}
+        return make_plan(self._options, self._platform, self.models, layout, self.notices, **sizes)
 
-    def _allocate(self, blanks: list[Tensor]) -> list[Tensor]:
-        if not self._shares:
-            return [materialize(blank, self._device) for blank in blanks]
-        tensors = self.shared.allocate(blanks)
-        if self._is_keeper and self.shared.export_error:
-            raise self.shared.export_error
-        return tensors
+    def _get_books(self, layout: CacheLayout) -> None:
+        """Allocate or map what else outlives an engine: the checksums, the host tier and the headers."""
+        num_pages, num_host_pages = self.plan.num_pages, self.plan.num_host_pages
+        [table] = self._allocator(self.cache)([blank_table(layout, num_pages, num_host_pages)])
+        self.checksums = PageChecksums(self.store, table, self._platform.ops)
+        if self._is_keeper:
+            self.checksums.clear()
+        allocate, blank = self._allocator(self._host), functools.partial(torch.empty, device="meta")
+        [self.host_pages] = allocate([blank(num_host_pages, layout.page_bytes, dtype=torch.uint8)])
+        tables = []
+        for count in 1 + num_pages, 1 + num_host_pages:
+            headers = blank(count, layout.config.spans_per_block, HEADER_BYTES, dtype=torch.uint8)
+            tables.append(HeaderTable(*(each.numpy() for each in allocate([headers, blank(count, dtype=torch.int64)]))))
+        self.headers = Headers(*tables)
+
+    def _allocator(self, memory: SharedMemory | None) -> Allocate:
+        def allocate(blanks: list[Tensor]) -> list[Tensor]:
+            if memory is None:
+                return [materialize(blank, self._platform.device) for blank in blanks]
+            tensors = memory.allocate(blanks)
+            if self._is_keeper and memory.export_error:
+                raise memory.export_error
+            return tensors
+
+        return allocate

@@ -22,6 +22,7 @@ from relight.engine.kv_transfer.sender import KVSender
 from relight.engine.loop import Engine
 from relight.engine.runner.commands import CommandReceiver, WorkerChannel
 from relight.engine.runner.forward import LOGIT_ROWS
+from relight.engine.runner.inspection import Inspection
 from relight.engine.runner.runner import Runner
 from relight.engine.runner.shard_runner import ShardRunner
 from relight.engine.runner.tables import Tables
@@ -38,14 +39,17 @@ from relight.engine.startup.model import BlankModel
 from relight.engine.startup.plan import max_logprobs
 from relight.engine.startup.rank_memory import RankMemory
 from relight.engine.startup.warm_up import profile_run, warm_up_small_steps
+from relight.engine.take_over import TakeOver
 from relight.models.warm_up import warm_up_gemms
 
 
 def start_keeper(options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str]) -> Kept:
     """Load the weights and allocate the cache for engines to map. They stay this process's for as long as it lives."""
-    held = RankMemory(options, spec, platform, notices, to_share=True)
-    kept = Kept(held.shared.handles, held.shared.checksum(), [each.storage for each in held.blanks], held.plan, notices)
+    held = RankMemory(options, spec, platform, notices, is_keeper=True)
+    kept = held.describe_for_engines()
     torch.cuda.empty_cache()
+    if platform.device.type == "cuda":
+        torch.cuda.synchronize()
     return kept
 
 
@@ -69,7 +73,9 @@ def start_engine(
         upstream=WorkerChannel(rendezvous, range(tensor_size, options.num_ranks)),
     )
     max_tokens = plan.max_num_batched_tokens
-    if kept:  # It was the keeper that loaded the kernels of a large step, while it planned.
+    if (
+        kept and platform.device.type == "cuda"
+    ):  # It was the keeper that loaded the kernels of a large step, while it planned.
         num_logprobs = max_logprobs(options, spec)
         profile_run(runner, max_tokens=max_tokens, max_model_len=plan.max_model_len, max_logprobs=num_logprobs)
     # This also keeps an engine that can run no step at all from blaming that on a request.
@@ -78,7 +84,7 @@ def start_engine(
     runner.end_warm_up()
     torch.cuda.empty_cache()
 
-    cache = make_cache_manager(held.store.layout.config, plan.num_pages, max_tokens)
+    cache = make_cache_manager(held.store.layout.config, plan.num_pages, max_tokens, held.headers)
     scheduler = Scheduler(
         cache,
         max_num_seqs=plan.max_num_seqs,
@@ -90,12 +96,13 @@ def start_engine(
         speculation=_make_rounds(options, held.blanks, cache) if options.max_drafts else None,
         connector=_make_connector(options, platform, cache, runner.shard.kv_transfer, outcomes),
     )
+    inspection = Inspection(runner.shard, rendezvous, held.weights_intact)
     engine = Engine(
         scheduler,
         runner,
         max(platform.steps_in_flight, options.pipeline_parallel_size),
-        weights_intact=held.weights_intact,
-        peak_memory=lambda: memory.peak_memory(platform.device) + held.shared.nbytes,
+        take_over=TakeOver(cache, runner.shard.host, held.headers, inspection, rendezvous),
+        peak_memory=lambda: memory.peak_memory(platform.device) + held.shared_device_bytes,
         wake_sockets=[outcomes.socket] if outcomes else [],
     )
     return engine, _ready(held, platform, num_graphs)
@@ -109,7 +116,7 @@ def start_worker(
     held = RankMemory(options, spec, platform, notices, kept)
     # Rank 0 decides when the host tier stops growing.
     shard = _start_shard(options, platform, held, lambda: sys.maxsize)
-    worker = Worker(shard, commands, held.weights_intact)
+    worker = Worker(shard, commands, Inspection(shard, platform.rendezvous, held.weights_intact))
     worker.warm_up()
     torch.cuda.empty_cache()
     return worker, _ready(held, platform, 0)
@@ -127,11 +134,14 @@ def _start_shard(
         connect(model.groups, model.shard, rendezvous, platform.backend, platform.device)
     kv_transfer: KVTransfer | None = None
     if rendezvous.seat.role == "prefill":
-        kv_transfer = KVSender(store, held.shared.handles[-1] if held.shared.handles else b"", rendezvous)
+        kv_transfer = KVSender(store, held.cache.handles[0] if held.cache.handles else b"", rendezvous)
     elif rendezvous.seat.role == "decode":
         kv_transfer = KVReceiver(store, rendezvous)
     tables = Tables(store, plan.max_num_seqs, plan.max_model_len, options.max_drafts)
-    return ShardRunner(model, store, tables, HostStore(store, plan.num_host_pages, free_on_host), kv_transfer)
+    if held.checksums:
+        held.checksums.warm_up()
+    host = HostStore(store, plan.num_host_pages, free_on_host, held.host_pages)
+    return ShardRunner(model, store, tables, host, kv_transfer, held.checksums)
 
 
 def _make_connector(
@@ -164,9 +174,16 @@ def _ready(held: RankMemory, platform: Platform, num_graphs: int) -> Ready:
         num_active_parameters=blank.num_active_parameters,
         weight_bytes=blank.weight_bytes,
         num_graphs=num_graphs,
+        batch_invariant=_is_batch_invariant(blank, platform),
         step_timeout=platform.step_timeout,
         notices=held.notices,
     )
+
+
+def _is_batch_invariant(blank: BlankModel, platform: Platform) -> bool:
+    """Say whether a token's bits are the same in any batch. A sum across ranks has an order that is not ours."""
+    is_plain = not blank.storage.schemes and not platform.fp8_cache and blank.model.shard.tensor_size == 1
+    return platform.has_ordered_gemms and is_plain
 
 
 def _make_rounds(options: EngineOptions, blanks: list[BlankModel], cache: KVCacheManager) -> Rounds:

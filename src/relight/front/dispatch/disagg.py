@@ -67,6 +67,9 @@ class DisaggRouter:
                 replica.withdraw(list(replica.samples.values()))
                 replica.decodes = False
 
+    def has_lease(self, sample: Sample) -> bool:
+        return sample in self._leases
+
     def note_offer(self, sample: Sample, replica: ReplicaState, offer: Offer) -> None:
         assert replica.engine
         self._leases[sample] = Lease(replica.engine, sample.record.id, offer)

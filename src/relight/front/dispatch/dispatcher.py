@@ -151,11 +151,11 @@ class Dispatcher:
         with self._changed:
             return list(dict.fromkeys(sample.request.id for sample in self._replicas[index].samples.values()))
 
-    def attach(self, engine: Engine, ready: Ready, index: int = 0) -> None:
-        """Let an engine serve this replica, and give it whatever has been waiting."""
+    def attach(self, engine: Engine, ready: Ready, index: int = 0, *, has_cache: bool = False) -> None:
+        """Let an engine serve this replica, and give it whatever has been waiting. It may have the last one's cache."""
         with self._changing():
             replica = self._replicas[index]
-            replica.attach(engine, ready)
+            replica.attach(engine, ready, has_cache)
             self._stats.fit_to(min(each.max_model_len for each in self._replicas if each.max_model_len))
             self.failure = self.failure if self.closed else None
             self._backlog.max_samples = BATCHES_PER_WINDOW * sum(each.max_num_seqs for each in self._replicas)
@@ -164,12 +164,17 @@ class Dispatcher:
             self._resubmit()
             self._rebalance()
 
-    def detach(self, crash: Failure | None, index: int = 0) -> None:
-        """Take a lost engine's samples back, to go to the others or to wait. With `crash`, one may be to blame."""
+    def detach(self, crash: Failure | None, index: int = 0, *, records_wait: bool = False) -> None:
+        """Take a lost engine's samples back, to go to the others or to wait. With `crash`, one may be to blame.
+
+        With `records_wait`, they wait for this replica's next engine, which will find their KV in its cache.
+        """
         with self._changing():
             replica = self._replicas[index]
             self._disagg.forget(replica.engine)
             submitted = replica.detach()
+            if records_wait:
+                replica.parked = {sample: None for sample in submitted if not self._disagg.has_lease(sample)}
             self._isolated = None if self._isolated is replica else self._isolated
             self._changed.notify_all()
             if crash and (convict := self._quarantine.note_crash(submitted, crash.from_outside, replica.max_num_seqs)):
@@ -177,6 +182,12 @@ class Dispatcher:
                 logger.error("request %r crashes engines when it runs alone, so it fails", convict.request.id)
                 reason = f"this request keeps crashing the engine, even when it runs alone: {crash.cause}"
                 self._end(convict.request.samples, "error", reason)
+            self._resubmit()
+
+    def stop_waiting(self, index: int) -> None:
+        """Let other replicas have the samples that wait for this one's next engine."""
+        with self._changing():
+            self._replicas[index].parked = {}
             self._resubmit()
 
     def give_up(self, reason: str, index: int = 0) -> None:
@@ -296,10 +307,21 @@ class Dispatcher:
                 self._isolated = None
             elif not isolated.has(suspect):
                 self._place([suspect], partial(self._route, [isolated]))
+        for replica in replicas:
+            if replica.engine and replica.parked:
+                self._unpark(replica)
         self._disagg.recall(self._serving())
         if self._serving():
             self._send([sample for sample in self._unplaced(self._backlog.open) if not self._quarantine.holds(sample)])
         self._disagg.release_unplaced(replicas)
+
+    def _unpark(self, replica: ReplicaState) -> None:
+        """Give a new engine its predecessor's samples, before any others can evict their blocks."""
+        parked, replica.parked = replica.parked, {}
+        samples = [sample for sample in parked if not (sample.finish_reason or self._quarantine.holds(sample))]
+        if replica is not self._isolated:
+            for first in range(0, len(samples), RECORDS_PER_MESSAGE):
+                self._place(samples[first : first + RECORDS_PER_MESSAGE], partial(self._submit, replica))
 
     def _send(self, samples: list[Sample]) -> None:
         if samples and (serving := self._serving()):
@@ -342,7 +364,8 @@ class Dispatcher:
             replica.submit(samples, self._disagg.add_hand_over(samples, records, replica, self._serving()))
 
     def _unplaced(self, samples: Iterable[Sample]) -> list[Sample]:
-        return [sample for sample in samples if not any(replica.has(sample) for replica in self._replicas)]
+        replicas = self._replicas
+        return [sample for sample in samples if not any(each.has(sample) or sample in each.parked for each in replicas)]
 
     def _serving(self) -> list[ReplicaState]:
         """List the replicas that take ordinary work."""

@@ -11,7 +11,7 @@ from relight.core.record import Record
 from relight.front.dispatch.prefixes import PrefixIndex
 from relight.front.request import Sample
 
-COUNTERS = "preemptions", "computed_tokens", "retried_steps", "restored_tokens"
+COUNTERS = "preemptions", "computed_tokens", "recomputed_tokens", "retried_steps", "restored_tokens"
 
 
 class Engine(Protocol):
@@ -26,6 +26,7 @@ class ReplicaState:
         self.decodes = False  # as a prefill engine, whether it has samples that it will not hand over
         self.engine: Engine | None = None
         self.samples: dict[int, Sample] = {}  # by record id, oldest first
+        self.parked: dict[Sample, None] = {}  # those of a lost engine, which wait for the next one to take its cache
         self.load = Load()
         self.prefixes = PrefixIndex(0)
         self.max_num_seqs = self.cache_tokens = self.max_model_len = 0  # of its latest engine
@@ -34,18 +35,19 @@ class ReplicaState:
         self._packer = RecordPacker()
         self._earlier: Counter[str] = Counter()  # the counts of the engines that are gone
 
-    def attach(self, engine: Engine, ready: Ready) -> None:
+    def attach(self, engine: Engine, ready: Ready, has_cache: bool) -> None:
         self.engine, self.failure = engine, None
         self._packer = RecordPacker()
         self.max_num_seqs, self.cache_tokens = ready.max_num_seqs, ready.cache_tokens
         self.max_model_len, self.step_timeout = ready.max_model_len, ready.step_timeout
-        self.prefixes = PrefixIndex(ready.cache_tokens + ready.host_tokens)
+        if not has_cache:
+            self.prefixes = PrefixIndex(ready.cache_tokens + ready.host_tokens)
 
     def detach(self) -> list[Sample]:
         """Forget the engine, and return the samples that it had."""
         submitted, self.samples, self.engine = list(self.samples.values()), {}, None
         self._earlier.update({name: getattr(self.load, name) for name in COUNTERS})
-        self.load, self.prefixes = Load(peak_memory=self.load.peak_memory), PrefixIndex(0)
+        self.load = Load(peak_memory=self.load.peak_memory)
         return submitted
 
     def has(self, sample: Sample) -> bool:

@@ -27,13 +27,14 @@ class RankGroup:
         self.children = children  # by rank
         self.started_at: float | None = None  # when it was told what to start
         self.ready: Ready | None = None
+        self.is_activated = False
         self._clock = clock
         self._watchdogs = [SilenceWatchdog(child, clock) for child in children]
         self._answers: dict[int, Kept | Ready | Activated] = {}
         self._failures: dict[int, Failure] = {}
         self._reports: list[Report] = []
         self._send_lock = threading.RLock()
-        self._activated = self._closed = False
+        self._closed = False
 
     def send_start(self, start: Start, kept: list[Kept] | None) -> None:
         """Send `start` to all ranks, or to none if one is not ready for it, so that no `Post` can overtake it."""
@@ -52,12 +53,11 @@ class RankGroup:
             if not self._closed:
                 self.children[0].link.send(command)
 
-    def activate(self, failed_tokens: int) -> None:
-        """Tell all ranks that they may serve, unless they have been told."""
-        if not self._activated:
-            self._activated = True
-            for child in self.children:
-                child.link.send(Activate(failed_tokens))
+    def activate(self, command: Activate) -> None:
+        """Tell all ranks that they may serve."""
+        self.is_activated = True
+        for child in self.children:
+            child.link.send(command)
 
     def poll(self, role: str, timeout: float | None) -> tuple[list[Report], Answer | Failure | None]:
         """Return rank 0's new reports, and what all ranks have answered or why they have failed.
@@ -168,7 +168,8 @@ class RankGroup:
         if isinstance(first, Kept):
             return [answer for answer in answers if isinstance(answer, Kept)]
         if isinstance(first, Activated):
-            return Activated(all(answer == Activated(weights_intact=True) for answer in answers))
+            intact = all(isinstance(answer, Activated) and answer.weights_intact for answer in answers)
+            return replace(first, weights_intact=intact)
         notices = [notice for answer in answers if isinstance(answer, Ready) for notice in answer.notices]
         self.ready = replace(first, notices=list(dict.fromkeys(notices)))
         for watchdog in self._watchdogs:  # A rank that was ready early may have waited in silence for the others.

@@ -48,6 +48,7 @@ class Replicas:
         recoveries = [replica["last_recovery"] for replica in replicas if replica["last_recovery"]]
         return {
             "ready": any(replica["ready"] for replica in replicas),
+            "batch_invariant": all([replica.pop("batch_invariant") for replica in replicas]),
             "restarts": sum(replica["restarts"] for replica in replicas),
             "last_recovery": max(recoveries, key=lambda recovery: recovery["ended"], default=None),
             "crashes": sorted(crashes, key=lambda crash: crash["time"])[-MAX_CRASHES:],

@@ -13,7 +13,7 @@ from relight.core import logs
 from relight.core.clock import RunningClock
 from relight.core.errors import StartupError, brief
 from relight.core.grammar import Vocabulary
-from relight.core.messages import Activated, Kept, Ready, Report, Start, heartbeat
+from relight.core.messages import Activate, Activated, Kept, Ready, Report, Start, heartbeat
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.shortages import is_shortage
@@ -30,6 +30,7 @@ from relight.front.supervise.watchdog import ProgressWatchdog
 logger = logs.supervisor_logger(__name__)
 
 TICK = 0.1  # seconds between looks at the children
+TAKE_OVER_PATIENCE = 3  # seconds for which records wait for their cache, before other replicas compute them again
 TIMEOUT_BEFORE_START = 30  # for a frozen child, until the first engine has said what its device's default is
 
 
@@ -52,6 +53,8 @@ class Supervisor:
         self._groups: dict[str, RankGroup] = {}  # by role
         self._kept: list[Kept] | None = None  # by rank
         self._failed_tokens = 0  # the size of the step for which the last engine had no memory
+        self._distrusts_cache = False  # whether an engine has taken the cache over, and has not been seen to work
+        self._records_wait_until: float | None = None
         self._ready: Ready | None = None
         self._attached = False  # The dispatcher may hold an engine, also if `attach` or `detach` has raised.
         self._serving = False
@@ -101,7 +104,8 @@ class Supervisor:
             for rank, child in enumerate(group.children)
             if child.pid
         ]
-        return {"ready": serving, **self._history, "processes": processes}
+        is_invariant = bool(self._ready and self._ready.batch_invariant)
+        return {"ready": serving, "batch_invariant": is_invariant, **self._history, "processes": processes}
 
     def close(self) -> None:
         self._closing = True
@@ -148,6 +152,9 @@ class Supervisor:
         groups = self._groups
         if self._attached and not self._serving and not self._detach(None):
             return
+        if self._records_wait_until and self._clock.now() > self._records_wait_until:
+            self._dispatcher.stop_waiting(self._replica)
+            self._records_wait_until = None
         if "engine" not in groups and "standby" in groups:
             groups["engine"] = groups.pop("standby")
         if "engine" not in groups:
@@ -171,8 +178,9 @@ class Supervisor:
         # The first engine decides whether there is a keeper, and the length limit that a standby must meet.
         if group.started_at is None and (role == "engine" or self._kept or self._serving):
             group.send_start(Start(self._options, self._spec, vocabulary=self._vocabulary), self._kept)
-        elif role == "engine" and group.ready:
-            group.activate(self._failed_tokens)
+        elif role == "engine" and group.ready and not group.is_activated:
+            group.activate(Activate(self._failed_tokens, empties_cache=self._distrusts_cache))
+            self._distrusts_cache = bool(self._kept and self._recovering_from)
 
     def _launch_after_backoff(self, role: str) -> None:
         if not (self._backoffs[role].over and self._backoffs["engine"].over):
@@ -223,6 +231,7 @@ class Supervisor:
             self._backoffs["engine"].reset()
         if has_tokens or (reports and not has_work):
             self._errors.note_success()
+            self._distrusts_cache = False
         return self._progress.check(reports, has_work, self._timeout)
 
     def _handle_answer(self, role: str, group: RankGroup, answer: Answer) -> None:
@@ -234,13 +243,14 @@ class Supervisor:
                 self._backoffs[role].reset()
             case Activated(weights_intact=False):
                 self._handle_failure("keeper", Failure("the weights on the device are damaged"))
-            case Activated() if group.ready:
-                self._serve(group, group.ready)
+            case Activated(kept_tokens=kept_tokens) if group.ready:
+                self._serve(group, group.ready, kept_tokens)
 
-    def _serve(self, engine: RankGroup, ready: Ready) -> None:
+    def _serve(self, engine: RankGroup, ready: Ready, kept_tokens: int) -> None:
         """Hand an activated engine to the dispatcher, which ends a recovery."""
         self._attached = True
-        self._dispatcher.attach(engine, ready, self._replica)
+        self._dispatcher.attach(engine, ready, self._replica, has_cache=kept_tokens > 0)
+        self._records_wait_until = None
         # Every later engine must be able to run what this one lets in, on the same device.
         settled: dict[str, Any] = {"device": ready.device, "dtype": ready.dtype, "max_model_len": ready.max_model_len}
         self._options, self._ready = dataclasses.replace(self._options, **settled), ready
@@ -251,7 +261,7 @@ class Supervisor:
             self._recovering_from = None
             seconds = time.monotonic() - failure.noticed
             recovery = {"cause": failure.cause, "seconds": round(seconds, 3), "ended": time.time()}
-            self._history["last_recovery"] = recovery
+            self._history["last_recovery"] = recovery | {"kept_tokens": kept_tokens}
             logger.warning("%srecovered in %.2f s after %s", self._label, seconds, failure.cause)
         self._serving = True
 
@@ -294,7 +304,10 @@ class Supervisor:
             request_ids = self._dispatcher.request_ids(self._replica)
         # A step that was too large is no request's fault, unless it cannot be made smaller.
         may_blame_a_request = role == "engine" and failure.failed_tokens <= 1 and not failure.in_front
-        self._detach(failure if may_blame_a_request else None)
+        standby = self._groups.get("standby")
+        cache_stays = role == "engine" and bool(self._kept and standby and standby.ready) and not self._distrusts_cache
+        self._records_wait_until = self._clock.now() + TAKE_OVER_PATIENCE if cache_stays else None
+        self._detach(failure if may_blame_a_request else None, records_wait=cache_stays)
         failure = dataclasses.replace(failure, stack=self._collect_stacks(role, failure))
         crash = Crash.of(failure, self._groups[role].children[failure.rank], self._replica, request_ids)
         self._history["crashes"] = [*self._history["crashes"], crash.status()][-MAX_CRASHES:]
@@ -325,10 +338,10 @@ class Supervisor:
                 return self._groups[role].collect_stacks(failure)
         return failure.stack
 
-    def _detach(self, crash: Failure | None) -> bool:
+    def _detach(self, crash: Failure | None, *, records_wait: bool = False) -> bool:
         """Take the engine from the dispatcher, and say whether that worked. If not, `_fill_roles` tries again."""
         with self._errors.survive("detaching the engine"):
-            self._dispatcher.detach(crash, self._replica)
+            self._dispatcher.detach(crash, self._replica, records_wait=records_wait)
             self._attached = False
         return not self._attached
 

@@ -25,9 +25,7 @@ class ExpertWeights(Linear):
     """Every expert's matrices of one kind, stacked by expert. They are never multiplied as a whole."""
 
     MATRICES_PER_EXPERT: ClassVar[int]
-
-    def pack_for_cpu(self) -> None:
-        """Leave the weights as they are, since `ops.experts` takes slices of them."""
+    PACKS_FOR_CPU = False  # `ops.experts` takes slices of the weights
 
     def _ordered(self, whole: IntWeight, orders: Tensor) -> list[Weight]:
         """Give the stack one order for each expert. Loading has checked that an expert's matrices agree."""

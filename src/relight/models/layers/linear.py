@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import TypedDict, Unpack
+from typing import ClassVar, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,8 @@ class Linear(nn.Module):
     checkpoint orders them differently. A `usually_dense` layer, such as a router, is quantized only if the checkpoint
     stores it so, whatever the config says.
     """
+
+    PACKS_FOR_CPU: ClassVar[bool] = True
 
     def __init__(
         self,

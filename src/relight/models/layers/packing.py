@@ -15,11 +15,14 @@ MAX_ENTRIES = 2**30  # FBGEMM takes its sizes as 32-bit integers
 CHECKED_ROWS = 1024  # rows are checked this many at a time, so that the weight needs no second copy
 
 
+def can_pack(dtype: torch.dtype) -> bool:
+    """Say whether packing pays, which it does for float32 on x86."""
+    return dtype == torch.float32 and platform.machine() in ("x86_64", "AMD64")
+
+
 def pack(weight: Tensor, bias: Tensor | None) -> PackedGemm | None:
-    """Return a faster `F.linear` that needs `weight` no more, if there is one. Packing pays for float32 on x86."""
-    if weight.dtype != torch.float32 or platform.machine() not in ("x86_64", "AMD64"):
-        return None
-    return _in_16_bits(weight, bias) or _in_32_bits(weight, bias)
+    """Return a faster `F.linear` that needs `weight` no more, if there is one."""
+    return (_in_16_bits(weight, bias) or _in_32_bits(weight, bias)) if can_pack(weight.dtype) else None
 
 
 def _in_16_bits(weight: Tensor, bias: Tensor | None) -> PackedGemm | None:

@@ -5,6 +5,7 @@ marked `do_not_specialize`, so that nothing compiles after the warm-up.
 """
 
 from relight.ops.kernels.activation import activate, sigmoid_gate
+from relight.ops.kernels.checksum import checksum_spans
 from relight.ops.kernels.cutoffs import find_cutoffs
 from relight.ops.kernels.gemm import linear
 from relight.ops.kernels.moe import experts
@@ -20,6 +21,7 @@ __all__ = [
     "DECODE_TOKENS",
     "activate",
     "attention",
+    "checksum_spans",
     "experts",
     "find_cutoffs",
     "gated_delta_rule",

@@ -1,0 +1,43 @@
+"""What every rank does when its engine takes over: it checks all that a dead engine may have written to."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Literal
+
+from relight.core.messages import Activate
+from relight.engine.distributed.rendezvous import Rendezvous
+from relight.engine.kv.adoption import Verified
+from relight.engine.runner.shard_runner import ShardRunner
+
+Tier = Literal["device", "host"]
+
+
+def post_key(tier: Tier, rank: int) -> str:
+    return f"verified/{tier}/{rank}"
+
+
+class Inspection:
+    """Posts which pages match their checksums. The host tier is slow to read, so it is checked beside the steps."""
+
+    def __init__(self, shard: ShardRunner, rendezvous: Rendezvous, weights_intact: Callable[[], bool]) -> None:
+        self.weights_intact = weights_intact
+        self._checksums, self._host, self._rendezvous = shard.checksums, shard.host, rendezvous
+        self._of_host: Future[Verified] | None = None
+
+    def begin(self, command: Activate) -> None:
+        if not self._checksums:
+            return
+        if command.empties_cache:
+            self._checksums.clear()
+        rows, host_rows = self._checksums.read_rows()
+        self._post("device", self._checksums.verify(rows))
+        self._of_host = self._host.inherit(functools.partial(self._checksums.verify, host_rows))
+
+    def poll(self) -> None:
+        if self._of_host and self._of_host.done():
+            self._post("host", self._of_host.result())
+            self._of_host = None
+
+    def _post(self, tier: Tier, verified: Verified) -> None:
+        self._rendezvous.post(post_key(tier, self._rendezvous.seat.rank), verified.to_bytes())

@@ -1,0 +1,57 @@
+"""Rank 0's part when its engine begins to serve: it adopts the blocks that every rank has found intact."""
+
+import functools
+
+from relight.core.messages import Activate, Activated, Post
+from relight.engine.distributed.rendezvous import Rendezvous
+from relight.engine.kv.adoption import Verified, adopt
+from relight.engine.kv.headers import Headers
+from relight.engine.kv.host_store import HostStore
+from relight.engine.kv.manager import KVCacheManager
+from relight.engine.runner.inspection import Inspection, Tier, post_key
+
+
+class TakeOver:
+    """Without a keeper's `headers`, there is nothing to adopt."""
+
+    def __init__(
+        self,
+        cache: KVCacheManager,
+        host: HostStore,
+        headers: Headers | None,
+        inspection: Inspection,
+        rendezvous: Rendezvous,
+    ) -> None:
+        self.awaits_host_tier = False  # Until it is adopted, nothing is saved there or restored from there.
+        self._cache, self._host, self._headers = cache, host, headers
+        self._inspection, self._rendezvous = inspection, rendezvous
+
+    def begin(self, command: Activate) -> Activated:
+        """Adopt the device's blocks, and return the answer to the front."""
+        self._inspection.begin(command)
+        weights_intact, num_pages = self._inspection.weights_intact(), 0
+        if self._headers:
+            num_pages = adopt(self._cache.pool, self._cache.config, self._headers.device, self._gather("device"))
+            self.awaits_host_tier = True
+        return Activated(weights_intact, self._cache.config.as_tokens(num_pages))
+
+    def note_post(self, post: Post) -> None:
+        self._rendezvous.posts[post.key] = post.value
+
+    def poll(self) -> None:
+        """Adopt the host tier's blocks, if every rank has checked its pages by now."""
+        if not (self._headers and self.awaits_host_tier):
+            return
+        self._inspection.poll()
+        if all(key in self._rendezvous.posts for key in self._keys("host")):
+            pool = self._cache.host.pool
+            pool.grow(self._host.num_pages)
+            adopt(pool, self._cache.config, self._headers.host, self._gather("host"))
+            self.awaits_host_tier = False
+
+    def _keys(self, tier: Tier) -> list[str]:
+        return [post_key(tier, rank) for rank in range(self._rendezvous.size)]
+
+    def _gather(self, tier: Tier) -> Verified:
+        by_rank = (Verified.from_bytes(self._rendezvous.read(key)) for key in self._keys(tier))
+        return functools.reduce(Verified.agreeing_with, by_rank)
