@@ -26,7 +26,7 @@ OPENINGS = [
 
 
 @pytest.mark.slow
-def test_smollm2_streams_through_20_kills_and_freezes_unchanged():
+def test_smollm2_streams_through_20_faults_unchanged():
     bodies = [
         {"prompt": OPENINGS[number // 2], "max_tokens": 24, "temperature": number % 2, "seed": number, "logprobs": 0}
         | {"repetition_penalty": 1.15, "frequency_penalty": 0.3, "presence_penalty": 0.2, "stop": [". The", "\n\n"]}
@@ -39,8 +39,8 @@ def test_smollm2_streams_through_20_kills_and_freezes_unchanged():
         report = asyncio.run(run_chaos(LocalServer(server.url, psutil.Process(server.process.pid)), bodies, options))
         assert server.idle()
     assert (report.errors, report.lost, report.changed) == ([], 0, 0)
-    assert {fault.role for fault in report.faults} == {"engine", "standby"}
-    assert {fault.signal for fault in report.faults} == {"SIGKILL", "SIGSTOP"}
+    assert {fault.role for fault in report.faults} == {"engine", "standby", "keeper"}
+    assert {fault.signal for fault in report.faults} == {"SIGKILL", "SIGSTOP", "SIGUSR2"}
     assert report.restarts >= sum(fault.role == "engine" for fault in report.faults)
 
 
@@ -54,13 +54,16 @@ def bench(kind, model, *flags, file):
     return output, json.loads(file.read_text())
 
 
-def test_the_chaos_command(tiny, tmp_path):
-    flags = "--faults=1", "--fault=freeze", "--target=engine", "--step-timeout=1", "--streams=4", "--interval=0.2"
+@pytest.mark.parametrize("fault", ["assert", pytest.param("freeze", marks=pytest.mark.slow)])
+def test_the_chaos_command(tiny, tmp_path, fault):
+    flags = "--faults=1", f"--fault={fault}", "--target=engine", "--step-timeout=1", "--streams=4", "--interval=0.2"
     output, report = bench("chaos", tiny, *flags, file=tmp_path / "out.json")
     assert (report["lost"], report["changed"], report["restarts"]) == (0, 0, 1)
-    assert report["longest_pause"] > 1
+    assert report["recomputed_tokens"] == report["faults"][0]["recomputed_tokens"] <= 4 * 32
+    assert f"computed again    {report['recomputed_tokens']} tokens" in output
     surface.check("File of bench chaos", surface.keys(report))
-    assert 1 < report["faults"][0]["first_resumed"] <= report["faults"][0]["last_resumed"]
+    [sent] = report["faults"]
+    assert (fault == "freeze") < sent["first_resumed"] <= sent["last_resumed"] <= report["longest_pause"] + 0.1
     assert f"longest pause     {report['longest_pause']:.2f} s" in output
 
 

@@ -1,5 +1,6 @@
 """Engines die and others adopt their blocks. The model of the device fails if a token reads KV that is not its own."""
 
+import bisect
 import random
 
 import pytest
@@ -97,10 +98,11 @@ def test_streams_that_fill_the_cache_do_not_evict_each_other_when_they_come_back
             simulation.advance()
         return simulation
 
-    smallest = next(each for each in map(start, range(10, 200)) if not each.finished)
+    smallest = start(bisect.bisect(range(200), False, lo=20, key=lambda size: not start(size).finished))
     num_running = smallest.scheduler.load().running
     smallest.crash()
-    smallest.advance()
+    for _ in range(2):  # Those that complete a state in the first step give their old one back for the second.
+        smallest.advance()
     assert smallest.scheduler.load().running == num_running == 8
     assert smallest.scheduler.num_recomputed_tokens < 8 * 16
     check_outputs(smallest)

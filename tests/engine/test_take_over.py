@@ -37,9 +37,9 @@ class Keeper:
     def __init__(self, folder, platform=None, **options):
         self._start = lambda: LocalEngine(folder, platform=platform, kept=self.kept, **options)
         chosen, spec = describe(folder, options)
-        platform = dataclasses.replace(choose_platform(chosen, spec, []), **platform or {})
+        own = dataclasses.replace(choose_platform(chosen, spec, []), **platform or {})
         # A process cannot open its own CUDA handles, so on a GPU `tests/front/test_recovery_gpu.py` does this.
-        self.memory = RankMemory(chosen, spec, platform, [], is_keeper=True)
+        self.memory = RankMemory(chosen, spec, own, [], is_keeper=True)
         self.kept = self.memory.describe_for_engines()
 
     @torch.inference_mode()

@@ -16,6 +16,7 @@ from relight.core.messages import (
     Load,
     Plan,
     Post,
+    Progress,
     Report,
     Start,
 )
@@ -129,3 +130,23 @@ def test_the_standby_takes_over_only_behind_the_fence(start, fault):
     assert launcher.next_group()[1].hear().kept == (None if fault else kept(1))
     assert [rank.closed for rank in keeper + standby] == [bool(fault)] * 6
     assert standby[0].hear(0) is None
+
+
+def test_after_a_second_crash_with_no_progress_the_cache_is_emptied_and_no_record_waits_for_it(start):
+    supervisor, dispatcher, launcher = start(standby=True)
+    keeper, engine = launcher.next_group(), launcher.next_group()
+    answer(keeper, Start, kept)
+    answer(engine, Start, lambda _: ready())
+    answer(engine, Activate, lambda _: Activated(True))
+    told = []
+    for has_progress in False, False, True:
+        standby = launcher.next_group()
+        answer(standby, Start, lambda _: ready())
+        wait_until(lambda: [each["ready"] for each in supervisor.status()["processes"]] == [True] * 9, 10)
+        if has_progress:
+            engine[0].say(Report([Progress(1, 5, token=7)], Load()))
+            wait_until(lambda: dispatcher.apply.called, 10)
+        engine[1].status, engine = -signal.SIGKILL, standby
+        [command, *_] = answer(engine, Activate, lambda _: Activated(True))
+        told.append((command.empties_cache, dispatcher.detach.call_args.kwargs["records_wait"]))
+    assert told == [(False, True), (True, False), (False, True)]

@@ -75,6 +75,21 @@ def test_the_standby_takes_over_and_is_refilled(server, hook, sent, cause):
     assert re.fullmatch(rf"\S+ WARNING recovered in [\d.]+ s after {cause}.*", last)
 
 
+def test_the_cache_outlives_a_failed_assertion(server, hook):
+    def cached(prompt):
+        return server.complete(prompt, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert cached(ids(200, "idle")) == 0
+    hook.arm(SLOWLY)
+    streams = Streams(server, BODIES).moving(40)
+    hit(server, "engine", signal.SIGUSR2)
+    assert streams.outputs() == server.expected
+    recovery = server.status()["last_recovery"]
+    assert ("as SIGUSR2 asked" in recovery["cause"], rise(server, "restarts")) == (True, 1)
+    assert rise(server, "recomputed_tokens") <= 4 * 16 < 200 + 4 * 48 < recovery["kept_tokens"]
+    assert (cached(ids(200, "idle")), server.status()["batch_invariant"]) == (192, False)
+
+
 @pytest.mark.parametrize(
     ("code", "cause"),
     [("raise RuntimeError('CUDA error: launch failure')", "RuntimeError: CUDA error"), ("time.sleep(99)", "no step")],

@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from relight.engine.kv.adoption import Verified, adopt
 from relight.engine.kv.headers import HEADER_BYTES, Headers, HeaderTable
+from relight.engine.kv.pool import SCRATCH_PAGE
 from tests.support.simulation import Simulation
 
 
@@ -19,7 +20,8 @@ class KeptSimulation(Simulation):
         self.start_engine(self.headers)
 
     def checksum(self, page, span):
-        slots = ["state", *range(span * self.config.span, (span + 1) * self.config.span)]
+        size = self.config.span
+        slots = list(page) if "state" in page else range(span * size, (span + 1) * size)
         return hash((span, *(page.get(slot) for slot in slots))) >> 2
 
     def run(self, step):
@@ -36,8 +38,8 @@ class KeptSimulation(Simulation):
 
     def verify(self, pages, sums):
         found = []
-        for page, own in sums.items():
-            spans = range(self.config.spans_per_block)
+        for page in sorted(sums.keys() - {SCRATCH_PAGE}):
+            own, spans = sums[page], range(self.config.spans_per_block)
             serials = [own.get(span, 0) - self.checksum(pages.get(page, {}), span) for span in spans]
             found.append((page, serials[0], next((span for span in spans if serials[span] != serials[0]), len(spans))))
         return Verified(*np.array(found, np.int64).reshape(-1, 3).T)

@@ -1,4 +1,4 @@
-"""`relight bench chaos`: streams run while the server's children are killed and frozen."""
+"""`relight bench chaos`: streams run while the server's children are killed, frozen and made to fail."""
 
 import asyncio
 import itertools
@@ -18,10 +18,12 @@ from relight.bench.local_server import LocalServer, child_name
 from relight.bench.scenarios import ChaosOptions
 from relight.bench.workloads import random_ids
 from relight.core.errors import RelightError
+from relight.core.link import ASSERT_SIGNAL
 
 logger = logging.getLogger(__name__)
 
 PATIENCE = 900  # seconds that a stream may be silent, or the server unready
+SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP, "assert": ASSERT_SIGNAL}
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Fault:
     recovered: float | None = None  # if it cost an engine: when its records were submitted again
     first_resumed: float | None = None  # seconds from the fault until a stream moved again
     last_resumed: float | None = None
+    recomputed_tokens: int = 0  # by all streams, from this fault until the next
 
 
 @dataclass
@@ -42,6 +45,7 @@ class ChaosReport:
     changed: int
     changed_undisturbed: int  # of one more run of each request, with no fault: what rounding alone does
     longest_pause: float  # seconds
+    recomputed_tokens: int
     restarts: int
     faults: list[Fault]
     errors: list[str]
@@ -56,6 +60,12 @@ class _Observed:
     runs: list[list[Reply]]  # under faults
     faults: list[Fault] = field(default_factory=list)
     restarts: int = 0
+    recomputed_tokens: int = 0  # as the server counts them, from its start
+
+    def note_status(self, status: dict[str, Any]) -> None:
+        if self.faults:
+            self.faults[-1].recomputed_tokens += status["recomputed_tokens"] - self.recomputed_tokens
+        self.restarts, self.recomputed_tokens = status["restarts"], status["recomputed_tokens"]
 
 
 def make_bodies(options: ChaosOptions, vocab_size: int) -> list[dict[str, Any]]:
@@ -94,7 +104,7 @@ async def run_chaos(
         try:
             await asyncio.gather(*map(repeat, bodies, observed.runs))
             await disturbing
-            observed.restarts = (await fetch_status(session))["restarts"]
+            observed.note_status(await fetch_status(session))
         finally:
             report = _report(observed)
             if on_end and report.faults:
@@ -115,6 +125,7 @@ def _report(observed: _Observed) -> ChaosReport:
         changed=sum(itertools.starmap(_differs, pairs)),
         changed_undisturbed=sum(map(_differs, observed.control, expected)),
         longest_pause=max((b - a for times in arrivals for a, b in itertools.pairwise(times)), default=0.0),
+        recomputed_tokens=sum(fault.recomputed_tokens for fault in faults),
         restarts=observed.restarts,
         faults=faults,
         errors=sorted({reply.error for reply, _ in pairs if reply.error}),
@@ -139,19 +150,17 @@ async def _disturb(
 ) -> None:
     rng, faults = random.Random(0), observed.faults
     status = await fetch_status(session)
-    if not _targets(server, status, options.target):
+    if not _targets(server, status, options):
         raise RelightError(f"the server has no {options.target.replace('any', 'process')} among its own children")
     with_standby = {each["replica"] for each in status["processes"] if each["role"] == "standby"}
     while len(faults) < options.faults:
         await asyncio.sleep(rng.uniform(0, 2 * options.interval))
-        status = await fetch_status(session)
-        if not (targets := _targets(server, status, options.target)):
+        observed.note_status(status := await fetch_status(session))
+        if not (targets := _targets(server, status, options)):
             continue  # it is being replaced
         child, process = rng.choice(targets)
         role, replica = child["role"], child["replica"]
-        # A frozen keeper goes on keeping, so there would be nothing to see.
-        freeze = role != "keeper" and (options.fault == "freeze" or (options.fault == "any" and rng.random() < 0.5))
-        sent = signal.SIGSTOP if freeze else signal.SIGKILL
+        sent = SIGNALS[rng.choice(_kinds_of_fault(child, options))]
         fault = Fault(role, child_name(child, status), sent.name, time.time())
         try:
             process.send_signal(sent)
@@ -160,15 +169,25 @@ async def _disturb(
         faults.append(fault)
         logger.info("fault %d of %d: %s to the %s", len(faults), options.faults, sent.name, fault.name)
         status = await _recovery(session, fault, child, options.wait_for_standby and replica in with_standby)
-        observed.restarts = status["restarts"]
+        observed.note_status(status)
         if role != "standby":
             recovery = status["replicas"][replica]["last_recovery"]
-            # Other replicas take the records as soon as the loss is noticed.
-            fault.recovered = recovery["ended"] - (recovery["seconds"] if len(status["replicas"]) > 1 else 0)
+            # Unless the cache is kept, other replicas take the records as soon as the loss is noticed.
+            have_moved = len(status["replicas"]) > 1 and not recovery["kept_tokens"]
+            fault.recovered = recovery["ended"] - have_moved * recovery["seconds"]
 
 
-def _targets(server: LocalServer, status: dict[str, Any], target: str) -> list[tuple[dict[str, Any], psutil.Process]]:
-    return [(child, process) for child, process in server.children(status) if target in ("any", child["role"])]
+def _targets(
+    server: LocalServer, status: dict[str, Any], options: ChaosOptions
+) -> list[tuple[dict[str, Any], psutil.Process]]:
+    chosen = (each for each in server.children(status) if options.target in ("any", each[0]["role"]))
+    return [(child, process) for child, process in chosen if _kinds_of_fault(child, options)]
+
+
+def _kinds_of_fault(child: dict[str, Any], options: ChaosOptions) -> list[str]:
+    """List the faults asked for that a child can have. A keeper runs nothing, and a starting engine no step."""
+    possible = ["kill"] if child["role"] == "keeper" else ["kill", "freeze", *["assert"] * child["ready"]]
+    return [kind for kind in possible if options.fault in ("any", kind)]
 
 
 async def _recovery(

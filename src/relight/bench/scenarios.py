@@ -13,8 +13,10 @@ class ChaosOptions:
     prompt_tokens: int = option(32, "Tokens in each prompt.")
     output_tokens: int = option(64, "Tokens in each output.")
     faults: int = option(10, "How many signals to send.")
-    fault: Literal["any", "kill", "freeze"] = option(
-        "any", "The fault to cause: `kill` sends SIGKILL, and `freeze` SIGSTOP. A freeze lasts for `--step-timeout`."
+    fault: Literal["any", "kill", "freeze", "assert"] = option(
+        "any",
+        "The fault to cause: `kill` sends SIGKILL, `freeze` SIGSTOP, and `assert` SIGUSR2, on which an engine raises a "
+        "device-side assert. A freeze lasts for `--step-timeout`.",
     )
     target: Literal["any", "engine", "prefill", "decode", "standby", "keeper"] = option(
         "any", "Which child process gets the signals."
@@ -24,8 +26,8 @@ class ChaosOptions:
 
     def __post_init__(self) -> None:
         check_options(self)
-        if (self.fault, self.target) == ("freeze", "keeper"):
-            raise StartupError("a keeper runs nothing, so freezing it has no effect; use --fault kill")
+        if self.target == "keeper" and self.fault in ("freeze", "assert"):
+            raise StartupError(f"a keeper runs nothing, so --fault {self.fault} has no effect on it; use --fault kill")
 
 
 @dataclass(frozen=True)

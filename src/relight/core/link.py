@@ -24,6 +24,7 @@ Context = zmq.Context[zmq.Socket[bytes]]
 # An engine that is this many steps ahead of the front waits for it.
 MAX_UNREAD_REPORTS = 256
 KEEPALIVE = 10  # seconds between probes of a quiet TCP connection
+ASSERT_SIGNAL = signal.SIGUSR2  # tells an engine to fail an assertion on its device, as a drill
 STACK_SIGNAL = signal.SIGUSR1  # tells a child that reads no messages to write its stack and die
 SOCKET_NAMES = "events", "commands"  # the files of a local link
 

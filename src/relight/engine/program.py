@@ -7,7 +7,7 @@ from typing import NoReturn
 import torch
 
 from relight.core.errors import ShortageError, brief
-from relight.core.link import Link
+from relight.core.link import ASSERT_SIGNAL, Link
 from relight.core.messages import Command, Event, Failed, Start, heartbeat
 from relight.engine.distributed.rendezvous import Rendezvous
 from relight.engine.errors import PeerLostError, StepTooLargeError, is_out_of_memory
@@ -56,5 +56,12 @@ def _run(link: Link[Event, Command], start: Start) -> NoReturn:
                 raise
             raise ShortageError(f"cannot start: {brief(error)}") from None
         gc.freeze()  # a full collection would walk all of torch's objects in the middle of a step
+        signal.signal(ASSERT_SIGNAL, lambda *_: _fail_assertion(platform.device))
         link.send(ready)
         rank.serve(link, heartbeat(ready.step_timeout))
+
+
+def _fail_assertion(device: torch.device) -> None:
+    """Raise a real device-side assert, which spoils the process's CUDA context. On the CPU it is a plain error."""
+    torch._assert_async(torch.zeros((), dtype=torch.bool, device=device), "an assertion failed, as SIGUSR2 asked")
+    torch.cuda.synchronize(device)

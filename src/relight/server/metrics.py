@@ -80,6 +80,7 @@ class Scrape(Collector):
             "vllm:spec_decode_num_draft_tokens": (counts["draft_tokens"], "Tokens drafted."),
             "vllm:spec_decode_num_accepted_tokens": (counts["accepted_tokens"], "Drafted tokens that were kept."),
             "relight:restarts": (status["restarts"], "Engines lost."),
+            "relight:recomputed_tokens": (status["recomputed_tokens"], "Tokens computed again for running requests."),
             "relight:retried_steps": (status["retried_steps"], "Steps that ran out of memory, and were tried smaller."),
             "relight:quarantined_requests": (status["quarantined"], "Requests that failed for crashing engines."),
             "relight:kv_restored_tokens": (status["restored_tokens"], "Tokens that came back from the host tier."),

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def register(kinds: Commands) -> None:
-    parser = add_benchmark(kinds, "chaos", "Start a server, and kill and freeze its children under load.")
+    parser = add_benchmark(kinds, "chaos", "Start a server, and cause faults in its children under load.")
     add_options(parser, "chaos", ChaosOptions)
     parser.set_defaults(run=run)
 
@@ -47,9 +47,10 @@ def _show(report: "ChaosReport", streams: int) -> None:
         if fault.first_resumed:
             print(
                 f"{fault.signal} to the {fault.name}: the first stream moved after {fault.first_resumed:.2f} s, "
-                f"the last after {fault.last_resumed:.2f} s"
+                f"the last after {fault.last_resumed:.2f} s; {fault.recomputed_tokens} tokens were computed again"
             )
     print(f"{report.requests} requests through {len(report.faults)} faults and {report.restarts} restarts")
     print(f"  requests lost     {report.lost}")
     print(f"  outputs changed   {report.changed} (with no fault: {report.changed_undisturbed} of {streams})")
+    print(f"  computed again    {report.recomputed_tokens} tokens")
     print(f"  longest pause     {report.longest_pause:.2f} s")
