@@ -15,6 +15,7 @@ from tests.support.checkpoints import edited_copy, ids
 from tests.support.faults import Hook, hit, pid_of
 from tests.support.processes import Server, wait_until
 from tests.support.streams import Streams, body
+from tests.support.take_over import take_over
 
 SLOWLY = "time.sleep(0.01)"
 POISON = 424242  # a seed
@@ -75,19 +76,19 @@ def test_the_standby_takes_over_and_is_refilled(server, hook, sent, cause):
     assert re.fullmatch(rf"\S+ WARNING recovered in [\d.]+ s after {cause}.*", last)
 
 
-def test_the_cache_outlives_a_failed_assertion(server, hook):
-    def cached(prompt):
-        return server.complete(prompt, max_tokens=1)["usage"]["prompt_tokens_details"]["cached_tokens"]
+def test_the_cache_outlives_a_failed_assertion(server, hook, tmp_path):
+    outcome = take_over(server, hook, BODIES, "assert", tmp_path / "recomputed", beside=SLOWLY)
+    assert (outcome.outputs, outcome.idle_hit, rise(server, "restarts")) == (server.expected, 192, 1)
+    assert "as SIGUSR2 asked" in outcome.recovery["cause"]
+    assert outcome.most_recomputed <= rise(server, "recomputed_tokens") <= 4 * 16
+    assert outcome.recovery["kept_tokens"] >= 192 + 4 * 48
+    assert server.status()["batch_invariant"] is False
 
-    assert cached(ids(200, "idle")) == 0
-    hook.arm(SLOWLY)
-    streams = Streams(server, BODIES).moving(40)
-    hit(server, "engine", signal.SIGUSR2)
-    assert streams.outputs() == server.expected
-    recovery = server.status()["last_recovery"]
-    assert ("as SIGUSR2 asked" in recovery["cause"], rise(server, "restarts")) == (True, 1)
-    assert rise(server, "recomputed_tokens") <= 4 * 16 < 200 + 4 * 48 < recovery["kept_tokens"]
-    assert (cached(ids(200, "idle")), server.status()["batch_invariant"]) == (192, False)
+
+def test_what_an_engine_damaged_before_it_died_is_computed_again(server, hook, tmp_path):
+    outcome = take_over(server, hook, BODIES, "damage", tmp_path / "recomputed", beside=SLOWLY)
+    assert outcome.outputs == server.expected
+    assert rise(server, "recomputed_tokens") > 4 * 16
 
 
 @pytest.mark.parametrize(

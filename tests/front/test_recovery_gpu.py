@@ -1,5 +1,6 @@
-"""Recovery on a GPU, with a model of Llama 3.1 8B's shape. The times are those promised for an H100."""
+"""Recovery on a GPU, with models of published shapes. The times are those promised for an H100."""
 
+import itertools
 import json
 import os
 import signal
@@ -10,12 +11,12 @@ import pytest
 import torch
 
 from relight import LLM, SamplingParams
-from relight.bench.chaos import resumptions
 from relight.bench.workloads import SHAPES
 from tests.support.checkpoints import ids
-from tests.support.faults import DEVICE_ASSERT, Hook, hit, pid_of
+from tests.support.faults import Hook, hit, pid_of
 from tests.support.processes import Server, wait_until
-from tests.support.streams import check_nothing_lost, start_streams
+from tests.support.streams import Streams, check_nothing_lost, start_streams
+from tests.support.take_over import take_over
 
 pytestmark = [
     pytest.mark.gpu,
@@ -31,6 +32,46 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.parametrize("shape", ["llama-8b", "qwen3.8-27b"], scope="class")
+class TestTakeOver:
+    """The cases share a server, whose cache and host tier fill up as they go."""
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def server(cls, shape, tmp_path_factory):
+        (folder := tmp_path_factory.mktemp("model")).joinpath("config.json").write_text(json.dumps(SHAPES[shape]))
+        hook, flags = Hook(folder), ["--load-format=dummy", "--skip-tokenizer-init", "--max-model-len=32768"]
+        with Server(folder, *flags, device="cuda", env=hook.env) as server:
+            server.hook, server.expected = hook, {}
+            for_states = 0 if shape == "llama-8b" else 7500  # in tokens that would take as much memory
+            server.num_long_streams = server.status()["kv"]["total_tokens"] // (30_500 + for_states)
+            yield server
+
+    def bodies(self, server, load):
+        """Return the requests, and their outputs with no fault."""
+        count, length = (64, 1000) if load == "short" else (server.num_long_streams, 30_000)
+        settings = {"max_tokens": 300, "ignore_eos": True, "logprobs": 0, "temperature": 1}
+        bodies = [{"prompt": ids(length, (load, n), 10000), "seed": n} | settings for n in range(count)]
+        if load not in server.expected:
+            server.expected[load] = Streams(server, bodies).outputs()
+        return bodies, server.expected[load]
+
+    @pytest.mark.parametrize(("load", "fault"), list(itertools.product(["short", "long"], ["assert", "kill"])))
+    def test_streams_move_again_quickly(self, server, load, fault, tmp_path):
+        bodies, expected = self.bodies(server, load)
+        outcome = take_over(server, server.hook, bodies, fault, tmp_path / "recomputed")
+        print(f"MEASURED {len(bodies)} {load} streams, {fault}:", *outcome[1:], server.status()["kv"])
+        assert ("device-side assert" if fault == "assert" else "SIGKILL") in outcome.recovery["cause"]
+        assert outcome.outputs == expected
+        assert (outcome.most_recomputed <= 64, outcome.idle_hit >= 128) == (True, True)
+        assert outcome.longest_pause <= 0.35
+
+    def test_nothing_damaged_is_trusted(self, server, tmp_path):
+        (bodies, expected), before = self.bodies(server, "short"), server.status()["recomputed_tokens"]
+        assert take_over(server, server.hook, bodies, "damage", tmp_path / "recomputed").outputs == expected
+        assert server.status()["recomputed_tokens"] - before > 3 * 800
+
+
 class TestServer:
     @pytest.fixture(scope="class")
     @classmethod
@@ -39,28 +80,6 @@ class TestServer:
         with Server(folder, "--load-format=dummy", "--skip-tokenizer-init", device="cuda", env=hook.env) as server:
             server.hook, server.shared_before = hook, shared_before
             yield server
-
-    @pytest.mark.parametrize("host_tier", ["empty", "full"])
-    @pytest.mark.parametrize("fault", ["assert", "kill"])
-    def test_streams_move_again_quickly(self, server, fault, host_tier):
-        if host_tier == "full":  # its pinned memory has to be given back before the standby may start
-            count = server.status()["kv"]["total_tokens"] // 1000 + 60
-            server.complete([ids(1000, (fault, number), 10000) for number in range(count)], max_tokens=1)
-            assert server.status()["kv"]["host_tokens"] == 4 * 2**30 // 2**17
-        standby, streams = pid_of(server, "standby"), start_streams(server).moving(30)
-        began = time.time()
-        if fault == "assert":
-            server.hook.arm(f"disarm(); {DEVICE_ASSERT}")
-        else:
-            hit(server, "engine")
-        check_nothing_lost(server, streams)
-        recovery = server.status()["last_recovery"]
-        delays = resumptions([reply.times for reply in streams.replies], began, recovery["ended"])
-        print(f"MEASURED {fault}, {host_tier}: {min(delays):.3f} to {max(delays):.3f} s", recovery)
-        assert ("device-side assert" if fault == "assert" else "SIGKILL") in recovery["cause"]
-        assert (pid_of(server, "engine"), len(delays)) == (standby, 64)
-        assert min(delays) < 0.5
-        assert max(delays) < 2.5
 
     def test_a_lowered_memory_cap_is_met_with_smaller_steps(self, server):
         before, running = server.status(), start_streams(server, 16).moving()

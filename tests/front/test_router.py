@@ -70,14 +70,16 @@ class Cluster:
         for replica in range(size):
             self.attach(replica)
 
-    def attach(self, replica):
+    def attach(self, replica, **keywords):
         self.engines[replica] = Engine(self.rows, self.cache_tokens)
         sizes = {"cache_tokens": self.cache_tokens, "max_model_len": self.cache_tokens}
-        self.dispatcher.attach(self.engines[replica], made_up_ready(max_num_seqs=self.rows, **sizes), replica)
+        self.dispatcher.attach(
+            self.engines[replica], made_up_ready(max_num_seqs=self.rows, **sizes), replica, **keywords
+        )
 
-    def lose(self, replica, loss=KILL, back_after=None):
+    def lose(self, replica, loss=KILL, back_after=None, **keywords):
         del self.engines[replica]
-        self.dispatcher.detach(loss, replica)
+        self.dispatcher.detach(loss, replica, **keywords)
         if back_after:
             self.back_at[replica] = self.now + back_after
 
@@ -406,3 +408,34 @@ def test_a_prompt_is_hashed_once_outside_the_lock_and_only_if_that_can_help(monk
     monkeypatch.setattr(router, "span_keys", noting)
     cluster.submit(ids(5000), n=8)
     assert calls == hashed
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_samples_wait_for_the_engine_that_takes_their_cache_over_and_new_ones_do_not(comes_back):
+    cluster = Cluster()
+    requests = [cluster.submit(ids(100, number)) for number in range(6)]
+    cluster.step()
+    aborted = next(each for each in requests if cluster.dispatcher._replicas[0].has(each.samples[0]))
+    cluster.lose(0, records_wait=True)
+    cluster.dispatcher.abort([aborted])
+    cluster.submit(ids(100, "new"))
+    assert cluster.loads() == [4]
+    if comes_back:
+        cluster.attach(0, has_cache=True)
+    else:
+        cluster.dispatcher.stop_waiting(0)
+    assert cluster.loads() == ([2, 4] if comes_back else [6])
+    cluster.drain()
+
+
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_a_prefix_draws_requests_to_a_new_engine_only_if_that_has_the_old_ones_cache(has_cache):
+    cluster = Cluster()
+    cluster.submit(ids(100, 1))
+    cluster.submit(ids(500))
+    assert cluster.loads() == [1, 1]
+    cluster.drain()
+    cluster.lose(1)
+    cluster.attach(1, has_cache=has_cache)
+    cluster.submit(ids(500))
+    assert cluster.loads() == ([0, 1] if has_cache else [1, 0])

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from relight.core.collector import collector_paused
 from relight.engine.kv.groups import CacheConfig
 from relight.engine.kv.headers import Header, HeaderTable
 from relight.engine.kv.pool import HELD, Block, BlockPool
@@ -34,6 +35,7 @@ class Verified(NamedTuple):
         return Verified(pages[same], self.serials[ours][same], num_spans[same])
 
 
+@collector_paused()
 def adopt(pool: BlockPool, config: CacheConfig, table: HeaderTable, verified: Verified) -> int:
     """Fill a pool that has never been used with idle blocks, and return how many pages they have."""
     # A block may have been saved to the host twice. Its later copy has more spans, and is entered last.

@@ -45,10 +45,11 @@ class Replicas:
         replicas = [supervisor.status() for supervisor in self._supervisors]
         processes = [process for replica in replicas for process in replica.pop("processes")]
         crashes = [crash for replica in replicas for crash in replica.pop("crashes")]
+        are_invariant = [replica.pop("batch_invariant") for replica in replicas]
         recoveries = [replica["last_recovery"] for replica in replicas if replica["last_recovery"]]
         return {
             "ready": any(replica["ready"] for replica in replicas),
-            "batch_invariant": all([replica.pop("batch_invariant") for replica in replicas]),
+            "batch_invariant": all(are_invariant),
             "restarts": sum(replica["restarts"] for replica in replicas),
             "last_recovery": max(recoveries, key=lambda recovery: recovery["ended"], default=None),
             "crashes": sorted(crashes, key=lambda crash: crash["time"])[-MAX_CRASHES:],
