@@ -3,8 +3,9 @@
     python -m benchmarks.faults --faults 200
     python -m benchmarks.faults --faults 25 --shape llama-1b
 
-Without a shape the model is tiny. The faults are kills, freezes and failed assertions, of any child. Each reading is
-taken with the server idle and a standby warm. It exits with status 1 if a request is lost or changed.
+Without a shape the model is tiny. The faults are kills, freezes and failed assertions of the engine, so one keeper
+lives through them all. Each reading is taken with the server idle and a standby warm. The script exits with status 1 if
+a request is lost or changed.
 """
 
 import argparse
@@ -46,17 +47,17 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES)
     arguments = parser.parse_args()
     config = SHAPES[arguments.shape] if arguments.shape else TINY
-    options = ChaosOptions(faults=arguments.faults // READINGS, interval=0.3, prompt_tokens=100)
+    options = ChaosOptions(faults=arguments.faults // READINGS, target="engine", interval=0.3, prompt_tokens=100)
     flags = ["--load-format=dummy", "--skip-tokenizer-init", "--step-timeout=2"]
     flags += ["--max-model-len=1024", "--kv-cache-tokens=2048", "--swap-space=0.25"]  # The streams overfill the cache.
-    totals = Counter[str]()
+    bodies, totals = make_bodies(options, config["vocab_size"]), Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         with local_server(folder, flags) as server:
-            for _ in range(READINGS):
-                report = asyncio.run(run_chaos(server, make_bodies(options, config["vocab_size"]), options))
+            for seed in range(READINGS):
+                report = asyncio.run(run_chaos(server, bodies, options, seed=seed))
                 totals.update(requests=report.requests, lost=report.lost, changed=report.changed)
-                totals.update(f"{fault.signal} to the {fault.role}" for fault in report.faults)
+                totals.update(fault.signal for fault in report.faults)
                 totals["faults"] += len(report.faults)
                 print(f"after {totals['faults']} faults: {read_memory(server)}", flush=True)
     print(*(f"{name}: {count}" for name, count in sorted(totals.items())), sep="\n")

@@ -84,6 +84,7 @@ async def run_chaos(
     bodies: list[dict[str, Any]],
     options: ChaosOptions,
     on_end: Callable[[ChaosReport], None] | None = None,
+    seed: int = 0,  # chooses the faults and their times
 ) -> ChaosReport:
     """Run the requests undisturbed twice, and then over and over until the last fault is past.
 
@@ -94,7 +95,7 @@ async def run_chaos(
         if failure := next((reply.error for reply in expected + control if reply.error), None):
             raise RelightError(f"a request failed before any fault: {failure}")
         observed = _Observed(expected, control, [[] for _ in bodies])
-        disturbing = asyncio.ensure_future(_disturb(server, session, options, observed))
+        disturbing = asyncio.ensure_future(_disturb(server, session, options, observed, random.Random(seed)))
 
         async def repeat(body: dict[str, Any], replies: list[Reply]) -> None:
             replies.append(await stream(session, body, Reply()))
@@ -146,9 +147,9 @@ def resumptions(arrivals: list[list[float]], fault: float, recovered: float) -> 
 
 
 async def _disturb(
-    server: LocalServer, session: aiohttp.ClientSession, options: ChaosOptions, observed: _Observed
+    server: LocalServer, session: aiohttp.ClientSession, options: ChaosOptions, observed: _Observed, rng: random.Random
 ) -> None:
-    rng, faults = random.Random(0), observed.faults
+    faults = observed.faults
     status = await fetch_status(session)
     if not _targets(server, status, options):
         raise RelightError(f"the server has no {options.target.replace('any', 'process')} among its own children")
