@@ -100,10 +100,11 @@ def test_streams_that_fill_the_cache_do_not_evict_each_other_when_they_come_back
 
     smallest = start(bisect.bisect(range(200), False, lo=20, key=lambda size: not start(size).finished))
     num_running = smallest.scheduler.load().running
+    smallest.submit(record([3] * 300, 1, priority=-1))  # It would wait for room, had there been no crash.
     smallest.crash()
     for _ in range(2):  # Those that complete a state in the first step give their old one back for the second.
         smallest.advance()
-    assert smallest.scheduler.load().running == num_running == 8
+    assert smallest.scheduler.load().running >= num_running == 8
     assert smallest.scheduler.num_recomputed_tokens < 8 * 16
     check_outputs(smallest)
 

@@ -46,6 +46,8 @@ class Keeper:
     def take_over(self, **command):
         local = self._start()
         take_over = local.engine.take_over
+        local.engine.advance()  # A standby runs its loop too.
+        assert local.scheduler.cache.host.pool.num_pages == 0
         local.activated = take_over.begin(Activate(**command))
         wait_until(lambda: take_over.poll() or not take_over.awaits_host_tier)
         return local

@@ -21,6 +21,14 @@ def test_the_kernel_gives_the_bits_of_the_reference(shape):
     assert torch.equal(found.cpu(), reference.checksum_spans(words, pages, spans))
 
 
+@pytest.mark.gpu
+def test_the_parts_of_a_page_may_lie_more_than_8_gib_apart():
+    words = torch.empty(2, 2**21 + 1, 1, 1, 1024, dtype=torch.int32, device=DEVICE).transpose(0, 1)
+    words[-1].random_()
+    last = torch.tensor([[2**21], [0]], device=DEVICE)
+    assert kernels.checksum_spans(words, *last) == reference.checksum_spans(words, *last)
+
+
 def swap(words, one, other):
     words[one], words[other] = words[other].clone(), words[one].clone()
 

@@ -22,7 +22,8 @@ class TakeOver:
         inspection: Inspection,
         rendezvous: Rendezvous,
     ) -> None:
-        self.awaits_host_tier = False  # Until it is adopted, nothing is saved there or restored from there.
+        # Until the host tier is adopted it gets no pages, so nothing is saved there or restored from there.
+        self.awaits_host_tier = headers is not None
         self._cache, self._host, self._headers = cache, host, headers
         self._inspection, self._rendezvous = inspection, rendezvous
 
@@ -32,7 +33,6 @@ class TakeOver:
         weights_intact, num_pages = self._inspection.weights_intact(), 0
         if self._headers:
             num_pages = adopt(self._cache.pool, self._cache.config, self._headers.device, self._gather("device"))
-            self.awaits_host_tier = True
         return Activated(weights_intact, self._cache.config.as_tokens(num_pages))
 
     def note_post(self, post: Post) -> None:

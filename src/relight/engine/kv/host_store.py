@@ -140,7 +140,10 @@ class HostStore:
         if self._save_stream:
             # The memory is touched first, because the driver makes every launch wait while it pins.
             touched = slab.numpy().reshape(-1)[:: mmap.PAGESIZE]
-            touched |= 0
+            if self._kept is None:
+                touched.fill(0)
+            else:  # Reading is enough for shared memory, which may hold an earlier engine's pages.
+                touched.max()
             if int(torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), slab.nbytes, 0)):
                 return None
             weakref.finalize(self, _unpin, slab)

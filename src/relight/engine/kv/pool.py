@@ -81,6 +81,7 @@ class BlockPool:
 
     def adopt(self, found: list[tuple[Block, list[bytes], bool]]) -> None:
         """Take in an earlier engine's blocks, each with its keys and whether it is kept, in the order of eviction."""
+        assert self.num_blank == self.num_pages, "only a pool that has never been used can adopt blocks"
         taken = {page for block, _, _ in found for page in block.pages}
         self._blank = [page for page in self._blank if page not in taken]
         for block, keys, _ in reversed(found):  # Where several have one key, it goes to the one that will stay longest.

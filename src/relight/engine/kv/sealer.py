@@ -14,7 +14,7 @@ from relight.engine.step import Spans, Step
 
 
 class Sealer:
-    """A span that has its header is never summed again, so damage that comes later cannot pass for its content."""
+    """An engine never sums a span again once it has its header, so later damage cannot pass for its content."""
 
     def __init__(self, config: CacheConfig, headers: HeaderTable) -> None:
         self._headers = headers

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Iterator
 
 from relight.core.messages import Load, Progress
@@ -54,6 +55,7 @@ class Scheduler:
         self._grammars = grammars
         self._sequences: dict[int, Sequence] = {}  # by id
         self._waiting = Queue()
+        self._resuming: deque[Sequence] = deque()  # new ones with output, which may have run on an earlier engine
         self._overtaking = Overtaking(self._waiting)
         self._pending_prefixes = PendingPrefixes()
         self._running: list[Sequence] = []  # the most urgent first, and among equals the oldest
@@ -86,7 +88,7 @@ class Scheduler:
     def submit(self, record: Record) -> None:
         sequence = self._sequences[record.id] = Sequence(record, self.cache.config.block_size, self._rope)
         if not (self._grammars and record.sampling.grammar) or self._grammars.prepare(sequence):
-            self._enqueue(sequence)
+            self._enter(sequence)
 
     def abort(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
@@ -98,7 +100,7 @@ class Scheduler:
         for sequence in self.connector.poll():
             self._send_back(sequence)
         for sequence in self._grammars.poll() if self._grammars else ():
-            self._enqueue(sequence)
+            self._enter(sequence)
         if self.speculation.must_wait(self._running):
             return None
         if self._aging:
@@ -145,6 +147,12 @@ class Scheduler:
             self._send_back(sequence)
         self.budget.shrink(step.size)
         self.num_retried_steps += 1
+
+    def _enter(self, sequence: Sequence) -> None:
+        if sequence.kv.has_output and not sequence.is_split:
+            self._resuming.append(sequence)
+        else:
+            self._enqueue(sequence)
 
     def _enqueue(self, sequence: Sequence) -> None:
         if self._aging:
@@ -260,6 +268,8 @@ class Scheduler:
 
         Those that have more than `max_tokens` to compute are set aside.
         """
+        if resumed := self._resume_next(step):
+            return resumed
         # Once enough sequences wait for a pending prefix to fill the batch, the rest need no lookup yet.
         max_skips = MAX_SKIPS if max_tokens < math.inf else len(self._free_rows)
         num_skips = 0
@@ -284,13 +294,28 @@ class Scheduler:
                 return None
             if not self.cache.place(sequence.kv, hit, self._free_rows[-1]):
                 break
+            self._waiting.pop(sequence)
             self._start(sequence, hit, step)
             return sequence
         self._is_crowded = self._waiting.first() is not None
         return None
 
+    def _resume_next(self, step: Step) -> Sequence | None:
+        """Start a sequence whose blocks an earlier engine has left, ahead of the queue, which would evict them."""
+        while self._resuming and self._free_rows:
+            sequence = self._resuming.popleft()
+            if sequence.done:
+                continue
+            hit = self.cache.find(sequence.kv, sequence.num_reusable)
+            is_cached = 0 < hit.position >= len(sequence.tokens) - 2 * self.cache.config.block_size
+            if is_cached and self.cache.place(sequence.kv, hit, self._free_rows[-1]):
+                self._start(sequence, hit, step)
+                return sequence
+            self._enqueue(sequence)
+        return None
+
     def _start(self, sequence: Sequence, hit: Hit, step: Step) -> None:
-        """Move the first waiting sequence, which has just been given its blocks, to the running ones."""
+        """Add a sequence, which has just been given its blocks, to the running ones."""
         if sequence.num_cached is None:
             sequence.num_cached, sequence.started = min(hit.num_cached, sequence.prompt_len), time.time()
         if sequence.kv.has_output:
@@ -302,7 +327,6 @@ class Scheduler:
         if self._aging:
             self._aging.note_start()
         self._waiting.count_running(sequence.call, +1)
-        self._waiting.pop(sequence)
         self._pending_prefixes.promise(sequence, hit)
         history = sequence.tokens.copy() if sequence.needs_history else []
         sequence.num_history_sent = len(history)

@@ -316,9 +316,10 @@ class Dispatcher:
         self._disagg.release_unplaced(replicas)
 
     def _unpark(self, replica: ReplicaState) -> None:
-        """Give a new engine its predecessor's samples, before any others can evict their blocks."""
+        """Give a new engine its predecessor's samples. Those with output go first, lest others evict their blocks."""
         parked, replica.parked = replica.parked, {}
         samples = [sample for sample in parked if not (sample.finish_reason or self._quarantine.holds(sample))]
+        samples.sort(key=lambda sample: not sample.tokens)
         if replica is not self._isolated:
             for first in range(0, len(samples), RECORDS_PER_MESSAGE):
                 self._place(samples[first : first + RECORDS_PER_MESSAGE], partial(self._submit, replica))

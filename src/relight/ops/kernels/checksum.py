@@ -21,8 +21,8 @@ def _scramble(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _checksum_kernel(
     words: tl.tensor,
-    page_stride: int,
-    part_stride: int,
+    page_stride: tl.int64,
+    part_stride: tl.int64,  # As `int` it would have 32 bits, too few for a large cache of few parts.
     pages: tl.tensor,
     spans: tl.tensor,
     out: tl.tensor,  # [checksums, NUM_PARTS]
