@@ -29,11 +29,11 @@ READINGS = 5
 
 
 def read_memory(server: LocalServer) -> str:
-    """Give each process its proportional set size, which counts shared memory once."""
+    """Give each process's resident size, which counts the shared memory that it has touched."""
     with urllib.request.urlopen(f"{server.url}/status") as reply:
         children = server.children(json.load(reply))
     processes = {"front": server.process} | {child["role"]: process for child, process in children}
-    readings = [f"{role} {process.memory_full_info().pss / 2**20:.1f} MiB" for role, process in processes.items()]
+    readings = [f"{role} {process.memory_info().rss / 2**20:.1f} MiB" for role, process in processes.items()]
     readings.append(f"{server.process.num_fds()} descriptors in the front")
     if shutil.which("nvidia-smi"):
         used = subprocess.check_output(["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader"], text=True)

@@ -21,7 +21,7 @@ class KeptSimulation(Simulation):
 
     def checksum(self, page, span):
         size = self.config.span
-        slots = list(page) if "state" in page else range(span * size, (span + 1) * size)
+        slots = ["state"] if page.keys() == {"state"} else range(span * size, (span + 1) * size)
         return hash((span, *(page.get(slot) for slot in slots))) >> 2
 
     def run(self, step):

@@ -51,8 +51,9 @@ def adopt(pool: BlockPool, config: CacheConfig, table: HeaderTable, verified: Ve
         block = Block(group, pages, pool.on_host)
         block.serial, standing = serial, int(table.standing[pages[0]])
         if valid := _settle(block, list(own), min(num_spans), config):
+            block.was_held = standing == HELD and not pool.on_host
             # Within a full block, only a running sequence or one with a recurrent state would resume.
-            keys = [each.key for each in valid[:-1] if standing == HELD or each.key in keys_of_states]
+            keys = [each.key for each in valid[:-1] if block.was_held or each.key in keys_of_states]
             block.is_worth_saving = group != config.state_group or 0 < standing < HELD
             found.append((standing, -serial, block, [*keys, valid[-1].key]))
     found.sort(key=lambda each: each[:2])  # Among those that were held, the ends of sequences are evicted first.

@@ -221,7 +221,10 @@ class HybridCacheManager(KVCacheManager):
         hit = self._describe_hit(kv, keys, found if can_pull else with_tails, position, num_cached, max_position)
         if position and hit.num_seen - position <= REWRITTEN_TOKENS + self._block_size:
             hit = hit._replace(num_seen=position)  # This is a chat's next turn, and no prefix that others will share.
-        return hit._replace(state=self._find_in_tiers(self.config.state_group, [kv.key(position)])[0])
+        [state] = self._find_in_tiers(self.config.state_group, [kv.key(position)])
+        # After a crash in a full cache, a second state for every decode would evict the blocks of the last ones.
+        was_decoding = state and state.was_held and len(kv.tokens) - position <= STATE_INTERVAL
+        return hit._replace(state=state, num_states=1 if was_decoding else 2)
 
     def _find_last_state(
         self, kv: SequenceKV, keys: list[bytes], found: list[list[Block | None]], max_position: int
@@ -252,7 +255,7 @@ class HybridCacheManager(KVCacheManager):
         """Count two states even where one is shared or not yet needed, so that the running sequences can take turns."""
         return (
             super()._count_pages(hit, in_empty_cache=in_empty_cache)
-            + 2 * self._state_pages
+            + hit.num_states * self._state_pages
             + self.config.recurrent.tail
         )
 
@@ -261,15 +264,14 @@ class HybridCacheManager(KVCacheManager):
         states = kv.states = SequenceStates(self._allocate(self.config.tail_group), resumed_at=hit.position)
         if hit.state and not hit.state.on_host:
             self.pool.hold([hit.state])
-            states.committed = State(hit.position, hit.state)
+            states.committed, hit.state.was_held = State(hit.position, hit.state), False
             self._new_states[hit.state.pages[0]] = hit.state.pages  # It may be one that an earlier engine made.
         elif hit.position:
             states.pending.append(State(hit.position, self._allocate(self.config.state_group)))
             if hit.state:
                 self._copy(hit.state, states.pending[0].block, 0)
                 states.pending[0].block.is_shared = hit.state.is_shared
-        # After a crash in a full cache, a second state for every decode would evict the blocks of the last ones.
-        if kv.has_output and hit.position and len(kv.tokens) - hit.position <= STATE_INTERVAL:
+        if hit.num_states == 1:
             self._update_capacity(kv)
         else:
             states.blank = self._allocate(self.config.state_group)

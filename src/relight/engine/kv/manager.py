@@ -31,6 +31,7 @@ class Hit(NamedTuple):
     keys: list[bytes]  # of all blocks that it may take from a cache
     num_on_device: int  # how many of those keys come before the first that it needs and the device lacks
     state: Block | None = None  # the recurrent state at `position`, if a tier has it
+    num_states: int = 2  # that it takes when it is placed, if the model has any
 
 
 class ResumeBlock(NamedTuple):

@@ -20,7 +20,7 @@ class Block:
 
     __slots__ = (
         "group", "is_kept", "is_shared", "is_worth_saving", "keys", "num_holders", "num_summed", "num_written",
-        "on_host", "open_at", "pages", "serial",
+        "on_host", "open_at", "pages", "serial", "was_held",
     )  # fmt: skip
 
     def __init__(self, group: int, pages: tuple[int, ...], on_host: bool = False) -> None:
@@ -35,9 +35,8 @@ class Block:
         self.num_written = 0  # in a group that lags: how many of its first tokens have their KV
         self.serial = 0  # in a keeper's cache: names its content in checksums and headers, once it has any
         self.num_summed = 0  # how many of its first tokens have their final checksums
-        self.open_at = (
-            0  # if an earlier engine left it partly filled: the tokens after which a sequence may go on in it
-        )
+        self.open_at = 0  # if an earlier engine left it partly filled: where in it a sequence may go on
+        self.was_held = False  # whether a sequence of an earlier engine held it, and none has taken it since
 
 
 class BlockPool:
