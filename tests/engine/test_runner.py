@@ -131,7 +131,7 @@ def test_padding_writes_to_the_scratch_block_alone(tiny, padded_to):
         step, before = local.scheduler.schedule(), local.store.buffer.clone()
         runner.forward.run(HostInput(runner.forward.inputs.make_packets(step.chunks, padded_to), num_decodes=3))
     changed = ~torch.isclose(local.store.buffer, before, rtol=0, atol=0, equal_nan=True)
-    by_slot = changed.unflatten(3, (-1, local.ready.block_size, local.store.layout.min_head_dim)).any((0, 1, 3, 5))
+    by_slot = changed.unflatten(3, (-1, local.ready.block_size, local.store.layout.head_dims[0])).any((0, 1, 3, 5))
     assert by_slot.nonzero().tolist() == [[0, 0], [1, 5], [2, 5], [3, 5]]
 
 

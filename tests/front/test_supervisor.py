@@ -47,7 +47,7 @@ def crashes(supervisor):
 
 
 def raise_once(method, error):
-    def effect(*_):
+    def effect(*_, **__):
         method.side_effect = None
         raise error
 

@@ -18,8 +18,7 @@ from relight import StartupError
 from relight.core.messages import Kept
 from relight.core.options import EngineOptions
 from relight.core.quantization import Scheme
-from relight.engine import shared_memory
-from relight.engine.startup import rank_memory, startup
+from relight.engine.startup import startup
 from relight.engine.startup.device import choose_platform
 from relight.front.checkpoint.config import describe_model
 from relight.models.layers.linear import Linear
@@ -28,7 +27,6 @@ from relight.models.loading.stored import Stored
 from relight.models.warm_up import GEMM_ROWS, warm_up_gemms
 from relight.ops import reference
 from relight.ops.weights import dequantize
-from tests.support import engines
 from tests.support.checkpoints import SMOL, edited_copy, ids
 from tests.support.engines import LocalEngine, record
 from tests.support.families import save_variant
@@ -249,24 +247,13 @@ def test_dummy_weights_have_the_spread_of_dense_ones(tiny, tmp_path, name):
 
 
 @torch.inference_mode()
-def test_an_engine_that_maps_a_keepers_memory_opens_no_file(tmp_path, monkeypatch):
-    buffers = []
-
-    class InProcess(shared_memory.SharedMemory):
-        def _next_buffer(self, size):
-            if len(self._buffers) == len(buffers):
-                buffers.append(torch.zeros(size, dtype=torch.uint8))
-            assert len(buffers[len(self._buffers)]) == size
-            return buffers[len(self._buffers)]
-
-    monkeypatch.setattr(rank_memory, "shared_memory", lambda _, handles: InProcess(handles))
+def test_an_engine_that_maps_a_keepers_memory_opens_no_file(tmp_path):
     packed, twin, _ = quantized_copy(save_variant(tmp_path / "dense", "mixtral"), tmp_path, FORMATS["gptq-4-act-order"])
     options, spec = EngineOptions(str(packed), device="cpu", kv_cache_tokens=512), describe_model(packed)
     platform = dataclasses.replace(choose_platform(options, spec, []), **STAYS_PACKED)
     kept = msgspec.msgpack.decode(msgspec.msgpack.encode(startup.start_keeper(options, spec, platform, [])), type=Kept)
     (packed / "model.safetensors").unlink()
-    monkeypatch.setattr(engines, "start_engine", lambda *given: startup.start_engine(*given[:4], kept))
-    LocalEngine(packed, platform=STAYS_PACKED).check_greedy(Oracle(twin), PROMPTS, max_tokens=4)
+    LocalEngine(packed, platform=STAYS_PACKED, kept=kept).check_greedy(Oracle(twin), PROMPTS, max_tokens=4)
 
 
 @torch.inference_mode()

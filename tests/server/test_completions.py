@@ -139,6 +139,7 @@ def test_models_health_and_status(server):
     assert status["kv"] == {"total_tokens": 4096, "held_tokens": 0, "host_tokens": 0}
     assert [(each["role"], each["rank"], each["ready"]) for each in status["processes"]] == [
         ("engine", 0, True),
+        ("keeper", 0, True),
         ("standby", 0, True),
     ]
     assert status["processes"][0]["pid"] in [process.pid for process in server.survivors()]
