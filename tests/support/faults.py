@@ -52,7 +52,8 @@ class Shortages:
             if name == "descriptors":
                 limits = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
                 restore.callback(resource.prlimit, server.process.pid, resource.RLIMIT_NOFILE, limits)
-                resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, limits[1]))
+                # `poll` refuses more descriptors than the limit, and the front watches three for each child.
+                resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (9, limits[1]))
             else:
                 (self._folder / name).touch()
                 restore.callback((self._folder / name).unlink)

@@ -127,8 +127,10 @@ class Subject:
         options |= _chosen(OF_THE_ENGINE, features, rng)
         if {"sliding window", "tiny cache"} <= set(features):  # a window needs less, although a draft model does not
             options["kv_cache_tokens"] = 80 if options.get("speculative_model") != draft else 128
-        if {"recurrent layers", "host tier"} <= set(features):  # with more room, hardly a sequence is preempted
-            options["kv_cache_tokens"] = POSITIONS
+        if "host tier" in features and {"recurrent layers", "chunking"} & set(features):
+            options["kv_cache_tokens"] = POSITIONS  # With more room, hardly a sequence is preempted.
+        if set(features) == {"chunking", "drafting"}:  # With more sequences, the decodes leave no tokens for drafts.
+            options["max_num_seqs"] = 3
         print(folder, options)
         with pytest.MonkeyPatch.context() as patch:
             hook.install(patch)
