@@ -125,10 +125,10 @@ class Subject:
         folder, self._twin, draft, options = models.save(*kinds)
         options = PLAIN | options | ({"speculative_model": draft} if "drafting" in features else {})
         options |= _chosen(OF_THE_ENGINE, features, rng)
-        if {"sliding window", "tiny cache"} <= set(features):  # a window needs less, although a draft model does not
-            options["kv_cache_tokens"] = 80 if options.get("speculative_model") != draft else 128
         if "host tier" in features and {"recurrent layers", "chunking"} & set(features):
             options["kv_cache_tokens"] = POSITIONS  # With more room, hardly a sequence is preempted.
+        if {"sliding window", "tiny cache"} <= set(features):  # a window needs less, although a draft model does not
+            options["kv_cache_tokens"] = 80 if options.get("speculative_model") != draft else 128
         if set(features) == {"chunking", "drafting"}:  # With more sequences, the decodes leave no tokens for drafts.
             options["max_num_seqs"] = 3
         print(folder, options)
@@ -146,6 +146,8 @@ class Subject:
         opener = llm.get_tokenizer().encode("<think>", add_special_tokens=False) * ("thinking budget" in features)
         prompts = [prompt[len(opener) :] + opener for prompt in PROMPTS] + BYSTANDERS
         settings = [own] * len(PROMPTS) + [BYSTANDING] * len(BYSTANDERS)
+        if {"beams", "tiny cache"} <= features:  # Beams never grow, but these samples start small and do.
+            settings[len(PROMPTS)] = BYSTANDING | {"n": 5, "temperature": 1}
         params = [
             SamplingParams(**{"temperature": number % 2, "seed": rng.getrandbits(32)} | each)
             for number, each in enumerate(settings)
