@@ -19,7 +19,12 @@ class Fp8Scales(NamedTuple):
     x: Tensor | None  # [rows of the input]
     weight: Tensor | None  # [groups, N]
     group_stride: int
-    group_size: int  # 0 for one scale per output feature, which the epilogue then applies
+    group_size: int  # 0 for one scale per output feature
+
+    @property
+    def allow_fp_fusion(self) -> bool:
+        """Whether the compiler may fuse multiply-adds. It could fuse scaling with the bias in some tiles only."""
+        return self.x is None
 
 
 NO_SCALES = Fp8Scales(x=None, weight=None, group_stride=0, group_size=0)
