@@ -104,8 +104,7 @@ def _form(weight: Weight) -> table.Form:
 def _untuned_tile(x: Tensor, n: int, form: table.Form) -> Tile | None:
     """Return the tile for a GPU or a dtype without measured tables, or None for cuBLAS, after any dequantization."""
     m, k = x.shape
-    takes_cublas = form == "dense" or (form in ("int", "w8a16") and m > table.MAX_PACKED_M)
-    if takes_cublas:
+    if form == "dense" or (form in ("int", "w8a16") and m > table.MAX_PACKED_M):
         return None
     tuned_tile = table.choose(m, n, k, False, form)
     return _portable_tile(x, m)._replace(split_k=bool(tuned_tile and tuned_tile.split_k))

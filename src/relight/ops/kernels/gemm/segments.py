@@ -23,7 +23,7 @@ def segment_start(segment: tl.tensor, NUM_PANELS: tl.constexpr, NUM_SEGMENTS: tl
 def fold_at_boundary(
     total: tl.tensor, acc: tl.tensor, next_k: tl.tensor, NUM_PANELS: tl.constexpr, NUM_SEGMENTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Add `acc` to `total` and clear it, if a segment ends before input feature `next_k`. Return both.
+    """Add `acc` to `total` and clear it, if input feature `next_k` is at a boundary of the segments.
 
     A kernel calls this from its one loop along K, since a loop for each segment would drain the pipeline of loads.
     """

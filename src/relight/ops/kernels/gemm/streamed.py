@@ -13,7 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels.fp8 import upcast
-from relight.ops.kernels.gemm.epilogue import Fp8Scales, apply_bias_and_gate, apply_scales, weight_offsets_n
+from relight.ops.kernels.gemm.epilogue import (
+    Fp8Scales,
+    apply_bias_and_gate,
+    apply_scales,
+    fusion_options,
+    weight_offsets_n,
+)
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import (
     ExpertRouting,
@@ -130,5 +136,5 @@ def launch(
         expert_rows, num_experts, rows_per_input,
         m, num_tiles_m, n_out, k,
         tile.block_m, tile.block_n, block_k, dot_k, tile.num_stages, gated,
-        num_warps=tile.num_warps, enable_fp_fusion=scales.allow_fp_fusion, **pdl_options(),
+        num_warps=tile.num_warps, **fusion_options(scales, bias), **pdl_options(),
     )  # fmt: skip

@@ -94,7 +94,7 @@ INT_QUANTIZED: Table = [
     (32, ANY, Tile("streamed", 32, 64, 128, 4, 4)),
     (128, 8192, Tile("streamed", 64, 64, 128, 4, 4, split_k=True)),
     (512, ANY, _INT_STREAMED),
-    (1024, 8192, Tile("persistent", 128, 128, 64, 8, 5)),
+    # The sum of the segments takes a second accumulator, of which this tile spills about ten registers.
     (ANY, ANY, _PERSISTENT),
 ]
 # These tiles fit every GPU. They serve grouped GEMMs, where M is an expert's average number of rows, and quantized

@@ -1,7 +1,7 @@
 """The GEMM for larger M, which moves its tiles with the Tensor Memory Accelerator (TMA).
 
-Each row of its operands and of its output must be a multiple of 16 bytes. An FP8 weight must have per-channel scales,
-and FP8 inputs.
+Each row of its operands and of its output must be a multiple of 16 bytes. An FP8 weight must have per-channel
+scales and FP8 inputs. An integer weight comes dequantized, and is added up in its `segments`.
 """
 
 import triton
@@ -11,7 +11,13 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from relight.ops.kernels import device
 from relight.ops.kernels.fp8 import upcast
-from relight.ops.kernels.gemm.epilogue import Fp8Scales, apply_bias_and_gate, apply_scales, weight_offsets_n
+from relight.ops.kernels.gemm.epilogue import (
+    Fp8Scales,
+    apply_bias_and_gate,
+    apply_scales,
+    fusion_options,
+    weight_offsets_n,
+)
 from relight.ops.kernels.gemm.segments import PANEL, fold_at_boundary
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import swizzle_tile
@@ -47,7 +53,8 @@ def _compute_tile(
     first_row = tl.maximum(tl.minimum(tile_m * BLOCK_M, m - BLOCK_M), 0)
     first_column = tile_n * BLOCK_N_OUT
     total = tl.zeros_like(acc)
-    for tile_k in range(NUM_PANELS * PANEL // BLOCK_K if NUM_SEGMENTS > 1 else tl.cdiv(k, BLOCK_K)):
+    end_k = NUM_PANELS * PANEL if NUM_SEGMENTS > 1 else k  # the last segment is folded at the end of a whole panel
+    for tile_k in range(tl.cdiv(end_k, BLOCK_K)):
         a = x.load([first_row, tile_k * BLOCK_K])
         w = weight.load([0, first_column, tile_k * BLOCK_K]).reshape(BLOCK_N, BLOCK_K)
         if not a.dtype.is_fp8():
@@ -162,5 +169,5 @@ def launch(
     _tma_gemm_kernel[(num_programs,)](
         x_desc, weight_desc, bias, out_desc, scales.x, scales.weight,
         m, n_out, k, num_tiles, weight, num_prefetches, num_panels, num_segments, persistent,
-        num_warps=tile.num_warps, num_stages=tile.num_stages, enable_fp_fusion=scales.allow_fp_fusion, **pdl_options(),
+        num_warps=tile.num_warps, num_stages=tile.num_stages, **fusion_options(scales, bias), **pdl_options(),
     )  # fmt: skip
