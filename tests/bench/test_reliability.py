@@ -63,6 +63,7 @@ def test_the_chaos_command(tiny, tmp_path, fault):
     assert f"computed again    {report['recomputed_tokens']} tokens" in output
     surface.check("File of bench chaos", surface.keys(report))
     [sent] = report["faults"]
+    assert report["longest_pause"] > (fault == "freeze")
     assert (fault == "freeze") < sent["first_resumed"] <= sent["last_resumed"] <= report["longest_pause"] + 0.1
     assert f"longest pause     {report['longest_pause']:.2f} s" in output
 

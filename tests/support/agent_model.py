@@ -4,14 +4,13 @@ Each token decides the next. The template ends a prompt with a token that starts
 result, and otherwise the script that the user's last message names, as in "#patch".
 """
 
-import itertools
 import json
 
-import torch
 from tokenizers import Tokenizer, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from tests.support.checkpoints import EOS, byte_level_tokenizer
+from tests.support.scripted import save_reciting_model
 
 VOCAB = 384
 PATCH = '*** Begin Patch\n*** Add File: notes.txt\n+"Zürich"\n*** End Patch\n'
@@ -87,14 +86,4 @@ def save_agent_model(folder):
     assert len(tokenizer) <= VOCAB
     shape = {"hidden_size": VOCAB, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     config = LlamaConfig(vocab_size=VOCAB, eos_token_id=EOS, head_dim=16, max_position_embeddings=2**17, **shape)
-    model = LlamaForCausalLM(config)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.fill_(parameter.dim() == 1)
-        model.model.embed_tokens.weight.copy_(torch.eye(VOCAB))
-        for script in scripts:
-            for token, following in itertools.pairwise([*tokenizer.convert_tokens_to_ids(script), EOS]):
-                model.lm_head.weight[following, token] = 2
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+    return save_reciting_model(folder, config, tokenizer, scripts)

@@ -45,11 +45,16 @@ def save_scripted(folder):
     tokenizer.add_tokens([piece for piece in pieces if piece not in SPECIAL])
     tokenizer.chat_template = template("hermes")
     shape = {"hidden_size": SIZE, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 8}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=SIZE, eos_token_id=EOS, **shape))
+    return save_reciting_model(folder, LlamaConfig(vocab_size=SIZE, eos_token_id=EOS, **shape), tokenizer, scripts)
+
+
+def save_reciting_model(folder, config, tokenizer, scripts):
+    """Save a model that follows each token of a script with the next. It is as wide as its vocabulary."""
+    model = LlamaForCausalLM(config)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.fill_(parameter.dim() == 1)
-        model.model.embed_tokens.weight.copy_(torch.eye(SIZE))
+        model.model.embed_tokens.weight.copy_(torch.eye(config.vocab_size))
         for script in scripts:
             for token, following in itertools.pairwise([*tokenizer.convert_tokens_to_ids(script), EOS]):
                 model.lm_head.weight[following, token] = 2

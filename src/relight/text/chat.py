@@ -104,10 +104,8 @@ def render(tokenizer: Tokenizer, conversation: Conversation, default_template: s
     messages = [_message(f"messages[{index}]", item) for index, item in enumerate(given)]
     if not messages:
         checks.refuse("messages", "a list with at least one message", conversation.messages)
-    failures = []
-    for fitted, tools in _fittings(
-        messages, conversation, find_traits(tokenizer, template, conversation.template_kwargs)
-    ):
+    traits, failures = find_traits(tokenizer, template, conversation.template_kwargs), []
+    for fitted, tools in _fittings(messages, conversation, traits):
         try:
             prompt = _apply(
                 tokenizer,

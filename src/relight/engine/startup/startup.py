@@ -73,9 +73,8 @@ def start_engine(
         upstream=WorkerChannel(rendezvous, range(tensor_size, options.num_ranks)),
     )
     max_tokens = plan.max_num_batched_tokens
-    if (
-        kept and platform.device.type == "cuda"
-    ):  # It was the keeper that loaded the kernels of a large step, while it planned.
+    if kept and platform.device.type == "cuda":
+        # It was the keeper that loaded the kernels of a large step, while it planned.
         num_logprobs = max_logprobs(options, spec)
         profile_run(runner, max_tokens=max_tokens, max_model_len=plan.max_model_len, max_logprobs=num_logprobs)
     # This also keeps an engine that can run no step at all from blaming that on a request.

@@ -170,14 +170,15 @@ class ToolUse(BaseBlock):
         return tool_call(self.id, f"{self.server_name}__{self.name}" if self.server_name else self.name, self.input)
 
 
+ResultBlock = Annotated[Text | Document | SearchResult | ToolReference | Record, ByType(REFUSED_BLOCKS)]
+
+
 class ToolResult(BaseBlock):
     RULES: ClassVar = BaseBlock.RULES | {"toolset_name": TOOLSET}
 
     type: Literal["tool_result", "mcp_tool_result"]
     tool_use_id: str = ""
-    content: str | Items[Annotated[Text | Document | SearchResult | ToolReference | Record, ByType(REFUSED_BLOCKS)]] = (
-        ""
-    )
+    content: str | Items[ResultBlock] = ""
     is_error: bool = False
     status: Literal["running", "completed", "failed"] = "completed"
 

@@ -1,7 +1,6 @@
 """Reads a file that a message carries, if it is text."""
 
 import base64
-import binascii
 
 TEXT_MEDIA_TYPES = "text/", "application/json", "application/xml", "application/yaml", "application/x-yaml"
 ONLY_TEXT_FILES = (
@@ -18,6 +17,6 @@ def file_text(filename: object, file_data: object) -> str | None:
         return None
     try:
         text = base64.b64decode(encoded, validate=True).decode("utf-8-sig")
-    except (binascii.Error, ValueError):
+    except ValueError:
         return None
     return f"File: {filename}\n{text}" if filename else text

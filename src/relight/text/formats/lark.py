@@ -11,12 +11,13 @@ from llguidance import regex_to_lark
 from relight.core.errors import InvalidRequestError
 from relight.text.formats.tool import Schema, Tool
 from relight.text.grammar.checker import MAX_SOURCE_BYTES
+from relight.text.grammar.json_schema.strings import PATTERN_KEYWORDS
 from relight.text.grammar.schemas import prepare_schema
 from relight.text.grammar.source import BARE_STRING, literal
 
 MARKER = re.compile(r"(<[^<>]+>|\[[^][]+])")
 
-STRING_KEYWORDS = "minLength", "maxLength", "pattern", "format", "contentEncoding"
+STRING_KEYWORDS = "minLength", "maxLength", *PATTERN_KEYWORDS
 
 
 class Lark:

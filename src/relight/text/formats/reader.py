@@ -63,7 +63,7 @@ class Reader:
     def skip(self, *markers: str, or_cut: bool = False) -> Reading[bool]:
         """Take whitespace and then one of the markers, or nothing. With `or_cut`, the reply may end within it."""
         start = self.at
-        yield from self.search(NOT_SPACE)
+        yield from self.skip_space()
         for marker in markers:
             length = 0
             while length < len(marker) and (yield from self.peek(length)) == marker[length]:

@@ -114,7 +114,8 @@ class TemplateTraits:
                 return form
         if self.shows_tools_of_system:
             return PHI4_MINI
-        teaches_hermes = all(marker in self._try([QUESTION], tools=TOOLS) for marker in HERMES.markers)
+        with_tools = self._try([QUESTION], tools=TOOLS)
+        teaches_hermes = all(marker in with_tools for marker in HERMES.markers)
         return HERMES if teaches_hermes or not self.shows_tools else None
 
     @functools.cached_property
