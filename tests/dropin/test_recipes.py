@@ -16,17 +16,14 @@ from tests.dropin.commands import checked
 from tests.support.checkpoints import byte_level_tokenizer
 from tests.support.families import save_variant
 from tests.support.processes import RELIGHT, Server, run
-from tests.support.quantized import FORMATS, Awq, Gptq, compressed_config, quantized_copy
+from tests.support.quantized import FORMATS, Awq, Gptq, quantized_copy
 
 POSITIONS = 262144
-PACKED = {"fp8": FORMATS["fp8-tensor"], "awq": Awq(), "gptq": Gptq()}
-INT8 = {"type": "int", "num_bits": 8, "symmetric": True}
-W8A8 = compressed_config("int-quantized", INT8 | {"strategy": "channel"}, INT8 | {"strategy": "token", "dynamic": True})
+PACKED = {"fp8": FORMATS["fp8-tensor"], "awq": Awq(), "gptq": Gptq(), "w8a8": FORMATS["w8a8"]}
 # The formats that Relight lacks. Each is a file of the checkpoint, and the settings that it holds.
 LACKING = {
     "nvfp4": ("config.json", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}),
     "modelopt-fp8": ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}),
-    "w8a8": ("config.json", {"quantization_config": W8A8}),
 }
 
 

@@ -30,3 +30,8 @@ def test_a_librarys_checkpoint_multiplies_as_it_says(name):
 def test_the_cache_scales_that_compressed_tensors_wrote_are_read():
     model = LocalEngine(LAYOUTS / "compressed-tensors-fp8-static", kv_cache_dtype="fp8").engine.runner.model
     assert model.model.layers[0].self_attn.attn.cache_scales.tolist() == [0.25, 0.5]
+
+
+def test_a_notice_says_that_the_activations_of_w8a8_are_not_rounded():
+    notices = LocalEngine(LAYOUTS / "compressed-tensors-w8a8").ready.notices
+    assert any(notice.startswith("only the weights are 8-bit integers") for notice in notices)

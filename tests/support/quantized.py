@@ -114,6 +114,22 @@ class PackQuantized(IntWeight):
 
 
 @dataclass(frozen=True)
+class W8A8(IntWeight):
+    bits: int = 8
+    group: int = -1
+
+    @property
+    def config(self):
+        numbers = {"type": "int", "num_bits": 8, "symmetric": True}
+        inputs = numbers | {"strategy": "token", "dynamic": True}
+        return compressed_config("int-quantized", numbers | {"strategy": "channel"}, inputs)
+
+    def pack(self, module, weight):
+        codes, scales, zeros, _, twin = self.round(module, weight)
+        return {"weight": (codes - zeros).to(torch.int8), "weight_scale": scales}, twin
+
+
+@dataclass(frozen=True)
 class Fp8:
     method: str | None  # None leaves the checkpoint dense, for `quantization="fp8"`
     scales: str | tuple[int, int] = "channel"  # or "tensor", or a block's size
@@ -158,6 +174,7 @@ FORMATS = {
     "w4a16": PackQuantized(),
     "w4a16-asymmetric-actorder": PackQuantized(symmetric=False, order="shared"),
     "w8a16-channel": PackQuantized(bits=8, group=-1, symmetric=False),
+    "w8a8": W8A8(),
     "compressed-fp8-tensor": Fp8("compressed-tensors", "tensor", "static"),
     "compressed-fp8-channel-weights-only": Fp8("compressed-tensors", inputs=None),
     "compressed-fp8-block": Fp8("compressed-tensors", (16, 32)),

@@ -10,7 +10,7 @@ from relight.core.errors import StartupError
 from relight.core.options import EngineOptions
 
 # How a matrix is stored. `dense` is one that is quantized to FP8 while it loads.
-Format = Literal["gptq", "gptq_v2", "awq", "pack-quantized", "fp8", "dense"]
+Format = Literal["gptq", "gptq_v2", "awq", "pack-quantized", "int-quantized", "fp8", "dense"]
 
 IN_A_LAYER = r".*\.\d+\."  # leaves out the head, and projections to and from the embedding
 MIN_GROUP = 32  # the kernels apply a scale of 8-bit floats to a multiple of this many inputs

@@ -134,6 +134,11 @@ def compressed_tensors():
     variants = {
         "w4a16": {"weights": groups},
         "w8a16-asymmetric": {"weights": {"num_bits": 8, "strategy": "channel", "symmetric": False}},
+        "w8a8": {
+            "weights": {"num_bits": 8, "strategy": "channel"},
+            "input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True},
+        },
+        "w8a8-static": {"weights": groups | {"num_bits": 8}, "input_activations": {"num_bits": 8, "symmetric": False}},
         "fp8-static": {"weights": fp8, "input_activations": fp8},
         "fp8-channel": {"weights": fp8 | {"strategy": "channel"}},
         "fp8-block": {

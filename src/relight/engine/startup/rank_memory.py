@@ -95,6 +95,8 @@ class RankMemory:
             self.notices.append(
                 "only the weights are rounded to FP8: activations need a GPU of compute capability 8.9 or more"
             )
+        if any(rule.scheme and rule.scheme.format == "int-quantized" for rule in rules):
+            self.notices.append("only the weights are 8-bit integers: the kernels round no activations to integers")
         sizes = {"kept_bytes": self.weights.nbytes, "unloaded_bytes": unloaded_bytes}
         return make_plan(self._options, self._platform, self.models, layout, self.notices, **sizes)
 

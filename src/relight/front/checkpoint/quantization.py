@@ -130,9 +130,11 @@ def _compressed_scheme(group: Settings, within: str) -> Scheme:
     _unsupported(group, "output_activations")
     weights, inside = _section(f"{within}weights", group.get("weights")), f"{within}weights."
     inputs = _section(f"{within}input_activations", group.get("input_activations", {}))
+    implied = "group" if weights.get("group_size", -1) != -1 else "channel" if "group_size" in weights else "tensor"
+    if group.get("format") == "int-quantized":
+        return _w8a8_scheme(weights, inputs, implied, within)
     if inputs:
         _fp8_numbers(inputs, f"{within}input_activations.")
-    implied = "group" if weights.get("group_size", -1) != -1 else "channel" if "group_size" in weights else "tensor"
     if _one_of(weights, "type", "int", "float", default="int", within=inside) == "int":
         _unsupported(group, "input_activations")
         _one_of(group, "format", "pack-quantized")
@@ -152,6 +154,18 @@ def _compressed_scheme(group: Settings, within: str) -> Scheme:
         block, width = _block(weights, "block_structure")
         return Scheme("fp8", group=width, block=block, activations=bool(inputs))
     return Scheme("fp8", block=1 if strategy == "channel" else None, activations=bool(inputs))
+
+
+def _w8a8_scheme(weights: Settings, inputs: Settings, implied_strategy: str, within: str) -> Scheme:
+    """Describe 8-bit integer weights whose activations were meant to be integers too. The kernels round none."""
+    inside = f"{within}weights."
+    for numbers, where in (weights, inside), (inputs, f"{within}input_activations."):
+        _one_of(numbers, "type", "int", default="int", within=where)
+        _one_of(numbers, "num_bits", 8, default=8, within=where)
+    _one_of(weights, "symmetric", True, default=True, within=inside)
+    _one_of(weights, "actorder", False, "weight", "static", default=False, within=inside)
+    grouped = _one_of(weights, "strategy", "group", "channel", default=implied_strategy, within=inside) == "group"
+    return Scheme("int-quantized", group=_group(weights, "group_size") if grouped else None)
 
 
 METHODS: dict[str, Callable[[Settings], Quantization]] = {

@@ -156,7 +156,25 @@ def read_pack_quantized(source: StoredMatrix) -> Codes:
     return Codes(codes, scales, zeros, order)
 
 
-INTEGER_READERS = {"gptq": read_gptq, "gptq_v2": read_gptq, "awq": read_awq, "pack-quantized": read_pack_quantized}
+def read_int_quantized(source: StoredMatrix) -> Codes:
+    """Read compressed-tensors' W8A8, whose codes are plain signed bytes."""
+    by_group, middle = (source.out_features, source.groups), 128
+    mapped = source.mapped("weight", (source.out_features, source.in_features), types=(torch.int8,))
+    signed = source.read_kept_outputs(mapped[:, source.kept_inputs.start : source.kept_inputs.stop])
+    scales = source.scales("weight_scale", by_group).T
+    source.skip_zeros("weight_zero_point", "the config says symmetric", by_group)
+    for kind in filter(source.has, ["input_scale", "input_zero_point"]):
+        source.mapped(kind, *SCALARS, types=(*FLOATS, torch.int8))  # not needed: the inputs are not rounded
+    return Codes(signed.view(torch.uint8) ^ middle, scales, torch.full_like(scales, middle), None)
+
+
+INTEGER_READERS = {
+    "gptq": read_gptq,
+    "gptq_v2": read_gptq,
+    "awq": read_awq,
+    "pack-quantized": read_pack_quantized,
+    "int-quantized": read_int_quantized,
+}
 
 
 def read_fp8(source: StoredMatrix) -> tuple[Tensor, Tensor]:
