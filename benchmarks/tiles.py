@@ -2,10 +2,16 @@
 
 A tile is timed within whole layers, since kernels overlap under programmatic dependent launch (PDL). For each M and
 each weight shape, it prints the microseconds of a layer with the table's tile, and with the best ones in its place.
+The tile "none" is cuBLAS, after dequantizing an integer weight. That is a yardstick there, and not batch invariant.
+
+The form `portable` instead times a dense layer with all four GEMMs in cuBLAS, as GPUs without tables run it, and then
+with all four in each tile that such GPUs could take. The first of those is the one in `PORTABLE`.
 """
 
+import functools
 import math
 import sys
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -21,7 +27,7 @@ from relight.ops.kernels.gemm.table import Tile
 from relight.ops.layout import AttentionMetadata, KVCache
 
 LAYERS, CONTEXT = 6, 256
-QUANTIZATIONS = {"dense": None, "int": "gptq", "fp8": "fp8"}
+QUANTIZATIONS = {"dense": None, "portable": None, "int": "gptq", "fp8": "fp8"}
 _DENSE = {
     *(tile for *_, tile in table.PLAIN + table.GATED),
     *(Tile("streamed", 16, *tile) for tile in [(32, 256, 4, 4), (64, 128, 4, 3), (64, 256, 4, 4)]),
@@ -39,11 +45,23 @@ CANDIDATES = {
     "fp8": {tile._replace(block_k=2 * tile.block_k) for tile in _DENSE if tile},
     "int": {
         None,
-        *(Tile("streamed", 8, *tile, split_k) for tile in _SMALL_M for split_k in (1, 2, 4, 8)),
-        *(Tile("streamed", m, *tile, split_k) for m in (16, 32, 64) for tile in _MEDIUM_M for split_k in (1, 2, 4, 8)),
-        *(Tile("streamed", 128, *tile, split_k) for tile in _LARGE_M for split_k in (1, 2, 4)),
+        *(Tile("streamed", 8, *tile, split_k) for tile in _SMALL_M for split_k in (False, True)),
+        *(Tile("streamed", m, *tile, split_k) for m in (16, 32, 64) for tile in _MEDIUM_M for split_k in (False, True)),
+        *(Tile("streamed", 128, *tile, split_k) for tile in _LARGE_M for split_k in (False, True)),
+        *(Tile("tma", 128, *tile) for tile in [(64, 64, 4, 6), (128, 64, 8, 5), (256, 64, 8, 4)]),
+        *(Tile("persistent", 128, *tile) for tile in [(128, 128, 8, 3), (256, 64, 8, 3)]),
+    },
+    "portable": {  # each fits the shared memory of an L40
+        *(Tile("streamed", 16, *tile) for tile in [(32, 256, 4, 4), (64, 128, 4, 5)]),
+        Tile("streamed", 32, 64, 128, 4, 4),
+        Tile("streamed", 64, 64, 128, 4, 4),
+        *(Tile("streamed", 128, *tile) for tile in [(128, 64, 4, 4), (256, 64, 8, 3)]),
+        Tile("streamed", 256, 128, 64, 8, 3),
     },
 }
+MAX_STREAMED_INT_M = 512  # beyond it, dequantizing in registers is not worth a trial
+Matrix = tuple[int, int, bool]  # N, K and whether it is gated
+LayerTimer = Callable[[dict[Matrix, Tile | None]], float]  # the microseconds of a layer in which these tiles are forced
 
 
 def made_up_step(caches: list[KVCache], heads: int, rows: int) -> ModelInput:
@@ -57,6 +75,35 @@ def made_up_step(caches: list[KVCache], heads: int, rows: int) -> ModelInput:
     return ModelInput(tokens=zeros.clone().random_(10_000), positions=zeros, attention=attention)
 
 
+def candidates(form: str, rows: int) -> list[Tile | None]:
+    """List the candidates whose height suits this many rows."""
+    heights = range(min(rows, 256) // 4, max(2 * rows, 17))
+    tiles = [tile for tile in CANDIDATES[form] if not tile or tile.block_m in heights]
+    if form == "int" and rows > MAX_STREAMED_INT_M:
+        return [tile for tile in tiles if not tile or tile.kernel != "streamed"]
+    return tiles
+
+
+def name(tile: Tile | None) -> str:
+    return "-".join(map(str, tile or ["none"]))
+
+
+def print_best_tiles(time: LayerTimer, form: str, rows: int, matrix: Matrix) -> None:
+    shipped = table.choose(rows, *matrix, form)
+    times = {tile: time({matrix: tile}) for tile in {*candidates(form, rows), shipped}}
+    best = [shipped, *sorted(times, key=times.__getitem__)[:5]]
+    print(f"{rows} x {matrix}:", *(f"{name(tile)} {times[tile]:.1f}" for tile in best), sep="  ", flush=True)
+
+
+def print_cost_of_portable_tiles(time: LayerTimer, rows: int, matrices: list[Matrix]) -> None:
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True  # the default, which allows split-K
+    cublas = time(dict.fromkeys(matrices))
+    tiles = [table.first_fit(table.PORTABLE, rows, 0), *candidates("portable", rows)]
+    times = {tile: time(dict.fromkeys(matrices, tile)) for tile in tiles}
+    costs = (f"{name(tile)} {each / cublas - 1:+.1%}" for tile, each in times.items())
+    print(f"{rows}: cuBLAS {cublas:.1f}", *costs, sep="  ", flush=True)
+
+
 @torch.inference_mode()
 def main(shape: str, form: str, *row_counts: str) -> None:
     stopwatch, shipped = Stopwatch(), table.choose
@@ -67,24 +114,27 @@ def main(shape: str, form: str, *row_counts: str) -> None:
     caches = list(map(store.layer_cache, store.layout.places.values()))
     linears = (each for each in model.modules() if isinstance(each, Linear) and each is not model.lm_head)
     matrices = dict.fromkeys((sum(each.stored_out_features), each.in_features, each.gated) for each in linears)
+    forced_form = "dense" if form == "portable" else form
 
-    def time(batch: ModelInput, matrix: tuple[int, int, bool], tile: Tile | None) -> float:
-        table.choose = lambda rows, *other: tile if other == (*matrix, form) else shipped(rows, *other)
+    def time(batch: ModelInput, forced: dict[Matrix, Tile | None]) -> float:
+        table.choose = lambda m, n, k, gated, kind: (
+            forced[n, k, gated] if (n, k, gated) in forced and kind == forced_form else shipped(m, n, k, gated, kind)
+        )
         try:
-            model(batch)
+            warm_seconds = 0.2 if len(batch.tokens) > 512 else 0
+            return stopwatch.microseconds(lambda: model(batch), warm_seconds) / LAYERS
         except triton.OutOfResources:
             return math.inf
-        return stopwatch.microseconds(lambda: model(batch)) / LAYERS
+        finally:
+            table.choose = shipped
 
     for rows in map(int, row_counts):
-        batch = made_up_step(caches, model.spec.num_heads, rows)
-        heights = range(min(rows, 256) // 4, max(2 * rows, 17))
-        fitting = [tile for tile in CANDIDATES[form] if not tile or tile.block_m in heights]
-        for matrix in matrices:
-            times = {tile: time(batch, matrix, tile) for tile in {*fitting, shipped(rows, *matrix, form)}}
-            best = [shipped(rows, *matrix, form), *sorted(times, key=times.__getitem__)[:5]]
-            listed = (f"{'-'.join(map(str, tile or ['none']))} {times[tile]:.1f}" for tile in best)
-            print(f"{rows} x {matrix}:", *listed, sep="  ", flush=True)
+        time_layer = functools.partial(time, made_up_step(caches, model.spec.num_heads, rows))
+        if form == "portable":
+            print_cost_of_portable_tiles(time_layer, rows, list(matrices))
+        else:
+            for matrix in matrices:
+                print_best_tiles(time_layer, form, rows, matrix)
 
 
 if __name__ == "__main__":

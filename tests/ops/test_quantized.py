@@ -88,10 +88,10 @@ def test_a_large_m(dtype, form):
 def test_each_tile_where_it_overhangs_every_edge(dtype, form, tile):
     if DEVICE == "cuda" and device.properties().capability != 90 and tile not in [each for *_, each in table.PORTABLE]:
         pytest.skip("this tile is for compute capability 9.0")
-    k = tile.block_k * tile.split_k + 48
+    k = tile.block_k * (8 if tile.split_k else 1) + 48
     weight, x = random_weight(form, tile.block_n + 16, k, dtype, DEVICE), randn(tile.block_m + 3, k, dtype=dtype)
     expected = reference.linear(x, as_run(weight), None, True)
-    for _ in range(1 + (tile.split_k > 1)):  # split-K must leave its counters ready for the next GEMM
+    for _ in range(1 + tile.split_k):  # split-K must leave its counters ready for the next GEMM
         assert_near(gemm.run_gemm(x, weight, None, True, tile), expected, weight)
 
 

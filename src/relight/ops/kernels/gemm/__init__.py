@@ -3,9 +3,10 @@
 M is the number of tokens, N is `out_features` and K is `in_features`. A gated GEMM applies SiLU-and-multiply to its
 result, so its output has `n_out` = N / 2 columns. Otherwise `n_out` is N.
 
-With 16-bit weights on compute capability 9.0 a GEMM is batch invariant: every kernel there, cuBLAS's included,
-accumulates along K in one pass from first to last, whatever its tile. Other GPUs and float32 have no measured table,
-and use cuBLAS with its defaults.
+With 16-bit inputs on compute capability 9.0 a GEMM is batch invariant, as the order of its sums follows from the weight
+alone. Every kernel there, cuBLAS's included, accumulates along K from first to last, whatever its tile: in one pass, in
+the `segments` of an integer weight, or in the blocks of an FP8 weight's scales. Other GPUs and float32 have no measured
+table, and use cuBLAS with its defaults for dense weights and for those that are dequantized first.
 """
 
 import functools
@@ -27,22 +28,18 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
     """Apply a linear layer to `x`, with the kernel and the tile that the table gives for its shape."""
     m, k = x.shape
     n = num_out_features(weight)
+    if isinstance(weight, IntWeight) and weight.order is not None:
+        x = int_weights.permute_columns(x, weight.order)
     tuned = device.properties().capability in (0, 90) and x.itemsize == 2
+    form = _form(weight)
+    tile = table.choose(m, n, k, gated, form) if tuned else _untuned_tile(x, n, form)
+    if tile:
+        return run_gemm(x, weight, bias, gated, tile)
+    if isinstance(weight, IntWeight):
+        return linear(x, int_weights.dequantize(weight, k), bias, gated)
     if isinstance(weight, Fp8Weight):
-        form: table.Form = "fp8_blockwise" if len(weight.scales) > 1 else "fp8"
-        tile = table.choose(m, n, k, gated, form) if tuned and weight.activations else None
-        if _quantizes_inputs(weight) or m <= table.MAX_W8A16_M:
-            return run_gemm(x, weight, bias, gated, tile or _portable_tile(x, m))
-        weight = fp8.dequantize(weight, x.dtype)
-    elif isinstance(weight, IntWeight):
-        if weight.order is not None:
-            x = int_weights.permute_columns(x, weight.order)
-        if tile := table.choose(m, n, k, gated, "int"):
-            return run_gemm(x, weight, bias, gated, tile if tuned else _portable_tile(x, m, tile.split_k))
-        weight = int_weights.dequantize(weight, k)
+        return linear(x, fp8.dequantize(weight, x.dtype), bias, gated)
     if tuned:
-        if tile := table.choose(m, n, k, gated, "dense"):
-            return run_gemm(x, weight, bias, gated, tile)
         _disable_cublas_split_k()
     out = F.linear(x, weight, bias)
     return activate(out, "silu", True) if gated else out
@@ -64,7 +61,12 @@ def run_gemm(
         m, n = len(x), num_out_features(weight)
     out = x.new_empty(m, n // 2 if gated else n)
     if isinstance(weight, IntWeight):
-        int_weights.launch(x, weight, bias, out, gated, tile, routing)
+        k = x.shape[1]
+        num_segments = 1 if routing else table.count_segments(n, k)  # experts give enough programs without a split
+        if tile.kernel == "streamed":
+            int_weights.launch(x, weight, bias, out, gated, tile, num_segments, routing)
+        else:
+            tma.launch(x, int_weights.dequantize(weight, k), NO_SCALES, bias, out, gated, tile, num_segments)
         return out
 
     scales = NO_SCALES
@@ -89,10 +91,29 @@ def _quantizes_inputs(weight: Fp8Weight) -> bool:
     return weight.activations and device.properties().capability not in range(80, 89)
 
 
-def _portable_tile(x: Tensor, m: float, split_k: int = 1) -> Tile:
+def _form(weight: Weight) -> table.Form:
+    if isinstance(weight, Tensor):
+        return "dense"
+    if isinstance(weight, IntWeight):
+        return "int"
+    if not _quantizes_inputs(weight):
+        return "w8a16"
+    return "fp8_blockwise" if len(weight.scales) > 1 else "fp8"
+
+
+def _untuned_tile(x: Tensor, n: int, form: table.Form) -> Tile | None:
+    """Return the tile for a GPU or a dtype without measured tables, or None for cuBLAS, after any dequantization."""
+    m, k = x.shape
+    if form == "dense" or (form in ("int", "w8a16") and m > table.MAX_PACKED_M):
+        return None
+    tuned_tile = table.choose(m, n, k, False, form)
+    return _portable_tile(x, m)._replace(split_k=bool(tuned_tile and tuned_tile.split_k))
+
+
+def _portable_tile(x: Tensor, m: float) -> Tile:
     """Return a tile for `m` rows that fits every supported GPU."""
     tile = table.first_fit(table.PORTABLE, m, 0) if x.itemsize == 2 else None
-    return (tile or table.FLOAT32_TILE)._replace(split_k=split_k)
+    return tile or table.FLOAT32_TILE
 
 
 @functools.cache

@@ -19,10 +19,15 @@ class Fp8Scales(NamedTuple):
     x: Tensor | None  # [rows of the input]
     weight: Tensor | None  # [groups, N]
     group_stride: int
-    group_size: int  # 0 for one scale per output feature, which the epilogue then applies
+    group_size: int  # 0 for one scale per output feature
 
 
 NO_SCALES = Fp8Scales(x=None, weight=None, group_stride=0, group_size=0)
+
+
+def fusion_options(scales: Fp8Scales, bias: Tensor | None) -> dict[str, bool]:
+    """Return the launch option that keeps the compiler from fusing a scale with the bias in some tiles only."""
+    return {"enable_fp_fusion": scales.x is None or bias is None}
 
 
 @triton.jit

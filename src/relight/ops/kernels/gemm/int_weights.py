@@ -1,4 +1,7 @@
-"""Kernels for INT4 and INT8 weights: a GEMM that dequantizes in registers, and a full dequantization for large M."""
+"""Kernels for INT4 and INT8 weights: a GEMM that dequantizes in registers, and a full dequantization for large M.
+
+Both take one panel at a time along K, and give the same weights.
+"""
 
 import functools
 import math
@@ -8,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from relight.ops import weights
 from relight.ops.kernels import device
 from relight.ops.kernels.gemm.epilogue import apply_bias_and_gate, weight_offsets_n
+from relight.ops.kernels.gemm.segments import PANEL, fold_at_boundary, segment_start
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import (
     ExpertRouting,
@@ -22,7 +25,6 @@ from relight.ops.kernels.gemm.tile_scheduler import (
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch_l2
 from relight.ops.weights import IntWeight
 
-PANEL = tl.constexpr(weights.PANEL)  # the block size along K of the GEMM and of the dequantization
 PREFETCH_PANELS = tl.constexpr(8)  # for each program, while the previous kernel still runs
 DEQUANTIZE_BLOCK_N = 64
 PERMUTE_BLOCK_K = 512
@@ -108,7 +110,8 @@ def _int_gemm_kernel(
     ROWS_PER_INPUT: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    SPLIT_K: tl.constexpr,
+    NUM_SEGMENTS: tl.constexpr,
+    SPLIT_K: tl.constexpr,  # the programs that share a tile: 1 or `NUM_SEGMENTS`
     NUM_STAGES: tl.constexpr,
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -124,7 +127,7 @@ def _int_gemm_kernel(
     offs_n = weight_offsets_n(tile_n * BLOCK_N_OUT, n_out, BLOCK_N, BLOCK_N_OUT)
     offs_n += expert * n_out * (BLOCK_N // BLOCK_N_OUT)
     codes += offs_n.to(tl.int64)[:, None] * PANEL_WORDS
-    first_panel, end_panel = split * NUM_PANELS // SPLIT_K, (split + 1) * NUM_PANELS // SPLIT_K
+    first_panel, end_panel = segment_start(split, NUM_PANELS, SPLIT_K), segment_start(split + 1, NUM_PANELS, SPLIT_K)
     if USE_PDL and expert_rows is None:
         prefetch_panels = tl.minimum(first_panel + tl.arange(0, PREFETCH_PANELS), end_panel - 1).to(tl.int64)[None, :]
         prefetch_l2(codes + prefetch_panels * panel_stride)
@@ -133,6 +136,7 @@ def _int_gemm_kernel(
     x += offs_m // ROWS_PER_INPUT * K
     codes += tl.arange(0, PANEL_WORDS)[None, :]
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
+    total = tl.zeros_like(acc)
     for panel in tl.range(first_panel, end_panel, num_stages=NUM_STAGES):
         offs_k = panel * PANEL + tl.arange(0, PANEL)[None, :]
         a = tl.load(x + offs_k, mask_m & (offs_k < K) if NUM_PANELS * PANEL > K else mask_m, other=0.0)
@@ -140,9 +144,15 @@ def _int_gemm_kernel(
             codes, scale_zeros + offs_n, panel, panel_stride, group_stride,
             K, GROUP_SIZE, SUBGROUP_SIZE, COMPUTE_DTYPE, a.dtype,
         )  # fmt: skip
+        if SPLIT_K < NUM_SEGMENTS:
+            # After the dot, Triton would not wait for a WGMMA with an operand in registers, and ptxas would then make
+            # every WGMMA wait for the one before.
+            total, acc = fold_at_boundary(total, acc, panel * PANEL, NUM_PANELS, NUM_SEGMENTS)
         acc = tl.dot(w, a.T, acc, input_precision="ieee")
+    if SPLIT_K < NUM_SEGMENTS:
+        acc += total
 
-    if partials is not None:  # The last split to finish adds up all the partial sums, in a fixed order.
+    if partials is not None:  # The last split to finish adds up the segments' sums, in order.
         partial_rows = tile_id * SPLIT_K * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
         partials += partial_rows * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
         tl.store(partials + split * BLOCK_M * BLOCK_N, acc, mask_m.T)
@@ -215,6 +225,7 @@ def launch(
     out: Tensor,
     gated: bool,
     tile: Tile,
+    num_segments: int,
     routing: ExpertRouting | None = None,
 ) -> None:
     """Compute a GEMM with an integer weight into `out`. The columns of `x` must be in the order of the codes."""
@@ -222,7 +233,7 @@ def launch(
     block_n_out = tile.block_n // 2 if gated else tile.block_n
     num_tiles_m = count_tiles_m(m, tile.block_m, routing)
     num_tiles = num_tiles_m * triton.cdiv(n_out, block_n_out)
-    split_k = min(tile.split_k, len(weight.codes))
+    split_k = num_segments if tile.split_k else 1
     partials = x.new_empty(num_tiles, split_k, tile.block_m, tile.block_n, dtype=torch.float32) if split_k > 1 else None
     expert_rows, num_experts, rows_per_input = routing_arguments(routing)
     _int_gemm_kernel[(num_tiles * split_k,)](
@@ -230,7 +241,7 @@ def launch(
         partials, _split_k_counters(x.device),
         m, num_tiles_m, n_out,
         expert_rows, num_experts, rows_per_input,
-        tile.block_m, tile.block_n, split_k, _fit_num_stages(weight, x, tile), gated,
+        tile.block_m, tile.block_n, num_segments, split_k, _fit_num_stages(weight, x, tile), gated,
         num_warps=tile.num_warps, **pdl_options(),
     )  # fmt: skip
 

@@ -1,6 +1,9 @@
 """The GEMM for small M, which is bound by how fast it streams the weight from memory.
 
 It loads through plain pointers, so it takes any shape. It also runs grouped GEMMs and block-wise FP8 scales.
+
+With 16-bit inputs (W8A16), an FP8 weight is scaled and rounded before it is multiplied, exactly as `fp8.dequantize`
+does it. With FP8 inputs (W8A8), the scales apply to sums: to the whole sum, or to those of `DOT_K` input features.
 """
 
 import math
@@ -10,7 +13,13 @@ import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels.fp8 import upcast
-from relight.ops.kernels.gemm.epilogue import Fp8Scales, apply_bias_and_gate, apply_scales, weight_offsets_n
+from relight.ops.kernels.gemm.epilogue import (
+    Fp8Scales,
+    apply_bias_and_gate,
+    apply_scales,
+    fusion_options,
+    weight_offsets_n,
+)
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import (
     ExpertRouting,
@@ -24,6 +33,7 @@ from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 # Up to this K, the next kernel may start as soon as this one does. Beyond it, it starts near this one's end.
 MAX_EARLY_LAUNCH_K = tl.constexpr(4096)
 NUM_PREFETCHES = tl.constexpr(8)  # of 64 bytes each, per output feature, while the previous kernel still runs
+MAX_SCALED_K = 128  # in W8A8, the most input features that are summed before a block-wise scale is applied
 
 
 @triton.jit(do_not_specialize=["m", "num_tiles_m"])
@@ -67,6 +77,9 @@ def _streamed_gemm_kernel(
         prefetch_l2(weight + tl.minimum(prefetch_k, k - 1)[None, :])
         pdl_wait(USE_PDL)
 
+    W8A16: tl.constexpr = weight_scales is not None and x_scales is None
+    if W8A16 and not GROUP_SIZE:
+        scales = tl.load(weight_scales + offs_n)[:, None]
     # The weight is the left operand, because the tensor cores want that operand's tile 64 high.
     acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
     # Giving `num_stages` to the loop, and not to the launch, pipelines the loads of the scales too.
@@ -75,17 +88,20 @@ def _streamed_gemm_kernel(
             offs_k = start_k + part * DOT_K + tl.arange(0, DOT_K)[None, :]
             a = tl.load(x + offs_m // ROWS_PER_INPUT * k + offs_k, mask_m & (offs_k < k), other=0.0)
             w = tl.load(weight + offs_k, offs_k < k, other=0.0, eviction_policy="evict_first" if BLOCK_M < 64 else "")
-            if not a.dtype.is_fp8():
-                a, w = upcast(a, DTYPE), upcast(w, DTYPE)
             if GROUP_SIZE:
                 group = tl.minimum(start_k + part * DOT_K, k - 1) // GROUP_SIZE
                 scales = tl.load(weight_scales + group * group_stride + offs_n)[:, None]
+            if W8A16:
+                w = upcast(w, tl.float32) * scales
+            if not a.dtype.is_fp8():
+                a, w = upcast(a, DTYPE), upcast(w, DTYPE)
+            if GROUP_SIZE and not W8A16:
                 acc = tl.fma(tl.dot(w, a.T, input_precision="ieee"), scales, acc)
             else:
                 acc = tl.dot(w, a.T, acc, input_precision="ieee")
     pdl_launch_dependents(USE_PDL)
     columns = tile_n * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
-    channel_scales = None if GROUP_SIZE else weight_scales
+    channel_scales = None if GROUP_SIZE or W8A16 else weight_scales
     scaled = apply_scales(acc.T, x_scales, offs_m // ROWS_PER_INPUT, mask_m, channel_scales, offs_n)
     result = apply_bias_and_gate(scaled, bias, offs_n, DTYPE, GATED)
     tl.store(out + offs_m * n_out + columns, result, mask_m & (columns < n_out))
@@ -107,11 +123,18 @@ def launch(
     block_n_out = tile.block_n // 2 if gated else tile.block_n
     num_tiles_m = count_tiles_m(m, tile.block_m, routing)
     expert_rows, num_experts, rows_per_input = routing_arguments(routing)
+    block_k = tile.block_k
+    if scales.x is not None and scales.group_size:
+        # The sums that are scaled must have one length in every tile, so a shorter tile is lengthened.
+        dot_k = math.gcd(MAX_SCALED_K, scales.group_size)
+        block_k = max(block_k, dot_k)
+    else:
+        dot_k = math.gcd(block_k, scales.group_size)
     _streamed_gemm_kernel[(num_tiles_m * triton.cdiv(n_out, block_n_out),)](
         x, weight, bias, out,
         scales.x, scales.weight, scales.group_stride, scales.group_size,
         expert_rows, num_experts, rows_per_input,
         m, num_tiles_m, n_out, k,
-        tile.block_m, tile.block_n, tile.block_k, math.gcd(tile.block_k, scales.group_size), tile.num_stages, gated,
-        num_warps=tile.num_warps, **pdl_options(),
+        tile.block_m, tile.block_n, block_k, dot_k, tile.num_stages, gated,
+        num_warps=tile.num_warps, **fusion_options(scales, bias), **pdl_options(),
     )  # fmt: skip

@@ -1,12 +1,14 @@
 """The tables that choose a GEMM's kernel and tile from its shape.
 
 `PLAIN`, `GATED`, `FP8_PER_CHANNEL`, and `INT_QUANTIZED` up to M = 16, hold the best of many candidates on an H100, each
-timed within whole layers.
+timed within whole layers. A tile never changes the order of a sum, so any entry may be retuned.
 """
 
 import functools
 import math
 from typing import Literal, NamedTuple
+
+from relight.ops.weights import PANEL
 
 
 class Tile(NamedTuple):
@@ -19,11 +21,12 @@ class Tile(NamedTuple):
     block_k: int
     num_warps: int
     num_stages: int
-    split_k: int = 1  # the number of programs that share a tile's K
+    split_k: bool = False  # whether each segment of an integer weight's K gets a program of its own
 
 
-# The weight is unquantized, INT4 or INT8, FP8 with per-channel scales, or FP8 with block-wise scales.
-Form = Literal["dense", "int", "fp8", "fp8_blockwise"]
+# The weight is unquantized, INT4 or INT8, FP8 with 16-bit inputs, or FP8 with FP8 inputs and scales that are
+# per-channel or block-wise.
+Form = Literal["dense", "int", "w8a16", "fp8", "fp8_blockwise"]
 ANY = math.inf
 # An entry is (max M, max N, tile), and a GEMM takes the first entry that covers it. A tile of None means cuBLAS.
 Table = list[tuple[float, float, Tile | None]]
@@ -48,7 +51,9 @@ PLAIN: Table = [*_SMALL_M, (ANY, ANY, None)]
 GATED: Table = [*_SMALL_M, (192, ANY, None), (256, ANY, _PERSISTENT), (1024, ANY, None), (ANY, ANY, _PERSISTENT)]
 # For rows that are not a multiple of 16 bytes, which TMA refuses and cuBLAS accumulates in another order.
 UNALIGNED: Table = [(16, ANY, Tile("streamed", 16, 64, 128, 4, 5)), (ANY, ANY, Tile("streamed", 64, 128, 64, 4, 4))]
-# W8A8: both operands are in FP8, and the weight has one scale per output feature.
+# W8A8: both operands are in FP8, and the weight has one scale per output feature. Here and in the other tables that
+# serve W8A8, the left operand's tile must be at least 64 high, with 4 or 8 warps. A smaller one gets other tensor core
+# instructions on an H100, which accumulate FP8 with more bits.
 FP8_PER_CHANNEL: Table = [
     (16, 8192, Tile("streamed", 16, 64, 512, 4, 4)),
     (16, ANY, Tile("streamed", 16, 64, 256, 4, 5)),
@@ -73,18 +78,24 @@ FP8_BLOCKWISE: Table = [
     (256, 8192, Tile("streamed", 128, 64, 128, 4, 6)),
     (ANY, ANY, Tile("streamed", 128, 128, 128, 8, 4)),
 ]
-MAX_W8A16_M = 512  # beyond this M, an FP8 weight whose inputs are not quantized is dequantized first
-# Integer weights have one kernel, which streams a panel at a time. None dequantizes the weight for a dense GEMM.
+# Beyond this M, an FP8 weight whose inputs are not quantized is dequantized first. So is an integer weight on a GPU
+# that has no measured tables.
+MAX_PACKED_M = 512
+# The number of segments of an integer weight's K, as (max N, segments). They give a small M enough programs to fill the
+# GPU. Unlike a tile, they decide the bits of the result.
+INT_SEGMENTS = [(8192, 8), (ANY, 2)]
+# A streamed tile dequantizes a panel at a time in registers. For any other, the whole weight is dequantized first.
+_INT_STREAMED = Tile("streamed", 128, 128, 128, 8, 3)
 INT_QUANTIZED: Table = [
-    (8, 8192, Tile("streamed", 8, 32, 128, 2, 6, 8)),
-    (8, ANY, Tile("streamed", 8, 32, 128, 2, 6, 2)),
-    (16, 8192, Tile("streamed", 16, 64, 128, 4, 4, 8)),
-    (16, ANY, Tile("streamed", 16, 128, 128, 4, 4, 2)),
-    (32, 8192, Tile("streamed", 32, 64, 128, 4, 4, 4)),
-    (32, ANY, Tile("streamed", 32, 64, 128, 4, 4, 1)),
-    (128, 8192, Tile("streamed", 64, 64, 128, 4, 4, 2)),
-    (512, ANY, Tile("streamed", 128, 128, 128, 8, 3, 1)),
-    (ANY, ANY, None),
+    (8, ANY, Tile("streamed", 8, 32, 128, 2, 6, split_k=True)),
+    (16, 8192, Tile("streamed", 16, 64, 128, 4, 4, split_k=True)),
+    (16, ANY, Tile("streamed", 16, 128, 128, 4, 4, split_k=True)),
+    (32, 8192, Tile("streamed", 32, 64, 128, 4, 4, split_k=True)),
+    (32, ANY, Tile("streamed", 32, 64, 128, 4, 4)),
+    (128, 8192, Tile("streamed", 64, 64, 128, 4, 4, split_k=True)),
+    (512, ANY, _INT_STREAMED),
+    # The sum of the segments takes a second accumulator, of which this tile spills about ten registers.
+    (ANY, ANY, _PERSISTENT),
 ]
 # These tiles fit every GPU. They serve grouped GEMMs, where M is an expert's average number of rows, and quantized
 # GEMMs that the other tables do not serve.
@@ -102,14 +113,24 @@ def first_fit(table: Table, m: float, n: int) -> Tile | None:
     return next(tile for max_m, max_n, tile in table if m <= max_m and n <= max_n)
 
 
+@functools.cache
+def count_segments(n: int, k: int) -> int:
+    """Return the number of segments in which a GEMM adds along the K of an integer weight."""
+    num_segments = next(count for max_n, count in INT_SEGMENTS if n <= max_n)
+    return min(num_segments, math.ceil(k / PANEL))
+
+
 @functools.lru_cache(maxsize=4096)
 def choose(m: int, n: int, k: int, gated: bool, form: Form) -> Tile | None:
-    """Return the tile for a GEMM, or None if cuBLAS should run it or an integer weight should be dequantized."""
-    if form == "int":
-        return first_fit(INT_QUANTIZED, m, n)
+    """Return the tile for a GEMM, or None if cuBLAS should run it or a W8A16 weight should be dequantized."""
+    if form == "w8a16":
+        return first_fit(PORTABLE, m, n) if m <= MAX_PACKED_M else None
     n_out = n // 2 if gated else n
-    k_alignment = 8 if form == "dense" else 16  # the elements in 16 bytes
+    k_alignment = 8 if form in ("dense", "int") else 16  # the elements in 16 bytes
     aligned = k % k_alignment == 0 and n_out % 8 == 0
+    if form == "int":
+        tile = first_fit(INT_QUANTIZED, m, n)
+        return tile if aligned or (tile and tile.kernel == "streamed") else _INT_STREAMED
     if not aligned:
         table = UNALIGNED if form == "dense" else PORTABLE
     elif form == "dense":

@@ -1,0 +1,132 @@
+"""With a weight of any form, a row gets the same bits among any number of rows."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+from relight.models.warm_up import GEMM_ROWS
+from tests.support.matrices import FP8_FORMS, random_weight
+from tests.support.tensors import DEVICE, on_hopper, randn
+
+pytest.importorskip("triton")
+from triton.runtime import interpreter
+
+from relight.ops import kernels
+from relight.ops.kernels import device
+from tests.ops import test_attention
+
+FORMS = ["int4", "int4 ordered", "int4 by 50", "int8", *FP8_FORMS]
+EXPERT_FORMS = ["dense", "int4", "int4 ordered", "int8", *FP8_FORMS]
+# N, K, gated and bias. They have 8 uneven segments, 2 segments, and a K that ends inside every tile.
+LAYERS = [(4608, 3584, False, True), (16384, 2048, True, False), (1792, 4880, True, True)]
+# The same for the dense routers and gates of the mixtures and the hybrids, and for layers of Falcon, OPT and Gemma.
+OTHER_FAMILIES = [
+    *((n, k, False, False) for n, k in [(8, 4096), (128, 2048), (257, 2048), (1, 2048), (64, 2048), (96, 5120)]),
+    *((n, k, False, False) for n, k in [(4672, 4544), (4544, 18176), (18432, 2304), (1152, 6912)]),
+    *((n, k, False, True) for n, k in [(16384, 4096), (768, 3072)]),
+]
+MANY_COUNTS = sorted({1, 3, 700, 1500, 4096, 4099, *GEMM_ROWS, *(rows + 1 for rows in GEMM_ROWS)})
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def counts_that_differ(compute, counts):
+    """List the numbers of last rows whose results differ from what they are among the most. `compute` takes a slice."""
+    whole = compute(slice(-counts[-1], None))
+    assert whole.isfinite().all()
+    assert whole.any()
+    return [count for count in counts[:-1] if not torch.equal(compute(slice(-count, None)), whole[-count:])]
+
+
+def check_linear(form, dtype, counts, n, k, gated, biased):
+    weight, x = random_weight(form, n, k, dtype, DEVICE), randn(counts[-1], k, dtype=dtype)
+    bias = randn(n, dtype=dtype) if biased else None
+    assert counts_that_differ(lambda rows: kernels.linear(x[rows].clone(), weight, bias, gated), counts) == []
+
+
+def check_experts(form, dtype, counts, num_experts, hidden, intermediate):
+    shapes = (2 * intermediate, hidden), (hidden, intermediate)
+    weights = [random_weight(form, num_experts * n, k, dtype, DEVICE, [num_experts]) for n, k in shapes]
+    x, logits = randn(counts[-1], hidden, dtype=dtype), randn(counts[-1], num_experts, dtype=dtype)
+
+    def compute(rows):
+        return kernels.experts(x[rows].clone(), logits[rows].clone(), *weights, 2, True)
+
+    assert counts_that_differ(compute, counts) == []
+
+
+def accumulate(a, b, acc):
+    """Return `acc + a @ b` as tensor cores do, 16 products at a time, but with so few bits that any order shows."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    for start in range(0, len(b), 16):
+        acc = (acc + a[:, start : start + 16] @ b[start : start + 16]).astype(np.float32)
+        acc = (acc.view(np.int32) & -(2**10)).view(np.float32)
+    return acc
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="needs Triton's interpreter")
+class TestTheOrderOfSums:
+    @pytest.fixture(autouse=True)
+    def _tensor_cores(self, monkeypatch):
+        """The interpreter and torch multiply with BLAS, whose order depends on the shapes."""
+
+        def dot(builder, a, b, acc, *options):
+            return interpreter.TensorHandle(accumulate(a.data, b.data, acc.data), acc.dtype.scalar)
+
+        def cublas(x, weight, bias):
+            out = torch.from_numpy(accumulate(x.numpy(), weight.numpy().T, 0))
+            return (out if bias is None else out + bias).to(x.dtype)
+
+        monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
+        monkeypatch.setattr(F, "linear", cublas)
+
+    @pytest.mark.parametrize("form", FORMS)
+    def test_a_linear_layer(self, form):
+        """K has ten panels, of which the last is short, so the segments are uneven."""
+        check_linear(form, torch.float16, [1, 9, 17, 33, 129, 513], 32, 1168, gated=True, biased=True)
+
+    @pytest.mark.parametrize(("n", "k"), [(16, 200), (16, 72), (9, 300)], ids=["2 segments", "1 segment", "unaligned"])
+    def test_other_integer_matrices(self, n, k):
+        check_linear("int4", torch.float16, [1, 129, 700], n, k, gated=False, biased=False)
+
+    @pytest.mark.parametrize("form", ["int4", "fp8 weights by 32", "fp8 blocks"])
+    def test_the_tiles_of_other_gpus(self, form, monkeypatch):
+        l40 = device.DeviceProperties(capability=89, num_sms=4, shared_memory_per_sm=99 * 1024)
+        # Only the choice of tiles sees that GPU, since the interpreter cannot run its inline PTX.
+        monkeypatch.setattr(kernels.gemm, "device", SimpleNamespace(properties=lambda: l40))
+        check_linear(form, torch.float16, [1, 9, 33, 129], 16, 1168, gated=False, biased=False)
+
+    @pytest.mark.parametrize("form", ["dense", "int4 ordered", "fp8", "fp8 blocks", "fp8 weights by 32"])
+    def test_experts(self, form):
+        check_experts(form, torch.float16, [1, 9, 33], num_experts=2, hidden=272, intermediate=32)
+
+
+@pytest.mark.gpu
+@on_hopper
+class TestOnHopper:
+    @pytest.mark.parametrize("layer", LAYERS, ids=str)
+    @pytest.mark.parametrize("form", FORMS)
+    def test_a_linear_layer(self, form, layer):
+        check_linear(form, torch.bfloat16, MANY_COUNTS, *layer)
+
+    @pytest.mark.parametrize("form", ["int4", "int8", "fp8 weights"])
+    def test_a_linear_layer_in_float16(self, form):
+        check_linear(form, torch.float16, MANY_COUNTS, *LAYERS[0])
+
+    @pytest.mark.parametrize("layer", OTHER_FAMILIES, ids=str)
+    def test_the_dense_layers_of_other_families(self, layer):
+        check_linear("dense", torch.bfloat16, sorted({*MANY_COUNTS, *range(193, 4096, 61)}), *layer)
+
+    @pytest.mark.parametrize("form", EXPERT_FORMS)
+    def test_experts(self, form):
+        check_experts(form, torch.bfloat16, MANY_COUNTS, num_experts=16, hidden=2048, intermediate=768)
+
+    @pytest.mark.parametrize("shape", [(9, 3, 64, 64), (24, 4, 256, 64)], ids=str)
+    def test_an_fp8_cache_with_other_head_sizes(self, shape, monkeypatch):
+        test_attention.test_a_query_gets_the_same_bits_however_it_is_computed(torch.bfloat16, shape, "fp8", monkeypatch)
