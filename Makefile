@@ -30,7 +30,8 @@ test-all: setup
 # The GPU tests that matter most: the kernels, batch invariance, and a recovery from a real CUDA fault.
 gpu-check: setup
 	@test -n "$(GPU)" || { echo "gpu-check needs a GPU, and nvidia-smi lists none"; exit 1; }
-	$(BIN)/pytest -m gpu --durations 5 tests/ops tests/front/test_invariance_gpu.py tests/front/test_recovery_gpu.py \
+	$(BIN)/pytest -m gpu --numprocesses auto --maxprocesses 8 tests/ops $(ARGS)
+	$(BIN)/pytest tests/front/test_invariance_gpu.py tests/front/test_recovery_gpu.py \
 		-k 'not test_recovery_gpu or (streams_move_again and assert and short and llama)' $(ARGS)
 
 # Without torch's cache of memory, each tensor is an allocation of its own, whose bounds the sanitizer knows.
