@@ -36,8 +36,9 @@ def read_memory(server: LocalServer) -> str:
     readings = [f"{role} {process.memory_info().rss / 2**20:.1f} MiB" for role, process in processes.items()]
     readings.append(f"{server.process.num_fds()} descriptors in the front")
     if shutil.which("nvidia-smi"):
-        used = subprocess.check_output(["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader"], text=True)
-        readings.append(f"the GPU {used.strip()}")
+        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader"]
+        used = dict(line.split(", ") for line in subprocess.check_output(query, text=True).splitlines())
+        readings += [f"{child['role']} on the GPU {used.get(str(each.pid), 'unknown')}" for child, each in children]
     return ", ".join(readings)
 
 
