@@ -12,6 +12,7 @@ import functools
 import math
 import sys
 from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
 import torch
@@ -19,15 +20,15 @@ import triton
 
 from benchmarks.local import start
 from benchmarks.timing import Stopwatch
+from relight.bench.workloads import SHAPES
 from relight.models.base import AttentionInput, ModelInput
-from relight.models.layers.linear import Linear
 from relight.ops import kernels
 from relight.ops.kernels.gemm import table
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.layout import AttentionMetadata, KVCache
 
 LAYERS, CONTEXT = 6, 256
-QUANTIZATIONS = {"dense": None, "portable": None, "int": "gptq", "fp8": "fp8"}
+QUANTIZATIONS = {"int": "gptq", "fp8": "fp8"}  # For the other forms, the shape's own weights serve.
 _DENSE = {
     *(tile for *_, tile in table.PLAIN + table.GATED),
     *(Tile("streamed", 16, *tile) for tile in [(32, 256, 4, 4), (64, 128, 4, 3), (64, 256, 4, 4)]),
@@ -40,7 +41,13 @@ _DENSE = {
 _SMALL_M = (32, 128, 2, 6), (64, 128, 4, 4), (64, 128, 4, 7), (128, 128, 4, 5)
 _MEDIUM_M = (64, 128, 4, 4), (128, 128, 4, 4), (128, 128, 8, 4)
 _LARGE_M = (64, 128, 4, 3), (128, 128, 8, 3)
+_BLOCKWISE = {
+    Tile("streamed", 16, *tile)
+    for tile in [(64, 128, 4, 4), (64, 128, 4, 8), (64, 256, 4, 3), (64, 256, 4, 5), (64, 256, 4, 9), (64, 512, 4, 4)]
+}
 CANDIDATES = {
+    "fp8_blockwise": _BLOCKWISE,
+    "fp8_experts": _BLOCKWISE,
     "dense": _DENSE,
     "fp8": {tile._replace(block_k=2 * tile.block_k) for tile in _DENSE if tile},
     "int": {
@@ -88,11 +95,11 @@ def name(tile: Tile | None) -> str:
     return "-".join(map(str, tile or ["none"]))
 
 
-def print_best_tiles(time: LayerTimer, form: str, rows: int, matrix: Matrix) -> None:
-    shipped = table.choose(rows, *matrix, form)
-    times = {tile: time({matrix: tile}) for tile in {*candidates(form, rows), shipped}}
+def print_best_tiles(time: LayerTimer, form: str, m: int, matrix: Matrix) -> None:
+    shipped = table.choose(m, *matrix, form)
+    times = {tile: time({matrix: tile}) for tile in {*candidates(form, m), shipped}}
     best = [shipped, *sorted(times, key=times.__getitem__)[:5]]
-    print(f"{rows} x {matrix}:", *(f"{name(tile)} {times[tile]:.1f}" for tile in best), sep="  ", flush=True)
+    print(f"{m} x {matrix}:", *(f"{name(tile)} {times[tile]:.1f}" for tile in best), sep="  ", flush=True)
 
 
 def print_cost_of_portable_tiles(time: LayerTimer, rows: int, matrices: list[Matrix]) -> None:
@@ -107,34 +114,41 @@ def print_cost_of_portable_tiles(time: LayerTimer, rows: int, matrices: list[Mat
 @torch.inference_mode()
 def main(shape: str, form: str, *row_counts: str) -> None:
     stopwatch, shipped = Stopwatch(), table.choose
-    options = {"kv_cache_tokens": CONTEXT, "enforce_eager": True, "quantization": QUANTIZATIONS[form]}
-    runner = start(shape, {"num_hidden_layers": LAYERS}, **options).runner
+    options = {"kv_cache_tokens": CONTEXT, "enforce_eager": True, "quantization": QUANTIZATIONS.get(form)}
+    # A hybrid model's recurrent layers have matrices much like those of its attention.
+    config = {"num_hidden_layers": LAYERS} | {key: 1 for key in SHAPES[shape] if key == "full_attention_interval"}
+    runner = start(shape, config, **options).runner
     model, store = runner.model, runner.shard.store
     store.buffer.normal_()
     caches = list(map(store.layer_cache, store.layout.places.values()))
-    linears = (each for each in model.modules() if isinstance(each, Linear) and each is not model.lm_head)
-    matrices = dict.fromkeys((sum(each.stored_out_features), each.in_features, each.gated) for each in linears)
     forced_form = "dense" if form == "portable" else form
 
+    def list_gemms(batch: ModelInput) -> dict[Matrix, int]:
+        """Return the M of each GEMM of this form. For experts, that is their average number of rows."""
+        with mock.patch.object(table, "choose", wraps=shipped) as choose:
+            model(batch)
+        return {call.args[1:4]: call.args[0] for call in choose.call_args_list if call.args[4] == forced_form}
+
     def time(batch: ModelInput, forced: dict[Matrix, Tile | None]) -> float:
-        table.choose = lambda m, n, k, gated, kind: (
-            forced[n, k, gated] if (n, k, gated) in forced and kind == forced_form else shipped(m, n, k, gated, kind)
-        )
+        def choose(m: int, n: int, k: int, gated: bool, kind: table.Form) -> Tile | None:
+            is_forced = (n, k, gated) in forced and kind == forced_form
+            return forced[n, k, gated] if is_forced else shipped(m, n, k, gated, kind)
+
+        warm_seconds = 0.2 if len(batch.tokens) > 512 else 0
         try:
-            warm_seconds = 0.2 if len(batch.tokens) > 512 else 0
-            return stopwatch.microseconds(lambda: model(batch), warm_seconds) / LAYERS
+            with mock.patch.object(table, "choose", choose):
+                return stopwatch.microseconds(lambda: model(batch), warm_seconds) / LAYERS
         except triton.OutOfResources:
             return math.inf
-        finally:
-            table.choose = shipped
 
     for rows in map(int, row_counts):
-        time_layer = functools.partial(time, made_up_step(caches, model.spec.num_heads, rows))
+        batch = made_up_step(caches, model.spec.num_heads, rows)
+        time_layer, gemms = functools.partial(time, batch), list_gemms(batch)
         if form == "portable":
-            print_cost_of_portable_tiles(time_layer, rows, list(matrices))
+            print_cost_of_portable_tiles(time_layer, rows, list(gemms))
         else:
-            for matrix in matrices:
-                print_best_tiles(time_layer, form, rows, matrix)
+            for matrix, m in gemms.items():
+                print_best_tiles(time_layer, form, m, matrix)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def test_any_shape(dtype, m, n, k, gated):
 
 
 def test_the_warm_up_reaches_every_entry_of_the_table():
-    quantized = table.FP8_PER_CHANNEL + table.FP8_BLOCKWISE + table.INT_QUANTIZED + table.PORTABLE
+    quantized = table.FP8_PER_CHANNEL + table.FP8_BLOCKWISE + table.INT_QUANTIZED + table.FP8_EXPERTS
     entries = TABLES[False] + TABLES[True] + quantized
     bounds = {max_m for max_m, *_ in entries} - {table.ANY} | {table.MAX_PACKED_M}
     assert bounds <= set(GEMM_ROWS)

@@ -30,8 +30,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
     n = num_out_features(weight)
     if isinstance(weight, IntWeight) and weight.order is not None:
         x = int_weights.permute_columns(x, weight.order)
-    tuned = device.properties().capability in (0, 90) and x.itemsize == 2
-    form = _form(weight)
+    tuned, form = _has_tables(x), _form(weight)
     tile = table.choose(m, n, k, gated, form) if tuned else _untuned_tile(x, n, form)
     if tile:
         return run_gemm(x, weight, bias, gated, tile)
@@ -47,8 +46,10 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
 
 def grouped_gemm(x: Tensor, weight: Weight, gated: bool, routing: ExpertRouting) -> Tensor:
     """Compute each output row with its own expert's weight. `weight` stacks all experts along N."""
-    tile = _portable_tile(x, routing.num_rows / routing.num_experts)
-    return run_gemm(x, weight, None, gated, tile, routing)
+    m, tile = -(-routing.num_rows // routing.num_experts), None
+    if _has_tables(x) and _form(weight) in ("fp8", "fp8_blockwise"):
+        tile = table.choose(m, num_out_features(weight) // routing.num_experts, x.shape[1], gated, "fp8_experts")
+    return run_gemm(x, weight, None, gated, tile or _portable_tile(x, m), routing)
 
 
 def run_gemm(
@@ -84,6 +85,11 @@ def run_gemm(
     else:
         tma.launch(x, weight, scales, bias, out, gated, tile)
     return out
+
+
+def _has_tables(x: Tensor) -> bool:
+    """Tell whether the measured tables serve this GPU and this dtype."""
+    return device.properties().capability in (0, 90) and x.itemsize == 2
 
 
 def _quantizes_inputs(weight: Fp8Weight) -> bool:

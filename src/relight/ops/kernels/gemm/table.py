@@ -25,8 +25,8 @@ class Tile(NamedTuple):
 
 
 # The weight is unquantized, INT4 or INT8, FP8 with 16-bit inputs, or FP8 with FP8 inputs and scales that are
-# per-channel or block-wise.
-Form = Literal["dense", "int", "w8a16", "fp8", "fp8_blockwise"]
+# per-channel or block-wise. "fp8_experts" is either of the last two in a grouped GEMM.
+Form = Literal["dense", "int", "w8a16", "fp8", "fp8_blockwise", "fp8_experts"]
 ANY = math.inf
 # An entry is (max M, max N, tile), and a GEMM takes the first entry that covers it. A tile of None means cuBLAS.
 Table = list[tuple[float, float, Tile | None]]
@@ -71,7 +71,8 @@ FP8_PER_CHANNEL: Table = [
 ]
 # W8A8 with several scales along K, which take registers for a second accumulator.
 FP8_BLOCKWISE: Table = [
-    (16, ANY, Tile("streamed", 16, 64, 128, 4, 6)),
+    (16, 8192, Tile("streamed", 16, 64, 512, 4, 4)),
+    (16, ANY, Tile("streamed", 16, 64, 256, 4, 5)),
     (32, ANY, Tile("streamed", 32, 64, 128, 4, 6)),
     (64, ANY, Tile("streamed", 64, 64, 128, 4, 6)),
     (128, 8192, Tile("streamed", 64, 64, 128, 4, 6)),
@@ -105,6 +106,8 @@ PORTABLE: Table = [
     (128, ANY, Tile("streamed", 64, 128, 64, 4, 4)),
     (ANY, ANY, Tile("streamed", 128, 128, 64, 8, 3)),
 ]
+# With a row or less for each expert, few programs run, so each must have many bytes in flight.
+FP8_EXPERTS: Table = [(1, ANY, Tile("streamed", 16, 64, 256, 4, 5)), *PORTABLE]
 FLOAT32_TILE = Tile("streamed", 16, 32, 32, 4, 2)
 
 
@@ -125,6 +128,8 @@ def choose(m: int, n: int, k: int, gated: bool, form: Form) -> Tile | None:
     """Return the tile for a GEMM, or None if cuBLAS should run it or a W8A16 weight should be dequantized."""
     if form == "w8a16":
         return first_fit(PORTABLE, m, n) if m <= MAX_PACKED_M else None
+    if form == "fp8_experts":
+        return first_fit(FP8_EXPERTS, m, n)
     n_out = n // 2 if gated else n
     k_alignment = 8 if form in ("dense", "int") else 16  # the elements in 16 bytes
     aligned = k % k_alignment == 0 and n_out % 8 == 0
