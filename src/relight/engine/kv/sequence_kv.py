@@ -1,7 +1,7 @@
 """One sequence's KV: the keys that name its blocks, and the blocks that it holds in each group."""
 
 import hashlib
-from array import array
+import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,7 +17,7 @@ def root_key(salt: bytes, rope_length: int) -> bytes:
 
 def block_key(parent: bytes, tokens: list[int]) -> bytes:
     """Name a block's KV by all that determines it: the key of the block before, and the tokens in this one."""
-    return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
+    return hashlib.sha256(parent + struct.pack(f"{len(tokens)}i", *tokens)).digest()
 
 
 class BlockList:
