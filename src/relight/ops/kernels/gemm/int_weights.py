@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels import device
+from relight.ops.kernels.gemm.dot import dot_from_registers
 from relight.ops.kernels.gemm.epilogue import apply_bias_and_gate, weight_offsets_n
 from relight.ops.kernels.gemm.segments import PANEL, fold_at_boundary, segment_start
 from relight.ops.kernels.gemm.table import Tile
@@ -148,7 +149,7 @@ def _int_gemm_kernel(
             # After the dot, Triton would not wait for a WGMMA with an operand in registers, and ptxas would then make
             # every WGMMA wait for the one before.
             total, acc = fold_at_boundary(total, acc, panel * PANEL, NUM_PANELS, NUM_SEGMENTS)
-        acc = tl.dot(w, a.T, acc, input_precision="ieee")
+        acc = dot_from_registers(w, a.T, acc)
     if SPLIT_K < NUM_SEGMENTS:
         acc += total
 

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels.fp8 import upcast
+from relight.ops.kernels.gemm.dot import dot_from_registers
 from relight.ops.kernels.gemm.epilogue import (
     Fp8Scales,
     apply_bias_and_gate,
@@ -97,6 +98,8 @@ def _streamed_gemm_kernel(
                 a, w = upcast(a, DTYPE), upcast(w, DTYPE)
             if GROUP_SIZE and not W8A16:
                 acc = tl.fma(tl.dot(w, a.T, input_precision="ieee"), scales, acc)
+            elif W8A16:
+                acc = dot_from_registers(w, a.T, acc)
             else:
                 acc = tl.dot(w, a.T, acc, input_precision="ieee")
     pdl_launch_dependents(USE_PDL)
