@@ -38,7 +38,7 @@ _DENSE = {
     *(Tile("tma", 256, *tile) for tile in [(64, 64, 8, 5), (128, 64, 8, 4)]),
     Tile("persistent", 128, 256, 64, 8, 4),
 }
-_SMALL_M = (32, 128, 2, 6), (64, 128, 4, 4), (64, 128, 4, 7), (128, 128, 4, 5)
+_SMALL_M = (64, 128, 4, 3), (64, 128, 4, 6), (64, 128, 4, 9), (128, 128, 4, 6)
 _MEDIUM_M = (64, 128, 4, 4), (128, 128, 4, 4), (128, 128, 8, 4)
 _LARGE_M = (64, 128, 4, 3), (128, 128, 8, 3)
 _BLOCKWISE = {
@@ -52,7 +52,7 @@ CANDIDATES = {
     "fp8": {tile._replace(block_k=2 * tile.block_k) for tile in _DENSE if tile},
     "int": {
         None,
-        *(Tile("streamed", 8, *tile, split_k) for tile in _SMALL_M for split_k in (False, True)),
+        *(Tile("streamed", 16, *tile, split_k) for tile in _SMALL_M for split_k in (False, True)),
         *(Tile("streamed", m, *tile, split_k) for m in (16, 32, 64) for tile in _MEDIUM_M for split_k in (False, True)),
         *(Tile("streamed", 128, *tile, split_k) for tile in _LARGE_M for split_k in (False, True)),
         *(Tile("tma", 128, *tile) for tile in [(64, 64, 4, 6), (128, 64, 8, 5), (256, 64, 8, 4)]),

@@ -42,6 +42,18 @@ def check_registers(sass):
     assert not runs[2] & runs[3]
 
 
+def check_waits(name, sass):
+    """Assert that the wait after a WGMMA with an operand in registers leaves none running; see `gemm/dot.py`."""
+    waits = re.findall(r"HGMMA\S+ R\d+, R\d+,.*?WARPGROUP.DEPBAR.LE gsb0, (\w+)", sass, re.S)
+    assert set(waits) <= {"0x0"}, name
+
+
+def check_order_of_sums(name, ir):
+    """Assert that each step of a GEMM's dot takes consecutive input features, as it does in every other tile."""
+    widths = re.findall(r"xb?f16, #ttg.dot_op<[^>]*kWidth = (\d+)", ir)
+    assert set(widths) <= {"2"}, name
+
+
 def compile_instead_of_running(kernel, *args, grid, warmup, **options):
     signature, constants, aligned = {}, {}, {}
     for index, parameter in enumerate(kernel.params):
@@ -57,6 +69,10 @@ def compile_instead_of_running(kernel, *args, grid, warmup, **options):
     name = f"{kernel.__module__.rpartition('.')[2]}.{kernel.__name__}"
     if kernel.is_gluon():
         check_registers(compiled.asm["sass"])
+    elif "wgmma" in compiled.asm["ptx"]:
+        check_waits(name, compiled.asm["sass"])
+    if capability == 90 and name.endswith("gemm_kernel"):
+        check_order_of_sums(name, compiled.asm["ttgir"])
     shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
 
 

@@ -86,9 +86,11 @@ MAX_PACKED_M = 512
 # GPU. Unlike a tile, they decide the bits of the result.
 INT_SEGMENTS = [(8192, 8), (ANY, 2)]
 # A streamed tile dequantizes a panel at a time in registers. For any other, the whole weight is dequantized first.
+# A tile must be at least 16 by 64, with 4 or 8 warps. A smaller one gets other tensor core instructions on an H100, for
+# which Triton regroups the input features of unpacked codes, and so changes the order of the sums.
 _INT_STREAMED = Tile("streamed", 128, 128, 128, 8, 3)
 INT_QUANTIZED: Table = [
-    (8, ANY, Tile("streamed", 8, 32, 128, 2, 6, split_k=True)),
+    (8, ANY, Tile("streamed", 16, 64, 128, 4, 6, split_k=True)),
     (16, 8192, Tile("streamed", 16, 64, 128, 4, 4, split_k=True)),
     (16, ANY, Tile("streamed", 16, 128, 128, 4, 4, split_k=True)),
     (32, 8192, Tile("streamed", 32, 64, 128, 4, 4, split_k=True)),
