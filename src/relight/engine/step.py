@@ -133,7 +133,7 @@ class Step(msgspec.Struct):
 
     @property
     def num_tokens(self) -> int:
-        return sum(chunk.end - chunk.start for chunk in self.chunks)
+        return sum([chunk.end - chunk.start for chunk in self.chunks])
 
     @property
     def size(self) -> int:

@@ -74,6 +74,9 @@ class Forward:
 
 def select_sampled(chunks: list[Chunk], hidden: Tensor, ends: list[int]) -> Iterator[tuple[Tensor, list[Chunk]]]:
     """Yield, in parts, the hidden states from which tokens are sampled, and for each a chunk that ends there."""
+    if 0 < len(chunks) == ends[-1] <= LOGIT_ROWS and all(chunk.samples for chunk in chunks):
+        yield hidden[: len(chunks)], chunks
+        return
     sampling: list[Chunk] = []
     indices: list[int] = []
     for chunk, end in zip(chunks, ends, strict=True):

@@ -62,7 +62,7 @@ class Sampler:
         self._seeds = np.zeros(num_rows, np.uint64)
         self._temperature, self._top_p, self._min_p = np.zeros((3, num_rows), np.float32)
         self._top_k, self._num_logprobs = np.zeros((2, num_rows), np.int32)
-        self._has_grammar = np.zeros(num_rows, bool)
+        self._has_grammar, self._has_cutoffs = np.zeros((2, num_rows), bool)
         self._processor = LogitsProcessor(sampled[:num_rows], vocab_size, self._states)
         self._masks = Masks(grammars, self._states)
         self._budgets = ThinkingBudgets(grammars.tokenizer, num_rows, self._states)
@@ -76,6 +76,7 @@ class Sampler:
             self._temperature[row] = sampling.temperature
             self._top_k[row], self._top_p[row], self._min_p[row] = sampling.top_k, sampling.top_p, sampling.min_p
             self._num_logprobs[row] = -1 if sampling.logprobs is None else sampling.logprobs
+            self._has_cutoffs[row] = bool(sampling.top_k or sampling.min_p or self._top_p[row] < 1)
             self._has_grammar[row] = bool(sampling.grammar)
             self._processor.admit(row)
             self._budgets.admit(row)
@@ -129,9 +130,9 @@ class Sampler:
         sent_places, sent_keys, temperature, cutoffs = upload(
             logits.device, places, keys, self._temperature[rows], no_cutoffs
         )
-        top_k, top_p, min_p = self._top_k[rows], self._top_p[rows], self._min_p[rows]
-        if top_k.any() or min_p.any() or top_p.min() < 1:
-            cutoffs = self._ops.find_cutoffs(scores, temperature, *upload(logits.device, top_k, top_p, min_p))
+        if self._has_cutoffs[rows].any():
+            filters = upload(logits.device, self._top_k[rows], self._top_p[rows], self._min_p[rows])
+            cutoffs = self._ops.find_cutoffs(scores, temperature, *filters)
         tokens, logprobs = self._ops.sample(logits, scores, temperature, cutoffs, sent_keys.view(-1, 2))
         self._sampled[sent_places] = tokens
         return tokens, logprobs

@@ -25,17 +25,15 @@ class PendingPrefixes:
     """
 
     def __init__(self) -> None:
-        self._owners: dict[bytes, Sequence] = {}
+        self._owner_of: dict[bytes, Sequence] = {}
         self._promises: dict[Sequence, Promise] = {}
-
-    def __contains__(self, owner: Sequence) -> bool:
-        return owner in self._promises
+        self.owners = self._promises.keys()
 
     def promise(self, owner: Sequence, hit: Hit) -> None:
         """Note that a sequence which has just been placed will compute the blocks that its hit lacks."""
         lacking = enumerate(hit.keys[hit.num_on_device :], hit.num_on_device)
-        if unowned := deque((index, key) for index, key in lacking if key not in self._owners):
-            self._owners.update((key, owner) for _, key in unowned)
+        if unowned := deque((index, key) for index, key in lacking if key not in self._owner_of):
+            self._owner_of.update((key, owner) for _, key in unowned)
             self._promises[owner] = Promise(unowned, [])
 
     def wait_for_owner(self, sequence: Sequence, hit: Hit) -> bool:
@@ -45,11 +43,11 @@ class PendingPrefixes:
         """
         keys, block_size = hit.keys, sequence.kv.block_size
         firsts = max(hit.num_seen // block_size, hit.num_on_device), hit.num_on_device
-        first = next((index for index in firsts if index < len(keys) and keys[index] in self._owners), None)
+        first = next((index for index in firsts if index < len(keys) and keys[index] in self._owner_of), None)
         if first is None:
             return False
-        owner = self._owners[keys[first]]
-        promised = list(itertools.takewhile(lambda key: self._owners.get(key) is owner, keys[first:]))
+        owner = self._owner_of[keys[first]]
+        promised = list(itertools.takewhile(lambda key: self._owner_of.get(key) is owner, keys[first:]))
         self._promises[owner].waiters.append(Waiter(sequence, first + len(promised)))
         owner.kv.resume_points.add((first + len(promised)) * block_size)
         return True
@@ -58,7 +56,7 @@ class PendingPrefixes:
         """Note that an owner has computed `num_blocks`. Remove and return the waiters that need no more than those."""
         keys, waiters = self._promises[owner]
         while keys and keys[0][0] < num_blocks:
-            del self._owners[keys.popleft()[1]]
+            del self._owner_of[keys.popleft()[1]]
         self._promises[owner] = Promise(keys, [each for each in waiters if each.num_blocks > num_blocks])
         return [each.sequence for each in waiters if each.num_blocks <= num_blocks]
 
@@ -66,5 +64,5 @@ class PendingPrefixes:
         """Withdraw an owner's promise, and return its waiters, which have to join the queue again."""
         keys, waiters = self._promises.pop(owner, Promise(deque(), []))
         for _, key in keys:
-            del self._owners[key]
+            del self._owner_of[key]
         return [each.sequence for each in waiters]

@@ -116,7 +116,8 @@ class Scheduler:
         if not (step.chunks or step.admitted or step.kv.dropped_pulls):
             return None
         self.speculation.extend(step, self._placed, budget, self.budget.tokens)
-        step.chunks.sort(key=lambda chunk: chunk.end - chunk.start)
+        if step.num_tokens > len(step.chunks):
+            step.chunks.sort(key=lambda chunk: chunk.end - chunk.start)
         self.cache.fill_step(step)
         return step
 
@@ -245,7 +246,8 @@ class Scheduler:
         sequence.num_pending += samples
         chunk = sequence.make_chunk(start, end, samples)
         step.chunks.append(chunk)
-        self.cache.note_chunk(sequence.kv, chunk)
+        if sequence.kv.states:
+            self.cache.note_chunk(sequence.kv, chunk)
         if sequence.next_scored < sequence.prompt_len:  # The logits at one position score the next.
             chunk.first_scored = max(start + 1, sequence.next_scored)
             chunk.scored = sequence.tokens[chunk.first_scored : min(end + 1, sequence.prompt_len)]
@@ -347,15 +349,10 @@ class Scheduler:
 
     def _commit(self, sequence: Sequence, end: int, result: Result) -> Progress | None:
         """Take in the result of a chunk that ends at `end`, and return the progress to report, if there is any."""
-        if result.error == MASK_DEFERRED:  # It has sampled without its grammar, so its row on the device is spoiled.
-            self._send_back(sequence)
-            return None
         if failure := result.failure:
-            self._retire(sequence)
-            cached, started = sequence.num_cached or 0, sequence.started
-            return Progress(sequence.id, end, finish="error", num_cached=cached, started=started, error=failure)
+            return self._handle_failure(sequence, end, failure)
         self.cache.commit(sequence.kv, end)
-        if sequence in self._pending_prefixes:
+        if sequence in self._pending_prefixes.owners:
             self._wake_waiters(sequence, end)
         progress = _advance(sequence, end, result)
         if progress is None:
@@ -369,6 +366,14 @@ class Scheduler:
             self._send_back(sequence)
             sequence.retune()
         return progress
+
+    def _handle_failure(self, sequence: Sequence, end: int, failure: str) -> Progress | None:
+        if failure == MASK_DEFERRED:  # It has sampled without its grammar, so its row on the device is spoiled.
+            self._send_back(sequence)
+            return None
+        self._retire(sequence)
+        cached, started = sequence.num_cached or 0, sequence.started
+        return Progress(sequence.id, end, finish="error", num_cached=cached, started=started, error=failure)
 
     def _wake_waiters(self, owner: Sequence, end: int) -> None:
         """Queue the sequences that need no more of a pending prefix than the `end` tokens that are now computed."""

@@ -7,6 +7,8 @@ from relight.engine.kv.sequence_kv import SequenceKV, root_key
 from relight.engine.scheduler.frequencies import choose_frequencies
 from relight.engine.step import Chunk, needs_history, on_device
 
+IN_FLIGHT = on_device(0)
+
 
 class Sequence:
     """Has tokens that are known and tokens that are computed. A step spends its budget on the difference.
@@ -73,7 +75,8 @@ class Sequence:
     def num_unscheduled(self) -> int:
         if self.awaits_kv or self.awaits_mask:
             return 0
-        return min(len(self.tokens) + self.num_pending, self._max_scheduled) - self.num_scheduled
+        end = len(self.tokens) + self.num_pending
+        return (end if end < self._max_scheduled else self._max_scheduled) - self.num_scheduled  # `min` is far slower
 
     @property
     def num_reusable(self) -> int:
@@ -82,7 +85,7 @@ class Sequence:
 
     def make_chunk(self, start: int, end: int, samples: bool) -> Chunk:
         """Describe positions `start` up to `end` for the runner. A decode's token may still be in flight."""
-        tokens = self.tokens[start:end] or [on_device(0)]
+        tokens = self.tokens[start:end] or [IN_FLIGHT]
         return Chunk(self.id, self.placement, self.kv.row, start, end, tokens, samples, self.rope_length)
 
     def append(self, token: int) -> Finish | None:
