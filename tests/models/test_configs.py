@@ -278,7 +278,6 @@ BY_LAYER = {"sliding_attention": {"rope_type": "dynamic", "factor": 2}}
         ("qwen2.5-7b", {"layer_types": ["chunked_attention"] * 28}, "layer_types has 'chunked_attention'"),
         ("qwen2.5-7b", {"dual_chunk_attention_config": {"local_size": 8}}, "chunk_size must be an integer"),
         ("qwen3-30b-a3b", {"num_experts_per_tok": 129}, "129 exceeds this model's 128 experts"),
-        ("qwen3-30b-a3b", {"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported in experts"),
         ("gemma-2-2b", {"sliding_window": 0}, "sliding_window must be an integer from 1"),
         ("gemma-2-2b", {"use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
         ("gemma-3-4b", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0 is not supported"),

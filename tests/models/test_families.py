@@ -14,6 +14,7 @@ from tests.support.families import (
     CPU_ONLY,
     VARIANTS,
     WINDOW,
+    YARN,
     check_as_close_as_transformers,
     errors,
     run_and_score,
@@ -79,6 +80,8 @@ def test_every_family_has_a_variant(saved):
         ("gemma2", {"final_logit_softcapping": None}),
         ("gemma3", {"rope_local_base_freq": 1e6, "rope_scaling": {"type": "linear", "factor": 8.0}}),
         ("gemma3-multimodal", {"query_pre_attn_scalar": 128}),
+        ("gpt-oss", {"swiglu_limit": 8.0}),
+        ("gpt-oss", {"rope_scaling": YARN}),
         ("falcon-alibi", {"alibi": False}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
     ],
@@ -88,9 +91,19 @@ def test_the_comparison_notices_a_wrong_setting(saved, name, mistake):
     assert worst_error(saved(name), hf_overrides=mistake) > 10 * NEAR_TIE
 
 
-def test_the_comparison_notices_a_lost_bias(saved, tmp_path):
-    lost = edited_copy(saved("qwen2"), tmp_path, tensors=lambda t: t["model.layers.1.self_attn.k_proj.bias"].zero_())
-    assert worst_error(lost, saved("qwen2")) > 10 * NEAR_TIE
+@pytest.mark.parametrize(
+    ("name", "tensor", "neutral"),
+    [
+        ("qwen2", "self_attn.k_proj.bias", 0),
+        ("gpt-oss", "self_attn.sinks", -100),
+        ("gpt-oss", "mlp.router.bias", 0),
+        ("gpt-oss", "mlp.experts.gate_up_proj_bias", 0),
+        ("gpt-oss", "mlp.experts.down_proj_bias", 0),
+    ],
+)
+def test_the_comparison_notices_a_lost_tensor(saved, tmp_path, name, tensor, neutral):
+    lost = edited_copy(saved(name), tmp_path, tensors=lambda stored: stored[f"model.layers.1.{tensor}"].fill_(neutral))
+    assert worst_error(lost, saved(name)) > 10 * NEAR_TIE
 
 
 @pytest.mark.parametrize(

@@ -71,7 +71,7 @@ def test_llama_is_the_same_under_each_split(tiny, odd):
 
 
 @pytest.mark.parametrize(
-    "name", cases(VARIANTS, ["qwen3-moe-mixed", "phi4-mini", "gemma3", "falcon-alibi", "opt-350m", "gpt2"])
+    "name", cases(VARIANTS, ["qwen3-moe-mixed", "phi4-mini", "gemma3", "falcon-alibi", "opt-350m", "gpt2", "gpt-oss"])
 )
 def test_a_family_is_the_same_under_each_split(saved, name):
     check_equals_whole(saved(name), allowed(saved(name), [*SPLITS, (3, 2)]))

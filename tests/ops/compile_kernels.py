@@ -20,7 +20,7 @@ from relight.ops import kernels
 from relight.ops.kernels import device, gemm
 from relight.ops.kernels.gemm import table
 from relight.ops.layout import KVCache
-from relight.ops.settings import HeadNorms
+from relight.ops.settings import ClampedSwiGLU, ExpertOptions, HeadNorms
 from relight.ops.weights import FP8
 from tests.support.delta_rule import DeltaCase, Run
 from tests.support.matrices import random_weight
@@ -83,7 +83,7 @@ for dtype, dim in (torch.bfloat16, 128), (torch.bfloat16, 64), (torch.float16, 2
     case = PagedCase([(1, 9), (20, 20)], heads=8, kv_heads=2, dim=dim, block_size=64, dtype=dtype, device="cpu")
     case.attend(kernels)
 case = PagedCase([(1, 9), (20, 20)], heads=71, kv_heads=1, dim=64, block_size=64, dtype=torch.bfloat16, device="cpu")
-case.attend(kernels, window=5, cap=2.0, slopes=torch.zeros(71))
+case.attend(kernels, window=5, cap=2.0, slopes=torch.zeros(71), sinks=torch.zeros(71))
 for dim, sequences in (16, [(1, 9)]), (128, [(1, 9), (20, 20)]):
     case = PagedCase(sequences, heads=8, kv_heads=2, dim=dim, block_size=64, dtype=torch.bfloat16, device="cpu")
     case.cache = KVCache(*(part.to(FP8) for part in case.cache))
@@ -105,6 +105,8 @@ square = x.new_zeros(512, 512)
 for form, tokens in ("int4", 4), ("int8 by 32", 512), ("fp8 blocks", 512), ("fp8 blocks", 100), ("fp8 weights", 512):
     weights = (random_weight(form, n, 512, x.dtype, "cpu") for n in (2048, 1024))
     kernels.experts(square[:tokens], square[:tokens, :2], *weights, 2, True)
+options = ExpertOptions(ClampedSwiGLU(1.702, 7.0), x, x, logit_scale=0.5, expert_scales=x)
+kernels.experts(square[:4], square[:4, :2], x.new_zeros(2048, 512), x.new_zeros(1024, 512), 2, True, options)
 integer_cases = ("int4", 1), ("int4", 2000), ("int4 by 50", 300), ("int4 ordered", 512)
 for form, m in *integer_cases, ("fp8", 1), ("fp8", 2000), ("fp8 weights", 2000):
     kernels.linear(x.new_zeros(m, 512), random_weight(form, 512, 512, x.dtype, "cpu"), None, False)

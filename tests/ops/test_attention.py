@@ -27,7 +27,7 @@ MIXED = [(1, 1), (1, 64), (1, 65), (1, 300), (2, 2), (3, 130), (7, 71), (64, 64)
 PLAIN = Scoring(0.2)
 LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128, "block_size": 64}
 SHAPES = [(8, 2, 128, 64), (9, 3, 64, 64), (4, 2, 64, 16), (2, 2, 80, 128), (18, 1, 256, 32)]
-FALCON = 71, 1, 64, 64
+FALCON, GPT_OSS = (71, 1, 64, 64), (64, 8, 64, 64)
 every_shape = pytest.mark.parametrize("shape", [dict(zip(LLAMA, shape, strict=True)) for shape in SHAPES], ids=str)
 
 
@@ -43,6 +43,7 @@ def check(sequences, dtype, scoring=PLAIN, fp8_cache=False, **shape):
 
 def make_scoring(kind, heads):
     settings = {"window": 300, "cap": 2.0, "slopes": torch.linspace(1e-3, 0.3, heads, device=DEVICE)}
+    settings["sinks"] = torch.linspace(-2, 9, heads, device=DEVICE)
     return Scoring(0.2, **{name: value for name, value in settings.items() if kind in (name, "all")})
 
 
@@ -81,10 +82,16 @@ def test_long_decodes(dtype, max_unsplit_len, num_tasks, monkeypatch):
 @every_half
 @pytest.mark.parametrize(
     ("kind", "shape"),
-    [("window", (4, 2, 96, 64)), ("cap", (2, 1, 256, 64)), ("slopes", FALCON), ("all", (4, 2, 64, 64))],
+    [
+        ("window", (4, 2, 96, 64)),
+        ("cap", (2, 1, 256, 64)),
+        ("slopes", FALCON),
+        ("sinks", (6, 2, 40, 64)),
+        ("all", (4, 2, 64, 64)),
+    ],
     ids=str,
 )
-def test_sliding_windows_soft_caps_and_alibi(dtype, kind, shape):
+def test_sliding_windows_soft_caps_alibi_and_sinks(dtype, kind, shape):
     sequences = [(1, 1), (1, 300), (1, 301), (1, 1400), (3, 3), (2, 770), (17, 17)] + [(140, 400)] * (shape != FALCON)
     check(sequences, dtype, make_scoring(kind, shape[0]), **dict(zip(LLAMA, shape, strict=True)))
 
@@ -172,7 +179,8 @@ def test_the_sizes_of_a_busy_step():
 @on_hopper
 @every_half
 @pytest.mark.parametrize(
-    ("shape", "kind"), [*((shape, None) for shape in [*SHAPES, FALCON]), (SHAPES[0], "all"), (SHAPES[0], "fp8")]
+    ("shape", "kind"),
+    [*((shape, None) for shape in [*SHAPES, FALCON]), (SHAPES[0], "all"), (SHAPES[0], "fp8"), (GPT_OSS, "sinks")],
 )
 def test_a_query_gets_the_same_bits_however_it_is_computed(dtype, shape, kind, monkeypatch):
     shape = dict(zip(LLAMA, shape, strict=True))

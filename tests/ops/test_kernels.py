@@ -7,7 +7,7 @@ import torch
 
 from relight.ops import reference
 from relight.ops.layout import KVCache
-from relight.ops.settings import HeadNorms
+from relight.ops.settings import ClampedSwiGLU, ExpertOptions, HeadNorms
 from relight.ops.weights import FP8
 from tests.support.tensors import DEVICE, assert_close, every_dtype, every_half, randn, tensor
 
@@ -28,6 +28,7 @@ def _seed():
     [
         ("rms", 576, True, 1),
         ("rms", 4096, False, 1),
+        ("rms_float32", 576, False, 1),
         ("rms_offset", 576, False, 1),
         ("layer", 4544, False, 2),
         ("layer", 576, True, 0),
@@ -57,6 +58,18 @@ def test_sigmoid_gate(dtype, gate_width, adds):
     x, gate = randn(5, 1100, dtype=dtype), (3 * randn(5, 1201, dtype=dtype))[:, -gate_width:]
     addend = randn(5, 1100, dtype=dtype) if adds else None
     assert_close(kernels.sigmoid_gate(x, gate, addend), reference.sigmoid_gate(x, gate, addend), dtype)
+
+
+@every_dtype
+@pytest.mark.parametrize("family", ["gpt-oss", "gemma4"])
+def test_experts_with_biases_scales_and_other_gates(dtype, family):
+    x, logits = randn(5, 40, dtype=dtype), randn(5, 6, dtype=dtype)
+    weights = randn(6 * 48, 40, dtype=dtype) / 6, randn(6 * 40, 24, dtype=dtype) / 8
+    if family == "gpt-oss":
+        options = ExpertOptions(ClampedSwiGLU(1.702, 1.0), randn(6 * 48, dtype=dtype), randn(6 * 40, dtype=dtype))
+    else:
+        options = ExpertOptions("gelu_tanh", logit_scale=0.3, expert_scales=randn(6, dtype=dtype))
+    assert_close(*(ops.experts(x, logits, *weights, 3, True, options) for ops in (kernels, reference)), dtype)
 
 
 @every_dtype

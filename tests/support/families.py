@@ -56,6 +56,8 @@ SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 72}
 MROPE = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_interleaved": True}
 QWEN_TEXT = {"rope_parameters": MROPE | {"mrope_section": [2, 1, 1]}, "attn_output_gate": True}
 QWEN_SIGHT = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "num_position_embeddings": 4}
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 32, "rope_theta": 1.5e5}
+GPT_OSS = {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 64, "sliding_window": WINDOW}
 
 VARIANTS = {
     "llama-2": ("llama", llama_like(2, 2, 128)),
@@ -91,6 +93,7 @@ VARIANTS = {
     "gemma2": ("gemma2", own_heads(2, 1, 256, attn_logit_softcapping=3.0, final_logit_softcapping=5.0, **GEMMA)),
     "gemma3": ("gemma3_text", own_heads(4, 1, 256, **GEMMA3)),
     "gemma3-multimodal": ("gemma3", {"text_config": own_heads(2, 1, 128, **GEMMA3), "vision_config": SIGHT}),
+    "gpt-oss": ("gpt_oss", own_heads(8, 2, 64, rope_parameters=YARN | {"truncate": False}, **GPT_OSS)),
     "falcon-7b": falcon(71, 8),
     "falcon-40b": falcon(6, 64, new_decoder_architecture=True, num_kv_heads=2),
     "falcon-11b": falcon(4, 64, new_decoder_architecture=True, num_kv_heads=2, num_ln_in_parallel_attn=1),
@@ -121,6 +124,10 @@ def save_variant(folder, name, dtype=torch.float32, **changes):
     for path, parameter in model.named_parameters():
         if path.endswith("A_log"):  # the heads of a layer remember from a few tokens to a few hundred
             parameter.copy_(torch.linspace(-5, -1, len(parameter)) + 0.2 * torch.randn_like(parameter))
+        elif path.endswith("sinks"):  # from next to none of a head's attention to most of it
+            parameter.copy_(torch.linspace(-1, 7, len(parameter)))
+        elif model_type == "gpt_oss" and path.endswith("_proj"):  # many gates reach the limit at which they are cut off
+            parameter.normal_(std=(4 if "gate_up" in path else 0.1) / parameter.shape[1] ** 0.5)
         elif parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
             parameter += 0.2 * torch.randn_like(parameter)
         else:

@@ -16,8 +16,9 @@ NEAR_TIE = 1e-3
 class Oracle:
     def __init__(self, model, device="cpu", dtype=torch.float32):
         config = AutoConfig.from_pretrained(model)
-        # Only the eager attention has Gemma 2's soft cap, and only the other has Falcon's ALiBi right in all releases.
-        how = {"attn_implementation": "eager" if config.model_type == "gemma2" else "sdpa"}
+        # Only the eager attention has Gemma 2's soft cap and gpt-oss's sinks, and only the other has Falcon's ALiBi
+        # right in all releases.
+        how = {"attn_implementation": "eager" if config.model_type in ("gemma2", "gpt_oss") else "sdpa"}
         if hasattr(config, "num_experts_per_tok"):
             how["experts_implementation"] = "eager"
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **how).to(device).eval()

@@ -36,6 +36,7 @@ FAMILIES = {
     "Gemma2ForCausalLM": Family("gemma2", ".gemma2", "Gemma2"),
     "Gemma3ForCausalLM": Family("gemma3_text", ".gemma3", "Gemma3"),
     "Gemma3ForConditionalGeneration": Family("gemma3_text", ".gemma3", "Gemma3"),
+    "GptOssForCausalLM": Family("gpt_oss", ".gpt_oss", "GptOss"),
     "FalconForCausalLM": Family("falcon", ".falcon", "Falcon"),
     "RWForCausalLM": Family("falcon", ".falcon", "Falcon"),
     "OPTForCausalLM": Family("opt", ".opt", "OPT"),

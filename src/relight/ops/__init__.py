@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from relight.ops.layout import AttentionMetadata, KVCache, StateCache, StateMetadata, StateRuns
-from relight.ops.settings import Activation, DeltaRuleWeights, HeadNorms, NormKind, Scoring
+from relight.ops.settings import Activation, DeltaRuleWeights, ExpertOptions, HeadNorms, NormKind, Scoring
 from relight.ops.weights import Weight
 
 
@@ -30,7 +30,14 @@ class Ops(Protocol):
     def sigmoid_gate(self, x: Tensor, gate: Tensor, addend: Tensor | None) -> Tensor: ...
 
     def experts(
-        self, x: Tensor, logits: Tensor, gate_up: Weight, down: Weight, top_k: int, renormalize: bool
+        self,
+        x: Tensor,
+        logits: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        top_k: int,
+        renormalize: bool,
+        options: ExpertOptions = ...,
     ) -> Tensor: ...
 
     def rope_and_store(

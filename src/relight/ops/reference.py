@@ -15,7 +15,7 @@ from relight.ops.layout import AttentionMetadata, KVCache
 from relight.ops.reference_checksum import checksum_spans as checksum_spans
 from relight.ops.reference_delta_rule import gated_delta_rule as gated_delta_rule
 from relight.ops.reference_delta_rule import plan_delta_rule as plan_delta_rule
-from relight.ops.settings import Activation, HeadNorms, NormKind, Scoring
+from relight.ops.settings import PLAIN_EXPERTS, Activation, ClampedSwiGLU, ExpertOptions, HeadNorms, NormKind, Scoring
 from relight.ops.weights import (
     FP8,
     Fp8Weight,
@@ -53,7 +53,7 @@ def norm(
     normed = normed * torch.rsqrt(normed.square().mean(-1, keepdim=True) + eps)
     if kind == "rms":
         return normed.to(x.dtype) * weight, residual
-    return (normed * (1 + weight.float())).to(x.dtype), residual
+    return (normed * (1 + weight.float() if kind == "rms_offset" else weight)).to(x.dtype), residual
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tensor:
@@ -94,20 +94,35 @@ def experts(
     down: Weight,  # [experts * hidden, intermediate_size]
     top_k: int,
     renormalize: bool,  # whether the chosen experts' weights are scaled to sum to 1
+    options: ExpertOptions = PLAIN_EXPERTS,
 ) -> Tensor:
     """Run each token through the gated MLPs of its `top_k` likeliest experts, and add up the weighted outputs."""
     num_experts = logits.shape[1]
-    probs = logits.float().softmax(-1).sort(descending=True, stable=True)
+    probs = (logits.float() * options.logit_scale).softmax(-1).sort(descending=True, stable=True)
     topk_weights, topk_ids = probs.values[:, :top_k], probs.indices[:, :top_k]
     if renormalize:
         topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
+    if options.expert_scales is not None:
+        topk_weights = topk_weights * options.expert_scales[topk_ids]
+
+    def project(inputs: Tensor, weight: Weight, bias: Tensor | None, expert: int) -> Tensor:
+        projected = linear(inputs, _expert_weight(weight, expert, num_experts), None, False)
+        return projected if bias is None else projected + bias.view(num_experts, -1)[expert]
+
     out = torch.zeros_like(x, dtype=torch.float32)
     for expert in topk_ids.unique().tolist():
         tokens, choices = (topk_ids == expert).nonzero().unbind(1)
-        intermediate = linear(x[tokens], _expert_weight(gate_up, expert, num_experts), None, True)
-        result = linear(intermediate, _expert_weight(down, expert, num_experts), None, False)
+        intermediate = _gate(project(x[tokens], gate_up, options.gate_up_bias, expert), options.activation)
+        result = project(intermediate, down, options.down_bias, expert)
         out.index_add_(0, tokens, result * topk_weights[tokens, choices, None])
     return out.to(x.dtype)
+
+
+def _gate(x: Tensor, activation: Activation | ClampedSwiGLU) -> Tensor:
+    if not isinstance(activation, ClampedSwiGLU):
+        return activate(x, activation, True)
+    gate, up = x.clamp(max=activation.limit).chunk(2, dim=-1)
+    return gate * (activation.alpha * gate).sigmoid() * (up.clamp(min=-activation.limit) + 1)
 
 
 def _expert_weight(stacked: Weight, expert: int, num_experts: int) -> Weight:
@@ -193,7 +208,7 @@ def _prefill_sequence(out: Tensor, q: Tensor, cache: KVCache, blocks: Tensor, se
     keys = _read_blocks(cache, 0, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2)
     values = _read_blocks(cache, 1, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2)
     max_queries = PREFILL_QUERIES
-    if scoring.cap or scoring.slopes is not None:  # SDPA has neither, so the scores are materialized.
+    if not _fits_sdpa(scoring):
         max_queries = min(max(MAX_SCORES // (q.shape[1] * seq_len), 1), max_queries)
     for start in range(0, len(q), max_queries):
         stop = min(start + max_queries, len(q))
@@ -201,6 +216,11 @@ def _prefill_sequence(out: Tensor, q: Tensor, cache: KVCache, blocks: Tensor, se
         seen = slice(oldest - skipped, first_position + stop - skipped)
         queries = q[start:stop].transpose(0, 1)
         out[start:stop] = _prefill(queries, keys[:, seen], values[:, seen], scoring).transpose(0, 1)
+
+
+def _fits_sdpa(scoring: Scoring) -> bool:
+    """Say whether PyTorch's fused attention can compute this. Otherwise the scores are materialized."""
+    return not scoring.cap and scoring.slopes is None and scoring.sinks is None
 
 
 def _oldest_visible(position: int, window: int) -> int:
@@ -230,14 +250,17 @@ def _prefill(q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tenso
     positions = torch.arange(keys.shape[1], dtype=torch.int32, device=q.device)
     distances = positions[-q.shape[1] :, None] - positions
     visible = _causal_mask(distances, scoring.window)
-    if not scoring.cap and scoring.slopes is None:
+    if _fits_sdpa(scoring):
         return F.scaled_dot_product_attention(
             q[None], keys[None], values[None], visible, scale=scoring.scale, enable_gqa=True
         )[0]
     scores = (q.reshape(len(keys), -1, q.shape[2]) * scoring.scale @ keys.mT).view(len(q), *distances.shape).float()
     scores = _apply_softcap_and_alibi(scores.transpose(0, 1), distances[:, None], scoring).transpose(0, 1)
-    probs = torch.where(visible, scores, -torch.inf).softmax(-1).to(q.dtype)
-    return (probs.reshape(len(keys), -1, keys.shape[1]) @ values).view(q.shape)
+    scores = torch.where(visible, scores, -torch.inf)
+    probs = scores.softmax(-1)
+    if scoring.sinks is not None:  # the keys' share of a softmax that has the sink too
+        probs *= (scores.logsumexp(-1, keepdim=True) - scoring.sinks[:, None, None]).sigmoid()
+    return (probs.to(q.dtype).reshape(len(keys), -1, keys.shape[1]) @ values).view(q.shape)
 
 
 class _DecodeIndices(NamedTuple):
@@ -266,7 +289,8 @@ def _decode(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Sco
     max_scores = scores.new_full((num_seqs, heads), -torch.inf)
     max_scores.scatter_reduce_(0, seq_ids[:, None].expand(-1, heads), scores.amax(-1), "amax")
     probs = (scores - max_scores[seq_ids, :, None]).exp_()
-    probs /= torch.zeros_like(max_scores).index_add_(0, seq_ids, probs.sum(-1))[seq_ids, :, None]
+    sums = torch.zeros_like(max_scores) if scoring.sinks is None else (scoring.sinks - max_scores).exp_()
+    probs /= sums.index_add_(0, seq_ids, probs.sum(-1))[seq_ids, :, None]
     # `embedding_bag` reads the values where they lie, and never touches an unwritten slot.
     probs = probs.view(-1).index_select(0, indices.prob_indices).to(q.dtype)
     values = cache.values if in_place else _read_blocks(cache, 1, indices.block_ids, scoring, q.dtype)

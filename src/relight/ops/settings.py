@@ -5,7 +5,29 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
-NormKind = Literal["rms", "rms_offset", "layer"]  # "rms_offset" multiplies by 1 + weight
+# "rms" rounds to the model's dtype before it multiplies by the weight, and "rms_float32" only afterwards.
+# "rms_offset" is like the latter, but multiplies by 1 + weight.
+NormKind = Literal["rms", "rms_float32", "rms_offset", "layer"]
+
+
+class ClampedSwiGLU(NamedTuple):
+    """gpt-oss's gate: g * sigmoid(alpha * g) * (u + 1), with g cut off at `limit` and u at ±`limit`."""
+
+    alpha: float
+    limit: float
+
+
+class ExpertOptions(NamedTuple):
+    """What sets a mixture of experts apart from Mixtral's. The biases are stacked as the weights' outputs are."""
+
+    activation: Activation | ClampedSwiGLU = "silu"
+    gate_up_bias: Tensor | None = None  # [experts * 2 * intermediate_size]
+    down_bias: Tensor | None = None  # [experts * hidden]
+    logit_scale: float = 1.0  # multiplies the router's logits
+    expert_scales: Tensor | None = None  # [experts]: multiplies a chosen expert's weight, after any renormalization
+
+
+PLAIN_EXPERTS = ExpertOptions()
 
 
 class HeadNorms(NamedTuple):
@@ -25,6 +47,7 @@ class Scoring(NamedTuple):
     cap: float = 0.0  # the soft cap: a score becomes cap * tanh(score / cap); 0 turns it off
     slopes: Tensor | None = None  # [heads], float32: ALiBi's penalty for each position between the key and the query
     cache_scales: Tensor | None = None  # [2], float32: an FP8 cache holds keys and values divided by these
+    sinks: Tensor | None = None  # [heads], float32: the score of one more key, which has no value, in each softmax
 
 
 class DeltaRuleWeights(NamedTuple):

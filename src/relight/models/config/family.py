@@ -27,6 +27,7 @@ class FamilyConfig:
     OPTIONAL_KEYS: ClassVar[set[str]] = {"head_dim", "torch_dtype", "quantization_config"}
     # Keys that transformers never sees, since `read_rope` reads them.
     ROPE_KEYS: ClassVar[set[str]] = rope_config.KEYS
+    ACTIVATION_KEY: ClassVar[str] = "hidden_act"
     PARTIAL_ROPE: ClassVar[bool] = False  # whether `partial_rotary_factor` is honoured
     OVERFLOWS_FLOAT16: ClassVar[bool] = False  # whether activations can exceed 65,504
 
@@ -96,16 +97,17 @@ class FamilyConfig:
 
     def mlp(self, number: int) -> MLPSpec:
         """Describe the MLP of layer `number`."""
-        return MLPSpec(activation=self.activation("hidden_act"), intermediate_size=self.size("intermediate_size"))
+        activation = self.activation(self.ACTIVATION_KEY)
+        return MLPSpec(activation=activation, intermediate_size=self.size("intermediate_size"))
 
-    def experts(self, size_key: str, count_key: str = "num_local_experts") -> MLPSpec:
-        """Describe a mixture of experts whose intermediate size is under `size_key`, and number under `count_key`."""
-        num_experts, top_k = self.size(count_key), self.size("num_experts_per_tok")
-        activation = self.activation("hidden_act")
-        if ACTIVATIONS[activation] != "silu":
-            raise ValueError(f"hidden_act {activation!r} is not supported in experts; only 'silu' is")
+    def experts(
+        self, size_key: str, count_key: str = "num_local_experts", top_k_key: str = "num_experts_per_tok"
+    ) -> MLPSpec:
+        """Describe a mixture of experts from the keys of an expert's intermediate size, their number and top-k."""
+        num_experts, top_k = self.size(count_key), self.size(top_k_key)
+        activation = self.activation(self.ACTIVATION_KEY)
         if top_k > num_experts:
-            raise ValueError(f"num_experts_per_tok {top_k} exceeds this model's {num_experts} experts; lower it")
+            raise ValueError(f"{top_k_key} {top_k} exceeds this model's {num_experts} experts; lower it")
         return MLPSpec(
             activation=activation, num_experts=num_experts, experts_per_token=top_k, expert_size=self.size(size_key)
         )

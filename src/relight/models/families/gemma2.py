@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from relight.core import checks
-from relight.core.model import MLPSpec, ModelSpec
+from relight.core.model import ModelSpec
 from relight.models.base import LayerContext, ModelInput, Stream
 from relight.models.config.family import MAX_INT32, SlidingWindowConfig
 from relight.models.decoder import DecoderLM
@@ -20,6 +20,7 @@ from relight.ops.settings import NormKind
 
 class Gemma2Config(SlidingWindowConfig):
     MAX_SIZES = SlidingWindowConfig.MAX_SIZES | {"query_pre_attn_scalar": MAX_INT32}
+    ACTIVATION_KEY = "hidden_activation"
     OVERFLOWS_FLOAT16 = True
 
     def check(self) -> None:
@@ -27,10 +28,6 @@ class Gemma2Config(SlidingWindowConfig):
         for key in "attn_logit_softcapping", "final_logit_softcapping":
             if self.values[key] is not None:
                 checks.number(key, self.values[key], 1e-6)
-
-    def mlp(self, number: int) -> MLPSpec:
-        activation = self.activation("hidden_activation")
-        return MLPSpec(activation=activation, intermediate_size=self.size("intermediate_size"))
 
 
 class Layer(nn.Module):

@@ -48,6 +48,7 @@ class PagedAttention(nn.Module):
         context: LayerContext,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
+        sinks: Tensor | None = None,  # [heads], float32
     ) -> Tensor:
         """Return [wanted rows, heads * head_dim]. One kernel applies the heads' norms and RoPE, and stores k and v."""
         step, cache_scales = context.attention, self.cache_scales
@@ -60,7 +61,7 @@ class PagedAttention(nn.Module):
             assert step.wanted_metadata is not None, "wanted_rows needs the last layer's wanted_metadata"
             q, metadata = context.row_filter.select(q), step.wanted_metadata
             context.row_filter.start()
-        scoring = Scoring(self.scale, self.window, self.cap, self.slopes, cache_scales)
+        scoring = Scoring(self.scale, self.window, self.cap, self.slopes, cache_scales, sinks)
         return self.ops.attention(q, step.cache, metadata, scoring).flatten(1)
 
 

@@ -7,18 +7,21 @@ from torch import Tensor, nn
 from relight.core.model import MLPSpec, ModelSpec
 from relight.models.layers.axes import Intermediate, Undivided
 from relight.models.layers.linear import ColumnParallelLinear, Linear, ReplicatedLinear, RowParallelLinear
-from relight.models.layers.mlp import GatedMLP
+from relight.models.layers.mlp import ACTIVATIONS, GatedMLP
 from relight.models.layers.paired import PairedLinear, Projection
 from relight.ops import Ops
+from relight.ops.settings import ClampedSwiGLU, ExpertOptions
 from relight.ops.weights import IntWeight, Weight
 
 
 class ExpertNames(NamedTuple):
-    """What a checkpoint calls each expert's matrices."""
+    """What a checkpoint calls each expert's matrices, and how it arranges them where it stacks all experts."""
 
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
+    transposed: bool = False  # whether a dense stack is [experts, in_features, out_features]
+    interleaved: bool = False  # whether the gate's and the up projection's output features alternate in a stack
 
 
 class ExpertWeights(Linear):
@@ -41,22 +44,41 @@ class DownWeights(ExpertWeights, RowParallelLinear):
 
 
 class Experts(nn.Module):
-    """Sends each token through its best experts. If `renormalize`, their shares are made to sum to 1."""
+    """Sends each token through its best experts. If `renormalize`, their shares are made to sum to 1.
 
-    def __init__(self, hidden_size: int, mlp: MLPSpec, ops: Ops, *, names: ExpertNames, renormalize: bool) -> None:
+    `clamped` takes the place of the MLP's activation, and `logit_scale` multiplies the router's logits.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int,
+        mlp: MLPSpec,
+        ops: Ops,
+        *,
+        names: ExpertNames,
+        renormalize: bool,
+        bias: bool = False,
+        clamped: ClampedSwiGLU | None = None,
+        logit_scale: float = 1.0,
+    ) -> None:
         super().__init__()
         self.ops = ops
+        self.names = names
+        self.activation = clamped or ACTIVATIONS[mlp.activation]
+        self.logit_scale = logit_scale
         self.num_experts = mlp.num_experts
         self.top_k = mlp.experts_per_token
         self.renormalize = renormalize
         features, experts = Intermediate(mlp.expert_size), range(mlp.num_experts)
         gate_up = {f"{expert}.{name}": features for expert in experts for name in (names.gate, names.up)}
-        self.gate_up = GateUpWeights(hidden_size, gate_up, ops)
-        self.down = DownWeights(features, {f"{expert}.{names.down}": hidden_size for expert in experts}, ops)
+        self.gate_up = GateUpWeights(hidden_size, gate_up, ops, bias=bias)
+        self.down = DownWeights(features, {f"{expert}.{names.down}": hidden_size for expert in experts}, ops, bias=bias)
 
-    def forward(self, x: Tensor, router_logits: Tensor) -> Tensor:
+    def forward(self, x: Tensor, router_logits: Tensor, expert_scales: Tensor | None = None) -> Tensor:
+        """`expert_scales`, [experts], multiplies the chosen experts' shares."""
         [gate_up], [down] = self.gate_up.pieces, self.down.pieces
-        return self.ops.experts(x, router_logits, gate_up, down, self.top_k, self.renormalize)
+        options = ExpertOptions(self.activation, self.gate_up.bias, self.down.bias, self.logit_scale, expert_scales)
+        return self.ops.experts(x, router_logits, gate_up, down, self.top_k, self.renormalize, options)
 
 
 class SparseMoE(nn.Module):

@@ -19,6 +19,8 @@ from relight.models.quantized.formats import MARKS, SCALARS
 from relight.models.quantized.parameters import IntParameters, Quantized
 
 HEAD = "lm_head.weight"
+# The tensors that stack all of a layer's experts: the end of the name, one expert's name for it, and its dimensions.
+STACKED = [("", "weight", 3), ("_scale_inv", "weight_scale_inv", 3), ("_bias", "bias", 2)]
 # The names that writers give the scales of a layer's keys and of its values, below its attention module.
 CACHE_SCALES = [
     ("k_scale", "v_scale"),
@@ -36,15 +38,16 @@ def fill_from_checkpoint(model: CausalLM, stored: Stored) -> None:
     if model.spec.tied_head and not any(f"lm_head.{mark}" in stored for mark in MARKS):
         _fill_tied(model, f"{paths[model.embedding]}.weight", stored)
         filled |= {model.embedding, model.lm_head}
+    for module, path in paths.items():
+        if isinstance(module, Experts):
+            _unstack_experts(module, path, stored)
     stored.leave(model.elsewhere)
     act_orders = _ActOrders(paths, stored)
     filled |= set(act_orders.row_parallel.values())
     for module, path in paths.items():
         if module in filled:
             continue
-        if isinstance(module, Experts):
-            _unstack_experts(module, path, stored)
-        elif isinstance(module, Linear):
+        if isinstance(module, Linear):
             fill_linear(module, path, stored, act_orders.permutation(module))
         elif isinstance(module, PagedAttention):
             _fill_cache_scales(module, path, stored)
@@ -140,12 +143,13 @@ class _ActOrders:
 
 
 def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
-    """Split the two tensors in which transformers can save all of a layer's experts into each expert's matrices."""
+    """Split the tensors in which transformers can save all of a layer's experts into each expert's own."""
     for name, weights in ("gate_up_proj", experts.gate_up), ("down_proj", experts.down):
-        for suffix in "", "_scale_inv":
-            whole = f"{path}.{name}{suffix}"
-            if whole in stored:
-                stored.unstack(whole, [f"{path}.{part}.weight{suffix}" for part in weights.stored_names])
+        for suffix, kind, dims in STACKED:
+            if (whole := f"{path}.{name}{suffix}") in stored:
+                parts = [f"{path}.{part}.{kind}" for part in weights.stored_names]
+                transposed = experts.names.transposed and not suffix
+                stored.unstack(whole, parts, dims=dims, transposed=transposed, interleaved=experts.names.interleaved)
 
 
 def _check_orders(experts: Experts, path: str, stored: Stored) -> None:

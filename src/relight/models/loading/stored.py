@@ -1,6 +1,7 @@
 """A checkpoint's tensors, under the model's names. Each is handed out once, and only in the shape that is asked for."""
 
 import functools
+import itertools
 import pickle
 import warnings
 import zipfile
@@ -76,13 +77,26 @@ class Stored:
         starts = tuple(f"{path}." for path in paths)
         self._entries = {name: entry for name, entry in self._entries.items() if not f"{name}.".startswith(starts)}
 
-    def unstack(self, name: str, parts: list[str]) -> None:
-        """Replace a tensor of [experts, out_features, in_features] by equal matrices with the names in `parts`."""
+    def unstack(
+        self, name: str, parts: list[str], *, dims: int = 3, transposed: bool = False, interleaved: bool = False
+    ) -> None:
+        """Replace a tensor of [experts, out_features, ...] in `dims` dimensions by equal ones, named by `parts`.
+
+        A `transposed` tensor has the output features last. In an `interleaved` one, those of two parts alternate.
+        """
         entry = self._entries.pop(name)
         whole = entry.read()
-        if not isinstance(whole, Tensor) or whole.dim() != 3 or whole.shape[:2].numel() % len(parts):
-            self.refuse(name, f"is not a stack of {len(parts)} matrices, as the config implies")
-        for part, matrix in zip(parts, whole.flatten(0, 1).tensor_split(len(parts)), strict=True):
+        problem = f"is not a stack of {len(parts)} {'vectors' if dims == 2 else 'matrices'}, as the config implies"
+        if not isinstance(whole, Tensor) or whole.dim() != dims or not whole.numel():
+            self.refuse(name, problem)
+        stack = whole.mT if transposed else whole
+        per_expert, rest = divmod(len(parts), len(stack))
+        if rest or stack.shape[1] % per_expert:
+            self.refuse(name, problem)
+        split = (
+            stack.unflatten(1, (-1, per_expert)).movedim(2, 1) if interleaved else stack.unflatten(1, (per_expert, -1))
+        )
+        for part, matrix in zip(parts, itertools.chain.from_iterable(split), strict=True):
             self._add(part, _Entry(f"a part of {entry.name}", entry.file, matrix.detach))
 
     def refuse(self, name: str, problem: str) -> NoReturn:

@@ -29,7 +29,7 @@ def divide_layers(model: CausalLM) -> None:
             module.keep_inputs(module.in_axis.kept(shard))
             if shard.tensor_rank and module.bias is not None:  # the sum must have the bias once
                 module.bias = None
-                model.elsewhere.append(f"{path}.bias")
+                model.elsewhere += [f"{name}.bias" for name in module.stored_modules(path)]
             if not isinstance(module, ExpertWeights):  # those are never called; their `Experts` is
                 module.register_forward_hook(all_reduce)
         elif isinstance(module, Experts):

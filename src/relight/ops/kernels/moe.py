@@ -1,7 +1,8 @@
 """A fused mixture of experts (MoE): top-k routing, two grouped GEMMs over all experts, and a weighted sum.
 
 A row is one token's choice of one expert, and is numbered token * top_k + choice. The host never reads how many rows an
-expert has, so the layer can be captured in a CUDA graph.
+expert has, so the layer can be captured in a CUDA graph. The first GEMM applies a plain SiLU gate itself. Any other
+gate, or one with a bias, takes a kernel of its own between the two.
 """
 
 import torch
@@ -9,9 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from relight.ops.kernels.activation import apply_activation
 from relight.ops.kernels.gemm import grouped_gemm
 from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from relight.ops.settings import PLAIN_EXPERTS, ClampedSwiGLU, ExpertOptions
 from relight.ops.weights import IntWeight, Weight
 
 BLOCK = 1024
@@ -26,6 +29,8 @@ def _topk_softmax_kernel(
     NUM_EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     RENORMALIZE: tl.constexpr,
+    LOGIT_SCALE: tl.constexpr,
+    expert_scales: tl.tensor | None,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Choose one token's `TOP_K` experts, and store their ids and softmax weights."""
@@ -36,7 +41,7 @@ def _topk_softmax_kernel(
     token_logits = router_logits + tl.program_id(0).to(tl.int64) * logits_stride
     logits = tl.load(token_logits + expert_ids, expert_ids < NUM_EXPERTS, other=float("-inf")).to(tl.float32)
     max_logit = tl.max(logits)
-    exps = tl.exp(logits - max_logit)
+    exps = tl.exp((logits - max_logit) * LOGIT_SCALE)
     # The experts are ranked as integers, so that a token with NaN, as padding may be, still gets experts that exist.
     # Its weights make its result NaN. Testing the floats would not do: the compiler drops the test, because it takes an
     # exponential to be positive.
@@ -47,8 +52,12 @@ def _topk_softmax_kernel(
         chosen = tl.where(choices == choice, best, chosen)
         candidates = tl.where(expert_ids == best, -1, candidates)
     rows, mask = tl.program_id(0) * TOP_K + choices, choices < TOP_K
-    chosen_exps = tl.exp(tl.load(token_logits + chosen, mask, other=float("-inf")).to(tl.float32) - max_logit)
-    tl.store(topk_weights + rows, chosen_exps / tl.sum(chosen_exps if RENORMALIZE else exps), mask)
+    chosen_logits = tl.load(token_logits + chosen, mask, other=float("-inf")).to(tl.float32)
+    chosen_exps = tl.exp((chosen_logits - max_logit) * LOGIT_SCALE)
+    weights = chosen_exps / tl.sum(chosen_exps if RENORMALIZE else exps)
+    if expert_scales is not None:
+        weights *= tl.load(expert_scales + chosen)
+    tl.store(topk_weights + rows, weights, mask)
     tl.store(topk_ids + rows, chosen, mask)
 
 
@@ -70,8 +79,42 @@ def _group_by_expert_kernel(
 
 
 @triton.jit
+def _moe_gate_kernel(
+    gate_up: tl.tensor,  # [rows, 2 * WIDTH]
+    bias: tl.tensor | None,  # [experts, 2 * WIDTH]
+    topk_ids: tl.tensor,
+    out: tl.tensor,  # [rows, WIDTH]
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,  # None for the clamped SwiGLU, which has the next two
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Add its expert's bias to one row of the first GEMM's result, and multiply the activated gate by the rest."""
+    pdl_launch_dependents(USE_PDL)
+    pdl_wait(USE_PDL)
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = columns < WIDTH
+    gate = tl.load(gate_up + row * 2 * WIDTH + columns, mask, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, mask, other=0.0).to(tl.float32)
+    if bias is not None:
+        own_bias = bias + tl.load(topk_ids + row).to(tl.int64) * 2 * WIDTH + columns
+        gate += tl.load(own_bias, mask, other=0.0)
+        up += tl.load(own_bias + WIDTH, mask, other=0.0)
+    if ACTIVATION is None:
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        result = gate * tl.sigmoid(ALPHA * gate) * (tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1)
+    else:
+        result = apply_activation(gate, ACTIVATION) * up
+    tl.store(out + row * WIDTH + columns, result, mask)
+
+
+@triton.jit
 def _moe_sum_kernel(
     expert_outputs: tl.tensor,  # [rows, HIDDEN_SIZE]
+    bias: tl.tensor | None,  # [experts, HIDDEN_SIZE]
+    topk_ids: tl.tensor,
     topk_weights: tl.tensor,
     out: tl.tensor,  # [tokens, HIDDEN_SIZE]
     HIDDEN_SIZE: tl.constexpr,
@@ -79,7 +122,7 @@ def _moe_sum_kernel(
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Add up the outputs of one token's experts, each times its weight."""
+    """Add up the outputs of one token's experts, each with its bias and times its weight."""
     pdl_launch_dependents(USE_PDL)
     pdl_wait(USE_PDL)
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -87,11 +130,22 @@ def _moe_sum_kernel(
     for choice in tl.static_range(TOP_K):
         row = token * TOP_K + choice
         output = tl.load(expert_outputs + row * HIDDEN_SIZE + columns, columns < HIDDEN_SIZE, other=0.0)
+        if bias is not None:
+            own_bias = bias + tl.load(topk_ids + row).to(tl.int64) * HIDDEN_SIZE + columns
+            output = output.to(tl.float32) + tl.load(own_bias, columns < HIDDEN_SIZE, other=0.0)
         acc += output * tl.load(topk_weights + row)
     tl.store(out + token * HIDDEN_SIZE + columns, acc, columns < HIDDEN_SIZE)
 
 
-def experts(x: Tensor, logits: Tensor, gate_up: Weight, down: Weight, top_k: int, renormalize: bool) -> Tensor:
+def experts(
+    x: Tensor,
+    logits: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    top_k: int,
+    renormalize: bool,
+    options: ExpertOptions = PLAIN_EXPERTS,
+) -> Tensor:
     """Run each token through the gated MLPs of its `top_k` likeliest experts, and add up the weighted outputs."""
     num_tokens, num_experts = logits.shape
     hidden_size = x.shape[1]
@@ -100,19 +154,35 @@ def experts(x: Tensor, logits: Tensor, gate_up: Weight, down: Weight, top_k: int
     topk_weights = x.new_empty(num_rows, dtype=torch.float32)
     expert_rows = x.new_empty(num_experts * (1 + num_rows), dtype=torch.int32)
     _topk_softmax_kernel[(num_tokens,)](
-        logits, logits.stride(0), topk_ids, topk_weights, num_experts, top_k, renormalize, num_warps=1, **pdl_options()
-    )
+        logits, logits.stride(0), topk_ids, topk_weights, num_experts, top_k, renormalize,
+        options.logit_scale, options.expert_scales, num_warps=1, **pdl_options(),
+    )  # fmt: skip
     _group_by_expert_kernel[(num_experts,)](topk_ids, expert_rows, num_rows, BLOCK, **pdl_options())
 
-    for weight, rows_per_input, gated in [(gate_up, top_k, True), (down, 1, False)]:
+    def project(x: Tensor, weight: Weight, rows_per_input: int, gated: bool) -> Tensor:
         if isinstance(weight, IntWeight) and weight.order is not None:
             # With act-order, each expert takes the input features in its own order, so each row gets its own input.
             orders = weight.order.index_select(0, topk_ids).view(len(x), -1)
             x = x.gather(1, orders.long()).view(num_rows, -1)
             rows_per_input = 1
-        x = grouped_gemm(x, weight, gated, ExpertRouting(expert_rows, num_experts, num_rows, rows_per_input))
+        return grouped_gemm(x, weight, gated, ExpertRouting(expert_rows, num_experts, num_rows, rows_per_input))
+
+    if options.activation == "silu" and options.gate_up_bias is None:
+        x = project(x, gate_up, top_k, gated=True)
+    else:
+        x = _gate(project(x, gate_up, top_k, gated=False), topk_ids, options)
+    x = project(x, down, 1, gated=False)
 
     out = x.new_empty(num_tokens, hidden_size)
     grid = (num_tokens, triton.cdiv(hidden_size, BLOCK))
-    _moe_sum_kernel[grid](x, topk_weights, out, hidden_size, top_k, BLOCK, **pdl_options())
+    _moe_sum_kernel[grid](x, options.down_bias, topk_ids, topk_weights, out, hidden_size, top_k, BLOCK, **pdl_options())
+    return out
+
+
+def _gate(gate_up: Tensor, topk_ids: Tensor, options: ExpertOptions) -> Tensor:
+    num_rows, width, activation = len(gate_up), gate_up.shape[1] // 2, options.activation
+    out = gate_up.new_empty(num_rows, width)
+    function = (None, *activation) if isinstance(activation, ClampedSwiGLU) else (activation, None, None)
+    grid = (num_rows, triton.cdiv(width, BLOCK))
+    _moe_gate_kernel[grid](gate_up, options.gate_up_bias, topk_ids, out, width, *function, BLOCK, **pdl_options())
     return out

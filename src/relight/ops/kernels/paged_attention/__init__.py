@@ -57,7 +57,7 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
     # Both kernels take these after the queries, keys and values.
     common_arguments = (
         metadata.block_table, metadata.plan, out,
-        scoring.scale * LOG2_E.value, scoring.window, scoring.cap, scoring.slopes,
+        scoring.scale * LOG2_E.value, scoring.window, scoring.cap, scoring.slopes, scoring.sinks,
         metadata.block_table.stride(0), num_kv_heads, gqa_group, head_dim, block_size,
     )  # fmt: skip
 

@@ -9,6 +9,7 @@ from relight.ops.kernels.paged_attention.online_softmax import (
     LOG2_E,
     State,
     add_halves,
+    add_sink,
     apply_softcap_and_alibi,
     boundary_after,
     causal_mask,
@@ -114,6 +115,7 @@ def _merge_partials(
     kv_head: tl.tensor,
     out: tl.tensor,  # at the first head of the GQA group
     cache_scales: tl.tensor | None,
+    sinks: tl.tensor | None,
     NUM_KV_HEADS: tl.constexpr,
     GQA_GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -139,6 +141,7 @@ def _merge_partials(
                 row_sum = tl.load(partial + HEAD_DIM + 1, mask, other=0.0)
                 acc = tl.load(partial + offsets % HEAD_DIM, mask, other=0.0)
                 merged = merge_states(merged, (row_max, row_sum, acc))
+        merged = add_sink(merged, sinks, kv_head * GQA_GROUP + offsets // HEAD_DIM % GQA_GROUP)
         tl.store(out + offsets, _output(merged, cache_scales), offsets < NUM_OUTPUTS)
 
 
@@ -154,6 +157,7 @@ def paged_attention_kernel(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     alibi_slopes: tl.tensor | None,
+    sinks: tl.tensor | None,
     block_table_stride: int,
     NUM_KV_HEADS: tl.constexpr,
     GQA_GROUP: tl.constexpr,
@@ -239,7 +243,9 @@ def paged_attention_kernel(
             merged = merged[0], merged[1], _interleave(merged[2])
         if num_partitions == 0:
             out_pointers = out + q_start + q_offsets
-            tl.store(out_pointers, _output(merge_states(merged, (row_max, row_sum, acc)), cache_scales), q_mask)
+            whole = merge_states(merged, (row_max, row_sum, acc))
+            whole = add_sink(whole, sinks, kv_head * GQA_GROUP + offs_m % GQA_GROUP)
+            tl.store(out_pointers, _output(whole, cache_scales), q_mask)
         elif partials is not None:
             index = first_partial + offs_m // GQA_GROUP * num_partitions + partition
             heads = kv_head * GQA_GROUP + offs_m % GQA_GROUP
@@ -256,7 +262,7 @@ def paged_attention_kernel(
                     token_out = out + q_start + token * NUM_KV_HEADS * GQA_GROUP * HEAD_DIM
                     _merge_partials(
                         partials, first_partial + token * num_partitions, num_partitions, kv_head, token_out,
-                        cache_scales, NUM_KV_HEADS, GQA_GROUP, HEAD_DIM,
+                        cache_scales, sinks, NUM_KV_HEADS, GQA_GROUP, HEAD_DIM,
                     )  # fmt: skip
     if tl.program_id(0) == 0:  # PDL needs one program to wait, even if there is no task.
         pdl_wait(USE_PDL)

@@ -17,6 +17,7 @@ from relight.ops.kernels.paged_attention.online_softmax import (
     INITIAL_MAX,
     LOG2_E,
     add_halves,
+    add_sink,
     apply_softcap_and_alibi,
     boundary_after,
     causal_mask,
@@ -110,6 +111,7 @@ def _consumer(
     WINDOW: gl.constexpr,
     SOFTCAP: gl.constexpr,
     alibi_slopes: tl.tensor | None,
+    sinks: tl.tensor | None,
     NUM_KV_HEADS: gl.constexpr,
     GQA_GROUP: gl.constexpr,
     HEAD_DIM: gl.constexpr,
@@ -178,6 +180,9 @@ def _consumer(
             partition_sum = gl.convert_layout(ordered_row_sum(partial_sums), ACC_LAYOUT)
             merged = merge_states(merged, (partition_max, partition_sum, acc))
             kv_start, boundary = boundary, partition_end(boundary)
+        if sinks is not None:
+            acc_rows = START_M + gl.arange(0, 64, gl.SliceLayout(1, ACC_LAYOUT))[:, None]
+            merged = add_sink(merged, sinks, _work_id(wave) % NUM_KV_HEADS * GQA_GROUP + acc_rows % GQA_GROUP)
         gl.store(out + q_start + q_offsets, gl.convert_layout(normalize(merged).to(q.dtype), IO_LAYOUT), q_mask)
         wave += 1
 
@@ -194,6 +199,7 @@ def hopper_prefill_kernel(
     WINDOW: gl.constexpr,
     SOFTCAP: gl.constexpr,
     alibi_slopes: tl.tensor | None,
+    sinks: tl.tensor | None,
     block_table_stride: int,
     NUM_KV_HEADS: gl.constexpr,
     GQA_GROUP: gl.constexpr,
@@ -216,9 +222,9 @@ def hopper_prefill_kernel(
     pdl_wait(USE_PDL)
     gl.warp_specialize(
         [
-            (_consumer, (ring, tasks, queries, out, scale, WINDOW, SOFTCAP, alibi_slopes,
+            (_consumer, (ring, tasks, queries, out, scale, WINDOW, SOFTCAP, alibi_slopes, sinks,
                          NUM_KV_HEADS, GQA_GROUP, HEAD_DIM, 0)),
-            (_consumer, (ring, tasks, queries, out, scale, WINDOW, SOFTCAP, alibi_slopes,
+            (_consumer, (ring, tasks, queries, out, scale, WINDOW, SOFTCAP, alibi_slopes, sinks,
                          NUM_KV_HEADS, GQA_GROUP, HEAD_DIM, 64)),
             (_producer, (ring, tasks, keys, values, block_table, block_table_stride, NUM_KV_HEADS, BLOCK_SIZE, WINDOW)),
         ],

@@ -112,6 +112,18 @@ def merge_states(earlier: "State", later: "State") -> "State":
 
 
 @triton.jit
+def add_sink(state: "State", sinks: tl.tensor | None, heads: tl.tensor) -> "State":
+    """Add each query's sink, if there are any, to a state that has all of its keys.
+
+    A sink is a score without a value, so only `row_sum` grows. If that overflows, the output is rightly 0.
+    """
+    row_max, row_sum, acc = state
+    if sinks is not None:
+        row_sum += tl.exp2(tl.fma(tl.load(sinks + heads), LOG2_E, -row_max))
+    return row_max, row_sum, acc
+
+
+@triton.jit
 def normalize(state: "State") -> tl.tensor:
     """Divide a state's accumulator by its `row_sum`, which gives attention's output."""
     _row_max, row_sum, acc = state
