@@ -7,7 +7,7 @@ import torch
 from relight import LLM, SamplingParams, StartupError
 from relight.ops import reference
 from relight.ops.layout import AttentionMetadata, KVCache
-from relight.ops.settings import Scoring
+from relight.ops.settings import Angles, Scoring
 from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import LocalEngine, record
 from tests.support.oracle import Oracle
@@ -160,7 +160,7 @@ def test_tokens_beyond_element_2_31_of_a_step_are_computed_like_the_first():
     plan = kernels.plan_attention(rows, rows * 0 + length, rows * 0 + length, heads, cache)
     layout = AttentionMetadata(numbers[: len(rows), None] + 1, torch.from_numpy(plan).cuda(), 0)
     q = kernels.rope_and_store(
-        *qkv.flatten(1).split([heads * dim, dim, dim], 1), (angles + 1, angles), cache, numbers + length
+        *qkv.flatten(1).split([heads * dim, dim, dim], 1), Angles(angles + 1, angles), cache, numbers + length
     )
     x = kernels.attention(q, cache, layout, Scoring(0.1)).flatten(1)
     assert x.numel() > 2**31

@@ -12,6 +12,7 @@ from tests.support.checkpoints import edited_copy, ids
 from tests.support.engines import LocalEngine, record
 from tests.support.families import (
     CPU_ONLY,
+    MINISTRAL3_ROPE,
     VARIANTS,
     WINDOW,
     YARN,
@@ -24,6 +25,7 @@ from tests.support.families import (
 from tests.support.oracle import NEAR_TIE, Oracle
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "kv_cache_tokens": 512}
+UNUSED_KV = [f"model.language_model.layers.3.self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm")]
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +82,9 @@ def test_every_family_has_a_variant(saved):
         ("gemma2", {"final_logit_softcapping": None}),
         ("gemma3", {"rope_local_base_freq": 1e6, "rope_scaling": {"type": "linear", "factor": 8.0}}),
         ("gemma3-multimodal", {"query_pre_attn_scalar": 128}),
+        ("ministral-3-text", {"rope_scaling": MINISTRAL3_ROPE | {"llama_4_scaling_beta": 0.0}}),
+        ("gemma4-12b", {"rope_scaling": {"rope_type": "proportional", "partial_rotary_factor": 0.5}}),
+        ("gemma4-26b-a4b", {"hidden_activation": "silu"}),
         ("gpt-oss", {"swiglu_limit": 8.0}),
         ("gpt-oss", {"rope_scaling": YARN}),
         ("falcon-alibi", {"alibi": False}),
@@ -95,6 +100,10 @@ def test_the_comparison_notices_a_wrong_setting(saved, name, mistake):
     ("name", "tensor", "neutral"),
     [
         ("qwen2", "self_attn.k_proj.bias", 0),
+        ("gemma4-e2b", "layer_scalar", 1),
+        ("gemma4-e2b", "post_per_layer_input_norm.weight", 1),
+        ("gemma4-26b-a4b", "router.scale", 1),
+        ("gemma4-26b-a4b", "router.per_expert_scale", 1),
         ("gpt-oss", "self_attn.sinks", -100),
         ("gpt-oss", "mlp.router.bias", 0),
         ("gpt-oss", "mlp.experts.gate_up_proj_bias", 0),
@@ -112,6 +121,7 @@ def test_the_comparison_notices_a_lost_tensor(saved, tmp_path, name, tensor, neu
         ("gpt2", "transformer.", "", ["h.0.attn.bias", "h.1.attn.masked_bias"]),
         ("opt-350m", "model.", "", ["decoder.version"]),
         ("llama-2", "", "", [f"model.layers.0.self_attn.rotary_emb.{kind}" for kind in ("inv_freq", "cos_cached")]),
+        ("gemma4-e2b", "model.", "model.language_model.", UNUSED_KV),
         ("gemma3", "model.", "model.language_model.", ["model.vision_tower.embeddings.weight"]),
     ],
 )

@@ -12,6 +12,7 @@ from relight import StartupError
 from relight.core.model import Recurrent
 from relight.core.options import EngineOptions
 from relight.core.quantization import MIN_GROUP
+from relight.core.shard import max_stages
 from relight.engine.startup import memory
 from relight.engine.startup.device import choose_platform
 from relight.engine.startup.model import BlankModel, blank_models
@@ -45,6 +46,7 @@ def allowed(folder, splits=SPLITS):
         (size, stages)
         for size, stages in splits
         if spec.num_heads % size == 0 and 0 in (spec.num_kv_heads % size, size % spec.num_kv_heads)
+        if stages == 1 or max_stages(spec) > 1
         if all(layer.cache.kv_heads % size == 0 for layer in spec.layers if isinstance(layer.cache, Recurrent))
     ]
 
@@ -71,7 +73,21 @@ def test_llama_is_the_same_under_each_split(tiny, odd):
 
 
 @pytest.mark.parametrize(
-    "name", cases(VARIANTS, ["qwen3-moe-mixed", "phi4-mini", "gemma3", "falcon-alibi", "opt-350m", "gpt2", "gpt-oss"])
+    "name",
+    cases(
+        VARIANTS,
+        [
+            "qwen3-moe-mixed",
+            "phi4-mini",
+            "gemma3",
+            "falcon-alibi",
+            "opt-350m",
+            "gpt2",
+            "gpt-oss",
+            "gemma4-26b-a4b",
+            "gemma4-e4b",
+        ],
+    ),
 )
 def test_a_family_is_the_same_under_each_split(saved, name):
     check_equals_whole(saved(name), allowed(saved(name), [*SPLITS, (3, 2)]))

@@ -20,7 +20,7 @@ from relight.ops import kernels
 from relight.ops.kernels import device, gemm
 from relight.ops.kernels.gemm import table
 from relight.ops.layout import KVCache
-from relight.ops.settings import ClampedSwiGLU, ExpertOptions, HeadNorms
+from relight.ops.settings import Angles, ClampedSwiGLU, ExpertOptions, HeadNorms, SandwichNorms
 from relight.ops.weights import FP8
 from tests.support.delta_rule import DeltaCase, Run
 from tests.support.matrices import random_weight
@@ -82,6 +82,8 @@ device.properties = lambda: device.DeviceProperties(capability, num_sms=100, sha
 for dtype, dim in (torch.bfloat16, 128), (torch.bfloat16, 64), (torch.float16, 256), (torch.float32, 64):
     case = PagedCase([(1, 9), (20, 20)], heads=8, kv_heads=2, dim=dim, block_size=64, dtype=dtype, device="cpu")
     case.attend(kernels)
+wide = PagedCase([(1, 9), (20, 20)], heads=32, kv_heads=4, dim=512, block_size=64, dtype=torch.bfloat16, device="cpu")
+wide.attend(kernels)
 case = PagedCase([(1, 9), (20, 20)], heads=71, kv_heads=1, dim=64, block_size=64, dtype=torch.bfloat16, device="cpu")
 case.attend(kernels, window=5, cap=2.0, slopes=torch.zeros(71), sinks=torch.zeros(71))
 for dim, sequences in (16, [(1, 9)]), (128, [(1, 9), (20, 20)]):
@@ -93,9 +95,10 @@ recurrent = DeltaCase(Recurrent(2, 128, 3, 128, 4), [20], torch.bfloat16, "cpu",
 kernels.gated_delta_rule(*recurrent.arguments(kernels, [Run(0, 0, 20)]))
 
 x, floats, integers = torch.zeros(6, 128256, dtype=torch.bfloat16), torch.zeros(6), torch.zeros(6, dtype=torch.int32)
-angles, norms = (torch.zeros(6, 48),) * 2, HeadNorms(x, x, 1e-5)
+angles, norms = Angles(*torch.zeros(2, 6, 48), floats), HeadNorms(x, x, 1e-5, values=True)
 kernels.rope_and_store(*x.new_zeros(6, 1536).split([1024, 256, 256], 1), angles, case.cache, integers, norms, floats)
 kernels.norm(x[:, :4096], x, x, x, 1e-5, "layer")
+kernels.sandwich_norm([x, x], x[:, :2816], SandwichNorms(1e-6, x, [x] * 3, [x] * 2, x))
 kernels.activate(x, "gelu", True)
 kernels.sigmoid_gate(x, x[:, :1], x)
 kernels.find_cutoffs(x, floats, integers, floats, floats)

@@ -9,7 +9,7 @@ import torch
 
 from relight.ops import reference
 from relight.ops.layout import KVCache
-from relight.ops.settings import Scoring
+from relight.ops.settings import Angles, Scoring
 from relight.ops.weights import FP8
 from tests.support.paging import PagedCase
 from tests.support.tensors import DEVICE, assert_close, every_dtype, every_half, on_hopper, randn, tensor
@@ -27,7 +27,7 @@ MIXED = [(1, 1), (1, 64), (1, 65), (1, 300), (2, 2), (3, 130), (7, 71), (64, 64)
 PLAIN = Scoring(0.2)
 LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128, "block_size": 64}
 SHAPES = [(8, 2, 128, 64), (9, 3, 64, 64), (4, 2, 64, 16), (2, 2, 80, 128), (18, 1, 256, 32)]
-FALCON, GPT_OSS = (71, 1, 64, 64), (64, 8, 64, 64)
+FALCON, GPT_OSS, GEMMA_4 = (71, 1, 64, 64), (64, 8, 64, 64), (16, 2, 512, 64)
 every_shape = pytest.mark.parametrize("shape", [dict(zip(LLAMA, shape, strict=True)) for shape in SHAPES], ids=str)
 
 
@@ -101,6 +101,12 @@ def test_sliding_windows_soft_caps_alibi_and_sinks(dtype, kind, shape):
 def test_an_fp8_cache(dtype, shape, scales):
     scoring = Scoring(0.2, cache_scales=scales and tensor(scales))
     check([(1, 1), (1, 65), (1, 700), (2, 2), (20, 275)], dtype, scoring, True, **dict(zip(LLAMA, shape, strict=True)))
+
+
+@every_half
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_heads_of_512(dtype, fp8_cache):
+    check([(1, 330), (2, 17), (17, 21)], dtype, Scoring(0.05), fp8_cache, heads=8, kv_heads=1, dim=512, block_size=64)
 
 
 def test_a_plan_serves_every_layer_and_leaves_padding_alone():
@@ -180,7 +186,14 @@ def test_the_sizes_of_a_busy_step():
 @every_half
 @pytest.mark.parametrize(
     ("shape", "kind"),
-    [*((shape, None) for shape in [*SHAPES, FALCON]), (SHAPES[0], "all"), (SHAPES[0], "fp8"), (GPT_OSS, "sinks")],
+    [
+        *((shape, None) for shape in [*SHAPES, FALCON]),
+        (SHAPES[0], "all"),
+        (SHAPES[0], "fp8"),
+        (GPT_OSS, "sinks"),
+        (GEMMA_4, None),
+        (GEMMA_4, "fp8"),
+    ],
 )
 def test_a_query_gets_the_same_bits_however_it_is_computed(dtype, shape, kind, monkeypatch):
     shape = dict(zip(LLAMA, shape, strict=True))
@@ -222,8 +235,8 @@ def test_blocks_beyond_a_32_bit_offset_give_the_same_result_as_the_lowest(bounda
 
     qkv, angles = randn(used, 6144, dtype=torch.bfloat16).split([4096, 1024, 1024], 1), randn(used, 64)
     slots = torch.arange(used, dtype=torch.int32, device="cuda") * 64 + 5
-    kernels.rope_and_store(*qkv, (angles.cos(), angles.sin()), low, slots)
-    kernels.rope_and_store(*qkv, (angles.cos(), angles.sin()), high, slots + shift * 64)
+    kernels.rope_and_store(*qkv, Angles(angles.cos(), angles.sin()), low, slots)
+    kernels.rope_and_store(*qkv, Angles(angles.cos(), angles.sin()), high, slots + shift * 64)
     for source, target in zip(low, high, strict=True):
         torch.testing.assert_close(target[shift:], source, atol=0, rtol=0, equal_nan=True)
         assert target[:used].isnan().all()

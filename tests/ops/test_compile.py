@@ -23,5 +23,5 @@ def test_the_kernels_compile_and_fit_in_shared_memory(capability, shared_memory,
     run = subprocess.run(command, env=environment, cwd=pytestconfig.rootpath, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     shared_bytes = json.loads(run.stdout)
-    assert len(shared_bytes) == {80: 23, 89: 24, 90: 26}[capability]
+    assert len(shared_bytes) == {80: 24, 89: 25, 90: 27}[capability]
     assert max(shared_bytes.values()) <= shared_memory, shared_bytes

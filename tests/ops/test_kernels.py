@@ -7,7 +7,7 @@ import torch
 
 from relight.ops import reference
 from relight.ops.layout import KVCache
-from relight.ops.settings import ClampedSwiGLU, ExpertOptions, HeadNorms
+from relight.ops.settings import Angles, ClampedSwiGLU, ExpertOptions, HeadNorms, SandwichNorms
 from relight.ops.weights import FP8
 from tests.support.tensors import DEVICE, assert_close, every_dtype, every_half, randn, tensor
 
@@ -45,6 +45,19 @@ def test_norm(dtype, kind, width, first_layer, parameters):
 
 
 @every_dtype
+@pytest.mark.parametrize(("num_before", "num_branches", "scale"), [(1, 0, None), (3, 0, None), (0, 2, [0.7])])
+def test_sandwich_norm(dtype, num_before, num_branches, scale):
+    outputs, residuals = list(3 * randn(num_branches or 1, 5, 576, dtype=dtype)), [randn(5, 576, dtype=dtype)]
+    residuals.append(residuals[0].clone())
+    weights = (list(1 + randn(count, 576, dtype=dtype) / 4) for count in (num_before, num_branches))
+    norms = SandwichNorms(0.1, randn(576, dtype=dtype) / 2, *weights, scale and tensor(scale, dtype))
+    pairs = zip((kernels, reference), residuals, strict=True)
+    actual, expected = ([residual, *ops.sandwich_norm(outputs, residual, norms)] for ops, residual in pairs)
+    assert len(actual) == 1 + num_before
+    assert_close(torch.stack(actual), torch.stack(expected), dtype)
+
+
+@every_dtype
 @pytest.mark.parametrize("activation", reference.ACTIVATIONS)
 @pytest.mark.parametrize(("width", "gated"), [(100, False), (1536, True)])
 def test_activate(dtype, activation, width, gated):
@@ -74,19 +87,30 @@ def test_experts_with_biases_scales_and_other_gates(dtype, family):
 
 @every_dtype
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "rotated", "offset"),
-    [(9, 3, 64, 32, None), (32, 8, 128, 64, False), (4, 4, 80, 0, None), (4, 2, 96, 36, None), (2, 1, 256, 128, True)],
+    ("heads", "kv_heads", "dim", "rotated", "kind"),
+    [
+        (9, 3, 64, 32, None),
+        (32, 8, 128, 64, "rms"),
+        (4, 4, 80, 0, None),
+        (4, 2, 96, 36, None),
+        (2, 1, 256, 128, "rms_offset"),
+        (16, 2, 512, 256, "rms_float32"),
+        (8, 2, 64, 32, "rms_float32"),
+    ],
 )
-def test_rope_and_store(dtype, heads, kv_heads, dim, rotated, offset):
+def test_rope_and_store(dtype, heads, kv_heads, dim, rotated, kind):
     sizes, angles = [heads * dim, kv_heads * dim, kv_heads * dim], randn(6, rotated) * 50
     qkv = list(randn(6, sum(sizes), dtype=dtype).split(sizes, 1))
     if heads == 4:  # each of the three has a stride of its own
         qkv[1:] = qkv[1].contiguous(), randn(6, sizes[2] + 16, dtype=dtype)[:, 16:]
-    norms = None if offset is None else HeadNorms(*randn(2, dim, dtype=dtype) / 2, 0.1, offset)
+    if heads == 8:  # the layer reads another's keys and values
+        qkv[1:] = None, None
+    norms = kind and HeadNorms(*randn(2, dim, dtype=dtype) / 2, 0.1, kind, values=kind == "rms_float32")
+    angles = Angles(angles.cos(), angles.sin(), 1 + randn(6) / 8 if heads == 9 else None) if rotated else None
     slots, before = tensor([17, 18, 63, 32, 5, 48], torch.int32), randn(2, 4, kv_heads, 16, dim, dtype=dtype)
     caches = before.clone(), before.clone()
     actual, expected = (
-        ops.rope_and_store(*qkv, (angles.cos(), angles.sin()) if rotated else None, KVCache(*cache), slots, norms)
+        ops.rope_and_store(*qkv, angles, KVCache(*cache), slots, norms)
         for ops, cache in zip((kernels, reference), caches, strict=True)
     )
     assert_close(actual, expected, dtype)

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import re
 
 import msgspec
 import pytest
@@ -68,15 +69,31 @@ def test_a_real_steps_work_is_counted():
     assert step_work(scheduler.schedule()) == Work(100, 2, 31, 99 * (70 + 169) // 2, 70, 169)
 
 
+BESIDE_LAYERS = re.compile(r"model\.(embed_tokens_per_layer|per_layer_model_projection)\.")
+
+
 @pytest.mark.parametrize(
     "name",
-    ["qwen3", "mixtral", "qwen3-moe-mixed", "gemma3", "falcon-40b", "opt", "starcoder", "qwen3.5-uneven", "qwen3-next"],
+    [
+        "qwen3",
+        "mixtral",
+        "qwen3-moe-mixed",
+        "gemma3",
+        "falcon-40b",
+        "opt",
+        "starcoder",
+        "qwen3.5-uneven",
+        "qwen3-next",
+        "gemma4-26b-a4b",
+        "gemma4-e2b",
+    ],
 )
 def test_the_count_of_a_layers_parameters_is_the_real_models(name, tmp_path):
     model_type, settings = VARIANTS[name]
     AutoConfig.for_model(model_type, **copy.deepcopy(settings)).save_pretrained(tmp_path)
     model = weights.build(spec := describe_model(tmp_path), reference)
     matrices = sum(each.numel() for each in model.layers.parameters() if each.dim() > 1)
+    matrices += sum(each.numel() for path, each in model.named_parameters() if BESIDE_LAYERS.match(path))
     assert Shape.of(spec).total * spec.num_layers == pytest.approx(matrices)
     unused = weights.count(model) - weights.count_active(model)
     assert (Shape.of(spec).total - Shape.of(spec).active) * spec.num_layers == pytest.approx(unused)

@@ -58,11 +58,47 @@ QWEN_TEXT = {"rope_parameters": MROPE | {"mrope_section": [2, 1, 1]}, "attn_outp
 QWEN_SIGHT = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "num_position_embeddings": 4}
 YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 32, "rope_theta": 1.5e5}
 GPT_OSS = {"num_local_experts": 6, "num_experts_per_tok": 3, "intermediate_size": 64, "sliding_window": WINDOW}
+GEMMA4 = {"sliding_window": WINDOW, "final_logit_softcapping": 5.0, "hidden_size_per_layer_input": 0}
+GEMMA4_WIDE = GEMMA4 | {"attention_k_eq_v": True, "use_bidirectional_attention": "vision"}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 12, "top_k_experts": 3, "moe_intermediate_size": 40}
+GEMMA4_EDGE = GEMMA4 | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": VOCAB}
+GEMMA4_SIGHT = SIGHT | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}
+GEMMA4_SOUND = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+MINISTRAL3_ROPE = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
+PIXTRAL = SIGHT | {"model_type": "pixtral"}
+
+
+def gemma4(layer_types, kv_heads, head_dim, global_kv_heads=None, **settings):
+    """`layer_types` has an S for each layer with a window, and an F for each with full attention and wider heads."""
+    return own_heads(4, kv_heads, head_dim, num_hidden_layers=len(layer_types)) | {
+        "layer_types": [{"S": "sliding_attention", "F": "full_attention"}[kind] for kind in layer_types],
+        "pad_token_id": 0,
+        "global_head_dim": 2 * head_dim,
+        "num_global_key_value_heads": global_kv_heads,
+        **settings,
+    }
+
 
 VARIANTS = {
     "llama-2": ("llama", llama_like(2, 2, 128)),
     "mistral": ("mistral", llama_like(4, 1, 64, sliding_window=WINDOW)),
     "mistral-nemo": ("mistral", own_heads(4, 2, 128, sliding_window=None)),
+    "mistral-small-3": (
+        "mistral3",
+        {
+            "text_config": own_heads(4, 2, 32, model_type="mistral", sliding_window=None),
+            "vision_config": PIXTRAL,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "ministral-3": (
+        "mistral3",
+        {
+            "text_config": own_heads(4, 2, 128, model_type="ministral3", rope_parameters=MINISTRAL3_ROPE),
+            "vision_config": PIXTRAL,
+        },
+    ),
+    "ministral-3-text": ("ministral3", own_heads(2, 1, 64, rope_parameters=MINISTRAL3_ROPE)),
     "mixtral": ("mixtral", llama_like(2, 1, 64, num_local_experts=4, sliding_window=WINDOW)),
     "qwen2": ("qwen2", llama_like(2, 1, 64, sliding_window=WINDOW, max_window_layers=0, tie_word_embeddings=True)),
     "qwen2-window": ("qwen2", llama_like(2, 1, 128, max_window_layers=1, **WINDOWS)),
@@ -93,6 +129,27 @@ VARIANTS = {
     "gemma2": ("gemma2", own_heads(2, 1, 256, attn_logit_softcapping=3.0, final_logit_softcapping=5.0, **GEMMA)),
     "gemma3": ("gemma3_text", own_heads(4, 1, 256, **GEMMA3)),
     "gemma3-multimodal": ("gemma3", {"text_config": own_heads(2, 1, 128, **GEMMA3), "vision_config": SIGHT}),
+    "gemma4-31b": ("gemma4", {"text_config": gemma4("SSF", 4, 256, 1, **GEMMA4_WIDE), "vision_config": GEMMA4_SIGHT}),
+    "gemma4-26b-a4b": ("gemma4_text", gemma4("SFSF", 2, 32, 2, **GEMMA4_WIDE, **GEMMA4_EXPERTS)),
+    "gemma4-12b": (
+        "gemma4_unified",
+        {
+            "text_config": gemma4("SF", 2, 64, 1, **GEMMA4_WIDE),
+            "vision_config": {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 8, "patch_size": 2},
+        },
+    ),
+    "gemma4-e4b": (
+        "gemma4",
+        {
+            "text_config": gemma4("SFSF", 2, 32, num_kv_shared_layers=2, **GEMMA4_EDGE),
+            "vision_config": GEMMA4_SIGHT,
+            "audio_config": GEMMA4_SOUND,
+        },
+    ),
+    "gemma4-e2b": (
+        "gemma4_text",
+        gemma4("SSFSSF", 1, 32, num_kv_shared_layers=3, use_double_wide_mlp=True, **GEMMA4_EDGE),
+    ),
     "gpt-oss": ("gpt_oss", own_heads(8, 2, 64, rope_parameters=YARN | {"truncate": False}, **GPT_OSS)),
     "falcon-7b": falcon(71, 8),
     "falcon-40b": falcon(6, 64, new_decoder_architecture=True, num_kv_heads=2),
@@ -128,11 +185,16 @@ def save_variant(folder, name, dtype=torch.float32, **changes):
             parameter.copy_(torch.linspace(-1, 7, len(parameter)))
         elif model_type == "gpt_oss" and path.endswith("_proj"):  # many gates reach the limit at which they are cut off
             parameter.normal_(std=(4 if "gate_up" in path else 0.1) / parameter.shape[1] ** 0.5)
-        elif parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
+        elif parameter.dim() <= 1:  # norms start as ones and biases as zeros, which would hide mistakes
             parameter += 0.2 * torch.randn_like(parameter)
         else:
             transposed = model_type == "gpt2" and ".h." in path
             parameter.normal_(std=1.2 / parameter.shape[0 if transposed else -1] ** 0.5)
+        if model_type.startswith("gemma4") and path.endswith("k_norm.weight"):  # it stands in for attention's scale
+            parameter *= 1.5 / len(parameter) ** 0.5
+    for path, buffer in model.named_buffers():
+        if path.endswith("layer_scalar"):
+            buffer.uniform_(0.4, 0.9)
     model.to(dtype).save_pretrained(folder)
     return folder
 

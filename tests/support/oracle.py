@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from relight.engine.sampling.sampler import noise_keys
 from relight.ops.reference import gumbel_noise
@@ -16,12 +16,13 @@ NEAR_TIE = 1e-3
 class Oracle:
     def __init__(self, model, device="cpu", dtype=torch.float32):
         config = AutoConfig.from_pretrained(model)
-        # Only the eager attention has Gemma 2's soft cap and gpt-oss's sinks, and only the other has Falcon's ALiBi
-        # right in all releases.
-        how = {"attn_implementation": "eager" if config.model_type in ("gemma2", "gpt_oss") else "sdpa"}
-        if hasattr(config, "num_experts_per_tok"):
+        # Only the eager attention has Gemma 2's soft cap, gpt-oss's sinks and Gemma 4's audio tower, and only the other
+        # has Falcon's ALiBi right in all releases.
+        how = {"attn_implementation": "eager" if config.model_type in ("gemma2", "gemma4", "gpt_oss") else "sdpa"}
+        if hasattr(config, "num_experts_per_tok") or getattr(config, "enable_moe_block", False):
             how["experts_implementation"] = "eager"
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **how).to(device).eval()
+        kind = AutoModelForImageTextToText if config.model_type == "mistral3" else AutoModelForCausalLM
+        self.model = kind.from_pretrained(model, dtype=dtype, **how).to(device).eval()
 
     @torch.no_grad()
     def logits(self, prompt, output):

@@ -83,6 +83,62 @@ def _qwen3_5(*, hidden: int, layers: int, heads: int, kv_heads: int, value_heads
     }
 
 
+def _gemma4(*, hidden: int, layers: int, heads: int, mlp: int, **experts: int) -> dict[str, Any]:
+    return experts | {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "dtype": "bfloat16",
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads // 2,
+        "head_dim": 256,
+        "num_global_key_value_heads": heads // 8,
+        "global_head_dim": 512,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "intermediate_size": mlp,
+        "enable_moe_block": bool(experts),
+        "hidden_size_per_layer_input": 0,
+        "vocab_size": 262144,
+        "tie_word_embeddings": True,
+        "final_logit_softcapping": 30.0,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 262144,
+    }
+
+
+def _gpt_oss(*, layers: int, experts: int) -> dict[str, Any]:
+    """Describe the model in OpenAI's format, which has the experts in MXFP4 and all else dense."""
+    dense = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    return {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "dtype": "bfloat16",
+        "hidden_size": 2880,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "sliding_window": 128,
+        "intermediate_size": 2880,
+        "num_local_experts": experts,
+        "num_experts_per_tok": 4,
+        "vocab_size": 201088,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 131072,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 150000.0,
+            "factor": 32.0,
+            "original_max_position_embeddings": 4096,
+            "truncate": False,
+        },
+        "quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": dense},
+    }
+
+
 LLAMA_2_13B = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -149,6 +205,12 @@ SHAPES = {  # each is a config.json
         moe_intermediate_size=512,
         shared_expert_intermediate_size=512,
     ),
+    "gemma4-31b": _gemma4(hidden=5376, layers=60, heads=32, mlp=21504),
+    "gemma4-26b-a4b": _gemma4(
+        hidden=2816, layers=30, heads=16, mlp=2112, num_experts=128, top_k_experts=8, moe_intermediate_size=704
+    ),
+    "gpt-oss-20b": _gpt_oss(layers=24, experts=32),
+    "gpt-oss-120b": _gpt_oss(layers=36, experts=128),
 }
 
 Figure = Literal["output tokens/s", "prompt tokens/s", "seconds"]

@@ -73,6 +73,13 @@ class LayerSpec(msgspec.Struct, frozen=True):
     rope: AnyRope | None
     cache: CacheSpec
     output_gate: bool = False  # whether a projection of the layer's input gates each feature of the heads' output
+    values_from_keys: bool = False  # whether one projection gives both, although the cache holds them apart
+    kv_source: int | None = None  # the earlier layer whose keys and values it reads, if it has none of its own
+    embedding_size: int = 0  # of an embedding of each token that this layer alone takes
+
+    @property
+    def stores_kv(self) -> bool:
+        return isinstance(self.cache, Paged) and self.kv_source is None
 
 
 class MLPSpec(msgspec.Struct, frozen=True, kw_only=True):
@@ -113,7 +120,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def paged_layers(self) -> list[tuple[LayerSpec, Paged]]:
-        """The layers that attend to their keys and values, each with its cache. Every model has some."""
+        """The layers that attend to keys and values, each with its cache. Every model has some."""
         return [(layer, layer.cache) for layer in self.layers if isinstance(layer.cache, Paged)]
 
     @property

@@ -48,6 +48,15 @@ class Linear(Scaled, frozen=True, tag="linear"):
     pass
 
 
+class Proportional(Scaled, frozen=True, kw_only=True, tag="proportional"):
+    """Pairs a whole head's dimensions, with a whole head's frequencies, and turns only the fastest of those pairs."""
+
+    factor: Factor = 1.0
+
+    def width(self, head_dim: int) -> int:
+        return head_dim
+
+
 class Dynamic(Scaled, frozen=True, tag="dynamic"):
     """Position p has the frequencies for a length of max(prompt length, p + 1): up to `native`, the plain ones."""
 
@@ -60,6 +69,8 @@ class Yarn(Scaled, frozen=True, kw_only=True, tag="yarn"):
     mscale: Annotated[float, msgspec.Meta(ge=0)] = 0.0
     mscale_all_dim: Annotated[float, msgspec.Meta(ge=0)] = 0.0
     truncate: bool = True
+    # A query is multiplied by 1 + this * log(1 + the whole native lengths before its position).
+    llama_4_scaling_beta: Annotated[float, msgspec.Meta(ge=0, le=1e30)] = 0.0
 
     def __post_init__(self) -> None:
         if self.beta_fast < self.beta_slow:
@@ -92,4 +103,4 @@ class LongRope(Trained, frozen=True, kw_only=True, tag="longrope"):
     attention_factor: Positive | None = None
 
 
-AnyRope = Rope | Linear | Dynamic | Yarn | Llama3 | LongRope
+AnyRope = Rope | Linear | Dynamic | Yarn | Llama3 | LongRope | Proportional

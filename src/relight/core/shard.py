@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from relight.core.errors import StartupError
-from relight.core.model import LayerSpec, ModelSpec, Paged, Recurrent
+from relight.core.model import LayerSpec, ModelSpec, Recurrent
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Shard:
     def kv_bytes_per_token(self, itemsize: int) -> int:
         """Return the bytes that one token's keys and values take in all of this rank's layers."""
         own = (self.spec.layers[number] for number in self.layers)
-        layers = (layer for layer in own if isinstance(layer.cache, Paged))
+        layers = (layer for layer in own if layer.stores_kv)
         return sum(2 * len(self.kv_heads(layer)) * layer.cache.head_dim * itemsize for layer in layers)
 
     def state_bytes(self, itemsize: int) -> int:
@@ -67,8 +67,20 @@ class Shard:
         )
 
 
+def max_stages(spec: ModelSpec) -> int:
+    """Return the most pipeline stages that a model allows. Nothing but the residual stream passes between stages."""
+    is_entangled = any(layer.kv_source is not None or layer.embedding_size for layer in spec.layers)
+    return 1 if is_entangled else spec.num_layers
+
+
 def check_split(spec: ModelSpec, tensor_size: int, num_stages: int, prefix: str = "") -> None:
     """Refuse a split that this model does not allow, with the sizes that it does."""
+    if num_stages > 1 and max_stages(spec) == 1 < spec.num_layers:
+        raise StartupError(
+            f"{prefix}pipeline_parallel_size {num_stages} cannot be used with a model whose layers share KV "
+            "(num_kv_shared_layers) or have embeddings of their own (hidden_size_per_layer_input); "
+            f"use {prefix}tensor_parallel_size instead"
+        )
     if num_stages > spec.num_layers:
         raise StartupError(
             f"{prefix}pipeline_parallel_size {num_stages} exceeds this model's {spec.num_layers} layers; "

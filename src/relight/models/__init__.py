@@ -23,6 +23,7 @@ FAMILIES = {
     "LlamaForCausalLM": Family("llama", ".llama", "Llama"),
     "LLaMAForCausalLM": Family("llama", ".llama", "Llama"),  # as the first conversions spell it
     "MistralForCausalLM": Family("mistral", ".mistral", "Mistral"),
+    "Ministral3ForCausalLM": Family("ministral3", ".ministral3", "Ministral3"),
     "MixtralForCausalLM": Family("mixtral", ".mixtral", "Mixtral"),
     "Qwen2ForCausalLM": Family("qwen2", ".qwen2", "Qwen2"),
     "Qwen3ForCausalLM": Family("qwen3", ".qwen3", "Qwen3"),
@@ -36,10 +37,18 @@ FAMILIES = {
     "Gemma2ForCausalLM": Family("gemma2", ".gemma2", "Gemma2"),
     "Gemma3ForCausalLM": Family("gemma3_text", ".gemma3", "Gemma3"),
     "Gemma3ForConditionalGeneration": Family("gemma3_text", ".gemma3", "Gemma3"),
+    "Gemma4ForCausalLM": Family("gemma4_text", ".gemma4", "Gemma4"),
+    "Gemma4ForConditionalGeneration": Family("gemma4_text", ".gemma4", "Gemma4"),
+    "Gemma4UnifiedForCausalLM": Family("gemma4_unified_text", ".gemma4", "Gemma4"),
+    "Gemma4UnifiedForConditionalGeneration": Family("gemma4_unified_text", ".gemma4", "Gemma4"),
     "GptOssForCausalLM": Family("gpt_oss", ".gpt_oss", "GptOss"),
     "FalconForCausalLM": Family("falcon", ".falcon", "Falcon"),
     "RWForCausalLM": Family("falcon", ".falcon", "Falcon"),
     "OPTForCausalLM": Family("opt", ".opt", "OPT"),
     "GPT2LMHeadModel": Family("gpt2", ".gpt2", "GPT2"),
     "GPTBigCodeForCausalLM": Family("gpt_bigcode", ".gpt_bigcode", "GPTBigCode"),
+}
+# Architectures that wrap more than one text model: each one's entry above, by the `model_type` of its `text_config`.
+WRAPPERS = {
+    "Mistral3ForConditionalGeneration": {"mistral": "MistralForCausalLM", "ministral3": "Ministral3ForCausalLM"}
 }

@@ -13,11 +13,12 @@ from relight.core.shard import Shard
 from relight.models.config.family import FamilyConfig
 from relight.models.layers.embedding import Embedding
 from relight.models.layers.linear import ParallelLMHead
-from relight.models.layers.rope import Angles, LayerRotaries
+from relight.models.layers.rope import LayerRotaries
 from relight.models.wanted_rows import RowFilter
 from relight.ops import Ops
 from relight.ops.collectives import ProcessGroups
 from relight.ops.layout import AttentionMetadata, KVCache, StateCache, StateMetadata
+from relight.ops.settings import Angles
 
 # The residual stream between layers, as a layer's output and the residual. The next norm adds the two up.
 Stream = tuple[Tensor, Tensor | None]
@@ -47,7 +48,7 @@ class ModelInput:
 
     tokens: Tensor  # [tokens], int32
     positions: Tensor  # [tokens], int32
-    attention: Mapping[int, AttentionInput | RecurrentInput]  # for the shard's layers, by their numbers in the model
+    attention: Mapping[int, AttentionInput | RecurrentInput]  # for the shard's layers that keep a state, by number
     # If only each sequence's last token is wanted: where those are, ascending. The others have nothing more to give
     # once the last layer has their keys and values.
     wanted_rows: Tensor | None = None
@@ -69,6 +70,7 @@ class LayerContext(NamedTuple):
     attention: AttentionInput | RecurrentInput
     angles: Angles | None
     row_filter: RowFilter | None = None  # for the last layer, when only some rows are wanted
+    embedding: Tensor | None = None  # [tokens, the layer's `embedding_size`]
 
 
 class CausalLM(nn.Module):
@@ -120,6 +122,10 @@ class CausalLM(nn.Module):
         """Compute the stream that enters the first layer."""
         return self.embedding(inputs.tokens), None
 
+    def embed_for_layers(self, inputs: ModelInput, x: Tensor) -> Mapping[int, Tensor]:
+        """Compute the input of each layer that has an `embedding_size`, by its number. `x` is from `embed`."""
+        return {}
+
     def finalize(self, x: Tensor, residual: Tensor | None) -> Tensor:
         """Turn the stream that leaves the last layer into the hidden states that the head takes."""
         raise NotImplementedError
@@ -132,14 +138,17 @@ class CausalLM(nn.Module):
         self._check_inner_layers(inputs.inner_layers, filtered_layer)
         x, residual = self.embed(inputs) if shard.is_first else self._receive(len(inputs.positions))
         angles = self.rotaries(inputs.positions, inputs.rope_lengths)
-        inner_states = {}
+        embeddings, inner_states = self.embed_for_layers(inputs, x), {}
         for number, layer in zip(shard.layers, self.layers, strict=True):
+            source = self.spec.layers[number].kv_source
+            attention = inputs.attention[number if source is None else source]
+            context = LayerContext(attention, angles[number], None, embeddings.get(number))
             if number == filtered_layer and wanted_rows is not None:
                 with RowFilter(self._last_layer_modules, wanted_rows, len(x)) as rows:
-                    x, residual = layer(x, residual, LayerContext(inputs.attention[number], angles[number], rows))
+                    x, residual = layer(x, residual, context._replace(row_filter=rows))
                 x, residual = rows.select(x), rows.select(residual)
             else:
-                x, residual = layer(x, residual, LayerContext(inputs.attention[number], angles[number]))
+                x, residual = layer(x, residual, context)
             if number in inputs.inner_layers:  # a new tensor, since later layers add to the stream in place
                 inner_states[number] = x.clone() if residual is None else x + residual
         if shard.is_last:

@@ -1,5 +1,6 @@
 """The layout that Llama and most later families share. Such a family only says what each layer is made of."""
 
+import re
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -11,6 +12,10 @@ from relight.models.layers.embedding import Embedding
 from relight.models.layers.norm import Norm
 from relight.ops import Ops
 from relight.ops.settings import NormKind
+
+# In a multimodal checkpoint: the modules for images and sound, and what comes before the text model's own names.
+TOWERS = re.compile(r"(model\.)?((vision|audio)_tower|embed_(vision|audio)|vision_embedder|multi_modal_projector)\.")
+TEXT = re.compile(r"^(model\.)?language_model\.")
 
 
 class DecoderLayer(nn.Module):
@@ -52,10 +57,14 @@ class DecoderLM(CausalLM):
 
     BASE = "model"
     NORM: ClassVar[NormKind] = "rms"
+    MULTIMODAL: ClassVar[bool] = False  # whether a checkpoint may have it as `language_model`, beside unused towers
 
     def __init__(self, spec: ModelSpec, ops: Ops) -> None:
         super().__init__(spec, ops)
-        self.model = Decoder(spec, [self.make_layer(number) for number in range(spec.num_layers)], self.make_norm())
+        self.model = self.make_decoder([self.make_layer(number) for number in range(spec.num_layers)])
+
+    def make_decoder(self, layers: list[nn.Module]) -> Decoder:
+        return Decoder(self.spec, layers, self.make_norm())
 
     def make_layer(self, number: int) -> nn.Module:
         raise NotImplementedError
@@ -78,3 +87,13 @@ class DecoderLM(CausalLM):
     def finalize(self, x: Tensor, residual: Tensor | None) -> Tensor:
         hidden: Tensor = self.model.norm(x, residual)[0]
         return hidden
+
+    def rename(self, stored: str) -> str | None:
+        if not self.MULTIMODAL:
+            return super().rename(stored)
+        return None if TOWERS.match(stored) else super().rename(TEXT.sub("", stored))
+
+    def aliases(self, module: str) -> list[str]:
+        if not self.MULTIMODAL:
+            return []
+        return [module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)]

@@ -46,8 +46,8 @@ def count(model: CausalLM) -> int:
 
 
 def count_active(model: CausalLM) -> int:
-    """Count the parameters that one token uses, which leaves out the experts that it is not routed to."""
-    idle = 0
+    """Count the parameters that one token uses: not the experts that it is not routed to, nor the layers' tables."""
+    idle = model.spec.vocab_size * sum(layer.embedding_size for layer in model.spec.layers)
     for module in model.modules():
         if isinstance(module, Experts):
             per_expert = sum(parameter.numel() for parameter in module.parameters()) // module.num_experts

@@ -3,6 +3,7 @@
 `reference` implements them in plain PyTorch, and is the CPU path. `kernels` implements them in Triton, for the GPU.
 """
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -10,7 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from relight.ops.layout import AttentionMetadata, KVCache, StateCache, StateMetadata, StateRuns
-from relight.ops.settings import Activation, DeltaRuleWeights, ExpertOptions, HeadNorms, NormKind, Scoring
+from relight.ops.settings import (
+    Activation,
+    Angles,
+    DeltaRuleWeights,
+    ExpertOptions,
+    HeadNorms,
+    NormKind,
+    SandwichNorms,
+    Scoring,
+)
 from relight.ops.weights import Weight
 
 
@@ -22,6 +32,8 @@ class Ops(Protocol):
     def norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
     ) -> tuple[Tensor, Tensor]: ...
+
+    def sandwich_norm(self, outputs: Sequence[Tensor], residual: Tensor, norms: SandwichNorms) -> list[Tensor]: ...
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tensor: ...
 
@@ -43,9 +55,9 @@ class Ops(Protocol):
     def rope_and_store(
         self,
         q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        angles: tuple[Tensor, Tensor] | None,
+        k: Tensor | None,
+        v: Tensor | None,
+        angles: Angles | None,
         cache: KVCache,
         slots: Tensor,
         norms: HeadNorms | None = None,

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,17 @@ from relight.ops.layout import AttentionMetadata, KVCache
 from relight.ops.reference_checksum import checksum_spans as checksum_spans
 from relight.ops.reference_delta_rule import gated_delta_rule as gated_delta_rule
 from relight.ops.reference_delta_rule import plan_delta_rule as plan_delta_rule
-from relight.ops.settings import PLAIN_EXPERTS, Activation, ClampedSwiGLU, ExpertOptions, HeadNorms, NormKind, Scoring
+from relight.ops.settings import (
+    PLAIN_EXPERTS,
+    Activation,
+    Angles,
+    ClampedSwiGLU,
+    ExpertOptions,
+    HeadNorms,
+    NormKind,
+    SandwichNorms,
+    Scoring,
+)
 from relight.ops.weights import (
     FP8,
     Fp8Weight,
@@ -54,6 +64,22 @@ def norm(
     if kind == "rms":
         return normed.to(x.dtype) * weight, residual
     return (normed * (1 + weight.float() if kind == "rms_offset" else weight)).to(x.dtype), residual
+
+
+def sandwich_norm(outputs: Sequence[Tensor], residual: Tensor, norms: SandwichNorms) -> list[Tensor]:
+    """Normalize a block's output, add it to `residual` in place, and return the sum under each norm of `norms.before`.
+
+    `outputs` has the block's output, or those of its two branches. All are [tokens, hidden].
+    """
+
+    def normalize(x: Tensor, weight: Tensor) -> Tensor:
+        return norm(x, None, weight, None, norms.eps, "rms_float32")[0]
+
+    output = torch.add(*map(normalize, outputs, norms.branches)) if norms.branches else outputs[0]
+    residual.add_(normalize(output, norms.after))
+    if norms.scale is not None:
+        residual.mul_(norms.scale)
+    return [normalize(residual, weight) for weight in norms.before]
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tensor:
@@ -136,9 +162,9 @@ def _expert_weight(stacked: Weight, expert: int, num_experts: int) -> Weight:
 
 def rope_and_store(
     q: Tensor,  # [tokens, heads * head_dim]
-    k: Tensor,  # [tokens, kv_heads * head_dim]
-    v: Tensor,  # [tokens, kv_heads * head_dim]
-    angles: tuple[Tensor, Tensor] | None,  # cosines and sines, float32, each [tokens, up to head_dim / 2]
+    k: Tensor | None,  # [tokens, kv_heads * head_dim]
+    v: Tensor | None,  # [tokens, kv_heads * head_dim]
+    angles: Angles | None,
     cache: KVCache,
     slots: Tensor,  # [tokens], block * block_size + offset
     norms: HeadNorms | None = None,
@@ -147,17 +173,23 @@ def rope_and_store(
     """Normalize and rotate queries and keys, write keys and values to the cache, and return the queries.
 
     `q`, `k` and `v` may be views of wider tensors, as long as each token's features are contiguous. The result is
-    [tokens, heads, head_dim].
+    [tokens, heads, head_dim]. A layer that reads another's keys and values has no `k` and `v`, and writes nothing.
     """
-    _, kv_heads, block_size, head_dim = cache.keys.shape
-    q, k, v = (x.view(len(x), -1, head_dim) for x in (q, k, v))
+    _, _, block_size, head_dim = cache.keys.shape
+    q = q.view(len(q), -1, head_dim)
     if norms:
-        kind: NormKind = "rms_offset" if norms.offset else "rms"
-        q, _ = norm(q, None, norms.queries, None, norms.eps, kind)
-        k, _ = norm(k, None, norms.keys, None, norms.eps, kind)
+        q, _ = norm(q, None, norms.queries, None, norms.eps, norms.kind)
+    if angles and angles.query_scales is not None:
+        q = (q * angles.query_scales[:, None, None]).to(q.dtype)
+    if k is None or v is None:
+        return _rotate(q, angles) if angles else q
+    k, v = (x.view(len(x), -1, head_dim) for x in (k, v))
+    if norms:
+        k, _ = norm(k, None, norms.keys, None, norms.eps, norms.kind)
+        if norms.values:
+            v = F.rms_norm(v.float(), [head_dim], eps=norms.eps).to(v.dtype)
     if angles:
-        rotated = _rotate(torch.cat([q, k], dim=1), *angles)
-        q, k = rotated[:, :-kv_heads], rotated[:, -kv_heads:]
+        q, k = _rotate(torch.cat([q, k], dim=1), angles).tensor_split([q.shape[1]], 1)
     blocks, offsets = slots // block_size, slots % block_size
     for index, (part, new) in enumerate(zip(cache, (k, v), strict=True)):
         if part.dtype == FP8:
@@ -166,9 +198,9 @@ def rope_and_store(
     return q
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def _rotate(x: Tensor, angles: Angles) -> Tensor:
     """Rotate the first dimensions of each head of `x`, which is [tokens, heads, head_dim]."""
-    half, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
+    half, cos, sin = angles.cos.shape[1], angles.cos[:, None], angles.sin[:, None]
     low, high, rest = x.tensor_split([half, 2 * half], dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)
 

@@ -1,5 +1,6 @@
 """The settings by which the operations differ between model families."""
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -36,7 +37,26 @@ class HeadNorms(NamedTuple):
     queries: Tensor  # [head_dim]
     keys: Tensor  # [head_dim]
     eps: float
-    offset: bool = False  # whether the norm multiplies by 1 + weight
+    kind: NormKind = "rms"
+    values: bool = False  # whether each head's value is normalized too, without a weight
+
+
+class Angles(NamedTuple):
+    """What the positions of a step's tokens do to their queries and keys. All is in float32."""
+
+    cos: Tensor  # [tokens, up to head_dim / 2]
+    sin: Tensor
+    query_scales: Tensor | None = None  # [tokens]
+
+
+class SandwichNorms(NamedTuple):
+    """The weights, each [hidden], of the "rms_float32" norms between two blocks of a layer."""
+
+    eps: float
+    after: Tensor  # of the block's output
+    before: Sequence[Tensor] = ()  # of the residual stream: one for each of the next block's inputs, three at most
+    branches: Sequence[Tensor] = ()  # if the block's output is the sum of two branches, of each one's output
+    scale: Tensor | None = None  # [1]: multiplies the residual stream, once it has the block's output
 
 
 class Scoring(NamedTuple):

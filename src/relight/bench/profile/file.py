@@ -29,6 +29,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     num_active_parameters: Size  # without the experts that a token is not routed to
     num_recurrent_layers: Count = 0  # the heads above are those of the other layers
     state_bytes: Count = 0  # of one sequence, in all of the recurrent layers
+    kv_per_token: Count = 0  # the numbers that all layers cache for a token; 0 means that all have the heads above
 
     def __post_init__(self) -> None:
         if self.num_paged_layers < 1:

@@ -57,6 +57,7 @@ def measure(model: str, label: str, options: dict[str, Any]) -> Profile:
             num_parameters=info.num_parameters,
             num_active_parameters=info.num_active_parameters,
             num_recurrent_layers=spec.num_layers - len(spec.paged_layers),
+            kv_per_token=Shard(spec).kv_bytes_per_token(1),
             state_bytes=Shard(spec).state_bytes(ITEMSIZES[info.dtype]),
             **{name: getattr(spec, name) for name in DIMENSIONS},
         ),

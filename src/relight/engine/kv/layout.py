@@ -5,7 +5,8 @@ A *page* is one slice of every half. A slice holds one block of one layer, or of
 than the model's largest. A group has as many pages to a block as its layers need.
 
 A model whose layers are all alike has a plane for each layer and one page to a block. Gemma 3 27B has two planes, so
-a block takes 5 pages for its 10 layers of full attention, and 26 for its 52 with a window.
+a block takes 5 pages for its 10 layers of full attention, and 26 for its 52 with a window. A layer that reads
+another's keys and values has no place of its own.
 
 A recurrent state takes as many whole pages as it needs, and so does its tail. `ops.layout.StateCache` has their format.
 """
@@ -154,7 +155,7 @@ def _find_groups(shard: Shard, block_size: int) -> list[_Members]:
 def _by_cache(layers: tuple[LayerSpec, ...]) -> dict[Paged, list[int]]:
     numbers: dict[Paged, list[int]] = {}
     for number, layer in enumerate(layers):
-        if isinstance(layer.cache, Paged):
+        if isinstance(layer.cache, Paged) and layer.stores_kv:
             numbers.setdefault(layer.cache, []).append(number)
     return numbers
 

@@ -111,8 +111,8 @@ def _cpu(options: EngineOptions, notices: list[str], rendezvous: Rendezvous) -> 
 
 
 def _check_head_size(size: int, fp8_cache: bool) -> None:
-    if size % 8 or size > 256:
-        raise StartupError(f"head size {size} is not supported on a GPU: it must be 8, 16, 24, ... 256")
+    if size % 8 or size > 512:
+        raise StartupError(f"head size {size} is not supported on a GPU: it must be 8, 16, 24, ... 512")
     if fp8_cache and size % 16:
         raise StartupError(
             f"an FP8 cache needs a head size that 16 divides, and this model's is {size}; leave --kv-cache-dtype out"

@@ -13,7 +13,7 @@ from relight.core.model import ModelSpec
 from relight.front.checkpoint.default_length import safe_length
 from relight.front.checkpoint.hub import read_json
 from relight.front.checkpoint.quantization import read_quantization
-from relight.models import FAMILIES
+from relight.models import FAMILIES, WRAPPERS
 from relight.models.config.rope import ConfigSources
 
 if TYPE_CHECKING:  # it imports torch, which a command's help does without
@@ -56,6 +56,8 @@ def _architecture(file: Path, config: dict[str, Any]) -> str:
     named = config.get("architectures") or []
     if not isinstance(named, list):
         named = [named]
+    if isinstance(text := config.get("text_config"), dict):
+        named = [WRAPPERS.get(str(name), {}).get(str(text.get("model_type", "mistral")), name) for name in named]
     for name, family in FAMILIES.items():
         if name in named or (not named and family.model_type == config.get("model_type")):  # saved without its model
             return name

@@ -29,6 +29,7 @@ class FamilyConfig:
     ROPE_KEYS: ClassVar[set[str]] = rope_config.KEYS
     ACTIVATION_KEY: ClassVar[str] = "hidden_act"
     PARTIAL_ROPE: ClassVar[bool] = False  # whether `partial_rotary_factor` is honoured
+    SCALES_QUERIES: ClassVar[bool] = False  # whether YaRN's `llama_4_scaling_beta` is honoured
     OVERFLOWS_FLOAT16: ClassVar[bool] = False  # whether activations can exceed 65,504
 
     def __init__(self, sources: ConfigSources) -> None:
@@ -78,7 +79,9 @@ class FamilyConfig:
         if "rope_parameters" not in self.values:
             rope_config.refuse_rope_settings(self.sources)
             return None
-        rope = rope_config.read_rope(self.sources, self.head_dim, partial=self.PARTIAL_ROPE)
+        rope = rope_config.read_rope(
+            self.sources, self.head_dim, partial=self.PARTIAL_ROPE, scales_queries=self.SCALES_QUERIES
+        )
         rope_config.refuse_settings_by_layer_type(self.sources)
         return rope
 

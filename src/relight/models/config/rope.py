@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from relight.core.rope import AnyRope, Dynamic, LongRope
+from relight.core.rope import AnyRope, Dynamic, LongRope, Proportional, Yarn
 
 KINDS = {kind.__struct_config__.tag: kind for kind in typing.get_args(AnyRope)}
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -33,18 +33,31 @@ class LayerType(NamedTuple):
     theta_key: str  # where the old spelling has its base
 
 
-FULL_LAYERS = LayerType(FULL, "rope_theta")
+FULL_LAYERS, SLIDING_LAYERS = LayerType(FULL, "rope_theta"), LayerType(SLIDING, "rope_local_base_freq")
 
 
 def read_rope(
-    sources: ConfigSources, head_dim: int, layer_type: LayerType = FULL_LAYERS, *, partial: bool = False
+    sources: ConfigSources,
+    head_dim: int,
+    layer_type: LayerType = FULL_LAYERS,
+    *,
+    partial: bool = False,
+    scales_queries: bool = False,
 ) -> AnyRope:
-    """Read and check the RoPE of one type of layer. `partial` allows it to rotate only a part of each head."""
+    """Read and check the RoPE of one type of layer.
+
+    `partial` allows it to rotate only a part of each head, and `scales_queries` to have `llama_4_scaling_beta`.
+    """
     rope = _check(_gather(sources, layer_type), sources.values["max_position_embeddings"], head_dim)
-    if rope.partial_rotary_factor != 1 and not partial:
+    if rope.partial_rotary_factor != 1 and not partial and not isinstance(rope, Proportional):
         raise ValueError(
-            f"partial_rotary_factor {rope.partial_rotary_factor:g} is supported only for Phi-3, Qwen3-Next and Qwen3.5"
+            f"partial_rotary_factor {rope.partial_rotary_factor:g} is supported only for Phi-3, Qwen3-Next and "
+            "Qwen3.5, or with the RoPE type 'proportional'"
         )
+    if isinstance(rope, Yarn) and rope.llama_4_scaling_beta and not scales_queries:
+        raise ValueError("llama_4_scaling_beta is supported only for Ministral 3")
+    if layer_type.name == SLIDING and isinstance(rope, Dynamic | LongRope):
+        raise ValueError(f"RoPE whose frequencies depend on the length is not supported for {SLIDING} layers")
     return rope
 
 
@@ -61,7 +74,7 @@ def refuse_settings_by_layer_type(sources: ConfigSources) -> None:
     """Refuse settings for each type of layer, in a model that has one RoPE for all."""
     given = sources.stored | sources.overrides
     if any({FULL, SLIDING} & _object(key, given.get(key)).keys() for key in SCALINGS):
-        raise ValueError("RoPE settings for each type of layer are supported only for Gemma 3")
+        raise ValueError("RoPE settings for each type of layer are supported only for Gemma 3 and 4")
 
 
 def states_native_length(sources: ConfigSources) -> bool:
@@ -124,6 +137,7 @@ def _check(settings: dict[str, Any], declared: int, head_dim: int) -> AnyRope:
         raise ValueError(f"RoPE type {name!r} is not supported; the supported types are {', '.join(KINDS)}")
     if name == "yarn":
         fields.pop("finetuned", None)  # a remark by YaRN's authors
+        fields.pop("max_position_embeddings", None)  # Ministral 3's configs repeat it here, where nothing reads it
     native = fields[NATIVE]
     if isinstance(native, float) and native.is_integer():
         native = fields[NATIVE] = int(native)

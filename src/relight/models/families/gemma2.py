@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from relight.core import checks
 from relight.core.model import ModelSpec
 from relight.models.base import LayerContext, ModelInput, Stream
-from relight.models.config.family import MAX_INT32, SlidingWindowConfig
+from relight.models.config.family import MAX_INT32, FamilyConfig, SlidingWindowConfig
 from relight.models.decoder import DecoderLM
 from relight.models.layers.attention import SelfAttention
 from relight.models.layers.mlp import GatedMLP
@@ -49,8 +49,8 @@ class Layer(nn.Module):
 
 
 class Gemma2(DecoderLM):
-    CONFIG = Gemma2Config
-    NORM = "rms_offset"
+    CONFIG: ClassVar[type[FamilyConfig]] = Gemma2Config
+    NORM: ClassVar[NormKind] = "rms_offset"
     HEAD_NORM: ClassVar[NormKind | None] = None
 
     embedding_scale: Tensor

@@ -1,17 +1,11 @@
 """Gemma 3's text model: Gemma 2 with norms on queries and keys, and a second RoPE for the layers with a window."""
 
-import re
-
 import msgspec
 
-from relight.core.rope import AnyRope, Dynamic, Linear, LongRope
+from relight.core.rope import AnyRope, Linear
 from relight.models.config.family import MAX_INT32
-from relight.models.config.rope import SLIDING, ConfigSources, LayerType, read_rope
+from relight.models.config.rope import SLIDING_LAYERS, ConfigSources, read_rope
 from relight.models.families.gemma2 import Gemma2, Gemma2Config
-
-VISION = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
-TEXT = re.compile(r"^(model\.)?language_model\.")
-SLIDING_LAYERS = LayerType(SLIDING, "rope_local_base_freq")
 
 
 class Gemma3Config(Gemma2Config):
@@ -22,8 +16,6 @@ class Gemma3Config(Gemma2Config):
     def __init__(self, sources: ConfigSources) -> None:
         super().__init__(sources)
         self.sliding_rope = read_rope(sources, self.head_dim, SLIDING_LAYERS)
-        if isinstance(self.sliding_rope, Dynamic | LongRope):
-            raise ValueError(f"RoPE whose frequencies depend on the length is not supported for {SLIDING} layers")
 
     def check(self) -> None:
         super().check()
@@ -53,6 +45,4 @@ class Gemma3Config(Gemma2Config):
 class Gemma3(Gemma2):
     CONFIG = Gemma3Config
     HEAD_NORM = "rms_offset"
-
-    def rename(self, stored: str) -> str | None:
-        return None if VISION.match(stored) else super().rename(TEXT.sub("", stored))
+    MULTIMODAL = True

@@ -1,4 +1,4 @@
-"""Mistral: no biases, and a sliding window."""
+"""Mistral, also as the text model of Mistral Small 3: no biases, and a sliding window."""
 
 from torch import nn
 
@@ -10,6 +10,7 @@ from relight.models.layers.mlp import GatedMLP
 
 class Mistral(DecoderLM):
     CONFIG = SlidingWindowConfig
+    MULTIMODAL = True
 
     def make_layer(self, number: int) -> nn.Module:
         attention = SelfAttention(self.spec, number, self.ops)

@@ -14,13 +14,21 @@ from relight.ops.settings import HeadNorms, NormKind, Scoring
 class PagedAttention(nn.Module):
     """Computes one layer's attention from its projected queries, keys and values, by way of the cache.
 
-    `scale` multiplies the scores, `cap` is their soft cap, and `slopes`, [heads], are ALiBi's.
+    `scale` multiplies the scores, `cap` is their soft cap, and `slopes`, [heads], are ALiBi's. If
+    `norms_values`, the values get the queries' and keys' norm too, without a weight.
     """
 
     slopes: Tensor | None
 
     def __init__(
-        self, spec: LayerSpec, ops: Ops, *, scale: float | None = None, cap: float = 0.0, slopes: Tensor | None = None
+        self,
+        spec: LayerSpec,
+        ops: Ops,
+        *,
+        scale: float | None = None,
+        cap: float = 0.0,
+        slopes: Tensor | None = None,
+        norms_values: bool = False,
     ) -> None:
         super().__init__()
         assert isinstance(spec.cache, Paged)
@@ -29,6 +37,7 @@ class PagedAttention(nn.Module):
         self.ops = ops
         self.scale = spec.head_dim**-0.5 if scale is None else scale
         self.cap = float(cap)
+        self.norms_values = norms_values
         if slopes is None:
             self.slopes = None  # every step reads it, and a plain attribute is faster to read than a buffer
         else:
@@ -43,8 +52,8 @@ class PagedAttention(nn.Module):
     def forward(
         self,
         q: Tensor,  # [tokens, heads * head_dim]
-        k: Tensor,  # [tokens, kv_heads * head_dim]
-        v: Tensor,  # [tokens, kv_heads * head_dim]
+        k: Tensor | None,  # [tokens, kv_heads * head_dim]; None in a later layer that reads this one's cache
+        v: Tensor | None,  # [tokens, kv_heads * head_dim]
         context: LayerContext,
         q_norm: Norm | None = None,
         k_norm: Norm | None = None,
@@ -53,9 +62,8 @@ class PagedAttention(nn.Module):
         """Return [wanted rows, heads * head_dim]. One kernel applies the heads' norms and RoPE, and stores k and v."""
         step, cache_scales = context.attention, self.cache_scales
         assert isinstance(step, AttentionInput)
-        q = self.ops.rope_and_store(
-            q, k, v, context.angles, step.cache, step.slots, _fuse(q_norm, k_norm), cache_scales
-        )
+        norms = _fuse(q_norm, q_norm if k is None else k_norm, self.norms_values)
+        q = self.ops.rope_and_store(q, k, v, context.angles, step.cache, step.slots, norms, cache_scales)
         metadata = step.metadata
         if context.row_filter:
             assert step.wanted_metadata is not None, "wanted_rows needs the last layer's wanted_metadata"
@@ -65,14 +73,14 @@ class PagedAttention(nn.Module):
         return self.ops.attention(q, step.cache, metadata, scoring).flatten(1)
 
 
-def _fuse(q_norm: Norm | None, k_norm: Norm | None) -> HeadNorms | None:
+def _fuse(q_norm: Norm | None, k_norm: Norm | None, values: bool) -> HeadNorms | None:
     """Describe the two norms as `rope_and_store` takes them."""
     if q_norm is None and k_norm is None:
         return None
     if q_norm and k_norm and q_norm.kind == k_norm.kind != "layer" and q_norm.eps == k_norm.eps:
         q_weight, k_weight = q_norm.weight, k_norm.weight
         if q_weight is not None and k_weight is not None:
-            return HeadNorms(q_weight, k_weight, q_norm.eps, q_norm.kind == "rms_offset")
+            return HeadNorms(q_weight, k_weight, q_norm.eps, q_norm.kind, values)
     raise ValueError("q_norm and k_norm must both be RMS norms with weights, of one kind and with one eps")
 
 

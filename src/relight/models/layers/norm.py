@@ -1,10 +1,12 @@
 """RMS and layer norms."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from relight.ops import Ops
-from relight.ops.settings import NormKind
+from relight.ops.settings import NormKind, SandwichNorms
 
 
 class Norm(nn.Module):
@@ -27,3 +29,28 @@ class Norm(nn.Module):
             self.weight.fill_(0 if self.kind == "rms_offset" else 1)
         if self.bias is not None:
             self.bias.zero_()
+
+
+class Sandwich(nn.Module):
+    """Applies all the norms between two blocks of a layer in one operation. The layer owns their weights."""
+
+    def __init__(self, eps: float, ops: Ops) -> None:
+        super().__init__()
+        self.eps = eps
+        self.ops = ops
+
+    def forward(
+        self,
+        residual: Tensor,
+        *outputs: Tensor,
+        after: Tensor,
+        before: Sequence[Tensor] = (),
+        branches: Sequence[Tensor] = (),
+        scale: Tensor | None = None,
+    ) -> list[Tensor]:
+        """Add a block's output to `residual` in place. Return that, and then the next block's inputs.
+
+        The keywords are the fields of `SandwichNorms`.
+        """
+        norms = SandwichNorms(self.eps, after, before, branches, scale)
+        return [residual, *self.ops.sandwich_norm(outputs, residual, norms)]

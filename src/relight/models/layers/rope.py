@@ -7,9 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from relight.core.model import LayerSpec
-from relight.core.rope import Dynamic, Linear, Llama3, LongRope, Rope, Yarn
-
-Angles = tuple[Tensor, Tensor]  # cosines and sines, each [tokens, rotated width / 2] in float32
+from relight.core.rope import Dynamic, Linear, Llama3, LongRope, Proportional, Rope, Yarn
+from relight.ops.settings import Angles
 
 
 class Rotary(nn.Module):
@@ -30,6 +29,9 @@ class Rotary(nn.Module):
             match rope:
                 case Linear():
                     frequencies = frequencies / rope.factor
+                case Proportional():
+                    frequencies = frequencies / rope.factor
+                    frequencies[int(rope.partial_rotary_factor * width) // 2 :] = 0
                 case Llama3():
                     frequencies = torch.lerp(frequencies / rope.factor, frequencies, _kept_by_llama3(rope, frequencies))
                 case Yarn():
@@ -51,7 +53,11 @@ class Rotary(nn.Module):
             frequencies = torch.where(lengths[:, None] > rope.native, self.long_frequencies, frequencies)
         angles = positions[:, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
-        return (cos, sin) if self.amplitude == 1 else (cos * self.amplitude, sin * self.amplitude)
+        if self.amplitude != 1:
+            cos, sin = cos * self.amplitude, sin * self.amplitude
+        if isinstance(rope, Yarn) and rope.llama_4_scaling_beta:
+            return Angles(cos, sin, (positions // rope.native).log1p().mul_(rope.llama_4_scaling_beta).add_(1))
+        return Angles(cos, sin)
 
 
 class LayerRotaries(nn.Module):

@@ -9,7 +9,7 @@ from relight.ops.kernels.checksum import checksum_spans
 from relight.ops.kernels.cutoffs import find_cutoffs
 from relight.ops.kernels.gemm import linear
 from relight.ops.kernels.moe import experts
-from relight.ops.kernels.norms import norm
+from relight.ops.kernels.norms import norm, sandwich_norm
 from relight.ops.kernels.paged_attention import attention, plan_attention
 from relight.ops.kernels.paged_attention.tasks import DECODE_TOKENS
 from relight.ops.kernels.recurrent import gated_delta_rule
@@ -31,5 +31,6 @@ __all__ = [
     "plan_delta_rule",
     "rope_and_store",
     "sample",
+    "sandwich_norm",
     "sigmoid_gate",
 ]

@@ -114,7 +114,7 @@ def _moe_gate_kernel(
 def _moe_sum_kernel(
     expert_outputs: tl.tensor,  # [rows, HIDDEN_SIZE]
     bias: tl.tensor | None,  # [experts, HIDDEN_SIZE]
-    topk_ids: tl.tensor,
+    topk_ids: tl.tensor | None,  # with a bias
     topk_weights: tl.tensor,
     out: tl.tensor,  # [tokens, HIDDEN_SIZE]
     HIDDEN_SIZE: tl.constexpr,
@@ -175,7 +175,8 @@ def experts(
 
     out = x.new_empty(num_tokens, hidden_size)
     grid = (num_tokens, triton.cdiv(hidden_size, BLOCK))
-    _moe_sum_kernel[grid](x, options.down_bias, topk_ids, topk_weights, out, hidden_size, top_k, BLOCK, **pdl_options())
+    bias_ids = None if options.down_bias is None else topk_ids
+    _moe_sum_kernel[grid](x, options.down_bias, bias_ids, topk_weights, out, hidden_size, top_k, BLOCK, **pdl_options())
     return out
 
 

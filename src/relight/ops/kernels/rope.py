@@ -8,7 +8,7 @@ from relight.ops.kernels.fp8 import downcast, for_kernels
 from relight.ops.kernels.norms import apply_norm_weight
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from relight.ops.layout import KVCache
-from relight.ops.settings import HeadNorms
+from relight.ops.settings import Angles, HeadNorms
 
 HEADS_PER_PROGRAM = 16
 
@@ -28,6 +28,7 @@ def _rope_and_store_kernel(
     v: tl.tensor,
     cos: tl.tensor | None,
     sin: tl.tensor | None,
+    query_scales: tl.tensor | None,
     q_norm_weight: tl.tensor | None,
     k_norm_weight: tl.tensor | None,
     eps: float,
@@ -45,6 +46,8 @@ def _rope_and_store_kernel(
     HALF: tl.constexpr,
     ROTATED: tl.constexpr,  # how many of a head's `HALF` pairs of dimensions are rotated
     NORM_KIND: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
+    ALL_HEADS: tl.constexpr,  # of queries, keys and values together, or of the queries alone
     BLOCK_HEADS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -58,7 +61,7 @@ def _rope_and_store_kernel(
     if ROTATED < HALF:  # The dimensions that are not rotated are paired too, with an angle of 0.
         lows = tl.where(pairs < ROTATED, pairs, pairs + ROTATED)
         highs = tl.where(pairs < ROTATED, pairs + ROTATED, highs)
-    mask = (head < NUM_HEADS + 2 * NUM_KV_HEADS) & (pairs < HALF)
+    mask = (head < ALL_HEADS) & (pairs < HALF)
     q_source = q + token * Q_STRIDE + head * (2 * HALF)
     k_source = k + token * K_STRIDE + (head - NUM_HEADS) * (2 * HALF)
     v_source = v + token * V_STRIDE + (head - NUM_HEADS - NUM_KV_HEADS) * (2 * HALF)
@@ -76,6 +79,12 @@ def _rope_and_store_kernel(
         norm_weight = tl.where(head < NUM_HEADS, q_norm_weight, k_norm_weight)
         new_low = apply_norm_weight(low * inv_rms, tl.load(norm_weight + lows, mask, other=0.0), NORM_KIND)
         new_high = apply_norm_weight(high * inv_rms, tl.load(norm_weight + highs, mask, other=0.0), NORM_KIND)
+        if NORMS_VALUES:
+            low, high = (low * inv_rms).to(v.dtype.element_ty), (high * inv_rms).to(v.dtype.element_ty)
+            low, high = low.to(tl.float32), high.to(tl.float32)
+    if query_scales is not None:
+        factor = tl.where(is_query, tl.load(query_scales + token), 1.0)
+        new_low, new_high = new_low * factor, new_high * factor
     if cos is not None:
         c = tl.load(cos + token * ROTATED + pairs, pairs < ROTATED, other=1.0)
         s = tl.load(sin + token * ROTATED + pairs, pairs < ROTATED, other=0.0)
@@ -96,28 +105,31 @@ def _rope_and_store_kernel(
 
 def rope_and_store(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    angles: tuple[Tensor, Tensor] | None,
+    k: Tensor | None,
+    v: Tensor | None,
+    angles: Angles | None,
     cache: KVCache,
     slots: Tensor,
     norms: HeadNorms | None = None,
     cache_scales: Tensor | None = None,
 ) -> Tensor:
     """Apply QK-norm and RoPE, write the keys and values to the cache, and return the queries."""
-    assert q.stride(1) == k.stride(1) == v.stride(1) == 1, "each token's features must be contiguous"
     num_tokens, width = q.shape
     _, num_kv_heads, block_size, head_dim = cache.keys.shape
     num_heads, half = width // head_dim, head_dim // 2
-    cos, sin = angles or (None, None)
+    all_heads = num_heads + 2 * num_kv_heads
+    if k is None or v is None:
+        k, v, all_heads = q, q, num_heads
+    assert q.stride(1) == k.stride(1) == v.stride(1) == 1, "each token's features must be contiguous"
+    cos, sin, query_scales = angles or (None, None, None)
     rotated = half if cos is None else cos.shape[1]
-    q_norm_weight, k_norm_weight, eps = (norms.queries, norms.keys, norms.eps) if norms else (None, None, 0.0)
-    norm_kind = "rms_offset" if norms and norms.offset else "rms"
+    q_norm_weight, k_norm_weight, eps, norm_kind, norms_values = norms or (None, None, 0.0, "rms", False)
     out = q.new_empty(num_tokens, num_heads, head_dim)
-    _rope_and_store_kernel[(num_tokens, triton.cdiv(num_heads + 2 * num_kv_heads, HEADS_PER_PROGRAM))](
-        q, k, v, cos, sin, q_norm_weight, k_norm_weight, eps,
+    _rope_and_store_kernel[(num_tokens, triton.cdiv(all_heads, HEADS_PER_PROGRAM))](
+        q, k, v, cos, sin, query_scales, q_norm_weight, k_norm_weight, eps,
         slots, out, for_kernels(cache.keys), for_kernels(cache.values), cache_scales,
         q.stride(0), k.stride(0), v.stride(0),
-        num_heads, num_kv_heads, block_size, half, rotated, norm_kind, HEADS_PER_PROGRAM, **pdl_options(),
+        num_heads, num_kv_heads, block_size, half, rotated, norm_kind, norms_values, all_heads, HEADS_PER_PROGRAM,
+        **pdl_options(),
     )  # fmt: skip
     return out

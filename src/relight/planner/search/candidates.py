@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 
 from relight.core.errors import StartupError
-from relight.core.shard import check_split
+from relight.core.shard import check_split, max_stages
 from relight.planner.layout import Instance, Layout, Pool
 from relight.planner.options import PlanOptions
 from relight.planner.scenario import Scenario
@@ -34,7 +34,7 @@ def _sizes(scenario: Scenario) -> Iterator[tuple[int, int]]:
     for ranks in range(1, options.gpus_per_node + 1):
         with contextlib.suppress(StartupError):
             check_split(spec, ranks, 1)
-            depths = range(1, min(options.nodes * (options.gpus_per_node // ranks), spec.num_layers) + 1)
+            depths = range(1, min(options.nodes * (options.gpus_per_node // ranks), max_stages(spec)) + 1)
             fitting = (n for n in depths if cache_size(scenario, Instance("engine", ranks, n)).holds(longest))
             if least := next(fitting, None):
                 # The shortest may leave little for the cache, or GPUs unused.

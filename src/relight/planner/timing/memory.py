@@ -16,8 +16,8 @@ COMMUNICATORS = 2 * 2**30  # bytes that the memory plan leaves to NCCL, for an e
 def room(scenario: Scenario) -> int:
     """Return the bytes that the profiled engine had for its weights and its cache."""
     model, engine = scenario.profile.model, scenario.profile.engine
-    token_bytes = 2 * model.num_paged_layers * model.num_kv_heads * model.head_dim * engine.cache_itemsize
-    return engine.weight_bytes + engine.cache_tokens * token_bytes
+    per_token = model.kv_per_token or 2 * model.num_paged_layers * model.num_kv_heads * model.head_dim
+    return engine.weight_bytes + engine.cache_tokens * per_token * engine.cache_itemsize
 
 
 def weight_bytes(scenario: Scenario, shard: Shard) -> float:
@@ -27,7 +27,10 @@ def weight_bytes(scenario: Scenario, shard: Shard) -> float:
         in_layers *= Shape.of(spec).total * spec.num_layers / max(model.num_parameters - outside_layers(model), 1)
     tables = 1 if spec.tied_head and shard.num_stages == 1 else shard.is_first + shard.is_last
     outside = tables * spec.vocab_size * spec.hidden_size * scenario.itemsize
-    return (in_layers * len(shard.layers) / spec.num_layers + outside) / shard.tensor_size
+    undivided = Shape.of(spec).embedding * spec.num_layers * scenario.itemsize
+    return (
+        max(in_layers - undivided, 0) * len(shard.layers) / spec.num_layers + outside
+    ) / shard.tensor_size + undivided
 
 
 def stage_shards(scenario: Scenario, instance: Instance) -> list[Shard]:
@@ -64,7 +67,7 @@ def handed_over_bytes(scenario: Scenario, shard: Shard, prompt_len: float) -> fl
     num_elements = 0.0
     for number in shard.layers:
         layer = scenario.spec.layers[number]
-        if isinstance(layer.cache, Paged):
+        if isinstance(layer.cache, Paged) and layer.stores_kv:
             num_tokens = min(prompt_len, layer.cache.window or prompt_len)
             num_elements += 2 * num_tokens * len(shard.kv_heads(layer)) * layer.cache.head_dim
     return num_elements * scenario.profile.engine.cache_itemsize + shard.state_bytes(scenario.itemsize)

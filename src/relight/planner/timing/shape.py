@@ -15,17 +15,21 @@ class Shape(NamedTuple):
     expert: float = 0  # of one expert
     num_experts: int = 0
     experts_per_token: int = 0
+    embedding: float = 0  # in a table of the layer's own, which is only looked up
 
     @classmethod
     def of(cls, spec: ModelSpec) -> Self:
-        common = expert = 0
+        common = expert = embedding = 0
         for layer, mlp in zip(spec.layers, spec.mlps, strict=True):
             matrices, router = 3 if mlp.gated else 2, mlp.num_experts + mlp.shared_gate
             common += _in_attention(layer, spec.hidden_size)
             common += spec.hidden_size * (matrices * mlp.intermediate_size + router)
+            common += 3 * spec.hidden_size * layer.embedding_size  # its projection, its gate and the way back
+            embedding += spec.vocab_size * layer.embedding_size
             expert += spec.hidden_size * matrices * mlp.expert_size
         mixture = max(spec.mlps, key=lambda mlp: mlp.num_experts)
-        return cls(common / spec.num_layers, expert / spec.num_layers, mixture.num_experts, mixture.experts_per_token)
+        count = spec.num_layers
+        return cls(common / count, expert / count, mixture.num_experts, mixture.experts_per_token, embedding / count)
 
     @property
     def active(self) -> float:
@@ -33,13 +37,14 @@ class Shape(NamedTuple):
 
     @property
     def total(self) -> float:
-        return self.common + self.expert * self.num_experts
+        return self.common + self.expert * self.num_experts + self.embedding
 
 
 def _in_attention(layer: LayerSpec, hidden_size: int) -> int:
     """Count the parameters of a layer's attention or gated DeltaNet, with its projections."""
     cache, heads = layer.cache, layer.num_heads * layer.head_dim
-    count = hidden_size * ((2 + layer.output_gate) * heads + 2 * cache.kv_heads * cache.head_dim)
+    kv_matrices = 2 - layer.values_from_keys if layer.kv_source is None else 0
+    count = hidden_size * ((2 + layer.output_gate) * heads + kv_matrices * cache.kv_heads * cache.head_dim)
     if isinstance(cache, Recurrent):  # two gates for each value head, and the convolution
         count += hidden_size * 2 * layer.num_heads + cache.kv_heads * cache.channels * cache.conv_width
     return count

@@ -77,7 +77,8 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
     if metadata.num_decodes:
         partial_size = head_dim + general.PARTIAL_EXTRA.value
         partials = q.new_empty(tasks.MAX_PARTIALS.value, num_heads, partial_size, dtype=torch.float32)
-        launch_general(metadata.num_decodes, _decode_block_m(gqa_group), partials, MAX_DECODE_REGISTERS)
+        max_registers = MAX_DECODE_REGISTERS if padded_dim <= 256 else None  # wider heads would spill in every tile
+        launch_general(metadata.num_decodes, _decode_block_m(gqa_group), partials, max_registers)
     has_prefills = metadata.num_decodes < num_tokens
     if has_prefills and _use_hopper_kernel(cache, gqa_group):
         from relight.ops.kernels.paged_attention import hopper
@@ -99,7 +100,7 @@ def _next_power_of_2(n: int) -> int:
 def _kv_tile_shape(cache: KVCache) -> tuple[int, int]:
     """Return a KV tile's number of keys and its padded head dimension.
 
-    A tile lies within one cache block, and takes at most 16 KiB of shared memory.
+    A tile lies within one cache block, and takes at most 16 KiB of shared memory unless it has the fewest keys, 16.
     """
     _, _, block_size, head_dim = cache.keys.shape
     # `tl.dot` needs a K of at least 16, and an FP8 cache is multiplied half a head at a time.
@@ -128,4 +129,6 @@ def _prefill_block_m(cache: KVCache, gqa_group: int) -> int:
     block_m = min(16384 // (padded_dim * itemsize), 64 if itemsize == 2 else 32)
     if device.properties().capability == 90 and cache.keys.itemsize == 2 and padded_dim == 256:
         block_m = 128  # Hopper's fast WGMMA instructions take 64 rows or more, and it has the shared memory for them.
+    if padded_dim == 512:
+        block_m = 64 // itemsize  # the most whose accumulator stays in registers
     return max(block_m, _next_power_of_2(gqa_group))
