@@ -15,6 +15,7 @@ from relight.text.formats.reasoning import REASONING_FORMATS, ReasoningFormat, R
 from relight.text.reply.parser import ReplyParser
 from relight.text.reply.rules import ReplyRules
 from relight.text.template.fitting import describe_tools, fit_messages
+from relight.text.template.harmony import SYSTEM_MESSAGE_ONLY, is_plain_harmony, write_prompt
 from relight.text.template.traits import Message, TemplateTraits, as_reasoning
 from relight.text.tokenizer import Tokenizer
 
@@ -58,7 +59,10 @@ def choose_template(tokenizer: Tokenizer, given: str | None, tools: list[dict[st
             "this model has no chat template; start with --chat-template, or send a plain prompt", "messages"
         ) from None
     # A file's byte order mark also survives `--chat-template "$(cat FILE)"`, and being saved into a tokenizer's config.
-    return template.removeprefix("\ufeff")
+    template = template.removeprefix("\ufeff")
+    if given is None and is_plain_harmony(find_traits(tokenizer, template)):
+        return SYSTEM_MESSAGE_ONLY + template
+    return template
 
 
 def find_traits(tokenizer: Tokenizer, template: str, variables: dict[str, Any] | None = None) -> TemplateTraits:
@@ -152,6 +156,9 @@ def _traits_without_variables(tokenizer: Tokenizer, template: str) -> TemplateTr
 
 
 def _apply(tokenizer: Tokenizer, template: str, messages: list[Message], /, **settings: Any) -> str:
+    if template.startswith(SYSTEM_MESSAGE_ONLY):
+        own = functools.partial(_apply, tokenizer, template.removeprefix(SYSTEM_MESSAGE_ONLY))
+        return write_prompt(own, messages, **settings)
     return str(tokenizer.hf.apply_chat_template(messages, chat_template=template, tokenize=False, **settings))
 
 

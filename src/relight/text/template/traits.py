@@ -37,9 +37,14 @@ class TemplateTraits:
         self._render = render
 
     @functools.cached_property
+    def sample_prompt(self) -> str:
+        """What it renders for a plain question."""
+        return self._try([QUESTION])
+
+    @property
     def is_usable(self) -> bool:
         """Whether it renders a plain question. If not, it needs variables, or refuses everything."""
-        return bool(self._try([QUESTION]))
+        return bool(self.sample_prompt)
 
     @functools.cached_property
     def shows_system(self) -> bool:
