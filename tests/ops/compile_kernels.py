@@ -105,13 +105,14 @@ kernels.find_cutoffs(x, floats, integers, floats, floats)
 kernels.sample(x, x, floats, floats, integers)
 kernels.checksum_spans(integers.new_zeros(2, 4, 8, 4, 1024), integers.long(), integers.long())
 square = x.new_zeros(512, 512)
-for form, tokens in ("int4", 4), ("int8 by 32", 512), ("fp8 blocks", 512), ("fp8 blocks", 100), ("fp8 weights", 512):
+packed_cases = ("int4", 4), ("int8 by 32", 512), ("mxfp4", 4)
+for form, tokens in *packed_cases, ("fp8 blocks", 512), ("fp8 blocks", 100), ("fp8 weights", 512):
     weights = (random_weight(form, n, 512, x.dtype, "cpu") for n in (2048, 1024))
     kernels.experts(square[:tokens], square[:tokens, :2], *weights, 2, True)
 options = ExpertOptions(ClampedSwiGLU(1.702, 7.0), x, x, logit_scale=0.5, expert_scales=x)
 kernels.experts(square[:4], square[:4, :2], x.new_zeros(2048, 512), x.new_zeros(1024, 512), 2, True, options)
-integer_cases = ("int4", 1), ("int4", 2000), ("int4 by 50", 300), ("int4 ordered", 512)
-for form, m in *integer_cases, ("fp8", 1), ("fp8", 2000), ("fp8 weights", 2000):
+packed_cases = ("int4", 1), ("int4", 2000), ("int4 by 50", 300), ("int4 ordered", 512), ("nvfp4", 1), ("nvfp4", 2000)
+for form, m in *packed_cases, ("fp8", 1), ("fp8", 2000), ("fp8 weights", 2000):
     kernels.linear(x.new_zeros(m, 512), random_weight(form, 512, 512, x.dtype, "cpu"), None, False)
 if capability == 90:
     for entries, gated in (table.PLAIN + table.UNALIGNED, False), (table.GATED + table.UNALIGNED, True):

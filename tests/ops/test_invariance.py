@@ -18,8 +18,16 @@ from relight.ops import kernels
 from relight.ops.kernels import device
 from tests.ops import test_attention
 
-FORMS = ["int4", "int4 ordered", "int4 by 50", "int8", *FP8_FORMS]
-EXPERT_FORMS = ["dense", "int4", "int4 ordered", "int8", *FP8_FORMS]
+FORMS = [
+    "int4",
+    "int4 ordered",
+    "int4 by 50",
+    "int8",
+    *FP8_FORMS,
+    "nvfp4",
+    pytest.param("mxfp4", marks=pytest.mark.gpu),
+]
+EXPERT_FORMS = ["dense", "int4", "int4 ordered", "int8", *FP8_FORMS, "nvfp4", "mxfp4"]
 # N, K, gated and bias. They have 8 uneven segments, 2 segments, and a K that ends inside every tile.
 LAYERS = [(4608, 3584, False, True), (16384, 2048, True, False), (1792, 4880, True, True)]
 # The same for the dense routers and gates of the mixtures and the hybrids, and for layers of Falcon, OPT and Gemma.
@@ -102,7 +110,7 @@ class TestTheOrderOfSums:
         monkeypatch.setattr(kernels.gemm, "device", SimpleNamespace(properties=lambda: l40))
         check_linear(form, torch.float16, [1, 9, 33, 129], 16, 1168, gated=False, biased=False)
 
-    @pytest.mark.parametrize("form", ["dense", "int4 ordered", "fp8", "fp8 blocks", "fp8 weights by 32"])
+    @pytest.mark.parametrize("form", ["dense", "int4 ordered", "fp8", "fp8 blocks", "fp8 weights by 32", "mxfp4"])
     def test_experts(self, form):
         check_experts(form, torch.float16, [1, 9, 33], num_experts=2, hidden=272, intermediate=32)
 
@@ -115,7 +123,7 @@ class TestOnHopper:
     def test_a_linear_layer(self, form, layer):
         check_linear(form, torch.bfloat16, MANY_COUNTS, *layer)
 
-    @pytest.mark.parametrize("form", ["int4", "int8", "fp8 weights"])
+    @pytest.mark.parametrize("form", ["int4", "int8", "fp8 weights", "nvfp4"])
     def test_a_linear_layer_in_float16(self, form):
         check_linear(form, torch.float16, MANY_COUNTS, *LAYERS[0])
 

@@ -5,18 +5,19 @@ import torch
 
 from relight.ops import reference
 from relight.ops.weights import Fp8Weight, IntWeight, dequantize, pack_codes, slice_out_features
-from tests.support.matrices import FP8_FORMS, INT_FORMS, random_weight
+from tests.support.matrices import FP4_FORMS, FP8_FORMS, INT_FORMS, random_weight
 from tests.support.tensors import DEVICE, TOLERANCE, every_dtype, every_half, on_hopper, randn
 
 pytest.importorskip("triton")
 from relight.ops import kernels
 from relight.ops.kernels import device, fp8, gemm
-from relight.ops.kernels.gemm import int_weights, table
+from relight.ops.kernels.gemm import packed, table
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about NaN
 
 TILES = sorted(
     {("int4", tile) for *_, tile in table.INT_QUANTIZED if tile}
+    | {("nvfp4", tile) for *_, tile in table.INT_QUANTIZED if DEVICE == "cuda"}  # only its compiled layouts differ
     | {("fp8", tile) for *_, tile in table.FP8_PER_CHANNEL + table.PORTABLE}
     | {("fp8 blocks", tile) for *_, tile in table.FP8_BLOCKWISE}
 )
@@ -54,7 +55,7 @@ def test_packed_codes_stand_for_what_their_definition_says(bits):
 
 
 @every_dtype
-@pytest.mark.parametrize("form", [*INT_FORMS, *FP8_FORMS])
+@pytest.mark.parametrize("form", [*INT_FORMS, *FP8_FORMS, *FP4_FORMS])
 def test_each_form_at_a_k_that_no_group_divides(dtype, form):
     weight, x = random_weight(form, 80, 304, dtype, DEVICE), randn(3, 304, dtype=dtype)
     for tested, bias, gated in (weight, randn(80, dtype=dtype), True), (slice_out_features(weight, 9, 42), None, False):
@@ -65,19 +66,19 @@ def test_each_form_at_a_k_that_no_group_divides(dtype, form):
 @pytest.mark.parametrize("form", [form for form in INT_FORMS if "ordered" not in form] + ["fp8", "fp8 blocks"])
 def test_the_dequantization_kernels_equal_the_reference(dtype, form):
     weight = random_weight(form, 70, 300, dtype, DEVICE)
-    dense = int_weights.dequantize(weight, 300) if form in INT_FORMS else fp8.dequantize(weight, dtype)
+    dense = packed.dequantize(weight, 300, dtype) if form in INT_FORMS else fp8.dequantize(weight, dtype)
     assert torch.equal(dense, dequantize(weight, 300, dtype))
 
 
 @every_dtype
-@pytest.mark.parametrize("k", [40, int_weights.PERMUTE_BLOCK_K, 2 * int_weights.PERMUTE_BLOCK_K + 7])
+@pytest.mark.parametrize("k", [40, packed.PERMUTE_BLOCK_K, 2 * packed.PERMUTE_BLOCK_K + 7])
 def test_inputs_are_put_in_the_order_of_the_codes(dtype, k):
     x, order = randn(3, k, dtype=dtype), torch.randperm(k, dtype=torch.int32, device=DEVICE)
-    assert torch.equal(int_weights.permute_columns(x, order), x[:, order])
+    assert torch.equal(packed.permute_columns(x, order), x[:, order])
 
 
 @every_half
-@pytest.mark.parametrize("form", ["int4 ordered", "fp8 weights"])
+@pytest.mark.parametrize("form", ["int4 ordered", "fp8 weights", "mxfp4"])
 def test_a_large_m(dtype, form):
     weight, x = random_weight(form, 32, 144, dtype, DEVICE), randn(600, 144, dtype=dtype)
     assert_near(kernels.linear(x, weight, None, True), reference.linear(x, weight, None, True), weight)
@@ -98,14 +99,22 @@ def test_each_tile_where_it_overhangs_every_edge(dtype, form, tile):
 @every_half
 @pytest.mark.parametrize(
     ("form", "tokens", "num_experts", "top_k"),
-    [("dense", 1, 8, 2), ("dense", 70, 3, 2), ("int4", 9, 6, 3), ("int4 ordered", 5, 4, 2), ("fp8 blocks", 9, 4, 2)],
+    [
+        ("dense", 1, 8, 2),
+        ("dense", 70, 3, 2),
+        ("int4", 9, 6, 3),
+        ("int4 ordered", 5, 4, 2),
+        ("fp8 blocks", 9, 4, 2),
+        ("mxfp4", 1, 8, 4),
+        ("nvfp4", 70, 3, 2),
+    ],
 )
 def test_experts(dtype, form, tokens, num_experts, top_k):
     check_experts(dtype, form, tokens, num_experts, top_k, hidden=144, intermediate=48)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["dense", "int4", "fp8"])
+@pytest.mark.parametrize("form", ["dense", "int4", "fp8", "mxfp4", "nvfp4"])
 def test_the_experts_of_a_large_model(form):
     for tokens in 1, 200, 1000, 5000:
         check_experts(torch.bfloat16, form, tokens, 128, 8, hidden=1024, intermediate=768)
@@ -137,7 +146,7 @@ def test_a_token_that_is_not_finite_spoils_no_other():
 
 @pytest.mark.gpu
 @on_hopper
-@pytest.mark.parametrize("form", ["int4", "int8", "fp8", "fp8 blocks"])
+@pytest.mark.parametrize("form", ["int4", "int8", "fp8", "fp8 blocks", "nvfp4"])
 def test_half_of_the_widest_weights_of_qwen2_72b(form):
     for n, k, gated in (2 * 14784, 8192, True), (8192, 14784, False):
         weight, x = random_weight(form, n, k, torch.bfloat16, DEVICE), randn(2000, k, dtype=torch.bfloat16)

@@ -28,6 +28,7 @@ from relight.ops.settings import (
 )
 from relight.ops.weights import (
     FP8,
+    Fp4Weight,
     Fp8Weight,
     IntWeight,
     Weight,
@@ -89,11 +90,17 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
     """
     if isinstance(weight, Fp8Weight) and weight.activations:
         values, scales = quantize_rows(x)
-        dense = dequantize(weight, x.shape[1], torch.float32)
-        out = F.linear(values.float() * scales[:, None], dense, None if bias is None else bias.float()).to(x.dtype)
+        out = _linear_in_float32(values.float() * scales[:, None], weight, bias).to(x.dtype)
+    elif isinstance(weight, Fp4Weight):
+        out = _linear_in_float32(x.float(), weight, bias).to(x.dtype)
     else:
         out = F.linear(x, dequantize(weight, x.shape[1], x.dtype), bias)
     return activate(out, "silu", True) if gated else out
+
+
+def _linear_in_float32(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
+    """Multiply by a weight whose scales the kernels apply to the sums, so that no element of it is rounded."""
+    return F.linear(x, dequantize(weight, x.shape[1], torch.float32), None if bias is None else bias.float())
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:

@@ -5,7 +5,7 @@ result, so its output has `n_out` = N / 2 columns. Otherwise `n_out` is N.
 
 With 16-bit inputs on compute capability 9.0 a GEMM is batch invariant, as the order of its sums follows from the weight
 alone. Every kernel there, cuBLAS's included, accumulates along K from first to last, whatever its tile: in one pass, in
-the `segments` of an integer weight, or in the blocks of an FP8 weight's scales. Other GPUs and float32 have no measured
+the `segments` of a packed weight, or in the blocks of an FP8 weight's scales. Other GPUs and float32 have no measured
 table, and use cuBLAS with its defaults for dense weights and for those that are dequantized first.
 """
 
@@ -17,11 +17,11 @@ from torch import Tensor
 
 from relight.ops.kernels import device, fp8
 from relight.ops.kernels.activation import activate
-from relight.ops.kernels.gemm import int_weights, streamed, table, tma
+from relight.ops.kernels.gemm import packed, streamed, table, tma
 from relight.ops.kernels.gemm.epilogue import NO_SCALES, Fp8Scales
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
-from relight.ops.weights import Fp8Weight, IntWeight, Weight, num_out_features
+from relight.ops.weights import Fp4Weight, Fp8Weight, IntWeight, PackedWeight, Weight, num_out_features
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tensor:
@@ -29,13 +29,15 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
     m, k = x.shape
     n = num_out_features(weight)
     if isinstance(weight, IntWeight) and weight.order is not None:
-        x = int_weights.permute_columns(x, weight.order)
+        x = packed.permute_columns(x, weight.order)
     tuned, form = _has_tables(x), _form(weight)
     tile = table.choose(m, n, k, gated, form) if tuned else _untuned_tile(x, n, form)
     if tile:
         return run_gemm(x, weight, bias, gated, tile)
     if isinstance(weight, IntWeight):
-        return linear(x, int_weights.dequantize(weight, k), bias, gated)
+        return linear(x, packed.dequantize(weight, k, x.dtype), bias, gated)
+    if isinstance(weight, Fp4Weight):
+        return linear(x, packed.dequantize(weight, k, x.dtype).mul_(weight.channel_scales[:, None]), bias, gated)
     if isinstance(weight, Fp8Weight):
         return linear(x, fp8.dequantize(weight, x.dtype), bias, gated)
     if tuned:
@@ -61,13 +63,14 @@ def run_gemm(
     else:
         m, n = len(x), num_out_features(weight)
     out = x.new_empty(m, n // 2 if gated else n)
-    if isinstance(weight, IntWeight):
+    if isinstance(weight, PackedWeight):
         k = x.shape[1]
         num_segments = 1 if routing else table.count_segments(n, k)  # experts give enough programs without a split
         if tile.kernel == "streamed":
-            int_weights.launch(x, weight, bias, out, gated, tile, num_segments, routing)
+            packed.launch(x, weight, bias, out, gated, tile, num_segments, routing)
         else:
-            tma.launch(x, int_weights.dequantize(weight, k), NO_SCALES, bias, out, gated, tile, num_segments)
+            scales = NO_SCALES._replace(weight=weight.channel_scales if isinstance(weight, Fp4Weight) else None)
+            tma.launch(x, packed.dequantize(weight, k, x.dtype), scales, bias, out, gated, tile, num_segments)
         return out
 
     scales = NO_SCALES
@@ -100,8 +103,8 @@ def _quantizes_inputs(weight: Fp8Weight) -> bool:
 def _form(weight: Weight) -> table.Form:
     if isinstance(weight, Tensor):
         return "dense"
-    if isinstance(weight, IntWeight):
-        return "int"
+    if isinstance(weight, PackedWeight):
+        return "int"  # FP4 takes as many bytes and instructions as INT4, and so the same tiles
     if not _quantizes_inputs(weight):
         return "w8a16"
     return "fp8_blockwise" if len(weight.scales) > 1 else "fp8"

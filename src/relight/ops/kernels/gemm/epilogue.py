@@ -1,4 +1,4 @@
-"""The epilogue that the GEMM kernels share: FP8 scales, the bias and the SiLU gate.
+"""The epilogue that the GEMM kernels share: scales, the bias and the SiLU gate.
 
 In a gated GEMM, the first half of a tile's `BLOCK_N` features is from the gate projection, and the second half has the
 matching features of the up projection. The tile then yields `BLOCK_N_OUT` = `BLOCK_N` / 2 output columns.
@@ -14,10 +14,10 @@ from relight.ops.kernels.activation import apply_activation
 
 
 class Fp8Scales(NamedTuple):
-    """The scales of a GEMM's operands. An operand that is not in FP8 has None."""
+    """The scales of a GEMM's operands. An operand without any has None."""
 
     x: Tensor | None  # [rows of the input]
-    weight: Tensor | None  # [groups, N]
+    weight: Tensor | None  # [groups, N] for FP8, or the channel scales of FP4
     group_stride: int
     group_size: int  # 0 for one scale per output feature
 
@@ -25,9 +25,9 @@ class Fp8Scales(NamedTuple):
 NO_SCALES = Fp8Scales(x=None, weight=None, group_stride=0, group_size=0)
 
 
-def fusion_options(scales: Fp8Scales, bias: Tensor | None) -> dict[str, bool]:
-    """Return the launch option that keeps the compiler from fusing a scale with the bias in some tiles only."""
-    return {"enable_fp_fusion": scales.x is None or bias is None}
+def fusion_options(sum_scales: Tensor | None, bias: Tensor | None) -> dict[str, bool]:
+    """Return the launch option that keeps the compiler from fusing `sum_scales` with the bias in some tiles only."""
+    return {"enable_fp_fusion": sum_scales is None or bias is None}
 
 
 @triton.jit

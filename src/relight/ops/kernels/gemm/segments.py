@@ -1,4 +1,4 @@
-"""The order in which a GEMM with an integer weight adds along K.
+"""The order in which a GEMM with an integer or FP4 weight adds along K.
 
 K is cut into segments of whole panels, at positions that follow from the matrix alone. Each segment is accumulated from
 zero, and the segments' sums are then added in order. So the bits are the same whether each segment had a program of its

@@ -139,5 +139,5 @@ def launch(
         expert_rows, num_experts, rows_per_input,
         m, num_tiles_m, n_out, k,
         tile.block_m, tile.block_n, block_k, dot_k, tile.num_stages, gated,
-        num_warps=tile.num_warps, **fusion_options(scales, bias), **pdl_options(),
+        num_warps=tile.num_warps, **fusion_options(scales.x, bias), **pdl_options(),
     )  # fmt: skip

@@ -1,7 +1,7 @@
 """The GEMM for larger M, which moves its tiles with the Tensor Memory Accelerator (TMA).
 
 Each row of its operands and of its output must be a multiple of 16 bytes. An FP8 weight must have per-channel
-scales and FP8 inputs. An integer weight comes dequantized, and is added up in its `segments`.
+scales and FP8 inputs. An integer or FP4 weight comes dequantized, and is added up in its `segments`.
 """
 
 import triton
@@ -169,5 +169,5 @@ def launch(
     _tma_gemm_kernel[(num_programs,)](
         x_desc, weight_desc, bias, out_desc, scales.x, scales.weight,
         m, n_out, k, num_tiles, weight, num_prefetches, num_panels, num_segments, persistent,
-        num_warps=tile.num_warps, num_stages=tile.num_stages, **fusion_options(scales, bias), **pdl_options(),
+        num_warps=tile.num_warps, num_stages=tile.num_stages, **fusion_options(scales.weight, bias), **pdl_options(),
     )  # fmt: skip

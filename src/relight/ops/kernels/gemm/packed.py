@@ -1,4 +1,4 @@
-"""Kernels for INT4 and INT8 weights: a GEMM that dequantizes in registers, and a full dequantization for large M.
+"""Kernels for INT4, INT8 and FP4 weights: a GEMM that dequantizes in registers, and a full dequantization for large M.
 
 Both take one panel at a time along K, and give the same weights.
 """
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from relight.ops.kernels import device
 from relight.ops.kernels.gemm.dot import dot_from_registers
-from relight.ops.kernels.gemm.epilogue import apply_bias_and_gate, weight_offsets_n
+from relight.ops.kernels.gemm.epilogue import apply_bias_and_gate, apply_scales, fusion_options, weight_offsets_n
 from relight.ops.kernels.gemm.segments import PANEL, fold_at_boundary, segment_start
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import (
@@ -23,8 +23,9 @@ from relight.ops.kernels.gemm.tile_scheduler import (
     swizzle_tile,
     tile_rows,
 )
+from relight.ops.kernels.gemm.unpack import scale_fp4, scale_int, unpack_fp4, unpack_int
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch_l2
-from relight.ops.weights import IntWeight
+from relight.ops.weights import Fp4Weight, PackedWeight
 
 PREFETCH_PANELS = tl.constexpr(8)  # for each program, while the previous kernel still runs
 DEQUANTIZE_BLOCK_N = 64
@@ -33,72 +34,42 @@ MAX_SPLIT_K_TILES = 2**20  # far more than any GEMM has for which the tables cho
 
 
 @triton.jit
-def _unpack_biased(words: tl.tensor, SHIFT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
-    """Extract one code from each word, and return it as a float with `_magic_bias(DTYPE)` added.
-
-    The code goes into the low bits of a float whose last place is worth 1, which is far quicker than a conversion.
-    """
-    if tl.float32 == DTYPE:
-        biased = (words.to(tl.int32) >> SHIFT & (1 << BITS) - 1 | 0x4B000000).to(DTYPE, bitcast=True)
-    else:  # two words at a time
-        MASKS: tl.constexpr = ((1 << BITS) - 1) * 0x10001
-        BIASES: tl.constexpr = 0x64006400 if tl.float16 == DTYPE else 0x43004300
-        ASM: tl.constexpr = f"shr.u32 $0, $1, {SHIFT}; lop3.b32 $0, $0, {MASKS}, {BIASES}, 0xEA;"
-        biased = tl.inline_asm_elementwise(ASM, "=r,r", [words], tl.int16, True, 2).to(DTYPE, bitcast=True)
-    return biased
-
-
-@triton.constexpr_function
-def _magic_bias(dtype: tl.dtype) -> float:
-    """Return the power of two at which the last place of `dtype` is worth 1."""
-    return float(2**dtype.fp_mantissa_width)
-
-
-@triton.jit
 def _dequantize_panel(
     codes: tl.tensor,  # [BLOCK_N, words] of pointers into the first panel
-    scale_zeros: tl.tensor,  # [BLOCK_N] of pointers into the first group
+    scales: tl.tensor,  # [BLOCK_N] of pointers into the first group
     panel: tl.tensor,
     panel_stride: int,
     group_stride: int,
     K: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    SUBGROUP_SIZE: tl.constexpr,  # consecutive columns of a panel that are sure to share a scale
+    GROUP_SIZE: tl.constexpr,  # the columns that one word of `scales` covers
+    SUBGROUP_SIZE: tl.constexpr,  # consecutive columns of a panel that are sure to share such a word
     COMPUTE_DTYPE: tl.constexpr,
+    FP4: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """Load one panel of codes, and return its weights as [BLOCK_N, PANEL] of `DTYPE`."""
-    BLOCK_N: tl.constexpr = codes.shape[0]
     words = tl.load(codes + tl.cast(panel, tl.int64) * panel_stride, eviction_policy="evict_first")
-    if codes.shape[1] == PANEL // 4:
-        evens = tl.join(_unpack_biased(words, 0, 4, COMPUTE_DTYPE), _unpack_biased(words, 8, 4, COMPUTE_DTYPE))
-        odds = tl.join(_unpack_biased(words, 4, 4, COMPUTE_DTYPE), _unpack_biased(words, 12, 4, COMPUTE_DTYPE))
-        biased = tl.join(evens, odds).permute(0, 2, 3, 1)
-    else:
-        biased = tl.join(_unpack_biased(words, 0, 8, COMPUTE_DTYPE), _unpack_biased(words, 8, 8, COMPUTE_DTYPE))
-        biased = biased.permute(0, 2, 1)
+    unscaled = unpack_fp4(words, COMPUTE_DTYPE) if FP4 else unpack_int(words, COMPUTE_DTYPE)
     groups = tl.minimum(panel * PANEL + tl.arange(0, PANEL // SUBGROUP_SIZE) * SUBGROUP_SIZE, K - 1) // GROUP_SIZE
-    pairs = tl.load(scale_zeros[:, None] + groups[None, :].to(tl.int64) * group_stride)[:, :, None]
-    HALF_PAIR: tl.constexpr = tl.int32 if tl.float32 == DTYPE else tl.int16
-    scales = pairs.to(HALF_PAIR).to(DTYPE, bitcast=True).to(COMPUTE_DTYPE)
-    zeros = (pairs >> HALF_PAIR.primitive_bitwidth).to(HALF_PAIR).to(DTYPE, bitcast=True).to(COMPUTE_DTYPE)
-    biased = biased.reshape(BLOCK_N, PANEL // SUBGROUP_SIZE, SUBGROUP_SIZE)
-    w = (biased - (zeros + _magic_bias(COMPUTE_DTYPE))) * scales
-    return w.reshape(BLOCK_N, PANEL).to(DTYPE)
+    scale_words = tl.load(scales[:, None] + groups[None, :].to(tl.int64) * group_stride)
+    w = scale_fp4(unscaled, scale_words) if FP4 else scale_int(unscaled, scale_words, DTYPE)
+    return w.reshape(codes.shape[0], PANEL).to(DTYPE)
 
 
 @triton.jit(do_not_specialize=["m", "num_tiles_m"])
-def _int_gemm_kernel(
+def _packed_gemm_kernel(
     x: tl.tensor,
     codes: tl.tensor,
-    scale_zeros: tl.tensor,  # [groups, N]; a scale and its zero point are one integer, so that one load fetches both
+    scales: tl.tensor,  # [groups, N] of integers, each a scale with its zero point, or four scales of FP4
     panel_stride: int,
     group_stride: int,
     K: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     SUBGROUP_SIZE: tl.constexpr,
     COMPUTE_DTYPE: tl.constexpr,
+    FP4: tl.constexpr,
     PANEL_WORDS: tl.constexpr,  # the int16 words of one output feature in one panel
+    channel_scales: tl.tensor | None,
     bias: tl.tensor | None,
     out: tl.tensor,
     partials: tl.tensor | None,  # for split-K: [tiles, SPLIT_K, BLOCK_M, BLOCK_N], float32
@@ -142,8 +113,8 @@ def _int_gemm_kernel(
         offs_k = panel * PANEL + tl.arange(0, PANEL)[None, :]
         a = tl.load(x + offs_k, mask_m & (offs_k < K) if NUM_PANELS * PANEL > K else mask_m, other=0.0)
         w = _dequantize_panel(
-            codes, scale_zeros + offs_n, panel, panel_stride, group_stride,
-            K, GROUP_SIZE, SUBGROUP_SIZE, COMPUTE_DTYPE, a.dtype,
+            codes, scales + offs_n, panel, panel_stride, group_stride,
+            K, GROUP_SIZE, SUBGROUP_SIZE, COMPUTE_DTYPE, FP4, a.dtype,
         )  # fmt: skip
         if SPLIT_K < NUM_SEGMENTS:
             # After the dot, Triton would not wait for a WGMMA with an operand in registers, and ptxas would then make
@@ -165,20 +136,22 @@ def _int_gemm_kernel(
         for index in tl.static_range(SPLIT_K):
             acc += tl.load(partials + index * BLOCK_M * BLOCK_N, mask_m.T, other=0.0, cache_modifier=".cg")
     columns = tile_n * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
-    result = apply_bias_and_gate(acc.T, bias, offs_n, out.dtype.element_ty, GATED)
+    scaled = apply_scales(acc.T, None, offs_m, mask_m, channel_scales, offs_n)
+    result = apply_bias_and_gate(scaled, bias, offs_n, out.dtype.element_ty, GATED)
     tl.store(out + offs_m * n_out + columns, result, mask_m & (columns < n_out))
 
 
 @triton.jit
-def _dequantize_int_kernel(
+def _dequantize_packed_kernel(
     codes: tl.tensor,
-    scale_zeros: tl.tensor,
+    scales: tl.tensor,
     panel_stride: int,
     group_stride: int,
     K: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     SUBGROUP_SIZE: tl.constexpr,
     COMPUTE_DTYPE: tl.constexpr,
+    FP4: tl.constexpr,
     PANEL_WORDS: tl.constexpr,
     out: tl.tensor,
     n: int,
@@ -190,8 +163,8 @@ def _dequantize_int_kernel(
     offs_n = tl.minimum(tl.program_id(0) // NUM_PANELS * BLOCK_N + tl.arange(0, BLOCK_N), n - 1).to(tl.int64)
     codes += offs_n[:, None] * PANEL_WORDS + tl.arange(0, PANEL_WORDS)[None, :]
     w = _dequantize_panel(
-        codes, scale_zeros + offs_n, panel, panel_stride, group_stride,
-        K, GROUP_SIZE, SUBGROUP_SIZE, COMPUTE_DTYPE, out.dtype.element_ty,
+        codes, scales + offs_n, panel, panel_stride, group_stride,
+        K, GROUP_SIZE, SUBGROUP_SIZE, COMPUTE_DTYPE, FP4, out.dtype.element_ty,
     )  # fmt: skip
     offs_k = panel * PANEL + tl.arange(0, PANEL)[None, :]
     pdl_wait(USE_PDL)
@@ -221,7 +194,7 @@ def permute_columns(x: Tensor, order: Tensor) -> Tensor:
 
 def launch(
     x: Tensor,
-    weight: IntWeight,
+    weight: PackedWeight,
     bias: Tensor | None,
     out: Tensor,
     gated: bool,
@@ -229,7 +202,7 @@ def launch(
     num_segments: int,
     routing: ExpertRouting | None = None,
 ) -> None:
-    """Compute a GEMM with an integer weight into `out`. The columns of `x` must be in the order of the codes."""
+    """Compute a GEMM with a packed weight into `out`. The columns of `x` must be in the order of the codes."""
     m, n_out = out.shape
     block_n_out = tile.block_n // 2 if gated else tile.block_n
     num_tiles_m = count_tiles_m(m, tile.block_m, routing)
@@ -237,32 +210,39 @@ def launch(
     split_k = num_segments if tile.split_k else 1
     partials = x.new_empty(num_tiles, split_k, tile.block_m, tile.block_n, dtype=torch.float32) if split_k > 1 else None
     expert_rows, num_experts, rows_per_input = routing_arguments(routing)
-    _int_gemm_kernel[(num_tiles * split_k,)](
-        x, *_weight_arguments(weight, x.shape[1]), bias, out,
+    channel_scales = weight.channel_scales if isinstance(weight, Fp4Weight) else None
+    _packed_gemm_kernel[(num_tiles * split_k,)](
+        x, *_weight_arguments(weight, x.shape[1], x.dtype), channel_scales, bias, out,
         partials, _split_k_counters(x.device),
         m, num_tiles_m, n_out,
         expert_rows, num_experts, rows_per_input,
         tile.block_m, tile.block_n, num_segments, split_k, _fit_num_stages(weight, x, tile), gated,
-        num_warps=tile.num_warps, **pdl_options(),
+        num_warps=tile.num_warps, **fusion_options(channel_scales, bias), **pdl_options(),
     )  # fmt: skip
 
 
-def dequantize(weight: IntWeight, in_features: int) -> Tensor:
-    """Return the weight as a dense [out_features, in_features], with its columns in the order of the codes."""
+def dequantize(weight: PackedWeight, in_features: int, dtype: torch.dtype) -> Tensor:
+    """Return the weight as a dense [out_features, in_features], with its columns in the order of the codes.
+
+    An FP4 weight's channel scales are left out, so that nothing is rounded.
+    """
     num_panels, n, _ = weight.codes.shape
-    out = weight.scale_zeros.new_empty(n, in_features)
+    out = weight.codes.new_empty(n, in_features, dtype=dtype)
     grid = (num_panels * triton.cdiv(n, DEQUANTIZE_BLOCK_N),)
-    _dequantize_int_kernel[grid](*_weight_arguments(weight, in_features), out, n, DEQUANTIZE_BLOCK_N, **pdl_options())
+    arguments = _weight_arguments(weight, in_features, dtype)
+    _dequantize_packed_kernel[grid](*arguments, out, n, DEQUANTIZE_BLOCK_N, **pdl_options())
     return out
 
 
-def _group_sizes(weight: IntWeight, k: int) -> tuple[int, int]:
+def _group_sizes(weight: PackedWeight, k: int) -> tuple[int, int]:
     """Return the kernels' `GROUP_SIZE` and `SUBGROUP_SIZE`. A single group is rounded up to whole panels."""
+    if isinstance(weight, Fp4Weight):
+        return 4 * weight.group, 4 * weight.group
     group_size = PANEL.value * len(weight.codes) if weight.group >= k else weight.group
     return group_size, math.gcd(group_size, PANEL.value)
 
 
-def _fit_num_stages(weight: IntWeight, x: Tensor, tile: Tile) -> int:
+def _fit_num_stages(weight: PackedWeight, x: Tensor, tile: Tile) -> int:
     """Lower the tile's number of pipeline stages until they fit in shared memory.
 
     A stage holds one panel of inputs, codes, scales and zero points, and small groups have many scales.
@@ -270,8 +250,8 @@ def _fit_num_stages(weight: IntWeight, x: Tensor, tile: Tile) -> int:
     _, subgroup_size = _group_sizes(weight, x.shape[1])
     input_bytes = PANEL.value * x.itemsize
     code_bytes = PANEL.value * weight.bits // 8
-    scale_zero_bytes = PANEL.value // subgroup_size * 2 * x.itemsize
-    stage_bytes = tile.block_m * input_bytes + tile.block_n * (code_bytes + scale_zero_bytes)
+    scale_bytes = PANEL.value // subgroup_size * _scale_words(weight).itemsize
+    stage_bytes = tile.block_m * input_bytes + tile.block_n * (code_bytes + scale_bytes)
     gpu = device.properties()
     max_stages = (gpu.shared_memory_per_sm - 2048) // stage_bytes
     if gpu.capability < 90:
@@ -279,21 +259,30 @@ def _fit_num_stages(weight: IntWeight, x: Tensor, tile: Tile) -> int:
     return max(min(tile.num_stages, max_stages), 1)
 
 
-def _weight_arguments(weight: IntWeight, k: int) -> tuple[object, ...]:
-    """Return the kernel arguments that describe a weight, from `codes` to `PANEL_WORDS`."""
-    codes, dtype = weight.codes, weight.scale_zeros.dtype
+def _scale_words(weight: PackedWeight) -> Tensor:
+    """View what lies together of the weight's scales as one integer, so that one load fetches it."""
+    if isinstance(weight, Fp4Weight):
+        return weight.scales.view(torch.int32)
+    return weight.scale_zeros.view(torch.int64 if weight.scale_zeros.dtype == torch.float32 else torch.int32)
+
+
+def _compute_dtype(weight: PackedWeight, dtype: torch.dtype) -> tl.dtype:
+    """Return the type in which codes are scaled, for inputs of `dtype`."""
     compiled = device.properties().capability > 0  # the interpreter cannot run the inline PTX of the 16-bit dtypes
     if compiled and dtype == torch.float16:
-        compute_dtype = tl.float16
-    elif compiled and dtype == torch.bfloat16 and weight.bits == 4:  # its 7 mantissa bits cannot hold an 8-bit code
-        compute_dtype = tl.bfloat16
-    else:
-        compute_dtype = tl.float32
-    scale_zeros = weight.scale_zeros.view(torch.int64 if dtype == torch.float32 else torch.int32)
+        return tl.float16
+    if compiled and dtype == torch.bfloat16 and weight.bits == 4:  # its 7 mantissa bits cannot hold an 8-bit code
+        return tl.bfloat16
+    return tl.float32
+
+
+def _weight_arguments(weight: PackedWeight, k: int, dtype: torch.dtype) -> tuple[object, ...]:
+    """Return the kernel arguments that describe a weight, from `codes` to `PANEL_WORDS`."""
+    codes, scales = weight.codes, _scale_words(weight)
     group_size, subgroup_size = _group_sizes(weight, k)
     return (
-        codes, scale_zeros, codes.stride(0), scale_zeros.stride(0),
-        k, group_size, subgroup_size, compute_dtype, codes.shape[2],
+        codes, scales, codes.stride(0), scales.stride(0),
+        k, group_size, subgroup_size, _compute_dtype(weight, dtype), isinstance(weight, Fp4Weight), codes.shape[2],
     )  # fmt: skip
 
 
