@@ -3,7 +3,6 @@
 import functools
 import json
 import shlex
-import shutil
 import tomllib
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +10,6 @@ from typing import NamedTuple
 import pytest
 
 from relight import StartupError
-from relight.front.checkpoint.quantization import read_quantization
 from tests.dropin.commands import checked
 from tests.support.checkpoints import byte_level_tokenizer
 from tests.support.families import save_variant
@@ -20,11 +18,7 @@ from tests.support.quantized import FORMATS, Awq, Gptq, quantized_copy
 
 POSITIONS = 262144
 PACKED = {"fp8": FORMATS["fp8-tensor"], "awq": Awq(), "gptq": Gptq(), "w8a8": FORMATS["w8a8"]}
-# The formats that Relight lacks. Each is a file of the checkpoint, and the settings that it holds.
-LACKING = {
-    "nvfp4": ("config.json", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}),
-    "modelopt-fp8": ("hf_quant_config.json", {"quantization": {"quant_algo": "FP8"}}),
-}
+PACKED |= {"nvfp4": FORMATS["modelopt-nvfp4"], "modelopt-fp8": FORMATS["modelopt-fp8"]}
 
 
 class Recipe(NamedTuple):
@@ -51,31 +45,17 @@ RECIPES = read_recipes()
 DISTINCT = {recipe: name for name, recipe in RECIPES.items()}  # Lines that differ only in the model's size are one.
 
 
-def describe_as(weights, folder):
-    """Make a checkpoint's folder say that its weights are in a format that Relight lacks."""
-    name, settings = LACKING[weights]
-    stored = json.loads((folder / name).read_text()) if (folder / name).exists() else {}
-    (folder / name).write_text(json.dumps(stored | settings))
-
-
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_a_line_passes_the_checks_or_is_refused_by_name(recipe, tmp_path, monkeypatch):
     for name, value in recipe.variables:
         monkeypatch.setenv(name, value)
     (tmp_path / "config.json").write_text("{}")
-    if recipe.weights in LACKING:
-        describe_as(recipe.weights, tmp_path)
-
-    def check():
-        notices = checked(recipe.flags, tmp_path).notices
-        read_quantization(tmp_path, json.loads((tmp_path / "config.json").read_text()))
-        return notices
-
     if recipe.refused:
         with pytest.raises(StartupError, match=recipe.refused):
-            check()
+            checked(recipe.flags, tmp_path)
     else:
-        assert [notice for notice in check() if " safe to drop: " not in notice] == []
+        notices = checked(recipe.flags, tmp_path).notices
+        assert [notice for notice in notices if " safe to drop: " not in notice] == []
 
 
 @pytest.fixture(scope="module")
@@ -87,10 +67,8 @@ def stand_in(tmp_path_factory):
             config = json.loads((save_variant(folder, variant) / "config.json").read_text())
             config.get("text_config", config)["max_position_embeddings"] = POSITIONS
             (folder / "config.json").write_text(json.dumps(config))
-        elif weights in PACKED:
-            folder, _, _ = quantized_copy(make(variant, None), folder, PACKED[weights])
         else:
-            describe_as(weights, shutil.copytree(make(variant, None), folder, dirs_exist_ok=True))
+            folder, _, _ = quantized_copy(make(variant, None), folder, PACKED[weights])
         byte_level_tokenizer().save_pretrained(folder)
         return folder
 

@@ -73,7 +73,7 @@ def test_options_with_one_reason_share_one_notice(flags, start):
         ("--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video 1", "prompt.video cannot be 1: images, video"),
         ("--limit-mm-per-prompt image", "limit_mm_per_prompt is not valid JSON"),
         ("--lora-modules a=b", "lora_modules cannot be .*: LoRA is not supported"),
-        ("-q modelopt_fp4", "quantization cannot be 'modelopt_fp4': Relight has fp8, .* NVFP4"),
+        ("-q modelopt_mxfp8", "quantization cannot be 'modelopt_mxfp8': Relight has fp8, .* MXFP8"),
         ("--runner pooling", "runner cannot be 'pooling': embedding"),
         ("--ssl-cert-reqs 2", "client certificates are not checked"),
         ("--data-parallel-rank 0", "data_parallel_rank cannot be 0: .* --distributed-executor-backend ray"),

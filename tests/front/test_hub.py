@@ -233,7 +233,7 @@ def test_offline_a_missing_file_that_would_change_the_outputs_is_named(mirror, m
 
 
 @pytest.mark.skipif(not hasattr(errors, "IncompleteSnapshotError"), reason="this client caches no list of files")
-@pytest.mark.parametrize("name", ["quantize_config.json", "quant_config.json"])
+@pytest.mark.parametrize("name", ["quantize_config.json", "quant_config.json", "hf_quant_config.json"])
 @pytest.mark.parametrize("find", [hub.model_folder, hub.draft_folder])
 def test_offline_a_file_of_quantization_settings_is_needed_only_if_the_config_has_none(mirror, monkeypatch, name, find):
     mirror.files |= {name}

@@ -13,6 +13,7 @@ from relight import LLM, SamplingParams
 from relight.bench.workloads import SHAPES
 from tests.support.checkpoints import ids
 from tests.support.invariance import check_identical, generate, requests
+from tests.support.quantized import modelopt_config
 from tests.support.tensors import on_hopper
 
 pytestmark = [pytest.mark.gpu, on_hopper]
@@ -37,6 +38,16 @@ MIXTURE = SHAPES["llama-1b"] | {
     "moe_intermediate_size": 768,
 }
 HYBRID = SHAPES["qwen3.6-35b-a3b"] | {"num_hidden_layers": 5, "num_experts": 32}  # in FP8 with block scales
+FP8_AND_NVFP4 = modelopt_config(  # as NVIDIA's checkpoint of that model has them
+    "MIXED_PRECISION",
+    ignore=[],
+    quantized_layers={"lm_head": {"quant_algo": "W4A16_NVFP4"}}
+    | {
+        f"model.layers.{number}.{module}": {"quant_algo": "W4A16_NVFP4" if module == "mlp" else "FP8"}
+        for number in range(HYBRID["num_hidden_layers"])
+        for module in ("mlp", "linear_attn", "self_attn")
+    },
+)
 MODELS = {  # the config and the cache's dtype
     "int4": (LLAMA | gptq(4), "auto"),
     "int4 with act-order": (QWEN2 | gptq(4, act_order=True), "auto"),
@@ -47,6 +58,9 @@ MODELS = {  # the config and the cache's dtype
     "fp8 weights by channel": (LLAMA | fp8("fbgemm_fp8", activation_scale_ub=1200.0), "auto"),
     "fp8 weights by block": (LLAMA | fp8(weight_block_size=[128, 128], activation_scale_ub=1200.0), "auto"),
     "int4 experts": (MIXTURE | gptq(4), "auto"),
+    "nvfp4": (QWEN2 | {"quantization_config": modelopt_config("NVFP4")}, "auto"),
+    "mxfp4 experts": (MIXTURE | {"quantization_config": {"quant_method": "mxfp4"}}, "auto"),
+    "hybrid with fp8 and nvfp4": (HYBRID | {"quantization_config": FP8_AND_NVFP4}, "auto"),
     "hybrid with fp8 experts and an fp8 cache": (HYBRID, "fp8"),
 }
 COMMON = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000, "swap_space": 0}

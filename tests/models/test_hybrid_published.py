@@ -9,7 +9,6 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from relight import StartupError
 from relight.bench.workloads import SHAPES
 from relight.core.model import Recurrent
 from relight.front.checkpoint.config import describe_model
@@ -72,12 +71,6 @@ def test_a_built_in_shape_is_the_published_model(tmp_path, name, state_mib):
     states = [layer.cache for layer in published.layers if isinstance(layer.cache, Recurrent)]
     assert sum(state.kv_heads * state.matrix_bytes for state in states) == state_mib * 2**20
     assert published.rope.width(published.head_dim) == 64
-
-
-@pytest.mark.parametrize("name", ["Qwen3.6-27B-NVFP4", "Qwen3.6-35B-A3B-NVFP4"])
-def test_nvfp4_is_refused_by_its_method(name):
-    with pytest.raises(StartupError, match=r"quant_method must be .*modelopt"):
-        describe_model(folder_of(name))
 
 
 @pytest.mark.slow

@@ -33,7 +33,14 @@ PACKED = {"platform": STAYS_PACKED}
 # Three ranks have 48 inputs from the heads, and 96, 64 and 40 of the MLP's, so groups of most sizes straddle them.
 ODD = {"hidden_size": 144, "num_attention_heads": 9, "num_key_value_heads": 3, "intermediate_size": 200}
 ODD |= {"vocab_size": 317, "num_hidden_layers": 3, "attention_bias": True, "mlp_bias": True}
-ONE_OF_EACH = ["gptq-4-act-order", "gptq_v2-8-own-orders", "awq", "compressed-fp8-block", "fp8-at-load"]
+ONE_OF_EACH = [
+    "gptq-4-act-order",
+    "gptq_v2-8-own-orders",
+    "awq",
+    "compressed-fp8-block",
+    "fp8-at-load",
+    "compressed-mxfp4",
+]
 
 
 def cases(every, quick):
@@ -209,7 +216,7 @@ def test_a_rank_runs_alone_until_it_is_connected(odd, tmp_path, name):
         assert (model.embedding.weight.dtype, model.embedding.weight.device.type) == (torch.float32, "cpu")
 
 
-@pytest.mark.parametrize("format", [None, "gptq-4-act-order", "fp8-block"])
+@pytest.mark.parametrize("format", [None, "gptq-4-act-order", "fp8-block", "modelopt-nvfp4"])
 def test_a_rank_of_a_large_model_holds_its_share_of_the_bytes(tiny, tmp_path, format):
     sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "num_key_value_heads": 8}
     sizes |= {"head_dim": 128, "num_hidden_layers": 4, "vocab_size": 32001}
@@ -286,7 +293,7 @@ def test_every_width_is_cut_into_runs_that_the_kernels_take():
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
-@pytest.mark.parametrize("name", ["gptq-4-act-order", "gptq-4", "compressed-fp8-block"])
+@pytest.mark.parametrize("name", ["gptq-4-act-order", "gptq-4", "compressed-fp8-block", "compressed-mxfp4"])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_the_interpreted_kernels_take_quantized_shards(tmp_path, family, name):
     small = {"num_hidden_layers": 1, "hidden_size": 96, "num_attention_heads": 2, "intermediate_size": 136}
@@ -302,6 +309,8 @@ def test_the_interpreted_kernels_take_quantized_shards(tmp_path, family, name):
     ("family", "name"),
     [
         *itertools.product(["odd"], [None, "gptq-4", "gptq-4-act-order", "compressed-fp8-block", "fp8-at-load"]),
+        ("odd", "compressed-mxfp4"),
+        ("mixtral", "modelopt-nvfp4"),
         ("mixtral", "gptq-4-act-order"),
         ("mixtral", "fp8-block"),
         ("falcon-alibi", None),

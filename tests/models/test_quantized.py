@@ -31,7 +31,19 @@ from tests.support.checkpoints import SMOL, edited_copy, ids
 from tests.support.engines import LocalEngine, record
 from tests.support.families import save_variant
 from tests.support.oracle import Oracle
-from tests.support.quantized import FORMATS, MATRIX, STAYS_PACKED, Awq, Fp8, Gptq, PackQuantized, quantized_copy, save
+from tests.support.quantized import (
+    FORMATS,
+    MATRIX,
+    STAYS_PACKED,
+    Awq,
+    Fp4,
+    Fp8,
+    Gptq,
+    ModelOptFp8,
+    PackQuantized,
+    quantized_copy,
+    save,
+)
 
 PROMPTS = [ids(5), ids(70)]
 SMOL_LAYERS = int(os.environ.get("RELIGHT_TEST_SMOL_LAYERS", 2))  # of 30
@@ -135,6 +147,8 @@ def test_gptqs_rules_for_single_modules_and_its_quantized_head_are_honoured(tiny
         (Fp8("fp8", "tensor"), {"ignored_layers": ["model.layers.0.mlp", "model.layers.1.mlp."]}),
         (Fp8("fp8", (32, 32)), {"modules_to_not_convert": ["lm_head", "model.layers.*.mlp"]}),
         (PackQuantized(), {"ignore": ["lm_head", "re:.*mlp"]}),
+        (Fp4(), {"ignore": ["lm_head", "model.layers.0.mlp*", "*.1.mlp.*", "model.layers.1.self"]}),
+        (ModelOptFp8(scales=(128, 128)), {"ignore": ["mlp"]}),
     ],
 )
 def test_what_the_config_leaves_out_stays_dense(tiny, tmp_path, format, settings):
@@ -232,7 +246,7 @@ def test_fp8_activations_are_used_only_where_the_device_and_the_checkpoint_have_
     assert 1e-4 < abs(logprobs["dynamic", True] - logprobs[None, True]) < 0.5
 
 
-@pytest.mark.parametrize("name", [*FORMATS, "gptq_marlin", "awq_marlin"])
+@pytest.mark.parametrize("name", [*FORMATS, "gptq_marlin", "awq_marlin", "modelopt", "modelopt_fp4", "mxfp4"])
 def test_dummy_weights_have_the_spread_of_dense_ones(tiny, tmp_path, name):
     config = FORMATS[name].config if name in FORMATS else None
     options = {"hf_overrides": {"quantization_config": config}} if config else {"quantization": name.split("-")[0]}

@@ -54,7 +54,7 @@ def test_a_format(llama, tmp_path, name):
     check(name, packed, twin, options | {"dtype": "float16" if name.startswith(("gptq-", "awq")) else "bfloat16"})
 
 
-@pytest.mark.parametrize("name", ["gptq-4-act-order", "fp8-block"])
+@pytest.mark.parametrize("name", ["gptq-4-act-order", "fp8-block", "modelopt-nvfp4", "compressed-mxfp4"])
 def test_a_mixture_of_experts(tmp_path, name):
     dense = save_variant(tmp_path / "dense", "mixtral", intermediate_size=192)
     packed, twin, options = quantized_copy(dense, tmp_path, FORMATS[name])

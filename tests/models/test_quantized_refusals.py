@@ -1,21 +1,37 @@
 """A quantized checkpoint that is damaged, mismatched or unknown is refused, naming the file, tensor or setting."""
 
 import functools
+import shutil
 
 import pytest
 import torch
 
 from relight import StartupError
+from relight.front.checkpoint.config import describe_model
 from relight.front.checkpoint.quantization import read_quantization
 from tests.support.checkpoints import edited_copy
 from tests.support.engines import LocalEngine
 from tests.support.families import save_variant
-from tests.support.quantized import FORMATS, FP8, Awq, Fp8, Gptq, PackQuantized, compressed_config, quantized_copy
+from tests.support.quantized import (
+    FORMATS,
+    FP8,
+    Awq,
+    Fp4,
+    Fp8,
+    Gptq,
+    PackQuantized,
+    compressed_config,
+    modelopt_config,
+    quantized_copy,
+)
 
 DOWN = "model.layers.1.mlp.down_proj"
 GPTQ, ORDERED, AWQ, W4, BLOCKS = Gptq(), Gptq(order="shared"), Awq(), PackQuantized(), Fp8("fp8", (32, 32))
 INT8, INT4 = {"type": "int", "num_bits": 8, "strategy": "channel"}, W4.config["config_groups"]["group_0"]["weights"]
 FLOAT8 = INT8 | {"type": "float"}
+NVFP4, COMPRESSED_NVFP4, MXFP4 = Fp4(), Fp4("compressed-tensors"), Fp4(numbers="mxfp4")
+FLOAT4 = COMPRESSED_NVFP4.config["config_groups"]["group_0"]["weights"]
+NV, MIXED = "nvfp4-pack-quantized", "MIXED_PRECISION"
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +74,25 @@ def packed(tiny, tmp_path_factory):
         (compressed_config("int-quantized", INT8 | {"strategy": "tensor"}), "group_0.weights.strategy must be"),
         (compressed_config("int-quantized", INT8 | {"actorder": "group"}), "group_0.weights.actorder must be"),
         (compressed_config("pack-quantized", INT4, FLOAT8), "input_activations is not supported"),
-        (compressed_config("nvfp4-pack-quantized", FLOAT8 | {"num_bits": 4}), "group_0.weights.num_bits must be 8"),
+        (compressed_config("mxfp6-pack-quantized", FLOAT8 | {"num_bits": 6}), "group_0.weights.num_bits must be 8"),
+        (compressed_config("float-quantized", FLOAT4), "group_0.format must be 'nvfp4-pack-quantized' or 'mxfp4-"),
+        (compressed_config("mxfp4-pack-quantized", FLOAT4), "group_0.weights.group_size must be 32, got 16"),
+        (compressed_config(NV, FLOAT4 | {"strategy": "group"}), "group_0.weights.strategy must be 'tensor_group'"),
+        (compressed_config(NV, FLOAT4 | {"symmetric": False}), "group_0.weights.symmetric must be True"),
+        (compressed_config(NV, FLOAT4 | {"actorder": "group"}), "group_0.weights.actorder must be"),
+        (modelopt_config(None), "quant_algo must be 'FP8' or .* 'MIXED_PRECISION', got None"),
+        (modelopt_config("NVFP4_AWQ"), "quant_algo must be .*, got 'NVFP4_AWQ'"),
+        (modelopt_config("NVFP4", group_size=32), "group_size must be 16, got 32"),
+        (modelopt_config("NVFP4", pre_quant_scale=True), "pre_quant_scale is not supported"),
+        (modelopt_config("FP8", kv_cache_scheme="NVFP4"), "kv_cache_scheme must be 'FP8', got 'NVFP4'"),
+        (modelopt_config("FP8", kv_cache_scheme=INT8), "kv_cache_scheme.type must be 'float', got 'int'"),
+        (modelopt_config("FP8", kv_cache_quant_algo="INT8"), "kv_cache_quant_algo must be 'FP8', got 'INT8'"),
+        (modelopt_config("FP8", ignore="lm_head"), "ignore must be a list"),
+        (modelopt_config(MIXED), "quantized_layers must be a JSON object"),
+        (modelopt_config(MIXED, quantized_layers={}), "quantized_layers must be at least one module"),
+        (modelopt_config(MIXED, quantized_layers={"*": {}}), "quantized_layers must be keyed by the names"),
+        (modelopt_config(MIXED, quantized_layers={"a": {"quant_algo": "MXFP8"}}), r".*\['a'\].quant_algo .* 'MXFP8'"),
+        ({"quant_method": "mxfp4", "dequantize": True}, "dequantize is not supported"),
     ],
 )
 def test_an_unknown_setting(tiny, tmp_path, settings, message):
@@ -83,6 +117,9 @@ def test_an_unknown_setting(tiny, tmp_path, settings, message):
         (PackQuantized(order="shared"), W4.config, "weight_g_idx in .* reorders the inputs"),
         (BLOCKS, FORMATS["fp8-block"].config, r"weight_scale_inv in .* has shape \[3, 3\]"),
         (BLOCKS, None, "q_proj.weight in .* is stored as torch.float8_e4m3fn, but the config implies"),
+        (NVFP4, MXFP4.config, "weight_scale in .* is stored as .*e4m3fn, but the config implies torch.uint8"),
+        (NVFP4, COMPRESSED_NVFP4.config, "lacks .*weight_packed, and has .weight, .weight_scale, .weight_scale_2"),
+        (NVFP4, None, "q_proj.weight in .* is stored as torch.uint8"),
         (Fp8(None), BLOCKS.config, "q_proj.weight in .* is stored as torch.float32, but the config implies .*float8"),
     ],
 )
@@ -117,6 +154,12 @@ def first(value):
         (BLOCKS, "weight", first(torch.nan), "has values that are not finite"),
         (BLOCKS, "weight", lambda values: values.to(torch.float8_e5m2), f"is stored as .*e5m2, .* implies {FP8}"),
         (BLOCKS, "input_scale", lambda _: torch.tensor(torch.nan), "has scales that are not finite"),
+        (NVFP4, "weight_scale", first(torch.nan), "has scales that are negative or not finite"),
+        (NVFP4, "weight_scale", first(-1), "has scales that are negative or not finite"),
+        (NVFP4, "weight_scale_2", first(torch.inf), "has scales that are not finite"),
+        (COMPRESSED_NVFP4, "weight_global_scale", first(0), "is not positive"),
+        (MXFP4, "weight_scale", first(255), "has scales that are negative or not finite"),
+        (MXFP4, "weight", lambda octets: octets[:, 1:].clone(), r"has shape \[96, 79\]"),
         (Fp8(None), "weight", first(torch.inf), "has values that are not finite"),
     ],
 )
@@ -162,6 +205,22 @@ def test_the_flag_must_name_the_checkpoints_method(tiny, packed):
             LocalEngine(packed(GPTQ), quantization=flag)
     with pytest.raises(StartupError, match="quantization 'awq' needs a checkpoint in that format"):
         LocalEngine(tiny, quantization="awq")
+
+
+def test_the_flag_may_have_each_of_vllms_names_for_modelopt(tiny, packed):
+    for flag in "modelopt", "modelopt_fp4", "modelopt_mixed":
+        assert LocalEngine(packed(NVFP4), quantization=flag).ready.types == "float32 (modelopt nvfp4 weights)"
+    with pytest.raises(StartupError, match=r"quantization 'mxfp4' does not match .* quant_method is 'modelopt'"):
+        LocalEngine(packed(NVFP4), quantization="mxfp4")
+    with pytest.raises(StartupError, match="quantization 'modelopt_fp4' needs a checkpoint in that format"):
+        LocalEngine(tiny, quantization="modelopt_fp4")
+
+
+def test_modelopts_own_file_is_refused_before_any_weight_is_needed(tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(StartupError, match=r"hf_quant_config.json: quant_algo must be .*, got 'W4A8_AWQ'"):
+        describe_model(tmp_path)
 
 
 @pytest.mark.parametrize(("bound", "rounded"), [(1200.0, False), (None, True)])

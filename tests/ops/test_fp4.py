@@ -9,6 +9,7 @@ import torch
 from relight.ops import reference
 from relight.ops.weights import FP8, dequantize, pack_fp4
 from tests.support.matrices import random_weight
+from tests.support.quantized import E2M1
 from tests.support.tensors import DEVICE, assert_close, every_dtype, randn
 
 pytest.importorskip("triton")
@@ -20,7 +21,6 @@ from relight.ops.kernels import device
 from relight.ops.kernels.gemm import packed, unpack
 from relight.ops.kernels.gemm.unpack import fp4_scale
 
-E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 SCALES = {
     16: torch.arange(127, dtype=torch.uint8).view(FP8).float(),  # all of NVFP4's
     32: torch.arange(-20.0, 5.0).exp2(),  # the widest range of MXFP4's that one output feature keeps

@@ -1,6 +1,7 @@
 """Packs a dense checkpoint into each quantized format, and writes its dequantized twin for transformers to run.
 
-It rounds to the nearest code. `tests/models/test_quantized_layouts.py` checks the formats against their own libraries.
+It rounds to the nearest code. `test_quantized_layouts.py` and `test_quantized_exports.py` in `tests/models` check the
+formats against their own libraries.
 """
 
 import json
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 FP8 = torch.float8_e4m3fn
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])  # by a 4-bit float's code
 STAYS_PACKED = {"packs_for_cpu": False}  # a platform on which the reference operations get what a GPU's kernels would
 MATRIX = re.compile(r".*\.\d+\..*(?<!\.gate)(?<!expert_gate)\.weight")  # in a layer, and not a router or the like
 SHARED_INPUT = re.compile(r"\b([qkv]_proj|gate_proj|up_proj|w[13]|in_proj_\w+)$")
@@ -164,6 +166,61 @@ class Fp8:
         ), values.float() * spread
 
 
+def modelopt_config(algorithm, **settings):
+    return {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]} | settings
+
+
+@dataclass(frozen=True)
+class ModelOptFp8(Fp8):
+    method: str = "modelopt"
+    scales: str | tuple[int, int] = "tensor"
+    inputs: str | None = "static"
+
+    @property
+    def config(self):
+        return modelopt_config("FP8" if self.scales == "tensor" else "FP8_PB_WO")
+
+    def pack(self, module, weight):
+        tensors, twin = super().pack(module, weight)
+        if self.scales != "tensor":
+            tensors["weight_scale"] = tensors["weight_scale"][:, None, :, None]
+        return tensors, twin
+
+
+@dataclass(frozen=True)
+class Fp4:
+    method: str = "modelopt"
+    numbers: str = "nvfp4"
+
+    @property
+    def group(self):
+        return 16 if self.numbers == "nvfp4" else 32
+
+    @property
+    def config(self):
+        if self.method == "modelopt":
+            return modelopt_config(self.numbers.upper(), group_size=self.group)
+        strategy = "tensor_group" if self.numbers == "nvfp4" else "group"
+        weights = {"type": "float", "num_bits": 4, "strategy": strategy, "group_size": self.group}
+        return compressed_config(f"{self.numbers}-pack-quantized", weights)
+
+    def pack(self, module, weight):
+        needed = F.max_pool1d(weight.abs(), self.group, ceil_mode=True) / 6
+        if self.numbers == "mxfp4":
+            exponents = needed.log2().ceil().clamp(min=-127)
+            scales, tensors = exponents.exp2(), {"weight_scale": (exponents + 127).byte()}
+        else:
+            whole = needed.max() / 448
+            tensors = {"weight_scale": (needed / whole).clamp(2**-9, 448).to(FP8)}
+            tensors |= {"weight_scale_2": whole} if self.method == "modelopt" else {"weight_global_scale": 1 / whole}
+            scales = tensors["weight_scale"].float() * whole
+        spread = scales.repeat_interleave(self.group, 1)[:, : weight.shape[1]]
+        nearest = torch.bucketize((weight / spread).abs().contiguous(), (E2M1[:7] + E2M1[1:8]) / 2)
+        codes = nearest + 8 * (weight < 0)
+        name = "weight" if self.method == "modelopt" else "weight_packed"
+        return tensors | {name: (codes[:, ::2] + 16 * codes[:, 1::2]).byte()}, E2M1[codes] * spread
+
+
 FORMATS = {
     "gptq-4": Gptq(group=128),
     "gptq-4-act-order": Gptq(group=64, symmetric=False, order="shared"),
@@ -181,6 +238,9 @@ FORMATS = {
     "fp8-tensor": Fp8("fp8", "tensor", "static"),
     "fp8-block": Fp8("fp8", (128, 128)),
     "fbgemm_fp8": Fp8("fbgemm_fp8"),
+    "modelopt-fp8": ModelOptFp8(),
+    "modelopt-nvfp4": Fp4(),
+    "compressed-mxfp4": Fp4("compressed-tensors", "mxfp4"),
     "fp8-at-load": Fp8(None),
 }
 

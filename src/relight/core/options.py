@@ -24,7 +24,20 @@ DRAFTER_OPTIONS = "num_speculative_tokens", "speculative_max_model_len", "specul
 STAGES: tuple[Role, ...] = "prefill", "decode"
 STAGE_SIZES = "tensor_parallel_size", "pipeline_parallel_size", "max_num_seqs", "max_num_batched_tokens"
 SPLIT_OPTIONS = [f"{stage}_{name}" for stage in STAGES for name in ("instances", *STAGE_SIZES)]
-Method = Literal["fp8", "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fbgemm_fp8"]
+Method = Literal[
+    "fp8",
+    "gptq",
+    "gptq_marlin",
+    "awq",
+    "awq_marlin",
+    "compressed-tensors",
+    "fbgemm_fp8",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mixed",
+    "mxfp4",
+    "gpt_oss_mxfp4",
+]
 LogLevel = Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
 LOG_LEVELS = get_args(LogLevel)
 

@@ -128,7 +128,7 @@ ENGINE_OPTIONS: dict[str, Row] = {
             "fp8_per_channel": Implies("quantization", "fp8"),
             **each("auto_awq auto_gptq moe_wna16", Notice("a quantized checkpoint is recognized from its config")),
         },
-        OneOf("quantization", "other formats, such as NVFP4, MXFP4 and ModelOpt's, are not supported"),
+        OneOf("quantization", "other formats, such as MXFP8 and Quark's, are not supported"),
     )),
     "tokenizer_mode": Row(str, ByValue(
         each("mistral slow", Notice("the checkpoint's tokenizer and chat template are used, tekken.json included")),

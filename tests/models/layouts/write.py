@@ -1,6 +1,6 @@
 """Has each format's own library write a tiny checkpoint, and say what its matrices multiply to.
 
-    python tests/models/layouts/write.py auto-gptq|gptqmodel|autoawq|compressed-tensors|transformers
+    python tests/models/layouts/write.py auto-gptq|gptqmodel|autoawq|compressed-tensors|transformers|nvidia-modelopt
 
 The library is no dependency of Relight's: install it apart, and put it on PYTHONPATH. Each checkpoint gets a
 `products.safetensors`, with each dequantized matrix times `probe`, and the library's version in its metadata.

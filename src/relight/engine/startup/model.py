@@ -88,7 +88,7 @@ class BlankModel:
 
     def describe(self) -> str | None:
         """Such as "gptq int4"."""
-        kinds = sorted({"fp8" if scheme.floats else f"int{scheme.bits}" for scheme in self.storage.schemes.values()})
+        kinds = sorted({scheme.numbers for scheme in self.storage.schemes.values()})
         return " ".join(dict.fromkeys([self.quantization.method, *kinds])) if self.quantization and kinds else None
 
     def _choose_storage(self) -> Storage:

@@ -97,6 +97,8 @@ class RankMemory:
             )
         if any(rule.scheme and rule.scheme.format == "int-quantized" for rule in rules):
             self.notices.append("only the weights are 8-bit integers: the kernels round no activations to integers")
+        if any(blank.quantization and blank.quantization.fp4_inputs_rounded for blank in self.blanks):
+            self.notices.append("only the weights are 4-bit floats: the kernels leave their activations unrounded")
         sizes = {"kept_bytes": self.weights.nbytes, "unloaded_bytes": unloaded_bytes}
         return make_plan(self._options, self._platform, self.models, layout, self.notices, **sizes)
 

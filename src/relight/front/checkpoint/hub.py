@@ -24,7 +24,8 @@ COMMIT = re.compile("[0-9a-f]{40}")
 # Without one of these the outputs would change in silence, so a cache must have those that the repository has. Of the
 # files of vocabularies and weights only one kind is read, and their readers name what is missing.
 CONFIG_FILE = "config.json"
-QUANTIZATION_FILES = ["quantize_config.json", "quant_config.json"]  # read only if the config has no such settings
+# These are needed only if the config has no such settings.
+QUANTIZATION_FILES = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"]
 TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from relight.core.quantization import Scheme
 from relight.models.layers.axes import Axis, Heads, Intermediate
 from relight.models.layers.packing import PackedGemm, pack
-from relight.models.quantized.parameters import Fp8Parameters, IntParameters, Quantized
+from relight.models.quantized.parameters import Fp4Parameters, Fp8Parameters, IntParameters, Quantized
 from relight.ops import Ops
 from relight.ops.settings import Activation
 from relight.ops.weights import IntWeight, Weight, dequantize, num_out_features, slice_out_features
@@ -107,7 +107,9 @@ class Linear(nn.Module):
         """
         out_features, dtype = len(self.weight), self.weight.dtype
         del self.weight
-        if scheme.floats:
+        if scheme.is_fp4:
+            self.quantized = Fp4Parameters(scheme, out_features, self.kept_inputs)
+        elif scheme.is_fp8:
             self.quantized = Fp8Parameters(scheme, out_features, self.kept_inputs)
         else:
             num_orders = len(self.stored_out_features) if scheme.reordered and self.has_all_inputs else 0
@@ -130,7 +132,7 @@ class Linear(nn.Module):
         """
         if self.quantized is None:
             return [self.weight]
-        if isinstance(self.quantized, Fp8Parameters) or self.quantized.orders is None:
+        if not isinstance(self.quantized, IntParameters) or self.quantized.orders is None:
             return [self.quantized.matrix]
         whole, orders = self.quantized.matrix, self.quantized.orders
         if (orders == torch.arange(self.in_features, device=orders.device)).all():

@@ -20,7 +20,13 @@ from relight.models.quantized.parameters import IntParameters, Quantized
 
 HEAD = "lm_head.weight"
 # The tensors that stack all of a layer's experts: the end of the name, one expert's name for it, and its dimensions.
-STACKED = [("", "weight", 3), ("_scale_inv", "weight_scale_inv", 3), ("_bias", "bias", 2)]
+STACKED = [
+    ("", "weight", 3),
+    ("_scale_inv", "weight_scale_inv", 3),
+    ("_bias", "bias", 2),
+    ("_blocks", "weight", 4),
+    ("_scales", "weight_scale", 3),
+]
 # The names that writers give the scales of a layer's keys and of its values, below its attention module.
 CACHE_SCALES = [
     ("k_scale", "v_scale"),

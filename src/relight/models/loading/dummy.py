@@ -9,9 +9,9 @@ from relight.models.layers.embedding import Embedding
 from relight.models.layers.linear import Linear
 from relight.models.layers.norm import Norm
 from relight.models.layers.per_feature import PerFeatureModule
-from relight.models.quantized.parameters import Fp8Parameters, IntParameters, Quantized, output_chunks
+from relight.models.quantized.parameters import Fp4Parameters, Fp8Parameters, IntParameters, Quantized, output_chunks
 from relight.models.weights import materialize
-from relight.ops.weights import FP8_MAX, pack_codes, to_fp8
+from relight.ops.weights import FP4_VALUES, FP8_MAX, pack_codes, to_fp8
 
 STD = 0.02
 
@@ -72,8 +72,7 @@ def _fill_quantized(
     layer: Linear | None, scheme: Scheme, out_features: int, in_features: int, generator: torch.Generator
 ) -> None:
     """Draw one quantized matrix, and give `layer` its part. `layer` is None if it belongs to another stage."""
-    middle = 2 ** (scheme.bits - 1)
-    mean, spread = (0.0, FP8_MAX / 4) if scheme.floats else (middle + 0.5, middle / 3)
+    mean, spread = _distribution(scheme)
     outputs = layer.output_indices() if layer else torch.arange(0)
     for run in output_chunks(out_features, in_features):
         drawn = torch.empty(run.stop - run.start, in_features, device=generator.device)
@@ -88,6 +87,16 @@ def _fill_quantized(
             layer.put_order(slice(None), order)
 
 
+def _distribution(scheme: Scheme) -> tuple[float, float]:
+    """Return the mean and the spread of the unscaled numbers that are drawn, which fill the range of the scheme's."""
+    if scheme.is_fp8:
+        return 0.0, FP8_MAX / 4
+    if scheme.is_fp4:
+        return 0.0, max(FP4_VALUES) / 3
+    middle = 2 ** (scheme.bits - 1)
+    return middle + 0.5, middle / 3
+
+
 def _put(weights: Quantized | None, places: Tensor, drawn: Tensor, scale: float) -> None:
     """Store `drawn` as the codes or FP8 values of the output features at `places`, all with one `scale`."""
     if isinstance(weights, IntParameters):
@@ -96,3 +105,8 @@ def _put(weights: Quantized | None, places: Tensor, drawn: Tensor, scale: float)
         weights.scale_zeros[..., 0], weights.scale_zeros[..., 1] = scale, 2 ** (bits - 1)
     elif isinstance(weights, Fp8Parameters):
         weights.put(places, to_fp8(drawn), drawn.new_tensor(scale))
+    elif isinstance(weights, Fp4Parameters):
+        values = drawn.new_tensor(FP4_VALUES)
+        nearest = torch.bucketize(drawn.abs(), (values[:-1] + values[1:]) / 2, out_int32=True).byte()
+        ones = drawn.new_ones(len(drawn), -(-drawn.shape[1] // weights.group))
+        weights.put(places, nearest | (drawn < 0).byte() << 3, ones, scale)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from relight.models.layers.linear import Linear
 from relight.models.loading.stored import Stored
-from relight.models.quantized.formats import INTEGER_READERS, StoredMatrix, act_scales_name, read_fp8
-from relight.models.quantized.parameters import Indices, IntParameters, Quantized, quantize_per_channel
+from relight.models.quantized.formats import INTEGER_READERS, StoredMatrix, act_scales_name, read_fp4, read_fp8
+from relight.models.quantized.parameters import Fp4Parameters, Indices, IntParameters, Quantized, quantize_per_channel
 
 
 def fill_linear(layer: Linear, path: str, stored: Stored, permutation: Tensor | None = None) -> list[Tensor]:
@@ -26,7 +26,6 @@ def fill_linear(layer: Linear, path: str, stored: Stored, permutation: Tensor | 
             layer.weight[places] = dense if isinstance(places, slice) else dense.to(layer.weight)  # a slice converts
         else:
             weights = layer.quantized
-            scales = weights.scale_zeros if isinstance(weights, IntParameters) else weights.scales
             source = StoredMatrix(
                 stored=stored,
                 module=module,
@@ -35,8 +34,8 @@ def fill_linear(layer: Linear, path: str, stored: Stored, permutation: Tensor | 
                 in_features=layer.stored_in_features,
                 kept_outputs=taken,
                 kept_inputs=layer.kept_inputs,
-                device=scales.device,
-                dtype=scales.dtype,
+                device=next(weights.parameters()).device,
+                dtype=weights.scale_zeros.dtype if isinstance(weights, IntParameters) else torch.float32,
             )
             order = _fill_quantized(layer, weights, source, places)
             if order is not None:
@@ -83,6 +82,9 @@ def _fill_quantized(layer: Linear, weights: Quantized, source: StoredMatrix, pla
     if isinstance(weights, IntParameters):
         codes, scales, zeros, order = INTEGER_READERS[scheme.format](source)
         weights.put(places, codes, scales[:, source.kept_outputs][groups], zeros[:, source.kept_outputs][groups])
+    elif isinstance(weights, Fp4Parameters):
+        codes, scales, global_scale = read_fp4(source)
+        weights.put(places, codes, scales[:, groups], global_scale)
     elif scheme.format == "fp8":
         values, scales = read_fp8(source)
         weights.put(places, values, scales[:, source.kept_outputs][groups])

@@ -80,7 +80,7 @@ def fit_to_schemes(model: CausalLM, schemes: dict[Linear, Scheme]) -> None:
     """
     for layer, scheme in schemes.items():
         if isinstance(layer, RowParallelLinear) and isinstance(layer.in_axis, Heads):
-            splits_fp8_blocks = scheme.floats and scheme.group and layer.in_features % MIN_GROUP
+            splits_fp8_blocks = scheme.is_fp8 and scheme.group and layer.in_features % MIN_GROUP
             if scheme.reordered or splits_fp8_blocks:
                 _gather_inputs(layer, model.shard, model.groups, scheme.reordered)
 

@@ -191,6 +191,8 @@ def read_fp8(source: StoredMatrix) -> tuple[Tensor, Tensor]:
         shapes = list(SCALARS)
     elif source.groups == 1:
         shapes.append(grid[:1])
+    if source.scheme.group:
+        shapes.append((grid[0], 1, grid[1], 1))  # as ModelOpt saves them
     # Despite its name, `weight_scale_inv` multiplies the values, as `weight_scale` does.
     scales = source.scales("weight_scale_inv" if source.has("weight_scale_inv") else "weight_scale", *shapes)
     source.skip_zeros("weight_zero_point", "FP8 has no zero points", *shapes)
@@ -200,8 +202,45 @@ def read_fp8(source: StoredMatrix) -> tuple[Tensor, Tensor]:
     return values.view(FP8), scales.view(grid).repeat_interleave(block, 0)[:out_features].T
 
 
+class Fp4Codes(NamedTuple):
+    """A matrix of 4-bit floats, unpacked."""
+
+    codes: Tensor  # [kept outputs, kept inputs], uint8
+    scales: Tensor  # [kept outputs, groups], float32
+    global_scale: Tensor | float  # multiplies all the scales
+
+
+def read_fp4(source: StoredMatrix) -> Fp4Codes:
+    """Read NVFP4 or MXFP4. Every writer puts two codes in a byte, the first in its low bits."""
+    out_features, in_features, kept_inputs = source.out_features, source.in_features, source.kept_inputs
+    is_compressed_tensors = source.scheme.format.endswith("pack-quantized")
+    shapes = (out_features, -(-in_features // 2)), (out_features, source.groups, source.group // 2)  # then gpt-oss's
+    octets = source.mapped("weight_packed" if is_compressed_tensors else "weight", *shapes, types=(torch.uint8,))
+    first, skipped = divmod(kept_inputs.start, 2)
+    codes = _fields(source.read_kept_outputs(octets.flatten(1)[:, first : -(-kept_inputs.stop // 2)]), 4)
+    codes = codes[:, skipped : skipped + len(kept_inputs)]
+    for kind in filter(source.has, ["input_scale", "input_global_scale"]):
+        source.mapped(kind, *SCALARS, types=FLOATS)  # not needed: the inputs are not rounded
+
+    is_nvfp4 = source.scheme.numbers == "nvfp4"
+    types = (FP8,) if is_nvfp4 else (torch.uint8, torch.float8_e8m0fnu)
+    mapped = source.mapped("weight_scale", (out_features, source.groups), types=types)
+    scales = source.read_kept_outputs(mapped.view(torch.uint8)).view(types[-1]).float()
+    if not ((scales >= 0) & scales.isfinite()).all():
+        source.refuse("weight_scale", "has scales that are negative or not finite; the checkpoint is damaged")
+    if not is_nvfp4:
+        return Fp4Codes(codes, scales, 1.0)
+    kind = "weight_global_scale" if is_compressed_tensors else "weight_scale_2"
+    global_scale = source.scales(kind, *SCALARS).view(())
+    if is_compressed_tensors:  # which divides by it
+        global_scale = 1 / global_scale
+    if not 0 <= global_scale < torch.inf:
+        source.refuse(kind, "is not positive; the checkpoint is damaged")
+    return Fp4Codes(codes, scales, global_scale)
+
+
 def _fields(words: Tensor, bits: int) -> Tensor:
-    """Unpack [rows, count] words into [rows, count * 32 / bits] codes, uint8, the lowest bits first."""
+    """Unpack [rows, count] integers into [rows, codes], uint8, the lowest bits first."""
     octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], 2).flatten(1)
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from relight.core.quantization import Scheme
-from relight.ops.weights import FP8, PANEL, Fp8Weight, IntWeight, pack_codes, quantize_rows
+from relight.ops.weights import FP8, PANEL, Fp4Weight, Fp8Weight, IntWeight, pack_codes, pack_fp4, quantize_rows
 
 Indices = slice | Tensor  # some of a matrix's output features
 WEIGHTS_AT_A_TIME = 2**25  # bounds the temporary float32 copies
@@ -68,7 +68,31 @@ class Fp8Parameters(nn.Module):
         self.scales[:, places] = scales
 
 
-Quantized = IntParameters | Fp8Parameters
+class Fp4Parameters(nn.Module):
+    """A matrix of 4-bit floats. Input features that start inside a stored group get smaller groups."""
+
+    def __init__(self, scheme: Scheme, out_features: int, kept_inputs: range) -> None:
+        super().__init__()
+        assert scheme.group
+        self.scheme = scheme
+        self.group = math.gcd(scheme.group, kept_inputs.start)
+        in_features = len(kept_inputs)
+        self.codes = _blank(torch.int16, -(-in_features // PANEL), out_features, PANEL // 4)
+        self.scales = _blank(torch.uint8, -(-in_features // (4 * self.group)), out_features, 4)
+        self.channel_scales = _blank(torch.float32, out_features)
+
+    @property
+    def matrix(self) -> Fp4Weight:
+        return Fp4Weight(self.codes, self.scales, self.channel_scales, self.group)
+
+    def put(self, places: Indices, codes: Tensor, scales: Tensor, global_scale: Tensor | float) -> None:
+        """Store the output features at `places`, from the arguments of `pack_fp4`."""
+        packed = pack_fp4(codes, scales, self.group, global_scale)
+        self.codes[:, places], self.scales[:, places] = packed.codes, packed.scales
+        self.channel_scales[places] = packed.channel_scales
+
+
+Quantized = IntParameters | Fp8Parameters | Fp4Parameters
 
 
 def quantize_per_channel(dense: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
