@@ -21,11 +21,13 @@ KINDS = {
     "gpt-oss": "mxfp4",
     "modelopt-fp8": "modelopt fp8",
     "modelopt-fp8-channel": "modelopt fp8",
+    "modelopt-fp8-gpt-oss": "modelopt fp8",
     "modelopt-mixed": "modelopt fp8 nvfp4",
     "modelopt-mxfp4": "modelopt mxfp4",
     "modelopt-mxfp4-experts": "modelopt mxfp4",
     "modelopt-nvfp4": "modelopt nvfp4",
     "modelopt-nvfp4-experts": "modelopt nvfp4",
+    "modelopt-nvfp4-gpt-oss": "modelopt nvfp4",
 }
 FP4_INPUTS = {
     "compressed-tensors-mixed",
@@ -33,6 +35,7 @@ FP4_INPUTS = {
     "modelopt-mxfp4-experts",
     "modelopt-nvfp4",
     "modelopt-nvfp4-experts",
+    "modelopt-nvfp4-gpt-oss",
 }
 
 

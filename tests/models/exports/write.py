@@ -65,13 +65,13 @@ def save_scores(folder, twin):
 
 
 def score_twin(folder, dense, matrices):
-    """Score the model `dense` with the dequantized `matrices`, by their modules' names, in the place of its own."""
+    """Score the model `dense` with the dequantized `matrices`, by their tensors' names, in the place of its own."""
     with tempfile.TemporaryDirectory() as scratch:
         dense.save_pretrained(scratch)
         tensors = load_file(f"{scratch}/model.safetensors")
         names = {name.replace("language_model.", ""): name for name in tensors}  # writers differ in that for Qwen3.5
-        for module, matrix in matrices.items():
-            name = names[f"{module.replace('language_model.', '')}.weight"]
+        for written, matrix in matrices.items():
+            name = names[written.replace("language_model.", "")]
             original = tensors[name].float()
             assert 0 < (matrix - original).norm() < 0.2 * original.norm()
             tensors[name] = matrix.contiguous()
@@ -84,13 +84,22 @@ def modelopt():
     from modelopt.torch.export import export_hf_checkpoint
     from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP4QTensor, NVFP4QTensor
 
-    def dequantize(tensors, module):
-        weight, scale, global_scale = (tensors.get(f"{module}.weight{kind}") for kind in ("", "_scale", "_scale_2"))
+    def dequantize(weight, scale, global_scale):
         if weight.dtype != torch.uint8:
             return FP8QTensor(weight.shape, torch.float32, weight).dequantize(scale=scale.view(-1, 1))
         kind, group = (MXFP4QTensor, 32) if global_scale is None else (NVFP4QTensor, 16)
-        packed = kind((len(weight), 2 * weight.shape[1]), torch.float32, weight)
+        packed = kind((*weight.shape[:-1], 2 * weight.shape[-1]), torch.float32, weight)
         return packed.dequantize(scale=scale, double_scale=global_scale, block_sizes={-1: group})
+
+    def matrices(tensors):
+        for name, scale in tensors.items():
+            global_scale = tensors.get(f"{name}_2")
+            if name.endswith(".weight_scale"):
+                weight = name.removesuffix("_scale")
+                yield weight, dequantize(tensors[weight], scale, global_scale)
+            elif name.endswith("_weight_scale"):  # a stack of experts, with the output features last
+                stack = name.removesuffix("_weight_scale")
+                yield stack, dequantize(tensors[stack].mT, scale.mT if scale.dim() else scale, global_scale).mT
 
     def adding(config, rules):
         return config | {"quant_cfg": config["quant_cfg"] + rules}
@@ -104,6 +113,8 @@ def modelopt():
     for name, model_type, config in [
         ("nvfp4", "llama", adding(mtq.NVFP4_DEFAULT_CFG, mtq.FP8_KV_CFG["quant_cfg"])),
         ("nvfp4-experts", "qwen3_moe", mtq.NVFP4_EXPERTS_ONLY_CFG),
+        ("nvfp4-gpt-oss", "gpt_oss", mtq.NVFP4_EXPERTS_ONLY_CFG),
+        ("fp8-gpt-oss", "gpt_oss", mtq.FP8_DEFAULT_CFG),
         ("mxfp4", "llama", mtq.MXFP4_MLP_WEIGHT_ONLY_CFG),
         ("mxfp4-experts", "qwen3_moe", mtq.W4A8_MXFP4_FP8_CFG),
         ("mixed", "qwen3_5_moe_text", adding(mtq.FP8_DEFAULT_CFG, mixed)),
@@ -115,9 +126,7 @@ def modelopt():
         mtq.quantize(model, copy.deepcopy(config), lambda model: model(TOKENS[None]))
         shutil.rmtree(folder, ignore_errors=True)
         export_hf_checkpoint(model, export_dir=folder)
-        tensors = load_file(folder / "model.safetensors")
-        modules = [name.removesuffix(".weight_scale") for name in tensors if name.endswith(".weight_scale")]
-        score_twin(folder, dense, {module: dequantize(tensors, module) for module in modules})
+        score_twin(folder, dense, dict(matrices(load_file(folder / "model.safetensors"))))
     gpt_oss(MXFP4QTensor)
 
 
@@ -172,7 +181,7 @@ def compressed_tensors():
             blocks = weight.view(*layer.weight_scale.shape, -1)
             scale, zero = calculate_qparams(blocks.amin(2), blocks.amax(2), how, global_scale)
             layer.weight_scale.data = scale
-            matrices[path] = fake_quantize(weight, scale, zero, how, global_scale=global_scale)
+            matrices[f"{path}.weight"] = fake_quantize(weight, scale, zero, how, global_scale=global_scale)
         compressor = ModelCompressor.from_pretrained_model(model)
         compressor.compress_model(model)
         tensors = {name: each.contiguous() for name, each in model.state_dict().items()}

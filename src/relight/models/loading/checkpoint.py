@@ -20,6 +20,7 @@ from relight.models.quantized.parameters import IntParameters, Quantized
 
 HEAD = "lm_head.weight"
 # The tensors that stack all of a layer's experts: the end of the name, one expert's name for it, and its dimensions.
+# gpt-oss has its MXFP4 in `_blocks` and `_scales`.
 STACKED = [
     ("", "weight", 3),
     ("_scale_inv", "weight_scale_inv", 3),
@@ -27,6 +28,7 @@ STACKED = [
     ("_blocks", "weight", 4),
     ("_scales", "weight_scale", 3),
 ]
+MODELOPT_SCALES = "weight_scale", "weight_scale_2", "input_scale"  # of a stack: laid out as it is, or one for all of it
 # The names that writers give the scales of a layer's keys and of its values, below its attention module.
 CACHE_SCALES = [
     ("k_scale", "v_scale"),
@@ -156,6 +158,15 @@ def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
                 parts = [f"{path}.{part}.{kind}" for part in weights.stored_names]
                 transposed = experts.names.transposed and not suffix
                 stored.unstack(whole, parts, dims=dims, transposed=transposed, interleaved=experts.names.interleaved)
+        for kind in MODELOPT_SCALES:
+            if (whole := f"{path}.{name}_{kind}") in stored:
+                parts = [f"{path}.{part}.{kind}" for part in weights.stored_names]
+                if getattr(stored.peek(whole), "shape", None) in SCALARS:
+                    stored.repeat(whole, parts)
+                else:
+                    stored.unstack(
+                        whole, parts, transposed=experts.names.transposed, interleaved=experts.names.interleaved
+                    )
 
 
 def _check_orders(experts: Experts, path: str, stored: Stored) -> None:

@@ -1,5 +1,7 @@
 """Random weights. Every rank draws those of the whole model, a tensor at a time, and keeps its shard of them."""
 
+import statistics
+
 import torch
 from torch import Tensor, nn
 
@@ -14,6 +16,7 @@ from relight.models.weights import materialize
 from relight.ops.weights import FP4_VALUES, FP8_MAX, pack_codes, to_fp8
 
 STD = 0.02
+FP4_SPREAD = statistics.pstdev(FP4_VALUES, mu=0)  # of codes that are all equally likely
 
 
 def fill_randomly(model: CausalLM, whole: CausalLM, seed: int) -> None:
@@ -72,11 +75,9 @@ def _fill_quantized(
     layer: Linear | None, scheme: Scheme, out_features: int, in_features: int, generator: torch.Generator
 ) -> None:
     """Draw one quantized matrix, and give `layer` its part. `layer` is None if it belongs to another stage."""
-    mean, spread = _distribution(scheme)
     outputs = layer.output_indices() if layer else torch.arange(0)
     for run in output_chunks(out_features, in_features):
-        drawn = torch.empty(run.stop - run.start, in_features, device=generator.device)
-        drawn.normal_(mean, spread, generator=generator)
+        drawn, spread = _draw(scheme, (run.stop - run.start, in_features), generator)
         places = ((outputs >= run.start) & (outputs < run.stop)).nonzero().flatten()
         if layer and len(places):
             own = drawn[outputs[places] - run.start, layer.kept_inputs.start : layer.kept_inputs.stop]
@@ -87,14 +88,13 @@ def _fill_quantized(
             layer.put_order(slice(None), order)
 
 
-def _distribution(scheme: Scheme) -> tuple[float, float]:
-    """Return the mean and the spread of the unscaled numbers that are drawn, which fill the range of the scheme's."""
-    if scheme.is_fp8:
-        return 0.0, FP8_MAX / 4
+def _draw(scheme: Scheme, shape: tuple[int, int], generator: torch.Generator) -> tuple[Tensor, float]:
+    """Draw codes or FP8 values that fill the scheme's range, and return them with the spread of what they stand for."""
     if scheme.is_fp4:
-        return 0.0, max(FP4_VALUES) / 3
+        return torch.randint(16, shape, dtype=torch.uint8, device=generator.device, generator=generator), FP4_SPREAD
     middle = 2 ** (scheme.bits - 1)
-    return middle + 0.5, middle / 3
+    mean, spread = (0.0, FP8_MAX / 4) if scheme.is_fp8 else (middle + 0.5, middle / 3)
+    return torch.empty(shape, device=generator.device).normal_(mean, spread, generator=generator), spread
 
 
 def _put(weights: Quantized | None, places: Tensor, drawn: Tensor, scale: float) -> None:
@@ -106,7 +106,5 @@ def _put(weights: Quantized | None, places: Tensor, drawn: Tensor, scale: float)
     elif isinstance(weights, Fp8Parameters):
         weights.put(places, to_fp8(drawn), drawn.new_tensor(scale))
     elif isinstance(weights, Fp4Parameters):
-        values = drawn.new_tensor(FP4_VALUES)
-        nearest = torch.bucketize(drawn.abs(), (values[:-1] + values[1:]) / 2, out_int32=True).byte()
-        ones = drawn.new_ones(len(drawn), -(-drawn.shape[1] // weights.group))
-        weights.put(places, nearest | (drawn < 0).byte() << 3, ones, scale)
+        ones = weights.channel_scales.new_ones(len(drawn), -(-drawn.shape[1] // weights.group))
+        weights.put(places, drawn, ones, scale)

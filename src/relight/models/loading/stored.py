@@ -99,6 +99,13 @@ class Stored:
         for part, matrix in zip(parts, itertools.chain.from_iterable(split), strict=True):
             self._add(part, _Entry(f"a part of {entry.name}", entry.file, matrix.detach))
 
+    def repeat(self, name: str, parts: list[str]) -> None:
+        """Replace a tensor by one for each of the names in `parts`, all with its content."""
+        entry = self._entries.pop(name)
+        content = entry.read()
+        for part in parts:
+            self._add(part, entry._replace(read=lambda: content))
+
     def refuse(self, name: str, problem: str) -> NoReturn:
         """Stop the start with an error that names the tensor, its file and the `problem`."""
         raise StartupError(f"{self._places[name]} {problem}")
