@@ -61,6 +61,7 @@ MODELS = {  # the config and the cache's dtype
     "nvfp4": (QWEN2 | {"quantization_config": modelopt_config("NVFP4")}, "auto"),
     "mxfp4 experts": (MIXTURE | {"quantization_config": {"quant_method": "mxfp4"}}, "auto"),
     "hybrid with fp8 and nvfp4": (HYBRID | {"quantization_config": FP8_AND_NVFP4}, "auto"),
+    "gpt-oss": (SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 2}, "auto"),
     "hybrid with fp8 experts and an fp8 cache": (HYBRID, "fp8"),
 }
 COMMON = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000, "swap_space": 0}

@@ -22,6 +22,7 @@ SHARED_EXPERT = {"mlp.shared_expert.gate_up_proj", "mlp.shared_expert.down_proj"
 QUANTIZED = {  # the layers that each model has in each kind of number
     "Qwen3.6-27B-NVFP4": {"fp8": ATTENTION | DELTA_NET, "nvfp4": MLP | {"lm_head"}},
     "Qwen3.6-35B-A3B-NVFP4": {"fp8": ATTENTION | DELTA_NET, "nvfp4": EXPERTS | SHARED_EXPERT | {"lm_head"}},
+    "gemma-4-31B-it-NVFP4": {"nvfp4": MLP},
     "nvidia--Qwen3-235B-A22B-NVFP4": {"nvfp4": ATTENTION | EXPERTS},
     "nvidia--Llama-3.1-70B-Instruct-FP8": {"fp8": ATTENTION | MLP},
     "Qwen--Qwen3-32B-FP8-Static-PerTensor": {"fp8": ATTENTION | MLP},
