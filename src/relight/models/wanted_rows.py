@@ -40,6 +40,8 @@ class RowFilter:
 
     def select(self, x: T) -> T | Tensor:
         """Return the wanted rows of a tensor that has a row for every token, and anything else as it is."""
+        if isinstance(x, nn.Parameter):  # it may be as long as the step by chance
+            return x
         if isinstance(x, Tensor) and x.dim() and x.shape[0] == self._num_tokens:
             return x.index_select(0, self._rows)
         return x
