@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from relight.core.quantization import Scheme
 from relight.models.layers.axes import Axis, Heads, Intermediate
 from relight.models.layers.packing import PackedGemm, pack
-from relight.models.quantized.parameters import Fp4Parameters, Fp8Parameters, IntParameters, Quantized
+from relight.models.quantized.parameters import Fp4Parameters, Fp8Parameters, IntParameters, Quantized, output_chunks
 from relight.ops import Ops
 from relight.ops.settings import Activation
 from relight.ops.weights import IntWeight, Weight, dequantize, num_out_features, slice_out_features
@@ -152,10 +152,17 @@ class Linear(nn.Module):
 
     def dequantize(self, dtype: torch.dtype) -> None:
         """Replace a quantized weight by a dense one of `dtype`."""
-        if self.quantized is not None:
-            dense = torch.cat([dequantize(piece, len(self.kept_inputs), dtype) for piece in self.pieces])
-            self.weight, self.quantized = nn.Parameter(dense, requires_grad=False), None
-            del self.pieces
+        if self.quantized is None:
+            return
+        width, sizes = len(self.kept_inputs), [num_out_features(piece) for piece in self.pieces]
+        dense = next(self.quantized.parameters()).new_empty(sum(sizes), width, dtype=dtype)
+        for piece, part in zip(self.pieces, dense.split(sizes), strict=True):
+            # Unpacking takes several times its result's memory. A stack whose experts have act-orders cannot be cut.
+            is_ordered = isinstance(piece, IntWeight) and piece.order is not None
+            for run in [slice(0, len(part))] if is_ordered else output_chunks(len(part), width):
+                part[run] = dequantize(slice_out_features(piece, run.start, run.stop), width, dtype)
+        self.weight, self.quantized = nn.Parameter(dense, requires_grad=False), None
+        del self.pieces
 
     def pack_for_cpu(self) -> None:
         """Replace the dense weight by the CPU's faster layout, if there is one."""
