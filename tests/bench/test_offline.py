@@ -17,7 +17,7 @@ from relight.models import weights
 from relight.ops import reference
 from tests.support import surface
 from tests.support.engines import LocalEngine, describe, made_up_ready
-from tests.support.families import save_variant
+from tests.support.families import WINDOW, save_variant
 from tests.support.processes import RELIGHT, run
 
 
@@ -60,6 +60,7 @@ def test_every_sample_of_a_prompt_is_generated_and_counted(tiny, monkeypatch):
         ("llama-8b", "samples", 36_500),
         ("llama-1b", "single", 1_290),
         ("llama-1b", "batch", 56_150),
+        ("gemma4-31b", "single", 51.85),
     ],
 )
 def test_the_limits_of_an_h100(shape, name, limit, tmp_path):
@@ -99,6 +100,18 @@ def test_the_limit_counts_a_state_for_each_decode_and_attention_in_paged_layers_
     assert operations == 100 * 6 * entries + 100**2 * 2 * 4 * 32
     read = limit_seconds(spec, engine, Workload(5, 100, 2), Ceilings(1, math.inf))
     assert read == outside + 5 * (4 * entries + 2 * history + 101 * 2 * 2 * 32 * 2)
+
+
+def test_the_limit_counts_no_key_outside_a_window(tmp_path):
+    spec = describe_model(save_variant(tmp_path, "mistral"))  # two layers with four heads of 64, and one KV head
+    outside = 2 * spec.vocab_size * spec.hidden_size
+    sizes = {"num_parameters": outside + 1, "num_active_parameters": outside, "weight_bytes": 2 * outside}
+    engine = made_up_ready(**sizes, dtype="bfloat16", cache_dtype="bfloat16")
+
+    pairs = sum(min(position + 0.5, WINDOW) for position in range(100))
+    assert limit_seconds(spec, engine, Workload(1, 100, 1), Ceilings(math.inf, 1)) == 2 * 4 * 4 * 64 * pairs
+    read = limit_seconds(spec, engine, Workload(5, 100, 2, shared_len=90), Ceilings(1, math.inf))
+    assert read == outside + (5 * 11 + WINDOW - 11) * 2 * 2 * 64 * 2
 
 
 def test_the_limit_counts_the_true_bytes_of_quantized_weights_and_cache_and_the_fp8_rate(tiny):

@@ -1,9 +1,12 @@
 """The limit: the least time that a workload can take on a device, from the bytes read and the operations done."""
 
+import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from relight.bench.workloads import Workload
@@ -28,22 +31,23 @@ def limit_seconds(spec: ModelSpec, engine: Ready, workload: Workload, ceilings: 
     """Return the time of prefill at the matrix rate, plus that of decode at the memory's.
 
     All requests decode together. Tokens that several sequences share are computed once, and read once in each step.
-    Each sequence reads its recurrent state in every step, and need not write it.
+    A layer reads no more than its window. Each sequence reads its recurrent state in every step, and need not write it.
     """
     lengths, shared = workload.lengths(), workload.shared_len
     itemsize: int = getattr(torch, engine.dtype).itemsize
     head = spec.vocab_size * spec.hidden_size
     outside = head * (1 if spec.tied_head else 2)
     layers = engine.num_active_parameters - outside  # the least that a step reads: its tokens may share their experts
-    per_pair = sum(2 * layer.num_heads * layer.head_dim for layer, _ in spec.paged_layers)  # half of them are masked
     states = [layer.cache for layer in spec.layers if isinstance(layer.cache, Recurrent)]
     state_entries = sum(state.kv_heads * state.values_per_key * state.value_dim * state.head_dim for state in states)
     per_token = 2 * layers / (FP8_SPEEDUP if engine.fp8_activations else 1) + DELTA_RULE_OPERATIONS * state_entries
-    operations = sum(per_token * prompt + per_pair * prompt**2 for prompt, _ in lengths)
-    operations -= (len(lengths) - 1) * (per_token * shared + per_pair * shared**2)
+    operations = sum(per_token * prompt + _attention_operations(spec, prompt) for prompt, _ in lengths)
+    operations -= (len(lengths) - 1) * (per_token * shared + _attention_operations(spec, shared))
     steps = max(output for _, output in lengths) - 1  # prefill makes the first token
-    cached_tokens = steps * shared + sum(
-        (output - 1) * (prompt - shared + workload.samples * output / 2) for prompt, output in lengths
+    caches = Counter(cache for _, cache in spec.paged_layers)
+    cached = sum(
+        count * 2 * cache.kv_heads * cache.head_dim * _keys_read(workload, cache.window or math.inf)
+        for cache, count in caches.items()
     )
     if engine.device != "cpu":
         per_weight = (engine.weight_bytes - outside * itemsize) / (engine.num_parameters - outside)
@@ -51,10 +55,30 @@ def limit_seconds(spec: ModelSpec, engine: Ready, workload: Workload, ceilings: 
     else:  # quantized weights are dense there, and those stored in 16 bits stay so, whatever it computes in
         narrow = spec.stored_dtype in ("bfloat16", "float16") and not engine.quantization
         weights = (layers + head) * (2 if narrow else itemsize)
-    read = steps * weights + cached_tokens * Shard(spec).kv_bytes_per_token(getattr(torch, engine.cache_dtype).itemsize)
+    read: float = steps * weights + cached * getattr(torch, engine.cache_dtype).itemsize
     decodes = workload.samples * sum(output - 1 for _, output in lengths)
     read += decodes * Shard(spec).state_bytes(itemsize)
     return operations / ceilings.flops + read / ceilings.bytes_per_second
+
+
+def _attention_operations(spec: ModelSpec, length: int) -> int:
+    """Count the operations of a prompt's attention: four for each feature of each pair of a query and a visible key."""
+    return sum(
+        2 * layer.num_heads * layer.head_dim * (length**2 - max(length - (cache.window or length), 0) ** 2)
+        for layer, cache in spec.paged_layers
+    )
+
+
+def _keys_read(workload: Workload, window: float) -> float:
+    """Count the tokens whose keys one layer reads in all of a workload's decodes."""
+    lengths, shared = workload.lengths(), workload.shared_len
+    generated = np.arange(1, max(output for _, output in lengths))  # by step
+    in_prompt = np.maximum(window - generated, 0)  # what is left of the window for the prompt
+    total = np.clip(in_prompt - (min(lengths)[0] - shared), 0, shared).sum()
+    for prompt, output in lengths:
+        own = workload.samples * np.minimum(generated, window) + np.minimum(prompt - shared, in_prompt)
+        total += own[: output - 1].sum()
+    return float(total)
 
 
 def find_ceilings(engine: Ready) -> Ceilings:
