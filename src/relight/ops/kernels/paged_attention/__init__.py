@@ -130,5 +130,5 @@ def _prefill_block_m(cache: KVCache, gqa_group: int) -> int:
     if device.properties().capability == 90 and cache.keys.itemsize == 2 and padded_dim == 256:
         block_m = 128  # Hopper's fast WGMMA instructions take 64 rows or more, and it has the shared memory for them.
     if padded_dim == 512:
-        block_m = 64 // itemsize  # the most whose accumulator stays in registers
+        block_m = 32 if cache.keys.itemsize == 2 else 16  # the most whose accumulator stays in registers
     return max(block_m, _next_power_of_2(gqa_group))
