@@ -138,13 +138,17 @@ def largest_difference(outputs, outcomes):
     return max(differences)
 
 
-@pytest.fixture(scope="module", params=["plain", "windows", "recurrent", "drafted"])
+@pytest.fixture(
+    scope="module",
+    params=["plain", "windows", "recurrent", "drafted", pytest.param("shared kv", marks=pytest.mark.slow)],
+)
 def model(request, tiny, tmp_path_factory):
     """A folder, and options."""
     folder = tmp_path_factory.mktemp("model")
     return {
         "plain": lambda: (tiny, {}),
         "windows": lambda: (save_windowed(folder, "gemma2"), MODES["overlapped"] | {"kv_cache_tokens": 320}),
+        "shared kv": lambda: (save_windowed(folder, "gemma4-e2b"), {"kv_cache_tokens": 320}),
         "recurrent": lambda: (save_variant(folder, "qwen3.5"), MODES["overlapped"] | {"kv_cache_tokens": 640}),
         "drafted": lambda: (tiny, {"speculative_model": str(tiny), "num_speculative_tokens": 2}),
     }[request.param]()

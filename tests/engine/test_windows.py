@@ -4,6 +4,8 @@ import pytest
 from msgspec.structs import replace
 
 from relight import StartupError
+from relight.core.shard import max_stages
+from relight.front.checkpoint.config import describe_model
 from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import MODES, LocalEngine, record
 from tests.support.families import WINDOW, errors, wandering
@@ -12,7 +14,7 @@ from tests.support.oracle import NEAR_TIE, Oracle
 from tests.support.processes import wait_until
 from tests.support.samplings import FEW
 from tests.support.split_engine import split_engine
-from tests.support.windows import CACHE_TOKENS, LONGEST, OUTPUT, PROMPTS, save_windowed
+from tests.support.windows import CACHE_TOKENS, LONGEST, OUTPUT, PROMPTS, QUICK, save_windowed
 
 
 class Model:
@@ -29,7 +31,10 @@ class Model:
         return outcomes
 
 
-@pytest.fixture(scope="module", params=CACHE_TOKENS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in CACHE_TOKENS],
+)
 def model(request, tmp_path_factory):
     return Model(tmp_path_factory.mktemp(request.param), request.param)
 
@@ -114,13 +119,16 @@ def test_a_failed_hand_over_is_computed_within_the_same_small_cache(model):
 
 
 def test_ranks_whose_stages_have_different_kinds_of_layer(model):
-    with split_engine(model.folder, 2, 2, **model.sizes | {"swap_space": 0.01}) as engine:
+    with split_engine(
+        model.folder, 2, min(max_stages(describe_model(model.folder)), 2), **model.sizes | {"swap_space": 0.01}
+    ) as engine:
         model.check(engine, PROMPTS[:2])
 
 
 def test_the_length_limit_is_what_the_layers_without_a_window_can_hold(model):
     ready = LocalEngine(model.folder, kv_cache_tokens=CACHE_TOKENS[model.name]).ready
     # Of their 34 and 66 pages, the windows take 6 and 30. Nothing but its positions limits Mistral.
-    assert ready.max_model_len == {"gemma2": 28 * 16, "gemma3": 36 * 16, "mistral": 1024}[model.name]
+    # A block of the experts' Gemma takes two of its 63 pages for its wider heads.
+    assert ready.max_model_len == {"gemma3": 36 * 16, "mistral": 1024}.get(model.name, 28 * 16)
     with pytest.raises(StartupError, match="max_model_len 400 does not fit the KV cache, which holds a sequence of 64"):
         LocalEngine(model.folder, kv_cache_tokens=64, max_model_len=400)

@@ -91,6 +91,13 @@ def test_gemma_3_27b_fills_131072_positions_with_default_settings(serve):
         print(server.log, server.status())
 
 
+@pytest.mark.parametrize("shape", ["gemma4-31b", "gpt-oss-120b"])
+def test_a_model_that_fills_most_of_the_card_reads_32000_tokens_with_default_settings(serve, shape):
+    with serve(shape, standby=True) as server:
+        check_completion(server, 32_000, 100)
+        print(server.log, server.status())
+
+
 def test_qwen3_8_27b_in_fp8_reads_200000_tokens(serve):
     with serve("qwen3.8-27b") as server:
         check_completion(server, 200_000, 100)

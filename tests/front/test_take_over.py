@@ -22,7 +22,10 @@ def generate(llm, prompts, params=PARAMS):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("variant", ["qwen3.5", pytest.param("qwen3", marks=SLOW)])
+@pytest.mark.parametrize(
+    "variant",
+    ["qwen3.5", *(pytest.param(name, marks=SLOW) for name in ("qwen3", "gemma4-26b-a4b", "gpt-oss", "ministral-3"))],
+)
 def test_streams_go_on_from_their_blocks_and_both_tiers_still_hit(variant, layout, tmp_path, monkeypatch):
     (hook := Hook(tmp_path)).install(monkeypatch)
     folder, one_token = save_variant(tmp_path / "model", variant), SamplingParams(max_tokens=1)

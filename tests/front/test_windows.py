@@ -13,7 +13,7 @@ from tests.support.windows import CACHE_TOKENS, LONGEST, OUTPUT, PROMPTS, save_w
 slow = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", [pytest.param("gemma2", marks=slow), "gemma3", pytest.param("mistral", marks=slow)])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=() if name == "gemma3" else slow) for name in CACHE_TOKENS])
 def test_split_serving_with_drafts_and_a_kill_equals_transformers(name, tiny, hook, tmp_path):
     folder = save_windowed(tmp_path, name)
     sizes = {"kv_cache_tokens": CACHE_TOKENS[name], "max_model_len": LONGEST, "max_num_batched_tokens": 61}

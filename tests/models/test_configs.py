@@ -8,11 +8,13 @@ import pytest
 from relight import StartupError
 from relight.core.model import Paged, length_limit
 from relight.core.rope import Dynamic, Linear, LongRope, Rope, Yarn
+from relight.core.shard import check_split
 from relight.front.checkpoint.config import describe_model
 from relight.front.checkpoint.generation import read_generation_config
 from relight.models import weights
 from relight.models.layers.rope import Rotary
 from relight.ops import reference
+from tests.support.families import MINISTRAL3_ROPE
 
 FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2] * 48}
 NATIVE = "original_max_position_embeddings"
@@ -30,6 +32,7 @@ def sizes(hidden, layers, heads, mlp, **settings):
 
 
 LLAMA2 = config("LlamaForCausalLM", "llama", **sizes(5120, 40, 40, 13824), max_position_embeddings=4096)
+E2B = {"use_double_wide_mlp": True, "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7}
 CONFIGS = {
     "llama-2-13b": LLAMA2 | {"rope_scaling": None, "pretraining_tp": 1},
     "codellama-7b": LLAMA2
@@ -48,6 +51,20 @@ CONFIGS = {
     "gemma-2-2b": config("Gemma2ForCausalLM", "gemma2", hidden_act="gelu_pytorch_tanh"),
     "gemma-3-4b": config("Gemma3ForConditionalGeneration", "gemma3", eos_token_id=[1, 106], vision_config={})
     | {"text_config": sizes(2560, 34, 8, 10240, rope_scaling={"rope_type": "linear", "factor": 8.0})},
+    "gemma-4-e2b": config("Gemma4ForConditionalGeneration", "gemma4")
+    | {"text_config": sizes(1536, 35, 8, 6144, num_key_value_heads=1, num_kv_shared_layers=20) | E2B},
+    "gemma-4-12b": config("Gemma4UnifiedForConditionalGeneration", "gemma4_unified")
+    | {
+        "text_config": sizes(
+            3840, 48, 16, 15360, num_key_value_heads=8, num_global_key_value_heads=1, attention_k_eq_v=True
+        )
+    },
+    "gpt-oss-120b": config("GptOssForCausalLM", "gpt_oss", experts_per_token=4),
+    "mistral-small-3.1": config("Mistral3ForConditionalGeneration", "mistral3")
+    | {
+        "text_config": sizes(5120, 40, 32, 32768, model_type="mistral", head_dim=128, vocab_size=131072, rope_theta=1e9)
+    },
+    "ministral-3-8b": config("Mistral3ForConditionalGeneration", "mistral3", text_config={"model_type": "ministral3"}),
     "opt-350m": config("OPTForCausalLM", "opt", hidden_size=1024, num_hidden_layers=24, num_attention_heads=16)
     | {"ffn_dim": 4096, "word_embed_proj_dim": 512, "do_layer_norm_before": False},
     "gpt2": config("GPT2LMHeadModel", "gpt2", n_ctx=1024),
@@ -76,6 +93,11 @@ def describe(tmp_path):
         ("qwen3-30b-a3b", 30532, 40960),
         ("gemma-2-2b", 2614, 8192),
         ("gemma-3-4b", 3880, 131072),
+        ("gemma-4-e2b", 4629, 131072),
+        ("gemma-4-12b", 11907, 262144),
+        ("gpt-oss-120b", 116829, 131072),
+        ("mistral-small-3.1", 23572, 131072),
+        ("ministral-3-8b", 8490, 262144),
         ("opt-350m", 331, 2048),
         ("gpt2", 124, 1024),
     ],
@@ -236,6 +258,13 @@ def test_a_length_past_the_positions_is_refused_with_a_remedy_that_works(describ
     assert length_limit(describe(name, {"rope_scaling": remedy}), length) == length
 
 
+def test_a_model_whose_layers_share_more_than_the_stream_has_no_pipeline(describe):
+    check_split(describe("gemma-4-12b"), 2, 2)
+    check_split(describe("gemma-4-e2b"), 2, 1)
+    with pytest.raises(StartupError, match=r"pipeline_parallel_size 2 cannot be used .*num_kv_shared_layers"):
+        check_split(describe("gemma-4-e2b"), 1, 2)
+
+
 @pytest.mark.parametrize(("name", "reason"), [("opt-350m", "no RoPE to scale"), ("phi-3-128k", "was trained for")])
 def test_no_scaling_is_offered_where_none_would_do(describe, name, reason):
     with pytest.raises(StartupError, match=f"lower it .*{reason}"):
@@ -282,6 +311,20 @@ BY_LAYER = {"sliding_attention": {"rope_type": "dynamic", "factor": 2}}
         ("gemma-2-2b", {"use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
         ("gemma-3-4b", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0 is not supported"),
         ("gemma-3-4b", {"rope_parameters": BY_LAYER}, "not supported for sliding_attention layers"),
+        ("gemma-4-12b", {"use_bidirectional_attention": "all"}, 'use_bidirectional_attention is "all"'),
+        ("gemma-4-12b", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0 is not supported"),
+        ("gemma-4-12b", {"num_global_key_value_heads": 3}, "num_global_key_value_heads 3 does not divide"),
+        ("gemma-4-12b", {"global_head_dim": 0}, "global_head_dim must be an integer from 1"),
+        ("gemma-4-12b", {"num_kv_shared_layers": 48}, "num_kv_shared_layers must be an integer from 0 to 47"),
+        ("gemma-4-e2b", {"num_kv_shared_layers": 32}, "leaves no layer with full_attention"),
+        ("gemma-4-e2b", {"num_global_key_value_heads": 2}, "counts only with attention_k_eq_v"),
+        ("gemma-4-e2b", {"per_layer_config": {"04": {"head_dim": 512}}}, "per_layer_config may only give all"),
+        ("gemma-4-e2b", {"vocab_size_per_layer_input": 9}, "vocab_size_per_layer_input must be an integer from 262144"),
+        ("gemma-4-e2b", {"enable_moe_block": True}, "num_experts must be an integer"),
+        ("gemma-4-e2b", {"rope_scaling": {"type": "yarn", "factor": 2}}, "or with the RoPE type 'proportional'"),
+        ("gpt-oss-120b", {"hidden_act": "gelu"}, "hidden_act 'gelu' is not supported in gpt-oss"),
+        ("gpt-oss-120b", {"swiglu_limit": 0.0}, "swiglu_limit must be at least"),
+        ("mistral-small-3.1", {"rope_scaling": MINISTRAL3_ROPE}, "llama_4_scaling_beta is supported only for Min"),
         ("opt-350m", {"ffn_dim": 0}, "ffn_dim must be an integer from 1"),
         ("gemma-2-2b", {"final_logit_softcapping": 0.0}, "final_logit_softcapping must be at least"),
         ("opt-350m", {"activation_function": "mish"}, "activation_function 'mish'"),

@@ -134,6 +134,22 @@ def test_other_names_for_the_tensors_load(saved, tmp_path, name, prefix, replace
     assert worst_error(edited_copy(saved(name), tmp_path, tensors=rename), saved(name)) < NEAR_TIE
 
 
+def test_a_weight_that_is_as_long_as_the_step_is_not_taken_for_its_tokens(saved):
+    folder = saved("gemma4-26b-a4b")
+    engine, oracle = LocalEngine(folder, max_num_batched_tokens=128), Oracle(folder)
+    for length in oracle.model.config.num_experts, oracle.model.config.hidden_size:
+        engine.check_greedy(oracle, [ids(length)], 1)
+
+
+def test_layers_that_share_kv_share_its_fp8_scales(saved, tmp_path):
+    def with_scales(tensors):
+        names = (f"model.layers.{number}.self_attn.{part}_scale" for number in range(6) for part in "kv")
+        tensors.update({name: torch.tensor(0.02 * (1 + index)) for index, name in enumerate(names)})
+
+    scaled = edited_copy(saved("gemma4-e2b"), tmp_path, tensors=with_scales)
+    assert NEAR_TIE < worst_error(scaled, saved("gemma4-e2b"), kv_cache_dtype="fp8") < 0.6
+
+
 @pytest.mark.parametrize("name", ["gpt2", "opt"])
 def test_a_table_of_positions_serves_its_last_row(tmp_path, name):
     engine = LocalEngine(save_variant(tmp_path, name, max_position_embeddings=40), **SMALL)
@@ -142,7 +158,9 @@ def test_a_table_of_positions_serves_its_last_row(tmp_path, name):
     assert errors(Oracle(tmp_path), [(ids(40)[:1], ids(40)[1:], scored.prompt_logprobs)]).max() < NEAR_TIE
 
 
-@pytest.mark.parametrize("name", ["gemma3", "mixtral", "falcon-alibi", "opt-bare", "gpt2", "qwen3-next"])
+@pytest.mark.parametrize(
+    "name", ["gemma3", "mixtral", "falcon-alibi", "opt-bare", "gpt2", "qwen3-next", "gpt-oss", "gemma4-e2b"]
+)
 def test_dummy_weights_give_finite_logprobs(saved, name):
     [outcome] = LocalEngine(saved(name), load_format="dummy", **SMALL).run([wandering(ids(9), 3)])
     assert len(outcome.tokens) == 3

@@ -1,9 +1,7 @@
 """The configs of published Qwen3.5 models, from the folder that `RELIGHT_TEST_REAL` names."""
 
 import json
-import os
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,14 +11,13 @@ from relight.bench.workloads import SHAPES
 from relight.core.model import Recurrent
 from relight.front.checkpoint.config import describe_model
 from relight.models import weights
-from relight.models.layers.linear import Linear
 from relight.ops import reference
 from tests.support.checkpoints import ids
 from tests.support.engines import LocalEngine
 from tests.support.families import wandering
+from tests.support.published import folder_of, needs_published, stored_names
 
-REAL = os.environ.get("RELIGHT_TEST_REAL")
-pytestmark = pytest.mark.skipif(not REAL, reason="RELIGHT_TEST_REAL names no folder of published files")
+pytestmark = needs_published
 MODELS = "Qwen3.8-27B", "Qwen3.6-35B-A3B", "Qwen3.5-35B-A3B"
 
 # A layer's tensors in the published checkpoints' indexes, with the experts one by one as in the quantized ones.
@@ -34,19 +31,6 @@ MLP = [f"{part}_proj.weight" for part in ("gate", "up", "down")]
 DENSE = [f"mlp.{name}" for name in MLP]
 SPARSE = [f"mlp.{expert}.{name}" for expert in ("experts.N", "shared_expert") for name in MLP]
 SPARSE += ["mlp.gate.weight", "mlp.shared_expert_gate.weight"]
-
-
-def folder_of(name):
-    return Path(REAL, "configs", name)
-
-
-def stored_names(model):
-    """Yield the name of each tensor that the loader asks for."""
-    for path, module in model.named_modules():
-        if isinstance(module, Linear):
-            yield from (f"{name}.weight" for name in module.stored_modules(path))
-        else:
-            yield from (name for name, _ in module.named_parameters(path, recurse=False))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -303,6 +303,15 @@ def test_the_interpreted_kernels_take_quantized_shards(tmp_path, family, name):
     torch.testing.assert_close(found, Ranks(packed).logits(), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, about infinities
+@pytest.mark.parametrize("name", ["gpt-oss", "gemma4-26b-a4b", "gemma4-e4b", "ministral-3-text"])
+def test_a_family_gives_the_same_logits_with_the_interpreted_kernels(saved, name):
+    found = Ranks(saved(name), platform=STAYS_PACKED | {"ops": kernels}).logits()
+    torch.testing.assert_close(found, Ranks(saved(name)).logits(), atol=1e-3, rtol=0)
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("_leave_the_card_empty")
 @pytest.mark.parametrize(

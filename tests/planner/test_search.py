@@ -1,8 +1,10 @@
+import dataclasses
 import math
 import shlex
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from relight.cli import build_parser
 from relight.core.options import EngineOptions
@@ -28,6 +30,14 @@ def search(monkeypatch):
     monkeypatch.setattr(run, "SCREENING_EFFORT", 1)
     monkeypatch.setattr(run, "FINAL_EFFORT", 1)
     return lambda given: run.Search(given, SimpleNamespace(map=map), lambda *_: None).run()
+
+
+def test_no_pipeline_is_tried_for_a_model_that_allows_none():
+    given = scenario(shape="gemma4-31b")
+    assert max(each.pipeline_size for each in instances(given)) > 1
+    *own, last = given.spec.layers
+    shared = replace(given.spec, layers=(*own, replace(last, kv_source=53)))
+    assert {each.pipeline_size for each in instances(dataclasses.replace(given, spec=shared))} == {1}
 
 
 def settled(attainment, overloaded=lambda _: False):

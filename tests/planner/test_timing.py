@@ -19,7 +19,7 @@ from relight.ops import reference
 from relight.planner.layout import Instance
 from relight.planner.timing.costs import Costs
 from relight.planner.timing.fit import fit_profile
-from relight.planner.timing.memory import cache_size, handed_over_bytes
+from relight.planner.timing.memory import cache_size, handed_over_bytes, room
 from relight.planner.timing.shape import Shape, is_profiled
 from relight.planner.timing.work import Work, decode_work, step_work
 from tests.support.families import VARIANTS
@@ -169,3 +169,10 @@ def test_layers_with_a_window_need_little_of_the_cache_and_of_a_hand_over():
     longest = 4 * 32_000 - 3 * (2 * 1024 + 64)
     assert [cache_size(mixed, ONE).holds(length) for length in (longest, longest + 1)] == [True, False]
     assert handed_over_bytes(mixed, Shard(spec), 8192) == (8 * 8192 + 24 * 1024) * 2 * 8 * 128 * 2
+
+
+def test_the_room_of_a_profile_counts_each_layers_own_heads():
+    given = scenario(shape="gemma4-31b")
+    model = msgspec.structs.replace(given.profile.model, kv_per_token=Shard(given.spec).kv_bytes_per_token(1))
+    given = dataclasses.replace(given, profile=msgspec.structs.replace(given.profile, model=model))
+    assert room(given) == given.profile.engine.weight_bytes + given.profile.engine.cache_tokens * 880 * 1024

@@ -192,6 +192,8 @@ def save_variant(folder, name, dtype=torch.float32, **changes):
             parameter.normal_(std=1.2 / parameter.shape[0 if transposed else -1] ** 0.5)
         if model_type.startswith("gemma4") and path.endswith("k_norm.weight"):  # it stands in for attention's scale
             parameter *= 1.5 / len(parameter) ** 0.5
+        if path.endswith("post_feedforward_layernorm_2.weight"):  # or one tie between experts would change all after it
+            parameter *= 0.3
     for path, buffer in model.named_buffers():
         if path.endswith("layer_scalar"):
             buffer.uniform_(0.4, 0.9)

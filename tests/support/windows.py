@@ -11,9 +11,13 @@ CHANGES = {
     "gemma2": SMALL_HEADS | {"num_hidden_layers": 4},
     "gemma3": SMALL_HEADS | {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]},
     "mistral": {"hidden_size": 64},
+    "gemma4-26b-a4b": {},
+    "gemma4-e2b": {},
+    "gpt-oss": {"head_dim": 16},
 }
 # As `kv_cache_tokens`. None of them holds the longest sequence in every layer.
-CACHE_TOKENS = {"gemma2": 272, "gemma3": 176, "mistral": 128}
+CACHE_TOKENS = {"gemma2": 272, "gemma3": 176, "mistral": 128, "gemma4-26b-a4b": 336, "gemma4-e2b": 272, "gpt-oss": 272}
+QUICK = "gemma2", "gemma3", "mistral", "gemma4-e2b"
 
 
 def save_windowed(folder, name):

@@ -1,4 +1,4 @@
-"""Hybrid models on an H100, with random weights: nothing around a request changes a bit of its output."""
+"""Other families than Llama on an H100, with random weights: nothing around a request changes a bit of its output."""
 
 import json
 import time
@@ -9,14 +9,32 @@ import pytest
 from relight import LLM, SamplingParams, StartupError
 from relight.bench.workloads import SHAPES
 from tests.support.engines import LocalEngine
-from tests.support.families import save_variant
+from tests.support.families import MINISTRAL3_ROPE, save_variant
 from tests.support.invariance import check_identical, generate, requests
 from tests.support.tensors import on_hopper
 
 pytestmark = [pytest.mark.gpu, on_hopper]
 
-# The real widths in bfloat16, cut down so that four engines share the card. The fourth layer alone has attention.
+# The real widths in bfloat16, cut down so that four engines share the card. Each keeps every kind of its layers.
 CUT_DOWN = {"num_hidden_layers": 5, "vocab_size": 32768, "quantization_config": None}
+GEMMA_4 = CUT_DOWN | {"num_hidden_layers": 6}
+E2B = {"hidden_size": 1536, "intermediate_size": 6144, "num_attention_heads": 8, "num_key_value_heads": 1}
+E2B |= {"num_global_key_value_heads": None, "attention_k_eq_v": False, "hidden_size_per_layer_input": 256}
+E2B |= {"num_hidden_layers": 12, "num_kv_shared_layers": 6, "use_double_wide_mlp": True, "sliding_window": 512}
+MINISTRAL_3 = {"architectures": ["Ministral3ForCausalLM"], "model_type": "ministral3", "num_hidden_layers": 2}
+MODELS = {
+    "qwen3.8-27b": SHAPES["qwen3.8-27b"] | CUT_DOWN,
+    "qwen3.6-35b-a3b": SHAPES["qwen3.6-35b-a3b"] | CUT_DOWN,
+    "gemma4-31b": SHAPES["gemma4-31b"] | GEMMA_4,
+    "gemma4-26b-a4b": SHAPES["gemma4-26b-a4b"] | GEMMA_4 | {"num_experts": 32},
+    "gemma4-e2b": SHAPES["gemma4-31b"] | GEMMA_4 | E2B | {"vocab_size_per_layer_input": 32768},
+    "gpt-oss-bfloat16": SHAPES["gpt-oss-20b"] | CUT_DOWN | {"num_hidden_layers": 2},
+    "gpt-oss-mxfp4": SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 2, "vocab_size": 32768},
+    "ministral-3": SHAPES["llama-8b"]
+    | CUT_DOWN
+    | MINISTRAL_3
+    | {"rope_parameters": MINISTRAL3_ROPE | {"original_max_position_embeddings": 256}},
+}
 ENGINES = {
     "roomy": {"kv_cache_memory_bytes": 6 * 2**30},
     "odd chunks": {"kv_cache_memory_bytes": 2**30, "max_num_batched_tokens": 173, "enforce_eager": True},
@@ -25,14 +43,16 @@ ENGINES = {
 }
 
 
-@pytest.fixture(scope="module", params=["qwen3.8-27b", "qwen3.6-35b-a3b"])
+@pytest.fixture(scope="module", params=MODELS)
 def engines(request, hook, tmp_path_factory):
-    config = {key: value for key, value in (SHAPES[request.param] | CUT_DOWN).items() if value is not None}
+    config = {key: value for key, value in MODELS[request.param].items() if value is not None}
     (folder := tmp_path_factory.mktemp("shape")).joinpath("config.json").write_text(json.dumps(config))
     common = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000}
+    # Without recurrent states beside them, and with windows, the same tokens take less room.
+    sizes = ENGINES if "qwen" in request.param else ENGINES | {"cramped": {"kv_cache_tokens": 12_000, "swap_space": 0}}
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
         hook.install(patch)
-        started = list(pool.map(lambda options: LLM(folder, **common, **options), ENGINES.values()))
+        started = list(pool.map(lambda options: LLM(folder, **common, **options), sizes.values()))
     yield dict(zip(ENGINES, started, strict=True))
     for llm in started:
         llm.close()
