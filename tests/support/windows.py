@@ -17,7 +17,7 @@ CHANGES = {
 }
 # As `kv_cache_tokens`. None of them holds the longest sequence in every layer.
 CACHE_TOKENS = {"gemma2": 272, "gemma3": 176, "mistral": 128, "gemma4-26b-a4b": 336, "gemma4-e2b": 272, "gpt-oss": 272}
-QUICK = "gemma2", "gemma3", "mistral", "gemma4-e2b"
+QUICK = "gemma2", "gemma3", "mistral"
 
 
 def save_windowed(folder, name):
