@@ -91,6 +91,12 @@ def test_the_cache_scales_that_modelopt_wrote_are_read():
     assert model.model.layers[0].self_attn.attn.cache_scales.tolist() == expected != [1, 1]
 
 
+def test_modelopt_may_have_calibrated_the_cache_alone(tiny, tmp_path):
+    settings = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (edited_copy(tiny, tmp_path) / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert LocalEngine(tmp_path).ready.quantization is None
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("_leave_the_card_empty")
 @pytest.mark.parametrize("name", KINDS)

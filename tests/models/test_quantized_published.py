@@ -11,7 +11,6 @@ from relight.engine.startup.model import BlankModel
 from tests.support.checkpoints import ids
 from tests.support.engines import LocalEngine, describe
 from tests.support.families import wandering
-from tests.support.quantized import STAYS_PACKED
 
 REAL = os.environ.get("RELIGHT_TEST_REAL")
 pytestmark = pytest.mark.skipif(not REAL, reason="RELIGHT_TEST_REAL names no folder of published files")
@@ -28,6 +27,14 @@ QUANTIZED = {  # the layers that each model has in each kind of number
     "Qwen--Qwen3-32B-FP8-Static-PerTensor": {"fp8": ATTENTION | MLP},
     "gpt-oss-20b": {"mxfp4": EXPERTS},
     "gpt-oss-120b": {"mxfp4": EXPERTS},
+}
+FEWER = {  # what the CPU can start with, where that is not just the first layer
+    "Qwen3.6-27B-NVFP4": {"num_hidden_layers": 4},
+    "Qwen3.6-35B-A3B-NVFP4": {"num_hidden_layers": 4, "num_experts": 16},
+    "gemma-4-31B-it-NVFP4": {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]},
+    "nvidia--Qwen3-235B-A22B-NVFP4": {"num_experts": 16},
+    "gpt-oss-20b": {"num_hidden_layers": 2, "num_local_experts": 6},
+    "gpt-oss-120b": {"num_hidden_layers": 2, "num_local_experts": 6},
 }
 
 
@@ -55,13 +62,9 @@ def test_gpt_oss_120b_takes_hardly_more_memory_than_its_format():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_a_model_starts_with_dummy_weights_and_fewer_layers(name):
-    fewer = {"num_hidden_layers": 4 if name.startswith("Qwen3.6") else 1, "vocab_size": 1024}
-    if "Qwen3.6-35B" in name or "235B" in name:
-        fewer["num_experts"] = 16
-    elif "gpt-oss" in name:
-        fewer |= {"num_hidden_layers": 2, "num_local_experts": 6}
+    fewer = {"num_hidden_layers": 1, "vocab_size": 1024} | FEWER.get(name, {})
     sizes = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "max_model_len": 256, "kv_cache_tokens": 16384}
-    options = {"load_format": "dummy", "dtype": "bfloat16", "hf_overrides": fewer, "platform": STAYS_PACKED}
+    options = {"load_format": "dummy", "dtype": "bfloat16", "hf_overrides": fewer}
     [outcome] = LocalEngine(Path(REAL, "configs", name), **options, **sizes).run([wandering(ids(20), 2)])
     assert len(outcome.tokens) == 2
-    assert all(-20 < logprob < 0 for logprob in outcome.logprobs)
+    assert all(-70 < logprob < 0 for logprob in outcome.logprobs)  # Gemma's logits reach their cap of 30

@@ -104,7 +104,7 @@ def _form(weight: Weight) -> table.Form:
     if isinstance(weight, Tensor):
         return "dense"
     if isinstance(weight, PackedWeight):
-        return "int"  # FP4 takes as many bytes and instructions as INT4, and so the same tiles
+        return "int"  # FP4 takes about as many bytes and instructions as INT4, and so the same tiles
     if not _quantizes_inputs(weight):
         return "w8a16"
     return "fp8_blockwise" if len(weight.scales) > 1 else "fp8"
