@@ -52,6 +52,8 @@ class Ops(Protocol):
         options: ExpertOptions = ...,
     ) -> Tensor: ...
 
+    def expert_linear(self, x: Tensor, expert_ids: Tensor, weight: Tensor) -> Tensor: ...
+
     def rope_and_store(
         self,
         q: Tensor,

@@ -158,6 +158,18 @@ def _gate(x: Tensor, activation: Activation | ClampedSwiGLU) -> Tensor:
     return gate * (activation.alpha * gate).sigmoid() * (up.clamp(min=-activation.limit) + 1)
 
 
+def expert_linear(x: Tensor, expert_ids: Tensor, weight: Tensor) -> Tensor:
+    """Multiply each row by the transpose of its expert's matrix in `weight`, [experts, out_features, in_features].
+
+    `expert_ids` is [rows] in int32. `x` is [inputs, in_features], and equally many consecutive rows share each input.
+    """
+    out, rows_per_input = x.new_empty(len(expert_ids), weight.shape[1]), len(expert_ids) // len(x)
+    for expert in expert_ids.unique().tolist():
+        [rows] = (expert_ids == expert).nonzero().unbind(1)
+        out[rows] = F.linear(x[rows // rows_per_input], weight[expert])
+    return out
+
+
 def _expert_weight(stacked: Weight, expert: int, num_experts: int) -> Weight:
     """Return one expert's part of a weight that stacks all experts along the output features."""
     out_features = num_out_features(stacked) // num_experts

@@ -8,7 +8,7 @@ from relight.ops.kernels.activation import activate, sigmoid_gate
 from relight.ops.kernels.checksum import checksum_spans
 from relight.ops.kernels.cutoffs import find_cutoffs
 from relight.ops.kernels.gemm import linear
-from relight.ops.kernels.moe import experts
+from relight.ops.kernels.moe import expert_linear, experts
 from relight.ops.kernels.norms import norm, sandwich_norm
 from relight.ops.kernels.paged_attention import attention, plan_attention
 from relight.ops.kernels.paged_attention.tasks import DECODE_TOKENS
@@ -22,6 +22,7 @@ __all__ = [
     "activate",
     "attention",
     "checksum_spans",
+    "expert_linear",
     "experts",
     "find_cutoffs",
     "gated_delta_rule",

@@ -187,3 +187,12 @@ def _gate(gate_up: Tensor, topk_ids: Tensor, options: ExpertOptions) -> Tensor:
     grid = (num_rows, triton.cdiv(width, BLOCK))
     _moe_gate_kernel[grid](gate_up, options.gate_up_bias, topk_ids, out, width, *function, BLOCK, **pdl_options())
     return out
+
+
+def expert_linear(x: Tensor, expert_ids: Tensor, weight: Tensor) -> Tensor:
+    """Multiply each row by the matrix of the expert that the caller has chosen for it."""
+    num_rows, num_experts = len(expert_ids), len(weight)
+    expert_rows = x.new_empty(num_experts * (1 + num_rows), dtype=torch.int32)
+    _group_by_expert_kernel[(num_experts,)](expert_ids, expert_rows, num_rows, BLOCK, **pdl_options())
+    routing = ExpertRouting(expert_rows, num_experts, num_rows, num_rows // len(x))
+    return grouped_gemm(x, weight.flatten(0, 1), False, routing)
