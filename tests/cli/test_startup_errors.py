@@ -28,7 +28,7 @@ def test_a_model_name_that_is_not_plain_text(model):
 
 def test_an_unsupported_architecture(tiny, tmp_path):
     copy = edited_copy(tiny, tmp_path, architectures=["MambaForCausalLM"])
-    check_refused(["serve", copy, "--port=0"], "'MambaForCausalLM' .* is not supported; Relight runs LlamaForCausalLM")
+    check_refused(["serve", copy, "--port=0"], "'MambaForCausalLM' .* is not supported through transformers: ")
 
 
 def test_a_busy_port(tiny):

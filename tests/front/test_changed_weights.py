@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from relight import StartupError
 from relight.core import pinned
 from relight.engine.startup.device import choose_platform
-from relight.engine.startup.model import blank_models
+from relight.engine.startup.rank_memory import blank_models
 from relight.front.checkpoint.weights import pin_weights
 from relight.models.loading import checkpoint
 from relight.models.weights import materialize

@@ -11,7 +11,10 @@ from tests.support.features import AT_THE_START, FEATURES, OF_A_REQUEST, Models,
 SEED = os.environ.get("COMBINATIONS_SEED", "0")
 # No family has both of the last two.
 REFUSED = [("beams", "grammar"), ("beams", "thinking budget"), ("sliding window", "recurrent layers")]
-ONE_RANK = [name for name in AT_THE_START if "parallelism" not in name]
+OWN_CODE_ONLY = ["recurrent layers", "tensor parallelism", "pipeline parallelism"]
+REFUSED += [(name, "the fallback") for name in OWN_CODE_ONLY]
+WITH_OWN_CODE = [name for name in AT_THE_START if name != "the fallback"]
+ONE_RANK = [name for name in WITH_OWN_CODE if "parallelism" not in name]
 # Between them, these have every pair of the other features, but for the thinking budget's.
 REQUESTS = [["n", "grammar", "logprobs", "kill"], ["n", "beams", "logprobs", "kill"]]
 EITHER = ["sliding window", "recurrent layers"]
@@ -63,7 +66,7 @@ def test_all_that_needs_one_rank_at_once(check, layers, requests):
 @pytest.mark.parametrize("requests", REQUESTS, ids=" + ".join)
 @pytest.mark.parametrize("layers", EITHER)
 def test_all_at_once(check, layers, requests):
-    check(with_one_of_the_two(AT_THE_START, layers) + requests)
+    check(with_one_of_the_two(WITH_OWN_CODE, layers) + requests)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from relight.core.quantization import MIN_GROUP
 from relight.core.shard import max_stages
 from relight.engine.startup import memory
 from relight.engine.startup.device import choose_platform
-from relight.engine.startup.model import BlankModel, blank_models
+from relight.engine.startup.model import BlankModel
+from relight.engine.startup.rank_memory import blank_models
 from relight.front.checkpoint.config import describe_model
 from relight.models.layers.attention import PagedAttention
 from relight.models.layers.axes import partition

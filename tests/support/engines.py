@@ -13,7 +13,7 @@ from relight.core.options import EngineOptions
 from relight.core.record import Record, Sampling
 from relight.engine.startup.device import choose_platform
 from relight.engine.startup.startup import start_engine
-from relight.front.checkpoint.config import describe_model
+from relight.front.checkpoint.config import describe_served
 
 MODES = {
     "cpu": {},
@@ -52,9 +52,9 @@ def made_up_ready(**sizes):
 
 def describe(folder, options):
     options = EngineOptions(str(folder), **{"device": "cpu", "kv_cache_tokens": 2048} | options)
-    spec = describe_model(folder, options.hf_overrides)
+    spec = describe_served(folder, options)
     if draft := options.for_draft():
-        spec = msgspec.structs.replace(spec, draft=describe_model(Path(draft.model)))
+        spec = msgspec.structs.replace(spec, draft=describe_served(Path(draft.model), draft))
     return options, spec
 
 

@@ -45,6 +45,7 @@ OF_THE_ENGINE = {
     "tensor parallelism": [{"tensor_parallel_size": 2}],
     "pipeline parallelism": [{"pipeline_parallel_size": 2}],
     "split serving": [{"prefill_instances": 1}],
+    "the fallback": [{"model_impl": "transformers"}],
 }
 OF_A_REQUEST = {
     "n": [{"n": 3}],
@@ -121,8 +122,10 @@ class Subject:
     def __init__(self, models, hook, features, seed):
         self.features, self._models, self._hook = features, models, hook
         rng = random.Random(f"{seed} {features}")
-        kinds = (rng.randrange(len(kinds)) if name in features else None for name, kinds in OF_THE_MODEL.items())
-        folder, self._twin, draft, options = models.save(*kinds)
+        kinds = {name: rng.randrange(len(kinds)) if name in features else None for name, kinds in OF_THE_MODEL.items()}
+        if {"the fallback", "RoPE scaling"} <= set(features):
+            kinds["RoPE scaling"] = -1  # YaRN, since it refuses the scalings that depend on a length
+        folder, self._twin, draft, options = models.save(*kinds.values())
         options = PLAIN | options | ({"speculative_model": draft} if "drafting" in features else {})
         options |= _chosen(OF_THE_ENGINE, features, rng)
         if "host tier" in features and {"recurrent layers", "chunking"} & set(features):
@@ -211,6 +214,7 @@ def _took_part(llm, counts, outputs):
         "tensor parallelism": llm.options.tensor_parallel_size > 1 and max(ranks.values()) > 1,
         "pipeline parallelism": llm.options.pipeline_parallel_size > 1 and max(ranks.values()) > 1,
         "split serving": counts["pulls"],
+        "the fallback": llm.spec.fallback,
         "kill": counts["restarts"],
     }
     return {name for name, sign in signs.items() if sign}

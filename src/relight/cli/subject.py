@@ -70,8 +70,8 @@ def shape_folder(shape: str) -> Iterator[str]:
 
 
 def vocab_size(model: str, options: dict[str, Any]) -> int:
-    from relight.front.checkpoint.config import describe_model
+    from relight.front.checkpoint.config import describe_served
     from relight.front.checkpoint.hub import model_folder
 
     checked = resolve(model, options).options
-    return describe_model(model_folder(checked), checked.hf_overrides).vocab_size
+    return describe_served(model_folder(checked), checked).vocab_size

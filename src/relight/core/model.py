@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from relight.core.errors import StartupError
+from relight.core.fallback import Fallback
 from relight.core.pinned import PinnedFile
 from relight.core.quantization import Quantization
 from relight.core.rope import AnyRope, Rope, Scaled, Trained
@@ -113,6 +114,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     quantization: Quantization | None = None  # the checkpoint's own
     weight_files: list[PinnedFile] = []  # once the front has pinned them; until then the folder's files count
     draft: "ModelSpec | None" = None  # the model that drafts for this one
+    fallback: Fallback | None = None  # if the model is transformers' own
 
     @property
     def num_layers(self) -> int:
@@ -160,7 +162,7 @@ def length_limit(spec: ModelSpec, requested: int | None, longest_cached: int | N
     if requested > spec.max_positions:
         raise StartupError(
             f"max_model_len {requested} exceeds this model's {spec.max_positions} positions; "
-            f"lower it{_extension(spec.rope, requested)}"
+            f"lower it{'' if spec.fallback else _extension(spec.rope, requested)}"
         )
     if longest_cached is not None and requested > longest_cached:
         raise StartupError(

@@ -38,6 +38,7 @@ Method = Literal[
     "mxfp4",
     "gpt_oss_mxfp4",
 ]
+ModelImpl = Literal["auto", "relight", "transformers"]
 LogLevel = Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
 LOG_LEVELS = get_args(LogLevel)
 
@@ -59,7 +60,14 @@ class EngineOptions:
     )
     download_dir: str | None = option(None, "Where downloads are kept. Default: the Hugging Face cache.")
     hf_token: str | None = option(None, "Token for gated models. Default: `HF_TOKEN`, or the saved login.")
-    trust_remote_code: bool = option(False, "Let the checkpoint's own tokenizer code run.")
+    trust_remote_code: bool = option(
+        False, "Let the checkpoint's own code run: its tokenizer's, and its model's if transformers has none for it."
+    )
+    model_impl: ModelImpl = option(  # noqa: RUF009
+        "auto",
+        "Whose code runs the model. `auto` takes Relight's if it has a file for the architecture, and otherwise "
+        "transformers'.",
+    )
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts are token ids, and outputs have no text.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file with one, instead of the tokenizer's.")
     hf_overrides: dict[str, Any] | None = option(None, "JSON with values that replace those of `config.json`.")  # noqa: RUF009
@@ -273,6 +281,7 @@ class EngineOptions:
             tokenizer=None,
             tokenizer_revision=None,
             hf_overrides=None,
+            model_impl="relight" if self.model_impl == "relight" else "auto",
         )
 
     def without_effect(self) -> list[str]:

@@ -135,7 +135,9 @@ ENGINE_OPTIONS: dict[str, Row] = {
         Refused("the checkpoint's own tokenizer and chat template are the only kind", ("auto", "hf")),
     ), "auto"),
     "chat_template_content_format": Row(str, Refused("templates get content as a string", ("auto", "string")), "auto"),
-    "model_impl": Row(str, Refused("only Relight's own models run, not transformers'", ("auto", "vllm")), "auto"),
+    "model_impl": Row(str, ByValue(
+        {"vllm": Implies("model_impl", "relight")}, OneOf("model_impl", "vllm is another name for relight")
+    )),
     "rope_scaling": Row(dict, Overrides("rope_scaling")),
     "rope_theta": Row(float, Overrides("rope_theta")),
     "use_dummy_weights": Row(bool, ByValue({True: Implies("load_format", "dummy")}, Satisfied())),

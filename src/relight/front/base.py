@@ -13,12 +13,12 @@ import msgspec
 
 from relight.core.errors import EngineUnavailableError
 from relight.core.messages import Ready
-from relight.core.model import check_dtype, length_limit
+from relight.core.model import ModelSpec, check_dtype, length_limit
 from relight.core.options import EngineOptions
 from relight.core.quantization import choose_quantization
 from relight.core.shard import check_split
 from relight.front.checkpoint import hub
-from relight.front.checkpoint.config import describe_model
+from relight.front.checkpoint.config import describe_served
 from relight.front.checkpoint.draft import Draft
 from relight.front.checkpoint.generation import read_generation_config
 from relight.front.checkpoint.weights import pin_weights
@@ -72,7 +72,7 @@ class Front:
         options = self.options
         chat_template = options.chat_template and read_template(options.chat_template)
         folder = hub.model_folder(options)
-        spec = self.spec = describe_model(folder, options.hf_overrides)
+        spec = self.spec = describe_served(folder, options)
         self.generation_config = read_generation_config(
             spec, options.generation_config, options.override_generation_config
         )
@@ -112,7 +112,7 @@ class Front:
         self._inputs = InputProcessor(options, self.prompt_tokenizer, checker, eos_ids)
         self._outputs = OutputProcessor(self._dispatcher, self.tokenizer, spec.vocab_size)
         self._outputs.start()
-        return draft.notices if draft else []
+        return [*_fallback_notices(spec, options), *(draft.notices if draft else [])]
 
     def _require_owner(self) -> None:
         """Refuse a call from a forked child. It has none of the threads that serve requests, so it would hang."""
@@ -140,6 +140,17 @@ class Front:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _fallback_notices(spec: ModelSpec, options: EngineOptions) -> list[str]:
+    """Name the models that run through transformers without the user's having asked for that."""
+    chosen = [spec.draft] if options.model_impl == "transformers" else [spec, spec.draft]
+    return [
+        f"Relight has no model code of its own for {each.architecture}, so it runs through transformers "
+        f"{each.fallback.transformers_version}, which is slower, and uses one GPU for each replica"
+        for each in chosen
+        if each and each.fallback
+    ]
 
 
 def _devices(options: EngineOptions, info: Ready) -> str:

@@ -24,14 +24,14 @@ def warm_up_gemms(model: CausalLM, tokens: int, logit_rows: int) -> None:
         elif isinstance(module, Linear) and not isinstance(module, ExpertWeights):
             linears[_kind(module), module is model.lm_head] = module
     for linear in linears.values():
-        for rows in _row_counts(logit_rows if linear is model.lm_head else tokens):
+        for rows in row_counts(logit_rows if linear is model.lm_head else tokens):
             linear(zeros(rows, linear.in_features))
     for experts in mixtures.values():
-        for rows in _row_counts(tokens):
+        for rows in row_counts(tokens):
             experts(zeros(rows, experts.gate_up.in_features), zeros(rows, experts.num_experts))
 
 
-def _row_counts(max_rows: int) -> set[int]:
+def row_counts(max_rows: int) -> set[int]:
     return {min(rows, max_rows) for rows in GEMM_ROWS}
 
 

@@ -42,6 +42,8 @@ ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 def measure(model: str, label: str, options: dict[str, Any]) -> Profile:
     with AsyncLLM(model, **{"standby": True} | options) as llm:  # as in a server, whose cache it makes smaller
         spec, info = llm.spec, llm.engine_info
+        if spec.fallback:
+            raise RelightError(f"{spec.architecture} runs through transformers, which the planner does not model")
         if not (grid := probes(info)):
             raise RelightError(
                 f"a cache of {info.cache_tokens} tokens and sequences of {info.max_model_len} are too small to profile"

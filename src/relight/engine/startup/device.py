@@ -119,6 +119,11 @@ def _check_head_size(size: int, fp8_cache: bool) -> None:
         )
 
 
+def _check_head_sizes(spec: ModelSpec, fp8_cache: bool) -> None:
+    for size in sorted({cache.head_dim for _, cache in spec.paged_layers}):
+        _check_head_size(size, fp8_cache)
+
+
 def _check_recurrent_layers(spec: ModelSpec, block_size: int, cache_itemsize: int) -> None:
     for cache in {layer.cache for layer in spec.layers if isinstance(layer.cache, Recurrent)}:
         if cache.head_dim != cache.value_dim or cache.head_dim not in (16, 32, 64, 128):
@@ -167,10 +172,10 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str], rendezvou
         from relight.ops import kernels  # Triton is not installed everywhere
 
         ops = kernels
-        _check_head_size(spec.head_dim, fp8_cache)
+        _check_head_sizes(spec, fp8_cache)
         if spec.draft:
             with concerning_the_draft(options.speculative_model):
-                _check_head_size(spec.draft.head_dim, fp8_cache)
+                _check_head_sizes(spec.draft, fp8_cache)
     else:
         notices.append(f"{card.name} is too old for the kernels (compute capability 8.0); using slower PyTorch code")
     dtype = _gpu_dtype(options, spec, card.name, has_bfloat16=card.major >= 8)

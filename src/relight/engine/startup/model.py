@@ -6,7 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from relight.core.checkpoint import weight_files
-from relight.core.errors import ShortageError, concerning_the_draft
+from relight.core.errors import ShortageError
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.pinned import VerifiedFile, verify
@@ -15,9 +15,11 @@ from relight.core.shard import Shard
 from relight.engine.startup import memory
 from relight.engine.startup.device import Platform
 from relight.models import weights
+from relight.models.base import CausalLM
 from relight.models.loading import checkpoint, dummy
 from relight.models.loading.stored import Stored
 from relight.models.quantized.storage import choose_schemes
+from relight.models.warm_up import warm_up_gemms
 
 Allocate = Callable[[list[Tensor]], list[Tensor]]  # memory for tensors that have none
 
@@ -33,10 +35,10 @@ class BlankModel:
     ) -> None:
         self._seed, self._platform = options.seed, platform
         shard = Shard(spec, options.tensor_parallel_size, options.pipeline_parallel_size, rank)
-        self.model = weights.build(spec, platform.ops, shard)
-        self._whole = self.model if shard.tensor_size == shard.num_stages == 1 else weights.build(spec, platform.ops)
+        self.model = self._build(spec, shard)
+        self._whole = self.model if shard.tensor_size == shard.num_stages == 1 else self._build(spec, Shard(spec))
         self.num_parameters = weights.count(self._whole)
-        self.num_active_parameters = weights.count_active(self._whole)
+        self.num_active_parameters = self._count_active()
         self._dense_bytes = weights.count(self.model) * platform.dtype.itemsize
         self.quantization = choose_quantization(spec.quantization, options)
         self._stored = None
@@ -45,10 +47,9 @@ class BlankModel:
             self._verified = [verify(file) for file in spec.weight_files]
             sources = {Path(file.pinned.path): file.path for file in self._verified}
             files = list(sources) or weight_files(Path(spec.folder), options.load_format)
-            self._stored = Stored(files, self._whole.rename, sources)
+            self._stored = self._open(files, sources)
         self.storage = storage or self._choose_storage()
-        for model in {self.model, self._whole}:
-            weights.settle(model, self.storage, platform.dtype)
+        self._settle()
         self.weight_bytes = sum(blank.nbytes for blank in weights.blanks(self.model))
 
     def attach(self, allocate: Allocate) -> None:
@@ -76,11 +77,11 @@ class BlankModel:
         self.check_fit()
         self.attach(allocate)
         if self._stored:
-            checkpoint.fill_from_checkpoint(self.model, self._stored)
+            self._fill(self._stored)
             for file in self._verified:
                 file.check_unchanged()
         else:
-            dummy.fill_randomly(self.model, self._whole, self._seed)
+            self._fill_randomly()
 
     def pack(self) -> None:
         if self._platform.packs_for_cpu:
@@ -91,20 +92,32 @@ class BlankModel:
         kinds = sorted({scheme.numbers for scheme in self.storage.schemes.values()})
         return " ".join(dict.fromkeys([self.quantization.method, *kinds])) if self.quantization and kinds else None
 
+    def warm_up(self, max_tokens: int, logit_rows: int) -> None:
+        """Compile every GEMM kernel that the model can reach."""
+        warm_up_gemms(self.model, max_tokens, logit_rows)
+
+    def _build(self, spec: ModelSpec, shard: Shard) -> CausalLM:
+        return weights.build(spec, self._platform.ops, shard)
+
+    def _count_active(self) -> int:
+        return weights.count_active(self._whole)
+
+    def _open(self, files: list[Path], sources: dict[Path, str]) -> Stored:
+        return Stored(files, self._whole.rename, sources)
+
+    def _settle(self) -> None:
+        for model in {self.model, self._whole}:
+            weights.settle(model, self.storage, self._platform.dtype)
+
+    def _fill(self, stored: Stored) -> None:
+        checkpoint.fill_from_checkpoint(self.model, stored)
+
+    def _fill_randomly(self) -> None:
+        dummy.fill_randomly(self.model, self._whole, self._seed)
+
     def _choose_storage(self) -> Storage:
         model, stored, quantization = self._whole, self._stored, self.quantization
         schemes = choose_schemes(model, quantization, stored, self._platform.fp8_gemms) if quantization else {}
         promised = quantization is not None and quantization.cache_scales
         scaled = stored is not None and (promised or checkpoint.has_cache_scales(model, stored))
         return Storage(schemes, cache_scales=scaled and self._platform.fp8_cache)
-
-
-def blank_models(
-    options: EngineOptions, spec: ModelSpec, platform: Platform, storages: list[Storage] | None = None, rank: int = 0
-) -> list[BlankModel]:
-    """The model, and then the draft model if there is one. Rank 0 has all of that."""
-    blanks = [BlankModel(options, spec, platform, storages[0] if storages else None, rank)]
-    if rank == 0 and spec.draft and (draft_options := options.for_draft()):
-        with concerning_the_draft(options.speculative_model):
-            blanks.append(BlankModel(draft_options, spec.draft, platform, storages[1] if storages else None))
-    return blanks

@@ -9,13 +9,14 @@ from relight.core.errors import concerning_the_draft
 from relight.core.messages import Kept, KeptWeights, Plan
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
+from relight.core.quantization import Storage
 from relight.engine.kv.checksums import PageChecksums, blank_table
 from relight.engine.kv.headers import HEADER_BYTES, Headers, HeaderTable
 from relight.engine.kv.layout import CacheLayout
 from relight.engine.kv.store import KVStore, blank_buffer
 from relight.engine.shared_memory import SharedHostMemory, SharedMemory, shared_memory
 from relight.engine.startup.device import Platform
-from relight.engine.startup.model import Allocate, blank_models
+from relight.engine.startup.model import Allocate, BlankModel
 from relight.engine.startup.plan import make_plan
 from relight.models.weights import materialize
 
@@ -127,3 +128,22 @@ class RankMemory:
             return tensors
 
         return allocate
+
+
+def blank_models(
+    options: EngineOptions, spec: ModelSpec, platform: Platform, storages: list[Storage] | None = None, rank: int = 0
+) -> list[BlankModel]:
+    """The model, and then the draft model if there is one. Rank 0 has all of that."""
+    blanks = [_kind(spec)(options, spec, platform, storages[0] if storages else None, rank)]
+    if rank == 0 and spec.draft and (draft_options := options.for_draft()):
+        with concerning_the_draft(options.speculative_model):
+            blanks.append(_kind(spec.draft)(draft_options, spec.draft, platform, storages[1] if storages else None))
+    return blanks
+
+
+def _kind(spec: ModelSpec) -> type[BlankModel]:
+    if spec.fallback:
+        from relight.engine.startup.fallback_model import BlankFallback  # importing transformers takes seconds
+
+        return BlankFallback
+    return BlankModel

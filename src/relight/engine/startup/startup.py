@@ -6,12 +6,14 @@ from collections.abc import Callable
 
 import torch
 
+from relight.core.errors import StartupError, brief
 from relight.core.grammar import Vocabulary
 from relight.core.messages import Kept, Ready
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.rope import MAX_POSITIONS
 from relight.engine.distributed.process_groups import connect
+from relight.engine.errors import is_out_of_memory
 from relight.engine.kv.host_store import HostStore
 from relight.engine.kv.hybrid import make_cache_manager
 from relight.engine.kv.manager import KVCacheManager
@@ -23,6 +25,7 @@ from relight.engine.loop import Engine
 from relight.engine.runner.commands import CommandReceiver, WorkerChannel
 from relight.engine.runner.forward import LOGIT_ROWS
 from relight.engine.runner.inspection import Inspection
+from relight.engine.runner.rehearsal import find_wait
 from relight.engine.runner.runner import Runner
 from relight.engine.runner.shard_runner import ShardRunner
 from relight.engine.runner.tables import Tables
@@ -40,7 +43,6 @@ from relight.engine.startup.plan import max_logprobs
 from relight.engine.startup.rank_memory import RankMemory
 from relight.engine.startup.warm_up import profile_run, warm_up_small_steps
 from relight.engine.take_over import TakeOver
-from relight.models.warm_up import warm_up_gemms
 
 
 def start_keeper(options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str]) -> Kept:
@@ -79,7 +81,7 @@ def start_engine(
         profile_run(runner, max_tokens=max_tokens, max_model_len=plan.max_model_len, max_logprobs=num_logprobs)
     # This also keeps an engine that can run no step at all from blaming that on a request.
     warm_up_small_steps(runner, plan.max_model_len)
-    num_graphs = runner.capture_graphs(max_tokens) if platform.graphs else 0
+    num_graphs = _capture_graphs(runner, max_tokens, held.notices) if platform.graphs else 0
     runner.end_warm_up()
     torch.cuda.empty_cache()
 
@@ -107,6 +109,28 @@ def start_engine(
     return engine, _ready(held, platform, num_graphs)
 
 
+def _capture_graphs(runner: Runner, max_tokens: int, notices: list[str]) -> int:
+    """Capture the graphs, unless a model of transformers' waits for the device. Return how many there are."""
+    forwards = [runner.forward, runner.draft.forward] if runner.draft else [runner.forward]
+    foreign = [forward for forward in forwards if forward.model.spec.fallback]
+    for forward in foreign:
+        if place := find_wait(forward.model, forward.inputs):
+            notices.append(
+                f"there are no CUDA graphs, so small steps are several times slower: {forward.model.spec.architecture} "
+                f"waits for the GPU in the middle of a step, at {place}"
+            )
+            return 0
+    try:
+        return runner.capture_graphs(max_tokens)
+    except RuntimeError as error:  # torch cannot undo a capture that broke off, so this process must not serve
+        if not foreign or is_out_of_memory(error):
+            raise
+        raise StartupError(
+            f"{foreign[0].model.spec.architecture} cannot be captured in a CUDA graph ({brief(error)}); "
+            "start with --enforce-eager"
+        ) from None
+
+
 def start_worker(
     options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str], kept: Kept | None = None
 ) -> tuple[Worker, Ready]:
@@ -127,8 +151,8 @@ def _start_shard(
     """Do the last of what a rank can do alone, and connect it to the others."""
     model, store, plan, rendezvous = held.models[0], held.store, held.plan, platform.rendezvous
     if platform.device.type == "cuda":
-        for each in held.models:
-            warm_up_gemms(each, plan.max_num_batched_tokens, LOGIT_ROWS)
+        for blank in held.blanks:
+            blank.warm_up(plan.max_num_batched_tokens, LOGIT_ROWS)
     if platform.backend:
         connect(model.groups, model.shard, rendezvous, platform.backend, platform.device)
     kv_transfer: KVTransfer | None = None
@@ -180,9 +204,12 @@ def _ready(held: RankMemory, platform: Platform, num_graphs: int) -> Ready:
 
 
 def _is_batch_invariant(blank: BlankModel, platform: Platform) -> bool:
-    """Say whether a token's bits are the same in any batch. A sum across ranks has an order that is not ours."""
+    """Say whether a token's bits are the same in any batch.
+
+    A sum across ranks, or one in transformers' code, has an order that is not ours.
+    """
     is_plain = not blank.storage.schemes and not platform.fp8_cache and blank.model.shard.tensor_size == 1
-    return platform.has_ordered_gemms and is_plain
+    return platform.has_ordered_gemms and is_plain and not blank.model.spec.fallback
 
 
 def _make_rounds(options: EngineOptions, blanks: list[BlankModel], cache: KVCacheManager) -> Rounds:

@@ -9,7 +9,10 @@ import msgspec
 
 from relight.core import checks
 from relight.core.errors import StartupError, brief
+from relight.core.fallback import check_fallback_options
 from relight.core.model import ModelSpec
+from relight.core.options import EngineOptions, ModelImpl
+from relight.core.quantization import choose_quantization
 from relight.front.checkpoint.default_length import safe_length
 from relight.front.checkpoint.hub import read_json
 from relight.front.checkpoint.quantization import read_quantization
@@ -32,14 +35,31 @@ UNUSED = re.compile(
 )
 
 
-def describe_model(folder: Path, overrides: dict[str, Any] | None = None) -> ModelSpec:
-    """Describe the model in `folder`, or refuse its config. No code of the checkpoint's runs for this."""
+def describe_served(folder: Path, options: EngineOptions) -> ModelSpec:
+    """Describe the model in `folder` as `options` would serve it."""
+    spec = describe_model(folder, options.hf_overrides, options.model_impl, options.trust_remote_code)
+    if spec.fallback:
+        check_fallback_options(
+            spec.architecture, spec.fallback, choose_quantization(spec.quantization, options), options
+        )
+    return spec
+
+
+def describe_model(
+    folder: Path, overrides: dict[str, Any] | None = None, impl: ModelImpl = "auto", trust_remote_code: bool = False
+) -> ModelSpec:
+    """Describe the model in `folder`, or refuse its config. Its own code runs only with `trust_remote_code`."""
     file, overrides = folder / "config.json", overrides or {}
     if not file.is_file():
         raise StartupError(f"{folder} has no config.json, so it is not a model's folder")
     stored = read_json(file)
-    architecture = _architecture(file, stored | overrides)
+    architecture = _architecture(file, stored | overrides, is_required=impl == "relight")
     quantization = read_quantization(folder, _text_settings(stored | overrides))
+    if architecture is None or impl == "transformers":
+        from relight.fallback.judge.describe import describe_fallback
+
+        spec = describe_fallback(folder, stored, overrides, trust_remote_code)
+        return msgspec.structs.replace(spec, quantization=quantization)
     family = FAMILIES[architecture]
     reader = family.load().CONFIG
     try:
@@ -52,7 +72,8 @@ def describe_model(folder: Path, overrides: dict[str, Any] | None = None) -> Mod
         raise StartupError(f"cannot use {file}: {' '.join(str(error).split()) or brief(error)}") from None
 
 
-def _architecture(file: Path, config: dict[str, Any]) -> str:
+def _architecture(file: Path, config: dict[str, Any], *, is_required: bool) -> str | None:
+    """Return the key in `FAMILIES` of a config's architecture, if it has one."""
     named = config.get("architectures") or []
     if not isinstance(named, list):
         named = [named]
@@ -61,9 +82,11 @@ def _architecture(file: Path, config: dict[str, Any]) -> str:
     for name, family in FAMILIES.items():
         if name in named or (not named and family.model_type == config.get("model_type")):  # saved without its model
             return name
+    if not is_required:
+        return None
     raise StartupError(
-        f"architecture {', '.join(map(repr, named)) or 'None'} in {file} is not supported; "
-        f"Relight runs {', '.join(FAMILIES)}"
+        f"architecture {', '.join(map(repr, named)) or 'None'} in {file} is not supported by Relight's own model code, "
+        f"which runs {', '.join(FAMILIES)}"
     )
 
 

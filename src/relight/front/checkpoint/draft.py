@@ -8,7 +8,7 @@ from relight.core.model import ModelSpec, check_dtype
 from relight.core.options import NGRAM, EngineOptions
 from relight.core.quantization import choose_quantization
 from relight.front.checkpoint import hub
-from relight.front.checkpoint.config import describe_model
+from relight.front.checkpoint.config import describe_served
 from relight.text.tokenizer import Tokenizer
 from relight.text.tokenizer_files import has_tokenizer
 
@@ -25,7 +25,7 @@ class Draft:
         with concerning_the_draft(options.model):
             self._folder = hub.draft_folder(options)
             self._refuse_heads()
-            self.spec = describe_model(self._folder)
+            self.spec = describe_served(self._folder, options)
             if self.spec.is_recurrent:
                 raise StartupError(
                     "it has recurrent layers, which a draft model cannot have; "
