@@ -204,12 +204,14 @@ def _ready(held: RankMemory, platform: Platform, num_graphs: int) -> Ready:
 
 
 def _is_batch_invariant(blank: BlankModel, platform: Platform) -> bool:
-    """Say whether a token's bits are the same in any batch.
+    """Say whether a token's bits are known to be the same in any batch.
 
-    A sum across ranks, or one in transformers' code, has an order that is not ours.
+    A sum across ranks, or one in transformers' code, has an order that is not ours. Quantized weights with 16-bit
+    activations are built to keep their order, but a GPU has yet to confirm it.
     """
-    is_plain = not blank.storage.schemes and not platform.fp8_cache and blank.model.shard.tensor_size == 1
-    return platform.has_ordered_gemms and is_plain and not blank.model.spec.fallback
+    has_own_sums = blank.model.shard.tensor_size == 1 and not blank.model.spec.fallback
+    is_dense_or_w8a8 = all(scheme.activations for scheme in blank.storage.schemes.values())
+    return platform.has_ordered_gemms and has_own_sums and is_dense_or_w8a8
 
 
 def _make_rounds(options: EngineOptions, blanks: list[BlankModel], cache: KVCacheManager) -> Rounds:
