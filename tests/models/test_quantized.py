@@ -13,6 +13,7 @@ import pytest
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from relight import StartupError
 from relight.core.messages import Kept
@@ -24,6 +25,7 @@ from relight.front.checkpoint.config import describe_model
 from relight.models.layers.linear import Linear
 from relight.models.loading.linears import fill_linear
 from relight.models.loading.stored import Stored
+from relight.models.quantized import parameters
 from relight.models.warm_up import GEMM_ROWS, warm_up_gemms
 from relight.ops import reference
 from relight.ops.weights import dequantize
@@ -284,6 +286,37 @@ def test_the_warm_up_runs_each_kind_of_gemm_with_each_number_of_rows(tmp_path, m
     kinds = {4: 2, 8: 2, 32: 2, "experts 4": 1, "experts 8": 1}  # the dense ones are the head and the routers
     assert Counter(kind for rows, kind in calls if rows == min(GEMM_ROWS)) == kinds
     assert set(calls) >= set(itertools.product(GEMM_ROWS, kinds))
+
+
+class LargestAllocation(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not function._schema.returns[0].alias_info:
+            self.nbytes = max(self.nbytes, result.nbytes)
+        return result
+
+
+@pytest.mark.parametrize("kept", [[range(7, 200)], [range(90), range(120, 200)]], ids=["a run", "scattered"])
+@torch.no_grad()
+def test_a_large_matrix_of_4_bit_floats_is_never_unpacked_whole(tmp_path, monkeypatch, kept):
+    """The head of Qwen3.6-27B would take 6 GiB, which a card of 24 does not have beside the weights."""
+    monkeypatch.setattr(parameters, "WEIGHTS_AT_A_TIME", 2**12)
+    tensors, twin = Fp4().pack("head", torch.randn(200, 256))
+    file = save(tmp_path, {}, {f"model.head.{kind}": each for kind, each in tensors.items()}) / "model.safetensors"
+    with torch.device("meta"):
+        layer = Linear(256, 200, reference)
+    layer.keep_outputs(kept)
+    layer.quantize(Scheme.fp4("nvfp4"))
+    layer.to_empty(device="cpu")
+    stored = Stored([file], str)
+    for kind in tensors:
+        stored.peek(f"model.head.{kind}")
+    with LargestAllocation() as largest:
+        fill_linear(layer, "model.head", stored)
+    assert largest.nbytes == parameters.WEIGHTS_AT_A_TIME
+    torch.testing.assert_close(layer(torch.eye(256)).T, twin[layer.output_indices()])
 
 
 @torch.inference_mode()

@@ -9,7 +9,14 @@ from torch import Tensor
 from relight.models.layers.linear import Linear
 from relight.models.loading.stored import Stored
 from relight.models.quantized.formats import INTEGER_READERS, StoredMatrix, act_scales_name, read_fp4, read_fp8
-from relight.models.quantized.parameters import Fp4Parameters, Indices, IntParameters, Quantized, quantize_per_channel
+from relight.models.quantized.parameters import (
+    Fp4Parameters,
+    Indices,
+    IntParameters,
+    Quantized,
+    quantize_per_channel,
+    slice_indices,
+)
 
 
 def fill_linear(layer: Linear, path: str, stored: Stored, permutation: Tensor | None = None) -> list[Tensor]:
@@ -83,8 +90,8 @@ def _fill_quantized(layer: Linear, weights: Quantized, source: StoredMatrix, pla
         codes, scales, zeros, order = INTEGER_READERS[scheme.format](source)
         weights.put(places, codes, scales[:, source.kept_outputs][groups], zeros[:, source.kept_outputs][groups])
     elif isinstance(weights, Fp4Parameters):
-        codes, scales, global_scale = read_fp4(source)
-        weights.put(places, codes, scales[:, groups], global_scale)
+        for chunk, codes, scales, global_scale in read_fp4(source):
+            weights.put(slice_indices(places, chunk), codes, scales[:, groups], global_scale)
     elif scheme.format == "fp8":
         values, scales = read_fp8(source)
         weights.put(places, values, scales[:, source.kept_outputs][groups])

@@ -1,6 +1,7 @@
 """Reads one matrix in each checkpoint format. What a rank keeps goes to the model's device, and is unpacked there."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from relight.core.quantization import Scheme
 from relight.models.loading.stored import FLOATS, Stored
-from relight.models.quantized.parameters import Indices
+from relight.models.quantized.parameters import Indices, count_indices, output_chunks, slice_indices
 from relight.ops.weights import FP8
 
 WORDS = (torch.int32,)
@@ -203,40 +204,48 @@ def read_fp8(source: StoredMatrix) -> tuple[Tensor, Tensor]:
 
 
 class Fp4Codes(NamedTuple):
-    """A matrix of 4-bit floats, unpacked."""
+    """Some output features of a matrix of 4-bit floats, unpacked."""
 
-    codes: Tensor  # [kept outputs, kept inputs], uint8
-    scales: Tensor  # [kept outputs, groups], float32
+    chunk: slice  # of the kept outputs
+    codes: Tensor  # [chunk, kept inputs], uint8
+    scales: Tensor  # [chunk, groups], float32
     global_scale: Tensor | float  # multiplies all the scales
 
 
-def read_fp4(source: StoredMatrix) -> Fp4Codes:
-    """Read NVFP4 or MXFP4. Every writer puts two codes in a byte, the first in its low bits."""
+def read_fp4(source: StoredMatrix) -> Iterator[Fp4Codes]:
+    """Read NVFP4 or MXFP4 a chunk at a time, since repacking takes nine times the memory of what is stored.
+
+    Every writer puts two codes in a byte, the first in its low bits.
+    """
     out_features, in_features, kept_inputs = source.out_features, source.in_features, source.kept_inputs
-    is_compressed_tensors = source.scheme.format.endswith("pack-quantized")
+    is_nvfp4, is_compressed_tensors = source.scheme.numbers == "nvfp4", source.scheme.format.endswith("pack-quantized")
     shapes = (out_features, -(-in_features // 2)), (out_features, source.groups, source.group // 2)  # then gpt-oss's
     octets = source.mapped("weight_packed" if is_compressed_tensors else "weight", *shapes, types=(torch.uint8,))
     first, skipped = divmod(kept_inputs.start, 2)
-    codes = _fields(source.read_kept_outputs(octets.flatten(1)[:, first : -(-kept_inputs.stop // 2)]), 4)
-    codes = codes[:, skipped : skipped + len(kept_inputs)]
+    octets = octets.flatten(1)[:, first : -(-kept_inputs.stop // 2)]
+    types = (FP8,) if is_nvfp4 else (torch.uint8, torch.float8_e8m0fnu)
+    scale_bytes = source.mapped("weight_scale", (out_features, source.groups), types=types).view(torch.uint8)
+    global_scale = _global_scale(source, is_compressed_tensors) if is_nvfp4 else 1.0
     for kind in filter(source.has, ["input_scale", "input_global_scale"]):
         source.mapped(kind, *SCALARS, types=FLOATS)  # not needed: the inputs are not rounded
 
-    is_nvfp4 = source.scheme.numbers == "nvfp4"
-    types = (FP8,) if is_nvfp4 else (torch.uint8, torch.float8_e8m0fnu)
-    mapped = source.mapped("weight_scale", (out_features, source.groups), types=types)
-    scales = source.read_kept_outputs(mapped.view(torch.uint8)).view(types[-1]).float()
-    if not ((scales >= 0) & scales.isfinite()).all():
-        source.refuse("weight_scale", "has scales that are negative or not finite; the checkpoint is damaged")
-    if not is_nvfp4:
-        return Fp4Codes(codes, scales, 1.0)
+    for chunk in output_chunks(count_indices(source.kept_outputs), in_features):
+        part = replace(source, kept_outputs=slice_indices(source.kept_outputs, chunk))
+        scales = part.read_kept_outputs(scale_bytes).view(types[-1]).float()
+        if not ((scales >= 0) & scales.isfinite()).all():
+            source.refuse("weight_scale", "has scales that are negative or not finite; the checkpoint is damaged")
+        codes = _fields(part.read_kept_outputs(octets), 4)[:, skipped : skipped + len(kept_inputs)]
+        yield Fp4Codes(chunk, codes, scales, global_scale)
+
+
+def _global_scale(source: StoredMatrix, is_compressed_tensors: bool) -> Tensor:
+    """Return what multiplies all the scales of an NVFP4 matrix. compressed-tensors stores its reciprocal."""
     kind = "weight_global_scale" if is_compressed_tensors else "weight_scale_2"
-    global_scale = source.scales(kind, *SCALARS).view(())
-    if is_compressed_tensors:  # which divides by it
-        global_scale = 1 / global_scale
-    if not 0 <= global_scale < torch.inf:
+    stored = source.scales(kind, *SCALARS).view(())
+    scale = 1 / stored if is_compressed_tensors else stored
+    if not 0 <= scale < torch.inf:
         source.refuse(kind, "is not positive; the checkpoint is damaged")
-    return Fp4Codes(codes, scales, global_scale)
+    return scale
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:

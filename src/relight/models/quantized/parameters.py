@@ -118,6 +118,17 @@ def _blank(dtype: torch.dtype, *shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype, device="meta"), requires_grad=False)
 
 
+def count_indices(indices: Indices) -> int:
+    return len(indices) if isinstance(indices, Tensor) else int(indices.stop - indices.start)
+
+
+def slice_indices(indices: Indices, chunk: slice) -> Indices:
+    """Return a chunk of `indices`, which stays a slice if they are one."""
+    if isinstance(indices, Tensor):
+        return indices[chunk]
+    return slice(indices.start + chunk.start, indices.start + chunk.stop)
+
+
 def output_chunks(out_features: int, in_features: int) -> Iterator[slice]:
     """Cut a matrix's output features into chunks of about `WEIGHTS_AT_A_TIME` weights."""
     step = max(WEIGHTS_AT_A_TIME // in_features, 1)
