@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from relight import StartupError
 from tests.support.checkpoints import edited_copy
-from tests.support.engines import LocalEngine, record
+from tests.support.engines import LocalEngine, describe, record
 from tests.support.quantized import STAYS_PACKED
 from tests.support.ranks import check_equals_whole
 
@@ -89,6 +90,17 @@ def test_the_cache_scales_that_modelopt_wrote_are_read():
     expected = [stored[f"model.layers.0.self_attn.{part}_proj.{part}_scale"].item() for part in "kv"]
     model = LocalEngine(EXPORTS / "modelopt-nvfp4", kv_cache_dtype="fp8").engine.runner.model
     assert model.model.layers[0].self_attn.attn.cache_scales.tolist() == expected != [1, 1]
+
+
+def test_through_transformers_a_checkpoint_with_cache_scales_takes_a_16_bit_cache_only(tmp_path):
+    folder, fp8_cache = EXPORTS / "modelopt-nvfp4", {"model_impl": "transformers", "kv_cache_dtype": "fp8"}
+    assert errors(LocalEngine(folder, model_impl="transformers"), "modelopt-nvfp4").max() < 2e-5
+    with pytest.raises(StartupError, match=r"kv_cache_dtype 'fp8' cannot be used .* scales for the cache"):
+        describe(folder, fp8_cache)  # which comes before the weights are downloaded
+    edited_copy(folder, tmp_path, quantization_config={"quant_algo": "NVFP4"})
+    (tmp_path / "hf_quant_config.json").unlink(missing_ok=True)
+    with pytest.raises(StartupError, match=r"unknown tensors: .*k_scale"):
+        LocalEngine(tmp_path, **fp8_cache)
 
 
 def test_modelopt_may_have_calibrated_the_cache_alone(tiny, tmp_path):

@@ -66,12 +66,15 @@ def check_fallback_options(
                     "because a model that runs through transformers cannot be divided among ranks; "
                     "--data-parallel-size runs a copy on each GPU"
                 )
-    if quantization and (plan.experts or plan.converts_weights or quantization.cache_scales):
-        if plan.experts:
-            obstacle = "it has experts"
-        else:
-            obstacle = "its weights are rearranged as they load" if plan.converts_weights else "its cache has scales"
+    if quantization and (plan.experts or plan.converts_weights):
+        obstacle = "it has experts" if plan.experts else "its weights are rearranged as they load"
         raise StartupError(
             f"quantization {quantization.method!r} cannot be used with {architecture}, because it runs through "
             f"transformers and {obstacle}; use a checkpoint in 16 bits, without --quantization"
+        )
+    has_cache_scales = quantization and (quantization.cache_scales or quantization.may_have_cache_scales)
+    if has_cache_scales and options.kv_cache_dtype != "auto":
+        raise StartupError(
+            f"kv_cache_dtype {options.kv_cache_dtype!r} cannot be used with {architecture}, because it runs through "
+            "transformers, where the checkpoint's scales for the cache would not be applied; leave the option out"
         )

@@ -67,6 +67,7 @@ class Quantization(msgspec.Struct, frozen=True):
     method: str
     rules: list[Rule]
     cache_scales: bool = False  # the checkpoint promises scales for an FP8 cache
+    may_have_cache_scales: bool = False  # it was made for an FP8 cache, by a writer that can leave the scales out
     fp4_inputs_rounded: bool = False  # the checkpoint would have the inputs of its 4-bit floats rounded too
     head_as_stored: bool = False  # the head is dense unless it is stored otherwise, whatever the rules say
 

@@ -20,6 +20,7 @@ from relight.fallback.experts import RoutedExperts
 from relight.fallback.layers import HostedLinear
 from relight.fallback.model import TransformersLM
 from relight.fallback.skeleton import build_skeleton
+from relight.models.loading.checkpoint import CACHE_SCALES
 from relight.models.loading.linears import fill_linear
 from relight.models.loading.stored import FLOATS, Stored
 
@@ -28,9 +29,12 @@ OLD_CONSTANTS = r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"  # early releas
 
 
 class Loader:
-    """Give `rename` to the `Stored` that `fill` then gets."""
+    """Give `rename` to the `Stored` that `fill` then gets.
 
-    def __init__(self, model: TransformersLM) -> None:
+    A checkpoint's scales for an FP8 cache are left out. With an `fp8_cache` they are refused, since none is applied.
+    """
+
+    def __init__(self, model: TransformersLM, *, fp8_cache: bool) -> None:
         plan = model.plan
         self._model = model
         # Conversions look at the shapes of the model as transformers makes it.
@@ -42,7 +46,10 @@ class Loader:
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
         self._converters = [each for each in transforms if isinstance(each, WeightConverter)]
         self._left_out = {*plan.unused, *(name for name, _ in skeleton.named_buffers(remove_duplicate=False))}
-        self._ignored = re.compile("|".join([OLD_CONSTANTS, *(skeleton._keys_to_ignore_on_load_unexpected or ())]))
+        ignored = [OLD_CONSTANTS, *(skeleton._keys_to_ignore_on_load_unexpected or ())]
+        if not fp8_cache:
+            ignored += [rf"\.{re.escape(name)}$" for pair in CACHE_SCALES for name in pair]
+        self._ignored = re.compile("|".join(ignored))
         self._sources: dict[str, dict[str, str]] = defaultdict(dict)  # by a conversion's first result: their patterns
 
     def rename(self, stored: str) -> str | None:

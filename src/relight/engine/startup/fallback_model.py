@@ -46,7 +46,7 @@ class BlankFallback(BlankModel):
         return self.num_parameters - idle
 
     def _open(self, files: list[Path], sources: dict[Path, str]) -> Stored:
-        self._loader = Loader(self.model)
+        self._loader = Loader(self.model, fp8_cache=self._platform.fp8_cache)
         return Stored(files, self._loader.rename, sources)
 
     def _settle(self) -> None:

@@ -35,13 +35,14 @@ def flatten(settings: Settings) -> Settings:
 def read_modelopt(settings: Settings) -> Quantization:
     has_fp8_cache = _check_cache(settings)
     if has_fp8_cache and "quant_algo" not in settings and "config_groups" not in settings:
-        return Quantization("modelopt", [])  # only the cache was calibrated
+        return Quantization("modelopt", [], may_have_cache_scales=True)  # only the cache was calibrated
     rules = _excluded(settings)
     is_mixed = one_of(settings, "quant_algo", *SCHEMES, MIXED) == MIXED
     algorithms = _mixed(settings) if is_mixed else {_algorithm(settings, ""): ""}
     return Quantization(
         "modelopt",
         rules + [Rule(pattern, SCHEMES[algorithm]) for algorithm, pattern in algorithms.items()],
+        may_have_cache_scales=has_fp8_cache,
         fp4_inputs_rounded=any(SCHEMES[each].is_fp4 and not each.startswith("W4A16") for each in algorithms),
         head_as_stored=not is_mixed,  # early versions leave it dense without saying so
     )
