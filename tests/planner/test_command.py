@@ -1,7 +1,9 @@
 import json
+import shutil
 import sys
 import time
 
+import msgspec
 import pytest
 
 from relight.bench.profile.file import write_profile
@@ -79,6 +81,17 @@ def test_a_quantized_model_needs_a_profile_of_its_own(tiny, tmp_path, capsys):
     (tmp_path / "config.json").write_text(json.dumps(json.loads((tiny / "config.json").read_text()) | quantized))
     assert main(["plan", str(tmp_path), "--gpus=1", *LIMITS]) == 1
     assert "the profile is of bfloat16, and this model's weights are gptq" in capsys.readouterr().err
+
+
+def test_a_profile_of_one_kind_of_number_does_not_serve_another_of_the_same_method(tiny, tmp_path, capsys):
+    profile = made_up_profile()
+    engine = msgspec.structs.replace(profile.engine, types="bfloat16 (modelopt fp8 weights, fp8 activations)")
+    write_profile(msgspec.structs.replace(profile, engine=engine), tmp_path / "fp8.json")
+    shutil.copy(tiny / "config.json", tmp_path)
+    for algorithm, error in ("NVFP4", "this model's weights are modelopt nvfp4"), ("FP8", "shorten the requests"):
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": algorithm}}))
+        assert main(["plan", str(tmp_path), "--gpus=1", "--profile=fp8.json", *LIMITS]) == 1
+        assert error in capsys.readouterr().err  # the second is of a later check
 
 
 def test_without_its_extra_it_says_how_to_install_that(monkeypatch, capsys):

@@ -1,6 +1,7 @@
 """Reads a scenario: the model's config, the profile and the workload's lengths."""
 
 import random
+import re
 from pathlib import Path
 from typing import Any
 
@@ -60,10 +61,18 @@ def _check_profile(spec: ModelSpec, profile: Profile) -> None:
     """Other sizes can be extrapolated, but other kernels cannot."""
     model, engine = profile.model, profile.engine
     flag = str(engine.options.get("quantization", ""))
-    method = spec.quantization.method if spec.quantization else FLAG_SYNONYMS.get(flag, flag)
-    if not (f"({method} " in engine.types if method else " weights" not in engine.types):
+    found = re.search(r"\((.*) weights", engine.types)
+    profiled = set(found[1].split()) if found else set()  # a method and its kinds of number, such as gptq and int4
+    if stored := spec.quantization:
+        kinds = sorted({rule.scheme.numbers for rule in stored.rules if rule.scheme} - {stored.method})
+        weights = " ".join([stored.method, *kinds])
+        is_alike = stored.method in profiled and profiled <= {stored.method, *kinds}
+    else:
+        weights = FLAG_SYNONYMS.get(flag, flag)
+        is_alike = weights in profiled if weights else not profiled
+    if not is_alike:
         raise RelightError(
-            f"the profile is of {engine.types}, and this model's weights are {method or 'not quantized'}; "
+            f"the profile is of {engine.types}, and this model's weights are {weights or 'not quantized'}; "
             "make one for it with `relight bench profile`"
         )
     if model.num_active_parameters < model.num_parameters and not is_profiled(spec, model):
