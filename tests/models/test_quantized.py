@@ -112,6 +112,22 @@ def test_a_familys_stacked_reordered_or_transposed_matrices_load_in_each_format(
         )
 
 
+@pytest.mark.parametrize("experts", ["experts", "moe.experts"])
+def test_gemma_4s_experts_load_under_either_published_name(tmp_path, experts):
+    def split(tensors):
+        for name in [name for name in tensors if name.endswith("experts.down_proj")]:
+            layer = name.removesuffix("experts.down_proj")
+            gates, ups = tensors.pop(f"{layer}experts.gate_up_proj").chunk(2, 1)
+            for part, stack in {"gate": gates, "up": ups, "down": tensors.pop(name)}.items():
+                tensors |= {f"{layer}{experts}.{i}.{part}_proj.weight": each.clone() for i, each in enumerate(stack)}
+
+    dense = edited_copy(save_variant(tmp_path / "stacked", "gemma4-26b-a4b"), tmp_path / "dense", tensors=split)
+    only_experts = {"choose": lambda module: ".experts." in module and Fp4(), "ignore": ["*.mlp*", "*.self_attn*"]}
+    packed, twin, _ = quantized_copy(dense, tmp_path, Fp4(), **only_experts)
+    ours, theirs = (LocalEngine(folder).run([record(ids(30), 3)])[0] for folder in (packed, twin))
+    assert ours.logprobs == pytest.approx(theirs.logprobs, abs=1e-4)
+
+
 def test_parts_with_their_own_orders_keep_their_biases(tmp_path):
     dense = save_variant(tmp_path / "dense", "qwen2")
     check_equals_twin(*quantized_copy(dense, tmp_path, FORMATS["gptq_v2-8-own-orders"]))

@@ -284,7 +284,7 @@ class Gemma4(Gemma2):
         return dict(enumerate(self.model.embed_for_layers(inputs.tokens, x).unbind(1)))
 
     def rename(self, stored: str) -> str | None:
-        name = super().rename(stored)
+        name = super().rename(stored.replace(".moe.experts.", ".experts."))  # as some quantized checkpoints have them
         if name and (found := KV_TENSOR.match(name)):
             number = int(found[1])
             if number < self.spec.num_layers and not self.spec.layers[number].stores_kv:
