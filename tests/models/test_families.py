@@ -6,6 +6,7 @@ import pytest
 import torch
 from transformers.models.falcon import modeling_falcon
 
+from relight import StartupError
 from relight.front.checkpoint.config import describe_model
 from relight.models import FAMILIES
 from tests.support.checkpoints import edited_copy, ids
@@ -132,6 +133,14 @@ def test_other_names_for_the_tensors_load(saved, tmp_path, name, prefix, replace
         tensors.update({each: torch.ones(1) for each in derived})
 
     assert worst_error(edited_copy(saved(name), tmp_path, tensors=rename), saved(name)) < NEAR_TIE
+
+
+def test_a_stored_head_is_used_when_only_the_outer_config_ties_it(saved, tmp_path):
+    """transformers writes that config when it saves a fine-tuned Mistral Small 3, and uses the head on loading it."""
+    folder = edited_copy(saved("mistral-small-3"), tmp_path, tie_word_embeddings=True)
+    assert worst_error(folder) < NEAR_TIE
+    with pytest.raises(StartupError, match="differs from the embedding"):
+        LocalEngine(folder, hf_overrides={"tie_word_embeddings": True})
 
 
 def test_a_weight_that_is_as_long_as_the_step_is_not_taken_for_its_tokens(saved):

@@ -107,6 +107,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     max_positions: int  # with RoPE scaling
     safe_length: SafeLength | None = None
     tied_head: bool
+    optional_head: bool = False  # whether an untied head that the checkpoint lacks is a copy of the embedding
     stored_dtype: str | None
     overflows_float16: bool = False
     rope: AnyRope | None  # the one that decides the length limit, and whether frequencies depend on the length

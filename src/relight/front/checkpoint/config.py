@@ -22,6 +22,7 @@ from relight.models.config.rope import ConfigSources
 if TYPE_CHECKING:  # it imports torch, which a command's help does without
     from relight.models.config.family import FamilyConfig
 
+TIE = "tie_word_embeddings"
 # Each of these may have only the one value.
 UNSUPPORTED = {
     "add_cross_attention": False,
@@ -62,11 +63,14 @@ def describe_model(
         return msgspec.structs.replace(spec, quantization=quantization)
     family = FAMILIES[architecture]
     reader = family.load().CONFIG
+    leaves_tie_open = _disagrees_on_tie(stored) and TIE not in _text_settings(overrides)
     try:
         stored, overrides = reader.respell(_text_settings(stored)), reader.respell(_text_settings(overrides))
         _refuse_unsupported(stored | overrides)
         values = _with_defaults(family.model_type, reader, stored, overrides)
         spec = _spec(folder, architecture, reader(ConfigSources(values, stored, overrides)))
+        if leaves_tie_open:
+            spec = msgspec.structs.replace(spec, tied_head=False, optional_head=True)
         return msgspec.structs.replace(spec, quantization=quantization)
     except Exception as error:  # transformers' validators have kinds of their own
         raise StartupError(f"cannot use {file}: {' '.join(str(error).split()) or brief(error)}") from None
@@ -96,6 +100,15 @@ def _text_settings(config: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(text, dict):
         return config
     return text | {key: value for key, value in config.items() if key != "text_config" and value is not None}
+
+
+def _disagrees_on_tie(config: dict[str, Any]) -> bool:
+    """Say whether a multimodal config ties the head and its text model's does not, so that only the weights can tell.
+
+    transformers saves a Mistral Small 3 like that, with a head of its own, since the outer config ties by default.
+    """
+    text = config.get("text_config")
+    return isinstance(text, dict) and text.get(TIE) is False and config.get(TIE) is True
 
 
 def _refuse_unsupported(config: dict[str, Any]) -> None:
@@ -152,7 +165,7 @@ def _spec(folder: Path, architecture: str, config: "FamilyConfig") -> ModelSpec:
         mlps=tuple(map(config.mlp, numbers)),
         max_positions=config.max_positions,
         safe_length=safe_length(config.rope, config.sources),
-        tied_head=bool(config.values["tie_word_embeddings"]),
+        tied_head=bool(config.values[TIE]),
         stored_dtype=config.values.get("dtype"),
         overflows_float16=config.OVERFLOWS_FLOAT16,
         rope=config.rope,

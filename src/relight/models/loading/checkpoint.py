@@ -43,9 +43,13 @@ def fill_from_checkpoint(model: CausalLM, stored: Stored) -> None:
     """Copy this rank's part of each stored tensor into the model, which must have its memory."""
     paths = {module: path for path, module in model.named_modules()}
     filled: set[nn.Module] = set()
-    if model.spec.tied_head and not any(f"lm_head.{mark}" in stored for mark in MARKS):
-        _fill_tied(model, f"{paths[model.embedding]}.weight", stored)
-        filled |= {model.embedding, model.lm_head}
+    table = f"{paths[model.embedding]}.weight"
+    if not any(f"lm_head.{mark}" in stored for mark in MARKS):
+        if model.spec.tied_head:
+            _fill_tied(model, table, stored)
+            filled |= {model.embedding, model.lm_head}
+        elif model.spec.optional_head and HEAD not in stored and table in stored:
+            stored.copy(table, HEAD)
     for module, path in paths.items():
         if isinstance(module, Experts):
             _unstack_experts(module, path, stored)

@@ -106,6 +106,11 @@ class Stored:
         for part in parts:
             self._add(part, entry._replace(read=lambda: content))
 
+    def copy(self, name: str, other: str) -> None:
+        """Offer a tensor under the name `other` too."""
+        self.peek(name)
+        self._add(other, self._entries[name])
+
     def refuse(self, name: str, problem: str) -> NoReturn:
         """Stop the start with an error that names the tensor, its file and the `problem`."""
         raise StartupError(f"{self._places[name]} {problem}")

@@ -16,7 +16,7 @@ def choose_schemes(
 ) -> dict[str, Scheme]:
     """Return each quantized layer's scheme, by its path. `activations` says whether the device multiplies in FP8."""
     optional = {module for module in model.modules() if isinstance(module, Linear) and module.usually_dense}
-    if model.spec.tied_head or quantization.head_as_stored:
+    if model.spec.tied_head or model.spec.optional_head or quantization.head_as_stored:
         optional.add(model.lm_head)
     schemes, scheme_of = {}, quantization.matcher()
     for path, layer in model.named_modules():
