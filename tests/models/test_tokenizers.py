@@ -11,8 +11,10 @@ import sentencepiece
 from relight import LLM, SamplingParams, StartupError
 from relight.front.checkpoint.config import describe_model
 from relight.front.checkpoint.generation import read_generation_config
-from relight.text.chat import Conversation, read_template, render
+from relight.text.chat import Conversation, find_end_ids, read_template, render
 from relight.text.detokenizer import Detokenizer
+from relight.text.formats.gemma4 import GEMMA4
+from relight.text.formats.harmony import HARMONY
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import CORPUS, TEMPLATE, VOCAB, byte_level_tokenizer, edited_copy
 
@@ -136,6 +138,39 @@ def test_a_byte_order_mark_reaches_no_prompt(tiny, tmp_path, source):
         edit_json(tmp_path / source, chat_template=file.read_text("utf-8"))
     given = {"file": read_template(str(file)), "text": read_template(file.read_text("utf-8"))}.get(source)
     assert render(Tokenizer(tmp_path), Conversation(HELLO), given) == "<s>[user] Hello\n[assistant] "
+
+
+@pytest.mark.parametrize("has_own", [False, True])
+def test_a_processors_template_serves_a_tokenizer_that_has_none(tiny, tmp_path, has_own):
+    (edited_copy(tiny, tmp_path) / "chat_template.json").write_text('{"chat_template": "{{ messages[0].content }}?"}')
+    if not has_own:
+        (tmp_path / "chat_template.jinja").unlink()
+    assert render(Tokenizer(tmp_path), Conversation(HELLO)) == (
+        "<s>[user] Hello\n[assistant] " if has_own else "Hello?"
+    )
+
+
+def test_a_broken_template_of_a_processor_is_named(tiny, tmp_path):
+    (edited_copy(tiny, tmp_path) / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text('{"chat_template": 3}')
+    with pytest.raises(StartupError, match=r"cannot load the tokenizer in .*chat_template\.json"):
+        Tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("added", "ends"),
+    [
+        ([*GEMMA4.markers, "<|tool_response>", "<tool_response|>"], {"<|tool_response>"}),
+        (HARMONY.markers, {"<|call|>"}),
+        (["<|call|>", "<|tool_response>"], set()),  # another model may mean anything by them
+    ],
+)
+def test_the_token_after_a_formats_calls_ends_a_reply(tmp_path, added, ends):
+    saved = byte_level_tokenizer()
+    saved.add_tokens(list(added), special_tokens=True)
+    saved.save_pretrained(tmp_path)
+    tokenizer = Tokenizer(tmp_path)
+    assert set(map(tokenizer.token_name, find_end_ids(tokenizer))) == {saved.eos_token, *ends}
 
 
 def test_mistral_common_is_not_used_for_a_folder_with_tekken_json(tiny, tmp_path, monkeypatch):

@@ -36,8 +36,8 @@ def save_harmony_model(folder):
     tokenizer = harmony_tokenizer()
     sizes = {"hidden_size": 192, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 4}
     layers = {"num_hidden_layers": 1, "sliding_window": WINDOW, "num_local_experts": 4, "initializer_range": 0.07}
-    ends = tokenizer.convert_tokens_to_ids(["<|return|>", "<|call|>"])
-    model = GptOssForCausalLM(GptOssConfig(vocab_size=len(tokenizer), eos_token_id=ends, **sizes, **layers))
+    end = tokenizer.eos_token_id  # as in the published config.json, which leaves <|call|> out
+    model = GptOssForCausalLM(GptOssConfig(vocab_size=len(tokenizer), eos_token_id=end, **sizes, **layers))
     states, targets = [], []
     for prompt, reply in REPLIES.items():
         before, tokens = tokenizer.encode(prompt), tokenizer.encode(reply)

@@ -29,7 +29,7 @@ from relight.front.inputs.processor import InputProcessor
 from relight.front.inputs.tokenization import PromptTokenizer
 from relight.front.outputs.processor import OutputProcessor
 from relight.front.supervise.replicas import Replicas
-from relight.text.chat import read_template
+from relight.text.chat import find_end_ids, read_template
 from relight.text.grammar.checker import Checker
 from relight.text.tokenizer import Tokenizer
 
@@ -87,8 +87,7 @@ class Front:
         eos_ids = self.generation_config.eos_ids
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer(hub.tokenizer_folder(options, folder), options.trust_remote_code)
-            if isinstance(eos := self.tokenizer.hf.eos_token_id, int):
-                eos_ids |= {eos}
+            eos_ids |= find_end_ids(self.tokenizer)
         draft = None
         if draft_options := options.for_draft():
             draft = Draft(draft_options, spec, self.tokenizer)

@@ -10,6 +10,7 @@ from typing import Any
 
 from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError, brief
+from relight.text.formats import REPLY_FORMATS
 from relight.text.formats.hermes import HERMES
 from relight.text.formats.reasoning import REASONING_FORMATS, ReasoningFormat, ReasoningSpan
 from relight.text.reply.parser import ReplyParser
@@ -89,6 +90,16 @@ def find_reasoning_span(tokenizer: Tokenizer, template: str | None, prompt: str)
     traits = find_traits(tokenizer, choose_template(tokenizer, template, None)) if has_template else None
     form = find_reasoning(tokenizer, traits)
     return form.span_after(prompt) if form else None
+
+
+def find_end_ids(tokenizer: Tokenizer) -> set[int]:
+    """Return the tokens that end a reply, whether or not the checkpoint's configs list them.
+
+    Past the one that ends its calls, a model would make up their results.
+    """
+    added, eos = tokenizer.added_ids, tokenizer.hf.eos_token_id
+    forms = (form for form in REPLY_FORMATS if form.end_of_turn and added.keys() >= {form.end_of_turn, *form.markers})
+    return {added[form.end_of_turn] for form in forms} | ({eos} if isinstance(eos, int) else set())
 
 
 def final_text(messages: list[Any]) -> str:

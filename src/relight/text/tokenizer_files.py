@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+PROCESSOR_TEMPLATE = "chat_template.json"
 TEXT_SUFFIXES = ".json", ".txt", ".jinja"
 
 
@@ -31,6 +32,10 @@ class _Decoder(msgspec.Struct):
 
 class _TokenizerJson(msgspec.Struct):
     decoder: _Decoder | None = None
+
+
+class _ProcessorTemplate(msgspec.Struct):
+    chat_template: str
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -66,7 +71,17 @@ def _load(folder: Path, trust_remote_code: bool) -> "PreTrainedTokenizerBase":
     )
     if _is_mislabelled(tokenizer, folder / "tokenizer.json"):
         tokenizer = TokenizersBackend.from_pretrained(folder, **settings)
+    if not tokenizer.chat_template and (folder / PROCESSOR_TEMPLATE).exists():
+        tokenizer.chat_template = _read_processor_template(folder / PROCESSOR_TEMPLATE)
     return tokenizer
+
+
+def _read_processor_template(file: Path) -> str:
+    """Read the template of a multimodal model such as Mistral Small 3.1, which transformers gives no tokenizer."""
+    try:
+        return msgspec.json.decode(file.read_bytes(), type=_ProcessorTemplate).chat_template
+    except msgspec.DecodeError as error:
+        raise ValueError(f"{file.name}: {error}") from None
 
 
 def _is_mislabelled(tokenizer: "PreTrainedTokenizerBase", file: Path) -> bool:

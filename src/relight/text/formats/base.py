@@ -26,6 +26,7 @@ class ReplyFormat(ABC):
     own_reasoning: ReasoningFormat | None = None  # if the format frames the whole reply, with tools or without
     efforts: tuple[str, ...] = ()  # the values of `reasoning_effort` that its models know, if a template cannot tell
     call_bounds: tuple[str, str] | None = None  # between which a reply is in a call, and no mere talk of one
+    end_of_turn = ""  # the token with which a model that has made its calls waits for their results
     result_marker = ""  # by which it is recognised in a template that renders results and no calls
     has_short_ids = False  # whether a call's id must be nine letters and digits
 

@@ -22,6 +22,7 @@ class Gemma4(UnescapedFormat):
     openers = (OPENER,)
     closer, string_starts = CLOSER, (f":{QUOTE}", f"[{QUOTE}")
     call_bounds = OPENER, CLOSER
+    end_of_turn = RESPONSE
     inner_call = OPENER, CLOSER
     next_parameter = re.compile(rf",([^,:]+):{re.escape(QUOTE)}")
 

@@ -21,6 +21,7 @@ CUT_HEADER = re.compile(rf"\s*({re.escape(START)}\w*)?({re.escape(CHANNEL)}\w*)?
 class Harmony(ReplyFormat):
     markers = START, CHANNEL, CONSTRAIN, MESSAGE, *ENDS
     own_reasoning = HARMONY_ANALYSIS
+    end_of_turn = CALL
     efforts = "low", "medium", "high"
 
     def read_reply(self, reader: Reader) -> Reading[None]:
