@@ -19,6 +19,7 @@ from relight.core.model import Recurrent
 from relight.ops import kernels
 from relight.ops.kernels import device, gemm
 from relight.ops.kernels.gemm import table
+from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
 from relight.ops.layout import KVCache
 from relight.ops.settings import Angles, ClampedSwiGLU, ExpertOptions, HeadNorms, SandwichNorms
 from relight.ops.weights import FP8
@@ -78,6 +79,20 @@ def compile_instead_of_running(kernel, *args, grid, warmup, **options):
 
 JITFunction.run = compile_instead_of_running
 device.properties = lambda: device.DeviceProperties(capability, num_sms=100, shared_memory_per_sm=shared_memory)
+
+if "--every-tile" in sys.argv:  # of the GEMMs with quantized weights and 16-bit inputs, and no other kernel
+    routing = ExpertRouting(torch.zeros(14, dtype=torch.int32), num_experts=2, num_rows=6, rows_per_input=1)
+    forms = {"mxfp4": torch.bfloat16, "nvfp4": torch.float16, "int4": torch.bfloat16, "int8": torch.bfloat16}
+    for form, dtype in (forms | {"fp8 weights": torch.bfloat16}).items():
+        inputs, weight = torch.zeros(6, 2880, dtype=dtype), random_weight(form, 256, 2880, dtype, "cpu")
+        for entries, rows in (
+            (table.INT_QUANTIZED if form in forms else table.PORTABLE, None),
+            (table.PORTABLE, routing),
+        ):
+            for tile in {tile for *_, tile in entries}:
+                gemm.run_gemm(inputs, weight, None, False, tile, rows)
+    print(json.dumps(shared))
+    sys.exit()
 
 for dtype, dim in (torch.bfloat16, 128), (torch.bfloat16, 64), (torch.float16, 256), (torch.float32, 64):
     case = PagedCase([(1, 9), (20, 20)], heads=8, kv_heads=2, dim=dim, block_size=64, dtype=dtype, device="cpu")
