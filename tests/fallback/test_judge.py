@@ -52,6 +52,7 @@ CHANGES = {
     "a shift in place": (shift_in_place, MIXES),
     "a reshape across tokens": (lambda _, x: x.view(1, x.shape[2], -1).mT, f"{MIXES}.*`view`"),
     "a lookup of other tokens": (lambda _, x: x[:, x[0, :, 0].long()], f"{MIXES}.*`index`"),
+    "an embedding of other tokens": (lambda _, x: F.embedding(x[..., 0].long(), x[0]), f"{MIXES}.*`embedding`"),
     "one scale for the step": (lambda _, x: x / x.abs().max(), f"{MIXES}.*`max`"),
     "an unknown operation": (lambda _, x: torch.fft.fft(x.float(), dim=1).real.to(x.dtype), MIXES),
     "noise": (lambda _, x: x + torch.rand_like(x), f"{MIXES}.*`rand_like`"),
@@ -97,12 +98,63 @@ def test_an_argument_of_attention_that_would_be_dropped_is_refused(folder, monke
     assert "passes `decay` to attention" in refusal(folder)
 
 
-def test_an_attention_function_that_does_more_than_its_arguments_say_is_refused(folder, monkeypatch):
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda q, mask: (q.tanh(), mask),
+        lambda q, mask: (q.clamp(-1000, 1000), mask),
+        lambda q, mask: (q, mask + torch.full_like(mask, -torch.inf).tril(-512)),
+    ],
+    ids=["a cap", "a wide clamp", "a window"],
+)
+def test_an_attention_function_that_does_more_than_its_arguments_say_is_refused(folder, monkeypatch, change):
     eager = llama.eager_attention_forward
-    monkeypatch.setattr(
-        llama, "eager_attention_forward", lambda module, q, *rest, **named: eager(module, q.tanh(), *rest, **named)
-    )
+
+    def changed(module, q, k, v, mask, **settings):
+        q, mask = change(q, mask)
+        return eager(module, q, k, v, mask, **settings)
+
+    monkeypatch.setattr(llama, "eager_attention_forward", changed)
     assert "its own attention function computes something" in refusal(folder)
+
+
+def test_an_attention_function_that_cannot_be_found_is_not_trusted(folder, monkeypatch):
+    monkeypatch.setattr(llama.LlamaAttention, "__module__", __name__)
+    assert "it has no `eager_attention_forward`" in refusal(folder)
+
+
+def test_a_mask_that_hides_some_token_ids_is_refused(folder, monkeypatch):
+    forward = llama.LlamaModel.forward
+    monkeypatch.setattr(
+        llama.LlamaModel,
+        "forward",
+        lambda self, input_ids, **rest: forward(self, input_ids, **rest | {"attention_mask": input_ids != 300}),
+    )
+    assert "a mask of its own making" in refusal(folder)
+
+
+def test_a_mask_that_is_changed_in_place_is_refused(folder, monkeypatch):
+    create = llama.create_causal_mask
+
+    def with_first_token(**settings):
+        mask = create(**settings)
+        mask[..., 0] = 0
+        return mask
+
+    monkeypatch.setattr(llama, "create_causal_mask", with_first_token)
+    assert "a mask of its own making" in refusal(folder)
+
+
+def test_a_buffer_of_flags_that_nothing_fills_is_refused(folder, monkeypatch):
+    init = llama.LlamaMLP.__init__
+
+    def init_with_flags(self, config):
+        init(self, config)
+        self.register_buffer("kept", torch.arange(config.hidden_size) % 2 == 0, persistent=False)
+
+    monkeypatch.setattr(llama.LlamaMLP, "__init__", init_with_flags)
+    after(monkeypatch, llama.LlamaMLP, lambda module, x: x * module.kept)
+    assert "leaves a buffer of model.layers.0.mlp (LlamaMLP) uninitialized" in refusal(folder)
 
 
 @pytest.mark.parametrize(
@@ -122,6 +174,16 @@ def test_experts_that_do_more_than_the_interface_says_are_refused(tmp_path, monk
 def test_logits_that_are_changed_in_an_unknown_way_are_refused(folder, monkeypatch):
     after(monkeypatch, llama.LlamaForCausalLM, lambda _, output: type(output)(logits=output.logits.relu()))
     assert "its logits come from `relu`" in refusal(folder)
+
+
+@pytest.mark.parametrize("write", ["fill", "mul"])
+def test_logits_that_are_changed_through_a_view_are_refused(folder, monkeypatch, write):
+    def change(_, output):
+        getattr(output.logits[..., :8], f"{write}_")(2)
+        return output
+
+    after(monkeypatch, llama.LlamaForCausalLM, change)
+    assert f"its logits come from `{write}`" in refusal(folder)
 
 
 @pytest.mark.parametrize(
@@ -149,6 +211,14 @@ def test_what_only_looks_like_a_known_layer_is_not_replaced(folder, monkeypatch)
     plan = describe_model(folder, impl="transformers").fallback
     assert (plan.norms, plan.mlps, plan.attention[0].fuses_rope) == ({}, {}, False)
     assert worst_error(folder) < NEAR_TIE
+
+
+def test_a_clamp_that_no_probe_reaches_is_not_fused_away(folder, monkeypatch):
+    rotate = llama.apply_rotary_pos_emb
+    monkeypatch.setattr(llama, "apply_rotary_pos_emb", lambda *args: tuple(x.clamp(-8, 8) for x in rotate(*args)))
+    after(monkeypatch, llama.LlamaRMSNorm, lambda _, x: x.clamp(-20, 20))
+    plan = describe_model(folder, impl="transformers").fallback
+    assert (plan.norms, plan.attention[0].fuses_rope) == ({}, False)
 
 
 def test_a_linear_layer_with_a_hook_keeps_it(folder, monkeypatch):

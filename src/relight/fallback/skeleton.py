@@ -121,8 +121,9 @@ def _unset(buffer: Tensor) -> float:
 
 
 def is_unset(buffer: Tensor) -> bool:
-    """Say whether the model's initialization left a constant as it was."""
-    return buffer.dtype != torch.bool and bool((buffer.isnan() | (buffer == _unset(buffer))).any())
+    """Say whether the model's initialization left a constant as it was. A mask is taken to be so if it is all false."""
+    is_blank = buffer.isnan() | (buffer == _unset(buffer))
+    return bool(is_blank.all() if buffer.dtype == torch.bool else is_blank.any())
 
 
 def _kept_in_float32(model: PreTrainedModel, dtype: torch.dtype) -> Iterator[nn.Parameter]:

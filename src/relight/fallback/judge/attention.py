@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from relight.core.fallback import AttentionCall
 from relight.core.model import LayerSpec, Paged
 from relight.fallback.judge.dataflow import Value
-from relight.fallback.judge.probing import agree, random_like
+from relight.fallback.judge.probing import agree, random_like, run_smooth
 from relight.fallback.judge.trace import Attention, Trace
 from relight.fallback.layers import SINKS
 from relight.fallback.skeleton import UnfitError
 
 # The mask says all that `sliding_window` and the positions do. The others pass through from the model's own arguments.
 APPLIED = {"scaling", "softcap", SINKS, "sliding_window", "position_ids", "cache_position", "return_dict", "use_cache"}
+EAGER_FUNCTION = "eager_attention_forward"  # a global of each model's file
 OFF = None, False, 0
 PROBED_TOKENS = 5
 PROBED_ROWS = 16  # of a mask, besides those at its ends and at the window's edge
@@ -95,9 +96,10 @@ def _find_window(mask_function: Callable[..., Tensor], max_positions: int, place
 
 def _check_against_eager(call: Attention, settings: AttentionCall, place: str) -> None:
     """Compare with the model's own attention function, which may do more than its arguments tell."""
-    eager = getattr(sys.modules[type(call.module).__module__], "eager_attention_forward", None)
+    files = (vars(sys.modules[kind.__module__]) for kind in type(call.module).__mro__)
+    eager = next((file[EAGER_FUNCTION] for file in files if EAGER_FUNCTION in file), None)
     if eager is None:
-        return
+        raise UnfitError(f"it has no `{EAGER_FUNCTION}` to compare the paged attention with, in {place}")
     generator = torch.Generator().manual_seed(0)
     module = copy.copy(call.module)
     stand_ins: dict[Tensor | None, Any] = {
@@ -109,11 +111,8 @@ def _check_against_eager(call: Attention, settings: AttentionCall, place: str) -
     q *= 8 / settings.scale / q.shape[3] ** 0.5  # scores large enough for a cap to show
     mask = torch.full((1, 1, PROBED_TOKENS, PROBED_TOKENS), -torch.inf).triu(1)
     given = {name: stand_ins.get(each) if isinstance(each, Tensor) else each for name, each in call.settings.items()}
-    try:
-        theirs = eager(module, q, k, v, mask, **given)[0]
-    except Exception:  # it needs more than it is given
-        theirs = None
-    if not agree(theirs, _attend(q, k, v, mask, settings, given.get(SINKS))):
+    theirs = run_smooth(eager, module, q, k, v, mask, **given)
+    if theirs is None or not agree(theirs[0], _attend(q, k, v, mask, settings, given.get(SINKS))):
         raise UnfitError(f"its own attention function computes something that would not be applied, in {place}")
 
 
@@ -147,8 +146,8 @@ def _can_fuse_rope(call: Attention) -> bool:
     cos, sin = (each.content.float() for each in tensors[2:])
     if q.dim() != 4 or cos.shape != sin.shape or cos.shape[:-1] != (1, q.shape[2]) or cos.shape[2] > q.shape[3]:
         return False
-    theirs = rotation.function(q, k, cos, sin, *rotation.args[4:], **rotation.kwargs)
-    return all(agree(rotated, _rotate(each, cos, sin)) for rotated, each in zip(theirs, (q, k), strict=True))
+    theirs = run_smooth(rotation.function, q, k, cos, sin, *rotation.args[4:], **rotation.kwargs)
+    return theirs is not None and all(map(agree, theirs, (_rotate(each, cos, sin) for each in (q, k))))
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -4,10 +4,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from relight.fallback.judge.dataflow import Value
-from relight.fallback.judge.mixing import BROADCASTS, FILLS, RESHAPES
+from relight.fallback.judge.mixing import FILLS, LAYOUTS
 
-# Which of these run depends on the strides, and so on whether there is more than one token.
-LAYOUTS = {*RESHAPES, *BROADCASTS, "clone", "alias", "detach", "unsqueeze", "squeeze", "permute", "transpose", "t"}
 SAME_OP = {"bmm": "mm"}
 
 Fingerprints = dict[Value, int]

@@ -16,8 +16,8 @@ def read_head(trace: Trace) -> tuple[Value, list[LogitStep]]:
     while value.op != "linear":
         operand = value.arguments.get("other")
         is_scaled = value.op in WITH_A_NUMBER and isinstance(operand, int | float)
-        if len(value.inputs) != 1:
-            raise _unfit(trace, value)
+        if len(value.inputs) != 1:  # a mere copy's second input is a write through a view
+            raise _unfit(trace, value.inputs[-1] if _keeps_first_logits(value) else value)
         if is_scaled and not value.arguments.get("rounding_mode"):
             steps.append(LogitStep(value.op, operand))
         elif value.op == "tanh":

@@ -17,7 +17,7 @@ KEEP_ROWS = {
     *("permute", "transpose", "t", "unsqueeze", "squeeze", "expand", "repeat", "alias", "detach", "slice", "select"),
     *("split", "split_with_sizes", "unbind", "cat", "stack", "clone", "_to_copy", "copy", "fill", "zero"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "masked_fill", "view_as_real", "view_as_complex", "polar"),
-    *("mm", "bmm", "addmm", "baddbmm", "embedding", "native_layer_norm", "_fused_rms_norm", "floor_divide"),
+    *("mm", "bmm", "addmm", "baddbmm", "native_layer_norm", "_fused_rms_norm", "floor_divide"),
     *("gelu", "softplus", "log_sigmoid_forward", "leaky_relu", "hardtanh", "elu"),
     *("linear", "attention", "experts"),
 }
@@ -30,6 +30,8 @@ ALONG_DIMS = {
 # These give every token the same row, whatever the tensor that they take their type from.
 FILLS = {"empty", "zeros", "ones", "full", "new_empty", "new_zeros", "new_ones", "new_full"}
 BROADCASTS = {"expand", "repeat"}
+# These compute nothing. Which of them run depends on the strides, and so on whether there is more than one token.
+LAYOUTS = {*RESHAPES, *BROADCASTS, "clone", "alias", "detach", "unsqueeze", "squeeze", "permute", "transpose", "t"}
 
 
 def mark(value: Value, num_tokens: int, place: Callable[[str], str]) -> None:
@@ -52,6 +54,8 @@ def mark(value: Value, num_tokens: int, place: Callable[[str], str]) -> None:
 def _keeps_tokens_apart(value: Value, num_tokens: int) -> bool:
     if value.is_pointwise or value.op in KEEP_ROWS:
         return True
+    if value.op == "embedding":
+        return not value.arguments["weight"].per_token
     source = value.arguments.get("self")
     if not isinstance(source, Value):
         return False

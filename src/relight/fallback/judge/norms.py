@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from relight.core.fallback import FusedNorm
-from relight.fallback.judge.probing import agree, random_like
+from relight.fallback.judge.probing import agree, random_like, run_smooth
 from relight.fallback.judge.trace import ModuleCall, Trace
 from relight.ops import reference
 from relight.ops.settings import NormKind
 
-SCALES = 1e-4, 1e-2, 1.0, 1e4  # of the probes: small ones show epsilon, and large ones a clamp
+SCALES = 1e-4, 1e-2, 1.0, 1e4  # of the probes: small ones show epsilon, and large ones a cap
 MAX_WIDTH = 2**15  # the kernel holds a row in registers
 
 
@@ -54,20 +54,18 @@ def _probe(module: nn.Module, shape: torch.Size, dtype: torch.dtype) -> FusedNor
     weights = {name: random_like(shape[-1:], generator) for name, _ in module.named_parameters()}
     inputs = [(random_like(shape, generator) + 1) * scale for scale in SCALES]
 
-    def theirs(x: Tensor) -> Tensor:
+    def theirs(x: Tensor) -> Any:
         probe: Any = copy.copy(module)
         probe._parameters = module._parameters | {name: each.to(x.dtype) for name, each in weights.items()}
-        out: Tensor = probe.forward(x.clone())
-        return out
+        return run_smooth(probe.forward, x.clone())
 
     def ours(x: Tensor, kind: NormKind, eps: float) -> Tensor:
         bias = weights["bias"].to(x.dtype) if "bias" in weights else None
         return reference.norm(x, None, weights["weight"].to(x.dtype), bias, eps, kind)[0]
 
     narrow = inputs[-1].to(dtype)
-    try:
-        outputs, rounded = list(map(theirs, inputs)), theirs(narrow)
-    except Exception:  # it is no norm, then
+    outputs, rounded = list(map(theirs, inputs)), theirs(narrow)
+    if rounded is None:
         return None
     mismatches = {
         FusedNorm(kind, eps): int((ours(narrow, kind, eps) != rounded).sum())

@@ -84,7 +84,8 @@ class Trace:
                 undo.enter_context(module.register_forward_hook(self._leave, with_kwargs=True))
             try:
                 with handled_by(self, source_files(self.model.modules())), LiteralsOnCPU(), self.flow:
-                    return self.flow.value_of(call_model(self.model, tokens, positions if placed else None).logits)
+                    logits = call_model(self.model, tokens, positions if placed else None).logits
+                    return self.flow.value_of(logits.clone())  # which has what was written to them through a view
             except UnfitError:
                 raise
             except HostReadError as error:
@@ -148,7 +149,9 @@ class Trace:
         mask = self._opaque("mask", {}, shape, settings.get("dtype", torch.bool))
         if self._judged:
             mask.fault = "it does not leave the attention mask to the attention interface"
-        self._masks[mask] = settings
+        padding = settings.get("attention_mask")
+        if padding is None or _is_all_ones(self.flow.value_of(padding)):
+            self._masks[mask] = settings
         return mask.tensor
 
     def rotate(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -162,7 +165,8 @@ class Trace:
         start = len(self.flow.values)
         numbers = {name: each for name, each in settings.items() if isinstance(each, int | float)}
         shape = q.shape[0], q.shape[2], q.shape[1], v.shape[3]
-        made_from = self._masks.get(self.flow.value_of(mask)) if isinstance(mask, Tensor) else None
+        is_untouched = isinstance(mask, Tensor) and not self.flow.value_of(mask).readers
+        made_from = self._masks.get(self.flow.value_of(mask)) if is_untouched else None
         numbers["window"] = (made_from or {}).get("local_size") or 0
         value = self._opaque("attention", {"q": q, "k": k, "v": v, "numbers": numbers}, shape, q.dtype)
         self.attention.append(Attention(module, value, settings, made_from, self._rotations, start))
@@ -172,3 +176,10 @@ class Trace:
     def run_experts(self, module: nn.Module, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
         arguments = {"input": x, "expert_ids": expert_ids, "weights": weights, "path": self.flow.module}
         return self._opaque("experts", arguments, x.shape, x.dtype).tensor
+
+
+def _is_all_ones(value: Value) -> bool:
+    """Say whether a mask of padding hides no token, whatever the tokens are."""
+    while value.op in {*mixing.LAYOUTS, "_to_copy"} and len(value.inputs) == 1:
+        value = value.inputs[0]
+    return value.op in ("ones", "new_ones", "ones_like")
