@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from relight import LLM, SamplingParams, StartupError
@@ -16,7 +17,7 @@ from relight.dropin.options import resolve
 from relight.front.checkpoint import hub
 from relight.front.checkpoint.config import describe_model
 from relight.ops import kernels, reference
-from tests.support.architectures import PlainOracle, save_tiny, worst_error
+from tests.support.architectures import ARCHITECTURES, PlainOracle, save_tiny, worst_error
 from tests.support.checkpoints import edited_copy, ids, save_llama
 from tests.support.engines import LocalEngine, describe, record
 from tests.support.faults import Hook, hit, pid_of
@@ -131,6 +132,37 @@ def test_a_refusal_comes_before_the_download(tmp_path, monkeypatch):
         LLM(tmp_path, device="cpu")
 
 
+def test_an_index_with_unknown_tensors_is_refused_before_the_download(olmoe, tmp_path):
+    def index(*others):
+        shards = dict.fromkeys([*load_file(olmoe / "model.safetensors"), *others], "model-1-of-1.safetensors")
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+
+    shutil.copy(olmoe / "config.json", tmp_path)
+    index()
+    describe(tmp_path, {})
+    index("model.layers.1.eh_proj.weight", EXPERT.replace("layers.0", "layers.1"))
+    with pytest.raises(StartupError, match=r"OlmoeForCausalLM lacks: \S+1\.eh_proj\.weight, \S+1\.mlp\.experts\.7"):
+        describe(tmp_path, {})
+    describe(tmp_path, {"load_format": "dummy"})
+
+
+@pytest.mark.skipif("exaone" not in ARCHITECTURES, reason="this release of transformers does not run it")
+def test_a_makers_class_that_transformers_runs_with_anothers_needs_no_trust(tmp_path):
+    saved = save_tiny(tmp_path / "saved", "exaone", num_hidden_layers=1)
+    auto_map = {"AutoConfig": "own.ExaoneConfig", "AutoModelForCausalLM": "own.ExaoneForCausalLM"}
+    folder = edited_copy(saved, tmp_path / "published", architectures=["ExaoneForCausalLM"], auto_map=auto_map)
+    assert worst_error(folder, PlainOracle(saved), model_impl="auto") < NEAR_TIE
+    with pytest.raises(StartupError, match="--trust-remote-code"):  # it may be anything that derives from Llama
+        describe(folder, {"hf_overrides": {"model_type": "llama"}})
+
+
+def test_what_early_releases_saved_is_loaded(tmp_path):
+    saved = save_tiny(tmp_path / "saved", "opt", num_hidden_layers=1)
+    old = {name: torch.ones(1) for name in ("decoder.version", "model.decoder.layers.0.self_attn.masked_bias")}
+    folder = edited_copy(saved, tmp_path / "old", tensors=lambda stored: stored.update(old), return_dict=False)
+    assert worst_error(folder, PlainOracle(saved)) < NEAR_TIE
+
+
 def test_a_checkpoints_code_runs_only_when_it_is_trusted(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     mark, auto_map = tmp_path / "ran", {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnForCausalLM"}
@@ -177,6 +209,18 @@ def test_quantized_weights_equal_their_twin(tiny, tmp_path, name):
         engine = LocalEngine(packed, model_impl="transformers", platform=platform, **options)
         engine.check_greedy(Oracle(twin), [ids(5), ids(70)], max_tokens=4)
     assert engine.ready.quantization
+
+
+def test_a_head_under_another_name_stays_dense(neox, tmp_path):
+    packed, twin, _ = quantized_copy(neox, tmp_path, FORMATS["fp8-tensor"])
+    LocalEngine(packed).check_greedy(Oracle(twin), [ids(5)], max_tokens=4)
+
+
+def test_a_quantized_vision_tower_is_left_out(tmp_path):
+    saved = save_tiny(tmp_path / "saved", "got_ocr2", num_hidden_layers=1)
+    packed, twin, _ = quantized_copy(saved, tmp_path, FORMATS["fp8-tensor"])
+    assert any("vision" in name and "scale" in name for name in load_file(packed / "model.safetensors"))
+    assert worst_error(packed, PlainOracle(twin)) < NEAR_TIE
 
 
 def test_it_takes_drafts_and_makes_them(neox, tmp_path):

@@ -24,11 +24,23 @@ def file_names(folder: Path, kind: str) -> list[str]:
     """
     if kind == ANY_NAME:
         return sorted(file.name for file in folder.glob(kind)) or [kind]
+    return sorted(set(_read_index(folder, kind).values())) or [kind]
+
+
+def tensors_to_download(folder: Path, load_format: str) -> list[str]:
+    """List the tensors of the preferred kind of file that are known by its index, and not yet in the folder."""
+    shards = _read_index(folder, KINDS[load_format][0])
+    missing = {name for name in set(shards.values()) if not (folder / name).exists()}
+    return [tensor for tensor, name in shards.items() if name in missing]
+
+
+def _read_index(folder: Path, kind: str) -> dict[str, str]:
+    """Return the shard of each tensor, or nothing if files of this kind are not in shards."""
     index = folder / f"{kind}.index.json"
     if (folder / kind).exists() or not index.exists():
-        return [kind]
+        return {}
     try:
-        return sorted(set(msgspec.json.decode(index.read_text("utf-8-sig"), type=_Index).weight_map.values()))
+        return msgspec.json.decode(index.read_text("utf-8-sig"), type=_Index).weight_map
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise StartupError(f"cannot read {index}: {error}") from None
 

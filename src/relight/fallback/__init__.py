@@ -2,5 +2,5 @@
 
 A step's tokens go through the model as one sequence with their own positions, and its calls of the attention interface
 go to the paged cache. That is right only for a model whose tokens meet nowhere else. `judge` shows that in the front,
-without weights, and finds what can be fused. `model` builds what an engine runs, and `loading` fills it.
+without weights, and finds what can be fused. `model` builds what an engine runs, and `loading` fills it by `names`.
 """

@@ -66,6 +66,9 @@ class TransformersLM(CausalLM):
         """Find a module by its path in transformers' model, where `lm_head` or `layers` may be something else."""
         return self._inner.get_submodule(target)
 
+    def aliases(self, module: str) -> list[str]:
+        return [module]
+
     def _replace_modules(self, plan: Fallback) -> HostedLinear:
         """Put Relight's layers in, and return the head."""
         for path in plan.unused:
@@ -84,6 +87,7 @@ class TransformersLM(CausalLM):
             self._inner.set_submodule(path, RoutedExperts(self.get_submodule(path), self.ops, top_k))
         shared = self.get_submodule(plan.head).weight
         head = self._host([plan.head])
+        head.usually_dense = True  # a config's rules leave it out by the name `lm_head`, which it may not have
         if any(shared is each for each in self.parameters()):
             head.weight = cast(nn.Parameter, shared)
         return head

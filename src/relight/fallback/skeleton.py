@@ -16,9 +16,10 @@ from relight.fallback.interfaces import IMPLEMENTATION
 
 # The classes that generate text, by model type. Those of the second kind also take images, and are given none.
 GENERATORS = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-# These keys can name code to fetch and run, or ask for outputs besides the logits.
+# These keys can name code to fetch and run, or change the form of the outputs.
 DROPPED_KEYS = re.compile(
-    r"auto_map|_?(attn|experts)_implementation(_internal)?|output_(attentions|hidden_states|router_logits)"
+    r"auto_map|_?(attn|experts)_implementation(_internal)?|return_dict"
+    r"|output_(attentions|hidden_states|router_logits)"
 )
 
 
@@ -35,6 +36,19 @@ def builtin_class(stored: Mapping[str, Any]) -> Any:
                 found = getattr(transformers, name)
                 if model_type in (found.config_class.model_type, *(key for key in names if names[key] == name)):
                     return found
+    return _borrowed_class(named, model_type)
+
+
+def _borrowed_class(named: object, model_type: str) -> Any:
+    """Return the class of another model type with which transformers runs this one, as it runs EXAONE 3 with Llama's.
+
+    Such a checkpoint names its makers' class, which transformers does not have.
+    """
+    match named, GENERATORS[0].get(model_type):
+        case [str(name)], str(borrowed) if name.endswith("ForCausalLM") and not hasattr(transformers, name):
+            found, own_config = getattr(transformers, borrowed), transformers.CONFIG_MAPPING[model_type]
+            if found.config_class not in (own_config, *own_config.sub_configs.values()):
+                return found
     return None
 
 

@@ -7,10 +7,11 @@ import torch
 from relight.core.model import ModelSpec
 from relight.core.shard import Shard
 from relight.engine.startup.model import Allocate, BlankModel
+from relight.fallback import loading
 from relight.fallback.experts import RoutedExperts
 from relight.fallback.layers import HostedLinear
-from relight.fallback.loading import Loader
 from relight.fallback.model import TransformersLM
+from relight.fallback.names import TensorNames
 from relight.models.loading.stored import Stored
 from relight.models.warm_up import row_counts
 
@@ -46,8 +47,8 @@ class BlankFallback(BlankModel):
         return self.num_parameters - idle
 
     def _open(self, files: list[Path], sources: dict[Path, str]) -> Stored:
-        self._loader = Loader(self.model, fp8_cache=self._platform.fp8_cache)
-        return Stored(files, self._loader.rename, sources)
+        self._names = TensorNames(self.model.spec, self.model.dtype, fp8_cache=self._platform.fp8_cache)
+        return Stored(files, self._names.rename, sources)
 
     def _settle(self) -> None:
         """Quantize. The parameters have their types from transformers already."""
@@ -56,7 +57,7 @@ class BlankFallback(BlankModel):
                 module.quantize(self.storage.schemes[path])
 
     def _fill(self, stored: Stored) -> None:
-        self._loader.fill(stored)
+        loading.fill(self.model, self._names, stored)
 
     def _fill_randomly(self) -> None:
         super()._fill_randomly()

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from relight.core import checks
+from relight.core.checkpoint import tensors_to_download
 from relight.core.errors import StartupError, brief
 from relight.core.fallback import check_fallback_options
 from relight.core.model import ModelSpec
@@ -43,6 +44,11 @@ def describe_served(folder: Path, options: EngineOptions) -> ModelSpec:
         check_fallback_options(
             spec.architecture, spec.fallback, choose_quantization(spec.quantization, options), options
         )
+        loads_dense = options.load_format != "dummy" and not spec.quantization
+        if loads_dense and (indexed := tensors_to_download(folder, options.load_format)):
+            from relight.fallback.names import check_index
+
+            check_index(spec, indexed)
     return spec
 
 
