@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from relight import LLM, SamplingParams, StartupError
+from relight.bench.peer import TransformersPeer
 from relight.core.collector import collector_paused
 from relight.dropin.options import resolve
 from relight.front.checkpoint import hub
@@ -19,7 +20,7 @@ from relight.front.checkpoint.config import describe_model
 from relight.ops import kernels, reference
 from tests.support.architectures import ARCHITECTURES, PlainOracle, save_tiny, worst_error
 from tests.support.checkpoints import edited_copy, ids, save_llama
-from tests.support.engines import LocalEngine, describe, record
+from tests.support.engines import LocalEngine, describe, made_up_ready, record
 from tests.support.faults import Hook, hit, pid_of
 from tests.support.oracle import NEAR_TIE, Oracle
 from tests.support.quantized import FORMATS, STAYS_PACKED, quantized_copy
@@ -179,6 +180,21 @@ def test_a_checkpoints_code_runs_only_when_it_is_trusted(tiny, tmp_path, monkeyp
     assert worst_error(folder, PlainOracle(folder, trust_remote_code=True), trust_remote_code=True) < NEAR_TIE
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dummy", [False, True])
+def test_the_benchmarks_peer_runs_trusted_code_that_has_no_config_of_its_own(tiny, tmp_path, monkeypatch, dummy):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    auto_map = {"AutoModelForCausalLM": "own.OwnForCausalLM"}
+    folder = edited_copy(tiny, tmp_path / "own", architectures=["OwnForCausalLM"], auto_map=auto_map)
+    code = OWN_CODE.format(mark=str(tmp_path / "ran")).replace("config_class = OwnConfig", "")
+    (folder / "own.py").write_text(code)
+    with pytest.raises(StartupError, match="--trust-remote-code"):
+        describe(folder, {})
+    _, spec = describe(folder, {"trust_remote_code": True})
+    peer = TransformersPeer(spec, made_up_ready(dtype="float32", device="cpu"), dummy=dummy)
+    assert spec.architecture == type(peer._model).__name__ == "OwnForCausalLM"
+
+
 EXPERT = "model.layers.0.mlp.experts.7.up_proj.weight"
 DAMAGES = {
     "missing": (lambda stored: stored.pop("model.layers.0.self_attn.k_proj.weight"), "lacks .*k_proj.weight"),
@@ -216,6 +232,7 @@ def test_a_head_under_another_name_stays_dense(neox, tmp_path):
     LocalEngine(packed).check_greedy(Oracle(twin), [ids(5)], max_tokens=4)
 
 
+@pytest.mark.slow
 def test_a_quantized_vision_tower_is_left_out(tmp_path):
     saved = save_tiny(tmp_path / "saved", "got_ocr2", num_hidden_layers=1)
     packed, twin, _ = quantized_copy(saved, tmp_path, FORMATS["fp8-tensor"])

@@ -14,12 +14,14 @@ class TransformersPeer:
     def __init__(self, spec: ModelSpec, engine: Ready, *, dummy: bool) -> None:
         transformers.logging.disable_progress_bar()
         auto, dtype = transformers.AutoModelForCausalLM, getattr(torch, engine.dtype)
+        is_trusted = bool(spec.fallback and spec.fallback.runs_remote_code)
         self._model: Any
         if dummy:
+            config = transformers.AutoConfig.from_pretrained(spec.folder, trust_remote_code=is_trusted)
             with torch.device(engine.device):
-                self._model = auto.from_config(transformers.AutoConfig.from_pretrained(spec.folder), dtype=dtype)
+                self._model = auto.from_config(config, dtype=dtype, trust_remote_code=is_trusted)
         else:
-            self._model = auto.from_pretrained(spec.folder, dtype=dtype)
+            self._model = auto.from_pretrained(spec.folder, dtype=dtype, trust_remote_code=is_trusted)
         self._model.to(engine.device).eval()
         self._model.generation_config = transformers.GenerationConfig(pad_token_id=0)  # with no end-of-text token
 

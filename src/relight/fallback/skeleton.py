@@ -52,21 +52,22 @@ def _borrowed_class(named: object, model_type: str) -> Any:
     return None
 
 
-def remote_references(stored: Mapping[str, Any]) -> tuple[str, str] | None:
-    """Return where the checkpoint's own code has its config class and its model class, if it has both."""
+def has_own_code(stored: Mapping[str, Any]) -> bool:
+    """Say whether the checkpoint has a model class, and a config class unless transformers has that."""
     auto_map = stored.get("auto_map")
-    if isinstance(auto_map, dict) and {"AutoConfig", "AutoModelForCausalLM"} <= auto_map.keys():
-        return auto_map["AutoConfig"], auto_map["AutoModelForCausalLM"]
-    return None
+    if not isinstance(auto_map, dict) or "AutoModelForCausalLM" not in auto_map:
+        return False
+    return "AutoConfig" in auto_map or stored.get("model_type") in transformers.CONFIG_MAPPING
 
 
 def _find_classes(folder: str, stored: Mapping[str, Any], runs_remote_code: bool) -> tuple[Any, Any]:
     """Return the config class and the model class. Only with `runs_remote_code` is a checkpoint's file imported."""
-    references = remote_references(stored)
-    if runs_remote_code and references:
-        config_class, model_class = (get_class_from_dynamic_module(each, folder) for each in references)
-        return config_class, model_class
-    model_class, model_type = builtin_class(stored), stored["model_type"]
+    own = stored["auto_map"] if runs_remote_code else {}
+    reference = own.get("AutoModelForCausalLM")
+    model_class: Any = get_class_from_dynamic_module(reference, folder) if reference else builtin_class(stored)
+    if "AutoConfig" in own:
+        return get_class_from_dynamic_module(own["AutoConfig"], folder), model_class
+    model_type = stored["model_type"]
     is_listed = model_type in transformers.CONFIG_MAPPING  # the config of a multimodal model's text part may not be
     return transformers.CONFIG_MAPPING[model_type] if is_listed else model_class.config_class, model_class
 

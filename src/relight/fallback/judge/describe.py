@@ -26,7 +26,7 @@ from relight.fallback.judge.head import read_head
 from relight.fallback.judge.norms import find_norms
 from relight.fallback.judge.settings import check_overrides, with_overrides
 from relight.fallback.judge.trace import Trace
-from relight.fallback.skeleton import UnfitError, build_skeleton, builtin_class, remote_references
+from relight.fallback.skeleton import UnfitError, build_skeleton, builtin_class, has_own_code
 
 DTYPE = torch.bfloat16  # in which a model's own casts show
 FEW_TOKENS = 11
@@ -73,7 +73,7 @@ def _quietly() -> Iterator[None]:
 def _needs_remote_code(config: dict[str, Any], is_trusted: bool) -> bool:
     if builtin_class(config):
         return False
-    if not remote_references(config):
+    if not has_own_code(config):
         raise UnfitError(
             f"transformers {transformers.__version__} has no such model that generates text, "
             f"for model_type {config.get('model_type')!r}"
