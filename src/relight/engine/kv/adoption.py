@@ -1,7 +1,7 @@
 """Rebuilds a tier's index from the headers that a dead engine left, as far as every rank's pages bear them out."""
 
-import itertools
-from operator import attrgetter
+from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from relight.core.collector import collector_paused
 from relight.engine.kv.groups import CacheConfig
-from relight.engine.kv.headers import Header, HeaderTable
+from relight.engine.kv.headers import HeaderTable
 from relight.engine.kv.pool import HELD, Block, BlockPool
 
 
@@ -34,39 +34,70 @@ class Verified(NamedTuple):
         num_spans = np.minimum(self.num_spans[ours], other.num_spans[theirs])
         return Verified(pages[same], self.serials[ours][same], num_spans[same])
 
+    def look_up(self, serials: NDArray[np.int64]) -> "Verified":
+        """Return the page that has each of these serial numbers. Where none has it, no span matches."""
+        # A block may have been saved to the host twice. Its later copy has more spans, and is sorted last.
+        order = np.lexsort((self.num_spans, self.serials))
+        nearest = order[np.searchsorted(self.serials[order], serials, side="right") - 1]
+        return Verified(self.pages[nearest], serials, self.num_spans[nearest] * (self.serials[nearest] == serials))
+
 
 @collector_paused()
 def adopt(pool: BlockPool, config: CacheConfig, table: HeaderTable, verified: Verified) -> int:
     """Fill a pool that has never been used with idle blocks, and return how many pages they have."""
-    # A block may have been saved to the host twice. Its later copy has more spans, and is entered last.
-    order = np.argsort(verified.num_spans)
-    pages, serials, num_spans = (column[order].tolist() for column in verified)
-    by_serial = dict(zip(serials, zip(pages, num_spans, strict=True), strict=True))
-    headers = sorted(table.read(verified.pages, verified.serials))
-    keys_of_states = {header.key for header in headers if header.group == config.state_group}
-    found = []
-    for (serial, group), own in itertools.groupby(headers, attrgetter("serial", "group")):
-        parts = [by_serial.get(serial + number, (0, 0)) for number in range(pool.pages_per_block[group])]
-        pages, num_spans = zip(*parts, strict=True)
-        block = Block(group, pages, pool.on_host)
-        block.serial, standing = serial, int(table.standing[pages[0]])
-        if valid := _settle(block, list(own), min(num_spans), config):
-            block.was_held = standing == HELD and not pool.on_host
-            # Within a full block, only a running sequence or one with a recurrent state would resume.
-            keys = [each.key for each in valid[:-1] if block.was_held or each.key in keys_of_states]
-            block.is_worth_saving = group != config.state_group or 0 < standing < HELD
-            found.append((standing, -serial, block, [*keys, valid[-1].key]))
-    found.sort(key=lambda each: each[:2])  # Among those that were held, the ends of sequences are evicted first.
-    pool.adopt([(block, keys, standing > 0) for standing, _, block, keys in found])
+    headers = table.read(verified.pages, verified.serials)
+    headers = headers.take(np.lexsort((headers["span"], headers["serial"])))
+    found = [
+        each
+        for group in np.flatnonzero(np.bincount(headers["group"])).tolist()
+        for each in _rebuild_group(group, pool, config, headers, table.standing, verified)
+    ]
+    # The sort is stable, so among those that were held the newest, which end their sequences, are evicted first.
+    found.sort(key=lambda each: each[1].serial, reverse=True)
+    found.sort(key=itemgetter(0))
+    pool.adopt([(block, keys, standing > 0) for standing, block, keys in found])
     return pool.num_pages - pool.num_blank
 
 
-def _settle(block: Block, headers: list[Header], num_spans: int, config: CacheConfig) -> list[Header]:
-    """Tell a block how much it holds, given the spans that match in all of its pages. Return the headers that hold."""
-    lags = block.group < config.state_group and config.groups[block.group].policy.lags
-    valid = headers if lags and num_spans else [header for header in headers if header.span < num_spans]
-    if valid:
-        num_tokens = (valid[-1].span + 1) * config.span
-        block.num_summed = block.num_written = min(num_tokens, num_spans * config.span)
-        block.open_at = num_tokens % config.block_size
-    return valid
+def _rebuild_group(
+    group: int,
+    pool: BlockPool,
+    config: CacheConfig,
+    headers: NDArray[np.void],  # of all groups, in the order of their serial numbers and spans
+    standings: NDArray[np.int64],
+    verified: Verified,
+) -> Iterator[tuple[int, Block, list[bytes]]]:
+    """Yield the standing, the block and its keys for each of a group's blocks that has a header which still holds."""
+    is_state = group == config.state_group
+    keys_of_states = set(headers["key"][headers["group"] == config.state_group].tolist())
+    headers = headers.compress(headers["group"] == group)
+    parts = verified.look_up(headers["serial"][:, None] + np.arange(pool.pages_per_block[group]))
+    num_spans = parts.num_spans.min(1)  # that match in all pages of each header's block
+    lags = not is_state and config.groups[group].policy.lags
+    holds = num_spans > (0 if lags else headers["span"])
+    headers, pages, num_spans = headers.compress(holds), parts.pages[holds], num_spans[holds]
+
+    # A block's last header says how much it holds.
+    lasts = np.flatnonzero(np.diff(headers["serial"], append=0))
+    num_tokens = (headers["span"][lasts].astype(np.int64) + 1) * config.span
+    columns = (
+        lasts,
+        headers["serial"][lasts],
+        standings[pages[lasts, 0]],
+        np.minimum(num_tokens, num_spans[lasts] * config.span),
+        num_tokens % config.block_size,
+    )
+    keys, first = headers["key"].tolist(), 0
+    rows = zip(map(tuple, pages[lasts].tolist()), *(column.tolist() for column in columns), strict=True)
+    for own_pages, last, serial, standing, num_summed, open_at in rows:
+        block = Block(group, own_pages, pool.on_host)
+        block.serial, block.open_at = serial, open_at
+        block.num_summed = block.num_written = num_summed
+        block.was_held = standing == HELD and not pool.on_host
+        block.is_worth_saving = not is_state or 0 < standing < HELD
+        own_keys = keys[first : last + 1]
+        # Within a full block, only a running sequence or one with a recurrent state would resume.
+        if first < last and not block.was_held:
+            own_keys[:-1] = filter(keys_of_states.__contains__, own_keys[:-1])
+        yield standing, block, own_keys
+        first = last + 1

@@ -6,14 +6,15 @@ tokens of some key. So none is ever cleared. Once its pages are reused, their ch
 
 import struct
 import zlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 FIELDS = struct.Struct("<qHH32s")  # the serial number, the group, the span and the key
-HEADER_BYTES = FIELDS.size + 4  # a CRC follows them
+# The same fields for NumPy, and the CRC that follows them.
+RECORD = np.dtype([("serial", "<i8"), ("group", "<u2"), ("span", "<u2"), ("key", "V32"), ("crc", ">u4")])
+HEADER_BYTES = RECORD.itemsize
 
 
 class Header(NamedTuple):
@@ -42,13 +43,13 @@ class HeaderTable:
     def copy_from(self, other: "HeaderTable", source: int, target: int) -> None:
         self._headers[target] = other._headers[source]
 
-    def read(self, pages: NDArray[np.int64], serials: NDArray[np.int64]) -> Iterator[Header]:
-        """Yield the undamaged headers of these pages that have the pages' serial numbers, page by page."""
-        headers = self._headers[pages]
-        found = headers[headers.view(np.int64)[:, :, 0] == serials[:, None]].tobytes()
-        for fields, crc in struct.iter_unpack(f"{FIELDS.size}s4s", found):
-            if zlib.crc32(fields) == int.from_bytes(crc):
-                yield Header._make(FIELDS.unpack(fields))
+    def read(self, pages: NDArray[np.int64], serials: NDArray[np.int64]) -> NDArray[np.void]:
+        """Return the undamaged headers of these pages that have the pages' serial numbers, as `RECORD`s."""
+        which, spans = np.nonzero(self._headers.view(RECORD)["serial"][pages, :, 0] == serials[:, None])
+        found = self._headers[pages[which], spans]
+        fields = found[:, : FIELDS.size].view(f"V{FIELDS.size}")[:, 0].tolist()
+        headers: NDArray[np.void] = found.view(RECORD)[:, 0]
+        return headers.compress(headers["crc"] == list(map(zlib.crc32, fields)))
 
 
 class Headers(NamedTuple):
