@@ -78,6 +78,15 @@ def test_a_new_definition_is_the_one_that_is_called_and_the_list_keeps_the_old()
     assert [functions[0]["description"] for functions in (chat.listed, chat.functions)] == ["About f.", "New."]
 
 
+def test_a_tool_without_a_name_is_refused_at_the_place_that_adds_it():
+    addition = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": anthropic_tool("")}}
+    with pytest.raises(ValidationError, match=r"messages\.0\..*\.name\n"):
+        CountBody(messages=[{"role": "system", "content": [addition]}])
+    for tool in function(""), {"type": "custom", "name": ""}:
+        with pytest.raises(ValidationError, match=r"input\..*\.name\n"):
+            ResponsesBody(input=[{"type": "additional_tools", "role": "developer", "tools": [tool]}])
+
+
 def test_the_latest_update_sets_the_effort_and_the_format():
     updates = [{"reasoning": {"effort": "low"}, "text": {"format": {"type": "json_object"}}}]
     updates.append({"reasoning": {"effort": "high"}})

@@ -2,7 +2,7 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from relight.server.anthropic.builtin_tools import BuiltinType, builtin_function
 from relight.server.body import Items, JsonObject
@@ -27,7 +27,7 @@ class ClientTool(JsonObject):
     PREFIX: ClassVar = "tools."
     RULES: ClassVar = {**harmless("cache_control", "eager_input_streaming"), "allowed_callers": ALLOWED_CALLERS}
 
-    name: str
+    name: str = Field(min_length=1)
     strict: bool | None = None
     input_examples: Items[Json] | None = None
     defer_loading: bool = False

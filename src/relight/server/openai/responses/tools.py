@@ -49,7 +49,7 @@ class FunctionTool(JsonObject):
     RULES: ClassVar = TOOL_RULES
 
     type: Literal["function"]
-    name: str
+    name: str = Field(min_length=1)
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
@@ -74,7 +74,7 @@ class CustomTool(JsonObject):
     RULES: ClassVar = TOOL_RULES
 
     type: Literal["custom"]
-    name: str
+    name: str = Field(min_length=1)
     description: str | None = None
     format: CustomFormat = CustomFormat(type="text")
     defer_loading: bool | None = None
