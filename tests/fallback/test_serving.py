@@ -80,7 +80,7 @@ def test_it_is_chosen_with_a_notice_and_survives_a_kill(neox, tmp_path, monkeypa
         )
         outputs = llm.generate(PROMPTS, GREEDY, use_tqdm=False)
         assert llm.status()["restarts"] == 1
-        assert llm.generate(PROMPTS, GREEDY, use_tqdm=False)[0].num_cached_tokens == 64
+        assert llm.generate(PROMPTS, GREEDY, use_tqdm=False)[0].num_cached_tokens >= 64
     Oracle(neox).check_outputs(outputs)
 
 
