@@ -1,7 +1,7 @@
 """The tables that choose a GEMM's kernel and tile from its shape.
 
-`PLAIN`, `GATED`, `FP8_PER_CHANNEL`, and `INT_QUANTIZED` up to M = 16, hold the best of many candidates on an H100, each
-timed within whole layers. A tile never changes the order of a sum, so any entry may be retuned.
+`PLAIN`, `GATED` and `FP8_PER_CHANNEL` hold the best of many candidates on an H100, each timed within whole layers. The
+other tables are not tuned. A tile of the sizes that a table's comment allows never changes the order of a sum.
 """
 
 import functools
