@@ -1,6 +1,5 @@
 """Real engines on one keeper's memory. Each is killed at some point of a block's life, and damages the cache first."""
 
-import dataclasses
 import random
 from collections import Counter
 
@@ -9,18 +8,14 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from relight.core.messages import Activate
 from relight.engine.kv.checksums import PageChecksums
-from relight.engine.startup.device import choose_platform
-from relight.engine.startup.rank_memory import RankMemory
 from tests.support.checkpoints import ids
-from tests.support.engines import MODES, LocalEngine, describe
+from tests.support.engines import MODES, LocalEngine
 from tests.support.families import save_variant, wandering
+from tests.support.keeper import OPTIONS, Keeper
 from tests.support.oracle import NEAR_TIE
-from tests.support.processes import wait_until
 from tests.support.windows import save_windowed
 
-OPTIONS = {"kv_cache_tokens": 448, "block_size": 32, "swap_space": 0.02, "max_num_batched_tokens": 96, "standby": True}
 STEM = ids(140, 9)
 PROMPTS = [STEM, ids(70, 1), ids(150, 2), STEM[:100] + ids(20, 3), ids(5, 4), ids(200, 5), STEM + ids(9), ids(150, 2)]
 POINTS = "taken", "half written", "written", "committed", "evicted", "restored", "reused"
@@ -28,48 +23,6 @@ POINTS = "taken", "half written", "written", "committed", "evicted", "restored",
 
 class Killed(BaseException):
     pass
-
-
-class Keeper:
-    """The memory that a keeper process would own, and a succession of engines that map it."""
-
-    @torch.inference_mode()
-    def __init__(self, folder, platform=None, **options):
-        self._start = lambda: LocalEngine(folder, platform=platform, kept=self.kept, **options)
-        chosen, spec = describe(folder, options)
-        own = dataclasses.replace(choose_platform(chosen, spec, []), **platform or {})
-        # A process cannot open its own CUDA handles, so on a GPU `tests/front/test_recovery_gpu.py` does this.
-        self.memory = RankMemory(chosen, spec, own, [], is_keeper=True)
-        self.kept = self.memory.describe_for_engines()
-
-    @torch.inference_mode()
-    def take_over(self, **command):
-        local = self._start()
-        take_over = local.engine.take_over
-        local.engine.advance()  # A standby runs its loop too.
-        assert local.scheduler.cache.host.pool.num_pages == 0
-        local.activated = take_over.begin(Activate(**command))
-        wait_until(lambda: take_over.poll() or not take_over.awaits_host_tier)
-        return local
-
-    @torch.inference_mode()
-    def damage(self, rng):
-        """Overwrite, swap or zero rows of everything that an engine can write to."""
-        memory, headers = self.memory, self.memory.headers
-        in_use = memory.host_pages[: 1 + int(np.flatnonzero(headers.host.standing).max(initial=0))]
-        books = [memory.checksums._table, *(torch.from_numpy(table._headers) for table in headers)]
-        for rows in [memory.store.as_pages(), in_use.view(torch.int64)] * 3 + books:
-            count = min(len(rows), len(in_use) + memory.store.num_pages)
-            one, other = rows[rng.randrange(count)], rows[rng.randrange(count)]
-            match rng.randrange(4):
-                case 0:
-                    one.zero_()
-                case 1:
-                    one[...], other[...] = other.clone(), one.clone()
-                case 2:
-                    one.copy_(other.clone())
-                case 3:
-                    one[..., rng.randrange(one.shape[-1])] = 0x7F
 
 
 def arm(local, point, rng):

@@ -121,6 +121,33 @@ class TestServer:
         assert (server.sockets_left(), set(os.listdir("/dev/shm")) - server.shared_before) == ([], set())
 
 
+def test_the_host_tier_outlives_its_engine_and_a_frozen_keeper_stalls_no_stream(folder):
+    def complete(seed):
+        reply = server.complete(ids(8000, seed, 10000), max_tokens=1, temperature=0, logprobs=0)
+        return reply["choices"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    flags = "--load-format=dummy", "--skip-tokenizer-init", "--kv-cache-tokens=16384", "--swap-space=8"
+    with Server(folder, *flags, device="cuda") as server:
+        pid_of(server, "standby")
+        keeper = hit(server, "keeper", signal.SIGSTOP)
+        for seed in range(10, 13):  # These want the first slabs.
+            complete(seed)
+        os.kill(keeper, signal.SIGCONT)
+        streams = start_streams(server, 1, 500).moving()
+        for seed in range(13, 16):
+            complete(seed)
+        [reply] = streams.join()
+        print(f"MEASURED longest gap while the tier grows: {max(b - a for a, b in itertools.pairwise(reply.times))} s")
+        (expected, _), *_ = [complete(seed) for seed in range(4)]
+        assert server.status()["restarts"] == 0
+        lost = hit(server, "engine")
+        wait_until(lambda: pid_of(server, "engine") != lost)
+        time.sleep(2)
+        print("MEASURED with a full host tier:", server.status()["last_recovery"])
+        assert complete(0) == (expected, 7999)
+        assert server.status()["restored_tokens"] >= 8000
+
+
 def test_restoring_8000_tokens_is_4_times_as_fast_as_computing_them(folder):
     def timed(seed):
         prompt, began = ids(8000, seed, 10000), time.perf_counter()

@@ -37,9 +37,10 @@ class Kept(msgspec.Struct, tag=True, frozen=True):
 
     weights: KeptWeights | None  # unless each engine loads its own
     cache: list[bytes]  # the handles of the pages and of their checksums
-    host: list[bytes]  # of the host tier's pages, and of both tiers' headers
+    host: list[bytes]  # of both tiers' headers, and then of the host tier's pages unless they are served
     plan: Plan
     notices: list[str]
+    slab_socket: str = ""  # at which it serves the host tier's memory, on a GPU whose driver allows that
 
 
 class Seat(msgspec.Struct, frozen=True, kw_only=True):

@@ -114,7 +114,7 @@ class Engine:
         """Ask for the host memory that will soon be needed, and give the scheduler what has come so far."""
         tier, store = self.scheduler.cache.host, self.runner.shard.host
         store.grow(tier.num_pages_wanted)
-        tier.pool.grow(store.num_pages)
+        tier.pool.grow(self.take_over.num_host_pages)
 
     def _launch(self, step: Step) -> bool:
         """Launch a step, and return False if memory ran out. Any other error ends the engine."""

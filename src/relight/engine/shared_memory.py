@@ -28,6 +28,16 @@ class SharingError(StartupError):
     """Processes cannot share the device's memory here, as on WSL2 or in exclusive compute mode."""
 
 
+class DriverError(OSError):
+    """A call of the CUDA driver has failed."""
+
+    def __init__(self, function: str, status: int) -> None:
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, ctypes.byref(text))
+        super().__init__(f"{function}: {(text.value or b'unknown error').decode()}")
+        self.status = status
+
+
 class _Handle(ctypes.Structure):
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
@@ -51,8 +61,8 @@ class SharedMemory:
     def allocate(self, templates: list[Tensor]) -> list[Tensor]:
         """Make or map one buffer, and return a view of it with the shape and type of each template."""
         sizes = [template.nbytes for template in templates]
-        *starts, total = itertools.accumulate((_round_up(size, ALIGNMENT) for size in sizes), initial=0)
-        buffer = self._next_buffer(_round_up(max(total, 1), GPU_PAGE_BYTES))
+        *starts, total = itertools.accumulate((round_up(size, ALIGNMENT) for size in sizes), initial=0)
+        buffer = self._next_buffer(round_up(max(total, 1), GPU_PAGE_BYTES))
         self._buffers.append(buffer)
         parts = (buffer[start : start + size] for start, size in zip(starts, sizes, strict=True))
         return [part.view(template.dtype).view(template.shape) for part, template in zip(parts, templates, strict=True)]
@@ -76,10 +86,7 @@ class SharedMemory:
         else:
             _call("cuMemAlloc_v2", ctypes.byref(pointer), ctypes.c_size_t(size))
             self._export(pointer)
-        # The buffer is labelled as this device's even if it lies on another, from which `torch.as_tensor` would copy.
-        device = torch.device("cuda", torch.cuda.current_device())
-        storage = torch._C._construct_storage_from_data_pointer(pointer.value, device, size)
-        return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+        return tensor_at(pointer.value, size, torch.device("cuda", torch.cuda.current_device()))
 
     def _export(self, pointer: ctypes.c_uint64) -> None:
         handle = _Handle()
@@ -119,6 +126,12 @@ def shared_memory(device: torch.device, handles: list[bytes] | None = None) -> S
     return SharedMemory(handles) if device.type == "cuda" else SharedHostMemory(handles)
 
 
+def tensor_at(address: int, size: int, device: torch.device) -> Tensor:
+    """Return the bytes at an address, labelled as `device`'s wherever they lie. `torch.as_tensor` would copy them."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
 def _map_file(path: str, name: str, size: int) -> Tensor:
     try:
         if name not in os.readlink(path):  # the process's number may be another's by now
@@ -129,7 +142,7 @@ def _map_file(path: str, name: str, size: int) -> Tensor:
         raise SharingError(f"another process's memory cannot be mapped ({error})") from None
 
 
-def _round_up(size: int, multiple: int) -> int:
+def round_up(size: int, multiple: int) -> int:
     return (size + multiple - 1) // multiple * multiple
 
 
@@ -138,14 +151,18 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
-def _call(function: str, *arguments: object) -> None:
-    """Call a function of the CUDA driver, and raise the kind of `StartupError` that fits its status."""
+def call_driver(function: str, *arguments: object) -> None:
     if status := getattr(_driver(), function)(*arguments):
-        text = ctypes.c_char_p()
-        _driver().cuGetErrorString(status, ctypes.byref(text))
-        cause = (text.value or b"unknown error").decode()
-        if status == CUDA_ERROR_OUT_OF_MEMORY:
-            raise ShortageError(f"the GPU has too little free memory ({function}: {cause})")
+        raise DriverError(function, status)
+
+
+def _call(function: str, *arguments: object) -> None:
+    """Call the driver about GPU memory, and raise the kind of `StartupError` that fits its status."""
+    try:
+        call_driver(function, *arguments)
+    except DriverError as error:
+        if error.status == CUDA_ERROR_OUT_OF_MEMORY:
+            raise ShortageError(f"the GPU has too little free memory ({error})") from None
         if function.startswith("cuIpc"):
-            raise SharingError(f"GPU memory cannot be shared between processes ({function}: {cause})")
-        raise StartupError(f"cannot allocate GPU memory ({function}: {cause})")
+            raise SharingError(f"GPU memory cannot be shared between processes ({error})") from None
+        raise StartupError(f"cannot allocate GPU memory ({error})") from None

@@ -8,7 +8,7 @@ from relight.engine.kv.adoption import Verified, adopt
 from relight.engine.kv.headers import Headers
 from relight.engine.kv.host_store import HostStore
 from relight.engine.kv.manager import KVCacheManager
-from relight.engine.runner.inspection import Inspection, Tier, post_key
+from relight.engine.runner.inspection import Inspection, Tier, post_key, size_key
 
 
 class TakeOver:
@@ -26,6 +26,14 @@ class TakeOver:
         self.awaits_host_tier = headers is not None
         self._cache, self._host, self._headers = cache, host, headers
         self._inspection, self._rendezvous = inspection, rendezvous
+
+    @property
+    def num_host_pages(self) -> int:
+        """The host pages that steps may use. With keepers, no rank may have to wait for one, which could be frozen."""
+        if not self._headers:
+            return self._host.num_pages
+        posted = (int(self._rendezvous.posts[size_key(rank)]) for rank in range(1, self._rendezvous.size))
+        return min([self._host.num_pages, *posted])
 
     def begin(self, command: Activate) -> Activated:
         """Adopt the device's blocks, and return the answer to the front."""
@@ -45,7 +53,7 @@ class TakeOver:
         self._inspection.poll()
         if all(key in self._rendezvous.posts for key in self._keys("host")):
             pool = self._cache.host.pool
-            pool.grow(self._host.num_pages)
+            pool.grow(self.num_host_pages)
             adopt(pool, self._cache.config, self._headers.host, self._gather("host"))
             self.awaits_host_tier = False
 

@@ -27,6 +27,10 @@ class Verified(NamedTuple):
     def from_bytes(cls, data: bytes) -> "Verified":
         return cls(*np.frombuffer(data, np.int64).reshape(3, -1))
 
+    @classmethod
+    def joined(cls, parts: list["Verified"]) -> "Verified":
+        return cls(*np.concatenate([np.empty((3, 0), np.int64), *parts], axis=1))
+
     def agreeing_with(self, other: "Verified") -> "Verified":
         """Keep what another rank has found too."""
         pages, ours, theirs = np.intersect1d(self.pages, other.pages, assume_unique=True, return_indices=True)

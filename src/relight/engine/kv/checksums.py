@@ -12,7 +12,7 @@ from relight.engine.kv.layout import CacheLayout
 from relight.engine.kv.pool import SCRATCH_PAGE
 from relight.engine.kv.store import Int64s, KVStore
 from relight.engine.step import Copy, Spans
-from relight.ops import Ops, reference
+from relight.ops import Ops
 
 PIECE_SPANS = 2**15  # are verified at a time, which bounds the memory that this takes
 
@@ -71,18 +71,21 @@ class PageChecksums:
         rows = self._table.cpu().numpy()
         return rows[: self._first_host_row + 1], rows[self._first_host_row :].copy()
 
-    def verify(self, rows: Int64s, host_pages: Tensor | None = None) -> Verified:
-        """Check the device's pages against their rows, or else `host_pages`, which begin with page 1."""
-        ops, memory, first = (self._ops, self._pages, 0) if host_pages is None else (reference, host_pages, 1)
-        found = [Verified(*np.empty((3, 0), np.int64))]
+    def last_used(self, rows: Int64s) -> int:
+        """Return the last page that these rows have checksums for, or 0."""
+        return int(np.flatnonzero(np.isin(rows[:, 0], self._runs)).max(initial=0))
+
+    def verify(self, rows: Int64s, slab: Tensor | None = None, first: int = 1) -> Verified:
+        """Check the device's pages against their rows, or else a copy on the device of host pages from `first` on."""
+        memory, found = self._pages[first:] if slab is None else slab, []
         for run in set(self._runs):
-            used = 1 + np.flatnonzero(rows[1:, 0] == run)
+            used = first + np.flatnonzero(rows[first : first + len(memory), 0] == run)
             for pages in filter(len, np.array_split(used, 1 + len(used) * self._num_spans // PIECE_SPANS)):
                 which = np.repeat(pages - first, self._num_spans), np.tile(np.arange(self._num_spans), len(pages))
-                sums = ops.checksum_spans(self._words(memory, run), *upload_int64(memory.device, *which))
+                sums = self._ops.checksum_spans(self._words(memory, run), *upload_int64(self._device, *which))
                 serials = rows[pages, 1:] - sums.cpu().numpy().reshape(len(pages), -1)
                 found.append(Verified(pages, serials[:, 0], (serials == serials[:, :1]).cumprod(1).sum(1)))
-        return Verified(*map(np.concatenate, zip(*found, strict=True)))
+        return Verified.joined(found)
 
     def _words(self, pages: Tensor, run: int) -> Tensor:
         return pages.view(torch.int32).view(*pages.shape[:2], -1, self._num_spans, run)

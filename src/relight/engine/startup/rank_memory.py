@@ -12,7 +12,9 @@ from relight.core.options import EngineOptions
 from relight.core.quantization import Storage
 from relight.engine.kv.checksums import PageChecksums, blank_table
 from relight.engine.kv.headers import HEADER_BYTES, Headers, HeaderTable
+from relight.engine.kv.host_memory import HostMemory, MappedMemory
 from relight.engine.kv.layout import CacheLayout
+from relight.engine.kv.slab_server import ServedMemory, offer_slabs
 from relight.engine.kv.store import KVStore, blank_buffer
 from relight.engine.shared_memory import SharedHostMemory, SharedMemory, shared_memory
 from relight.engine.startup.device import Platform
@@ -54,9 +56,11 @@ class RankMemory:
             self.notices.append(f"KV is handed over by TCP, which is far slower, because {self.cache.export_error}")
         self.checksums: PageChecksums | None = None
         self.headers: Headers | None = None
-        self.host_pages: Tensor | None = None
+        self.host_memory: HostMemory | None = None
+        self._slab_socket = kept.slab_socket if kept else ""
         if outlives_engines:
             self._get_books(layout)
+            self.host_memory = self._get_host_memory(self.plan.num_host_pages * layout.page_bytes)
 
     @property
     def shared_device_bytes(self) -> int:
@@ -66,7 +70,7 @@ class RankMemory:
     def describe_for_engines(self) -> Kept:
         storages = [blank.storage for blank in self.blanks]
         weights = KeptWeights(self.weights.handles, storages, self.weights.checksum()) if self.weights.handles else None
-        return Kept(weights, self.cache.handles, self._host.handles, self.plan, self.notices)
+        return Kept(weights, self.cache.handles, self._host.handles, self.plan, self.notices, self._slab_socket)
 
     def weights_intact(self) -> bool:
         return not self._kept_weights or self.weights.checksum() == self._kept_weights.checksum
@@ -104,19 +108,27 @@ class RankMemory:
         return make_plan(self._options, self._platform, self.models, layout, self.notices, **sizes)
 
     def _get_books(self, layout: CacheLayout) -> None:
-        """Allocate or map what else outlives an engine: the checksums, the host tier and the headers."""
+        """Allocate or map the checksums and the headers of both tiers."""
         num_pages, num_host_pages = self.plan.num_pages, self.plan.num_host_pages
         [table] = self._allocator(self.cache)([blank_table(layout, num_pages, num_host_pages)])
         self.checksums = PageChecksums(self.store, table, self._platform.ops)
         if self._is_keeper:
             self.checksums.clear()
         allocate, blank = self._allocator(self._host), functools.partial(torch.empty, device="meta")
-        [self.host_pages] = allocate([blank(num_host_pages, layout.page_bytes, dtype=torch.uint8)])
         tables = []
         for count in 1 + num_pages, 1 + num_host_pages:
             headers = blank(count, layout.config.spans_per_block, HEADER_BYTES, dtype=torch.uint8)
             tables.append(HeaderTable(*(each.numpy() for each in allocate([headers, blank(count, dtype=torch.int64)]))))
         self.headers = Headers(*tables)
+
+    def _get_host_memory(self, size: int) -> HostMemory:
+        device = self._platform.device
+        if self._is_keeper and device.type == "cuda" and size:
+            self._slab_socket = offer_slabs(device, size, self.notices)
+        if self._slab_socket:
+            return ServedMemory(device, self._slab_socket)
+        [mapped] = self._allocator(self._host)([torch.empty(size, dtype=torch.uint8, device="meta")])
+        return MappedMemory(device, mapped)
 
     def _allocator(self, memory: SharedMemory | None) -> Allocate:
         def allocate(blanks: list[Tensor]) -> list[Tensor]:

@@ -163,7 +163,7 @@ def _start_shard(
     tables = Tables(store, plan.max_num_seqs, plan.max_model_len, options.max_drafts)
     if held.checksums:
         held.checksums.warm_up()
-    host = HostStore(store, plan.num_host_pages, free_on_host, held.host_pages)
+    host = HostStore(store, plan.num_host_pages, free_on_host, held.host_memory)
     return ShardRunner(model, store, tables, host, kv_transfer, held.checksums)
 
 
