@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.gpu, on_hopper]
 
 # The real widths in bfloat16, cut down so that four engines share the card. Each keeps every kind of its layers.
 CUT_DOWN = {"num_hidden_layers": 5, "vocab_size": 32768, "quantization_config": None}
-GEMMA_4 = CUT_DOWN | {"num_hidden_layers": 6}
+GEMMA_4 = CUT_DOWN | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 E2B = {"hidden_size": 1536, "intermediate_size": 6144, "num_attention_heads": 8, "num_key_value_heads": 1}
 E2B |= {"num_global_key_value_heads": None, "attention_k_eq_v": False, "hidden_size_per_layer_input": 256}
 E2B |= {"num_hidden_layers": 12, "num_kv_shared_layers": 6, "use_double_wide_mlp": True, "sliding_window": 512}
@@ -27,7 +27,7 @@ MODELS = {
     "qwen3.6-35b-a3b": SHAPES["qwen3.6-35b-a3b"] | CUT_DOWN,
     "gemma4-31b": SHAPES["gemma4-31b"] | GEMMA_4,
     "gemma4-26b-a4b": SHAPES["gemma4-26b-a4b"] | GEMMA_4 | {"num_experts": 32},
-    "gemma4-e2b": SHAPES["gemma4-31b"] | GEMMA_4 | E2B | {"vocab_size_per_layer_input": 32768},
+    "gemma4-e2b": SHAPES["gemma4-31b"] | CUT_DOWN | E2B | {"vocab_size_per_layer_input": 32768},
     "gpt-oss-bfloat16": SHAPES["gpt-oss-20b"] | CUT_DOWN | {"num_hidden_layers": 2},
     "gpt-oss-mxfp4": SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 2, "vocab_size": 32768},
     "ministral-3": SHAPES["llama-8b"]
@@ -41,6 +41,11 @@ ENGINES = {
     "cramped": {"kv_cache_tokens": 30_000, "swap_space": 0},
     "drafted": {"kv_cache_memory_bytes": 2**31, "speculative_model": "ngram", "adaptive_drafting": False},
 }
+# Without recurrent states beside them, and with windows, the same tokens take less room.
+WITHOUT_STATES = {
+    "roomy": {"kv_cache_memory_bytes": 3 * 2**30},
+    "cramped": {"kv_cache_tokens": 12_000, "swap_space": 0},
+}
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -48,8 +53,7 @@ def engines(request, hook, tmp_path_factory):
     config = {key: value for key, value in MODELS[request.param].items() if value is not None}
     (folder := tmp_path_factory.mktemp("shape")).joinpath("config.json").write_text(json.dumps(config))
     common = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000}
-    # Without recurrent states beside them, and with windows, the same tokens take less room.
-    sizes = ENGINES if "qwen" in request.param else ENGINES | {"cramped": {"kv_cache_tokens": 12_000, "swap_space": 0}}
+    sizes = ENGINES if "qwen" in request.param else ENGINES | WITHOUT_STATES
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
         hook.install(patch)
         started = list(pool.map(lambda options: LLM(folder, **common, **options), sizes.values()))

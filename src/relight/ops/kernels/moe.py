@@ -152,12 +152,11 @@ def experts(
     num_rows = num_tokens * top_k
     topk_ids = x.new_empty(num_rows, dtype=torch.int32)
     topk_weights = x.new_empty(num_rows, dtype=torch.float32)
-    expert_rows = x.new_empty(num_experts * (1 + num_rows), dtype=torch.int32)
     _topk_softmax_kernel[(num_tokens,)](
         logits, logits.stride(0), topk_ids, topk_weights, num_experts, top_k, renormalize,
         options.logit_scale, options.expert_scales, num_warps=1, **pdl_options(),
     )  # fmt: skip
-    _group_by_expert_kernel[(num_experts,)](topk_ids, expert_rows, num_rows, BLOCK, **pdl_options())
+    routing = _route(topk_ids, num_experts, num_tokens)
 
     def project(x: Tensor, weight: Weight, rows_per_input: int, gated: bool) -> Tensor:
         if isinstance(weight, IntWeight) and weight.order is not None:
@@ -165,7 +164,7 @@ def experts(
             orders = weight.order.index_select(0, topk_ids).view(len(x), -1)
             x = x.gather(1, orders.long()).view(num_rows, -1)
             rows_per_input = 1
-        return grouped_gemm(x, weight, gated, ExpertRouting(expert_rows, num_experts, num_rows, rows_per_input))
+        return grouped_gemm(x, weight, gated, routing._replace(rows_per_input=rows_per_input))
 
     if options.activation == "silu" and options.gate_up_bias is None:
         x = project(x, gate_up, top_k, gated=True)
@@ -180,6 +179,16 @@ def experts(
     return out
 
 
+def _route(expert_ids: Tensor, num_experts: int, num_inputs: int) -> ExpertRouting:
+    """List each expert's rows, unless they are one token's, whose experts differ and so can share no tile."""
+    num_rows = len(expert_ids)
+    if num_inputs == 1:
+        return ExpertRouting(expert_ids, num_experts, num_rows, num_rows, is_listed=False)
+    expert_rows = expert_ids.new_empty(num_experts * (1 + num_rows), dtype=torch.int32)
+    _group_by_expert_kernel[(num_experts,)](expert_ids, expert_rows, num_rows, BLOCK, **pdl_options())
+    return ExpertRouting(expert_rows, num_experts, num_rows, num_rows // num_inputs)
+
+
 def _gate(gate_up: Tensor, topk_ids: Tensor, options: ExpertOptions) -> Tensor:
     num_rows, width, activation = len(gate_up), gate_up.shape[1] // 2, options.activation
     out = gate_up.new_empty(num_rows, width)
@@ -191,8 +200,4 @@ def _gate(gate_up: Tensor, topk_ids: Tensor, options: ExpertOptions) -> Tensor:
 
 def expert_linear(x: Tensor, expert_ids: Tensor, weight: Tensor) -> Tensor:
     """Multiply each row by the matrix of the expert that the caller has chosen for it."""
-    num_rows, num_experts = len(expert_ids), len(weight)
-    expert_rows = x.new_empty(num_experts * (1 + num_rows), dtype=torch.int32)
-    _group_by_expert_kernel[(num_experts,)](expert_ids, expert_rows, num_rows, BLOCK, **pdl_options())
-    routing = ExpertRouting(expert_rows, num_experts, num_rows, num_rows // len(x))
-    return grouped_gemm(x, weight.flatten(0, 1), False, routing)
+    return grouped_gemm(x, weight.flatten(0, 1), False, _route(expert_ids, len(weight), len(x)))

@@ -78,6 +78,7 @@ def _packed_gemm_kernel(
     num_tiles_m: int,
     n_out: int,
     expert_rows: tl.tensor | None,
+    IS_LISTED: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     ROWS_PER_INPUT: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -93,7 +94,7 @@ def _packed_gemm_kernel(
     NUM_PANELS: tl.constexpr = (K + PANEL - 1) // PANEL
     tile_id, split = tl.program_id(0) // SPLIT_K, tl.program_id(0) % SPLIT_K
     tile_m, tile_n = swizzle_tile(tile_id, num_tiles_m, tl.cdiv(n_out, BLOCK_N_OUT))
-    offs_m, mask_m, expert = tile_rows(tile_m, m, expert_rows, NUM_EXPERTS, BLOCK_M, USE_PDL)
+    offs_m, mask_m, expert = tile_rows(tile_m, m, expert_rows, IS_LISTED, NUM_EXPERTS, BLOCK_M, USE_PDL)
     if expert == NUM_EXPERTS:
         return
     offs_n = weight_offsets_n(tile_n * BLOCK_N_OUT, n_out, BLOCK_N, BLOCK_N_OUT)
@@ -209,13 +210,12 @@ def launch(
     num_tiles = num_tiles_m * triton.cdiv(n_out, block_n_out)
     split_k = num_segments if tile.split_k else 1
     partials = x.new_empty(num_tiles, split_k, tile.block_m, tile.block_n, dtype=torch.float32) if split_k > 1 else None
-    expert_rows, num_experts, rows_per_input = routing_arguments(routing)
     channel_scales = weight.channel_scales if isinstance(weight, Fp4Weight) else None
     _packed_gemm_kernel[(num_tiles * split_k,)](
         x, *_weight_arguments(weight, x.shape[1], x.dtype), channel_scales, bias, out,
         partials, _split_k_counters(x.device),
         m, num_tiles_m, n_out,
-        expert_rows, num_experts, rows_per_input,
+        *routing_arguments(routing),
         tile.block_m, tile.block_n, num_segments, split_k, _fit_num_stages(weight, x, tile), gated,
         num_warps=tile.num_warps, **fusion_options(channel_scales, bias), **pdl_options(),
     )  # fmt: skip

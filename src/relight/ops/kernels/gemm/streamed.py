@@ -33,11 +33,10 @@ from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 # Up to this K, the next kernel may start as soon as this one does. Beyond it, it starts near this one's end.
 MAX_EARLY_LAUNCH_K = tl.constexpr(4096)
-NUM_PREFETCHES = tl.constexpr(8)  # of 64 bytes each, per output feature, while the previous kernel still runs
 MAX_SCALED_K = 128  # in W8A8, the most input features that are summed before a block-wise scale is applied
 
 
-@triton.jit(do_not_specialize=["m", "num_tiles_m"])
+@triton.jit(do_not_specialize=["m", "num_tiles_m", "prefetch_k"])
 def _streamed_gemm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -48,12 +47,14 @@ def _streamed_gemm_kernel(
     group_stride: int,
     GROUP_SIZE: tl.constexpr,
     expert_rows: tl.tensor | None,
+    IS_LISTED: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     ROWS_PER_INPUT: tl.constexpr,
     m: int,
     num_tiles_m: int,
     n_out: int,
     k: int,
+    prefetch_k: int,  # the input features whose weights are fetched while earlier kernels still run
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -67,15 +68,16 @@ def _streamed_gemm_kernel(
     BLOCK_N_OUT: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     DTYPE: tl.constexpr = out.dtype.element_ty
     tile_m, tile_n = swizzle_tile(tl.program_id(0), num_tiles_m, tl.cdiv(n_out, BLOCK_N_OUT))
-    offs_m, mask_m, expert = tile_rows(tile_m, m, expert_rows, NUM_EXPERTS, BLOCK_M, USE_PDL)
+    offs_m, mask_m, expert = tile_rows(tile_m, m, expert_rows, IS_LISTED, NUM_EXPERTS, BLOCK_M, USE_PDL)
     if expert == NUM_EXPERTS:
         return
     offs_n = weight_offsets_n(tile_n * BLOCK_N_OUT, n_out, BLOCK_N, BLOCK_N_OUT)
     offs_n += expert * n_out * (BLOCK_N // BLOCK_N_OUT)
     weight += offs_n.to(tl.int64)[:, None] * k
     if USE_PDL and expert_rows is None:
-        prefetch_k = tl.arange(0, NUM_PREFETCHES) * (512 // weight.dtype.element_ty.primitive_bitwidth)
-        prefetch_l2(weight + tl.minimum(prefetch_k, k - 1)[None, :])
+        LINE: tl.constexpr = 512 // weight.dtype.element_ty.primitive_bitwidth  # the elements that a prefetch brings
+        for first in range(0, prefetch_k, 8 * LINE):
+            prefetch_l2(weight + tl.minimum(first + tl.arange(0, 8) * LINE, k - 1)[None, :])
         pdl_wait(USE_PDL)
 
     W8A16: tl.constexpr = weight_scales is not None and x_scales is None
@@ -125,7 +127,6 @@ def launch(
     k = x.shape[1]
     block_n_out = tile.block_n // 2 if gated else tile.block_n
     num_tiles_m = count_tiles_m(m, tile.block_m, routing)
-    expert_rows, num_experts, rows_per_input = routing_arguments(routing)
     block_k = tile.block_k
     if scales.x is not None and scales.group_size:
         # The sums that are scaled must have one length in every tile, so a shorter tile is lengthened.
@@ -136,8 +137,8 @@ def launch(
     _streamed_gemm_kernel[(num_tiles_m * triton.cdiv(n_out, block_n_out),)](
         x, weight, bias, out,
         scales.x, scales.weight, scales.group_stride, scales.group_size,
-        expert_rows, num_experts, rows_per_input,
-        m, num_tiles_m, n_out, k,
+        *routing_arguments(routing),
+        m, num_tiles_m, n_out, k, min(tile.prefetch_bytes // weight.itemsize, k),
         tile.block_m, tile.block_n, block_k, dot_k, tile.num_stages, gated,
         num_warps=tile.num_warps, **fusion_options(scales.x, bias), **pdl_options(),
     )  # fmt: skip

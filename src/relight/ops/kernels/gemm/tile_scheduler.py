@@ -14,24 +14,29 @@ GROUP_M = tl.constexpr(16)  # tiles along M that sweep the weight together, so t
 class ExpertRouting(NamedTuple):
     """The output rows that each expert computes in a grouped GEMM."""
 
-    expert_rows: Tensor  # int32: each expert's number of rows, then for each expert a list with room for `num_rows`
+    # In int32. If `is_listed`, each expert's number of rows, and then for each expert a list with room for `num_rows`.
+    # Otherwise the expert of each row, and every row gets a tile of its own.
+    expert_rows: Tensor
     num_experts: int
     num_rows: int  # of the output
     rows_per_input: int  # this many consecutive output rows read the same input row
+    is_listed: bool = True
 
 
 def count_tiles_m(m: int, block_m: int, routing: ExpertRouting | None) -> int:
     """Count the tiles along M. With routing this is an upper bound, as every expert may have a partly filled tile."""
     if routing is None:
         return -(-m // block_m)
+    if not routing.is_listed:
+        return m
     return min((m + routing.num_experts * (block_m - 1)) // block_m, m)
 
 
-def routing_arguments(routing: ExpertRouting | None) -> tuple[Tensor | None, int, int]:
-    """Return a kernel's arguments `expert_rows`, `NUM_EXPERTS` and `ROWS_PER_INPUT`."""
+def routing_arguments(routing: ExpertRouting | None) -> tuple[Tensor | None, bool, int, int]:
+    """Return a kernel's arguments `expert_rows`, `IS_LISTED`, `NUM_EXPERTS` and `ROWS_PER_INPUT`."""
     if routing is None:
-        return None, 1, 1
-    return routing.expert_rows, routing.num_experts, routing.rows_per_input
+        return None, False, 1, 1
+    return routing.expert_rows, routing.is_listed, routing.num_experts, routing.rows_per_input
 
 
 @triton.jit
@@ -48,6 +53,7 @@ def tile_rows(
     tile_m: tl.tensor,
     m: int,
     expert_rows: tl.tensor | None,
+    IS_LISTED: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -59,6 +65,10 @@ def tile_rows(
     index = (tile_m * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
     if expert_rows is None:
         offs_m, mask_m, expert = index, index < m, 0
+    elif not IS_LISTED:
+        pdl_wait(USE_PDL)
+        index = (tile_m + tl.arange(0, BLOCK_M))[:, None]
+        offs_m, mask_m, expert = index, index == tile_m, tl.load(expert_rows + tile_m)
     else:
         pdl_wait(USE_PDL)
         expert_ids = tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))

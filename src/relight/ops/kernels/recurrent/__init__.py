@@ -7,6 +7,8 @@ Keys and values must have one size, which is a power of two from 16 to 128, and 
 four times that size.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -24,8 +26,17 @@ from relight.ops.settings import DeltaRuleWeights
 
 PROGRAMS_PER_SM = 6  # of the fused kernel and the tail's, which loop over the sequences; an SM holds 1, 2 or 3 at once
 MAX_REGISTERS = 168  # per thread, so that an SM holds three programs of the kernels that convolve
-FUSED_BLOCK_V, SCAN_BLOCK_V = 64, 64  # the rows of a matrix that a program holds at once, 16 for each warp
-SCAN_STAGES = 3
+SCAN_BLOCK_V, SCAN_STAGES = 64, 3
+
+
+class FusedLaunch(NamedTuple):
+    block_v: int  # the rows of a matrix that a program holds at once
+    num_warps: int
+    max_registers: int
+
+
+MANY_PROGRAMS = FusedLaunch(64, 4, MAX_REGISTERS)
+FEW_PROGRAMS = FusedLaunch(128, 8, 255)  # each has an SM to itself, so only its own latency counts
 
 
 def gated_delta_rule(
@@ -47,11 +58,13 @@ def gated_delta_rule(
     options = NO_FP_FUSION | pdl_options()
     max_programs = PROGRAMS_PER_SM * device.properties().num_sms
 
-    num_programs, block_v = min(num_tokens * num_heads, max_programs), min(FUSED_BLOCK_V, shape.dim)
+    num_programs = min(num_tokens * num_heads, max_programs)
+    launch = FEW_PROGRAMS if num_programs <= device.properties().num_sms else MANY_PROGRAMS
     carried = qkv.new_empty(num_programs, shape.dim, shape.dim, dtype=torch.float32)
     fused_kernel[(num_programs,)](
-        plan, *cache_arguments, *inputs, *input_weights, *norm_arguments, carried, shape, block_v,
-        num_warps=FUSED_BLOCK_V // 16, maxnreg=MAX_REGISTERS, num_stages=1, **options,
+        plan, *cache_arguments, *inputs, *input_weights, *norm_arguments, carried,
+        shape, min(launch.block_v, shape.dim),
+        num_warps=launch.num_warps, maxnreg=launch.max_registers, num_stages=1, **options,
     )  # fmt: skip
 
     max_staged, max_intervals = staging_bounds(num_tokens)
