@@ -33,10 +33,11 @@ from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 # Up to this K, the next kernel may start as soon as this one does. Beyond it, it starts near this one's end.
 MAX_EARLY_LAUNCH_K = tl.constexpr(4096)
+NUM_PREFETCHES = tl.constexpr(8)  # of 64 bytes each, per output feature, while the previous kernel still runs
 MAX_SCALED_K = 128  # in W8A8, the most input features that are summed before a block-wise scale is applied
 
 
-@triton.jit(do_not_specialize=["m", "num_tiles_m", "prefetch_k"])
+@triton.jit(do_not_specialize=["m", "num_tiles_m"])
 def _streamed_gemm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -54,7 +55,6 @@ def _streamed_gemm_kernel(
     num_tiles_m: int,
     n_out: int,
     k: int,
-    prefetch_k: int,  # the input features whose weights are fetched while earlier kernels still run
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -75,9 +75,8 @@ def _streamed_gemm_kernel(
     offs_n += expert * n_out * (BLOCK_N // BLOCK_N_OUT)
     weight += offs_n.to(tl.int64)[:, None] * k
     if USE_PDL and expert_rows is None:
-        LINE: tl.constexpr = 512 // weight.dtype.element_ty.primitive_bitwidth  # the elements that a prefetch brings
-        for first in range(0, prefetch_k, 8 * LINE):
-            prefetch_l2(weight + tl.minimum(first + tl.arange(0, 8) * LINE, k - 1)[None, :])
+        prefetch_k = tl.arange(0, NUM_PREFETCHES) * (512 // weight.dtype.element_ty.primitive_bitwidth)
+        prefetch_l2(weight + tl.minimum(prefetch_k, k - 1)[None, :])
         pdl_wait(USE_PDL)
 
     W8A16: tl.constexpr = weight_scales is not None and x_scales is None
@@ -138,7 +137,7 @@ def launch(
         x, weight, bias, out,
         scales.x, scales.weight, scales.group_stride, scales.group_size,
         *routing_arguments(routing),
-        m, num_tiles_m, n_out, k, min(tile.prefetch_bytes // weight.itemsize, k),
+        m, num_tiles_m, n_out, k,
         tile.block_m, tile.block_n, block_k, dot_k, tile.num_stages, gated,
         num_warps=tile.num_warps, **fusion_options(scales.x, bias), **pdl_options(),
     )  # fmt: skip

@@ -22,7 +22,6 @@ class Tile(NamedTuple):
     num_warps: int
     num_stages: int
     split_k: bool = False  # whether each segment of an integer weight's K gets a program of its own
-    prefetch_bytes: int = 512  # of each output feature, which the streamed kernel brings into L2 ahead of its inputs
 
 
 # The weight is unquantized, INT4 or INT8, FP8 with 16-bit inputs, or FP8 with FP8 inputs and scales that are
