@@ -120,7 +120,7 @@ kernels.find_cutoffs(x, floats, integers, floats, floats)
 kernels.sample(x, x, floats, floats, integers)
 kernels.checksum_spans(integers.new_zeros(2, 4, 8, 4, 1024), integers.long(), integers.long())
 square = x.new_zeros(512, 512)
-packed_cases = ("int4", 4), ("int8 by 32", 512), ("mxfp4", 4)
+packed_cases = ("int4", 4), ("int8 by 32", 512), ("mxfp4", 1)
 for form, tokens in *packed_cases, ("fp8 blocks", 512), ("fp8 blocks", 100), ("fp8 weights", 512):
     weights = (random_weight(form, n, 512, x.dtype, "cpu") for n in (2048, 1024))
     kernels.experts(square[:tokens], square[:tokens, :2], *weights, 2, True)
@@ -133,4 +133,6 @@ if capability == 90:
     for entries, gated in (table.PLAIN + table.UNALIGNED, False), (table.GATED + table.UNALIGNED, True):
         for tile in {tile for *_, tile in entries if tile}:
             gemm.run_gemm(square, square, square[0] if gated else None, gated, tile)
+    for *_, tile in table.NARROW:
+        gemm.run_gemm(x.new_zeros(6, 2048), x.new_zeros(257, 2048), None, False, tile)
 print(json.dumps(shared))

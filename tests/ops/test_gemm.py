@@ -56,9 +56,19 @@ def test_any_shape(dtype, m, n, k, gated):
     assert_close(kernels.linear(*arguments), reference.linear(*arguments), dtype)
 
 
+@every_half
+@pytest.mark.parametrize("m", [1, 17, 129, 1025])
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_narrow_weight(dtype, m, gated):
+    """K has nine panels, of which the last is short."""
+    assert table.is_narrow(34, 1032)
+    arguments = *operands(m, 34, 1032, dtype, biased=True), gated
+    assert_close(kernels.linear(*arguments), reference.linear(*arguments), dtype)
+
+
 def test_the_warm_up_reaches_every_entry_of_the_table():
     quantized = table.FP8_PER_CHANNEL + table.FP8_BLOCKWISE + table.INT_QUANTIZED + table.FP8_EXPERTS
-    entries = TABLES[False] + TABLES[True] + quantized
+    entries = TABLES[False] + TABLES[True] + table.NARROW + quantized
     bounds = {max_m for max_m, *_ in entries} - {table.ANY} | {table.MAX_PACKED_M}
     assert bounds <= set(GEMM_ROWS)
     assert max(bounds) < max(GEMM_ROWS)

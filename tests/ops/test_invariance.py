@@ -33,6 +33,7 @@ LAYERS = [(4608, 3584, False, True), (16384, 2048, True, False), (1792, 4880, Tr
 # The same for the dense routers and gates of the mixtures and the hybrids, and for layers of Falcon, OPT and Gemma.
 OTHER_FAMILIES = [
     *((n, k, False, False) for n, k in [(8, 4096), (128, 2048), (257, 2048), (1, 2048), (64, 2048), (96, 5120)]),
+    (32, 2880, False, True),
     *((n, k, False, False) for n, k in [(4672, 4544), (4544, 18176), (18432, 2304), (1152, 6912)]),
     *((n, k, False, True) for n, k in [(16384, 4096), (768, 3072)]),
 ]
@@ -98,6 +99,9 @@ class TestTheOrderOfSums:
     def test_a_linear_layer(self, form):
         """K has ten panels, of which the last is short, so the segments are uneven."""
         check_linear(form, torch.float16, [1, 9, 17, 33, 129, 513], 32, 1168, gated=True, biased=True)
+
+    def test_a_narrow_dense_layer(self):
+        check_linear("dense", torch.float16, [1, 17, 129, 1025], 17, 1168, gated=False, biased=True)
 
     @pytest.mark.parametrize(("n", "k"), [(16, 200), (16, 72), (9, 300)], ids=["2 segments", "1 segment", "unaligned"])
     def test_other_integer_matrices(self, n, k):

@@ -5,8 +5,8 @@ result, so its output has `n_out` = N / 2 columns. Otherwise `n_out` is N.
 
 With 16-bit inputs on compute capability 9.0 a GEMM is batch invariant, as the order of its sums follows from the weight
 alone. Every kernel there, cuBLAS's included, accumulates along K from first to last, whatever its tile: in one pass, in
-the `segments` of a packed weight, or in the blocks of an FP8 weight's scales. Other GPUs and float32 have no measured
-table, and use cuBLAS with its defaults for dense weights and for those that are dequantized first.
+the `segments` of a packed or narrow weight, or in the blocks of an FP8 weight's scales. Other GPUs and float32 have no
+measured table, and use cuBLAS with its defaults for dense weights and for those that are dequantized first.
 """
 
 import functools
@@ -73,6 +73,7 @@ def run_gemm(
             tma.launch(x, packed.dequantize(weight, k, x.dtype), scales, bias, out, gated, tile, num_segments)
         return out
 
+    is_narrow = isinstance(weight, Tensor) and not routing and table.is_narrow(n, x.shape[1])
     scales = NO_SCALES
     if isinstance(weight, Fp8Weight):
         group_stride = group_size = 0
@@ -84,7 +85,7 @@ def run_gemm(
         scales = Fp8Scales(x=x_scales, weight=weight.scales, group_stride=group_stride, group_size=group_size)
         weight = fp8.for_kernels(weight.values)
     if tile.kernel == "streamed":
-        streamed.launch(x, weight, scales, bias, out, gated, tile, routing)
+        streamed.launch(x, weight, scales, bias, out, gated, tile, table.NARROW_SEGMENTS if is_narrow else 1, routing)
     else:
         tma.launch(x, weight, scales, bias, out, gated, tile)
     return out

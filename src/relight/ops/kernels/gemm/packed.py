@@ -3,7 +3,6 @@
 Both take one panel at a time along K, and give the same weights.
 """
 
-import functools
 import math
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor
 from relight.ops.kernels import device
 from relight.ops.kernels.gemm.dot import dot_from_registers
 from relight.ops.kernels.gemm.epilogue import apply_bias_and_gate, apply_scales, fusion_options, weight_offsets_n
-from relight.ops.kernels.gemm.segments import PANEL, fold_at_boundary, segment_start
+from relight.ops.kernels.gemm.segments import PANEL, add_splits, fold_at_boundary, segment_start, split_k_buffers
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import (
     ExpertRouting,
@@ -30,7 +29,6 @@ from relight.ops.weights import Fp4Weight, PackedWeight
 PREFETCH_PANELS = tl.constexpr(8)  # for each program, while the previous kernel still runs
 DEQUANTIZE_BLOCK_N = 64
 PERMUTE_BLOCK_K = 512
-MAX_SPLIT_K_TILES = 2**20  # far more than any GEMM has for which the tables choose split-K
 
 
 @triton.jit
@@ -72,8 +70,8 @@ def _packed_gemm_kernel(
     channel_scales: tl.tensor | None,
     bias: tl.tensor | None,
     out: tl.tensor,
-    partials: tl.tensor | None,  # for split-K: [tiles, SPLIT_K, BLOCK_M, BLOCK_N], float32
-    counters: tl.tensor,
+    partials: tl.tensor | None,
+    counters: tl.tensor | None,
     m: int,
     num_tiles_m: int,
     n_out: int,
@@ -125,17 +123,10 @@ def _packed_gemm_kernel(
     if SPLIT_K < NUM_SEGMENTS:
         acc += total
 
-    if partials is not None:  # The last split to finish adds up the segments' sums, in order.
-        partial_rows = tile_id * SPLIT_K * BLOCK_M + tl.arange(0, BLOCK_M)[None, :]
-        partials += partial_rows * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
-        tl.store(partials + split * BLOCK_M * BLOCK_N, acc, mask_m.T)
-        tl.debug_barrier()
-        if tl.atomic_add(counters + tile_id, 1) != SPLIT_K - 1:
+    if SPLIT_K > 1:
+        is_last, acc = add_splits(acc, mask_m, partials, counters, tile_id, split, SPLIT_K)
+        if not is_last:
             return
-        tl.store(counters + tile_id, 0)
-        acc = tl.zeros([BLOCK_N, BLOCK_M], tl.float32)
-        for index in tl.static_range(SPLIT_K):
-            acc += tl.load(partials + index * BLOCK_M * BLOCK_N, mask_m.T, other=0.0, cache_modifier=".cg")
     columns = tile_n * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
     scaled = apply_scales(acc.T, None, offs_m, mask_m, channel_scales, offs_n)
     result = apply_bias_and_gate(scaled, bias, offs_n, out.dtype.element_ty, GATED)
@@ -209,14 +200,13 @@ def launch(
     num_tiles_m = count_tiles_m(m, tile.block_m, routing)
     num_tiles = num_tiles_m * triton.cdiv(n_out, block_n_out)
     split_k = num_segments if tile.split_k else 1
-    partials = x.new_empty(num_tiles, split_k, tile.block_m, tile.block_n, dtype=torch.float32) if split_k > 1 else None
     channel_scales = weight.channel_scales if isinstance(weight, Fp4Weight) else None
     _packed_gemm_kernel[(num_tiles * split_k,)](
         x, *_weight_arguments(weight, x.shape[1], x.dtype), channel_scales, bias, out,
-        partials, _split_k_counters(x.device),
+        *split_k_buffers(x, tile, num_tiles, split_k),
         m, num_tiles_m, n_out,
         *routing_arguments(routing),
-        tile.block_m, tile.block_n, num_segments, split_k, _fit_num_stages(weight, x, tile), gated,
+        tile.block_m, tile.block_n, num_segments, split_k, _fit_num_stages(weight, x, tile, split_k), gated,
         num_warps=tile.num_warps, **fusion_options(channel_scales, bias), **pdl_options(),
     )  # fmt: skip
 
@@ -242,8 +232,8 @@ def _group_sizes(weight: PackedWeight, k: int) -> tuple[int, int]:
     return group_size, math.gcd(group_size, PANEL.value)
 
 
-def _fit_num_stages(weight: PackedWeight, x: Tensor, tile: Tile) -> int:
-    """Lower the tile's number of pipeline stages until they fit in shared memory.
+def _fit_num_stages(weight: PackedWeight, x: Tensor, tile: Tile, split_k: int) -> int:
+    """Lower the tile's number of pipeline stages until they fit in shared memory, and a program can fill them.
 
     A stage holds one panel of inputs, codes, scales and zero points, and small groups have many scales.
     """
@@ -256,6 +246,8 @@ def _fit_num_stages(weight: PackedWeight, x: Tensor, tile: Tile) -> int:
     max_stages = (gpu.shared_memory_per_sm - 2048) // stage_bytes
     if gpu.capability < 90:
         max_stages += 1  # one stage is in registers there
+    if split_k > 1:
+        max_stages = min(max_stages, max(len(weight.codes) // split_k - 1, 2))
     return max(min(tile.num_stages, max_stages), 1)
 
 
@@ -284,9 +276,3 @@ def _weight_arguments(weight: PackedWeight, k: int, dtype: torch.dtype) -> tuple
         codes, scales, codes.stride(0), scales.stride(0),
         k, group_size, subgroup_size, _compute_dtype(weight, dtype), isinstance(weight, Fp4Weight), codes.shape[2],
     )  # fmt: skip
-
-
-@functools.cache
-def _split_k_counters(torch_device: torch.device) -> Tensor:
-    """Return the buffer in which each tile counts its finished splits. Every GEMM leaves it at 0."""
-    return torch.zeros(MAX_SPLIT_K_TILES, dtype=torch.int32, device=torch_device)

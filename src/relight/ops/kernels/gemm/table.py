@@ -1,7 +1,8 @@
 """The tables that choose a GEMM's kernel and tile from its shape.
 
 `PLAIN`, `GATED` and `FP8_PER_CHANNEL` hold the best of many candidates on an H100, each timed within whole layers. The
-other tables are not tuned. A tile of the sizes that a table's comment allows never changes the order of a sum.
+other tables are tuned for one token at most. A tile of the sizes that a table's comment allows never changes the
+order of a sum.
 """
 
 import functools
@@ -21,7 +22,7 @@ class Tile(NamedTuple):
     block_k: int
     num_warps: int
     num_stages: int
-    split_k: bool = False  # whether each segment of an integer weight's K gets a program of its own
+    split_k: bool = False  # whether each segment of K gets a program of its own
 
 
 # The weight is unquantized, INT4 or INT8, FP8 with 16-bit inputs, or FP8 with FP8 inputs and scales that are
@@ -51,6 +52,15 @@ PLAIN: Table = [*_SMALL_M, (ANY, ANY, None)]
 GATED: Table = [*_SMALL_M, (192, ANY, None), (256, ANY, _PERSISTENT), (1024, ANY, None), (ANY, ANY, _PERSISTENT)]
 # For rows that are not a multiple of 16 bytes, which TMA refuses and cuBLAS accumulates in another order.
 UNALIGNED: Table = [(16, ANY, Tile("streamed", 16, 64, 128, 4, 5)), (ANY, ANY, Tile("streamed", 64, 128, 64, 4, 4))]
+# A narrow dense weight, such as a router's, gives so few programs that the time is that of one long chain of sums. So
+# its K is cut into segments, which decide the bits of the result. These tiles' `block_k` must divide a panel.
+MAX_NARROW_N, NARROW_SEGMENTS = 512, 8
+NARROW: Table = [
+    (16, ANY, Tile("streamed", 16, 32, 128, 4, 6, split_k=True)),
+    (128, ANY, Tile("streamed", 32, 64, 128, 4, 4, split_k=True)),
+    (1024, ANY, Tile("streamed", 64, 64, 128, 4, 4)),
+    (ANY, ANY, Tile("streamed", 128, 128, 64, 8, 4)),
+]
 # W8A8: both operands are in FP8, and the weight has one scale per output feature. Here and in the other tables that
 # serve W8A8, the left operand's tile must be at least 64 high, with 4 or 8 warps. A smaller one gets other tensor core
 # instructions on an H100, which accumulate FP8 with more bits.
@@ -71,8 +81,9 @@ FP8_PER_CHANNEL: Table = [
 ]
 # W8A8 with several scales along K, which take registers for a second accumulator.
 FP8_BLOCKWISE: Table = [
+    (16, 1024, Tile("streamed", 16, 64, 256, 4, 5)),
     (16, 8192, Tile("streamed", 16, 64, 512, 4, 4)),
-    (16, ANY, Tile("streamed", 16, 64, 256, 4, 5)),
+    (16, ANY, Tile("streamed", 16, 64, 256, 4, 3)),
     (32, ANY, Tile("streamed", 32, 64, 128, 4, 6)),
     (64, ANY, Tile("streamed", 64, 64, 128, 4, 6)),
     (128, 8192, Tile("streamed", 64, 64, 128, 4, 6)),
@@ -118,6 +129,11 @@ def first_fit(table: Table, m: float, n: int) -> Tile | None:
     return next(tile for max_m, max_n, tile in table if m <= max_m and n <= max_n)
 
 
+def is_narrow(n: int, k: int) -> bool:
+    """Say whether a GEMM adds along the K of a dense weight in segments."""
+    return n <= MAX_NARROW_N and k >= NARROW_SEGMENTS * PANEL
+
+
 @functools.cache
 def count_segments(n: int, k: int) -> int:
     """Return the number of segments in which a GEMM adds along the K of an integer weight."""
@@ -128,10 +144,12 @@ def count_segments(n: int, k: int) -> int:
 @functools.lru_cache(maxsize=4096)
 def choose(m: int, n: int, k: int, gated: bool, form: Form) -> Tile | None:
     """Return the tile for a GEMM, or None if cuBLAS should run it or a W8A16 weight should be dequantized."""
-    if form == "w8a16":
-        return first_fit(PORTABLE, m, n) if m <= MAX_PACKED_M else None
+    if form == "w8a16":  # Once dequantized, a narrow weight would be summed in another order.
+        return first_fit(PORTABLE, m, n) if m <= MAX_PACKED_M or is_narrow(n, k) else None
     if form == "fp8_experts":
         return first_fit(FP8_EXPERTS, m, n)
+    if form == "dense" and is_narrow(n, k):
+        return first_fit(NARROW, m, n)
     n_out = n // 2 if gated else n
     k_alignment = 8 if form in ("dense", "int") else 16  # the elements in 16 bytes
     aligned = k % k_alignment == 0 and n_out % 8 == 0
