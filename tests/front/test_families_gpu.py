@@ -1,16 +1,15 @@
 """Other families than Llama on an H100, with random weights: nothing around a request changes a bit of its output."""
 
-import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from relight import LLM, SamplingParams, StartupError
+from relight import SamplingParams, StartupError
 from relight.bench.workloads import SHAPES
 from tests.support.engines import LocalEngine
 from tests.support.families import MINISTRAL3_ROPE, save_variant
-from tests.support.invariance import check_identical, generate, requests
+from tests.support.invariance import check_identical, generate, generate_alone, requests, start_engines
 from tests.support.tensors import on_hopper
 
 pytestmark = [pytest.mark.gpu, on_hopper]
@@ -51,21 +50,14 @@ WITHOUT_STATES = {
 @pytest.fixture(scope="module", params=MODELS)
 def engines(request, hook, tmp_path_factory):
     config = {key: value for key, value in MODELS[request.param].items() if value is not None}
-    (folder := tmp_path_factory.mktemp("shape")).joinpath("config.json").write_text(json.dumps(config))
-    common = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000}
-    sizes = ENGINES if "qwen" in request.param else ENGINES | WITHOUT_STATES
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
-        hook.install(patch)
-        started = list(pool.map(lambda options: LLM(folder, **common, **options), sizes.values()))
-    yield dict(zip(ENGINES, started, strict=True))
-    for llm in started:
-        llm.close()
+    options = ENGINES if "qwen" in request.param else ENGINES | WITHOUT_STATES
+    with start_engines(tmp_path_factory.mktemp("shape"), config, hook, options) as started:
+        yield started
 
 
 @pytest.fixture(scope="module")
 def alone(engines):
-    pairs = zip(*requests(), strict=True)
-    return [generate(engines["roomy"], [prompt], params, "alone")[0] for prompt, params in pairs]
+    return generate_alone(engines["roomy"])
 
 
 def test_in_a_full_batch_and_then_from_the_cache(engines, alone):

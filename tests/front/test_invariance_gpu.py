@@ -1,14 +1,11 @@
 """On an H100, nothing that happens around a request changes a bit of its output. The models have random weights."""
 
-import json
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from relight import LLM, SamplingParams
+from relight import SamplingParams
 from relight.bench.workloads import SHAPES
 from tests.support.checkpoints import ids
-from tests.support.invariance import check_identical, generate, requests
+from tests.support.invariance import check_identical, generate, generate_alone, requests, start_engines
 from tests.support.tensors import on_hopper
 
 pytestmark = [pytest.mark.gpu, on_hopper]
@@ -22,21 +19,13 @@ ENGINES = {
 
 @pytest.fixture(scope="module", params=["llama-8b", "llama-1b"])
 def engines(request, hook, tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("shape")).joinpath("config.json").write_text(json.dumps(SHAPES[request.param]))
-    common = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000}
-    with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
-        hook.install(patch)
-        started = list(pool.map(lambda options: LLM(folder, **common, **options), ENGINES.values()))
-    yield dict(zip(ENGINES, started, strict=True))
-    for llm in started:
-        llm.close()
+    with start_engines(tmp_path_factory.mktemp("shape"), SHAPES[request.param], hook, ENGINES) as started:
+        yield started
 
 
 @pytest.fixture(scope="module")
 def alone(engines):
-    return [
-        generate(engines["roomy"], [prompt], params, "alone")[0] for prompt, params in zip(*requests(), strict=True)
-    ]
+    return generate_alone(engines["roomy"])
 
 
 def test_in_a_full_batch(engines, alone):

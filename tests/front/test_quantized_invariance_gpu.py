@@ -3,16 +3,12 @@
 The models share nothing and are small, so `--numprocesses` can run them side by side on one card.
 """
 
-import contextlib
-import json
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from relight import LLM, SamplingParams
+from relight import SamplingParams
 from relight.bench.workloads import SHAPES
 from tests.support.checkpoints import ids
-from tests.support.invariance import check_identical, generate, requests
+from tests.support.invariance import check_identical, generate, generate_alone, requests, start_engines
 from tests.support.quantized import modelopt_config
 from tests.support.tensors import on_hopper
 
@@ -64,10 +60,8 @@ MODELS = {  # the config and the cache's dtype
     "gpt-oss": (SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 2}, "auto"),
     "hybrid with fp8 experts and an fp8 cache": (HYBRID, "fp8"),
 }
-COMMON = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000, "swap_space": 0}
-PLAIN = {"kv_cache_memory_bytes": 2**30, "max_num_batched_tokens": 2048, "max_num_seqs": 256}
+PLAIN = {"max_num_batched_tokens": 2048, "max_num_seqs": 256}
 DRAFTED_IN_ODD_CHUNKS = {
-    "kv_cache_memory_bytes": 2**30,
     "max_num_batched_tokens": 173,
     "enforce_eager": True,
     "speculative_model": "ngram",
@@ -76,25 +70,18 @@ DRAFTED_IN_ODD_CHUNKS = {
 
 
 @pytest.fixture(params=MODELS)
-def engines(request, hook, tmp_path, monkeypatch):
+def engines(request, hook, tmp_path):
     config, cache_dtype = MODELS[request.param]
-    (tmp_path / "config.json").write_text(json.dumps(config | {"vocab_size": 16384}))
-    hook.install(monkeypatch)
-    with contextlib.ExitStack() as stack:
-
-        def start(options):
-            return stack.enter_context(LLM(tmp_path, kv_cache_dtype=cache_dtype, **COMMON, **options))
-
-        with ThreadPoolExecutor() as pool:
-            started = list(pool.map(start, [PLAIN, DRAFTED_IN_ODD_CHUNKS]))
-        yield started
+    common = {"kv_cache_dtype": cache_dtype, "kv_cache_memory_bytes": 2**30, "swap_space": 0}
+    options = {"plain": common | PLAIN, "drafted": common | DRAFTED_IN_ODD_CHUNKS}
+    with start_engines(tmp_path, config | {"vocab_size": 16384}, hook, options) as started:
+        yield started.values()
     hook.disarm()
 
 
 def test_nothing_around_a_request_changes_a_bit(engines, hook):
     plain, drafted = engines
-    prompts, params = requests()
-    alone = [generate(plain, [prompt], each, "alone")[0] for prompt, each in zip(prompts, params, strict=True)]
+    (prompts, params), alone = requests(), generate_alone(plain)
 
     others = [ids(1 + number % 50, number, 10_000) for number in range(200)]
     their_params = [SamplingParams(max_tokens=1 + number % 60, ignore_eos=True) for number in range(200)]
@@ -107,4 +94,4 @@ def test_nothing_around_a_request_changes_a_bit(engines, hook):
     well_into_their_outputs = "serving and 1 < step.num_tokens == len(step.chunks) < 75"
     hook.arm("disarm(); os.kill(os.getpid(), signal.SIGKILL)", when=well_into_their_outputs)
     check_identical(generate(plain, prompts, params, "killed"), alone)
-    assert plain.status()["restarts"] == 1
+    assert (plain.status()["restarts"], plain.status()["batch_invariant"]) == (1, True)

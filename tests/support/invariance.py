@@ -1,8 +1,13 @@
 """A hundred requests of all kinds, whose outputs are compared bit for bit."""
 
+import contextlib
+import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
-from relight import SamplingParams
+import pytest
+
+from relight import LLM, SamplingParams
 from tests.support.checkpoints import ids
 
 KINDS = [
@@ -12,6 +17,24 @@ KINDS = [
     {"temperature": 0.7, "min_p": 0.05, "repetition_penalty": 1.2, "frequency_penalty": 0.3, "logprobs": 20},
     {"temperature": 0.3, "allowed_token_ids": [5, 6, 7], "logprobs": 1},
 ]
+# Whichever of the allowed tokens comes after this, the n-gram drafter proposes a 9, which is sure to be rejected.
+DECOY = [8, 5, 9, 8, 6, 9, 8, 7, 9, 8]
+
+
+@contextlib.contextmanager
+def start_engines(folder, config, hook, options_by_name):
+    """Start engines of one config side by side, with random weights, and give them by name."""
+    (folder / "config.json").write_text(json.dumps(config))
+    common = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000}
+    with contextlib.ExitStack() as stack:
+
+        def start(options):
+            return stack.enter_context(LLM(folder, **common, **options))
+
+        with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
+            hook.install(patch)
+            started = list(pool.map(start, options_by_name.values()))
+        yield dict(zip(options_by_name, started, strict=True))
 
 
 def requests():
@@ -19,6 +42,7 @@ def requests():
     rng = random.Random(0)
     lengths = [rng.randint(1, 4500 if number % 9 == 0 else 600) for number in range(100)]
     prompts = [ids(length, number, 10_000) for number, length in enumerate(lengths)]
+    prompts[4] += DECOY
     settings = [{"seed": number, "max_tokens": rng.randint(8, 48)} | KINDS[number % 5] for number in range(100)]
     return prompts, [SamplingParams(ignore_eos=True, **each) for each in settings]
 
@@ -27,6 +51,10 @@ def generate(llm, prompts, params, salt):
     """Requests of another salt share no cached block."""
     salted = [{"prompt_token_ids": prompt, "cache_salt": salt} for prompt in prompts]
     return llm.generate(salted, params, use_tqdm=False)
+
+
+def generate_alone(llm):
+    return [generate(llm, [prompt], params, "alone")[0] for prompt, params in zip(*requests(), strict=True)]
 
 
 def check_identical(outputs, expected):

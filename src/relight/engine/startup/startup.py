@@ -206,12 +206,10 @@ def _ready(held: RankMemory, platform: Platform, num_graphs: int) -> Ready:
 def _is_batch_invariant(blank: BlankModel, platform: Platform) -> bool:
     """Say whether a token's bits are known to be the same in any batch.
 
-    A sum across ranks, or one in transformers' code, has an order that is not ours. Quantized weights with 16-bit
-    activations are built to keep their order, but a GPU has yet to confirm it.
+    A sum across ranks, or one in transformers' code, has an order that is not ours.
     """
     has_own_sums = blank.model.shard.tensor_size == 1 and not blank.model.spec.fallback
-    is_dense_or_w8a8 = all(scheme.activations for scheme in blank.storage.schemes.values())
-    return platform.has_ordered_gemms and has_own_sums and is_dense_or_w8a8
+    return platform.has_ordered_gemms and has_own_sums
 
 
 def _make_rounds(options: EngineOptions, blanks: list[BlankModel], cache: KVCacheManager) -> Rounds:
