@@ -3,6 +3,7 @@
 The device is idle when each step begins, so the time is that of scheduling, launching and committing alone.
 """
 
+import gc
 import itertools
 import statistics
 import sys
@@ -35,6 +36,7 @@ def time_steps(engine: Engine, num_requests: int, prompt_len: int, max_tokens: i
 @torch.inference_mode()
 def main(shape: str) -> None:
     engine = start(shape, kv_cache_tokens=200_000)
+    gc.freeze()  # as an engine's process does
     for batch in BATCHES:
         print(f"decode, {batch}: {statistics.median(time_steps(engine, batch, 32, 500)):,.0f} µs")
     first_steps = [time_steps(engine, 1, PREFILL_TOKENS, 1)[0] for _ in range(30)]

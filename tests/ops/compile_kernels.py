@@ -117,7 +117,7 @@ kernels.sandwich_norm([x, x], x[:, :2816], SandwichNorms(1e-6, x, [x] * 3, [x] *
 kernels.activate(x, "gelu", True)
 kernels.sigmoid_gate(x, x[:, :1], x)
 kernels.find_cutoffs(x, floats, integers, floats, floats)
-kernels.sample(x, x, floats, floats, integers)
+kernels.sample(x, x, floats, floats, integers, (integers, integers))
 kernels.checksum_spans(integers.new_zeros(2, 4, 8, 4, 1024), integers.long(), integers.long())
 square = x.new_zeros(512, 512)
 packed_cases = ("int4", 4), ("int8 by 32", 512), ("mxfp4", 1)

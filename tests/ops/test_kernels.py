@@ -165,7 +165,11 @@ def test_sample(dtype, vocab):
     scores[1::2, : vocab // 2] = -math.inf
     temperature, cutoffs = tensor([0, 0.6, 1, 5] * 6), tensor([-math.inf, -math.inf, 2] * 8)
     keys = torch.randint(-(2**31), 2**31, (24, 2), dtype=torch.int32).to(DEVICE)
-    actual, expected = (ops.sample(logits, scores, temperature, cutoffs, keys) for ops in (kernels, reference))
+    tables, places = torch.full([2, 50], -1, dtype=torch.int32).to(DEVICE), tensor(range(48, 0, -2)).int()
+    actual = kernels.sample(logits, scores, temperature, cutoffs, keys, (tables[0], places))
+    expected = reference.sample(logits, scores, temperature, cutoffs, keys, (tables[1], places))
+    assert tables[0].tolist() == tables[1].tolist()
+    assert tables[0, places].tolist() == actual[0].tolist()
     assert actual[0].tolist() == expected[0].tolist()
     assert actual[0][0] == 7
     assert_close(actual[1], expected[1], torch.float32)

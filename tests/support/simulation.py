@@ -246,7 +246,7 @@ class Simulation:
         reported = each.prompt + self.outputs[each.id]
         assert each.sampling.presence_penalty == 0 or self.histories[chunk.row] == reported
         fed = [self.newest[chunk.row] if token < 0 else token for token in chunk.tokens]
-        before = (reported + chunk.drafts)[: chunk.start]
+        before = [*reported, *chunk.drafts][: chunk.start]
         assert len(before) == chunk.start
         return before + fed
 
@@ -336,7 +336,7 @@ class Simulation:
     def sample(self, chunk, tokens):
         each = self.records[chunk.sequence_id]
         positions = range(chunk.first_scored, chunk.first_scored + len(chunk.scored))
-        assert chunk.scored == each.prompt[positions.start : positions.stop]
+        assert list(chunk.scored) == each.prompt[positions.start : positions.stop]
         assert not chunk.scored or (chunk.start < positions.start and positions.stop <= chunk.end + 1)
         result = Result(prompt_logprobs=[TokenLogprobs(0.0, position, [], []) for position in positions])
         if chunk.samples:

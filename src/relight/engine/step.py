@@ -5,6 +5,7 @@ way, so it may take a step up long after the scheduler has moved on.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -63,8 +64,8 @@ class Chunk(msgspec.Struct, gc=False):
     tokens: list[int]  # at those positions, with `on_device` placeholders
     samples: bool  # whether it also samples the token at position `end`
     rope_length: int = 0  # see `Frequencies.length`
-    drafts: list[int] = []  # the drafted tokens between the known ones and `end`
-    scored: list[int] = []  # the prompt tokens whose logprobs it yields
+    drafts: Sequence[int] = ()  # the drafted tokens between the known ones and `end`
+    scored: Sequence[int] = ()  # the prompt tokens whose logprobs it yields
     first_scored: int = 0  # the position of the first of those
     states: ChunkStates | None = None  # if the model has recurrent layers
 

@@ -97,5 +97,11 @@ class Ops(Protocol):
     ) -> Tensor: ...
 
     def sample(
-        self, logits: Tensor, scores: Tensor, temperature: Tensor, cutoffs: Tensor, noise_keys: Tensor
+        self,
+        logits: Tensor,
+        scores: Tensor,
+        temperature: Tensor,
+        cutoffs: Tensor,
+        noise_keys: Tensor,
+        store: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]: ...

@@ -403,6 +403,7 @@ def sample(
     temperature: Tensor,  # [rows]; 0 is greedy
     cutoffs: Tensor,  # [rows]; lower scores cannot be chosen
     noise_keys: Tensor,  # [rows, 2], int32
+    store: tuple[Tensor, Tensor] | None = None,  # an int32 table that gets the tokens too, and each row's place in it
 ) -> tuple[Tensor, Tensor]:
     """Sample a token from each row of `scores` by Gumbel-max, and return the tokens (int32) with their logprobs.
 
@@ -414,6 +415,9 @@ def sample(
         scores[noisy] = scores[noisy] / temperature[noisy, None] + gumbel_noise(noise_keys[noisy], scores.shape[1])
     best, tokens = scores.max(-1)
     logprobs = logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+    if store:
+        table, places = store
+        table[places] = tokens.int()
     return tokens.int(), torch.where(best > -torch.inf, logprobs, torch.nan)
 
 

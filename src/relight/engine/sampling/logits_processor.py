@@ -111,6 +111,6 @@ class LogitsProcessor:
         if bad_words is None:
             return stop_bans
         first = max(chunk.end - bad_words.max_length, state.prompt_len)
-        output = state.history[first : chunk.end] + chunk.drafts[max(first - len(state.history), 0) :]
+        output = [*state.history[first : chunk.end], *chunk.drafts[max(first - len(state.history), 0) :]]
         word_bans = bad_words.bans(output, last_in_flight=first + len(output) < chunk.end)
         return word_bans if stop_bans is None else np.concatenate([stop_bans, word_bans])

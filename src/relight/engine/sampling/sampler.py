@@ -133,6 +133,5 @@ class Sampler:
         if self._has_cutoffs[rows].any():
             filters = upload(logits.device, self._top_k[rows], self._top_p[rows], self._min_p[rows])
             cutoffs = self._ops.find_cutoffs(scores, temperature, *filters)
-        tokens, logprobs = self._ops.sample(logits, scores, temperature, cutoffs, sent_keys.view(-1, 2))
-        self._sampled[sent_places] = tokens
-        return tokens, logprobs
+        store = self._sampled, sent_places
+        return self._ops.sample(logits, scores, temperature, cutoffs, sent_keys.view(-1, 2), store)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from relight.ops.kernels.sizes import cdiv
 from relight.ops.settings import Activation
 
 BLOCK = 1024
@@ -53,7 +54,7 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     num_tokens = x.shape[0]
     width = x.shape[1] // 2 if gated else x.shape[1]
     out = x.new_empty(num_tokens, width)
-    grid = (num_tokens * triton.cdiv(width, BLOCK),)
+    grid = (num_tokens * cdiv(width, BLOCK),)
     _activation_kernel[grid](x, out, width, BLOCK, activation, gated, **pdl_options())
     return out
 
@@ -86,6 +87,6 @@ def sigmoid_gate(x: Tensor, gate: Tensor, addend: Tensor | None) -> Tensor:
     """Multiply `x` by the sigmoid of `gate`, and add `addend`."""
     num_tokens, width = x.shape
     out = x.new_empty(x.shape)
-    grid = (num_tokens, triton.cdiv(width, BLOCK))
+    grid = (num_tokens, cdiv(width, BLOCK))
     _sigmoid_gate_kernel[grid](x, gate, gate.stride(0), addend, out, width, gate.shape[1] == 1, BLOCK, **pdl_options())
     return out

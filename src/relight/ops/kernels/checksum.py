@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from relight.ops import reference_checksum
+from relight.ops.kernels.sizes import next_power_of_2
 
 MULTIPLIER = tl.constexpr(reference_checksum.MULTIPLIER)
 TILE_WORDS = 4096
@@ -51,8 +52,8 @@ def checksum_spans(words: Tensor, pages: Tensor, spans: Tensor) -> Tensor:
     """Return a checksum of `words[page, :, :, span]` for each of the `pages` and `spans`, which are int64."""
     _, num_parts, num_heads, num_spans, run = words.shape
     out = torch.empty(len(pages), num_parts, dtype=torch.int64, device=words.device)
-    block_run = triton.next_power_of_2(run)
-    block_heads = min(max(TILE_WORDS // block_run, 1), triton.next_power_of_2(num_heads))
+    block_run = next_power_of_2(run)
+    block_heads = min(max(TILE_WORDS // block_run, 1), next_power_of_2(num_heads))
     _checksum_kernel[(out.numel(),)](
         words, *words.stride()[:2], pages, spans, out, num_parts, num_heads, num_spans, run, block_heads, block_run
     )

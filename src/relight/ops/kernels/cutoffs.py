@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels.reductions import fixed_point_sum
+from relight.ops.kernels.sizes import next_power_of_2
 
 MAX_BLOCK = 16384
 # How many leading bits of a float32 it takes to tell the values of a dtype apart.
@@ -94,7 +95,7 @@ def find_cutoffs(scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tens
     """Return, for each row of `scores`, the cutoff that applies min-p, then top-k, then top-p."""
     num_rows, vocab_size = scores.shape
     cutoffs = scores.new_empty(num_rows, dtype=torch.float32)
-    block = min(MAX_BLOCK, triton.next_power_of_2(vocab_size))
+    block = min(MAX_BLOCK, next_power_of_2(vocab_size))
     bits = SIGNIFICANT_BITS[scores.dtype]
     _cutoffs_kernel[(num_rows,)](
         scores, temperature, top_k, top_p, min_p, cutoffs, vocab_size, block, bits, num_warps=32

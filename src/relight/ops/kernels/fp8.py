@@ -10,6 +10,7 @@ from torch import Tensor
 
 from relight.ops.kernels import device
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from relight.ops.kernels.sizes import cdiv, next_power_of_2
 from relight.ops.weights import FP8, FP8_MAX, Fp8Weight
 
 DEQUANTIZE_BLOCK_K = 2048
@@ -77,7 +78,7 @@ def quantize_per_token(x: Tensor) -> tuple[Tensor, Tensor]:
     m, k = x.shape
     out = for_kernels(x.new_empty(m, k, dtype=FP8))
     scales = x.new_empty(m, dtype=torch.float32)
-    padded_k = triton.next_power_of_2(k)
+    padded_k = next_power_of_2(k)
     num_warps = min(max(padded_k // 1024, 1), 16)
     _quantize_per_token_kernel[(m,)](x, out, scales, k, padded_k, num_warps=num_warps, **pdl_options())
     return out, scales
@@ -107,7 +108,7 @@ def dequantize(weight: Fp8Weight, dtype: torch.dtype) -> Tensor:
     values, scales = weight.values, weight.scales
     n, k = values.shape
     out = torch.empty_like(values, dtype=dtype)
-    _dequantize_fp8_kernel[(n, triton.cdiv(k, DEQUANTIZE_BLOCK_K))](
+    _dequantize_fp8_kernel[(n, cdiv(k, DEQUANTIZE_BLOCK_K))](
         for_kernels(values), scales, out, scales.stride(0), k, weight.group, DEQUANTIZE_BLOCK_K, **pdl_options()
     )
     return out

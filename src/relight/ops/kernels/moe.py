@@ -14,6 +14,7 @@ from relight.ops.kernels.activation import apply_activation
 from relight.ops.kernels.gemm import grouped_gemm
 from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from relight.ops.kernels.sizes import cdiv
 from relight.ops.settings import PLAIN_EXPERTS, ClampedSwiGLU, ExpertOptions
 from relight.ops.weights import IntWeight, Weight
 
@@ -173,7 +174,7 @@ def experts(
     x = project(x, down, 1, gated=False)
 
     out = x.new_empty(num_tokens, hidden_size)
-    grid = (num_tokens, triton.cdiv(hidden_size, BLOCK))
+    grid = (num_tokens, cdiv(hidden_size, BLOCK))
     bias_ids = None if options.down_bias is None else topk_ids
     _moe_sum_kernel[grid](x, options.down_bias, bias_ids, topk_weights, out, hidden_size, top_k, BLOCK, **pdl_options())
     return out
@@ -193,7 +194,7 @@ def _gate(gate_up: Tensor, topk_ids: Tensor, options: ExpertOptions) -> Tensor:
     num_rows, width, activation = len(gate_up), gate_up.shape[1] // 2, options.activation
     out = gate_up.new_empty(num_rows, width)
     function = (None, *activation) if isinstance(activation, ClampedSwiGLU) else (activation, None, None)
-    grid = (num_rows, triton.cdiv(width, BLOCK))
+    grid = (num_rows, cdiv(width, BLOCK))
     _moe_gate_kernel[grid](gate_up, options.gate_up_bias, topk_ids, out, width, *function, BLOCK, **pdl_options())
     return out
 

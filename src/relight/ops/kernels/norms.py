@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from relight.ops.kernels.sizes import next_power_of_2
 from relight.ops.settings import NormKind, SandwichNorms
 
 
@@ -59,7 +60,7 @@ def norm(
     """Add `x` to `residual` in place, and return the normalized sum and the new residual."""
     num_tokens, width = x.shape
     out = x.new_empty(x.shape)
-    padded_width = triton.next_power_of_2(width)
+    padded_width = next_power_of_2(width)
     num_warps = _count_warps(padded_width)
     _add_norm_kernel[(num_tokens,)](
         x, residual, weight, bias, out, eps, width, padded_width, kind, num_warps=num_warps, **pdl_options()
@@ -144,7 +145,7 @@ def sandwich_norm(outputs: Sequence[Tensor], residual: Tensor, norms: SandwichNo
     """Normalize a block's output, add it to `residual` in place, and return the next block's normalized inputs."""
     num_tokens, width = residual.shape
     normed = [residual.new_empty(residual.shape) for _ in norms.before]
-    padded_width = triton.next_power_of_2(width)
+    padded_width = next_power_of_2(width)
     _sandwich_norm_kernel[(num_tokens,)](
         *_padded(outputs, 2), residual, *_padded(norms.branches, 2), norms.after, norms.scale,
         *_padded(norms.before, 3), *_padded(normed, 3),

@@ -7,6 +7,7 @@ from torch import Tensor
 from relight.ops.kernels.fp8 import downcast, for_kernels
 from relight.ops.kernels.norms import apply_norm_weight
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from relight.ops.kernels.sizes import cdiv
 from relight.ops.layout import KVCache
 from relight.ops.settings import Angles, HeadNorms
 
@@ -125,7 +126,7 @@ def rope_and_store(
     rotated = half if cos is None else cos.shape[1]
     q_norm_weight, k_norm_weight, eps, norm_kind, norms_values = norms or (None, None, 0.0, "rms", False)
     out = q.new_empty(num_tokens, num_heads, head_dim)
-    _rope_and_store_kernel[(num_tokens, triton.cdiv(all_heads, HEADS_PER_PROGRAM))](
+    _rope_and_store_kernel[(num_tokens, cdiv(all_heads, HEADS_PER_PROGRAM))](
         q, k, v, cos, sin, query_scales, q_norm_weight, k_norm_weight, eps,
         slots, out, for_kernels(cache.keys), for_kernels(cache.values), cache_scales,
         q.stride(0), k.stride(0), v.stride(0),

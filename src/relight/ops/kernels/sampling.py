@@ -7,6 +7,7 @@ from torch import Tensor
 from triton.language.extra import libdevice
 
 from relight.ops.kernels.reductions import fixed_point_sum
+from relight.ops.kernels.sizes import cdiv, next_power_of_2
 
 BLOCK = 4096
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -71,6 +72,8 @@ def _sample_reduce_kernel(
     partials: tl.tensor,
     tokens: tl.tensor,
     logprobs: tl.tensor,
+    table: tl.tensor | None,
+    places: tl.tensor | None,
     VOCAB_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     NUM_TILES: tl.constexpr,
@@ -89,15 +92,22 @@ def _sample_reduce_kernel(
     sum_exp = tl.sum(tl.load(partial + 3, tiles < NUM_TILES, other=0.0) * tl.exp(tile_maxima - max_logit))
     logprob = tl.load(logits + row * VOCAB_SIZE + token).to(tl.float32) - max_logit - tl.log(sum_exp)
     tl.store(tokens + row, token)
+    if table is not None:
+        tl.store(table + tl.load(places + row), token)
     tl.store(logprobs + row, tl.where(max_score > float("-inf"), logprob, float("nan")))
 
 
 def sample(
-    logits: Tensor, scores: Tensor, temperature: Tensor, cutoffs: Tensor, noise_keys: Tensor
+    logits: Tensor,
+    scores: Tensor,
+    temperature: Tensor,
+    cutoffs: Tensor,
+    noise_keys: Tensor,
+    store: tuple[Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Sample a token from each row of `scores`, and return the tokens with their logprobs under `logits`."""
     num_rows, vocab_size = logits.shape
-    num_tiles = triton.cdiv(vocab_size, BLOCK)
+    num_tiles = cdiv(vocab_size, BLOCK)
     partials = logits.new_empty(num_rows, num_tiles, 4, dtype=torch.float32)
     tokens = logits.new_empty(num_rows, dtype=torch.int32)
     logprobs = logits.new_empty(num_rows, dtype=torch.float32)
@@ -105,6 +115,7 @@ def sample(
         logits, scores, temperature, cutoffs, noise_keys, partials, vocab_size, BLOCK, num_warps=8
     )
     _sample_reduce_kernel[(num_rows,)](
-        logits, partials, tokens, logprobs, vocab_size, BLOCK, num_tiles, triton.next_power_of_2(num_tiles), num_warps=1
-    )
+        logits, partials, tokens, logprobs, *(store or (None, None)),
+        vocab_size, BLOCK, num_tiles, next_power_of_2(num_tiles), num_warps=1,
+    )  # fmt: skip
     return tokens, logprobs

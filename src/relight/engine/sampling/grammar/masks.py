@@ -111,7 +111,7 @@ class Masks:
                 elif drafts and words[row, drafts[-1] // 32] >> drafts[-1] % 32 & 1:
                     # Drafts go to a copy, since some grammars cannot be rolled back.
                     ahead = matcher.deep_copy() if matcher is cursor.matcher else matcher
-                    tasks.append(_Task(row + 1, cursor, ahead, drafts[-1:]))
+                    tasks.append(_Task(row + 1, cursor, ahead, [drafts[-1]]))
         return words, problems
 
     def _begin_batch(self, num_masks: dict[Grammar, int]) -> None:

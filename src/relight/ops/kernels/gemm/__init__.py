@@ -21,6 +21,7 @@ from relight.ops.kernels.gemm import packed, streamed, table, tma
 from relight.ops.kernels.gemm.epilogue import NO_SCALES, Fp8Scales
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
+from relight.ops.kernels.sizes import cdiv
 from relight.ops.weights import Fp4Weight, Fp8Weight, IntWeight, PackedWeight, Weight, num_out_features
 
 
@@ -48,7 +49,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
 
 def grouped_gemm(x: Tensor, weight: Weight, gated: bool, routing: ExpertRouting) -> Tensor:
     """Compute each output row with its own expert's weight. `weight` stacks all experts along N."""
-    m, tile = -(-routing.num_rows // routing.num_experts), None
+    m, tile = cdiv(routing.num_rows, routing.num_experts), None
     if _has_tables(x) and _form(weight) in ("fp8", "fp8_blockwise"):
         tile = table.choose(m, num_out_features(weight) // routing.num_experts, x.shape[1], gated, "fp8_experts")
     return run_gemm(x, weight, None, gated, tile or _portable_tile(x, m), routing)

@@ -24,6 +24,7 @@ from relight.ops.kernels.gemm.tile_scheduler import (
 )
 from relight.ops.kernels.gemm.unpack import scale_fp4, scale_int, unpack_fp4, unpack_int
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch_l2
+from relight.ops.kernels.sizes import cdiv
 from relight.ops.weights import Fp4Weight, PackedWeight
 
 PREFETCH_PANELS = tl.constexpr(8)  # for each program, while the previous kernel still runs
@@ -180,7 +181,7 @@ def permute_columns(x: Tensor, order: Tensor) -> Tensor:
     """Return `x[:, order]`. torch's kernel does not use PDL, and would keep the GEMM from prefetching its weight."""
     m, k = x.shape
     out = torch.empty_like(x)
-    _permute_columns_kernel[(m * triton.cdiv(k, PERMUTE_BLOCK_K),)](x, order, out, k, PERMUTE_BLOCK_K, **pdl_options())
+    _permute_columns_kernel[(m * cdiv(k, PERMUTE_BLOCK_K),)](x, order, out, k, PERMUTE_BLOCK_K, **pdl_options())
     return out
 
 
@@ -198,7 +199,7 @@ def launch(
     m, n_out = out.shape
     block_n_out = tile.block_n // 2 if gated else tile.block_n
     num_tiles_m = count_tiles_m(m, tile.block_m, routing)
-    num_tiles = num_tiles_m * triton.cdiv(n_out, block_n_out)
+    num_tiles = num_tiles_m * cdiv(n_out, block_n_out)
     split_k = num_segments if tile.split_k else 1
     channel_scales = weight.channel_scales if isinstance(weight, Fp4Weight) else None
     _packed_gemm_kernel[(num_tiles * split_k,)](
@@ -218,7 +219,7 @@ def dequantize(weight: PackedWeight, in_features: int, dtype: torch.dtype) -> Te
     """
     num_panels, n, _ = weight.codes.shape
     out = weight.codes.new_empty(n, in_features, dtype=dtype)
-    grid = (num_panels * triton.cdiv(n, DEQUANTIZE_BLOCK_N),)
+    grid = (num_panels * cdiv(n, DEQUANTIZE_BLOCK_N),)
     arguments = _weight_arguments(weight, in_features, dtype)
     _dequantize_packed_kernel[grid](*arguments, out, n, DEQUANTIZE_BLOCK_N, **pdl_options())
     return out

@@ -32,6 +32,7 @@ from relight.ops.kernels.gemm.tile_scheduler import (
     tile_rows,
 )
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch_l2
+from relight.ops.kernels.sizes import cdiv
 
 # Up to this K, the next kernel may start as soon as this one does. Beyond it, it starts near this one's end.
 MAX_EARLY_LAUNCH_K = tl.constexpr(4096)
@@ -147,7 +148,7 @@ def launch(
     k = x.shape[1]
     block_n_out = tile.block_n // 2 if gated else tile.block_n
     num_tiles_m = count_tiles_m(m, tile.block_m, routing)
-    num_tiles, split_k = num_tiles_m * triton.cdiv(n_out, block_n_out), num_segments if tile.split_k else 1
+    num_tiles, split_k = num_tiles_m * cdiv(n_out, block_n_out), num_segments if tile.split_k else 1
     block_k = tile.block_k
     if scales.x is not None and scales.group_size:
         # The sums that are scaled must have one length in every tile, so a shorter tile is lengthened.

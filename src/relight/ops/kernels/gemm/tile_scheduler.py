@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from relight.ops.kernels.pdl import pdl_wait
+from relight.ops.kernels.sizes import cdiv
 
 GROUP_M = tl.constexpr(16)  # tiles along M that sweep the weight together, so that each part of it is fetched once
 
@@ -26,7 +27,7 @@ class ExpertRouting(NamedTuple):
 def count_tiles_m(m: int, block_m: int, routing: ExpertRouting | None) -> int:
     """Count the tiles along M. With routing this is an upper bound, as every expert may have a partly filled tile."""
     if routing is None:
-        return -(-m // block_m)
+        return cdiv(m, block_m)
     if not routing.is_listed:
         return m
     return min((m + routing.num_experts * (block_m - 1)) // block_m, m)

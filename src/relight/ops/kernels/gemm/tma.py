@@ -22,6 +22,7 @@ from relight.ops.kernels.gemm.segments import PANEL, fold_at_boundary
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import swizzle_tile
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch_l2
+from relight.ops.kernels.sizes import cdiv, next_power_of_2
 
 MAX_PREFETCH_BYTES = 2**22  # of the weight; prefetching four times as much is slower than prefetching nothing
 
@@ -148,7 +149,7 @@ def launch(
     k = x.shape[1]
     num_projections = 2 if gated else 1
     block_n_out = tile.block_n // num_projections
-    num_tiles = triton.cdiv(m, tile.block_m) * triton.cdiv(n_out, block_n_out)
+    num_tiles = cdiv(m, tile.block_m) * cdiv(n_out, block_n_out)
     persistent = tile.kernel == "persistent"
     if persistent:
         num_programs = min(num_tiles, device.properties().num_sms)
@@ -156,8 +157,8 @@ def launch(
     else:
         num_programs = num_tiles
         max_prefetches = MAX_PREFETCH_BYTES // (64 * len(weight))
-        num_prefetches = min(triton.next_power_of_2(max_prefetches + 1) // 2, 16)  # rounded down to a power of 2
-    num_panels = triton.cdiv(k, PANEL.value) if num_segments > 1 else 0
+        num_prefetches = min(next_power_of_2(max_prefetches + 1) // 2, 16)  # rounded down to a power of 2
+    num_panels = cdiv(k, PANEL.value) if num_segments > 1 else 0
     x_desc = TensorDescriptor.from_tensor(x, [tile.block_m, tile.block_k])
     weight_desc = TensorDescriptor(
         weight,

@@ -6,6 +6,8 @@ is written in Gluon, Triton's lower layer, because Triton's own pipelining keeps
 second softmax state.
 """
 
+import functools
+
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
@@ -38,6 +40,11 @@ RingBuffer = tuple[gl.shared_memory_descriptor, ...]
 _tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)  # Triton 3.6 has only the second name
 
 
+@functools.cache
+def _tile_layout(tile_size: int, padded_dim: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout.get_default_for([1, tile_size, padded_dim], gl.float16)
+
+
 def cache_descriptor(cache: Tensor, tile_size: int, padded_dim: int) -> TensorDescriptor:
     """Describe the cached keys or values to TMA as overlapping views of `tile_size` rows, one beginning at each row.
 
@@ -52,7 +59,7 @@ def cache_descriptor(cache: Tensor, tile_size: int, padded_dim: int) -> TensorDe
         shape=[cache.numel() // head_dim, tile_size, head_dim],
         strides=[head_dim, head_dim, 1],
         block_shape=block_shape,
-        layout=gl.NVMMASharedLayout.get_default_for(block_shape, gl.float16),
+        layout=_tile_layout(tile_size, padded_dim),
     )
 
 
