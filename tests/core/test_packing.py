@@ -34,6 +34,16 @@ def test_what_samples_share_is_sent_and_held_once():
     assert wire.sizes[1] < 50_000
 
 
+def test_a_prompt_that_was_sent_ahead_is_not_sent_again_and_an_unused_one_is_dropped():
+    wire, used, unused = Wire(), list(range(5000)), [7]
+    wire.packer.send_ahead([used, unused, used], wire.unpacker.unpack)
+    assert list(wire.unpacker._prompts.values()) == [used, unused]
+    records = [Record(id=0, prompt=used, sampling=Sampling(max_tokens=1))]
+    assert wire.carry(records) == records
+    assert wire.sizes[0] < 1000
+    assert list(wire.unpacker._prompts.values()) == [used]
+
+
 def test_a_part_stays_until_its_last_record_has_left():
     wire, prompt = Wire(), [1, 2, 3]
     wire.carry(samples(0, 2, prompt))

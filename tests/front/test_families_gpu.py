@@ -9,7 +9,7 @@ from relight import SamplingParams, StartupError
 from relight.bench.workloads import SHAPES
 from tests.support.engines import LocalEngine
 from tests.support.families import MINISTRAL3_ROPE, save_variant
-from tests.support.invariance import check_identical, generate, generate_alone, requests, start_engines
+from tests.support.invariance import check_drafts, check_identical, generate, generate_alone, requests, start_engines
 from tests.support.tensors import on_hopper
 
 pytestmark = [pytest.mark.gpu, on_hopper]
@@ -84,9 +84,7 @@ def test_under_preemption(engines, alone):
 
 
 def test_with_drafts(engines, alone):
-    check_identical(generate(engines["drafted"], *requests(), "drafted"), alone)
-    counts = engines["drafted"].status()["speculation"]
-    assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
+    check_drafts(engines["drafted"], alone)
 
 
 def test_across_a_sigkill(engines, alone, hook):

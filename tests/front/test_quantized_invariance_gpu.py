@@ -8,7 +8,7 @@ import pytest
 from relight import SamplingParams
 from relight.bench.workloads import SHAPES
 from tests.support.checkpoints import ids
-from tests.support.invariance import check_identical, generate, generate_alone, requests, start_engines
+from tests.support.invariance import check_drafts, check_identical, generate, generate_alone, requests, start_engines
 from tests.support.quantized import modelopt_config
 from tests.support.tensors import on_hopper
 
@@ -87,9 +87,7 @@ def test_nothing_around_a_request_changes_a_bit(engines, hook):
     their_params = [SamplingParams(max_tokens=1 + number % 60, ignore_eos=True) for number in range(200)]
     check_identical(generate(plain, prompts + others, params + their_params, "batch"), alone)
 
-    check_identical(generate(drafted, prompts, params, "drafted in odd chunks"), alone)
-    counts = drafted.status()["speculation"]
-    assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
+    check_drafts(drafted, alone)
 
     well_into_their_outputs = "serving and 1 < step.num_tokens == len(step.chunks) < 75"
     hook.arm("disarm(); os.kill(os.getpid(), signal.SIGKILL)", when=well_into_their_outputs)

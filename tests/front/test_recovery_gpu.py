@@ -144,8 +144,8 @@ def test_the_host_tier_outlives_its_engine_and_a_frozen_keeper_stalls_no_stream(
         wait_until(lambda: pid_of(server, "engine") != lost)
         time.sleep(2)
         print("MEASURED with a full host tier:", server.status()["last_recovery"])
-        assert complete(0) == (expected, 7999)
-        assert server.status()["restored_tokens"] >= 8000
+        assert complete(0) == (expected, 8000 - 64)  # The key that finds all but a prompt's last token is not sealed.
+        assert server.status()["restored_tokens"] >= 8000 - 64
 
 
 def test_restoring_8000_tokens_is_4_times_as_fast_as_computing_them(folder):

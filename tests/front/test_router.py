@@ -70,8 +70,8 @@ class Cluster:
         for replica in range(size):
             self.attach(replica)
 
-    def attach(self, replica, **keywords):
-        self.engines[replica] = Engine(self.rows, self.cache_tokens)
+    def attach(self, replica, engine=None, **keywords):
+        self.engines[replica] = engine or Engine(self.rows, self.cache_tokens)
         sizes = {"cache_tokens": self.cache_tokens, "max_model_len": self.cache_tokens}
         self.dispatcher.attach(
             self.engines[replica], made_up_ready(max_num_seqs=self.rows, **sizes), replica, **keywords
@@ -425,6 +425,22 @@ def test_samples_wait_for_the_engine_that_takes_their_cache_over_and_new_ones_do
     else:
         cluster.dispatcher.stop_waiting(0)
     assert cluster.loads() == ([2, 4] if comes_back else [6])
+    cluster.drain()
+
+
+@pytest.mark.parametrize("takes_over", [True, False])
+def test_the_standby_gets_the_running_prompts_early_and_another_engine_gets_them_anew(takes_over):
+    cluster = Cluster()
+    for number in range(6):
+        cluster.submit(ids(100, number))
+    cluster.step()
+    cluster.lose(0, records_wait=True)
+    cluster.dispatcher.expect(standby := Engine(8, 4096), 0)
+    early = list(standby.unpacker._prompts.items())
+    assert (len(early), standby.records) == (3, [])
+    cluster.attach(0, has_cache=True, engine=standby if takes_over else None)
+    assert [each.prompt for each in cluster.engines[0].records] == [prompt for _, prompt in early]
+    assert list(standby.unpacker._prompts.items()) == early
     cluster.drain()
 
 

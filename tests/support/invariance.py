@@ -57,8 +57,20 @@ def generate_alone(llm):
     return [generate(llm, [prompt], params, "alone")[0] for prompt, params in zip(*requests(), strict=True)]
 
 
-def check_identical(outputs, expected):
-    def bits(output):
-        return output.outputs[0].token_ids, output.outputs[0].logprobs, output.prompt_logprobs
+def check_drafts(llm, expected):
+    """Steps that prompts fill have no room for drafts, so the requests also run from the cache, and the decoy alone."""
+    prompts, params = requests()
+    for _ in range(2):
+        check_identical(generate(llm, prompts, params, "drafted"), expected)
+    [output] = generate(llm, [prompts[4]], params[4], "decoy")
+    assert _bits(output) == _bits(expected[4])
+    counts = llm.status()["speculation"]
+    assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
 
-    assert [number for number in range(100) if bits(outputs[number]) != bits(expected[number])] == []
+
+def check_identical(outputs, expected):
+    assert [number for number in range(100) if _bits(outputs[number]) != _bits(expected[number])] == []
+
+
+def _bits(output):
+    return output.outputs[0].token_ids, output.outputs[0].logprobs, output.prompt_logprobs

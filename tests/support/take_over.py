@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tests.support.checkpoints import ids
 from tests.support.faults import hit, pid_of
+from tests.support.processes import wait_until
 from tests.support.streams import Streams
 
 # This notes how many tokens each stream with some output computes again.
@@ -54,9 +55,12 @@ def take_over(server, hook, bodies, fault, file, *, beside="pass"):
     began = time.time()
     if fault != "damage":
         hit(server, "engine", signal.SIGKILL if fault == "kill" else signal.SIGUSR2)
+    # Asking the server meanwhile would slow its recovery.
+    wait_until(lambda: all(reply.times[-1] > began + 0.2 or reply.finish_reason for reply in streams.replies))
+    wait_until(lambda: pid_of(server, "engine") == standby)
+    idle_hit = cached()  # In a full cache the streams soon evict it, with or without a fault.
     outputs = streams.outputs()
     hook.disarm()
-    assert pid_of(server, "engine") == standby
     pauses = (b - a for reply in streams.replies for a, b in itertools.pairwise(reply.times) if b > began)
     most_recomputed = max(map(int, file.read_text().split()), default=None)
-    return Outcome(outputs, max(pauses), most_recomputed, cached(), server.status()["last_recovery"])
+    return Outcome(outputs, max(pauses), most_recomputed, idle_hit, server.status()["last_recovery"])

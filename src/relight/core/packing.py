@@ -6,7 +6,7 @@ large, so a record travels without them and names them by key. The engine's sequ
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -74,6 +74,14 @@ class RecordPacker:
         for identity in used:
             self._parts[identity].num_records += 1
         self._identities.update(identities)
+
+    def send_ahead(self, prompts: Iterable[list[int]], send: Callable[[Submit], None]) -> None:
+        """Send the prompts of records that are to follow. Those that the next message does not use are dropped."""
+        new = {id(prompt): prompt for prompt in prompts if id(prompt) not in self._parts}
+        keys = {identity: next(self._keys) for identity in new}
+        send(Submit([], prompts={keys[identity]: prompt for identity, prompt in new.items()}))
+        self._parts.update((identity, _Part(keys[identity], prompt)) for identity, prompt in new.items())
+        self._unused.update(new)
 
     def release(self, record_id: int) -> None:
         """Note that a record has left the engine. Parts that no record uses are dropped with the next message."""

@@ -67,9 +67,9 @@ class SharedMemory:
         parts = (buffer[start : start + size] for start, size in zip(starts, sizes, strict=True))
         return [part.view(template.dtype).view(template.shape) for part, template in zip(parts, templates, strict=True)]
 
-    def checksum(self) -> int:
-        """Return a checksum of all buffers."""
-        return int(torch.stack([buffer.view(torch.int64).sum() for buffer in self._buffers]).sum())
+    def checksum(self) -> Tensor:
+        """Queue a checksum of all buffers."""
+        return torch.stack([buffer.view(torch.int64).sum() for buffer in self._buffers]).sum()
 
     def close(self) -> None:
         """Unmap the owner's buffers; the owner itself must not call this. None of the tensors may be used again."""

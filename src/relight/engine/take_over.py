@@ -38,10 +38,10 @@ class TakeOver:
     def begin(self, command: Activate) -> Activated:
         """Adopt the device's blocks, and return the answer to the front."""
         self._inspection.begin(command)
-        weights_intact, num_pages = self._inspection.weights_intact(), 0
+        weights_intact, num_pages = self._inspection.check_weights(), 0  # The device sums while the host adopts.
         if self._headers:
             num_pages = adopt(self._cache.pool, self._cache.config, self._headers.device, self._gather("device"))
-        return Activated(weights_intact, self._cache.config.as_tokens(num_pages))
+        return Activated(weights_intact(), self._cache.config.as_tokens(num_pages))
 
     def note_post(self, post: Post) -> None:
         self._rendezvous.posts[post.key] = post.value

@@ -305,7 +305,11 @@ class KVCacheManager:
         """Fill one of a sequence's block lists. Return the index of its first block that is not shared."""
         num_full, rest = divmod(position, self._block_size)
         first_private = num_full
-        for index, source in itertools.zip_longest(range(hit.first, hit.first + hit.num_blocks), hit.found):
+        shared = list(filter(None, itertools.takewhile(_is_on_device, hit.found[: num_full - hit.first])))
+        self.pool.hold(shared)  # A long hit is nearly all of this kind, so it is taken at once.
+        self._extend(kv, group, shared)
+        indices = range(hit.first + len(shared), hit.first + hit.num_blocks)
+        for index, source in itertools.zip_longest(indices, hit.found[len(shared) :]):
             if source and not source.on_host and index < num_full:
                 self.pool.hold([source])
                 self._append(kv, source)
@@ -338,11 +342,14 @@ class KVCacheManager:
         self._copies += self.host.save(block)
 
     def _append(self, kv: SequenceKV, block: Block) -> None:
-        held = kv.groups[block.group]
-        index = held.end
-        for table, page in enumerate(block.pages, self.config.first_tables[block.group]):
-            self._table_entries.append((table, kv.row, index, page))
-        held.blocks.append(block)
+        self._extend(kv, block.group, [block])
+
+    def _extend(self, kv: SequenceKV, group: int, blocks: list[Block]) -> None:
+        held, row, first_table = kv.groups[group], kv.row, self.config.first_tables[group]
+        for part in range(self.pool.pages_per_block[group]):
+            table = first_table + part
+            self._table_entries += [(table, row, at, block.pages[part]) for at, block in enumerate(blocks, held.end)]
+        held.blocks += blocks
 
     def _written_pages(self, step: Step) -> Iterator[int]:
         size = self._block_size

@@ -86,8 +86,8 @@ class BlockPool:
         for block, keys, _ in reversed(found):  # Where several have one key, it goes to the one that will stay longest.
             for key in keys:
                 self.publish(key, block)
-        for block, _, is_kept in found:
-            self.release([block], keep=is_kept)
+        for keep in False, True:
+            self.release((block for block, _, is_kept in found if is_kept == keep), keep=keep)
 
     def find(self, group: int, keys: list[bytes]) -> list[Block | None]:
         return list(map(self._index[group].get, keys))

@@ -1,7 +1,7 @@
 """One sequence's KV: the keys that name its blocks, and the blocks that it holds in each group."""
 
 import hashlib
-import struct
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,9 +15,11 @@ def root_key(salt: bytes, rope_length: int) -> bytes:
     return hashlib.blake2s(salt, person=rope_length.to_bytes(8)).digest()
 
 
-def block_key(parent: bytes, tokens: list[int]) -> bytes:
-    """Name a block's KV by all that determines it: the key of the block before, and the tokens in this one."""
-    return hashlib.sha256(parent + struct.pack(f"{len(tokens)}i", *tokens)).digest()
+def block_keys(parent: bytes, tokens: list[int], block_size: int) -> list[bytes]:
+    """Name each block's KV by all that determines it: the key of the block before, and the tokens in this one."""
+    words = array("I", tokens)
+    data, size = words.tobytes(), block_size * words.itemsize
+    return [parent := hashlib.sha256(parent + data[at : at + size]).digest() for at in range(0, len(data), size)]
 
 
 class BlockList:
@@ -98,11 +100,11 @@ class SequenceKV:
 
     def key(self, end: int) -> bytes:
         """Return the key of the block, full or not, whose last token is `tokens[end - 1]`."""
-        size = self.block_size
+        keys, size = self._keys, self.block_size
         num_full, rest = divmod(end, size)
-        for index in range(len(self._keys) - 1, num_full):
-            self._keys.append(block_key(self._keys[-1], self.tokens[index * size : (index + 1) * size]))
-        return block_key(self._keys[num_full], self.tokens[end - rest : end]) if rest else self._keys[num_full]
+        if len(keys) <= num_full:
+            keys += block_keys(keys[-1], self.tokens[(len(keys) - 1) * size : end - rest], size)
+        return block_keys(keys[num_full], self.tokens[end - rest : end], size)[0] if rest else keys[num_full]
 
     def keys(self, end: int) -> list[bytes]:
         """Return a key for each block of `tokens[:end]`."""

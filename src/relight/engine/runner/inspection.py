@@ -27,8 +27,10 @@ class Inspection:
     From then on it also posts how many host pages this rank has, since its keeper may stop handing them out.
     """
 
-    def __init__(self, shard: ShardRunner, rendezvous: Rendezvous, weights_intact: Callable[[], bool]) -> None:
-        self.weights_intact = weights_intact
+    def __init__(
+        self, shard: ShardRunner, rendezvous: Rendezvous, check_weights: Callable[[], Callable[[], bool]]
+    ) -> None:
+        self.check_weights = check_weights
         self._checksums, self._host, self._rendezvous = shard.checksums, shard.host, rendezvous
         self._of_host: Future[Verified] | None = None
         self._num_posted_pages: int | None = None

@@ -1,5 +1,7 @@
 """What the device knows of each running sequence, which owns one row of each table."""
 
+import itertools
+
 import numpy as np
 import torch
 
@@ -47,6 +49,6 @@ class Tables:
             self.state_pages.index_put_((handles,), pages.view(-1, width))
 
     def _columns(self, entries: list[TableEntry]) -> np.ndarray:
-        columns = np.array(entries).T
+        columns = np.fromiter(itertools.chain.from_iterable(entries), np.int64).reshape(-1, 4).T
         columns[3] *= self._scales[columns[0]]
         return columns

@@ -40,7 +40,8 @@ class Worker:
         while not isinstance(command := link.receive(heartbeat), Activate):
             link.send(beat)
         self._inspection.begin(command)
-        link.send(Activated(self._inspection.weights_intact()))
+        weights_intact = self._inspection.check_weights()
+        link.send(Activated(weights_intact()))
         while True:
             due = time.monotonic() + heartbeat
             while (left := due - time.monotonic()) > 0:

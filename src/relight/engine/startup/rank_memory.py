@@ -1,6 +1,7 @@
 """A rank's weights, memory plan and cache: its own, or mapped from a keeper."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -69,11 +70,16 @@ class RankMemory:
 
     def describe_for_engines(self) -> Kept:
         storages = [blank.storage for blank in self.blanks]
-        weights = KeptWeights(self.weights.handles, storages, self.weights.checksum()) if self.weights.handles else None
+        handles = self.weights.handles
+        weights = KeptWeights(handles, storages, int(self.weights.checksum())) if handles else None
         return Kept(weights, self.cache.handles, self._host.handles, self.plan, self.notices, self._slab_socket)
 
-    def weights_intact(self) -> bool:
-        return not self._kept_weights or self.weights.checksum() == self._kept_weights.checksum
+    def check_weights(self) -> Callable[[], bool]:
+        """Queue the checksum of a keeper's weights. Return a function that waits for it and says if it is right."""
+        if not self._kept_weights:
+            return lambda: True
+        actual, expected = self.weights.checksum(), self._kept_weights.checksum
+        return lambda: int(actual) == expected
 
     def _get_weights(self) -> int:
         """Map the weights or load them. Return their size if this is a keeper that leaves them to its engines."""

@@ -97,7 +97,7 @@ def start_engine(
         speculation=_make_rounds(options, held.blanks, cache) if options.max_drafts else None,
         connector=_make_connector(options, platform, cache, runner.shard.kv_transfer, outcomes),
     )
-    inspection = Inspection(runner.shard, rendezvous, held.weights_intact)
+    inspection = Inspection(runner.shard, rendezvous, held.check_weights)
     engine = Engine(
         scheduler,
         runner,
@@ -139,7 +139,7 @@ def start_worker(
     held = RankMemory(options, spec, platform, notices, kept)
     # Rank 0 decides when the host tier stops growing.
     shard = _start_shard(options, platform, held, lambda: sys.maxsize)
-    worker = Worker(shard, commands, Inspection(shard, platform.rendezvous, held.weights_intact))
+    worker = Worker(shard, commands, Inspection(shard, platform.rendezvous, held.check_weights))
     worker.warm_up()
     torch.cuda.empty_cache()
     return worker, _ready(held, platform, 0)

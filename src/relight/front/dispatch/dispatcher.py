@@ -184,6 +184,11 @@ class Dispatcher:
                 self._end(convict.request.samples, "error", reason)
             self._resubmit()
 
+    def expect(self, engine: Engine, index: int) -> None:
+        """Let the engine that will take over read the waiting samples' prompts, while the lost one is still exiting."""
+        with self._changing():
+            self._replicas[index].expect(engine)
+
     def stop_waiting(self, index: int) -> None:
         """Let other replicas have the samples that wait for this one's next engine."""
         with self._changing():

@@ -33,11 +33,18 @@ class ReplicaState:
         self.step_timeout = 0.0
         self.failure: str | None = None  # why it has given up, if it has
         self._packer = RecordPacker()
+        self._expected: Engine | None = None  # the next engine, if the packer is already that one's
         self._earlier: Counter[str] = Counter()  # the counts of the engines that are gone
 
+    def expect(self, engine: Engine) -> None:
+        """Send the next engine the prompts of the parked samples that were running."""
+        self._packer, self._expected = RecordPacker(), engine
+        self._packer.send_ahead((sample.record.prompt for sample in self.parked if sample.tokens), engine.send)
+
     def attach(self, engine: Engine, ready: Ready, has_cache: bool) -> None:
-        self.engine, self.failure = engine, None
-        self._packer = RecordPacker()
+        if engine is not self._expected:
+            self._packer = RecordPacker()
+        self.engine, self.failure, self._expected = engine, None, None
         self.max_num_seqs, self.cache_tokens = ready.max_num_seqs, ready.cache_tokens
         self.max_model_len, self.step_timeout = ready.max_model_len, ready.step_timeout
         if not has_cache:

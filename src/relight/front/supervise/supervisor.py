@@ -307,7 +307,9 @@ class Supervisor:
         standby = self._groups.get("standby")
         cache_stays = role == "engine" and bool(self._kept and standby and standby.ready) and not self._distrusts_cache
         self._records_wait_until = self._clock.now() + TAKE_OVER_PATIENCE if cache_stays else None
-        self._detach(failure if may_blame_a_request else None, records_wait=cache_stays)
+        if self._detach(failure if may_blame_a_request else None, records_wait=cache_stays) and cache_stays and standby:
+            with self._errors.survive("sending prompts to the standby"):
+                self._dispatcher.expect(standby, self._replica)
         failure = dataclasses.replace(failure, stack=self._collect_stacks(role, failure))
         crash = Crash.of(failure, self._groups[role].children[failure.rank], self._replica, request_ids)
         self._history["crashes"] = [*self._history["crashes"], crash.status()][-MAX_CRASHES:]
