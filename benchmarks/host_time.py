@@ -35,7 +35,7 @@ def time_steps(engine: Engine, num_requests: int, prompt_len: int, max_tokens: i
 
 @torch.inference_mode()
 def main(shape: str) -> None:
-    engine = start(shape, kv_cache_tokens=200_000)
+    engine = start(shape, kv_cache_tokens=400_000)  # With evictions, a thread would pin host memory meanwhile.
     gc.freeze()  # as an engine's process does
     for batch in BATCHES:
         print(f"decode, {batch}: {statistics.median(time_steps(engine, batch, 32, 500)):,.0f} µs")

@@ -66,7 +66,7 @@ Weight = Tensor | PackedWeight | Fp8Weight
 
 def num_out_features(weight: Weight) -> int:
     if isinstance(weight, Tensor):
-        return len(weight)
+        return weight.shape[0]  # `len` of a tensor is several times slower
     scales = weight.scale_zeros if isinstance(weight, IntWeight) else weight.scales
     return scales.shape[1]
 
