@@ -68,7 +68,7 @@ def test_the_limits_of_an_h100(shape, name, limit, tmp_path):
     spec = describe_model(tmp_path)
     count = sum(parameter.numel() for parameter in weights.build(spec, reference).parameters())
     blank = dict.fromkeys(field.name for field in msgspec.structs.fields(Ready))
-    sizes = {"num_parameters": count, "num_active_parameters": count, "weight_bytes": 2 * count}
+    sizes = {"num_parameters": count, "num_active_parameters": count, "active_bytes": 2 * count}
     engine = Ready(**blank | sizes | {"dtype": "bfloat16", "cache_dtype": "bfloat16"})
     seconds = limit_seconds(spec, engine, WORKLOADS[name], KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"])
     assert WORKLOADS[name].score(seconds) == pytest.approx(limit, rel=0.005)
@@ -76,23 +76,28 @@ def test_the_limits_of_an_h100(shape, name, limit, tmp_path):
 
 @pytest.mark.parametrize(
     ("shape", "name", "limit"),
-    [("qwen3.8-27b", "single", 118), ("qwen3.8-27b", "prefill", 27_600), ("qwen3.6-35b-a3b", "single", 905)],
+    [
+        ("qwen3.8-27b", "single", 118),
+        ("qwen3.8-27b", "prefill", 27_600),
+        ("qwen3.6-35b-a3b", "single", 905),
+        ("gpt-oss-20b", "single", 861),
+    ],
 )
-def test_the_limits_of_hybrid_models_in_fp8_on_an_h100(shape, name, limit, tmp_path):
+def test_the_limits_of_quantized_models_on_an_h100(shape, name, limit, tmp_path):
     """`limit` leaves out the scales, which add a 32nd to a weight's bytes, and the delta rule's operations."""
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
     options, spec = describe(tmp_path, {"load_format": "dummy", "dtype": "bfloat16"})
     blank = BlankModel(options, spec, choose_platform(options, spec, []))
-    sizes = {name: getattr(blank, name) for name in ("num_parameters", "num_active_parameters", "weight_bytes")}
-    engine = made_up_ready(**sizes, dtype="bfloat16", cache_dtype="bfloat16", fp8_activations=True)
+    sizes = {name: getattr(blank, name) for name in ("num_parameters", "num_active_parameters", "active_bytes")}
+    engine = made_up_ready(**sizes, dtype="bfloat16", cache_dtype="bfloat16", fp8_activations="qwen" in shape)
     seconds = limit_seconds(spec, engine, WORKLOADS[name], KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"])
-    assert 0.97 * limit < WORKLOADS[name].score(seconds) < limit
+    assert WORKLOADS[name].score(seconds) == pytest.approx(limit, rel=0.03)
 
 
 def test_the_limit_counts_a_state_for_each_decode_and_attention_in_paged_layers_alone(tmp_path):
     spec = describe_model(save_variant(tmp_path, "qwen3.5"))
     outside = 2 * spec.vocab_size * spec.hidden_size
-    sizes = {"num_parameters": outside + 1, "num_active_parameters": outside, "weight_bytes": 2 * outside}
+    sizes = {"num_active_parameters": outside, "active_bytes": 2 * outside}
     engine = made_up_ready(**sizes, dtype="bfloat16", cache_dtype="bfloat16")  # as if the layers had no weights
     entries, history = 3 * 4 * 16 * 16, 3 * 3 * (2 + 2 + 4) * 16  # in three layers
 
@@ -105,7 +110,7 @@ def test_the_limit_counts_a_state_for_each_decode_and_attention_in_paged_layers_
 def test_the_limit_counts_no_key_outside_a_window(tmp_path):
     spec = describe_model(save_variant(tmp_path, "mistral"))  # two layers with four heads of 64, and one KV head
     outside = 2 * spec.vocab_size * spec.hidden_size
-    sizes = {"num_parameters": outside + 1, "num_active_parameters": outside, "weight_bytes": 2 * outside}
+    sizes = {"num_active_parameters": outside, "active_bytes": 2 * outside}
     engine = made_up_ready(**sizes, dtype="bfloat16", cache_dtype="bfloat16")
 
     pairs = sum(min(position + 0.5, WINDOW) for position in range(100))

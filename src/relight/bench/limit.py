@@ -50,8 +50,7 @@ def limit_seconds(spec: ModelSpec, engine: Ready, workload: Workload, ceilings: 
         for cache, count in caches.items()
     )
     if engine.device != "cpu":
-        per_weight = (engine.weight_bytes - outside * itemsize) / (engine.num_parameters - outside)
-        weights = layers * per_weight + head * itemsize
+        weights = engine.active_bytes - (outside - head) * itemsize  # A step reads only a few rows of the embedding.
     else:  # quantized weights are dense there, and those stored in 16 bits stay so, whatever it computes in
         narrow = spec.stored_dtype in ("bfloat16", "float16") and not engine.quantization
         weights = (layers + head) * (2 if narrow else itemsize)

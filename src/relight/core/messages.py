@@ -142,6 +142,7 @@ class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     num_parameters: int  # of the dense model
     num_active_parameters: int  # without the experts that a token is not routed to
     weight_bytes: int  # packed, as a GPU holds them
+    active_bytes: int  # of the active parameters, likewise
     num_graphs: int
     batch_invariant: bool
     step_timeout: float

@@ -3,6 +3,8 @@
 The `loading` package then fills that memory.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -45,14 +47,14 @@ def count(model: CausalLM) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def count_active(model: CausalLM) -> int:
-    """Count the parameters that one token uses: not the experts that it is not routed to, nor the layers' tables."""
-    idle = model.spec.vocab_size * sum(layer.embedding_size for layer in model.spec.layers)
+def count_active(model: CausalLM, size: Callable[[Tensor], int]) -> int:
+    """Sum the `size` of what one token uses: not the experts that it is not routed to, nor the layers' tables."""
+    table_entries = model.spec.vocab_size * sum(layer.embedding_size for layer in model.spec.layers)
+    idle = table_entries * size(model.embedding.weight[0, 0])
     for module in model.modules():
         if isinstance(module, Experts):
-            per_expert = sum(parameter.numel() for parameter in module.parameters()) // module.num_experts
-            idle += per_expert * (module.num_experts - module.top_k)
-    return count(model) - idle
+            idle += sum(map(size, module.parameters())) // module.num_experts * (module.num_experts - module.top_k)
+    return sum(map(size, model.parameters())) - idle
 
 
 def settle(model: CausalLM, storage: Storage, dtype: torch.dtype) -> None:

@@ -1,8 +1,10 @@
 """A model of transformers' on its way to the device."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from relight.core.model import ModelSpec
 from relight.core.shard import Shard
@@ -38,13 +40,13 @@ class BlankFallback(BlankModel):
     def _build(self, spec: ModelSpec, shard: Shard) -> TransformersLM:
         return TransformersLM(spec, self._platform.ops, self._platform.dtype)
 
-    def _count_active(self) -> int:
+    def _count_active(self, size: Callable[[Tensor], int]) -> int:
         idle = sum(
-            weight[0].numel() * (experts.num_experts - experts.top_k)
+            size(weight[0]) * (experts.num_experts - experts.top_k)
             for experts in self._mixtures()
             for weight in experts.parameters()
         )
-        return self.num_parameters - idle
+        return sum(map(size, self._whole.parameters())) - idle
 
     def _open(self, files: list[Path], sources: dict[Path, str]) -> Stored:
         self._names = TensorNames(self.model.spec, self.model.dtype, fp8_cache=self._platform.fp8_cache)

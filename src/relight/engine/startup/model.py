@@ -25,7 +25,7 @@ Allocate = Callable[[list[Tensor]], list[Tensor]]  # memory for tensors that hav
 
 
 class BlankModel:
-    """One rank's shard. The counts of parameters and `storage` are the whole model's, and `weight_bytes` is the rank's.
+    """One rank's shard. `weight_bytes` is the rank's, and the other counts and `storage` are the whole model's.
 
     Given a keeper's `storage`, it opens no file: its memory will be the keeper's, which is filled already.
     """
@@ -38,7 +38,7 @@ class BlankModel:
         self.model = self._build(spec, shard)
         self._whole = self.model if shard.tensor_size == shard.num_stages == 1 else self._build(spec, Shard(spec))
         self.num_parameters = weights.count(self._whole)
-        self.num_active_parameters = self._count_active()
+        self.num_active_parameters = self._count_active(Tensor.numel)
         self._dense_bytes = weights.count(self.model) * platform.dtype.itemsize
         self.quantization = choose_quantization(spec.quantization, options)
         self._stored = None
@@ -51,6 +51,7 @@ class BlankModel:
         self.storage = storage or self._choose_storage()
         self._settle()
         self.weight_bytes = sum(blank.nbytes for blank in weights.blanks(self.model))
+        self.active_bytes = self._count_active(lambda parameter: parameter.nbytes)
 
     def attach(self, allocate: Allocate) -> None:
         weights.attach(self.model, allocate(weights.blanks(self.model)))
@@ -99,8 +100,8 @@ class BlankModel:
     def _build(self, spec: ModelSpec, shard: Shard) -> CausalLM:
         return weights.build(spec, self._platform.ops, shard)
 
-    def _count_active(self) -> int:
-        return weights.count_active(self._whole)
+    def _count_active(self, size: Callable[[Tensor], int]) -> int:
+        return weights.count_active(self._whole, size)
 
     def _open(self, files: list[Path], sources: dict[Path, str]) -> Stored:
         return Stored(files, self._whole.rename, sources)

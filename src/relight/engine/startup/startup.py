@@ -196,6 +196,7 @@ def _ready(held: RankMemory, platform: Platform, num_graphs: int) -> Ready:
         num_parameters=blank.num_parameters,
         num_active_parameters=blank.num_active_parameters,
         weight_bytes=blank.weight_bytes,
+        active_bytes=blank.active_bytes,
         num_graphs=num_graphs,
         batch_invariant=_is_batch_invariant(blank, platform),
         step_timeout=platform.step_timeout,
