@@ -22,6 +22,7 @@ from relight.ops.kernels.paged_attention.online_softmax import (
 )
 from relight.ops.kernels.paged_attention.prefix_tasks import (
     MERGED_FLOATS,
+    OWN_PREFETCH_TILES,
     ROW_MAX,
     ROW_SUM,
     read_decode_token,
@@ -306,6 +307,8 @@ def paged_attention_kernel(
             # While earlier kernels still run, the first programs prefetch up to four KV tiles each.
             prefetches = task_id * NUM_KV_HEADS < PREFETCH_TILES
             num_tiles = tl.where(prefetches, tl.minimum(tl.cdiv(PREFETCH_TILES, end_task * NUM_KV_HEADS), 4), 0)
+            if prefix_states is not None:  # These would all wait for their states first, and leave the memory idle.
+                num_tiles = tl.maximum(num_tiles, tl.minimum(OWN_PREFETCH_TILES, (kv_end - kv_start) // TILE_SIZE))
             prefetch_end = tl.minimum(kv_start + num_tiles * TILE_SIZE, kv_end)
             for start in tl.range(kv_start, prefetch_end, TILE_SIZE, num_stages=1):
                 prefetch_offsets = (

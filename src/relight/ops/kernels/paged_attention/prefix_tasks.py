@@ -40,6 +40,7 @@ TASK_OVERHEAD = 160  # the keys that a program could take in the time that it ne
 FIRST_TASK_SHARE = 1.0  # of a lane's work, for a task that begins at key 0; a longer one leaves fewer states
 DETACH_RATIO = 4  # a prefix that is this many times as long as its parent reads those keys again, for fewer states
 MERGED_FLOATS = tl.constexpr(8192)  # of closed states, that a decode loads at once
+OWN_PREFETCH_TILES = tl.constexpr(1)  # of its own keys, that a decode prefetches before it merges those states
 
 # A state is `acc` as the kernels hold it, and then room for the partial sums, `row_max`, `row_sum` and padding.
 ROW_MAX, ROW_SUM, STATE_EXTRA = tl.constexpr(32), tl.constexpr(33), tl.constexpr(48)
