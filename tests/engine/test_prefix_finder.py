@@ -108,3 +108,10 @@ def test_the_same_decodes_are_not_searched_again():
     found = batch.find()
     batch.chunks[0].start += 1
     assert batch.find() is found
+
+
+@pytest.mark.parametrize("num_common", [0, 2], ids=["nothing in common", "a chat template in common"])
+def test_one_block_of_each_sequence_rules_out_a_step_that_shares_little(num_common, monkeypatch):
+    monkeypatch.setattr(PrefixFinder, "_search", lambda *_: pytest.fail("whole block tables were compared"))
+    batch = Batch([run(1, num_common) + run(100 * row, row % 20) for row in range(1, 257)], min_saved=2**15)
+    assert batch.find() is None
