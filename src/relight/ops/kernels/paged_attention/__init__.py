@@ -19,6 +19,7 @@ from relight.ops.kernels.fp8 import for_kernels
 from relight.ops.kernels.paged_attention import general, prefix_tasks, tasks
 from relight.ops.kernels.paged_attention.online_softmax import LOG2_E, NO_FP_FUSION
 from relight.ops.kernels.pdl import pdl_options
+from relight.ops.kernels.sizes import cdiv, next_power_of_2
 from relight.ops.layout import AttentionMetadata, KVCache, SharedPrefix
 from relight.ops.settings import Scoring
 
@@ -81,7 +82,7 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
     )  # fmt: skip
 
     def launch_general(num_tasks: int, block_m: int, partials: Tensor | None, max_registers: int | None) -> None:
-        num_programs = (num_tasks + triton.cdiv(EXTRA_PROGRAMS_PER_SM * gpu.num_sms, num_kv_heads)) * num_kv_heads
+        num_programs = (num_tasks + cdiv(EXTRA_PROGRAMS_PER_SM * gpu.num_sms, num_kv_heads)) * num_kv_heads
         prefix_states = None if partials is None else metadata.prefix_states
         general.paged_attention_kernel[(num_programs,)](
             q, for_kernels(cache.keys), for_kernels(cache.values), *common_arguments,
@@ -156,11 +157,6 @@ def _prefix_capacity(cache: KVCache, num_heads: int) -> prefix_tasks.Capacity:
     )
 
 
-def _next_power_of_2(n: int) -> int:
-    """Round `n` up to a power of 2. Triton's function takes microseconds, while the GPU may be waiting for a plan."""
-    return 1 << (n - 1).bit_length()
-
-
 def _kv_tile_shape(cache: KVCache) -> tuple[int, int]:
     """Return a KV tile's number of keys and its padded head dimension.
 
@@ -168,7 +164,7 @@ def _kv_tile_shape(cache: KVCache) -> tuple[int, int]:
     """
     _, _, block_size, head_dim = cache.keys.shape
     # `tl.dot` needs a K of at least 16, and an FP8 cache is multiplied half a head at a time.
-    padded_dim = max(_next_power_of_2(head_dim), 32 if cache.keys.itemsize == 1 else 16)
+    padded_dim = max(next_power_of_2(head_dim), 32 if cache.keys.itemsize == 1 else 16)
     max_keys = 16384 // (padded_dim * max(cache.keys.itemsize, 2))
     return max(min(block_size, 64, max_keys), 16), padded_dim
 
@@ -181,7 +177,7 @@ def _use_hopper_kernel(cache: KVCache, gqa_group: int) -> bool:
 
 def _decode_block_m(gqa_group: int) -> int:
     """Return the number of rows in a decode's query tile."""
-    return max(_next_power_of_2(gqa_group), 16)
+    return max(next_power_of_2(gqa_group), 16)
 
 
 def _prefill_block_m(cache: KVCache, gqa_group: int) -> int:
@@ -195,4 +191,4 @@ def _prefill_block_m(cache: KVCache, gqa_group: int) -> int:
         block_m = 128  # Hopper's fast WGMMA instructions take 64 rows or more, and it has the shared memory for them.
     if padded_dim == 512:
         block_m = 32 if cache.keys.itemsize == 2 else 16  # the most whose accumulator stays in registers
-    return max(block_m, _next_power_of_2(gqa_group))
+    return max(block_m, next_power_of_2(gqa_group))
