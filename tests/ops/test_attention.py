@@ -11,7 +11,7 @@ from relight.ops import reference
 from relight.ops.layout import KVCache
 from relight.ops.settings import Angles, Scoring
 from relight.ops.weights import FP8
-from tests.support.paging import PagedCase, ordered_matmul
+from tests.support.paging import PagedCase
 from tests.support.tensors import DEVICE, assert_close, every_dtype, every_half, on_hopper, randn, tensor
 
 pytest.importorskip("triton")
@@ -161,7 +161,8 @@ def test_a_gpu_with_programs_to_spare_takes_each_token_alone(monkeypatch):
 )
 def test_tokens_decoded_together_get_the_bits_of_a_prefill(kind, max_partials, num_partitions, monkeypatch):
     """The tokens lie on both sides of a partition boundary, and so do the far ends of their windows."""
-    monkeypatch.setattr(np, "matmul", ordered_matmul)
+    # The interpreter multiplies with BLAS, whose rounding depends on a row's place.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(dtype)[:, :, None] * b).cumsum(1)[:, -1])
     set_num_sms(monkeypatch, 12)
     monkeypatch.setattr(tasks, "MAX_PARTIALS", tl.constexpr(max_partials))  # the two tasks would take 12 and 8
     case = PagedCase([(17, 514)], heads=6, kv_heads=2, dim=16, block_size=64, dtype=torch.float16, device=DEVICE)

@@ -7,16 +7,6 @@ from relight.ops.layout import AttentionMetadata, KVCache
 from relight.ops.settings import Scoring
 
 
-def list_members(prefix):
-    """List the sequences that share a `SharedPrefix`, with those that share a longer one too."""
-    return prefix.sequences + [sequence for child in prefix.children for sequence in list_members(child)]
-
-
-def ordered_matmul(a, b, dtype):
-    """A stand-in for `np.matmul` in Triton's interpreter, which uses BLAS, whose rounding depends on a row's place."""
-    return (a.astype(dtype)[:, :, None] * b).cumsum(1)[:, -1]
-
-
 class PagedCase:
     """Random queries and a paged cache for `sequences`, each given as (query length, sequence length).
 
@@ -41,22 +31,12 @@ class PagedCase:
         self.chunks = [(row, *sequence) for row, sequence in zip(rows, sequences, strict=True)]
         self.q = torch.randn(sum(count for count, _ in sequences), heads, dim).to(device, dtype)
 
-    def share(self, prefixes):
-        """Give the sequences of each `SharedPrefix` the blocks of one of them."""
-        for prefix in prefixes:
-            self.share(prefix.children)
-            first, *others = (self.chunks[sequence][0] for sequence in list_members(prefix))
-            blocks = slice(prefix.length // self.cache.keys.shape[2])
-            self.table[others, blocks] = self.table[first, blocks].clone()
-
-    def metadata(self, ops, chunks=None, prefixes=None):
+    def metadata(self, ops, chunks=None):
         """Build the metadata for `chunks`, each (block table row, query length, sequence length), the decodes first."""
         rows, counts, lengths = np.array(chunks or self.chunks).T
-        plan = ops.plan_attention(rows, counts, lengths, self.q.shape[1], self.cache, prefixes)
+        plan = ops.plan_attention(rows, counts, lengths, self.q.shape[1], self.cache)
         num_decodes = int(counts[counts <= ops.DECODE_TOKENS].sum())
-        device = self.table.device
-        states = None if prefixes is None else torch.full([ops.PREFIX_STATE_FLOATS], torch.nan, device=device)
-        return AttentionMetadata(self.table, torch.from_numpy(plan).to(device), num_decodes, states)
+        return AttentionMetadata(self.table, torch.from_numpy(plan).to(self.table.device), num_decodes)
 
     def attend(self, ops, scale=0.2, **scoring):
         return ops.attention(self.q, self.cache, self.metadata(ops), Scoring(scale, **scoring))

@@ -17,14 +17,6 @@ class KVCache(NamedTuple):
     values: Tensor  # [blocks, kv_heads, block_size, head_dim], in the keys' dtype
 
 
-class SharedPrefix(NamedTuple):
-    """The first blocks of several of a step's decodes, where those are the same blocks and precede all their tokens."""
-
-    length: int  # in tokens
-    sequences: list[int]  # the indices in the step of those that share it, and no longer prefix
-    children: list["SharedPrefix"]  # the longer prefixes that others share
-
-
 @dataclass(frozen=True, eq=False)
 class AttentionMetadata:
     """Locates a step's sequences, which lie end to end in one batch of tokens with the decodes first."""
@@ -33,8 +25,6 @@ class AttentionMetadata:
     plan: Tensor  # from `plan_attention`; only the `attention` of the same module can read it
     # The number of decode tokens. The kernels also take an upper bound, if it is below a mixed step's number of tokens.
     num_decodes: int
-    # Scratch memory of `PREFIX_STATE_FLOATS` in float32, if and only if the plan was made with `prefixes`.
-    prefix_states: Tensor | None = None
 
 
 class StateCache(NamedTuple):

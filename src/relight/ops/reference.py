@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.ops.layout import AttentionMetadata, KVCache, SharedPrefix
+from relight.ops.layout import AttentionMetadata, KVCache
 from relight.ops.reference_checksum import checksum_spans as checksum_spans
 from relight.ops.reference_delta_rule import gated_delta_rule as gated_delta_rule
 from relight.ops.reference_delta_rule import plan_delta_rule as plan_delta_rule
@@ -40,7 +40,6 @@ from relight.ops.weights import (
 )
 
 DECODE_TOKENS = 1  # a sequence with up to this many tokens in a step is a decode
-PREFIX_STATE_FLOATS = 0  # the size of `AttentionMetadata.prefix_states`
 PREFILL_QUERIES = 512  # queries that a prefill attends at a time, which bounds the size of the mask
 MAX_SCORES = 2**26  # attention scores that a prefill materializes at a time
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -225,18 +224,12 @@ def _rotate(x: Tensor, angles: Angles) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1).to(x.dtype)
 
 
-def min_saved_keys(num_heads: int, cache: KVCache) -> float:
-    """Return how many reads of a key a step's shared prefixes must save, for planning with them to pay."""
-    return math.inf
-
-
 def plan_attention(
     table_rows: NDArray[np.int64],  # [sequences]: each sequence's row of the block table
     query_lens: NDArray[np.int64],  # [sequences]: its tokens in this step
     seq_lens: NDArray[np.int64],  # [sequences]: its tokens in the cache, this step's included
     num_heads: int,
     cache: KVCache,
-    prefixes: Sequence[SharedPrefix] | None = None,  # never for a layer with a window; they change no result
 ) -> NDArray[np.int32]:
     """Build `AttentionMetadata.plan` for a step's sequences on the host, once for all layers."""
     return np.concatenate([table_rows, query_lens, seq_lens], dtype=np.int32)

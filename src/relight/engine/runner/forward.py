@@ -1,6 +1,5 @@
 """One model's forward pass over chunks: as a CUDA graph if there is one, and otherwise kernel by kernel."""
 
-import bisect
 import itertools
 from collections.abc import Iterator
 
@@ -26,7 +25,6 @@ class HostInput(msgspec.Struct, array_like=True, gc=False):
     graph: GraphKey | None = None
     num_decodes: int = 0  # the tokens of all decodes, in a pass without a graph
     wanted: Packet | None = None  # if only each chunk's last token is wanted
-    sharing: bool = False  # whether attention reads shared prefixes once
 
     @property
     def num_tokens(self) -> int:
@@ -52,20 +50,13 @@ class Forward:
         """
         counts = [chunk.end - chunk.start for chunk in chunks]
         ends, max_decode = list(itertools.accumulate(counts)), self.model.ops.DECODE_TOKENS
-        decodes = chunks[: bisect.bisect_right(counts, max_decode)]
-        prefixes = self.inputs.find_prefixes(decodes)
-        is_mixed, sharing = len(decodes) < len(chunks), prefixes is not None
-        if self._graphs and (graph := self._graphs.choose(ends[-1], is_mixed=is_mixed, sharing=sharing)):
-            return HostInput(self.inputs.make_packets(chunks, graph.num_tokens, prefixes), graph, sharing=sharing), ends
-        packets, num_decodes = self.inputs.make_packets(chunks, prefixes=prefixes), sum(counts[: len(decodes)])
-        if every_token or not is_mixed:
-            return HostInput(packets, num_decodes=num_decodes, sharing=sharing), ends
-        wanted = self.inputs.make_wanted_packet(chunks, prefixes)
-        return HostInput(packets, None, num_decodes, wanted, sharing), list(range(1, len(chunks) + 1))
-
-    def prepare_padding(self) -> HostInput:
-        """Make the input of a pass that computes nothing, and launches the kernels for shared prefixes."""
-        return HostInput(self.inputs.make_packets([], pad_to=1, prefixes=[]), num_decodes=1, sharing=True)
+        if self._graphs and (graph := self._graphs.choose(ends[-1], is_mixed=counts[-1] > max_decode)):
+            return HostInput(self.inputs.make_packets(chunks, pad_to=graph.num_tokens), graph), ends
+        packets, num_decodes = self.inputs.make_packets(chunks), sum(count for count in counts if count <= max_decode)
+        if every_token or num_decodes == ends[-1]:
+            return HostInput(packets, num_decodes=num_decodes), ends
+        wanted = self.inputs.make_wanted_packet(chunks)
+        return HostInput(packets, num_decodes=num_decodes, wanted=wanted), list(range(1, len(chunks) + 1))
 
     def run(self, host_input: HostInput) -> Tensor:
         """Queue a forward pass, and return its hidden states."""
@@ -73,8 +64,7 @@ class Forward:
             return self._graphs.replay(host_input.graph, host_input.packets)
         sent = upload(self._device, *itertools.chain.from_iterable(host_input.packets))
         sent_wanted = upload(self._device, *host_input.wanted) if host_input.wanted else None
-        model_input = self.inputs.model_input(sent, host_input.num_decodes, sent_wanted, sharing=host_input.sharing)
-        output: ModelOutput = self.model(model_input)
+        output: ModelOutput = self.model(self.inputs.model_input(sent, host_input.num_decodes, sent_wanted))
         return output.hidden_states
 
     def compute_logits(self, hidden: Tensor) -> Tensor:

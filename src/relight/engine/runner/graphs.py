@@ -16,16 +16,12 @@ from relight.models.base import CausalLM
 
 DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
 MIXED_SIZES = [16, *range(32, 256, 32), *range(256, GRAPH_TOKENS + 1, 64)]
-# Steps with shared prefixes have graphs of their own, and fewer, since each takes time to capture.
-SHARING_DECODE_SIZES = [8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1025, 128)]
-SHARING_MIXED_SIZES = list(range(64, GRAPH_TOKENS + 1, 64))
 PACKET_WORDS = 2**20  # several times what the largest graph's step can need
 
 
 class GraphKey(NamedTuple):
     num_tokens: int
     is_mixed: bool  # whether it takes prefills beside decodes
-    sharing: bool  # whether attention reads shared prefixes once
 
 
 class GraphLimits(NamedTuple):
@@ -37,54 +33,45 @@ class GraphLimits(NamedTuple):
 
 
 class Graphs:
-    """A step is padded to the next size in tokens. Its graph has no kernel for prefills or prefixes if it has none."""
+    """A step is padded to the next size in tokens. Steps of decodes alone have graphs that launch no prefill kernel."""
 
     def __init__(self, model: CausalLM, inputs: InputBuilder, limits: GraphLimits) -> None:
         # Drafts get no larger graphs than there are without them, since the largest decides what all of them take.
         with_drafts = min(limits.max_num_seqs * limits.max_decode_tokens, limits.max_tokens, MIXED_SIZES[-1])
         max_decoded = max(limits.max_num_seqs, with_drafts)
-        max_mixed = max(limits.max_tokens, 2)
-        self._sizes = {  # by `is_mixed` and `sharing`
-            (False, False): _up_to(DECODE_SIZES, max_decoded),
-            (True, False): _up_to(MIXED_SIZES, max_mixed),
-        }
-        if inputs.can_share:
-            self._sizes[False, True] = _up_to(SHARING_DECODE_SIZES, max_decoded)
-            self._sizes[True, True] = _up_to(SHARING_MIXED_SIZES, max_mixed)
+        self._sizes = {False: _up_to(DECODE_SIZES, max_decoded), True: _up_to(MIXED_SIZES, max(limits.max_tokens, 2))}
         self._graphs: dict[GraphKey, tuple[list[torch.cuda.CUDAGraph], Tensor]] = {}
-        most_packets = inputs.make_packets([], prefixes=[] if inputs.can_share else None)
-        self._buffers = [torch.zeros(PACKET_WORDS, dtype=torch.int32, device=model.device) for _ in most_packets]
+        self._buffers = [
+            torch.zeros(PACKET_WORDS, dtype=torch.int32, device=model.device) for _ in inputs.make_packets([])
+        ]
         # The graphs share one pool of memory, so each one's output holds only until the next replay. The largest is
         # captured first, and the others fit in what it freed.
-        keys = [GraphKey(size, *kind) for kind, sizes in self._sizes.items() for size in sizes]
+        keys = [GraphKey(size, is_mixed) for is_mixed, sizes in self._sizes.items() for size in sizes]
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         torch.cuda.synchronize()
         # Garbage may own a graph or pinned memory, and freeing either in the middle of a capture breaks it.
         with torch.cuda.stream(stream), collector_paused():
             for key in sorted(keys, reverse=True):
-                packets = inputs.make_packets([], key.num_tokens, [] if key.sharing else None)
+                packets = inputs.make_packets([], key.num_tokens)
                 self._send(packets)
-                pairs = zip(self._buffers, packets, strict=False)
+                pairs = zip(self._buffers, packets, strict=True)
                 sent = [array for buffer, packet in pairs for array in unpack(buffer, *packet)]
                 num_decodes = min(key.num_tokens - key.is_mixed, max_decoded)
                 if not self._graphs:  # cuBLAS sets itself up for a stream, which a capture forbids.
-                    model(inputs.model_input(sent, num_decodes, sharing=key.sharing))
+                    model(inputs.model_input(sent, num_decodes))
                 with _capturing(model, pool, in_two=limits.max_decode_tokens > 1) as parts:
-                    output = model(inputs.model_input(sent, num_decodes, sharing=key.sharing))
-                    self._graphs[key] = parts, output.hidden_states
+                    self._graphs[key] = parts, model(inputs.model_input(sent, num_decodes)).hidden_states
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # what the side stream cached is of no use to the main one
 
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def choose(self, num_tokens: int, *, is_mixed: bool, sharing: bool) -> GraphKey | None:
+    def choose(self, num_tokens: int, *, is_mixed: bool) -> GraphKey | None:
         """Return the graph for a step, or None if the step is too large for any."""
-        is_mixed = is_mixed or num_tokens > self._sizes[False, sharing][-1]
-        sizes = self._sizes[is_mixed, sharing]
-        if num_tokens > sizes[-1]:
-            return None
-        return GraphKey(sizes[bisect.bisect_left(sizes, num_tokens)], is_mixed, sharing)
+        is_mixed = is_mixed or num_tokens > self._sizes[False][-1]
+        sizes = self._sizes[is_mixed]
+        return GraphKey(sizes[bisect.bisect_left(sizes, num_tokens)], is_mixed) if num_tokens <= sizes[-1] else None
 
     def replay(self, key: GraphKey, packets: list[Packet]) -> Tensor:
         """Queue a graph, and return the hidden states of all of its tokens, with the padding last."""
@@ -95,7 +82,7 @@ class Graphs:
         return hidden
 
     def _send(self, packets: list[Packet]) -> None:
-        for buffer, packet in zip(self._buffers, packets, strict=False):
+        for buffer, packet in zip(self._buffers, packets, strict=True):
             host = pack(buffer.device, *packet)
             buffer[: host.numel()].copy_(host, non_blocking=True)
 

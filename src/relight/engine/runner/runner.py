@@ -60,16 +60,6 @@ class Runner:
             count += self.draft.forward.capture_graphs(limits._replace(max_decode_tokens=2))
         return count
 
-    def warm_up_sharing(self) -> None:
-        """Have every rank run the kernels for shared prefixes, which no made-up sequence has."""
-        if self.draft and self.draft.forward.inputs.can_share:
-            self.draft.forward.run(self.draft.forward.prepare_padding())
-        if self.forward.inputs.can_share:
-            command = RunStep(KVOps(), self.shard.host.num_pages, self.forward.prepare_padding())
-            self._upstream.send(command)
-            self._peers.send(command)
-            self.shard.run_model(command)
-
     def end_warm_up(self) -> None:
         self._upstream.send(EndWarmUp())
         self._peers.send(EndWarmUp())

@@ -10,8 +10,7 @@ from relight.ops.kernels.cutoffs import find_cutoffs
 from relight.ops.kernels.gemm import linear
 from relight.ops.kernels.moe import expert_linear, experts
 from relight.ops.kernels.norms import norm, sandwich_norm
-from relight.ops.kernels.paged_attention import attention, min_saved_keys, plan_attention
-from relight.ops.kernels.paged_attention.prefix_tasks import PREFIX_STATE_FLOATS
+from relight.ops.kernels.paged_attention import attention, plan_attention
 from relight.ops.kernels.paged_attention.tasks import DECODE_TOKENS
 from relight.ops.kernels.recurrent import gated_delta_rule
 from relight.ops.kernels.recurrent.plan import plan_delta_rule
@@ -20,7 +19,6 @@ from relight.ops.kernels.sampling import sample
 
 __all__ = [
     "DECODE_TOKENS",
-    "PREFIX_STATE_FLOATS",
     "activate",
     "attention",
     "checksum_spans",
@@ -29,7 +27,6 @@ __all__ = [
     "find_cutoffs",
     "gated_delta_rule",
     "linear",
-    "min_saved_keys",
     "norm",
     "plan_attention",
     "plan_delta_rule",

@@ -20,17 +20,6 @@ from relight.ops.kernels.paged_attention.online_softmax import (
     softmax_step,
     window_start,
 )
-from relight.ops.kernels.paged_attention.prefix_tasks import (
-    MERGED_FLOATS,
-    OWN_PREFETCH_TILES,
-    ROW_MAX,
-    ROW_SUM,
-    read_decode_token,
-    read_lane,
-    read_members,
-    read_prefix_task,
-    state_pointers,
-)
 from relight.ops.kernels.paged_attention.tasks import NUM_FIELDS, read_task
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_wait, prefetch_l2
 
@@ -96,94 +85,6 @@ def _dot_pv(acc: tl.tensor, p: tl.tensor, v: tl.tensor, CACHE_DTYPE: tl.constexp
     else:
         acc = tl.dot(p, v, acc, input_precision="ieee")
     return acc
-
-
-@triton.jit
-def _to_compute_dtype(q: tl.tensor, CACHE_DTYPE: tl.constexpr) -> tl.tensor:
-    """Convert queries to the type of the dots. FP8 converts to float16 in one instruction, and to bfloat16 in three."""
-    if q.dtype.is_bf16() and not CACHE_DTYPE.is_bf16():
-        q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
-    return q
-
-
-@triton.jit
-def _attend(
-    q: tl.tensor,
-    positions: tl.tensor,
-    slopes: tl.tensor | None,
-    merged: "State",  # of the partitions before the one in hand
-    state: "State",  # of that partition's keys before `kv_start`, with partial sums
-    boundary: tl.tensor,  # where that partition ends
-    kv_start: tl.tensor,
-    kv_end: tl.tensor,
-    seq_len: tl.tensor,  # the keys that have been written
-    keys: tl.tensor,
-    values: tl.tensor,
-    block_ids: tl.tensor,
-    kv_head: tl.tensor,
-    scale: float,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    NUM_KV_HEADS: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    TILE_SIZE: tl.constexpr,
-) -> tuple["State", "State"]:
-    """Take a query tile through the keys from `kv_start` up to `kv_end`, and return the new `merged` and `state`."""
-    CACHE_DTYPE: tl.constexpr = keys.dtype.element_ty
-    offs_n = tl.arange(0, TILE_SIZE)[:, None]
-    row_max, partial_sums, acc = state
-    for start in range(kv_start, kv_end, TILE_SIZE):
-        tile_offset = _kv_tile_offset(block_ids, kv_head, start, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM)
-        k = _load_kv_tile(keys + tile_offset, offs_n < seq_len - start, HEAD_DIM, q.shape[1])
-        v = _load_kv_tile(values + tile_offset, offs_n < seq_len - start, HEAD_DIM, q.shape[1])
-        scores = _dot_qk(q, k, CACHE_DTYPE)
-        key_positions = tl.arange(0, TILE_SIZE)[None, :]  # relative to `start`
-        scores = apply_softcap_and_alibi(scores, key_positions, positions - start, scale, SOFTCAP, slopes)
-        scores = tl.where(causal_mask(key_positions, positions - start, WINDOW), scores, float("-inf"))
-        if start == boundary:
-            merged = merge_states(merged, (row_max, ordered_row_sum(partial_sums), acc))
-            boundary = partition_end(boundary)
-            row_max, partial_sums, acc = _empty_state(q.shape[0], TILE_SIZE // 2, q.shape[1])
-        p, row_max, alpha = softmax_step(scores, row_max, scale)
-        partial_sums = tl.fma(partial_sums, alpha, add_halves(p))
-        acc = _dot_pv(acc * alpha, p.to(q.dtype), v, CACHE_DTYPE)
-    return merged, (row_max, partial_sums, acc)
-
-
-@triton.jit
-def _load_prefix_state(pointers: tl.tensor, num_rows: tl.tensor, PADDED_DIM: tl.constexpr) -> "State":
-    """Load the first rows' states without their partial sums. The other rows get the state before any key."""
-    mask = tl.arange(0, pointers.shape[0])[:, None] < num_rows
-    row_max = tl.load(pointers + PADDED_DIM + ROW_MAX, mask, other=INITIAL_MAX)
-    row_sum = tl.load(pointers + PADDED_DIM + ROW_SUM, mask, other=0.0)
-    return row_max, row_sum, tl.load(pointers + tl.arange(0, PADDED_DIM)[None, :], mask, other=0.0)
-
-
-@triton.jit
-def _resume(
-    pointers: tl.tensor,  # [BLOCK_M, 1], at each row's first state
-    num_rows: tl.tensor,
-    num_closed: tl.tensor,
-    is_open: tl.tensor,
-    NUM_HEADS: tl.constexpr,
-    TILE_SIZE: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-) -> tuple["State", "State"]:
-    """Return `merged` and `state` as `_attend` would have left them at the end of a shared prefix."""
-    BLOCK_M: tl.constexpr = pointers.shape[0]
-    UNROLL: tl.constexpr = max(MERGED_FLOATS // (BLOCK_M * PADDED_DIM), 1)
-    merged = _empty_state(BLOCK_M, 1, PADDED_DIM)
-    for first in tl.range(0, num_closed, UNROLL, num_stages=1):
-        for i in tl.static_range(UNROLL):  # so that several states' loads are in flight together
-            closed = state_pointers(pointers, first + i, 0, NUM_HEADS, PADDED_DIM)
-            state = _load_prefix_state(closed, tl.where(first + i < num_closed, num_rows, 0), PADDED_DIM)
-            merged = merge_states(merged, state)
-    last = state_pointers(pointers, num_closed, 0, NUM_HEADS, PADDED_DIM)
-    row_max, _row_sum, acc = _load_prefix_state(last, is_open * num_rows, PADDED_DIM)
-    mask = tl.arange(0, BLOCK_M)[:, None] < is_open * num_rows
-    partial_sums = tl.load(last + PADDED_DIM + tl.arange(0, TILE_SIZE // 2)[None, :], mask, other=0.0)
-    return merged, (row_max, partial_sums, acc)
 
 
 @triton.jit
@@ -267,7 +168,6 @@ def paged_attention_kernel(
     BLOCK_M: tl.constexpr,
     cache_scales: tl.tensor | None,
     partials: tl.tensor | None,  # [MAX_PARTIALS, heads, HEAD_DIM + PARTIAL_EXTRA], float32
-    prefix_states: tl.tensor | None,  # if the decodes go on from shared prefixes
     USE_PDL: tl.constexpr,
 ) -> None:
     """Run the table's decode tasks, or its prefill tasks if `partials` is None. Each program keeps to one KV head."""
@@ -278,6 +178,9 @@ def paged_attention_kernel(
     offs_n = tl.arange(0, TILE_SIZE)[:, None]
     offs_d = tl.arange(0, PADDED_DIM)[None, :]
     CACHE_DTYPE: tl.constexpr = keys.dtype.element_ty
+    Q_DTYPE: tl.constexpr = queries.dtype.element_ty
+    # FP8 converts to float16 in one instruction, and to bfloat16 in three.
+    COMPUTE_DTYPE: tl.constexpr = tl.float16 if Q_DTYPE.is_bf16() and not CACHE_DTYPE.is_bf16() else Q_DTYPE
     if cache_scales is not None:
         scale *= tl.load(cache_scales)
     slopes = alibi_slopes
@@ -299,16 +202,10 @@ def paged_attention_kernel(
         if WINDOW:
             kv_start = tl.maximum(kv_start, window_start(seq_len - query_len, WINDOW, TILE_SIZE))
             boundary = boundary_after(kv_start)
-        if prefix_states is not None:
-            shared_len, first_state, num_closed, is_open = read_decode_token(tasks, first_token)
-            kv_start = tl.maximum(kv_start, shared_len)
-            boundary = boundary_after(kv_start)
         if USE_PDL:
             # While earlier kernels still run, the first programs prefetch up to four KV tiles each.
             prefetches = task_id * NUM_KV_HEADS < PREFETCH_TILES
             num_tiles = tl.where(prefetches, tl.minimum(tl.cdiv(PREFETCH_TILES, end_task * NUM_KV_HEADS), 4), 0)
-            if prefix_states is not None:  # These would all wait for their states first, and leave the memory idle.
-                num_tiles = tl.maximum(num_tiles, tl.minimum(OWN_PREFETCH_TILES, (kv_end - kv_start) // TILE_SIZE))
             prefetch_end = tl.minimum(kv_start + num_tiles * TILE_SIZE, kv_end)
             for start in tl.range(kv_start, prefetch_end, TILE_SIZE, num_stages=1):
                 prefetch_offsets = (
@@ -318,23 +215,28 @@ def paged_attention_kernel(
                 prefetch_l2(keys + prefetch_offsets)
                 prefetch_l2(values + prefetch_offsets)
         pdl_wait(USE_PDL)
-        q = _to_compute_dtype(tl.load(queries + q_start + q_offsets, q_mask, other=0.0), CACHE_DTYPE)
-        if prefix_states is None:
-            merged, state = _empty_state(BLOCK_M, 1, PADDED_DIM), _empty_state(BLOCK_M, TILE_SIZE // 2, PADDED_DIM)
-        else:
-            first_states = first_state + offs_m // GQA_GROUP * (num_closed + is_open)
-            row_heads = kv_head * GQA_GROUP + offs_m % GQA_GROUP
-            pointers = state_pointers(prefix_states, first_states, row_heads, NUM_KV_HEADS * GQA_GROUP, PADDED_DIM)
-            num_closed, is_open = tl.where(partition == 0, num_closed, 0), tl.where(partition == 0, is_open, 0)
-            merged, state = _resume(
-                pointers, query_len * GQA_GROUP, num_closed, is_open, NUM_KV_HEADS * GQA_GROUP, TILE_SIZE, PADDED_DIM
-            )
-        merged, state = _attend(
-            q, positions, slopes, merged, state, boundary, kv_start, kv_end, seq_len, keys, values, block_ids, kv_head,
-            scale, WINDOW, SOFTCAP, NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_SIZE,
-        )  # fmt: skip
+        q = tl.load(queries + q_start + q_offsets, q_mask, other=0.0)
+        if q.dtype != COMPUTE_DTYPE:
+            q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0, tl.PropagateNan.ALL).to(COMPUTE_DTYPE)
 
-        row_max, partial_sums, acc = state
+        merged = _empty_state(BLOCK_M, 1, PADDED_DIM)
+        row_max, partial_sums, acc = _empty_state(BLOCK_M, TILE_SIZE // 2, PADDED_DIM)
+        for start in range(kv_start, kv_end, TILE_SIZE):
+            tile_offset = _kv_tile_offset(block_ids, kv_head, start, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM)
+            k = _load_kv_tile(keys + tile_offset, offs_n < seq_len - start, HEAD_DIM, PADDED_DIM)
+            v = _load_kv_tile(values + tile_offset, offs_n < seq_len - start, HEAD_DIM, PADDED_DIM)
+            scores = _dot_qk(q, k, CACHE_DTYPE)
+            key_positions = tl.arange(0, TILE_SIZE)[None, :]  # relative to `start`
+            scores = apply_softcap_and_alibi(scores, key_positions, positions - start, scale, SOFTCAP, slopes)
+            scores = tl.where(causal_mask(key_positions, positions - start, WINDOW), scores, float("-inf"))
+            if start == boundary:
+                merged = merge_states(merged, (row_max, ordered_row_sum(partial_sums), acc))
+                boundary = partition_end(boundary)
+                row_max, partial_sums, acc = _empty_state(BLOCK_M, TILE_SIZE // 2, PADDED_DIM)
+            p, row_max, alpha = softmax_step(scores, row_max, scale)
+            partial_sums = tl.fma(partial_sums, alpha, add_halves(p))
+            acc = _dot_pv(acc * alpha, p.to(COMPUTE_DTYPE), v, CACHE_DTYPE)
+
         row_sum = ordered_row_sum(partial_sums)
         if CACHE_DTYPE.primitive_bitwidth == 8:
             acc = _interleave(acc)
@@ -345,8 +247,6 @@ def paged_attention_kernel(
             whole = add_sink(whole, sinks, kv_head * GQA_GROUP + offs_m % GQA_GROUP)
             tl.store(out_pointers, _output(whole, cache_scales), q_mask)
         elif partials is not None:
-            if prefix_states is not None:  # The first partition's state covers the prefix too.
-                row_max, row_sum, acc = merge_states(merged, (row_max, row_sum, acc))
             index = first_partial + offs_m // GQA_GROUP * num_partitions + partition
             heads = kv_head * GQA_GROUP + offs_m % GQA_GROUP
             partial = _partial_pointers(partials, index, heads, NUM_KV_HEADS * GQA_GROUP, HEAD_DIM)
@@ -366,61 +266,3 @@ def paged_attention_kernel(
                     )  # fmt: skip
     if tl.program_id(0) == 0:  # PDL needs one program to wait, even if there is no task.
         pdl_wait(USE_PDL)
-
-
-@triton.jit(do_not_specialize=["block_table_stride"])
-def prefix_kernel(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    block_table: tl.tensor,
-    tasks: tl.tensor,
-    states: tl.tensor,
-    scale: float,  # the softmax scale times log2(e)
-    SOFTCAP: tl.constexpr,
-    alibi_slopes: tl.tensor | None,
-    block_table_stride: int,
-    NUM_KV_HEADS: tl.constexpr,
-    GQA_GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    TILE_SIZE: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    cache_scales: tl.tensor | None,
-    USE_PDL: tl.constexpr,
-) -> None:
-    """Run the prefix tasks, with one program for each lane and KV head."""
-    pdl_launch_dependents(USE_PDL)
-    NUM_HEADS: tl.constexpr = NUM_KV_HEADS * GQA_GROUP
-    kv_head = tl.program_id(0) % NUM_KV_HEADS
-    offs_m = tl.arange(0, BLOCK_M)[:, None]
-    offs_d = tl.arange(0, PADDED_DIM)[None, :]
-    heads = kv_head * GQA_GROUP + offs_m % GQA_GROUP
-    if cache_scales is not None:
-        scale *= tl.load(cache_scales)
-    slopes = alibi_slopes
-    if alibi_slopes is not None:
-        slopes = tl.load(alibi_slopes + heads) * (LOG2_E / scale)
-    first_task, end_task = read_lane(tasks, tl.program_id(0) // NUM_KV_HEADS)
-    pdl_wait(USE_PDL)
-    for task_id in range(first_task, end_task):
-        members, num_members, table_row, kv_start, kv_end, index, is_open = read_prefix_task(tasks, task_id)
-        tokens, positions, first_states = read_members(members, num_members, offs_m, GQA_GROUP)
-        q = tl.load(queries + (tokens * NUM_HEADS + heads) * HEAD_DIM + offs_d, offs_d < HEAD_DIM, other=0.0)
-        merged, state = _attend(
-            _to_compute_dtype(q, keys.dtype.element_ty), positions, slopes,
-            _empty_state(BLOCK_M, 1, PADDED_DIM), _empty_state(BLOCK_M, TILE_SIZE // 2, PADDED_DIM),
-            partition_end(kv_start), kv_start, kv_end, kv_end, keys, values,
-            block_table + table_row * block_table_stride, kv_head,
-            scale, 0, SOFTCAP, NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_SIZE,
-        )  # fmt: skip
-        row_max, partial_sums, acc = state
-        row_max, row_sum, acc = merge_states(merged, (row_max, ordered_row_sum(partial_sums), acc))
-        pointers = state_pointers(states, first_states + index, heads, NUM_HEADS, PADDED_DIM)
-        mask = offs_m < num_members * GQA_GROUP
-        tl.store(pointers + offs_d, acc, mask)
-        tl.store(pointers + PADDED_DIM + ROW_MAX, row_max, mask)
-        tl.store(pointers + PADDED_DIM + ROW_SUM, row_sum, mask)
-        if is_open:
-            tl.store(pointers + PADDED_DIM + tl.arange(0, TILE_SIZE // 2)[None, :], partial_sums, mask)
