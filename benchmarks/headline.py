@@ -31,6 +31,17 @@ ROWS = {  # with the peer's figure, if it has one; the page says how those were 
     "llama-8b/samples": None,
     "llama-1b/single": 675,
     "llama-1b/batch": 28445,
+    "qwen3-30b-a3b/single": None,
+    "qwen3-30b-a3b/batch": None,
+    "qwen3-30b-a3b/prefill": None,
+    "qwen3.8-27b/single": None,
+    "qwen3.8-27b/prefill": None,
+    "qwen3.6-35b-a3b/single": None,
+    "qwen3.6-35b-a3b/batch": None,
+    "gemma4-31b/single": None,
+    "gemma4-26b-a4b/single": None,
+    "gpt-oss-20b/single": None,
+    "gpt-oss-20b/batch": None,
 }
 
 
@@ -75,11 +86,12 @@ def slower_rows(after: dict[str, dict], before: dict[str, dict]) -> list[str]:
 
 
 def make_table(results: dict[str, dict]) -> str:
-    if missing := [row for row in ROWS if row not in results]:
-        sys.exit(f"the table needs {', '.join(missing)}; measure those first")
+    """Make the table of the rows that have been measured."""
+    if not results:
+        sys.exit("the file has no rows for the table; measure some first")
     lines = ["| Shape | Workload | Relight | Peer | Limit |", "|---|---|---|---|---|"]
-    for row, peer in ROWS.items():
-        result = results[row]
+    for row in filter(results.__contains__, ROWS):
+        result, peer = results[row], ROWS[row]
         unit, form = ("s", ".2f") if result["unit"] == "seconds" else ("tokens/s", ",.0f")
         figures = f"{result['figure']:{form}} {unit}", f"{peer:{form}}" if peer else "", f"{result['limit']:{form}}"
         lines.append(f"| `{result['model']}` | `{result['workload']}` | {' | '.join(figures)} |")

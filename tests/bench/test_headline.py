@@ -36,9 +36,9 @@ def test_measured_rows_replace_their_entries_and_fill_the_pages_table(measure, m
     file, page = tmp_path / "rows.json", tmp_path / "page.md"
     page.write_text(headline.PAGE.read_text())
     monkeypatch.setattr(headline, "PAGE", page)
-    measure(1000, "llama-1b", "--json", file, "--commit=old")
-    with pytest.raises(SystemExit, match="needs llama-8b/single"):
+    with pytest.raises(SystemExit, match="has no rows"):
         call(monkeypatch, headline, "--json", file, "--write-table")
+    measure(1000, "llama-1b", "--json", file, "--commit=old")
     measure(2000, "llama-8b", "llama-1b/batch", "--json", file, "--commit=new")
     assert [row for row, each in json.loads(file.read_text()).items() if each["commit"] == "old"] == ["llama-1b/single"]
 

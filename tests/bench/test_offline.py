@@ -81,6 +81,7 @@ def test_the_limits_of_an_h100(shape, name, limit, tmp_path):
         ("qwen3.8-27b", "prefill", 27_600),
         ("qwen3.6-35b-a3b", "single", 905),
         ("gpt-oss-20b", "single", 861),
+        ("qwen3-30b-a3b", "single", 946),
     ],
 )
 def test_the_limits_of_quantized_models_on_an_h100(shape, name, limit, tmp_path):

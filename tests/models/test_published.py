@@ -51,6 +51,13 @@ def test_a_model_has_the_published_tensors_and_the_size_that_transformers_gives_
     assert weights.count(model) == theirs.num_parameters() + model.spec.num_layers * is_gemma  # its scalars are buffers
 
 
+def test_the_shape_of_qwen3s_mixture_is_the_published_model(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["qwen3-30b-a3b"]))
+    ours, published = describe_model(tmp_path), describe_model(folder_of("Qwen--Qwen3-30B-A3B-FP8"))
+    for field in "layers", "mlps", "vocab_size", "hidden_size", "max_positions", "tied_head":
+        assert getattr(ours, field) == getattr(published, field), field
+
+
 @pytest.mark.parametrize(("name", "kib_per_token"), [*zip(SHAPE_OF, [880, 220, 48, 72], strict=True)])
 def test_a_built_in_shape_is_the_published_model_and_wastes_little_cache(tmp_path, name, kib_per_token):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[SHAPE_OF[name]]))

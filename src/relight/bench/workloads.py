@@ -51,8 +51,17 @@ def _qwen2(*, hidden: int, layers: int, kv_heads: int, mlp: int) -> dict[str, An
     }
 
 
+def _qwen_fp8(*dense: str) -> dict[str, Any]:
+    """Describe Qwen's FP8 format, in which the head, the routers and these modules stay dense."""
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": ["lm_head", "mlp.gate", *dense],
+    }
+
+
 def _qwen3_5(*, hidden: int, layers: int, heads: int, kv_heads: int, value_heads: int, **mlp: int) -> dict[str, Any]:
-    """Describe the text model in Qwen's FP8 format, in which the head, the routers and the narrow gates stay dense."""
     has_experts = "num_experts" in mlp
     return mlp | {
         "architectures": ["Qwen3_5MoeForCausalLM" if has_experts else "Qwen3_5ForCausalLM"],
@@ -74,12 +83,7 @@ def _qwen3_5(*, hidden: int, layers: int, heads: int, kv_heads: int, value_heads
         "rms_norm_eps": 1e-6,
         "max_position_embeddings": 262144,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10000000.0, "partial_rotary_factor": 0.25},
-        "quantization_config": {
-            "quant_method": "fp8",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [128, 128],
-            "modules_to_not_convert": ["lm_head", "in_proj_a", "in_proj_b", "mlp.gate", "shared_expert_gate"],
-        },
+        "quantization_config": _qwen_fp8("in_proj_a", "in_proj_b", "shared_expert_gate"),
     }
 
 
@@ -185,6 +189,27 @@ OPT_6_7B = {
     "tie_word_embeddings": True,
     "max_position_embeddings": 2048,
 }
+QWEN3_30B_A3B = {
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "model_type": "qwen3_moe",
+    "dtype": "bfloat16",
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "intermediate_size": 6144,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "vocab_size": 151936,
+    "tie_word_embeddings": False,
+    "rms_norm_eps": 1e-6,
+    "max_position_embeddings": 40960,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+    "quantization_config": _qwen_fp8(),
+}
 SHAPES = {  # each is a config.json
     "llama-8b": _llama(hidden=4096, layers=32, head_dim=128, mlp=14336, rope_factor=8.0, tied=False),
     "llama-1b": _llama(hidden=2048, layers=16, head_dim=64, mlp=8192, rope_factor=32.0, tied=True),
@@ -193,6 +218,7 @@ SHAPES = {  # each is a config.json
     "opt-6.7b": OPT_6_7B,
     "qwen2-7b": _qwen2(hidden=3584, layers=28, kv_heads=4, mlp=18944),
     "qwen2-72b": _qwen2(hidden=8192, layers=80, kv_heads=8, mlp=29568),
+    "qwen3-30b-a3b": QWEN3_30B_A3B,
     "qwen3.8-27b": _qwen3_5(hidden=5120, layers=64, heads=24, kv_heads=4, value_heads=48, intermediate_size=17408),
     "qwen3.6-35b-a3b": _qwen3_5(
         hidden=2048,
