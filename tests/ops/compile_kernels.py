@@ -107,7 +107,8 @@ for dim, sequences in (16, [(1, 9)]), (128, [(1, 9), (20, 20)]):
     case.attend(kernels, cache_scales=torch.ones(2))
 
 recurrent = DeltaCase(Recurrent(2, 128, 3, 128, 4), [20], torch.bfloat16, "cpu", segment_bytes=4096)
-kernels.gated_delta_rule(*recurrent.arguments(kernels, [Run(0, 0, 20)]))
+for length in 1, 20:
+    kernels.gated_delta_rule(*recurrent.arguments(kernels, [Run(0, 0, length)]))
 
 x, floats, integers = torch.zeros(6, 128256, dtype=torch.bfloat16), torch.zeros(6), torch.zeros(6, dtype=torch.int32)
 angles, norms = Angles(*torch.zeros(2, 6, 48), floats), HeadNorms(x, x, 1e-5, values=True)

@@ -36,7 +36,8 @@ class FusedLaunch(NamedTuple):
 
 
 MANY_PROGRAMS = FusedLaunch(64, 4, MAX_REGISTERS)
-FEW_PROGRAMS = FusedLaunch(128, 8, 255)  # each has an SM to itself, so only its own latency counts
+# With an SM to itself, only a program's own latency counts. This is for heads of 128 in 16 bits.
+FEW_PROGRAMS = FusedLaunch(128, 8, 255)
 
 
 def gated_delta_rule(
@@ -59,7 +60,8 @@ def gated_delta_rule(
     max_programs = PROGRAMS_PER_SM * device.properties().num_sms
 
     num_programs = min(num_tokens * num_heads, max_programs)
-    launch = FEW_PROGRAMS if num_programs <= device.properties().num_sms else MANY_PROGRAMS
+    suits_few = shape.dim == FEW_PROGRAMS.block_v and shape.itemsize == 2
+    launch = FEW_PROGRAMS if suits_few and num_programs <= device.properties().num_sms else MANY_PROGRAMS
     carried = qkv.new_empty(num_programs, shape.dim, shape.dim, dtype=torch.float32)
     fused_kernel[(num_programs,)](
         plan, *cache_arguments, *inputs, *input_weights, *norm_arguments, carried,
