@@ -8,7 +8,6 @@ from relight import LLM
 from relight.bench.limit import KNOWN, Ceilings, limit_seconds
 from relight.bench.offline import measure
 from relight.bench.workloads import SHAPES, WORKLOADS, Workload
-from relight.core.messages import Ready
 from relight.core.shard import Shard
 from relight.engine.startup.device import choose_platform
 from relight.engine.startup.model import BlankModel
@@ -67,9 +66,8 @@ def test_the_limits_of_an_h100(shape, name, limit, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
     spec = describe_model(tmp_path)
     count = sum(parameter.numel() for parameter in weights.build(spec, reference).parameters())
-    blank = dict.fromkeys(field.name for field in msgspec.structs.fields(Ready))
-    sizes = {"num_parameters": count, "num_active_parameters": count, "active_bytes": 2 * count}
-    engine = Ready(**blank | sizes | {"dtype": "bfloat16", "cache_dtype": "bfloat16"})
+    sizes = {"num_active_parameters": count, "active_bytes": 2 * count}
+    engine = made_up_ready(**sizes, dtype="bfloat16", cache_dtype="bfloat16")
     seconds = limit_seconds(spec, engine, WORKLOADS[name], KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"])
     assert WORKLOADS[name].score(seconds) == pytest.approx(limit, rel=0.005)
 
@@ -89,10 +87,10 @@ def test_the_limits_of_quantized_models_on_an_h100(shape, name, limit, tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
     options, spec = describe(tmp_path, {"load_format": "dummy", "dtype": "bfloat16"})
     blank = BlankModel(options, spec, choose_platform(options, spec, []))
-    sizes = {name: getattr(blank, name) for name in ("num_parameters", "num_active_parameters", "active_bytes")}
+    sizes = {name: getattr(blank, name) for name in ("num_active_parameters", "active_bytes")}
     engine = made_up_ready(**sizes, dtype="bfloat16", cache_dtype="bfloat16", fp8_activations="qwen" in shape)
     seconds = limit_seconds(spec, engine, WORKLOADS[name], KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"])
-    assert WORKLOADS[name].score(seconds) == pytest.approx(limit, rel=0.03)
+    assert 0.97 * limit < WORKLOADS[name].score(seconds) < limit
 
 
 def test_the_limit_counts_a_state_for_each_decode_and_attention_in_paged_layers_alone(tmp_path):

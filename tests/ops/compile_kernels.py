@@ -121,7 +121,7 @@ kernels.find_cutoffs(x, floats, integers, floats, floats)
 kernels.sample(x, x, floats, floats, integers, (integers, integers))
 kernels.checksum_spans(integers.new_zeros(2, 4, 8, 4, 1024), integers.long(), integers.long())
 square = x.new_zeros(512, 512)
-packed_cases = ("int4", 4), ("int8 by 32", 512), ("mxfp4", 1)
+packed_cases = ("int4", 4), ("int8 by 32", 512), ("mxfp4", 4), ("mxfp4", 1)
 for form, tokens in *packed_cases, ("fp8 blocks", 512), ("fp8 blocks", 100), ("fp8 weights", 512):
     weights = (random_weight(form, n, 512, x.dtype, "cpu") for n in (2048, 1024))
     kernels.experts(square[:tokens], square[:tokens, :2], *weights, 2, True)
