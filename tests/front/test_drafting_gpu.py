@@ -13,7 +13,7 @@ from relight import LLM
 from relight.bench.workloads import SHAPES
 from tests.support.checkpoints import ids
 from tests.support.faults import Hook
-from tests.support.invariance import check_identical, generate, requests
+from tests.support.invariance import check_identical, generate, generate_alone, requests
 from tests.support.processes import Server
 from tests.support.streams import Streams
 from tests.support.tensors import on_hopper
@@ -57,8 +57,7 @@ class TestInvariance:
     def test_drafting_changes_no_token_and_no_logprob(self, engines, expected, drafter):
         llm = engines[drafter]
         check_identical(generate(llm, *requests(), "together"), expected)
-        alone = [generate(llm, [prompt], params, "alone")[0] for prompt, params in zip(*requests(), strict=True)]
-        check_identical(alone, expected)
+        check_identical(generate_alone(llm), expected)
         print(counts := llm.status()["speculation"])
         assert 100 < counts["accepted_tokens"] < counts["draft_tokens"]
 

@@ -21,6 +21,7 @@ from relight.ops.kernels.recurrent.plan import staging_bounds
 from relight.ops.kernels.recurrent.records import Shape
 from relight.ops.kernels.recurrent.staged import norm_kernel, prepare_kernel, scan_kernel
 from relight.ops.kernels.recurrent.tail import tail_kernel
+from relight.ops.kernels.sizes import cdiv
 from relight.ops.layout import StateCache, StateMetadata
 from relight.ops.settings import DeltaRuleWeights
 
@@ -82,7 +83,7 @@ def gated_delta_rule(
         )
         norm_kernel[by_interval](plan, *norm_arguments, shape, **options)
 
-    by_sequence = shape.key_heads, min(num_tokens, -(-max_programs // shape.key_heads))
+    by_sequence = shape.key_heads, min(num_tokens, cdiv(max_programs, shape.key_heads))
     tail_kernel[by_sequence](plan, *cache_arguments, *inputs, out, num_tokens, shape, **options)
     return out
 
@@ -101,8 +102,8 @@ def _shape(qkv: Tensor, cache: StateCache) -> Shape:
         segment_bytes=segment_bytes,
         part_bytes=segments_per_part * segment_bytes,
         num_parts=num_parts,
-        state_segments=-(-spec.state_bytes(qkv.itemsize) // segment_bytes),
-        tail_segments=-(-spec.tail_bytes(qkv.itemsize) // segment_bytes),
+        state_segments=cdiv(spec.state_bytes(qkv.itemsize), segment_bytes),
+        tail_segments=cdiv(spec.tail_bytes(qkv.itemsize), segment_bytes),
     )
 
 
