@@ -20,6 +20,11 @@ GEMMA_4 = CUT_DOWN | {"num_hidden_layers": 2, "layer_types": ["sliding_attention
 E2B = {"hidden_size": 1536, "intermediate_size": 6144, "num_attention_heads": 8, "num_key_value_heads": 1}
 E2B |= {"num_global_key_value_heads": None, "attention_k_eq_v": False, "hidden_size_per_layer_input": 256}
 E2B |= {"num_hidden_layers": 12, "num_kv_shared_layers": 6, "use_double_wide_mlp": True, "sliding_window": 512}
+# These three have their variant's structure, at the widths of a neighbour or transformers' defaults.
+E4B = E2B | {"num_key_value_heads": 2, "use_double_wide_mlp": False}
+UNIFIED = {"architectures": ["Gemma4UnifiedForCausalLM"], "model_type": "gemma4_unified_text"}
+UNIFIED |= {"num_global_key_value_heads": 1, "enable_moe_block": None, "hidden_size_per_layer_input": None}
+MISTRAL = {"model_type": "mistral", "num_hidden_layers": 2, "vocab_size": 32768, "sliding_window": None}
 MINISTRAL_3 = {"architectures": ["Ministral3ForCausalLM"], "model_type": "ministral3", "num_hidden_layers": 2}
 MODELS = {
     "qwen3.8-27b": SHAPES["qwen3.8-27b"] | CUT_DOWN,
@@ -27,6 +32,13 @@ MODELS = {
     "gemma4-31b": SHAPES["gemma4-31b"] | GEMMA_4,
     "gemma4-26b-a4b": SHAPES["gemma4-26b-a4b"] | GEMMA_4 | {"num_experts": 32},
     "gemma4-e2b": SHAPES["gemma4-31b"] | CUT_DOWN | E2B | {"vocab_size_per_layer_input": 32768},
+    "gemma4-e4b": SHAPES["gemma4-31b"] | CUT_DOWN | E4B | {"vocab_size_per_layer_input": 32768},
+    "gemma4-12b": SHAPES["gemma4-31b"] | GEMMA_4 | UNIFIED,
+    "mistral-small-3": {
+        "architectures": ["Mistral3ForConditionalGeneration"],
+        "model_type": "mistral3",
+        "text_config": MISTRAL,
+    },
     "gpt-oss-bfloat16": SHAPES["gpt-oss-20b"] | CUT_DOWN | {"num_hidden_layers": 2},
     "gpt-oss-mxfp4": SHAPES["gpt-oss-20b"] | {"num_hidden_layers": 2, "vocab_size": 32768},
     "ministral-3": SHAPES["llama-8b"]
