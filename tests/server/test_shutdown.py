@@ -1,11 +1,12 @@
 import signal
+import sys
 import time
 
 import psutil
 import pytest
 
 from tests.support.faults import Hook, hit
-from tests.support.processes import RELIGHT, Program, Server, wait_until
+from tests.support.processes import RELIGHT, Program, Server, run, wait_until
 from tests.support.streams import Streams
 
 BODY = {"prompt": "a", "ignore_eos": True, "logprobs": 0}
@@ -51,6 +52,17 @@ def test_a_killed_front_leaves_no_child_not_even_a_frozen_one(slow_server):
     hit(slow_server, "standby", signal.SIGSTOP)
     slow_server.process.kill()
     check_nothing_is_left(slow_server)
+
+
+def test_a_signal_waits_for_the_end_of_torchs_import(tmp_path):
+    """The stand-in for torch outlasts a repetition of the signal."""
+    (tmp_path / "torch.py").write_text("import signal, time\nsignal.raise_signal(15)\ntime.sleep(0.7)\nprint('whole')")
+    program = (
+        f"import sys, time; sys.path.insert(0, {str(tmp_path)!r}); from relight.cli.signals import exit_on_signals\n"
+        "with exit_on_signals({15: 7}):\n    import torch\n    time.sleep(5)\n    print('not stopped')"
+    )
+    status, output, _ = run([sys.executable, "-c", program])
+    assert (status, output.strip()) == (7, "whole")
 
 
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 0), (signal.SIGINT, 130)])

@@ -2,13 +2,16 @@
 
 A signal becomes an exception, so that unwinding closes the engine. It often lands inside a library's import, which
 may swallow that exception or turn it into another. So the signal is remembered, and raised again until it gets out.
+It waits for the end of torch's import, whose C++ code aborts the process if an exception passes through it.
 """
 
 import asyncio
 import signal
 import sys
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import FrameType
 
 INSIST_EVERY = 0.5  # seconds
 
@@ -18,13 +21,15 @@ def exit_on_signals(statuses: Mapping[int, int]) -> Iterator[None]:
     """`statuses` gives each signal's exit status."""
     received: list[int] = []
 
-    def stop(number: int, _: object) -> None:
+    def stop(number: int, frame: FrameType | None) -> None:
         received.append(statuses[number])
         signal.setitimer(signal.ITIMER_REAL, INSIST_EVERY, INSIST_EVERY)
-        _exit(received[0])
+        if not _is_importing_torch(frame):
+            _exit(received[0])
 
-    def insist(*_: object) -> None:
-        if received and not sys.exception():  # with one in hand, it is probably cleaning up already
+    def insist(_: int, frame: FrameType | None) -> None:
+        # With an exception in hand, it is probably cleaning up already.
+        if received and not sys.exception() and not _is_importing_torch(frame):
             sys.exit(received[0])
 
     def report_swallowed(error: "sys.UnraisableHookArgs") -> None:
@@ -45,6 +50,11 @@ def exit_on_signals(statuses: Mapping[int, int]) -> Iterator[None]:
             signal.signal(number, handler)
         if received:
             sys.exit(received[0])
+
+
+def _is_importing_torch(frame: FrameType | None) -> bool:
+    running = ((each.f_globals.get("__name__"), each.f_code.co_name) for each, _ in traceback.walk_stack(frame))
+    return ("torch", "<module>") in running
 
 
 def _exit(status: int) -> None:
