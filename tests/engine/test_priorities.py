@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from relight.core.record import BATCH_PRIORITY
 from relight.engine.scheduler.aging import MAX_WAIT, STARTS_PER_RAISE
 from tests.support.engines import LocalEngine, record
 from tests.support.simulation import Simulation, alone
@@ -69,6 +70,41 @@ def test_urgent_requests_keep_most_places_when_all_others_are_overdue():
     run(simulation, 300, urgent, ordinary)
     assert ordinary.num_finished > 20
     assert urgent.num_finished >= (STARTS_PER_RAISE - 1) * (ordinary.num_finished - 2)
+
+
+def batch_lines(simulation, count, prompt_len, max_tokens):
+    prompts = ([100 + line] * prompt_len for line in range(count))
+    return [simulation.submit(record(each, max_tokens, priority=BATCH_PRIORITY, call=each[0])) for each in prompts]
+
+
+@pytest.mark.parametrize("full", [{"num_blocks": 256, "max_num_seqs": 4}, {"num_blocks": 26, "max_num_seqs": 16}])
+def test_a_request_takes_its_place_from_a_batch_at_once(full):
+    simulation = Simulation(aging=True, **full)
+    lines = batch_lines(simulation, 30, 20, 40)
+    run(simulation, 2 * int(MAX_WAIT))
+    request = simulation.submit(record([1] * 16, 2, priority=LOWEST))
+    run(simulation, 2)
+    assert simulation.outputs[request.id]
+    simulation.drain()
+    assert all(simulation.outputs[line.id] == alone(line) for line in lines)
+
+
+def test_a_step_with_a_prompt_of_a_request_has_none_of_a_batch():
+    simulation = Simulation(num_blocks=256, budget=32)
+    batch_lines(simulation, 4, 100, 2)
+    run(simulation, 1)
+    request = simulation.submit(record([1] * 20, 2))
+    assert [(chunk.start, chunk.end) for chunk in simulation.scheduler.schedule().chunks] == [(0, len(request.prompt))]
+
+
+def test_a_batch_gets_only_the_places_that_requests_leave_however_long_it_waits():
+    simulation = Simulation(num_blocks=64, max_num_seqs=4, aging=True)
+    clients = Clients(simulation, 8, itertools.repeat(0))
+    [line] = batch_lines(simulation, 1, 3, 6)
+    run(simulation, 100, clients)
+    assert not simulation.outputs[line.id]
+    simulation.drain()
+    assert simulation.outputs[line.id] == alone(line)
 
 
 def test_a_large_urgent_request_does_not_hide_an_overdue_one():

@@ -7,6 +7,7 @@ from collections import deque
 
 from relight.core.messages import TokenLogprobs
 from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL, TAIL_TOKENS
+from relight.core.record import BATCH_PRIORITY
 from relight.core.rope import Dynamic, LongRope
 from relight.engine.kv.groups import CacheConfig, CacheGroup, StatePages
 from relight.engine.kv.hybrid import make_cache_manager
@@ -63,7 +64,7 @@ def random_records(rng, capacity, stems):
     common = {"salt": rng.choice([b"", b"", b"a"]), "stop_ids": frozenset(rng.choice([[], [STOP]]))}
     common["call"] = rng.randrange(3)
     common["presence_penalty"] = rng.choice([0, 1])  # with one, its row needs its history
-    common["priority"] = rng.choice([0, 0, -1, 5])
+    common["priority"] = rng.choice([0, 0, -1, 5, BATCH_PRIORITY])
     for _ in range(rng.choice([1, 1, 4])):
         common["seed"] = rng.randrange(3)
         fresh = record(prompt, max_tokens, prompt_logprobs=scored, **common)

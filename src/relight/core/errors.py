@@ -38,6 +38,18 @@ class EngineUnavailableError(EngineError):
     """No engine is running."""
 
 
+class JournalError(RelightError, RuntimeError):
+    """A journal cannot be read or written now, as when its disk is full or it is damaged."""
+
+
+class JournalFullError(JournalError):
+    """The disk, or the share of it that a journal may take, has no room."""
+
+
+class JournalRefusedError(JournalError):
+    """A journal is intact, but not this program's to use: it is for other work, of a later release, or in use."""
+
+
 @contextlib.contextmanager
 def concerning_the_draft(name: str | None) -> Iterator[None]:
     """Name the draft model in a `StartupError` raised within, since the shared loading code says only "the model"."""

@@ -4,6 +4,8 @@ import msgspec
 
 from relight.core.handover import Offer
 
+BATCH_PRIORITY = 2**63  # of a batch's lines: behind any that a request can name, and they yield to all of those
+
 
 class ThinkingBudget(msgspec.Struct, frozen=True, kw_only=True):
     """A limit on a reply's reasoning, with the markers around that."""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 
+from relight.core.record import BATCH_PRIORITY
 from relight.engine.scheduler.queue import Queue
 from relight.engine.scheduler.sequence import Sequence
 
@@ -17,6 +18,7 @@ class Aging:
 
     The first raise makes it their equal, whatever the gap. If still more urgent ones then hold it up, the second puts
     it ahead of all. A sequence keeps its new priority, so those that it waited for cannot evict it again and again.
+    A batch's lines are never raised, since nobody waits for one of them.
     """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
@@ -39,7 +41,7 @@ class Aging:
             return
         now = self._clock()
         for sequence in waiting.rotate(CALLS_PER_STEP):
-            if sequence.priority > first.priority and now - sequence.waiting_since >= MAX_WAIT:
+            if first.priority < sequence.priority < BATCH_PRIORITY and now - sequence.waiting_since >= MAX_WAIT:
                 waiting.raise_priority(sequence, TOP_PRIORITY if sequence.was_raised else first.priority)
                 sequence.was_raised = True
                 sequence.waiting_since = now

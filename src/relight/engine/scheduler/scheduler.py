@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 
 from relight.core.messages import Load, Progress
-from relight.core.record import Record
+from relight.core.record import BATCH_PRIORITY, Record
 from relight.core.rope import Rope
 from relight.engine.kv.manager import Hit, KVCacheManager
 from relight.engine.scheduler.aging import Aging
@@ -204,6 +204,18 @@ class Scheduler:
         return False
 
     def _schedule_prefills(self, step: Step, budget: int, prefills: list[Sequence], *, may_admit: bool) -> int:
+        """Schedule prompts, and return the budget left. A batch's stay out of a step that has any other's."""
+        first = self._waiting.first()
+        interactive = [sequence for sequence in prefills if sequence.priority < BATCH_PRIORITY]
+        if interactive or (first and first.priority < BATCH_PRIORITY):
+            left = self._spend_on_prefills(step, budget, interactive, BATCH_PRIORITY - 1, may_admit=may_admit)
+            if left < budget or len(interactive) == len(prefills):
+                return left
+        return self._spend_on_prefills(step, budget, prefills, BATCH_PRIORITY, may_admit=may_admit)
+
+    def _spend_on_prefills(
+        self, step: Step, budget: int, prefills: list[Sequence], max_priority: int, *, may_admit: bool
+    ) -> int:
         """Spend the budget on the running prefills, and then on waiting sequences. Return what is left of it.
 
         A prefill that does not fit the step offers half of it to short prompts, and takes whatever they leave.
@@ -219,7 +231,7 @@ class Scheduler:
         budget -= reserved
         for sequence in prefills:
             budget -= self._assign_up_to(sequence, budget, step)
-        while budget and may_admit and (admitted := self._admit_next(step, max_tokens)):
+        while budget and may_admit and (admitted := self._admit_next(step, max_tokens, max_priority)):
             budget -= self._assign_up_to(admitted, budget, step)
         budget += reserved
         if long_prefill:
@@ -258,14 +270,16 @@ class Scheduler:
             self.connector.note_chunk(sequence, chunk)
 
     def _share_the_batch(self) -> None:
-        """Make room for the first waiting sequence, if another call has far more than its call has."""
+        """Make room for the first waiting sequence, if a batch runs, or another call has far more than its call."""
         first = self._waiting.first()
-        if first and (call := self._waiting.greediest_call(first)) is not None:
+        if first and self._running and first.priority < BATCH_PRIORITY <= self._running[-1].priority:
+            self._preempt(self._running[-1])
+        elif first and (call := self._waiting.greediest_call(first)) is not None:
             last = next(sequence for sequence in reversed(self._running) if sequence.call == call)
             if last.priority >= first.priority:
                 self._preempt(last)
 
-    def _admit_next(self, step: Step, max_tokens: float) -> Sequence | None:
+    def _admit_next(self, step: Step, max_tokens: float, max_priority: int) -> Sequence | None:
         """Start the first waiting sequence, if the cache has room for it.
 
         Those that have more than `max_tokens` to compute are set aside.
@@ -276,7 +290,7 @@ class Scheduler:
         max_skips = MAX_SKIPS if max_tokens < math.inf else len(self._free_rows)
         num_skips = 0
         while self._free_rows and (sequence := self._waiting.first()):
-            if num_skips == max_skips or not self._overtaking.allows(sequence):
+            if num_skips == max_skips or sequence.priority > max_priority or not self._overtaking.allows(sequence):
                 return None
             if self.cache.still_refuses(sequence.kv):
                 break
