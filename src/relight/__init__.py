@@ -12,7 +12,7 @@ from relight.dropin import modules as _vllm_modules
 from relight.dropin import names as _vllm_names
 
 if TYPE_CHECKING:
-    from relight.core.errors import EngineError, InvalidRequestError, RelightError, StartupError
+    from relight.core.errors import EngineError, InvalidRequestError, JournalError, RelightError, StartupError
     from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
     from relight.core.params import RequestOutputKind, SamplingParams
     from relight.core.structured import StructuredOutputsParams
@@ -38,6 +38,7 @@ __all__ = [
     "FlexibleArgumentParser",
     "GuidedDecodingParams",
     "InvalidRequestError",
+    "JournalError",
     "LLMEngine",
     "Logprob",
     "RelightError",
@@ -52,7 +53,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "core.errors": ("EngineError", "InvalidRequestError", "RelightError", "StartupError"),
+    "core.errors": ("EngineError", "InvalidRequestError", "JournalError", "RelightError", "StartupError"),
     "core.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
     "core.params": ("RequestOutputKind", "SamplingParams"),
     "core.structured": ("StructuredOutputsParams",),

@@ -6,6 +6,7 @@ import logging
 import os
 import queue
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from relight.core import checks
@@ -18,6 +19,8 @@ from relight.dropin.llm_engine import LLMEngine
 from relight.dropin.progress import ProgressBar
 from relight.front.inputs.processor import CheckedParams
 from relight.front.inputs.prompts import ChatPrompt, Prompt
+from relight.front.journal.calls import resume_call
+from relight.front.journal.journal import Journal
 from relight.front.outputs.state import RequestState
 from relight.front.request import Request
 from relight.text.chat import Conversation, read_template
@@ -48,11 +51,13 @@ class LLM(LLMEngine):
         *,
         lora_request: None = None,
         priority: int | Sequence[int] | None = None,
+        journal: str | os.PathLike[str] | None = None,
     ) -> list[RequestOutput]:
         """Return one output per prompt, in order. If any prompt is refused, none runs.
 
         Whatever ends the call early, be it an `EngineError` or Ctrl-C, has the finished outputs as `outputs`, and the
-        indices of the other prompts as `unfinished`.
+        indices of the other prompts as `unfinished`. With `journal`, that file keeps the work as it is done, and the
+        same call goes on from there in a later run.
         """
         refuse_lora(lora_request)
         listed = _listed("prompts", prompts) if prompt_token_ids is None else _with_ids(prompts, prompt_token_ids)
@@ -61,8 +66,12 @@ class LLM(LLMEngine):
         try:
             self._require_owner()
             requests = self._process(listed, sampling_params, priority)
-            states = self._outputs.submit(requests, finished.put)
-            return self._wait(states, finished, use_tqdm)
+            with contextlib.nullcontext() if journal is None else _open_journal(journal) as opened:
+                if opened:
+                    identity = self.identity.with_settings(seed=self.options.seed)
+                    resume_call(opened, identity, listed, requests, self.engine_info.max_model_len)
+                states = self._outputs.submit(requests, finished.put)
+                return self._wait(states, finished, use_tqdm, opened)
         except BaseException as error:
             if states:  # after Ctrl-C the engine is idle again, and usable
                 self._outputs.abort(state.request for state in states)
@@ -82,6 +91,7 @@ class LLM(LLMEngine):
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        journal: str | os.PathLike[str] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list."""
         listed = checks.items("messages", messages)
@@ -89,7 +99,7 @@ class LLM(LLMEngine):
         template = chat_template and read_template(chat_template)
         settings = add_generation_prompt, continue_final_message, tools, template, chat_template_kwargs
         prompts = [ChatPrompt(conversation=Conversation(each, *settings)) for each in conversations]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request, journal=journal)
 
     def beam_search(
         self,
@@ -145,19 +155,31 @@ class LLM(LLMEngine):
                 raise InvalidRequestError(f"{where}{error}", error.param, error.code) from None
         return requests
 
-    def _wait(self, states: list[RequestState], finished: queue.SimpleQueue[int], shown: bool) -> list[RequestOutput]:
+    def _wait(
+        self, states: list[RequestState], finished: queue.SimpleQueue[int], shown: bool, journal: Journal | None
+    ) -> list[RequestOutput]:
         with ProgressBar(states, shown) as bar:
             num_left = len(states)
             while num_left:
+                if journal and journal.failure:
+                    journal.save_trails().result()  # raises, unless the trouble has passed
                 # Python sees a signal that comes just before a wait only when the wait ends.
                 with contextlib.suppress(queue.Empty):
                     finished.get(timeout=SIGNAL_LATENCY)
                     num_left -= 1
                     bar.advance()
+        if journal:
+            journal.save_trails().result()
         for state in states:
             if state.request.found_no_engine:
                 raise EngineUnavailableError(state.request.found_no_engine)
         return _warn_of_failures([state.final_output() for state in states])
+
+
+def _open_journal(path: object) -> Journal:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        checks.refuse("journal", "the path of a file", path)
+    return Journal(Path(path).expanduser())
 
 
 def _attach_outputs(error: BaseException, states: list[RequestState], num_prompts: int) -> None:

@@ -17,7 +17,8 @@ class _TokenRate(ProgressColumn):
         self._requests = requests
 
     def render(self, task: Task) -> Text:
-        tokens = sum(sample.num_tokens for request in self._requests for sample in request.samples)
+        samples = (each for request in self._requests for each in request.samples)
+        tokens = sum(max(each.num_tokens - each.sample.num_restored, 0) for each in samples)
         return Text(f"{tokens:,} tokens, {tokens / max(task.finished_time or task.elapsed or 0, 1e-3):,.0f}/s")
 
 

@@ -50,11 +50,16 @@ class AsyncFront(Front):
 
     async def accept(self, pending: list[PendingRequest]) -> Stream:
         """Wait until the requests' grammars have been checked, and submit all of them or none."""
-        with cancelled_on_error(pending):
-            for check in (check for each in pending for check in each.grammar_checks):
-                if not check.done():  # a check may take seconds, for which no thread is held
-                    await asyncio.wrap_future(check)
-                check.result()
+        await wait_for_grammars(pending)
         loop = asyncio.get_running_loop()
         waker = self._wakers.get(loop) or self._wakers.setdefault(loop, LoopWaker())
         return Stream([each.result() for each in pending], self._outputs, waker)
+
+
+async def wait_for_grammars(pending: list[PendingRequest]) -> None:
+    """Raise if the grammar of one of the requests is refused."""
+    with cancelled_on_error(pending):
+        for check in (check for each in pending for check in each.grammar_checks):
+            if not check.done():  # a check may take seconds, for which no thread is held
+                await asyncio.wrap_future(check)
+            check.result()

@@ -1,6 +1,7 @@
 """The front of one model: it starts the engines, answers questions about them, and closes them."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -27,6 +28,7 @@ from relight.front.dispatch.stats import Stats
 from relight.front.dispatch.stats_log import StatsLog
 from relight.front.inputs.processor import InputProcessor
 from relight.front.inputs.tokenization import PromptTokenizer
+from relight.front.journal.identity import Identity, describe
 from relight.front.outputs.processor import OutputProcessor
 from relight.front.supervise.replicas import Replicas
 from relight.text.chat import find_end_ids, read_template
@@ -73,6 +75,7 @@ class Front:
         chat_template = options.chat_template and read_template(options.chat_template)
         folder = hub.model_folder(options)
         spec = self.spec = describe_served(folder, options)
+        self._config_file = hub.read_json(folder / "config.json")
         self.generation_config = read_generation_config(
             spec, options.generation_config, options.override_generation_config
         )
@@ -120,6 +123,12 @@ class Front:
                 f"this {type(self).__name__} belongs to process {self._owner_pid}, and a forked child cannot use it; "
                 "call it from that process, whose threads may share it, or make another in the child"
             )
+
+    @functools.cached_property
+    def identity(self) -> Identity:
+        """What a journal must agree with. The first use reads the whole vocabulary."""
+        parts = self._config_file, self.spec, self.engine_info, self.prompt_tokenizer, self.generation_config
+        return describe(self.options, *parts)
 
     def status(self) -> dict[str, Any]:
         self._require_owner()

@@ -3,7 +3,7 @@
 import time
 from array import array
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -54,12 +54,23 @@ class Request:
         self.replica = 0  # where the router sent its latest sample
         self.aborted = False
         self.found_no_engine: str | None = None  # the cause, if it was ended because no request could be served
+        self.follow: Callable[[Sample], None] | None = None  # a journal's, for each sample that is made later
         self.samples = [Sample(self, index, record) for index, record in enumerate(records)]
 
     def set_grammar(self, grammar: str) -> None:
         """Put a checked grammar into every record. Call it before the request is submitted."""
         for sample in self.samples:
             sample.record = replace(sample.record, sampling=replace(sample.record.sampling, grammar=grammar))
+
+    def set_seed(self, seed: int) -> None:
+        """Give the first sample this seed, and the others those after it. Call it before the request is submitted."""
+        for sample in self.samples:
+            sample.record = replace(sample.record, seed=(seed + sample.index) % 2**64)
+
+    def set_priority(self, priority: int) -> None:
+        """Put a priority into every record. Call it before the request is submitted."""
+        for sample in self.samples:
+            sample.record = replace(sample.record, priority=priority)
 
     def note_start(self, progress: Progress, now: float) -> None:
         """Take the times and the cache hits from a report on a sample that has no token yet."""
@@ -91,6 +102,8 @@ class Sample:
         self.error: str | None = None
         # The number of tokens and the finish reason, in one value so that another thread sees them change together.
         self.received: tuple[int, str | None] = (0, None)
+        self.num_restored = 0  # tokens that came from a journal, and not from an engine
+        self.on_progress: Callable[[Progress], None] | None = None  # a journal's; it hears before the output thread
 
     def resume(self, record_id: int) -> Record:
         """Give the sample a new id, and return the record from which any engine continues it."""
@@ -101,6 +114,8 @@ class Sample:
     def advance(self, progress: Progress, now: float) -> None:
         """Store what one step did for this sample."""
         request = self.request
+        if self.on_progress:
+            self.on_progress(progress)
         if not self.tokens:
             request.note_start(progress, now)
         if progress.prompt_logprobs and self.index == 0:
@@ -117,6 +132,9 @@ class Sample:
 
     def finish(self, reason: str, error: str | None = None) -> None:
         """End the sample for a reason of the front's own."""
+        if self.on_progress and reason == "stop":
+            # An engine's "stop" says that the last token is a stop token. Reading the text finds a stop string again.
+            self.on_progress(Progress(self.record.id, 0, finish="length"))
         self.finish_reason, self.error = reason, error
         self.received = self.received[0], reason
 

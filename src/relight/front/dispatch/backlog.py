@@ -22,7 +22,7 @@ class Backlog:
 
     def add(self, requests: list[Request]) -> list[Sample]:
         """Add the requests of one call, and return the samples that are now open."""
-        samples = [sample for request in requests for sample in request.samples]
+        samples = [sample for request in requests for sample in _unfinished(request)]
         call = Call(next(self._call_ids), deque(sorted(samples, key=lambda sample: sample.record.priority)))
         for request in requests:
             request.call = call
@@ -31,8 +31,9 @@ class Backlog:
 
     def add_first(self, request: Request) -> list[Sample]:
         """Put a request's new samples ahead of the rest of its call, and return the samples that are now open."""
-        self.unfinished.update(request.samples)
-        request.call.later.extendleft(reversed(request.samples))
+        samples = _unfinished(request)
+        self.unfinished.update(samples)
+        request.call.later.extendleft(reversed(samples))
         return self._fill(request.call)
 
     def remove(self, finished: list[Sample]) -> list[Sample]:
@@ -55,6 +56,11 @@ class Backlog:
                 _count(sample, 1)
                 opened.append(sample)
         return opened
+
+
+def _unfinished(request: Request) -> list[Sample]:
+    """List a new request's samples, without those that a journal has restored to their ends."""
+    return [sample for sample in request.samples if not sample.finish_reason]
 
 
 def _count(sample: Sample, change: int) -> None:

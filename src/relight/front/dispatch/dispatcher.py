@@ -68,6 +68,7 @@ class Dispatcher:
         with self._changing():
             if self.failure:
                 raise EngineUnavailableError(self.failure)
+            self._announce_restored(sample for request in requests for sample in request.samples)
             self._send(self._backlog.add(requests))
 
     def abort(self, requests: Iterable[Request]) -> None:
@@ -124,6 +125,7 @@ class Dispatcher:
             for samples in successors:
                 request = samples[0].request
                 request.samples = samples
+                self._announce_restored(samples)
                 if request.aborted:
                     self._end(samples, "abort")
                 elif self.failure:
@@ -231,6 +233,11 @@ class Dispatcher:
                 while self._faulty:
                     request, error = self._faulty.popitem()
                     self._end(request.samples, "error", error)
+
+    def _announce_restored(self, samples: Iterable[Sample]) -> None:
+        """Have the output thread read what a journal has given to new samples."""
+        if restored := [sample for sample in samples if any(sample.received)]:
+            self.updates.put(restored)
 
     def _apply(self, report: Report, replica: ReplicaState, advanced: list[Sample]) -> None:
         before, replica.load = replica.load, report.load

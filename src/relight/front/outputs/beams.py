@@ -84,7 +84,7 @@ class BeamSearchState(RequestState):
         if sample not in self._awaited or not sample.received[1]:
             return 0
         self._awaited.remove(sample)
-        effects.num_tokens += len(sample.token_logprobs)
+        effects.num_tokens += len(sample.token_logprobs) - sample.num_restored
         if self._awaited:
             return 1
         for probe, beam in self._probes.items():  # the token that the engine chose is no part of a beam
@@ -118,6 +118,8 @@ class BeamSearchState(RequestState):
             if beam.last:
                 probe.tokens = [*beam.tokens_before, beam.last.token]
                 probe.times.append(beam.last.time)
+            if self.request.follow:
+                self.request.follow(probe)
             self._probes[probe] = beam
         self._awaited = set(self._probes)
         return list(self._probes)

@@ -128,7 +128,7 @@ class RequestState:
                 effects.stopped.append(sample)
         if state.finish_reason or state.num_tokens > before:
             self._unread[sample.index] = state
-        effects.num_tokens += state.num_tokens - before
+        effects.num_tokens += max(state.num_tokens - max(before, sample.num_restored), 0)
         return state.num_tokens - before
 
     def fail(self, error: str) -> None:
