@@ -139,17 +139,22 @@ class Acceptor:
         self.resume()
 
     async def _open(self, client: socket.socket) -> None:
-        tls = self._server.config.ssl
+        tls, connection = self._server.config.ssl, Connection(self._server, self)
         try:
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await self._loop.connect_accepted_socket(
-                lambda: Connection(self._server, self),
+                lambda: connection,
                 client,
                 ssl=tls,
                 ssl_handshake_timeout=TLS_HANDSHAKE_TIMEOUT if tls else None,
             )
         except OSError:  # The client has left, or its handshake has failed.
             client.close()
+        except asyncio.CancelledError:
+            # uvloop closes the transport without telling its protocol, for which the shutdown would then wait.
+            if connection in self._server.server_state.connections:
+                connection.connection_lost(ConnectionAbortedError())
+            raise
 
 
 class Connection(HttpToolsProtocol):
