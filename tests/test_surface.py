@@ -24,7 +24,17 @@ from relight.dropin.flags import add_engine_options
 from relight.dropin.names import MODULE_ALIASES
 from tests.support import surface
 
-INTERNAL = {"stats", "submit", "prepare", "accept", "fatal_error", "randomize_seeds", "width", "as_sampling_params"}
+INTERNAL = {
+    "identity",
+    "stats",
+    "submit",
+    "prepare",
+    "accept",
+    "fatal_error",
+    "randomize_seeds",
+    "width",
+    "as_sampling_params",
+}
 RETURNED = outputs.RequestMetrics, beam_search.BeamSearchOutput, beam_search.BeamSearchSequence
 GENERATING = "/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/generate"
 PROFILE_1 = surface.TESTS / "bench/profile-version-1.json"
@@ -97,6 +107,8 @@ def flag_sections():
         if command.prog == "relight serve":
             sections["Flags of vLLM's server"] = [flag for flag in flags(command, hidden=True) if flag not in shared]
             own = [flag for flag in own if flag not in sections["Flags of vLLM's server"]]
+        if command.prog == "relight run-batch":  # Those of vLLM's server that do not concern HTTP apply to it too.
+            own = [flag for flag in own if flag not in sections["Flags of vLLM's server"]]
         if shared <= set(own):
             own = [flag for flag in own if flag not in shared] + ["engine flags"]
         sections[command.prog] = own
@@ -107,8 +119,8 @@ def route_sections(server):
     spec, routes, bodies = server.http.get("/openapi.json").json(), [], {}
     for path, methods in spec["paths"].items():
         routes += [f"{method.upper()} {path}" for method in methods]
-        if "post" in methods:
-            schema = methods["post"]["requestBody"]["content"]["application/json"]["schema"]
+        if "requestBody" in methods.get("post", ()):
+            [schema] = (each["schema"] for each in methods["post"]["requestBody"]["content"].values())
             schema = spec["components"]["schemas"][schema["$ref"].split("/")[-1]] if "$ref" in schema else schema
             bodies[path] = [name + "!" * (name in schema.get("required", ())) for name in schema["properties"]]
     routes += [f"GET {path}" for path in ("/openapi.json", "/docs") if server.http.get(path).is_success]

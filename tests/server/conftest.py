@@ -5,10 +5,11 @@ import ssl
 import pytest
 import trustme
 
+from relight import AsyncLLM
 from relight.server.options import ServerOptions
 from tests.support.agent_model import VOCAB, save_agent_model
 from tests.support.checkpoints import ids
-from tests.support.in_process import serving
+from tests.support.in_process import serving, serving_with
 from tests.support.processes import Server, wait_until
 from tests.support.scripted import save_scripted
 from tests.support.streams import Streams
@@ -55,3 +56,16 @@ def agent_server(tmp_path_factory):
     with serving(folder, options, kv_cache_tokens=2**15, block_size=16, max_logprobs=VOCAB) as server:
         server.http.headers["authorization"] = "Bearer one"
         yield server
+
+
+@pytest.fixture(scope="session")
+def start(tiny):
+    """Give a function that starts a server around one shared engine, with these options."""
+    with AsyncLLM(tiny, device="cpu", kv_cache_tokens=8192, max_num_seqs=8, interactive=True) as llm:
+
+        def start(state_dir=None, *, default_folder=None, seed=None, **options):
+            options = ServerOptions(state_dir=state_dir and str(state_dir), **options)
+            return serving_with(llm, options, default_folder=default_folder, seed=seed)
+
+        start.llm = llm
+        yield start

@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from relight.cli import bench, chat, generate, plan, serve
+from relight.cli import bench, chat, generate, plan, run_batch, serve
 from relight.cli.flags import Parser
 from relight.cli.signals import exit_on_signals
 from relight.core import logs
@@ -20,7 +20,7 @@ def build_parser() -> Parser:
     parser.set_defaults(default_log_level=logging.INFO, sigterm_status=128 + signal.SIGTERM, queues_stderr=False)
     parser.add_argument("--version", action="version", version=f"relight {VERSION}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in serve, generate, chat, bench, plan:
+    for command in serve, run_batch, generate, chat, bench, plan:
         command.register(commands)
     return parser
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from relight.cli.config_file import read_flags
-from relight.cli.flags import Commands, add_model, given_model
+from relight.cli.flags import Commands, Parser, add_model, given_model
 from relight.core.declared import declared_options
 from relight.core.options import EngineOptions
 from relight.dropin.flags import add_engine_options, add_flags, given_engine_options, given_flags
@@ -30,11 +30,15 @@ def register(commands: Commands) -> None:
     summary = "Serve a model over OpenAI's, Anthropic's and vLLM's HTTP APIs."
     parser = commands.add_parser("serve", help=summary, description=summary, usage="%(prog)s MODEL [options]")
     add_model(parser)
-    parser.add_argument("--config", type=Path, metavar="FILE", help="YAML with flags; those on the command line win.")
+    add_config(parser)
     add_flags(parser, "server", ServerOptions, SERVER_FLAGS)
     add_engine_options(parser)
     # A signal is how a server is meant to end, and a server must go on when nobody reads its log.
     parser.set_defaults(run=run, parser=parser, sigterm_status=0, queues_stderr=True)
+
+
+def add_config(parser: Parser) -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="YAML with flags; those on the command line win.")
 
 
 def with_config(arguments: argparse.Namespace) -> argparse.Namespace:
@@ -61,12 +65,17 @@ def read_command(arguments: argparse.Namespace) -> ServeCommand:
     return ServeCommand(model, server, options, log_level, notices + variables.notices)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    command = read_command(arguments)
+def apply_logging(command: ServeCommand) -> None:
+    """Set the log's level, and log the notices."""
     if command.log_level:
         logging.getLogger("relight").setLevel(command.log_level)
     for notice in command.notices:
         logger.warning("%s", notice)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    command = read_command(arguments)
+    apply_logging(command)
 
     from relight.server.run import serve
 

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from relight.core.declared import Option, declared_options
@@ -30,13 +30,15 @@ def given_engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return given_flags(arguments, EngineOptions, ENGINE_OPTIONS)
 
 
-def add_flags(parser: argparse.ArgumentParser, title: str, owner: type, table: Mapping[str, Row]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, title: str, owner: type, table: Mapping[str, Row], without: Container[str] = ()
+) -> None:
     """Add a group with the options that `owner` declares and those of `table`. A flag that exists is left alone."""
     group = parser.add_argument_group(title)
     own = {option.name: option for option in declared_options(owner)}
     others = [Option(name, row.type, (), None, "", 0) for name, row in table.items() if name not in own]
     for option in *own.values(), *others:
-        if option.flag in parser._option_string_actions:
+        if option.name in without or option.flag in parser._option_string_actions:
             continue
         names = [option.flag]
         other_name = OTHER_FLAG_NAMES.get(option.name)

@@ -12,17 +12,20 @@ from relight.front.async_front import AsyncFront
 from relight.server import generate, health, metrics, tokens
 from relight.server.access import KeyMiddleware
 from relight.server.anthropic import messages
+from relight.server.durable.state import StateFolder
+from relight.server.durable_work import DurableWork
 from relight.server.encoding import Json
 from relight.server.errors import error_response
 from relight.server.limiter import LimiterMiddleware, RequestLimiter
 from relight.server.openai import chat, completions, models
+from relight.server.openai.batches import routes as batches
+from relight.server.openai.files import routes as files
 from relight.server.openai.responses import routes as responses
-from relight.server.openai.responses.store import ResponseStores
 from relight.server.origins import OriginMiddleware
 from relight.server.served import ServedModel
 
 
-def create_app(llm: AsyncFront, names: list[str], limiter: RequestLimiter) -> FastAPI:
+def create_app(llm: AsyncFront, names: list[str], limiter: RequestLimiter, state: StateFolder) -> FastAPI:
     options = limiter.options
     refusals: dict[int | str, Json] = {
         "4XX": {"description": "The request is refused, and the message names the field."}
@@ -31,7 +34,9 @@ def create_app(llm: AsyncFront, names: list[str], limiter: RequestLimiter) -> Fa
         title="Relight", version=VERSION, root_path=options.root_path or "", responses=refusals, redoc_url=None
     )
     app.state.served = ServedModel(llm, names, limiter)
-    app.state.response_stores = ResponseStores(options.response_store_bytes, len(set(options.api_key or ())))
+    app.state.folder = state
+    app.state.durable_work = work = DurableWork(state, app.state.served)
+    app.state.response_stores, app.state.batches, app.state.background = work.stores, work.batches, work.background
     # The middleware that is added last runs first. CORS precedes the key, because a browser's preflight has no key,
     # and the key precedes the limiter, so that no body is read for a stranger. Foreign origins are refused before
     # CORS sees them, so its wildcard covers only those that may use the server.
@@ -41,7 +46,7 @@ def create_app(llm: AsyncFront, names: list[str], limiter: RequestLimiter) -> Fa
     origins = ["*"] if options.allowed_origins is None else options.allowed_origins
     app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     app.add_middleware(OriginMiddleware, options=options)
-    for module in completions, chat, responses, messages, generate, models, tokens, health, metrics:
+    for module in completions, chat, responses, messages, generate, files, batches, models, tokens, health, metrics:
         app.include_router(module.router)
     for kind in RelightError, RequestValidationError, ValidationError, HTTPException:
         app.add_exception_handler(kind, _handle)

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Scope
 
-from relight.core.errors import EngineError, EngineUnavailableError, InvalidRequestError
+from relight.core.errors import EngineError, EngineUnavailableError, InvalidRequestError, JournalError, JournalFullError
 from relight.server.encoding import json_response
 
 logger = logging.getLogger(__name__)
@@ -22,6 +22,7 @@ OPENAI_TYPES = {
     404: "NotFoundError",
     500: "InternalServerError",
     503: "ServiceUnavailableError",
+    507: "InsufficientStorageError",
 }
 ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -60,6 +61,8 @@ def describe(error: Exception, route: str) -> tuple[int, dict[str, Any]]:
             status, message = error.status_code, error.detail
         case EngineError():
             status = 503 if isinstance(error, EngineUnavailableError) else 500
+        case JournalError():
+            status = 507 if isinstance(error, JournalFullError) else 503
         case _:
             logger.error("a request failed", exc_info=error)
             status, message = 500, "internal error; the server's log has the cause"

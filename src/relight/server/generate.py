@@ -14,7 +14,7 @@ from relight.core.params import RequestOutputKind
 from relight.server.body import SamplesBody
 from relight.server.encoding import Json
 from relight.server.replies import NUL_DELIMITED
-from relight.server.served import Served, Translation
+from relight.server.served import Job, Served, Translation
 
 router = APIRouter()
 
@@ -40,7 +40,11 @@ def _inlined(schema: Json) -> Json:
 @router.post("/generate", openapi_extra=_inlined(GenerateBody.model_json_schema()))
 async def generate(request: Request, served: Served) -> Response:
     body = GenerateBody.model_validate_json(await request.body())  # its clients need not say that it is JSON
-    return await served.generate(body, partial(_translate, body))
+    return await served.generate(make_job(body))
+
+
+def make_job(body: GenerateBody) -> Job:
+    return Job(body, partial(_translate, body))
 
 
 def _translate(body: GenerateBody) -> Translation:

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from relight.server.errors import error_response
+from relight.server.errors import error_response, route_of
 from relight.server.options import ServerOptions
 
 MAX_JSON_DEPTH = 64
@@ -20,6 +20,8 @@ BODY_TIMEOUT = 60  # seconds
 SMALL_BODY = 2**16  # bytes; such a body never waits, and the queue's length bounds their memory
 PREPARED_AT_ONCE = 2**21  # bytes of larger bodies that are parsed and tokenized together; one alone may be more
 LARGEST_BODIES_HELD = 16
+LARGEST_UPLOADS_HELD = 4
+UPLOAD_ROUTE = "/v1/files"  # It reads its own body, which goes to the disk.
 STARTS_PER_TURN = 8  # requests, in one turn of the event loop
 MAX_EXTRA_SAMPLES = 65536  # of all requests together, besides the first of each
 SHUTTING_DOWN = "the server is shutting down"
@@ -57,6 +59,7 @@ class RequestLimiter:
         self.num_requests = 0
         self.extra_samples = Budget(MAX_EXTRA_SAMPLES, "samples")
         self.body_bytes = Budget(LARGEST_BODIES_HELD * options.max_body_bytes, "bytes of request bodies")
+        self.upload_bytes = Budget(LARGEST_UPLOADS_HELD * (options.max_file_bytes + SMALL_BODY), "bytes of uploads")
         self.score_bytes = Budget(2 * options.max_reply_bytes, "bytes of prompt logprobs")
         self._num_starting = 0
         self._next_to_start = asyncio.Semaphore(STARTS_PER_TURN)
@@ -133,6 +136,10 @@ class LimiterMiddleware:
 
         try:
             with self._limiter.request(), ExitStack() as held:
+                if route_of(scope) == UPLOAD_ROUTE:
+                    scope[PREPARATION] = ExitStack()
+                    await self._app(scope, receive, note_reply)
+                    return
                 body = await self._read_body(scope, receive, held)
                 unread = [{"type": "http.request", "body": body}]
 
@@ -144,7 +151,8 @@ class LimiterMiddleware:
                         await self._limiter.start_preparing(len(body))
                         scope[PREPARATION].callback(self._limiter.end_preparing, len(body))
                     await self._limiter.take_turn(scope[PREPARATION])
-                    await self._check_json_size(body)
+                    if not is_plainly_small(body):
+                        await asyncio.to_thread(check_json_size, body, self._limiter.options.max_body_bytes)
                     await self._app(scope, replay, note_reply)
         except Exception as error:
             if replying:
@@ -173,19 +181,24 @@ class LimiterMiddleware:
             raise HTTPException(413, f"the body is over the limit of {limit} bytes; --max-body-bytes raises it")
         return bytes(body)
 
-    async def _check_json_size(self, body: bytes) -> None:
-        if b"\0" in body:  # Python would parse UTF-16 and UTF-32, which `json_size` cannot measure
-            raise HTTPException(400, "the body has a NUL byte, so it is not JSON in UTF-8; UTF-16 is not accepted")
-        if len(body) <= SMALL_BODY and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
-            return
-        depth, parts, commas = await asyncio.to_thread(json_size, body)
-        max_commas = max(MAX_JSON_COMMAS, self._limiter.options.max_body_bytes // BYTES_PER_COMMA)
-        if depth > MAX_JSON_DEPTH:
-            raise HTTPException(400, f"the body's JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
-        if parts > MAX_JSON_PARTS:
-            raise HTTPException(400, f"the body has over the limit of {MAX_JSON_PARTS} objects, arrays and keys")
-        if commas >= max_commas:
-            raise HTTPException(400, f"the body has over the limit of {max_commas} values; --max-body-bytes raises it")
+
+def is_plainly_small(body: bytes) -> bool:
+    """Say whether a body passes `check_json_size` with no need to measure it."""
+    return len(body) <= SMALL_BODY and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH and b"\0" not in body
+
+
+def check_json_size(body: bytes, max_body_bytes: int) -> None:
+    """Refuse JSON that would take too long to parse and to validate."""
+    if b"\0" in body:  # Python would parse UTF-16 and UTF-32, which `json_size` cannot measure
+        raise HTTPException(400, "the body has a NUL byte, so it is not JSON in UTF-8; UTF-16 is not accepted")
+    depth, parts, commas = json_size(body)
+    max_commas = max(MAX_JSON_COMMAS, max_body_bytes // BYTES_PER_COMMA)
+    if depth > MAX_JSON_DEPTH:
+        raise HTTPException(400, f"the body's JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels")
+    if parts > MAX_JSON_PARTS:
+        raise HTTPException(400, f"the body has over the limit of {MAX_JSON_PARTS} objects, arrays and keys")
+    if commas >= max_commas:
+        raise HTTPException(400, f"the body has over the limit of {max_commas} values; --max-body-bytes raises it")
 
 
 def json_size(text: bytes | bytearray) -> tuple[int, int, int]:

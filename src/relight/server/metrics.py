@@ -1,17 +1,22 @@
 """`GET /metrics`, under vLLM's present and former names, and Relight's own."""
 
+import contextlib
 import itertools
+import logging
 from collections.abc import Iterator
 
 from fastapi import APIRouter, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from relight.core import logs
+from relight.core.errors import StartupError
 from relight.dropin.names import METRIC_ALIASES, ZERO_GAUGES
 from relight.front.dispatch.stats import Histogram
 from relight.server.served import Served, ServedModel
+
+logger = logging.getLogger(__name__)
 
 router = APIRouter()
 
@@ -19,6 +24,32 @@ router = APIRouter()
 @router.get("/metrics")
 async def metrics(served: Served) -> Response:
     return Response(generate_latest(Scrape(served)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@contextlib.contextmanager
+def serving_metrics(served: ServedModel) -> Iterator[None]:
+    """Serve the metrics alone, from a thread, for a command that has no server."""
+    host, port = served.options.host, served.options.port
+    registry = CollectorRegistry()
+    registry.register(LiveMetrics(served))
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except (OSError, OverflowError) as error:
+        raise StartupError(f"cannot serve the metrics on {host} port {port}: {error}") from None
+    with server:
+        logger.info("the metrics are on %s port %d", host, server.server_port)
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+class LiveMetrics(Collector):
+    def __init__(self, served: ServedModel) -> None:
+        self._served = served
+
+    def collect(self) -> Iterator[Metric]:
+        return Scrape(self._served).collect()
 
 
 class Scrape(Collector):

@@ -17,6 +17,14 @@ ToolCallParser = Literal[
 ReasoningParser = Literal[
     "deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "mistral", "nemotron_v3", "openai_gptoss", "qwen3", "none"
 ]
+# The options that shape a reply to a given request.
+REPLY_OPTIONS = (
+    "response_role",
+    "tool_call_parser",
+    "reasoning_parser",
+    "default_chat_template_kwargs",
+    "return_tokens_as_token_ids",
+)
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,15 @@ class ServerOptions:
     response_store_bytes: int = option(
         256 * 2**20, "Memory for stored responses, which the API keys share equally; 0 stores none.", minimum=0
     )
+    state_dir: str | None = option(
+        None,
+        "Folder for files, batches and background responses; with it, all stored responses outlive a restart. "
+        "Default: one for this model and port under `$XDG_STATE_HOME/relight`, made when it is first needed.",
+    )
+    max_state_bytes: int = option(
+        16 * 2**30, "Disk for the state folder, which the API keys share equally; 0 keeps nothing.", minimum=0
+    )
+    max_file_bytes: int = option(512 * 2**20, "Largest file that can be uploaded; a larger one gets a 413.")
     shutdown_timeout: float = option(30, "Seconds that running requests get to finish after a SIGTERM.")
 
     def __post_init__(self) -> None:
@@ -76,6 +93,10 @@ class ServerOptions:
                 raise StartupError(
                     f"allowed_hosts takes names with no scheme or port, such as llm.example.com, got {host!r}"
                 )
+        if self.state_dir == "":
+            raise StartupError("state_dir is empty; name a folder, or leave it out")
+        if self.state_dir and not self.max_state_bytes:
+            raise StartupError("state_dir cannot be used with a max_state_bytes of 0, which keeps nothing")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise StartupError("ssl_keyfile needs ssl_certfile")
         if self.root_path:

@@ -130,12 +130,14 @@ class Generation(Response):
         limiter: RequestLimiter,
         *,
         streamed: bool,
+        waits_for_disk: bool = False,
     ) -> None:
         super().__init__()
         self._limiter = limiter
         self._submission = submission
         self._writer = writer
         self._streamed = streamed
+        self._waits_for_disk = waits_for_disk
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_on_disconnect() -> None:
@@ -166,7 +168,7 @@ class Generation(Response):
 
     async def _send_whole(self, stream: Stream, body: ResponseBody) -> None:
         outputs = {index: output async for index, output in stream}
-        reply = await _word(stream, lambda: self._writer.whole([outputs[index] for index in sorted(outputs)]))
+        reply = await self._word(stream, lambda: self._writer.whole([outputs[index] for index in sorted(outputs)]))
         pieces, first = iter(json_pieces(reply)), bytearray()
         while len(data := take(pieces, WRITE_BYTES)) >= WRITE_BYTES and len(first) < WHOLE_BYTES:
             first += data
@@ -192,10 +194,10 @@ class Generation(Response):
             await body.flush()  # A keep-alive event must not be cut in two.
         finally:
             keeping_alive.cancel()
-        last_chunks = await _word(stream, lambda: list(writer.last_chunks()))
+        last_chunks = await self._word(stream, lambda: list(writer.last_chunks()))
         await body.write(itertools.chain(framing.frame(last_chunks), [framing.ending]), last=True)
 
-
-async def _word(stream: Stream, make: Callable[[], T]) -> T:
-    """Make what covers a whole reply: in a thread if the reply is long, since it may parse or tokenize all of it."""
-    return await asyncio.to_thread(make) if stream.num_tokens > LONG_REPLY_TOKENS else make()
+    async def _word(self, stream: Stream, make: Callable[[], T]) -> T:
+        """Make what covers a whole reply: in a thread if that waits for a disk, or may parse a long text."""
+        is_slow = self._waits_for_disk or stream.num_tokens > LONG_REPLY_TOKENS
+        return await asyncio.to_thread(make) if is_slow else make()

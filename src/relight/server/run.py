@@ -21,6 +21,8 @@ from relight.dropin.async_llm import AsyncLLM
 from relight.front.async_front import AsyncFront
 from relight.server.app import create_app
 from relight.server.connections import Acceptor, connection_limit, raise_fd_limit
+from relight.server.durable.state import StateFolder, default_folder
+from relight.server.durable_work import DurableWork
 from relight.server.limiter import RequestLimiter
 from relight.server.options import ServerOptions
 
@@ -33,20 +35,30 @@ STALLED_READER_TIMEOUT = 300  # seconds that a client may read nothing before it
 
 
 class DrainingServer(uvicorn.Server):
-    """After SIGTERM it answers 503 while running requests finish. At the deadline, or on Ctrl-C, they get an error."""
+    """After SIGTERM it answers 503 while running requests finish. At the deadline, or on Ctrl-C, they get an error.
+
+    Batches and background responses stop at once, since the next start goes on with them.
+    """
 
     def __init__(
-        self, config: uvicorn.Config, llm: AsyncFront, limiter: RequestLimiter, listener: socket.socket
+        self,
+        config: uvicorn.Config,
+        llm: AsyncFront,
+        limiter: RequestLimiter,
+        listener: socket.socket,
+        work: DurableWork,
     ) -> None:
         super().__init__(config)
         self.interrupted = False
         self._llm = llm
         self._limiter = limiter
         self._listener = listener
+        self._work = work
         self._max_connections = connection_limit(llm.options.total_ranks, limiter.options.max_num_queued_reqs)
         self._deadline = math.inf
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._work.start()
         await super().startup([])  # With no sockets, uvicorn leaves the accepting to us.
         self._acceptor = Acceptor(self, self._listener, self._max_connections)
 
@@ -68,6 +80,8 @@ class DrainingServer(uvicorn.Server):
         self._acceptor.tick()
         if self._llm.fatal_error:
             self._drain(FLUSH_TIMEOUT)
+        if self._limiter.draining:
+            await self._work.stop()
         left = self._deadline - time.monotonic()
         if not self._limiter.draining or (self._limiter.num_requests and left > 0):
             return await super().on_tick(counter)
@@ -82,12 +96,17 @@ def serve(model: str, server: ServerOptions, engine: dict[str, Any]) -> None:
     """Serve `model` until a signal comes. Raise if it cannot start, or if the front is beyond repair."""
     _check_certificate(server)
     raise_fd_limit()
-    with _reserve_port(server.host, server.port) as listener, AsyncLLM(model, **ENGINE_DEFAULTS | engine) as llm:
+    with (
+        _reserve_port(server.host, server.port) as listener,
+        StateFolder(server, default_folder(model, listener.getsockname()[1]), engine.get("seed")) as state,
+        AsyncLLM(model, **ENGINE_DEFAULTS | engine) as llm,
+    ):
         if engine.get("seed") is None:
             llm.randomize_seeds()
         limiter = RequestLimiter(server)
+        app = create_app(llm, server.served_model_name or [model], limiter, state)
         config = uvicorn.Config(
-            create_app(llm, server.served_model_name or [model], limiter),
+            app,
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -96,7 +115,7 @@ def serve(model: str, server: ServerOptions, engine: dict[str, Any]) -> None:
             ssl_certfile=server.ssl_certfile,
             ssl_keyfile=server.ssl_keyfile,
         )
-        running = DrainingServer(config, llm, limiter, listener)
+        running = DrainingServer(config, llm, limiter, listener, app.state.durable_work)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         if sys.platform == "linux":  # Connections inherit this option.
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, STALLED_READER_TIMEOUT * 1000)
@@ -108,6 +127,7 @@ def serve(model: str, server: ServerOptions, engine: dict[str, Any]) -> None:
         gc.freeze()  # A full collection would walk all of transformers' objects, and pause every stream.
         logger.info("serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
         running.run()
+        state.counts_as_death = llm.fatal_error is not None
     if llm.fatal_error:
         raise EngineUnavailableError(llm.fatal_error)
     if running.interrupted:

@@ -39,6 +39,19 @@ class Translation(NamedTuple):
     writer: Writer
     repeats_prompt: bool = False  # whether each choice of the reply holds the prompt
     note_prompts: Callable[[list[Request]], None] | None = None  # gets the tokenized prompts, in the worker thread
+    waits_for_disk: bool = False  # whether the writer stores the finished reply in a journal
+
+
+class Job(NamedTuple):
+    """A request to a generating route, whether a client waits for it or it comes from a journal."""
+
+    body: SamplingBody
+    translate: Callable[[], Translation]
+    own_names: Mapping[str, str] | None = None  # the protocol's names for the front's fields, besides the body's
+
+    @property
+    def names(self) -> Mapping[str, str]:
+        return {**self.body.names(), **(self.own_names or {})}
 
 
 @dataclass(frozen=True)
@@ -59,29 +72,39 @@ class ServedModel:
             raise HTTPException(404, f"model {reprlib.repr(requested)} does not exist; this server has {self.names}")
         return self.names[0]
 
-    async def generate(
-        self, body: SamplingBody, translate: Callable[[], Translation], names: Mapping[str, str] | None = None
-    ) -> Generation:
-        """Translate, check and tokenize a request in a thread, and return the response that will run it.
+    def for_key(self, key_digest: str) -> "ServedModel":
+        return dataclasses.replace(self, key_digest=key_digest) if key_digest else self
 
-        `names` has the protocol's own names for the front's fields, if the body's are not all of them.
-        """
-        names = names or body.names()
+    async def generate(self, job: Job) -> Generation:
+        """Prepare a request in a thread, and return the response that will run it."""
+        names = job.names
         with respelled(names):
-            translation, pending = await asyncio.to_thread(self._prepare, translate, body.priority)
-        return Generation(self._submit(pending, names), translation.writer, self.limiter, streamed=body.stream)
+            translation, pending = await asyncio.to_thread(self.prepare, job)
+        return Generation(
+            self._submit(pending, names),
+            translation.writer,
+            self.limiter,
+            streamed=job.body.stream,
+            waits_for_disk=translation.waits_for_disk,
+        )
 
-    def _prepare(self, translate: Callable[[], Translation], priority: int) -> tuple[Translation, list[PendingRequest]]:
-        translation = translate()
+    def prepare(
+        self, job: Job, resume: Callable[[list[Request]], None] | None = None
+    ) -> tuple[Translation, list[PendingRequest]]:
+        """Translate, check and tokenize a request. For one from a journal, `resume` then restores its records."""
+        translation = job.translate()
         if len(translation.request_id) > MAX_ID_CHARS:  # every chunk repeats it
             raise InvalidRequestError(f"X-Request-Id makes an id of over {MAX_ID_CHARS} characters", "X-Request-Id")
         prompts, params = list(map(self._salted, translation.prompts)), translation.params
-        self.limiter.extra_samples.check(len(prompts) * params.width - 1)  # before the work of making their records
+        if not resume:  # before the work of making their records; a journal's requests have a window of their own
+            self.limiter.extra_samples.check(len(prompts) * params.width - 1)
         params.max_tokens = self._max_tokens(params)
         params.flat_logprobs = True
-        pending = self.llm.prepare(prompts, params, translation.request_id, priority)
+        pending = self.llm.prepare(prompts, params, translation.request_id, job.body.priority)
         requests = [each.request for each in pending]
         with cancelled_on_error(pending):
+            if resume:
+                resume(requests)
             if translation.repeats_prompt:
                 reply_size.check_repeats(requests)
             reply_size.check_reply_size(requests, self.options.max_reply_bytes)
@@ -117,8 +140,7 @@ class ServedModel:
 
 async def _served(request: fastapi.Request) -> ServedModel:
     served: ServedModel = request.app.state.served
-    key_digest = request.scope.get(KEY_DIGEST)
-    return dataclasses.replace(served, key_digest=key_digest) if key_digest else served
+    return served.for_key(request.scope.get(KEY_DIGEST, ""))
 
 
 Served = Annotated[ServedModel, Depends(_served)]

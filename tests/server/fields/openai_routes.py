@@ -291,7 +291,7 @@ RESPONSES = Shape(
         "previous_response_id": HonouredByRoute("resp_1", status=404),
         "conversation": Refused("conv_1"),
         "prompt": Refused({"id": "a"}),
-        "background": Refused(True, (False,)),
+        "background": HonouredByRoute(True),
         "background_options": Refused({"completion_window": "2h"}, ({}, {"completion_window": "soonest"})),
         "truncation": Refused("auto", ("disabled",)),
         "context_management": Refused([{"type": "compaction"}], ([],)),

@@ -11,7 +11,7 @@ from fastapi import APIRouter, Header, Response
 from relight.server.anthropic.body import CountBody, MessagesBody
 from relight.server.blocks import Block, BlockWriter
 from relight.server.encoding import Json, json_response
-from relight.server.served import Served, ServedModel, Translation
+from relight.server.served import Job, Served, ServedModel, Translation
 from relight.text.chat import Conversation
 
 router = APIRouter()
@@ -26,7 +26,11 @@ DELTAS = {
 
 @router.post("/v1/messages")
 async def message(body: MessagesBody, served: Served, x_request_id: Annotated[str | None, Header()] = None) -> Response:
-    return await served.generate(body, partial(_translate, body, served, x_request_id))
+    return await served.generate(make_job(body, served, x_request_id))
+
+
+def make_job(body: MessagesBody, served: ServedModel, request_id: str | None = None) -> Job:
+    return Job(body, partial(_translate, body, served, request_id))
 
 
 def _translate(body: MessagesBody, served: ServedModel, request_id: str | None) -> Translation:

@@ -15,7 +15,7 @@ from relight.server.openai.chat_tools import NamedCustom, NamedFunction
 from relight.server.openai.custom_tools import unwrap_input
 from relight.server.openai.envelope import Envelope
 from relight.server.openai.token_logprobs import describe_token
-from relight.server.served import Served, ServedModel, Translation
+from relight.server.served import Job, Served, ServedModel, Translation
 from relight.text.chat import Conversation
 from relight.text.reply.parser import ReplyParser
 
@@ -24,7 +24,11 @@ router = APIRouter()
 
 @router.post("/v1/chat/completions")
 async def chat(body: ChatBody, served: Served, x_request_id: Annotated[str | None, Header()] = None) -> Response:
-    return await served.generate(body, partial(_translate, body, served, x_request_id))
+    return await served.generate(make_job(body, served, x_request_id))
+
+
+def make_job(body: ChatBody, served: ServedModel, request_id: str | None = None) -> Job:
+    return Job(body, partial(_translate, body, served, request_id))
 
 
 def _translate(body: ChatBody, served: ServedModel, request_id: str | None) -> Translation:

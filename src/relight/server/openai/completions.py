@@ -15,7 +15,7 @@ from relight.server.encoding import Json
 from relight.server.openai.completion_logprobs import ChoiceLogprobs, prompt_offsets
 from relight.server.openai.completions_body import CompletionBody
 from relight.server.openai.envelope import Envelope
-from relight.server.served import Served, ServedModel, Translation
+from relight.server.served import Job, Served, ServedModel, Translation
 
 router = APIRouter()
 
@@ -24,8 +24,12 @@ router = APIRouter()
 async def complete(
     body: CompletionBody, served: Served, x_request_id: Annotated[str | None, Header()] = None
 ) -> Response:
-    names = body.names() | ({"prompt_logprobs": "logprobs"} if body.prompt_logprobs is None else {})
-    return await served.generate(body, partial(_translate, body, served, x_request_id), names)
+    return await served.generate(make_job(body, served, x_request_id))
+
+
+def make_job(body: CompletionBody, served: ServedModel, request_id: str | None = None) -> Job:
+    names = {"prompt_logprobs": "logprobs"} if body.prompt_logprobs is None else {}
+    return Job(body, partial(_translate, body, served, request_id), names)
 
 
 def _translate(body: CompletionBody, served: ServedModel, request_id: str | None) -> Translation:

@@ -17,7 +17,6 @@ from relight.server.openai.token_logprobs import checked_top_logprobs
 from relight.server.shared_rules import NO_COMPACTION, NO_HOSTED_TOOLS, OBFUSCATION, ONE_WAY_TO_REASON, OPENAI_RULES
 
 SUMMARY = Noticed("the reasoning is returned in full, with no summary")
-NO_BACKGROUND = "a response is generated while its client waits"
 NO_HARMONY_MESSAGES = "conversations are taken and returned only as items"
 LOGPROBS = "message.output_text.logprobs"
 # All but the logprobs are fields of items that no reply of this server has.
@@ -56,8 +55,7 @@ class ResponsesBody(SamplingBody):
         **harmless("max_tool_calls"),  # It limits only the calls to hosted tools.
         "conversation": Refused("only previous_response_id continues a stored conversation"),
         "prompt": Refused("the server stores no prompt templates"),
-        "background": Refused(NO_BACKGROUND, (False,)),
-        "background_options": Refused(NO_BACKGROUND, ({}, {"completion_window": "soonest"})),
+        "background_options": Refused("a response starts as soon as it can", ({}, {"completion_window": "soonest"})),
         "truncation": Refused("only truncate_prompt_tokens shortens a prompt", ("disabled",)),
         "context_management": Refused(NO_COMPACTION, ([],)),
         "multi_agent": {"enabled": Refused(NO_HOSTED_TOOLS, (False,)), **harmless("max_concurrent_subagents")},
@@ -74,6 +72,7 @@ class ResponsesBody(SamplingBody):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
+    background: bool = False
     max_output_tokens: int | None = None
     tools: Items[Tool] = []  # noqa: RUF012
     tool_choice: ToolChoice = "auto"

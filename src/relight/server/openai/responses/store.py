@@ -53,6 +53,9 @@ class ResponseStore:
         self._links: dict[tuple[Link | None, bytes], Link] = {}
         self._output_items: dict[str, tuple[str, Link]] = {}  # by item id, with the id of the item's response
 
+    def __contains__(self, response_id: str) -> bool:
+        return response_id in self._entries
+
     def new_id(self, prefix: str) -> str:
         """Make an id that nobody can guess. Its tag lets the store tell it from a foreign one after it has expired."""
         name = f"{prefix}_{secrets.token_hex(RANDOM_BYTES)}"
@@ -148,23 +151,12 @@ class ResponseStore:
         elif given_id.isascii() and hmac.compare_digest(tag, self._tag(name)):
             cause = "has expired, was deleted or never finished; --response-store-bytes keeps responses for longer"
         else:
-            cause = "was not found; nothing is stored with store set to false, for other API keys, or across a restart"
+            cause = (
+                "was not found; nothing is stored with store set to false or for other API keys, nor across a restart "
+                "without --state-dir"
+            )
         return HTTPException(404, f"{noun} {quoted(given_id)} {cause}. Send the whole history as input instead")
 
 
 def _own_bytes(head: bytes, output_ids: list[str]) -> int:
     return RESPONSE_BYTES + len(head) + ITEM_ID_BYTES * len(output_ids)
-
-
-class ResponseStores:
-    """Gives each API key a store with an equal share of the memory, so that no key can read or evict another's."""
-
-    def __init__(self, max_bytes: int, num_keys: int) -> None:
-        self._share = max_bytes // max(num_keys, 1)
-        self._stores: dict[str, ResponseStore] = {}
-
-    def of_key(self, key_digest: str) -> ResponseStore:
-        """Return a key's store. Only the event loop calls this."""
-        if key_digest not in self._stores:
-            self._stores[key_digest] = ResponseStore(self._share)
-        return self._stores[key_digest]

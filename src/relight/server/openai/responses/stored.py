@@ -1,31 +1,22 @@
 """Moves responses into and out of the store: a request's stored history, and the saving and reading of replies."""
 
 import json
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
-from fastapi import Depends, Request
 from pydantic import TypeAdapter
 
 from relight.core.errors import InvalidRequestError
-from relight.server.access import KEY_DIGEST
 from relight.server.encoding import Json, encode
 from relight.server.history import without_fields
 from relight.server.openai.responses.body import ResponsesBody
 from relight.server.openai.responses.items import Item, ItemReference
-from relight.server.openai.responses.store import ResponseStore, StoredResponse
+from relight.server.openai.responses.kept import KeptResponses
+from relight.server.openai.responses.store import StoredResponse
 
 MAX_HISTORY_ITEMS = 2**15
 SETTINGS = "instructions", "tools"  # They are long, and most turns repeat them.
 
 ITEM: TypeAdapter[Item] = TypeAdapter(Item)
-
-
-async def _store(request: Request) -> ResponseStore:
-    store: ResponseStore = request.app.state.response_stores.of_key(request.scope.get(KEY_DIGEST, ""))
-    return store
-
-
-Store = Annotated[ResponseStore, Depends(_store)]
 
 
 class History(NamedTuple):
@@ -35,7 +26,7 @@ class History(NamedTuple):
     encoded: list[bytes]  # the same items as JSON, if the response is to be stored
 
 
-def whole_history(body: ResponsesBody, store: ResponseStore, max_bytes: int) -> History:
+def whole_history(body: ResponsesBody, store: KeptResponses, max_bytes: int) -> History:
     """Put the previous response's items before the request's own, and replace each reference with its item.
 
     A few bytes of a request can name much of the store, so what is taken from there may have `max_bytes` at most.
@@ -43,15 +34,24 @@ def whole_history(body: ResponsesBody, store: ResponseStore, max_bytes: int) -> 
     sources: list[bytes | int] = []  # an item from the store, or the index of one that the request holds
     if body.previous_response_id is not None:
         previous = store.get(body.previous_response_id)
+        if (status := json.loads(previous.head)["status"]) not in ("completed", "incomplete"):
+            message = (
+                f"previous_response_id names a response that is {status}, and only a finished one can be continued"
+            )
+            raise InvalidRequestError(message, "previous_response_id")
         sources += previous.inputs + previous.outputs
     own_items, given_items = body.items(), body.given_items()
     for index, item in enumerate(own_items):
         sources.append(store.output_item(item.id) if isinstance(item, ItemReference) else index)
     _check_size(sources, max_bytes)
-    items = [own_items[each] if isinstance(each, int) else ITEM.validate_python(json.loads(each)) for each in sources]
+    items = [own_items[each] if isinstance(each, int) else decode_item(each) for each in sources]
     if not body.store:
         return History(items, [])
     return History(items, [_encode_given(given_items[each]) if isinstance(each, int) else each for each in sources])
+
+
+def decode_item(data: bytes) -> Item:
+    return ITEM.validate_python(json.loads(data))
 
 
 def _check_size(sources: list[bytes | int], max_bytes: int) -> None:
@@ -71,13 +71,12 @@ def _encode_given(item: Json) -> bytes:
         raise InvalidRequestError(f"input is not valid JSON in Unicode: {error}", "input") from None
 
 
-def save_reply(store: ResponseStore, inputs: list[bytes], reply: Json) -> bool:
-    """Store a finished reply with the history that led to it, and return whether it fits."""
+def as_stored(inputs: list[bytes], reply: Json) -> tuple[StoredResponse, list[str]]:
+    """Encode a reply with the history that led to it, and list the ids of its output items."""
     head = {name: value for name, value in reply.items() if name not in (*SETTINGS, "output")}
     settings = {name: reply[name] for name in SETTINGS}
     outputs = [encode(_without_logprobs(item)) for item in reply["output"]]
-    response = StoredResponse(encode(head), encode(settings), inputs, outputs)
-    return store.put(reply["id"], response, [item["id"] for item in reply["output"]])
+    return StoredResponse(encode(head), encode(settings), inputs, outputs), [item["id"] for item in reply["output"]]
 
 
 def _without_logprobs(item: Json) -> Json:

@@ -1,5 +1,6 @@
 """Words a reply as a response object, or as the events that build one."""
 
+import hashlib
 import itertools
 from array import array
 from collections import defaultdict
@@ -37,6 +38,7 @@ class Keeping(NamedTuple):
 
     new_id: Callable[[str], str]  # makes an item's id from its prefix
     save: Callable[[Json], bool]  # gets the finished reply, and tells whether it is now stored
+    waits_for_disk: bool = False
 
 
 class ResponsesWriter(BlockWriter):
@@ -60,6 +62,10 @@ class ResponsesWriter(BlockWriter):
         [request] = requests
         if request.params.logprobs is not None:
             self._logprobs = TextLogprobs(self._tokenizer, request, request.params.logprobs)
+
+    def continue_from(self, sequence_number: int) -> None:
+        """Number the next events from here. The earlier ones, with `response.created`, are in a journal."""
+        self._numbers, self._is_announced = itertools.count(sequence_number), True
 
     def whole(self, outputs: list[RequestOutput]) -> Json:
         return self._saved(super().whole(outputs))
@@ -147,7 +153,8 @@ class ResponsesWriter(BlockWriter):
         # A model may call a tool that it does not have, and the client then tells it so.
         call = call_item(self._origins.get(block.name, Origin("function", block.name)), block.text)
         item_id = self._keeping.new_id(call.id_prefix)
-        item = call.fields | {"id": item_id, "call_id": f"call_{block.id}", "status": block.status}
+        call_id = f"call_{hashlib.sha256(item_id.encode()).hexdigest()[:24]}"  # so a restart gives the same one
+        item = call.fields | {"id": item_id, "call_id": call_id, "status": block.status}
         self._item_ids.append(item_id)
         self._calls[block.index] = item
         empty = {call.streamed_field: ""} if call.streamed_field else {}

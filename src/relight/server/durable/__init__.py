@@ -1,0 +1,1 @@
+"""What batches and background responses share: the state folder, and the one path by which their requests run."""

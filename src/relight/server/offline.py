@@ -1,0 +1,94 @@
+"""A batch with no server around it, as `relight run-batch` runs one. Its journal holds that batch alone."""
+
+import asyncio
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from relight.front.journal import identity
+from relight.front.journal.journal import Db, Journal
+from relight.front.journal.objects import Stored, derive_seed, select_objects, update_object
+from relight.front.journal.values import read_meta, write_meta
+from relight.server.durable import entries
+from relight.server.durable.runner import Runner, Window
+from relight.server.durable.state import StateFolder, server_identity
+from relight.server.openai.batches import table
+from relight.server.openai.batches.lines import read_pages
+from relight.server.openai.batches.runs import BatchRun
+from relight.server.openai.batches.table import BATCH, Batch
+from relight.server.openai.files.table import read_content
+from relight.server.openai.responses.kept import ResponseStores
+from relight.server.served import ServedModel
+
+USE = "relight run-batch"
+
+
+class OfflineBatch:
+    """Call `read_input`, `bind` and `run`, in this order, and then take the `results`."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        journal.read(identity.check_use, journal.path, USE).result()
+        # Until a journal is bound to a model, nothing has been computed, and any input may replace what it has.
+        self.is_bound = journal.read(identity.saved_identity).result() is not None
+
+    @property
+    def batch(self) -> Batch:
+        return self._journal.read(_the_batch).result().data
+
+    def read_input(self, pieces: Iterable[bytes], max_line_bytes: int) -> None:
+        """Copy the lines to a new journal, or refuse them if the journal has others."""
+        journal, summary = self._journal, hashlib.sha256()
+        object_id = None if self.is_bound else journal.write(_start_anew).result()
+        for page in read_pages(pieces, max_line_bytes):
+            summary.update(b"".join(line.text + b"\n" for line in page))
+            if object_id:
+                journal.write(table.add_lines, object_id, page).result()
+        if object_id:
+            journal.write(table.begin, object_id).result()
+            journal.write(write_meta, "input", summary.digest()).result()
+        elif journal.read(read_meta, "input").result() != summary.digest():
+            raise identity.refusal(journal.path, "another input file, with other prompts or other parameters")
+
+    def bind(self, served: ServedModel) -> None:
+        """Tie a new journal to the model and the settings, and refuse one that has others."""
+        seed = served.llm.options.seed
+        own = server_identity(served.llm.identity, served.names, served.options).with_settings(seed=seed)
+
+        def write(db: Db) -> None:
+            identity.bind(db, self._journal.path, USE, own)
+            entries.count_deaths(db)
+            stored = _the_batch(db)
+            stored.data.seed = derive_seed(seed)
+            update_object(db, stored.id, stored.data)
+
+        self._journal.accept(write).result()
+        self.is_bound = True
+
+    async def run(self, served: ServedModel, max_samples: int | None, on_result: Callable[[], object]) -> None:
+        """Run the lines that have no result, with at most `max_samples` at once."""
+        stored = await asyncio.wrap_future(self._journal.read(_the_batch))
+        # With no share of a disk, nothing is kept in this folder: a line's stored response lasts as long as the run.
+        no_state = StateFolder(dataclasses.replace(served.options, state_dir=None, max_state_bytes=0), Path(), None)
+        store = ResponseStores(served.options, no_state).of_key("")
+        window = Window(max_samples) if max_samples else Window.filling(served)
+        try:
+            await BatchRun(self._journal, stored, served, store, None).run(Runner(), window, on_result)
+        finally:
+            if not served.llm.fatal_error:
+                self._journal.write(entries.note_clean_end)
+
+    def results(self) -> Iterator[bytes]:
+        """Yield the output file's content, which has a result for each line, in their order."""
+        return read_content(self._journal, self.batch.output.file)
+
+
+def _the_batch(db: Db) -> Stored[Batch]:
+    return next(select_objects(db, Batch, "kind = ?", BATCH))
+
+
+def _start_anew(db: Db) -> int:
+    db.execute("DELETE FROM objects")
+    write_meta(db, "use", USE)
+    return table.add_batch(db, "", 0, one_file=True).id

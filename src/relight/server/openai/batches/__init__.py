@@ -1,0 +1,1 @@
+"""OpenAI's Batch API. `relight run-batch` runs the same batches."""

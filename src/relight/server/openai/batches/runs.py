@@ -1,0 +1,117 @@
+"""Runs the lines of batches, straight from the journal, through the routes' own translations and writers."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from relight.core.errors import InvalidRequestError
+from relight.core.outputs import RequestOutput
+from relight.front.journal.journal import Db, Journal
+from relight.front.journal.objects import Stored
+from relight.server import generate
+from relight.server.anthropic import messages
+from relight.server.anthropic.body import MessagesBody
+from relight.server.durable import owned
+from relight.server.durable.entries import Entry, take_entries
+from relight.server.durable.runner import Place, Runner, Window
+from relight.server.durable.tasks import TROUBLES
+from relight.server.encoding import Json
+from relight.server.once_log import quoted
+from relight.server.openai import chat, completions
+from relight.server.openai.batches import lines, table
+from relight.server.openai.batches.table import Batch
+from relight.server.openai.chat_body import ChatBody
+from relight.server.openai.completions_body import CompletionBody
+from relight.server.openai.responses import translation as responses
+from relight.server.openai.responses.body import ResponsesBody
+from relight.server.openai.responses.kept import KeptResponses
+from relight.server.replies import Writer
+from relight.server.served import Job, ServedModel
+
+ROUTES: dict[str, Callable[[Json, ServedModel, KeptResponses], Job]] = {
+    "/v1/chat/completions": lambda body, served, _: chat.make_job(ChatBody.model_validate(body), served),
+    "/v1/completions": lambda body, served, _: completions.make_job(CompletionBody.model_validate(body), served),
+    # A line is stored only if it says so, lest a batch push its owner's conversations out of the store.
+    "/v1/responses": lambda body, served, store: responses.make_job(
+        ResponsesBody.model_validate(body | {"store": body.get("store") or False}), served, store
+    ),
+    "/v1/messages": lambda body, served, _: messages.make_job(MessagesBody.model_validate(body), served),
+    "/generate": lambda body, *_: generate.make_job(generate.GenerateBody.model_validate(body)),
+}
+
+
+def check_route(name: str, route: str) -> None:
+    if route not in ROUTES:
+        raise InvalidRequestError(f"{name} must be one of {', '.join(ROUTES)}, got {quoted(route)}", name)
+
+
+class BatchRun:
+    """One batch, for as long as this process works on it. Batches that share a window take its places in turns."""
+
+    def __init__(
+        self, journal: Journal, stored: Stored[Batch], served: ServedModel, store: KeptResponses, share: int | None
+    ) -> None:
+        """`share` is the most bytes that the batch's owner may store. Past it, no more lines are started."""
+        self._journal = journal
+        self._stored = stored
+        self._served = served
+        self._store = store
+        self._share = share
+
+    async def run(self, runner: Runner, window: Window, on_result: Callable[[], object]) -> None:
+        """Run every line that has no result. Raise if the journal or the engines cannot go on for now."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                after = b"", 0
+                while page := await asyncio.wrap_future(self._journal.write(self._take_page, after)):
+                    after = page[-1].rank, page[-1].id
+                    for entry in page:
+                        place = await window.enter()
+                        task = tasks.create_task(self._run_line(runner, entry, place, on_result))
+                        task.add_done_callback(partial(_leave, place))  # also if it is cancelled before it starts
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    def _take_page(self, db: Db, after: tuple[bytes, int]) -> list[Entry]:
+        page = take_entries(db, self._journal.trails, self._stored.id, after)
+        if page and self._share is not None:
+            owned.make_room(db, self._stored.owner, self._share)
+        return page
+
+    async def _run_line(self, runner: Runner, entry: Entry, place: Place, on_result: Callable[[], object]) -> None:
+        journal, read, failed = self._journal, partial(self._read_job, entry.request), False
+        try:
+            async with runner.run(journal, self._served, entry, place, read, self._stored.data.seed) as (
+                stream,
+                writer,
+            ):
+                outputs = {index: output async for index, output in stream}
+            result = await asyncio.to_thread(_word, entry, writer, outputs)
+        except TROUBLES:
+            raise
+        except Exception as error:
+            result, failed = lines.failure(entry.custom_id, entry.number, error), True
+        place.note_started(1)  # if it was refused, so that the next line need not wait for this write
+        writing = journal.write(table.add_result, self._stored.id, entry.id, entry.number, result, failed=failed)
+        await asyncio.wrap_future(writing)
+        on_result()
+
+    def _read_job(self, text: bytes) -> Job:
+        line, endpoint = lines.parse_line(text, self._served.options.max_body_bytes), self._stored.data.endpoint
+        if endpoint not in (None, line.url):
+            raise InvalidRequestError(f"url must be the batch's endpoint, {endpoint}, got {quoted(line.url)}", "url")
+        check_route("url", line.url)
+        job = ROUTES[line.url](line.body, self._served, self._store)
+        for name in "stream", "background":
+            if getattr(job.body, name, False):
+                raise InvalidRequestError(f"{name} must be false in a batch, whose replies go to a file", name)
+        return job
+
+
+def _leave(place: Place, _: Any) -> None:
+    place.leave()
+
+
+def _word(entry: Entry, writer: Writer, outputs: dict[int, RequestOutput]) -> bytes:
+    return lines.success(entry.custom_id, writer.whole([outputs[index] for index in sorted(outputs)]))

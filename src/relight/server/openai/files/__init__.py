@@ -1,0 +1,1 @@
+"""OpenAI's Files API, for the input and the output of batches."""

@@ -1,0 +1,102 @@
+"""All that an API key has stored: the responses in memory, and behind those the ones in the journal."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Annotated, TypeVar
+
+from fastapi import Depends, Request
+from starlette.exceptions import HTTPException
+
+from relight.core.errors import JournalError
+from relight.front.journal.journal import Db
+from relight.server.access import KEY_DIGEST
+from relight.server.durable import owned
+from relight.server.durable.state import StateFolder
+from relight.server.field_rules import notices
+from relight.server.openai.responses import table
+from relight.server.openai.responses.store import ResponseStore, StoredResponse
+from relight.server.options import ServerOptions
+
+T = TypeVar("T")
+
+DISK_PATIENCE = 5  # seconds for which a finished reply waits to be written
+
+
+class KeptResponses:
+    """Its methods may wait for the disk, so the event loop calls only those that are async."""
+
+    def __init__(self, memory: ResponseStore, state: StateFolder, key_digest: str) -> None:
+        self.is_on = memory.max_bytes > 0
+        self.journals_all = state.is_explicit  # otherwise the journal has only background responses
+        self.new_id = memory.new_id
+        self._memory = memory
+        self._state = state
+        self._key_digest = key_digest
+
+    def put(self, response_id: str, response: StoredResponse, output_ids: list[str]) -> bool:
+        """Store an ordinary response, and return whether it is stored. No fault of the journal's fails its request."""
+        is_stored = self._memory.put(response_id, response, output_ids)
+        try:
+            if self.journals_all and (journal := self._state.existing):
+                writing = journal.accept(table.put, response_id, self._owner, self._state.share, response, output_ids)
+                writing.result(DISK_PATIENCE)
+                return True
+        except (JournalError, TimeoutError) as error:
+            notices.warn(f"a stored response will not outlive a restart, because of a {type(error).__name__}")
+        return is_stored
+
+    def get(self, response_id: str) -> StoredResponse:
+        return self._look_up(self._memory.get, table.get, response_id)
+
+    def output_item(self, item_id: str) -> bytes:
+        return self._look_up(self._memory.output_item, table.output_item, item_id)
+
+    def delete(self, response_id: str) -> None:
+        journal = self._state.existing if self.journals_all or response_id not in self._memory else None
+        was_on_disk = journal and journal.accept(table.delete, self._owner, response_id).result()
+        with contextlib.suppress(HTTPException) if was_on_disk else contextlib.nullcontext():
+            self._memory.delete(response_id)
+
+    async def find_background(self, response_id: str) -> int | None:
+        """Return a background response's id in the journal, or None if this key has none of that name."""
+        if response_id in self._memory:
+            return None
+        found = await self._state.read(owned.find_owned, table.Row, table.BACKGROUND, self._owner, response_id)
+        return found.id if found else None
+
+    @property
+    def _owner(self) -> str:
+        return self._state.owner(self._key_digest)
+
+    def _look_up(self, in_memory: Callable[[str], T], on_disk: Callable[[Db, str, str], T | None], name: str) -> T:
+        try:
+            return in_memory(name)
+        except HTTPException:
+            journal = self._state.existing
+            found = journal.read(on_disk, self._owner, name).result() if journal else None
+            if found is None:
+                raise
+            return found
+
+
+class ResponseStores:
+    """Gives each API key a store with an equal share of the memory, so that no key can read or evict another's."""
+
+    def __init__(self, options: ServerOptions, state: StateFolder) -> None:
+        self._share = options.response_store_bytes // max(len(set(options.api_key or ())), 1)
+        self._state = state
+        self._stores: dict[str, KeptResponses] = {}
+
+    def of_key(self, key_digest: str) -> KeptResponses:
+        """Return a key's store. Only the event loop calls this."""
+        if key_digest not in self._stores:
+            self._stores[key_digest] = KeptResponses(ResponseStore(self._share), self._state, key_digest)
+        return self._stores[key_digest]
+
+
+async def _store(request: Request) -> KeptResponses:
+    store: KeptResponses = request.app.state.response_stores.of_key(request.scope.get(KEY_DIGEST, ""))
+    return store
+
+
+Store = Annotated[KeptResponses, Depends(_store)]

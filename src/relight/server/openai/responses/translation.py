@@ -1,0 +1,82 @@
+"""Translates a request to `/v1/responses`, with its stored history, into the front's terms."""
+
+import time
+import uuid
+from functools import partial
+
+from relight.core import checks
+from relight.server.encoding import Json
+from relight.server.field_rules import notices
+from relight.server.openai.responses.body import ResponsesBody
+from relight.server.openai.responses.items import Item
+from relight.server.openai.responses.kept import KeptResponses
+from relight.server.openai.responses.stored import as_stored, whole_history
+from relight.server.openai.responses.writer import Keeping, ResponsesWriter
+from relight.server.served import Job, ServedModel, Translation
+
+ECHOED = {"background", "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"}
+NOT_KEPT = Keeping(new_id=lambda prefix: f"{prefix}_{uuid.uuid4().hex[:24]}", save=lambda reply: False)
+
+
+def make_job(body: ResponsesBody, served: ServedModel, store: KeptResponses, request_id: str | None = None) -> Job:
+    return Job(body, partial(_translate, body, served, store, request_id))
+
+
+def _translate(body: ResponsesBody, served: ServedModel, store: KeptResponses, request_id: str | None) -> Translation:
+    served.name_for(body.model)
+    history = whole_history(body, store, served.options.max_body_bytes)
+    keeping = NOT_KEPT
+    logged_id = reply_id = f"resp_{request_id or uuid.uuid4().hex}"
+    if body.store and store.is_on:
+        # Whoever knows a stored id can read the conversation, so no client may choose it.
+        keeping = Keeping(store.new_id, partial(_save, store, history.encoded), store.journals_all)
+        reply_id = store.new_id("resp")
+    translation = translate(body, history.items, served, reply_id, int(time.time()), keeping)
+    return translation._replace(request_id=logged_id) if request_id else translation
+
+
+def translate(
+    body: ResponsesBody, items: list[Item], served: ServedModel, reply_id: str, created_at: int, keeping: Keeping
+) -> Translation:
+    """Translate a request whose whole history is `items`."""
+    name, config = served.name_for(body.model), served.llm.generation_config
+    body = body.model_copy(update={"input": items})
+    limit = next((n for n in (body.max_output_tokens, body.max_tokens) if n is not None), config.max_tokens)
+    logprobs = body.num_top_logprobs(served.llm.options.max_logprobs)
+    params = body.sampling_params(config.sampling, max_tokens=limit, logprobs=logprobs)
+    transcript = body.transcript()
+    conversation = body.chat_request(transcript).conversation(served)
+
+    head: Json = {"id": reply_id, "object": "response", "created_at": created_at, "model": name}
+    head |= {"temperature": params.temperature, "top_p": params.top_p, "store": keeping is not NOT_KEPT}
+    writer = ResponsesWriter(conversation, served, head | _echoed(body), transcript.origins, keeping)
+    prompt = conversation.as_prompt(**body.prompt_settings())
+    return Translation(reply_id, [prompt], params, writer, False, writer.note_prompts, keeping.waits_for_disk)
+
+
+def _echoed(body: ResponsesBody) -> Json:
+    """Return the fields that a reply repeats from its request. Tools that were passed over are left out."""
+    tools = [_echoed_tool(tool.model_dump()) for tool in body.tools if tool.offered()]
+    choice = body.tool_choice if isinstance(body.tool_choice, str) else body.tool_choice.model_dump(exclude_none=True)
+    checks.json_object("metadata", body.metadata)
+    checks.json_object("tools", {"tools": tools})
+    checks.json_object("tool_choice", {"tool_choice": choice})
+    return body.model_dump(include=ECHOED) | {"tools": tools, "tool_choice": choice}
+
+
+def _echoed_tool(tool: Json) -> Json:
+    """Leave out the fields that a tool's class declares for other types than this one."""
+    if tool["type"] in ("local_shell", "apply_patch"):
+        return {"type": tool["type"]}
+    if tool["type"] == "custom" and tool["format"]["type"] == "text":
+        return tool | {"format": {"type": "text"}}
+    return tool | {"tools": list(map(_echoed_tool, tool["tools"]))} if tool["type"] == "namespace" else tool
+
+
+def _save(store: KeptResponses, inputs: list[bytes], reply: Json) -> bool:
+    is_stored = store.put(reply["id"], *as_stored(inputs, reply))
+    if not is_stored:
+        notices.warn(
+            "a response was not stored: with its history, it is over its key's share of --response-store-bytes"
+        )
+    return is_stored
