@@ -13,8 +13,10 @@ import pytest
 from openai.types import Batch, FileDeleted, FileObject
 
 from relight.core.errors import EngineUnavailableError
-from relight.server.durable.entries import DEATHS_OF_A_SUSPECT
-from relight.server.openai.batches import service
+from relight.front.journal.journal import Journal
+from relight.front.journal.trail import Trails
+from relight.server.durable.entries import DEATHS_OF_A_SUSPECT, take_entries
+from relight.server.openai.batches import service, table
 from relight.server.openai.batches.lines import read_pages
 from relight.server.served import ServedModel
 from tests.support.durable import (
@@ -211,6 +213,26 @@ def test_lines_run_by_priority_and_beside_those_that_start_alike():
     first, *rest = (int(each.custom_id) for each in sorted(page, key=lambda each: each.rank))
     assert first == 22
     assert sum(a % 4 != b % 4 for a, b in itertools.pairwise(rest)) == 3
+
+
+@pytest.mark.parametrize("prompt", ["Line {}", "the same for all"])
+def test_the_work_of_the_journal_for_a_line_does_not_grow_with_the_batch(tmp_path, prompt):
+    def steps_per_line(db, num_lines):
+        steps, batch = itertools.count(), table.add_batch(db, "", 0)
+        db.set_progress_handler(lambda: next(steps) < 0, 100)
+        for page in read_pages([jsonl(line(n, prompt=prompt.format(n)) for n in range(num_lines))], 2**20):
+            table.add_lines(db, batch.id, page)
+        taken = [take_entries(db, Trails(), batch.id)]
+        while taken[-1]:
+            taken.append(take_entries(db, Trails(), batch.id, taken[-1][-1].rank))
+        for entry in itertools.chain(*taken):
+            table.add_result(db, batch.id, entry.id, entry.number, b"{}", failed=False)
+        assert table.load(db, batch.id).data.output.num_lines == num_lines
+        return next(steps) / num_lines
+
+    with Journal(tmp_path / "journal") as journal:
+        small, large = (journal.write(steps_per_line, size).result() for size in (300, 3000))
+    assert large < 1.05 * small
 
 
 def test_a_key_sees_only_its_own(shared):

@@ -85,9 +85,10 @@ def add_entry(
     custom_id: str | None = None,
     rank: bytes = b"",
 ) -> int:
+    """Add an entry, and return its id. Its number ends its rank, so that each rank names one place in the order."""
     added = db.execute(
         "INSERT INTO entries (object, number, custom_id, rank, request) VALUES (?, ?, ?, ?, ?)",
-        [object_id, number, custom_id, rank, pack(request)],
+        [object_id, number, custom_id, rank + number.to_bytes(5), pack(request)],
     )
     assert added.lastrowid
     return added.lastrowid

@@ -36,7 +36,7 @@ CREATE TABLE entries (
     object INTEGER NOT NULL REFERENCES objects ON DELETE CASCADE,
     number INTEGER NOT NULL,
     custom_id TEXT,
-    rank BLOB NOT NULL DEFAULT x'',
+    rank BLOB NOT NULL,
     is_active INTEGER NOT NULL DEFAULT 0,
     deaths INTEGER NOT NULL DEFAULT 0,
     request BLOB NOT NULL

@@ -30,14 +30,14 @@ class Entry(NamedTuple):
         return self.deaths >= DEATHS_OF_A_SUSPECT
 
 
-def take_entries(db: Db, trails: Trails, object_id: int, after: tuple[bytes, int] = (b"", 0)) -> list[Entry]:
-    """Return the next of an object's entries, after that of this rank and id. Suspects are marked in their turns."""
+def take_entries(db: Db, trails: Trails, object_id: int, after: bytes = b"") -> list[Entry]:
+    """Return the next of an object's entries, after that of this rank. Suspects are marked in their turns."""
     query = """
         SELECT id, number, custom_id, rank, deaths, request FROM entries
-        WHERE object = ? AND (rank, id) > (?, ?) ORDER BY rank, id LIMIT ?
+        WHERE object = ? AND rank > ? ORDER BY rank LIMIT ?
     """
     rows, size = [], 0
-    for row in db.execute(query, [object_id, *after, PAGE_ENTRIES]):
+    for row in db.execute(query, [object_id, after, PAGE_ENTRIES]):
         rows.append(row)
         size += len(row[-1])
         if size >= PAGE_BYTES:

@@ -63,9 +63,9 @@ class BatchRun:
         """Run every line that has no result. Raise if the journal or the engines cannot go on for now."""
         try:
             async with asyncio.TaskGroup() as tasks:
-                after = b"", 0
+                after = b""
                 while page := await asyncio.wrap_future(self._journal.write(self._take_page, after)):
-                    after = page[-1].rank, page[-1].id
+                    after = page[-1].rank
                     for entry in page:
                         place = await window.enter()
                         task = tasks.create_task(self._run_line(runner, entry, place, on_result))
@@ -73,7 +73,7 @@ class BatchRun:
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
-    def _take_page(self, db: Db, after: tuple[bytes, int]) -> list[Entry]:
+    def _take_page(self, db: Db, after: bytes) -> list[Entry]:
         page = take_entries(db, self._journal.trails, self._stored.id, after)
         if page and self._share is not None:
             owned.make_room(db, self._stored.owner, self._share)
@@ -81,11 +81,9 @@ class BatchRun:
 
     async def _run_line(self, runner: Runner, entry: Entry, place: Place, on_result: Callable[[], object]) -> None:
         journal, read, failed = self._journal, partial(self._read_job, entry.request), False
+        running = runner.run(journal, self._served, entry, place, read, self._stored.data.seed)
         try:
-            async with runner.run(journal, self._served, entry, place, read, self._stored.data.seed) as (
-                stream,
-                writer,
-            ):
+            async with running as (stream, writer):
                 outputs = {index: output async for index, output in stream}
             result = await asyncio.to_thread(_word, entry, writer, outputs)
         except TROUBLES:

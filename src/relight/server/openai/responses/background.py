@@ -168,11 +168,9 @@ class BackgroundResponses:
 
         keeping = Keeping(lambda prefix: f"{prefix}_{self._state.derive_id(f'{stored.name} {next(numbers)}')}", save)
         read = partial(_read_job, resumed, served, keeping)
+        running = self._runner.run(journal, served, resumed.entry, place, read, stored.data.seed)
         try:
-            async with self._runner.run(journal, served, resumed.entry, place, read, stored.data.seed) as (
-                stream,
-                writer,
-            ):
+            async with running as (stream, writer):
                 assert isinstance(writer, ResponsesWriter)
                 async for group in _event_groups(stream, writer, resumed):
                     writing = journal.write(_append, journal, resumed, group, next(iter(finished), None))
