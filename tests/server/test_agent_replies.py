@@ -206,7 +206,7 @@ def test_the_sdks_build_a_reply_from_a_stream_with_a_keep_alive_after_each_delta
 
 @pytest.mark.parametrize(("route", "ending"), [(R, ["response.failed", "error"]), (M, ["error"])])
 def test_a_stream_that_fails_ends_with_valid_events(agent_server, monkeypatch, route, ending):
-    monkeypatch.setattr(replies, "_word", lambda *_: 1 / 0)
+    monkeypatch.setattr(replies.Generation, "_word", lambda *_: 1 / 0)
     events = post(agent_server, route, **ask(route, "a", stream=True))
     assert [event["type"] for event in events[-len(ending) :]] == ending
 

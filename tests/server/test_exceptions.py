@@ -21,7 +21,7 @@ from relight.front.outputs.sample_text import SampleText
 from relight.front.outputs.state import RequestState, SampleState
 from relight.front.outputs.stream import Stream
 from relight.front.request import Request, Sample
-from relight.server import replies, reply_size
+from relight.server import limiter, replies, reply_size
 from relight.server.body import SamplingBody
 from relight.server.chat_request import ChatRequest
 from relight.server.limiter import LimiterMiddleware
@@ -50,7 +50,7 @@ ANY, CHATS, SCORED = list(REQUESTS), ["chat", "response", "message"], ["completi
 # In the order of a request's path: each stage, the requests that reach it, and how often they do at least.
 STAGES = [
     (LimiterMiddleware, "_read_body", ANY, 1),
-    (LimiterMiddleware, "_check_json_size", ANY, 1),
+    (limiter, "is_plainly_small", ANY, 1),
     (SamplingBody, "sampling_params", ANY, 1),
     (ChatRequest, "conversation", CHATS, 1),
     (InputProcessor, "check_params", ANY, 1),

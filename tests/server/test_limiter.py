@@ -57,7 +57,7 @@ def test_a_client_that_does_not_read_its_reply_holds_up_no_other_large_body():
             answered.append(name)
             await asyncio.sleep(wait)
 
-        await limiter.LimiterMiddleware(route, queue)({"method": "POST", "headers": []}, receive, send)
+        await limiter.LimiterMiddleware(route, queue)({"method": "POST", "path": "/", "headers": []}, receive, send)
 
     async def one_behind_the_other():
         stalled = asyncio.create_task(post("stalled", 3600))

@@ -32,18 +32,15 @@ def whole_history(body: ResponsesBody, store: KeptResponses, max_bytes: int) -> 
     A few bytes of a request can name much of the store, so what is taken from there may have `max_bytes` at most.
     """
     sources: list[bytes | int] = []  # an item from the store, or the index of one that the request holds
-    if body.previous_response_id is not None:
-        previous = store.get(body.previous_response_id)
-        if (status := json.loads(previous.head)["status"]) not in ("completed", "incomplete"):
-            message = (
-                f"previous_response_id names a response that is {status}, and only a finished one can be continued"
-            )
-            raise InvalidRequestError(message, "previous_response_id")
+    previous = None if body.previous_response_id is None else store.get(body.previous_response_id)
+    if previous:
         sources += previous.inputs + previous.outputs
     own_items, given_items = body.items(), body.given_items()
     for index, item in enumerate(own_items):
         sources.append(store.output_item(item.id) if isinstance(item, ItemReference) else index)
     _check_size(sources, max_bytes)
+    if previous:
+        _check_finished(previous)
     items = [own_items[each] if isinstance(each, int) else decode_item(each) for each in sources]
     if not body.store:
         return History(items, [])
@@ -52,6 +49,13 @@ def whole_history(body: ResponsesBody, store: KeptResponses, max_bytes: int) -> 
 
 def decode_item(data: bytes) -> Item:
     return ITEM.validate_python(json.loads(data))
+
+
+def _check_finished(previous: StoredResponse) -> None:
+    """Refuse to continue a background response that has no output."""
+    if (status := json.loads(previous.head)["status"]) not in ("completed", "incomplete"):
+        message = f"previous_response_id names a response that is {status}, and only a finished one can be continued"
+        raise InvalidRequestError(message, "previous_response_id")
 
 
 def _check_size(sources: list[bytes | int], max_bytes: int) -> None:
