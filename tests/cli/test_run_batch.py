@@ -145,6 +145,7 @@ def test_urls_are_read_and_written_and_their_secrets_are_not_shown(run_batch, tm
             pass
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as storage:
         threading.Thread(target=storage.serve_forever, args=[0.01]).start()
         try:
@@ -154,7 +155,7 @@ def test_urls_are_read_and_written_and_their_secrets_are_not_shown(run_batch, tm
             storage.shutdown()
     assert (first, second, "403" in refused, "secret" in refused + said) == (1, 0, True, False)
     assert "0 of 20 requests are to be run" in said
-    assert (uploads[0], len(parse(uploads[0])), list(tmp_path.iterdir())) == (uploads[1], 20, [])
+    assert (uploads[0], len(parse(uploads[0])), list(tmp_path.rglob("*"))) == (uploads[1], 20, [tmp_path / "relight"])
 
 
 def test_metrics_are_served_during_the_run(run_batch, monkeypatch, caplog):

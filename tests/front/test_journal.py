@@ -186,6 +186,10 @@ def one_changed_token(path):
         (lambda path: path.write_text("my results\n" * 100), "some other kind of file"),
         (lambda path: path.write_bytes(path.read_bytes()[:20_000]), "is damaged"),
         (lambda path: path.write_bytes((data := path.read_bytes())[:-8192] + bytes(4096) + data[-4096:]), "is damaged"),
+        (
+            lambda path: path.write_bytes(path.read_bytes().replace(b"CREATE TABLE meta", b"CREATE \xffABLE meta")),
+            "is damaged",
+        ),
         (one_changed_token, "is damaged .*checksum"),
     ],
 )

@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
     from relight.front.journal.journal import Journal
     from relight.server.offline import OfflineBatch
 
-    path, batch = _journal_path(arguments), None
+    (path, is_hidden), batch, is_delivered = _journal_path(arguments), None, False
     check_distinct({"--input-file": arguments.input_file, "--output-file": arguments.output_file, "the journal": path})
     try:
         with Journal(path) as journal:
@@ -66,10 +66,15 @@ def run(arguments: argparse.Namespace) -> None:
             batch.read_input(transfers.read_pieces(arguments.input_file), command.server.max_body_bytes)
             _run_lines(batch, command, arguments)
             _deliver(batch, arguments)
+            is_delivered = True
     finally:
-        if batch and not batch.is_bound:  # It holds no work.
+        if (batch and not batch.is_bound) or (is_hidden and is_delivered):  # It holds no work that could be lost.
             path.unlink(missing_ok=True)
-    logger.info("the journal %s is no longer needed, except to write the same results again", path)
+            if is_hidden:
+                with contextlib.suppress(OSError):
+                    path.parent.rmdir()
+    if not is_hidden:
+        logger.info("the journal %s is no longer needed, except to write the same results again", path)
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -88,8 +93,8 @@ def _check(arguments: argparse.Namespace) -> None:
         logger.warning("--host and --port have no effect without --enable-metrics")
 
 
-def _journal_path(arguments: argparse.Namespace) -> Path:
-    """Put the journal beside the output. Where that is a URL or a device, it goes under XDG's folder for state."""
+def _journal_path(arguments: argparse.Namespace) -> tuple[Path, bool]:
+    """Put the journal beside the output, or for a URL or a device under XDG's folder. Say if it is hidden there."""
     from relight.server.durable.state import JOURNAL_NAME, default_folder, make_private
 
     output = Path(arguments.output_file).expanduser()
@@ -101,9 +106,9 @@ def _journal_path(arguments: argparse.Namespace) -> Path:
     elif is_device:
         folder = default_folder(transfers.shown(arguments.input_file), "batch")
     else:
-        return output.with_name(f"{output.name}.journal")
+        return output.with_name(f"{output.name}.journal"), False
     make_private(folder)
-    return folder / JOURNAL_NAME
+    return folder / JOURNAL_NAME, not arguments.state_dir
 
 
 def _run_lines(batch: "OfflineBatch", command: serve.ServeCommand, arguments: argparse.Namespace) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from relight.core.errors import JournalError, JournalFullError, JournalRefusedError
 from relight.front.journal.schema import APPLICATION_ID, SCHEMA, VERSION
 
+MAX_VERSION = 256  # no release will come near it
 PRIVATE = 0o600  # SQLite gives its log the mode of the file
 
 
@@ -89,8 +90,10 @@ def _log_of(path: Path) -> Path:
 
 def _check(db: sqlite3.Connection, path: Path) -> None:
     if _pragma(db, "application_id") != APPLICATION_ID:
-        raise JournalRefusedError(f"{path} is another program's database, and not a journal; give another path")
-    if (version := _pragma(db, "user_version")) != VERSION:
+        raise _damaged(path, "or it is another program's database")
+    if (version := _pragma(db, "user_version")) not in range(1, MAX_VERSION):
+        raise _damaged(path, f"its format version reads {version}")
+    if version != VERSION:
         raise JournalRefusedError(
             f"the journal {path} has format version {version}, and this release reads only up to {VERSION}; "
             "upgrade Relight, or give another path"
@@ -110,6 +113,8 @@ def explaining(path: Path) -> Iterator[None]:
         yield
     except (OSError, sqlite3.DatabaseError) as error:
         raise explain(error, path) from None
+    except UnicodeDecodeError:  # SQLite's message quotes the bytes of a damaged schema.
+        raise _damaged(path, "its schema cannot be read") from None
 
 
 def explain(error: OSError | sqlite3.DatabaseError, path: Path) -> JournalError:

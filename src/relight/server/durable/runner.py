@@ -31,6 +31,7 @@ class Window:
         self.num_free = num_places
         self.starting = asyncio.Lock()
         self.freed = asyncio.Event()
+        self.wording = asyncio.Lock()  # Hundreds may end together, and must not take the threads that requests need.
 
     @classmethod
     def filling(cls, served: ServedModel) -> "Window":

@@ -68,7 +68,7 @@ class BatchRun:
                     after = page[-1].rank
                     for entry in page:
                         place = await window.enter()
-                        task = tasks.create_task(self._run_line(runner, entry, place, on_result))
+                        task = tasks.create_task(self._run_line(runner, window, entry, place, on_result))
                         task.add_done_callback(partial(_leave, place))  # also if it is cancelled before it starts
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
@@ -79,13 +79,16 @@ class BatchRun:
             owned.make_room(db, self._stored.owner, self._share)
         return page
 
-    async def _run_line(self, runner: Runner, entry: Entry, place: Place, on_result: Callable[[], object]) -> None:
+    async def _run_line(
+        self, runner: Runner, window: Window, entry: Entry, place: Place, on_result: Callable[[], object]
+    ) -> None:
         journal, read, failed = self._journal, partial(self._read_job, entry.request), False
         running = runner.run(journal, self._served, entry, place, read, self._stored.data.seed)
         try:
             async with running as (stream, writer):
                 outputs = {index: output async for index, output in stream}
-            result = await asyncio.to_thread(_word, entry, writer, outputs)
+            async with window.wording:
+                result = await asyncio.to_thread(_word, entry, writer, outputs)
         except TROUBLES:
             raise
         except Exception as error:
