@@ -36,7 +36,7 @@ from tests.support.durable import (
     sql,
     texts,
     unseeded_lines,
-)  # fmt: skip
+)
 from tests.support.processes import wait_until
 
 ASK = [{"role": "user", "content": "Hello"}]

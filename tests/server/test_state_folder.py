@@ -25,7 +25,7 @@ from tests.support.durable import (
     sql,
     texts,
     unseeded_lines,
-)  # fmt: skip
+)
 from tests.support.processes import wait_until
 
 BACKGROUND = {"input": "Hello", "max_output_tokens": 30, "ignore_eos": True, "background": True}
