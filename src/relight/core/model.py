@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -95,6 +95,23 @@ class MLPSpec(msgspec.Struct, frozen=True, kw_only=True):
     shared_gate: bool = False  # whether a gate of one number a token scales the dense MLP beside the experts
 
 
+class DraftHeadSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What makes a drafter a *draft head*: it works from the hidden states of its *target*, the model that it serves.
+
+    `method` says which passes draft for a sequence whose newest token, which the target has yet to take, is at p:
+
+    - "mtp": one for each draft, at p, p + 1 and so on. The keys and values at a position follow from its token and
+      from the hidden state *before* it, so a block's key covers them. Position 0 has none.
+    - "assistant": one for each draft, all at p - 1, which is the last position with the target's keys and values.
+      Each of its layers has a layer of the target as its `kv_source`.
+    - "dflash": one for all drafts, over the newest token at p and `mask_token` at the positions after it.
+    """
+
+    method: Literal["mtp", "assistant", "dflash"]
+    inner_layers: tuple[int, ...] = ()  # the target's layers whose outputs it takes, in place of the final state
+    mask_token: int = 0
+
+
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     """What the front reads from a checkpoint's folder. The engine builds the model from this alone."""
 
@@ -114,12 +131,23 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     config: dict[str, Any]  # the whole configuration, with defaults filled in, for what only one family needs
     quantization: Quantization | None = None  # the checkpoint's own
     weight_files: list[PinnedFile] = []  # once the front has pinned them; until then the folder's files count
-    draft: "ModelSpec | None" = None  # the model that drafts for this one
+    draft: "ModelSpec | None" = None  # the model or the head that drafts for this one
+    as_head: DraftHeadSpec | None = None  # if this one is a draft head
     fallback: Fallback | None = None  # if the model is transformers' own
 
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def draft_model(self) -> "ModelSpec | None":
+        """Its drafter, if that is a whole model. Rank 0 has all of it."""
+        return self.draft if self.draft and not self.draft.as_head else None
+
+    @property
+    def draft_head(self) -> "ModelSpec | None":
+        """Its drafter, if that is a head. The ranks divide it as they do the model."""
+        return self.draft if self.draft and self.draft.as_head else None
 
     @property
     def paged_layers(self) -> list[tuple[LayerSpec, Paged]]:

@@ -54,6 +54,7 @@ class ModelInput:
     wanted_rows: Tensor | None = None
     rope_lengths: Tensor | None = None  # [tokens], if RoPE's frequencies depend on a length: the one for each token
     inner_layers: Sequence[int] = ()  # the layers, by number, whose hidden states are wanted too
+    hidden_states: Tensor | None = None  # [tokens, features]: for a draft head, what goes with each token
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,8 @@ class ModelOutput:
     hidden_states: Tensor
     # For each of `inner_layers`, the residual stream after that layer: [tokens, hidden_size], with every token's row.
     inner_states: Mapping[int, Tensor] = field(default_factory=dict)
+    # From a draft head that takes a pass for each draft: the next pass's `ModelInput.hidden_states`.
+    carried_states: Tensor | None = None
 
 
 class LayerContext(NamedTuple):
