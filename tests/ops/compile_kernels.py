@@ -101,6 +101,9 @@ wide = PagedCase([(1, 9), (20, 20)], heads=32, kv_heads=4, dim=512, block_size=6
 wide.attend(kernels)
 case = PagedCase([(1, 9), (20, 20)], heads=71, kv_heads=1, dim=64, block_size=64, dtype=torch.bfloat16, device="cpu")
 case.attend(kernels, window=5, cap=2.0, slopes=torch.zeros(71), sinks=torch.zeros(71))
+case = PagedCase([(8, 9)], heads=8, kv_heads=2, dim=128, block_size=64, dtype=torch.bfloat16, device="cpu")
+case.attend(kernels, hides_first_key=True)
+case.attend(kernels, window=5, bidirectional_tokens=8)
 for dim, sequences in (16, [(1, 9)]), (128, [(1, 9), (20, 20)]):
     case = PagedCase(sequences, heads=8, kv_heads=2, dim=dim, block_size=64, dtype=torch.bfloat16, device="cpu")
     case.cache = KVCache(*(part.to(FP8) for part in case.cache))
@@ -113,6 +116,7 @@ for length in 1, 20:
 x, floats, integers = torch.zeros(6, 128256, dtype=torch.bfloat16), torch.zeros(6), torch.zeros(6, dtype=torch.int32)
 angles, norms = Angles(*torch.zeros(2, 6, 48), floats), HeadNorms(x, x, 1e-5, values=True)
 kernels.rope_and_store(*x.new_zeros(6, 1536).split([1024, 256, 256], 1), angles, case.cache, integers, norms, floats)
+kernels.rope_and_store(*x.new_zeros(6, 512).split([0, 256, 256], 1), angles, case.cache, integers, norms)
 kernels.norm(x[:, :4096], x, x, x, 1e-5, "layer")
 kernels.sandwich_norm([x, x], x[:, :2816], SandwichNorms(1e-6, x, [x] * 3, [x] * 2, x))
 kernels.activate(x, "gelu", True)

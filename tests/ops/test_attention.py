@@ -9,7 +9,7 @@ import torch
 
 from relight.ops import reference
 from relight.ops.layout import KVCache
-from relight.ops.settings import Angles, Scoring
+from relight.ops.settings import Angles, HeadNorms, Scoring
 from relight.ops.weights import FP8
 from tests.support.paging import PagedCase
 from tests.support.tensors import DEVICE, assert_close, every_dtype, every_half, on_hopper, randn, tensor
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in
 MIXED = [(1, 1), (1, 64), (1, 65), (1, 300), (2, 2), (3, 130), (7, 71), (64, 64), (40, 275)]
 PLAIN = Scoring(0.2)
 LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128, "block_size": 64}
+SMALL = {"heads": 4, "kv_heads": 1, "dim": 16, "block_size": 64}
 SHAPES = [(8, 2, 128, 64), (9, 3, 64, 64), (4, 2, 64, 16), (2, 2, 80, 128), (18, 1, 256, 32)]
 FALCON, GPT_OSS, GEMMA_4 = (71, 1, 64, 64), (64, 8, 64, 64), (16, 2, 512, 64)
 every_shape = pytest.mark.parametrize("shape", [dict(zip(LLAMA, shape, strict=True)) for shape in SHAPES], ids=str)
@@ -39,6 +40,12 @@ def check(sequences, dtype, scoring=PLAIN, fp8_cache=False, **shape):
     expected = reference.attention(case.q.float(), float_cache, case.metadata(reference), scoring)
     assert_close(kernels.attention(case.q, case.cache, case.metadata(kernels), scoring), expected, dtype)
     return case
+
+
+def masked_attention(case, row, q, visible):
+    """Attend to the keys of the block table's `row` that are `visible`, [queries, keys], for a case of one KV head."""
+    keys, values = (part[case.table[row].long()].flatten(0, 2)[: visible.shape[1]] for part in case.cache)
+    return (q @ keys.T * 0.2).masked_fill(~visible[:, None].to(DEVICE), -torch.inf).softmax(-1) @ values
 
 
 def make_scoring(kind, heads):
@@ -94,6 +101,45 @@ def test_long_decodes(dtype, max_unsplit_len, num_tasks, monkeypatch):
 def test_sliding_windows_soft_caps_alibi_and_sinks(dtype, kind, shape):
     sequences = [(1, 1), (1, 300), (1, 301), (1, 1400), (3, 3), (2, 770), (17, 17)] + [(140, 400)] * (shape != FALCON)
     check(sequences, dtype, make_scoring(kind, shape[0]), **dict(zip(LLAMA, shape, strict=True)))
+
+
+@pytest.mark.parametrize("window", [0, 40])
+def test_a_hidden_first_key_is_as_if_the_sequence_began_after_it(window):
+    scoring = Scoring(0.2, window, hides_first_key=True)
+    case = check([(1, 1), (1, 2), (1, 40), (1, 700), (3, 3), (4, 30)], torch.float32, scoring, **SMALL)
+    outputs = case.attend(reference, window=window, hides_first_key=True).split([each[1] for each in case.chunks])
+    for (row, count, length), found, q in zip(case.chunks, outputs, case.q.split(list(map(len, outputs))), strict=True):
+        queries, keys = torch.arange(length - count, length)[:, None], torch.arange(length)
+        visible = (keys <= queries) & (keys > queries - (window or length)) & ((keys > 0) | (queries == 0))
+        assert_close(found, masked_attention(case, row, q, visible), torch.float32)
+
+
+@pytest.mark.parametrize(("count", "window", "num_sms"), [(8, 0, 2), (16, 5, 4), (3, 100, 100)])
+def test_tokens_that_see_each_other_in_both_directions(count, window, num_sms, monkeypatch):
+    """A sequence's tokens take several tasks, of which the first may end in an earlier partition than the last."""
+    set_num_sms(monkeypatch, num_sms)
+    monkeypatch.setattr(tasks, "MAX_UNSPLIT_LEN", 64)
+    lengths = [count, 66, 514]
+    scoring = Scoring(0.2, window, bidirectional_tokens=count)
+    case = check([(count, length) for length in lengths], torch.float32, scoring, **SMALL)
+    decode_tasks, _ = read_tasks(case.metadata(kernels).plan, 1)
+    assert any(seq_len <= 512 and num_partitions == 2 for _, _, seq_len, _, num_partitions, *_ in decode_tasks)
+    outputs = case.attend(reference, window=window, bidirectional_tokens=count).split(count)
+    for (row, _, length), found, q in zip(case.chunks, outputs, case.q.split(count), strict=True):
+        distances = torch.arange(length - count, length)[:, None] - torch.arange(length)
+        assert_close(found, masked_attention(case, row, q, distances.abs() < (window or length)), torch.float32)
+
+
+def test_keys_and_values_are_stored_alike_with_queries_and_without():
+    case = PagedCase([(1, 16)], dtype=torch.float32, device=DEVICE, **SMALL)
+    (q, k, v), slots = randn(5, 96).split([64, 16, 16], 1), torch.arange(20, 25, dtype=torch.int32, device=DEVICE)
+    angles, norms = Angles(randn(5, 4), randn(5, 4)), HeadNorms(randn(16), randn(16), 1e-6)
+    for ops in reference, kernels:
+        both, alone = (KVCache(*map(torch.zeros_like, case.cache)) for _ in range(2))
+        ops.rope_and_store(q, k, v, angles, both, slots, norms)
+        ops.rope_and_store(k[:, :0], k, v, angles, alone, slots, norms)
+        assert both.keys.any()
+        assert all(map(torch.equal, both, alone))
 
 
 @every_dtype

@@ -9,11 +9,12 @@ import msgspec
 import torch
 
 from relight.core.messages import Ready
-from relight.core.options import EngineOptions
+from relight.core.options import MTP, EngineOptions
 from relight.core.record import Record, Sampling
 from relight.engine.startup.device import choose_platform
 from relight.engine.startup.startup import start_engine
 from relight.front.checkpoint.config import describe_served
+from relight.front.checkpoint.heads import describe_mtp
 
 MODES = {
     "cpu": {},
@@ -53,7 +54,9 @@ def made_up_ready(**sizes):
 def describe(folder, options):
     options = EngineOptions(str(folder), **{"device": "cpu", "kv_cache_tokens": 2048} | options)
     spec = describe_served(folder, options)
-    if draft := options.for_draft():
+    if options.speculative_model == MTP and options.max_drafts:
+        spec = msgspec.structs.replace(spec, draft=describe_mtp(spec, options))
+    elif draft := options.for_draft():
         spec = msgspec.structs.replace(spec, draft=describe_served(Path(draft.model), draft))
     return options, spec
 

@@ -1,5 +1,6 @@
 """Finds the weight files in a checkpoint's folder."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +12,7 @@ SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 ANY_NAME = "*.safetensors"  # early quantizers put their settings in the name
 # The files that each `--load-format` takes, the preferred first. Each may be in shards, which an index names.
 KINDS = {"auto": [SAFETENSORS, PICKLE, ANY_NAME], "safetensors": [SAFETENSORS, ANY_NAME], "pt": [PICKLE]}
+MTP_TENSOR = re.compile(r"(model\.)?mtp\.")  # starts the name of each tensor of an MTP head
 
 
 class _Index(msgspec.Struct):

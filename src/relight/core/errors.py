@@ -56,7 +56,8 @@ def concerning_the_draft(name: str | None) -> Iterator[None]:
     try:
         yield
     except StartupError as error:
-        raise type(error)(f"cannot use the draft model {name!r}: {error}") from None
+        drafter = "the model's MTP head" if name == "mtp" else f"the draft model {name!r}"
+        raise type(error)(f"cannot use {drafter}: {error}") from None
 
 
 def brief(error: BaseException) -> str:

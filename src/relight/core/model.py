@@ -77,6 +77,8 @@ class LayerSpec(msgspec.Struct, frozen=True):
     values_from_keys: bool = False  # whether one projection gives both, although the cache holds them apart
     kv_source: int | None = None  # the earlier layer whose keys and values it reads, if it has none of its own
     embedding_size: int = 0  # of an embedding of each token that this layer alone takes
+    hides_first_key: bool = False  # these two are a draft head's, and `ops.settings.Scoring` describes them
+    bidirectional_tokens: int = 0
 
     @property
     def stores_kv(self) -> bool:
@@ -110,6 +112,7 @@ class DraftHeadSpec(msgspec.Struct, frozen=True, kw_only=True):
     method: Literal["mtp", "assistant", "dflash"]
     inner_layers: tuple[int, ...] = ()  # the target's layers whose outputs it takes, in place of the final state
     mask_token: int = 0
+    block_size: int = 0  # for "dflash": the tokens of each sequence in a pass, which are one more than its drafts
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):

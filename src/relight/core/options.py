@@ -15,7 +15,8 @@ INVALID_NAME_CHARS = re.compile(
     r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
 )  # control characters, and bytes that are not UTF-8
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
-DEFAULT_DRAFTS, MAX_DRAFTS = 4, 15
+DEFAULT_DRAFTS, DEFAULT_MTP_DRAFTS, MAX_DRAFTS = 4, 3, 15
+MTP = "mtp"  # as a `speculative_model`: the head in the model's own checkpoint
 NGRAM, MAX_NGRAM_LENGTH = "ngram", 64
 MAX_RANKS = 256  # in all replicas
 NGRAM_OPTIONS = "ngram_prompt_lookup_max", "ngram_prompt_lookup_min"
@@ -258,7 +259,9 @@ class EngineOptions:
         """Return the most tokens that a sequence may draft in a step, which is 0 without speculative decoding."""
         if self.speculative_model is None:
             return 0
-        return DEFAULT_DRAFTS if self.num_speculative_tokens is None else self.num_speculative_tokens
+        if self.num_speculative_tokens is not None:
+            return self.num_speculative_tokens
+        return DEFAULT_MTP_DRAFTS if self.speculative_model == MTP else DEFAULT_DRAFTS
 
     @property
     def ngram_lengths(self) -> range:
@@ -268,8 +271,8 @@ class EngineOptions:
         return range(shortest, longest + 1)
 
     def for_draft(self) -> "EngineOptions | None":
-        """Return the options with which the draft model is fetched and loaded, or None if there is none."""
-        if self.speculative_model is None or self.speculative_model == NGRAM or not self.max_drafts:
+        """Return the options with which a drafter's own checkpoint is fetched and loaded, or None if it has none."""
+        if self.speculative_model is None or self.speculative_model in (NGRAM, MTP) or not self.max_drafts:
             return None
         return dataclasses.replace(
             self,
@@ -283,6 +286,10 @@ class EngineOptions:
             hf_overrides=None,
             model_impl="relight" if self.model_impl == "relight" else "auto",
         )
+
+    def for_head(self) -> "EngineOptions":
+        """Return the options with which a draft head is loaded. The ranks divide it as they do the model."""
+        return dataclasses.replace(self.for_draft() or self, tensor_parallel_size=self.tensor_parallel_size)
 
     def without_effect(self) -> list[str]:
         """Return a notice for each given option that the other options leave without effect."""
@@ -349,7 +356,7 @@ class EngineOptions:
             raise StartupError(f"speculative_model must be a hub id, a folder or {NGRAM!r}, got {drafter!r}")
         for names, usable, needed in [
             (NGRAM_OPTIONS, drafter == NGRAM, f"speculative_model {NGRAM!r}"),
-            (DRAFT_MODEL_OPTIONS, drafter not in (None, NGRAM), "a draft model as speculative_model"),
+            (DRAFT_MODEL_OPTIONS, drafter not in (None, NGRAM, MTP), "a draft model as speculative_model"),
             (DRAFTER_OPTIONS, drafter is not None, f"a speculative_model: a small model, or {NGRAM!r}"),
         ]:
             given = [name for name in names if getattr(self, name)]

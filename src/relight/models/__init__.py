@@ -48,6 +48,12 @@ FAMILIES = {
     "GPT2LMHeadModel": Family("gpt2", ".gpt2", "GPT2"),
     "GPTBigCodeForCausalLM": Family("gpt_bigcode", ".gpt_bigcode", "GPTBigCode"),
 }
+# Draft heads. An MTP head lies in the checkpoint of its target, and the others have an `architectures` entry.
+MTP_HEAD = "MTP"
+HEADS = {
+    MTP_HEAD: Family("", "..heads.mtp", "MTP"),
+}
+MTP_TARGETS = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}  # by their `model_type`
 # Architectures that wrap more than one text model: each one's entry above, by the `model_type` of its `text_config`.
 WRAPPERS = {
     "Mistral3ForConditionalGeneration": {"mistral": "MistralForCausalLM", "ministral3": "Ministral3ForCausalLM"}

@@ -121,9 +121,14 @@ class CausalLM(nn.Module):
         """List the modules that only `finalize` uses, so that earlier pipeline stages drop them."""
         return []
 
+    def embed_tokens(self, tokens: Tensor) -> Tensor:
+        """Look `tokens` up in the embedding, at the scale at which the layers take them."""
+        x: Tensor = self.embedding(tokens)
+        return x
+
     def embed(self, inputs: ModelInput) -> Stream:
         """Compute the stream that enters the first layer."""
-        return self.embedding(inputs.tokens), None
+        return self.embed_tokens(inputs.tokens), None
 
     def embed_for_layers(self, inputs: ModelInput, x: Tensor) -> Mapping[int, Tensor]:
         """Compute the input of each layer that has an `embedding_size`, by its number. `x` is from `embed`."""

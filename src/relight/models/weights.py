@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from relight.core.model import ModelSpec
 from relight.core.quantization import Storage
 from relight.core.shard import Shard
-from relight.models import FAMILIES
+from relight.models import FAMILIES, HEADS
 from relight.models.base import CausalLM
 from relight.models.layers.attention import PagedAttention
 from relight.models.layers.experts import Experts
@@ -26,17 +26,21 @@ from relight.ops import Ops
 from relight.ops.collectives import ProcessGroups
 
 
-def build(spec: ModelSpec, ops: Ops, shard: Shard | None = None) -> CausalLM:
-    """Build the model on the meta device, and reduce it to `shard` if one is given."""
+def build(spec: ModelSpec, ops: Ops, shard: Shard | None = None, groups: ProcessGroups | None = None) -> CausalLM:
+    """Build the model on the meta device, and reduce it to `shard` if one is given.
+
+    A draft head's shard is given the `groups` of its target's.
+    """
     with torch.device("meta"):
-        model = FAMILIES[spec.architecture].load()(spec, ops)
+        model = (HEADS if spec.as_head else FAMILIES)[spec.architecture].load()(spec, ops)
     if shard:
-        model.shard, model.groups = shard, ProcessGroups(shard.tensor_size)
+        model.shard, model.groups = shard, groups or ProcessGroups(shard.tensor_size)
     if model.shard.num_stages > 1:
         keep_stage(model)
     if model.shard.tensor_size > 1:
         divide_layers(model)
-        divide_vocabulary(model)
+        if model.embedding.num_embeddings:  # a draft head may use its target's vocabulary
+            divide_vocabulary(model)
     if spec.tied_head and model.shard.num_stages == 1:
         model.lm_head.weight = model.embedding.weight
     return model.eval()
@@ -50,7 +54,7 @@ def count(model: CausalLM) -> int:
 def count_active(model: CausalLM, size: Callable[[Tensor], int]) -> int:
     """Sum the `size` of what one token uses: not the experts that it is not routed to, nor the layers' tables."""
     table_entries = model.spec.vocab_size * sum(layer.embedding_size for layer in model.spec.layers)
-    idle = table_entries * size(model.embedding.weight[0, 0])
+    idle = table_entries * size(model.embedding.weight.new_empty(()))
     for module in model.modules():
         if isinstance(module, Experts):
             idle += sum(map(size, module.parameters())) // module.num_experts * (module.num_experts - module.top_k)

@@ -193,9 +193,10 @@ def rope_and_store(
 
     `q`, `k` and `v` may be views of wider tensors, as long as each token's features are contiguous. The result is
     [tokens, heads, head_dim]. A layer that reads another's keys and values has no `k` and `v`, and writes nothing.
+    With a `q` of no heads, it only writes.
     """
     _, _, block_size, head_dim = cache.keys.shape
-    q = q.view(len(q), -1, head_dim)
+    q = q.view(len(q), q.shape[1] // head_dim, head_dim)
     if norms:
         q, _ = norm(q, None, norms.queries, None, norms.eps, norms.kind)
     if angles and angles.query_scales is not None:
@@ -236,7 +237,7 @@ def plan_attention(
 
 
 def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor:
-    """Compute causal attention of `q`, [tokens, heads, head_dim], over each sequence's cached tokens.
+    """Compute the attention of `q`, [tokens, heads, head_dim], over each sequence's cached tokens.
 
     The block table's entries for blocks that lie before every query's window are not read, so they may be stale.
     """
@@ -264,9 +265,10 @@ def _prefill_sequence(out: Tensor, q: Tensor, cache: KVCache, blocks: Tensor, se
     for start in range(0, len(q), max_queries):
         stop = min(start + max_queries, len(q))
         oldest = _oldest_visible(first_position + start, scoring.window)
-        seen = slice(oldest - skipped, first_position + stop - skipped)
-        queries = q[start:stop].transpose(0, 1)
-        out[start:stop] = _prefill(queries, keys[:, seen], values[:, seen], scoring).transpose(0, 1)
+        end = seq_len if scoring.bidirectional_tokens else first_position + stop
+        seen, queries = slice(oldest - skipped, end - skipped), q[start:stop].transpose(0, 1)
+        attended = _prefill(queries, keys[:, seen], values[:, seen], first_position + start, oldest, scoring)
+        out[start:stop] = attended.transpose(0, 1)
 
 
 def _fits_sdpa(scoring: Scoring) -> bool:
@@ -292,15 +294,17 @@ def _apply_softcap_and_alibi(scores: Tensor, distances: Tensor, scoring: Scoring
     return scores if scoring.slopes is None else scores - scoring.slopes[:, None] * distances
 
 
-def _causal_mask(distances: Tensor, window: int) -> Tensor:
+def _visible(distances: Tensor, window: int) -> Tensor:
     return (distances >= 0) & (distances < window) if window else distances >= 0
 
 
-def _prefill(q: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-    """Compute causal attention of tensors that are each [heads, tokens, head_dim] and end at the same token."""
-    positions = torch.arange(keys.shape[1], dtype=torch.int32, device=q.device)
-    distances = positions[-q.shape[1] :, None] - positions
-    visible = _causal_mask(distances, scoring.window)
+def _prefill(q: Tensor, keys: Tensor, values: Tensor, first_query: int, first_key: int, scoring: Scoring) -> Tensor:
+    """Compute the attention of tensors that are each [heads, tokens, head_dim], and start at the given positions."""
+    arange = functools.partial(torch.arange, dtype=torch.int32, device=q.device)
+    distances = arange(first_query, first_query + q.shape[1])[:, None] - arange(first_key, first_key + keys.shape[1])
+    visible = _visible(distances.abs() if scoring.bidirectional_tokens else distances, scoring.window)
+    if scoring.hides_first_key and first_key == 0:
+        visible[:, 0] = distances[:, 0] == 0
     if _fits_sdpa(scoring):
         return F.scaled_dot_product_attention(
             q[None], keys[None], values[None], visible, scale=scoring.scale, enable_gqa=True
@@ -331,7 +335,7 @@ def _decode(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Sco
     num_seqs, heads, head_dim = q.shape
     _, kv_heads, block_size, _ = cache.keys.shape
     in_place = cache.values.dtype == q.dtype and scoring.cache_scales is None
-    indices = _decode_indices(metadata, heads, kv_heads, block_size, scoring.window, in_place)
+    indices = _decode_indices(metadata, heads, kv_heads, block_size, scoring.window, scoring.hides_first_key, in_place)
     seq_ids = indices.seq_ids
     queries = q.view(num_seqs, kv_heads, -1, head_dim).index_select(0, seq_ids)
     scores = queries @ _read_blocks(cache, 0, indices.block_ids, scoring, q.dtype).mT
@@ -353,19 +357,27 @@ def _decode(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Sco
 
 @functools.lru_cache(maxsize=2)  # A step's layers need the same indices, with a window or without.
 def _decode_indices(
-    metadata: AttentionMetadata, heads: int, kv_heads: int, block_size: int, window: int, in_place: bool
+    metadata: AttentionMetadata,
+    heads: int,
+    kv_heads: int,
+    block_size: int,
+    window: int,
+    hides_first_key: bool,
+    in_place: bool,
 ) -> _DecodeIndices:
     """Index a step's decodes. With `in_place`, the value indices point into the cache, and not into gathered blocks."""
     table_rows, _, seq_lens = metadata.plan.view(3, -1)[:, : metadata.num_decodes].long()
     arange = functools.partial(torch.arange, device=seq_lens.device)
     num_visible = seq_lens.clamp(max=window) if window else seq_lens
+    if hides_first_key:
+        num_visible = num_visible.clamp(max=seq_lens - 1).clamp(min=1)
 
     block_starts = arange(0, int(seq_lens.max()), block_size)
     in_use = (block_starts < seq_lens[:, None]) & (block_starts + block_size > (seq_lens - num_visible)[:, None])
     seq_ids, table_columns = in_use.nonzero().unbind(1)
     block_ids = metadata.block_table[table_rows[seq_ids], table_columns].long()
     distances = (seq_lens[seq_ids] - 1 - table_columns * block_size)[:, None] - arange(block_size)
-    mask = _causal_mask(distances, window)
+    mask = (distances >= 0) & (distances < num_visible[seq_ids, None])
 
     key_blocks, key_offsets = mask.nonzero().unbind(1)
     head = arange(heads)[:, None]

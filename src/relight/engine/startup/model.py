@@ -20,6 +20,7 @@ from relight.models.loading import checkpoint, dummy
 from relight.models.loading.stored import Stored
 from relight.models.quantized.storage import choose_schemes
 from relight.models.warm_up import warm_up_gemms
+from relight.ops.collectives import ProcessGroups
 
 Allocate = Callable[[list[Tensor]], list[Tensor]]  # memory for tensors that have none
 
@@ -27,13 +28,20 @@ Allocate = Callable[[list[Tensor]], list[Tensor]]  # memory for tensors that hav
 class BlankModel:
     """One rank's shard. `weight_bytes` is the rank's, and the other counts and `storage` are the whole model's.
 
-    Given a keeper's `storage`, it opens no file: its memory will be the keeper's, which is filled already.
+    Given a keeper's `storage`, it opens no file: its memory will be the keeper's, which is filled already. A draft head
+    is given the `groups` of its target.
     """
 
     def __init__(
-        self, options: EngineOptions, spec: ModelSpec, platform: Platform, storage: Storage | None = None, rank: int = 0
+        self,
+        options: EngineOptions,
+        spec: ModelSpec,
+        platform: Platform,
+        storage: Storage | None = None,
+        rank: int = 0,
+        groups: ProcessGroups | None = None,
     ) -> None:
-        self._seed, self._platform = options.seed, platform
+        self._seed, self._platform, self._groups = options.seed, platform, groups
         shard = Shard(spec, options.tensor_parallel_size, options.pipeline_parallel_size, rank)
         self.model = self._build(spec, shard)
         self._whole = self.model if shard.tensor_size == shard.num_stages == 1 else self._build(spec, Shard(spec))
@@ -98,7 +106,7 @@ class BlankModel:
         warm_up_gemms(self.model, max_tokens, logit_rows)
 
     def _build(self, spec: ModelSpec, shard: Shard) -> CausalLM:
-        return weights.build(spec, self._platform.ops, shard)
+        return weights.build(spec, self._platform.ops, shard, self._groups)
 
     def _count_active(self, size: Callable[[Tensor], int]) -> int:
         return weights.count_active(self._whole, size)
@@ -119,6 +127,6 @@ class BlankModel:
     def _choose_storage(self) -> Storage:
         model, stored, quantization = self._whole, self._stored, self.quantization
         schemes = choose_schemes(model, quantization, stored, self._platform.fp8_gemms) if quantization else {}
-        promised = quantization is not None and quantization.cache_scales
+        promised = quantization is not None and quantization.cache_scales and not model.spec.as_head
         scaled = stored is not None and (promised or checkpoint.has_cache_scales(model, stored))
         return Storage(schemes, cache_scales=scaled and self._platform.fp8_cache)

@@ -21,6 +21,7 @@ from relight.engine.shared_memory import SharedHostMemory, SharedMemory, shared_
 from relight.engine.startup.device import Platform
 from relight.engine.startup.model import Allocate, BlankModel
 from relight.engine.startup.plan import make_plan
+from relight.models.heads.base import DraftHead
 from relight.models.weights import materialize
 
 
@@ -46,6 +47,8 @@ class RankMemory:
         self._host = SharedHostMemory(kept.host if kept else None)
         layout = CacheLayout(self.models[0].shard, platform.block_size, platform.itemsizes)
         unloaded_bytes = self._get_weights()
+        if isinstance(self.models[-1], DraftHead):
+            self.models[-1].bind(self.models[0])
         self.plan = kept.plan if kept else self._make_plan(layout, unloaded_bytes)
 
         outlives_engines = is_keeper or kept is not None
@@ -151,11 +154,14 @@ class RankMemory:
 def blank_models(
     options: EngineOptions, spec: ModelSpec, platform: Platform, storages: list[Storage] | None = None, rank: int = 0
 ) -> list[BlankModel]:
-    """The model, and then the draft model if there is one. Rank 0 has all of that."""
+    """Return the model, and then any drafter: this rank's shard of a head, or on rank 0 a whole draft model."""
     blanks = [_kind(spec)(options, spec, platform, storages[0] if storages else None, rank)]
-    if rank == 0 and spec.draft and (draft_options := options.for_draft()):
-        with concerning_the_draft(options.speculative_model):
-            blanks.append(_kind(spec.draft)(draft_options, spec.draft, platform, storages[1] if storages else None))
+    storage = storages[1] if storages and len(storages) > 1 else None
+    with concerning_the_draft(options.speculative_model):
+        if head := spec.draft_head:
+            blanks.append(BlankModel(options.for_head(), head, platform, storage, rank, blanks[0].model.groups))
+        elif rank == 0 and spec.draft and (draft_options := options.for_draft()):
+            blanks.append(_kind(spec.draft)(draft_options, spec.draft, platform, storage))
     return blanks
 
 

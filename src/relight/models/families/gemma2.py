@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from relight.core import checks
 from relight.core.model import ModelSpec
-from relight.models.base import LayerContext, ModelInput, Stream
+from relight.models.base import LayerContext, Stream
 from relight.models.config.family import MAX_INT32, FamilyConfig, SlidingWindowConfig
 from relight.models.decoder import DecoderLM
 from relight.models.layers.attention import SelfAttention
@@ -73,9 +73,9 @@ class Gemma2(DecoderLM):
         )
         return Layer(self.make_norm, attention, GatedMLP(self.spec, number, self.ops))
 
-    def embed(self, inputs: ModelInput) -> Stream:
-        x = self.embedding(inputs.tokens)
-        return x.mul_(self.embedding_scale.to(x.dtype)), None  # rounded to the weights' type, as it was in training
+    def embed_tokens(self, tokens: Tensor) -> Tensor:
+        x = super().embed_tokens(tokens)
+        return x.mul_(self.embedding_scale.to(x.dtype))  # rounded to the weights' type, as it was in training
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, cap = super().logits(hidden), self.spec.config["final_logit_softcapping"]

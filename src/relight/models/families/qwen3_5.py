@@ -1,13 +1,14 @@
 """The text model of Qwen3.5, 3.6 and 3.8: gated DeltaNet in most layers, and gated attention in the others."""
 
 import re
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import msgspec
 from torch import nn
 
 from relight.core import checks
-from relight.core.model import STATE_INTERVAL, LayerSpec, MLPSpec, Recurrent
+from relight.core.model import STATE_INTERVAL, LayerSpec, MLPSpec, ModelSpec, Recurrent
 from relight.models.config.family import MAX_COUNT, MAX_WIDTH, FamilyConfig
 from relight.models.config.rope import FULL, SCALINGS
 from relight.models.decoder import DecoderLayer, DecoderLM
@@ -15,6 +16,8 @@ from relight.models.layers.attention import GatedAttention
 from relight.models.layers.delta_net import GatedDeltaNet
 from relight.models.layers.experts import ExpertNames, SharedExpertMoE
 from relight.models.layers.mlp import ACTIVATIONS, GatedMLP
+from relight.models.layers.norm import Norm
+from relight.ops import Ops
 
 LINEAR = "linear_attention"
 UNUSED = re.compile(r"(model\.)?(visual|mtp)\.")  # the vision tower, and the head that drafts tokens
@@ -100,6 +103,18 @@ class Qwen35MoeConfig(Qwen35Config):
         return msgspec.structs.replace(experts, intermediate_size=shared_size, shared_gate=True)
 
 
+def make_attention_layer(spec: ModelSpec, number: int, ops: Ops, make_norm: Callable[[], Norm]) -> DecoderLayer:
+    attention = GatedAttention(spec, number, ops, bias=spec.config["attention_bias"], head_norm=Qwen35.NORM)
+    return DecoderLayer(make_norm, attention, _make_mlp(spec, number, ops))
+
+
+def _make_mlp(spec: ModelSpec, number: int, ops: Ops) -> nn.Module:
+    if not spec.mlps[number].num_experts:
+        return GatedMLP(spec, number, ops)
+    renormalize = spec.config.get("norm_topk_prob") is not False
+    return SharedExpertMoE(spec, number, ops, names=ExpertNames(), renormalize=renormalize)
+
+
 class Qwen35(DecoderLM):
     CONFIG = Qwen35Config
     NORM = "rms_offset"
@@ -109,15 +124,8 @@ class Qwen35(DecoderLM):
         spec, ops = self.spec, self.ops
         if isinstance(spec.layers[number].cache, Recurrent):
             delta_net = GatedDeltaNet(spec, number, ops, stored_by_key_head=self.STORED_BY_KEY_HEAD)
-            return DecoderLayer(self.make_norm, delta_net, self._make_mlp(number), attention_name="linear_attn")
-        attention = GatedAttention(spec, number, ops, bias=spec.config["attention_bias"], head_norm=self.NORM)
-        return DecoderLayer(self.make_norm, attention, self._make_mlp(number))
-
-    def _make_mlp(self, number: int) -> nn.Module:
-        if not self.spec.mlps[number].num_experts:
-            return GatedMLP(self.spec, number, self.ops)
-        renormalize = self.spec.config.get("norm_topk_prob") is not False
-        return SharedExpertMoE(self.spec, number, self.ops, names=ExpertNames(), renormalize=renormalize)
+            return DecoderLayer(self.make_norm, delta_net, _make_mlp(spec, number, ops), attention_name="linear_attn")
+        return make_attention_layer(spec, number, ops, self.make_norm)
 
     def rename(self, stored: str) -> str | None:
         return None if UNUSED.match(stored) else super().rename(stored.replace(TEXT, "model.", 1))

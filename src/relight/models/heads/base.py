@@ -2,7 +2,10 @@
 
 from torch import Tensor
 
+from relight.core.model import ModelSpec
 from relight.models.base import CausalLM, ModelInput
+from relight.models.layers.embedding import Embedding
+from relight.ops import Ops
 
 
 class DraftHead(CausalLM):
@@ -13,9 +16,19 @@ class DraftHead(CausalLM):
     at p - 1 as `ModelInput.hidden_states` in the first, and its own `ModelOutput.carried_states` in the others.
     """
 
+    target: CausalLM  # from `bind` on
+
+    @classmethod
+    def fit(cls, spec: ModelSpec, target: ModelSpec, max_drafts: int | None) -> ModelSpec:
+        """Make the `spec` that the head's config gives into a head of `target`, or raise a `ValueError`.
+
+        The front calls it. `max_drafts` is the longest draft, if the user has chosen one.
+        """
+        raise NotImplementedError
+
     def bind(self, target: CausalLM) -> None:
         """Borrow what the head shares with the same rank's shard of its target, once that has memory."""
-        raise NotImplementedError
+        vars(self)["target"] = target  # not as a submodule, whose parameters would count as the head's
 
     def store_context(self, inputs: ModelInput) -> None:
         """Write the head's keys and values for the tokens that the target has just computed, if it keeps any.
@@ -31,4 +44,21 @@ class DraftHead(CausalLM):
 
     def rescore(self, logits: Tensor, hidden: Tensor, previous_tokens: Tensor) -> Tensor:
         """Return the scores of one draft of each sequence, given the token before it. Only rank 0 calls it."""
+        return logits
+
+
+class BorrowingHead(DraftHead):
+    """A head that has no vocabulary of its own: its target embeds its tokens, and scores its hidden states."""
+
+    def __init__(self, spec: ModelSpec, ops: Ops) -> None:
+        super().__init__(spec, ops)
+        self.register_module("lm_head", None)
+        self.no_embedding = Embedding(0, spec.hidden_size)  # its empty weight still tells the type and the device
+
+    @property
+    def embedding(self) -> Embedding:
+        return self.no_embedding
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.target.lm_head(hidden)
         return logits

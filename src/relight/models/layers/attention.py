@@ -34,6 +34,7 @@ class PagedAttention(nn.Module):
         assert isinstance(spec.cache, Paged)
         self.spec = spec
         self.window = spec.cache.window
+        self._masking = spec.hides_first_key, spec.bidirectional_tokens
         self.ops = ops
         self.scale = spec.head_dim**-0.5 if scale is None else scale
         self.cap = float(cap)
@@ -69,8 +70,14 @@ class PagedAttention(nn.Module):
             assert step.wanted_metadata is not None, "wanted_rows needs the last layer's wanted_metadata"
             q, metadata = context.row_filter.select(q), step.wanted_metadata
             context.row_filter.start()
-        scoring = Scoring(self.scale, self.window, self.cap, self.slopes, cache_scales, sinks)
+        scoring = Scoring(self.scale, self.window, self.cap, self.slopes, cache_scales, sinks, *self._masking)
         return self.ops.attention(q, step.cache, metadata, scoring).flatten(1)
+
+    def store(self, k: Tensor, v: Tensor, context: LayerContext, k_norm: Norm | None = None) -> None:
+        """Write keys and values to the cache as `forward` does, for tokens that have no queries."""
+        step, norms = context.attention, _fuse(k_norm, k_norm, self.norms_values)
+        assert isinstance(step, AttentionInput)
+        self.ops.rope_and_store(k[:, :0], k, v, context.angles, step.cache, step.slots, norms, self.cache_scales)
 
 
 def _fuse(q_norm: Norm | None, k_norm: Norm | None, values: bool) -> HeadNorms | None:

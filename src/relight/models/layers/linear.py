@@ -30,6 +30,7 @@ class Linear(nn.Module):
     """
 
     PACKS_FOR_CPU: ClassVar[bool] = True
+    IS_COPY: ClassVar[bool] = False  # whether other layers take its stored matrices too
 
     def __init__(
         self,

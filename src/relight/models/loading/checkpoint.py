@@ -54,6 +54,10 @@ def fill_from_checkpoint(model: CausalLM, stored: Stored) -> None:
         if isinstance(module, Experts):
             _unstack_experts(module, path, stored)
     stored.leave(model.elsewhere)
+    for module, path in paths.items():
+        if isinstance(module, Linear) and module.IS_COPY:
+            fill_linear(module, path, stored.lend(module.stored_modules(path)))
+            filled.add(module)
     act_orders = _ActOrders(paths, stored)
     filled |= set(act_orders.row_parallel.values())
     for module, path in paths.items():

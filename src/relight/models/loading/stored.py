@@ -1,5 +1,6 @@
 """A checkpoint's tensors, under the model's names. Each is handed out once, and only in the shape that is asked for."""
 
+import copy
 import functools
 import itertools
 import pickle
@@ -7,7 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Self
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -110,6 +111,15 @@ class Stored:
         """Offer a tensor under the name `other` too."""
         self.peek(name)
         self._add(other, self._entries[name])
+
+    def lend(self, modules: list[str]) -> Self:
+        """Return a second set of the tensors of `modules`, whose taking leaves them in this one."""
+        names = [name for name in self._entries if name.rpartition(".")[0] in modules]
+        for name in names:
+            self.peek(name)
+        lent = copy.copy(self)
+        lent._entries = {name: self._entries[name] for name in names}
+        return lent
 
     def refuse(self, name: str, problem: str) -> NoReturn:
         """Stop the start with an error that names the tensor, its file and the `problem`."""

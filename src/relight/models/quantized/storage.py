@@ -7,7 +7,7 @@ from relight.core.errors import StartupError
 from relight.core.quantization import Quantization, Scheme
 from relight.models.base import CausalLM
 from relight.models.layers.linear import Linear
-from relight.models.loading.stored import Stored
+from relight.models.loading.stored import FLOATS, Stored
 from relight.models.quantized.formats import INDICES, MARKS, act_scales_name
 
 
@@ -33,6 +33,9 @@ def choose_schemes(
                 "but they are multiplied as one matrix; use a checkpoint that quantizes them alike"
             )
         [scheme] = found
+        # Quantizers drop a draft head, and it is put back afterwards as it was, often without a word in the config.
+        if scheme and scheme.format != "dense" and model.spec.as_head and _is_stored_dense(path, names[0], stored):
+            continue
         if scheme:
             schemes[path] = msgspec.structs.replace(
                 scheme,
@@ -41,6 +44,12 @@ def choose_schemes(
                 divided=bool(layer.activation and not layer.gated and stored and act_scales_name(path) in stored),
             )
     return schemes
+
+
+def _is_stored_dense(path: str, module: str, stored: Stored | None) -> bool:
+    """Say whether the layer at `path`, whose first matrix is `module`, is in plain floats, stacked by expert or not."""
+    tensors = (stored.peek(name) for name in (f"{module}.weight", f"{path}_proj") if stored and name in stored)
+    return any(isinstance(tensor, Tensor) and tensor.dtype in FLOATS for tensor in tensors)
 
 
 def _is_shuffled(name: str, stored: Stored | None) -> bool:

@@ -47,7 +47,7 @@ def plan_attention(
 
 
 def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor:
-    """Compute causal attention over the paged cache, with one launch for the decodes and one for the prefills."""
+    """Compute attention over the paged cache, with one launch for the decodes and one for the prefills."""
     num_tokens, num_heads, head_dim = q.shape
     _, num_kv_heads, block_size, _ = cache.keys.shape
     gqa_group = num_heads // num_kv_heads
@@ -72,6 +72,7 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
         general.paged_attention_kernel[(num_programs,)](
             q, for_kernels(cache.keys), for_kernels(cache.values), *common_arguments,
             tile_size, padded_dim, block_m, scoring.cache_scales, partials,
+            scoring.hides_first_key, scoring.bidirectional_tokens,
             num_warps=num_warps, num_stages=num_stages, maxnreg=max_registers, **options,
         )  # fmt: skip
 
@@ -81,6 +82,7 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
         max_registers = MAX_DECODE_REGISTERS if padded_dim <= 256 else None  # wider heads would spill in every tile
         launch_general(metadata.num_decodes, _decode_block_m(gqa_group), partials, max_registers)
     has_prefills = metadata.num_decodes < num_tokens
+    assert not has_prefills or not (scoring.hides_first_key or scoring.bidirectional_tokens), "only decodes take these"
     if has_prefills and _use_hopper_kernel(cache, gqa_group):
         from relight.ops.kernels.paged_attention import hopper
 

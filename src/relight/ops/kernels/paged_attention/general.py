@@ -145,6 +145,28 @@ def _merge_partials(
         tl.store(out + offsets, _output(merged, cache_scales), offsets < NUM_OUTPUTS)
 
 
+@triton.jit
+def _visible(
+    keys: tl.tensor,  # [1, TILE_SIZE]: positions, relative to the tile's `start`
+    queries: tl.tensor,  # [queries, 1], likewise
+    start: tl.tensor,
+    num_keys: tl.tensor,  # of the sequence
+    WINDOW: tl.constexpr,
+    HIDES_FIRST_KEY: tl.constexpr,
+    BIDIRECTIONAL: tl.constexpr,
+) -> tl.tensor:
+    """Return which keys of a tile each query sees."""
+    if BIDIRECTIONAL:
+        mask = keys < num_keys - start
+        if WINDOW:
+            mask = mask & (tl.abs(queries - keys) < WINDOW)
+    else:
+        mask = causal_mask(keys, queries, WINDOW)
+    if HIDES_FIRST_KEY:
+        mask = mask & ((keys + start > 0) | (queries + start == 0))
+    return mask
+
+
 @triton.jit(do_not_specialize=["block_table_stride"])
 def paged_attention_kernel(
     queries: tl.tensor,
@@ -168,6 +190,8 @@ def paged_attention_kernel(
     BLOCK_M: tl.constexpr,
     cache_scales: tl.tensor | None,
     partials: tl.tensor | None,  # [MAX_PARTIALS, heads, HEAD_DIM + PARTIAL_EXTRA], float32
+    HIDES_FIRST_KEY: tl.constexpr,
+    BIDIRECTIONAL_TOKENS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Run the table's decode tasks, or its prefill tasks if `partials` is None. Each program keeps to one KV head."""
@@ -197,11 +221,19 @@ def paged_attention_kernel(
         q_offsets = (offs_m // GQA_GROUP * NUM_KV_HEADS * GQA_GROUP + offs_m % GQA_GROUP) * HEAD_DIM + offs_d
         q_mask = (offs_m < query_len * GQA_GROUP) & (offs_d < HEAD_DIM)
         positions = tl.minimum(seq_len - query_len + offs_m // GQA_GROUP, seq_len - 1)
-        boundary = partition_end(kv_start)
+        own_end = partition_end(kv_start)
+        boundary = own_end
         kv_end = tl.where(num_partitions == 0, seq_len, tl.minimum(boundary, seq_len))
         if WINDOW:
             kv_start = tl.maximum(kv_start, window_start(seq_len - query_len, WINDOW, TILE_SIZE))
             boundary = boundary_after(kv_start)
+        num_keys = seq_len
+        if BIDIRECTIONAL_TOKENS:
+            # A task may end before its sequence does. The last partition takes the keys between, without a boundary.
+            last_token = first_token.to(tl.int32) + query_len - 1
+            num_keys += BIDIRECTIONAL_TOKENS - 1 - last_token % BIDIRECTIONAL_TOKENS
+            boundary = tl.where(partition == num_partitions - 1, num_keys, boundary)
+            kv_end = tl.where(partition >= num_partitions - 1, num_keys, tl.minimum(own_end, num_keys))
         if USE_PDL:
             # While earlier kernels still run, the first programs prefetch up to four KV tiles each.
             prefetches = task_id * NUM_KV_HEADS < PREFETCH_TILES
@@ -223,12 +255,15 @@ def paged_attention_kernel(
         row_max, partial_sums, acc = _empty_state(BLOCK_M, TILE_SIZE // 2, PADDED_DIM)
         for start in range(kv_start, kv_end, TILE_SIZE):
             tile_offset = _kv_tile_offset(block_ids, kv_head, start, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM)
-            k = _load_kv_tile(keys + tile_offset, offs_n < seq_len - start, HEAD_DIM, PADDED_DIM)
-            v = _load_kv_tile(values + tile_offset, offs_n < seq_len - start, HEAD_DIM, PADDED_DIM)
+            k = _load_kv_tile(keys + tile_offset, offs_n < num_keys - start, HEAD_DIM, PADDED_DIM)
+            v = _load_kv_tile(values + tile_offset, offs_n < num_keys - start, HEAD_DIM, PADDED_DIM)
             scores = _dot_qk(q, k, CACHE_DTYPE)
             key_positions = tl.arange(0, TILE_SIZE)[None, :]  # relative to `start`
             scores = apply_softcap_and_alibi(scores, key_positions, positions - start, scale, SOFTCAP, slopes)
-            scores = tl.where(causal_mask(key_positions, positions - start, WINDOW), scores, float("-inf"))
+            visible = _visible(
+                key_positions, positions - start, start, num_keys, WINDOW, HIDES_FIRST_KEY, BIDIRECTIONAL_TOKENS > 0
+            )
+            scores = tl.where(visible, scores, float("-inf"))
             if start == boundary:
                 merged = merge_states(merged, (row_max, ordered_row_sum(partial_sums), acc))
                 boundary = partition_end(boundary)
