@@ -18,7 +18,7 @@ CHOICES = {
     "stages": [1, 1, 2],
     "host_blocks": [0, 4, 50],
     "rope": [None, None, None, DYNAMIC, LONGROPE],
-    "drafter": [None, None, "ngram", "model"],
+    "drafter": [None, None, "ngram", "model", "mtp", "dflash"],
     "max_drafts": [1, 3, 15],
     "groups": [FULL, FULL, *MIXED_GROUPS],
     "recurrent": [(0, 0), (0, 0), (1, 1), (5, 2)],
@@ -30,6 +30,7 @@ KINDS = {
     "recurrent": {"recurrent": (5, 2)},
     "drafted": {"drafter": "model"},
     "recurrent and drafted": {"recurrent": (5, 2), "drafter": "ngram"},
+    "recurrent with a head": {"recurrent": (5, 2), "drafter": "mtp"},
 }
 
 
@@ -78,12 +79,12 @@ def test_a_stream_computes_at_most_a_span_again_and_another_if_the_front_is_behi
     simulation = KeptSimulation(num_blocks=40, block_size=64, budget=512, in_flight=2, **KINDS[kind])
     [stream] = submit_streams(simulation, [150], 140)
     while len(simulation.outputs[stream.id]) < 130:
-        num_received = len(simulation.outputs[stream.id])
+        num_received, caught_up = len(simulation.outputs[stream.id]), simulation.caught_up
         while len(simulation.outputs[stream.id]) == num_received:
             simulation.advance()
         assert simulation.scheduler.num_recomputed_tokens < 16 + 4 * loses_report
+        assert simulation.caught_up - caught_up < (40 if num_received else 150)
         simulation.crash(loses_report=loses_report)
-    assert simulation.draft_computed < simulation.computed + 150
     check_outputs(simulation)
 
 

@@ -1,10 +1,12 @@
 """When tokens are drafted, and how many. Times are made up: a plain step takes 1, as reading the weights would."""
 
+from collections import Counter
+
 import pytest
+from msgspec.structs import replace
 
 from relight.engine.scheduler.sequence import Sequence
 from relight.engine.spec_decode.ngram import NgramProposer
-from relight.engine.step import Step
 from tests.support.engines import record
 from tests.support.simulation import Simulation, alone
 
@@ -13,7 +15,7 @@ ROOMY = {"num_blocks": 400, "block_size": 16, "max_num_seqs": 32, "budget": 256,
 
 def seconds(step):
     """Beyond 16 tokens the arithmetic is the bound. The draft model is a fifth of the target's size."""
-    passes = max(len(chunk.drafts) for chunk in step.chunks)
+    passes = max(chunk.num_proposed for chunk in step.chunks)
     behind = sum(chunk.end - chunk.start for chunk in step.draft_chunks)
     return max(1, step.num_tokens / 16) + 0.2 * max(passes, behind / 16)
 
@@ -38,6 +40,44 @@ def test_the_length_follows_acceptance_and_load(accuracy, count, held, least):
     assert run(adaptive=True) > least
 
 
+@pytest.mark.parametrize("recurrent", [(0, 0), (5, 2)], ids=["attention", "recurrent"])
+@pytest.mark.parametrize("drafter", ["ngram", "model", "mtp", "assistant", "dflash"])
+def test_a_round_is_scheduled_while_the_one_before_is_in_flight(drafter, recurrent):
+    simulation, scheduled = Simulation(**ROOMY, drafter=drafter, recurrent=recurrent), []
+    each = simulation.submit(record([1, 2, 2, 1] * 4, 200))
+    for _ in range(30):
+        simulation.advance()
+        scheduled += [step.chunks[0] for step, _ in simulation.steps_in_flight]
+    assert [(chunk.slack, len(chunk.drafts)) for chunk in scheduled[2:]] == [(4, 4)] * 28
+    simulation.drain()
+    assert simulation.outputs[each.id] == alone(each)
+
+
+def test_each_sequence_drafts_by_its_own_acceptance():
+    simulation, drafted = (
+        Simulation(**ROOMY, drafter="mtp", accuracy=lambda seed: 0.95 * seed, adaptive=True),
+        Counter(),
+    )
+
+    def count(step):
+        drafted.update({chunk.sequence_id: len(chunk.drafts) for chunk in step.chunks})
+        return 1 + 0.05 * (step.num_tokens - len(step.chunks))
+
+    simulation.seconds = count
+    bad, good = (simulation.submit(record([1, 2], 900, seed=seed)) for seed in (0, 1))
+    for _ in range(150):
+        simulation.advance()
+    assert 0 < drafted[bad.id] < 0.5 * 150
+    assert drafted[good.id] > 3.5 * 150
+
+
+@pytest.mark.parametrize("count", [1, 32])
+def test_a_head_that_is_never_right_costs_under_two_percent_once_that_is_known(count):
+    simulation = Simulation(**ROOMY | {"num_blocks": 800}, drafter="mtp", accuracy=0, adaptive=True)
+    speed_up(simulation, count, 50)
+    assert speed_up(simulation, count, 300 if count == 1 else 100) > 0.98
+
+
 def test_drafts_that_become_useful_are_taken_up_again():
     simulation = Simulation(**ROOMY, drafter="model", accuracy=0, adaptive=True)
     speed_up(simulation, 1, 100)
@@ -60,23 +100,23 @@ def test_samples_compute_their_prompt_once_for_the_draft_too_and_only_when_it_is
     simulation.submit(record([1] * 161, 1))
     simulation.advance()
     for seed in range(8):
-        simulation.submit(record([1] * 161, 2, seed=seed))
-    assert simulation.draft_computed == 0
+        simulation.submit(record([1] * 161, 3, seed=seed))
+    assert simulation.caught_up == 0
     simulation.drain()
-    assert simulation.draft_computed == 160 + 8
+    assert simulation.caught_up == 160
 
 
-@pytest.mark.parametrize(("host_blocks", "computed"), [(50, 1), (0, 64)])
+@pytest.mark.parametrize(("host_blocks", "computed"), [(50, 0), (0, 62)])
 def test_the_drafts_kv_comes_back_from_the_host_tier(host_blocks, computed):
     simulation = Simulation(
         num_blocks=6, block_size=16, budget=256, host_blocks=host_blocks, drafter="model", max_drafts=1
     )
     for prompt, max_tokens in ([1] * 63, 3), ([2] * 94, 2), ([1] * 63, 3):
-        before = simulation.draft_computed
+        before = simulation.caught_up
         simulation.submit(record(prompt, max_tokens))
         while len(simulation.scheduler):
             simulation.advance()
-    assert computed <= simulation.draft_computed - before <= computed + 1
+    assert computed <= simulation.caught_up - before <= computed + 1
 
 
 def test_drafts_never_preempt():
@@ -111,4 +151,14 @@ def test_limits_on_load_and_length(limits, drafts):
     ],
 )
 def test_lookup(tokens, drafts):
-    assert NgramProposer(range(2, 4)).propose({Sequence(record(tokens), 16): 3}, Step(), 0) == [drafts]
+    sequence = Sequence(record(tokens), 16)
+    chunk = sequence.make_chunk(len(tokens) - 1, len(tokens), samples=True)
+    assert NgramProposer(range(2, 4)).drafts(sequence, chunk, 3) == ([], drafts)
+
+
+@pytest.mark.parametrize(("num_rejected", "drafts"), [(0, [6, 7]), (1, [5, 6]), (2, [4, 5])])
+def test_a_lookup_goes_on_from_wherever_the_round_in_flight_ends(num_rejected, drafts):
+    sequence = Sequence(record([1, 2, 3, 4, 5, 6, 7, 8, 1, 2]), 16)
+    chunk = replace(sequence.make_chunk(12, 13, samples=True), slack=2)
+    sequence.add_drafts(chunk, *NgramProposer(range(2, 4)).drafts(sequence, chunk, 2))
+    assert chunk.tokens_moved_back(num_rejected)[1:] == drafts

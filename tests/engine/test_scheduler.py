@@ -28,7 +28,7 @@ from tests.support.simulation import DYNAMIC, FULL, LONGROPE, MIXED_GROUPS, Simu
     host_blocks=st.sampled_from([0, 1, 4, 50]),
     rope=st.sampled_from([None, None, DYNAMIC, LONGROPE]),
     aging=st.booleans(),
-    drafter=st.sampled_from([None, "ngram", "model", "model"]),
+    drafter=st.sampled_from([None, "ngram", "model", "model", "mtp", "dflash"]),
     groups=st.sampled_from([FULL, FULL, *MIXED_GROUPS]),
     recurrent=st.sampled_from([(0, 0), (0, 0), (1, 1), (5, 2)]),
 )
@@ -47,7 +47,7 @@ def test_so_do_sequences_that_are_long_enough_to_keep_every_kind_of_state(seed, 
         "in_flight": [1, 2],
         "stages": [1, 1, 2],
         "host_blocks": [0, 6, 50],
-        "drafter": [None, "ngram", "model"],
+        "drafter": [None, "ngram", "model", "mtp", "dflash"],
         "recurrent": [(1, 1), (5, 2), (12, 3)],
     }
     check_a_random_run(rng, {name: rng.choice(each) for name, each in choices.items()}, max_len=230, num_steps=40)
@@ -103,12 +103,14 @@ def test_a_pipeline_has_an_equal_step_in_every_stage(stages):
     assert steps[-15:] == [[12 // stages] * (stages - 1)] * 15  # and the one that has just been committed
 
 
-def test_a_round_in_a_pipeline_is_alone_so_it_takes_every_sequence():
-    simulation = Simulation(num_blocks=200, budget=64, stages=2, drafter="model")
-    records = [simulation.submit(record([1, 2], 60, seed=seed)) for seed in range(6)]
+def test_a_pipeline_has_a_round_in_every_stage():
+    simulation = Simulation(num_blocks=200, budget=64, stages=3, drafter="model")
+    for seed in range(6):
+        simulation.submit(record([1, 2], 60, seed=seed))
     for _ in range(20):
         simulation.advance()
-    assert min(len(simulation.outputs[each.id]) for each in records) > 10
+    drafts = [[len(chunk.drafts) for chunk in step.chunks] for step, _ in simulation.steps_in_flight]
+    assert drafts == [[4, 4], [4, 4]]  # and the one that has just been committed
 
 
 def test_a_sequence_goes_on_when_the_owner_of_its_prefix_is_aborted():

@@ -1,9 +1,10 @@
 """The real scheduler, over a model of the device that remembers which prefix, and which layers, each slot holds."""
 
-import copy
 import itertools
 import random
 from collections import deque
+
+from msgspec.structs import replace
 
 from relight.core.messages import TokenLogprobs
 from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL, TAIL_TOKENS
@@ -16,8 +17,11 @@ from relight.engine.kv.policies import FullAttention, LaggingAttention, SlidingW
 from relight.engine.kv_transfer.connector import HandOverConnector
 from relight.engine.scheduler.aging import Aging
 from relight.engine.scheduler.scheduler import Scheduler
+from relight.engine.spec_decode.draft_length import DraftLength
 from relight.engine.spec_decode.draft_model import DraftModelProposer
 from relight.engine.spec_decode.ngram import NgramProposer
+from relight.engine.spec_decode.passes import DraftPasses
+from relight.engine.spec_decode.proposer import DeviceProposer
 from relight.engine.spec_decode.rounds import Rounds
 from relight.engine.step import Result
 from tests.support.engines import record
@@ -75,7 +79,8 @@ def random_records(rng, capacity, stems):
 class Simulation:
     """Sees only what the runner sees, and fails when a sequence would attend to KV that is not its own.
 
-    `num_blocks` and `host_blocks` count blocks of every group. A draft model gives the right token with `accuracy`.
+    `num_blocks` and `host_blocks` count blocks of every group. The `drafter` is "ngram" or a method of
+    `DraftPasses`, and gives the right token with `accuracy`, which may be a function of the sequence's seed.
     `recurrent` has the pages of a state and of a tail, and then the cache also has what one sequence needs of those.
     """
 
@@ -103,12 +108,15 @@ class Simulation:
         self.config = config = cache_config(block_size, groups, len(groups) if drafter == "model" else 0, recurrent)
         self.num_pages = num_blocks * config.pages_per_block + config.pages_for_states
         self.num_host_pages = host_blocks * config.pages_per_block
-        limits = {"adaptive": adaptive, "clock": lambda: self.now} | (draft_limits or {})
+        self.passes = DraftPasses(drafter, max_drafts, mask_token=3)
 
         def start_engine(headers=None):
             self.cache = make_cache_manager(config, self.num_pages, budget, headers)
             self.cache.host.pool.grow(self.num_host_pages)
-            proposer = NgramProposer(range(1, 4)) if drafter == "ngram" else DraftModelProposer(config, 0.1)
+            proposers = {"ngram": NgramProposer(range(1, 4)), "model": DraftModelProposer(config, self.passes, 0.1)}
+            proposer = proposers.get(drafter, DeviceProposer(self.passes, 0.1))
+            length = DraftLength(max_num_seqs, max_drafts, proposer.cost) if adaptive else None
+            limits = {"length": length, "clock": lambda: self.now} | (draft_limits or {})
             self.scheduler = Scheduler(
                 self.cache,
                 max_num_seqs=max_num_seqs,
@@ -127,12 +135,12 @@ class Simulation:
         self.stages, self.accuracy = stages, accuracy
         self.windows = dict(enumerate(window for window, num_pages in groups for _ in range(num_pages)))  # by table
         self.draft_windows = dict.fromkeys(range(len(self.windows), config.pages_per_block), 0)
-        self.pages, self.host, self.table, self.newest, self.histories = {}, {}, {}, {}, {}
+        self.pages, self.host, self.table, self.previous, self.histories = {}, {}, {}, {}, {}
         self.steps_in_flight = deque()
         self.records, self.outputs, self.scored, self.finished, self.cached = {}, {}, {}, [], {}
         self.pulls, self.checksums, self.offers = {}, {}, {}
         self.state_pages = {}
-        self.computed = self.draft_computed = 0
+        self.computed = self.caught_up = 0  # tokens: of the model, and those that a draft model was behind with
 
     def submit(self, each):
         self.records[each.id], self.outputs[each.id], self.scored[each.id] = each, list(each.output), []
@@ -197,7 +205,6 @@ class Simulation:
         assert counts or step.admitted or ops.dropped_pulls
         assert counts == sorted(counts) == [len(chunk.tokens) for chunk in step.chunks]
         assert step.size <= self.budget
-        assert not any(other.is_round or step.is_round for other, _ in self.steps_in_flight)
         assert len({chunk.row for chunk in step.chunks}) == len(counts)
         assert len({entry[:3] for entry in ops.table_entries}) == len(ops.table_entries)  # they are written at once
         if self.stages > 1:  # the first stage cannot see the tokens that the last one samples
@@ -205,15 +212,25 @@ class Simulation:
         self.computed += sum(counts)
         self.prepare_cache(step)
         self.histories.update((admission.row, list(admission.history)) for admission in step.admitted)
-        for row, tokens in step.new_history:
+        for row, position, tokens in step.new_history:
+            assert position == len(self.histories[row])
             self.histories[row] += tokens
-        chunks = self.draft(step) if step.draft_chunks else step.chunks
+        self.caught_up += sum(chunk.end - chunk.start for chunk in step.draft_chunks)
+        self.forward(step.draft_chunks, list(map(self.tokens_up_to_the_end, step.draft_chunks)), self.draft_windows)
+        chunks = [chunk.settle(self.previous[chunk.row]) if chunk.follows_in_flight else chunk for chunk in step.chunks]
+        assert not any(chunk.slack for chunk in chunks)
         known = [self.tokens_up_to_the_end(chunk) for chunk in chunks]
         self.forward(chunks, known, self.windows)
         if self.config.recurrent.state:
-            self.recur(chunks, known)
+            self.recur(chunks, known, [chunk.known_end for chunk in step.chunks])
         self.checksums.update((each.pages, (each.group, each.key, self.read(each.pages))) for each in ops.offered)
-        return [self.sample(chunk, tokens) for chunk, tokens in zip(chunks, known, strict=True)]
+        results = [self.sample(chunk, tokens) for chunk, tokens in zip(chunks, known, strict=True)]
+        assert sum(bool(chunk.num_proposed) for chunk in chunks) * self.passes.max_tokens <= self.budget
+        for chunk, tokens, result in zip(chunks, known, results, strict=True):
+            if chunk.num_proposed:
+                result.proposed = self.draft(chunk, tokens[: chunk.known_end] + result.new_tokens)
+        self.previous = {chunk.row: result for chunk, result in zip(chunks, results, strict=True)}
+        return results
 
     def prepare_cache(self, step):
         ops = step.kv
@@ -231,7 +248,7 @@ class Simulation:
             for chunks, tables in ((step.chunks, self.windows), (step.draft_chunks, self.draft_windows))
             for chunk in chunks
             for table in tables
-            for index in range(chunk.start // self.size, -(-chunk.end // self.size))
+            for index in range((chunk.start - chunk.slack) // self.size, -(-self.written_end(chunk) // self.size))
         }
         for states in filter(None, (chunk.states for chunk in step.chunks)):
             written.update(
@@ -241,15 +258,18 @@ class Simulation:
         beside = [*pulled, *{save.source for save in ops.saves_ahead}]
         assert len({*written, *beside}) == len(written) + len(beside)  # those copies run beside the step
 
+    def written_end(self, chunk):
+        return chunk.end + (self.passes.reach(chunk.num_proposed) if chunk.num_proposed else 0)
+
     def tokens_up_to_the_end(self, chunk):
-        """What the chunk is fed, after the tokens before it. The newest may not have reached the front."""
+        """What the chunk is fed, after the tokens before it. The last step's may not have reached the front."""
         each = self.records[chunk.sequence_id]
         reported = each.prompt + self.outputs[each.id]
         assert each.sampling.presence_penalty == 0 or self.histories[chunk.row] == reported
-        fed = [self.newest[chunk.row] if token < 0 else token for token in chunk.tokens]
-        before = [*reported, *chunk.drafts][: chunk.start]
-        assert len(before) == chunk.start
-        return before + fed
+        if chunk.start > len(reported):
+            reported += self.previous[chunk.row].new_tokens
+        assert len(reported) >= chunk.start
+        return reported[: chunk.start] + chunk.tokens
 
     def forward(self, chunks, known, windows):
         """Write each chunk's KV in these tables, and then read all that its tokens attend to."""
@@ -265,13 +285,13 @@ class Simulation:
                 found = [self.pages[self.table[table, chunk.row, n // size]][n % size] for n in range(first, chunk.end)]
                 assert found == [each + table for each in kv[first:]]
 
-    def recur(self, chunks, known):
+    def recur(self, chunks, known, known_ends):
         """Write each chunk's new states first, so that one which lands on another's state or tail is noticed."""
         expected = [self.kv(chunk, tokens) for chunk, tokens in zip(chunks, known, strict=True)]
-        for chunk, kv in zip(chunks, expected, strict=True):
+        for chunk, kv, known_end in zip(chunks, expected, known_ends, strict=True):
             assert len(chunk.states.writes) <= MAX_STATE_WRITES
             for position, handle in chunk.states.writes:
-                assert chunk.states.position < position <= chunk.end - len(chunk.drafts)
+                assert chunk.states.position < position <= known_end
                 assert position % STATE_INTERVAL == 0
                 self.pages.update(
                     (page, {"state": (kv[position - 1], n)}) for n, page in enumerate(self.state_pages[handle])
@@ -313,26 +333,27 @@ class Simulation:
             self.scheduler.connector.note_outcome(pull_id, None if intact else "no match")
         return intact
 
-    def draft(self, step):
-        """Return the step's chunks with a draft model's tokens."""
-
-        def feed(chunks):
-            self.draft_computed += sum(chunk.end - chunk.start for chunk in chunks)
-            self.forward(chunks, list(map(self.tokens_up_to_the_end, chunks)), self.draft_windows)
-
-        feed(step.draft_chunks)
-        chunks = copy.deepcopy(step.chunks)
-        drafted = [chunk for chunk in chunks if chunk.drafts]
-        assert {chunk.row for chunk in drafted} == {chunk.row for chunk in step.draft_chunks if chunk.samples}
-        for chunk in drafted:
-            for depth in range(len(chunk.drafts)):
-                if depth:
-                    feed([chunk.at(depth)])
-                prefix = self.tokens_up_to_the_end(chunk.at(depth))
-                right = random.Random(hash(tuple(prefix))).random() < self.accuracy
-                token = next_token(prefix, self.records[chunk.sequence_id].seed) if right else 3
-                chunk.drafts[depth] = chunk.tokens[depth + 1] = token
-        return chunks
+    def draft(self, chunk, tokens):
+        """Make the drafts that follow a chunk. `tokens` are all that stand, the newest included."""
+        seed, newest = self.records[chunk.sequence_id].seed, len(tokens) - 1
+        accuracy = self.accuracy(seed) if callable(self.accuracy) else self.accuracy
+        for _ in range(chunk.num_proposed):
+            is_right = random.Random(hash(tuple(tokens))).random() < accuracy
+            tokens.append(next_token(tokens, seed) if is_right else 3)
+        num_rejected = chunk.end - newest
+        for [planned] in self.passes.list_passes([chunk]):
+            assert 0 <= num_rejected <= planned.slack
+            assert planned.end <= self.written_end(chunk)
+            fed = [tokens[newest - 1 - each] if each < 0 else each for each in planned.tokens_moved_back(num_rejected)]
+            moved = replace(planned, start=planned.start - num_rejected, end=planned.end - num_rejected)
+            if self.passes.method == "model":
+                assert fed == tokens[moved.start : moved.end]
+                self.forward([moved], [tokens[: moved.end]], self.draft_windows)
+            elif self.passes.method != "assistant":  # A head's passes spoil slots of the model's own groups.
+                for table, position in itertools.product(self.windows, range(moved.start, moved.end)):
+                    page = self.pages.setdefault(self.table[table, chunk.row, position // self.size], {})
+                    page[position % self.size] = None
+        return tokens[newest + 1 :]
 
     def sample(self, chunk, tokens):
         each = self.records[chunk.sequence_id]
@@ -341,10 +362,9 @@ class Simulation:
         assert not chunk.scored or (chunk.start < positions.start and positions.stop <= chunk.end + 1)
         result = Result(prompt_logprobs=[TokenLogprobs(0.0, position, [], []) for position in positions])
         if chunk.samples:
-            result.token = self.newest[chunk.row] = next_token(tokens, each.seed)
-        if chunk.drafts:
-            result, *later = (
-                Result(next_token(tokens[:end], each.seed)) for end in range(chunk.start + 1, chunk.end + 1)
-            )
-            result.after_drafts = list(zip(chunk.drafts, later, strict=True))
+            result.token = next_token(tokens[: chunk.known_end], each.seed)
+        for end, draft in enumerate(chunk.drafts, chunk.known_end + 1):
+            if result.new_tokens[-1] != draft:
+                break
+            result.after_drafts = [*result.after_drafts, Result(next_token(tokens[:end], each.seed))]
         return result

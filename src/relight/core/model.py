@@ -153,6 +153,20 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
         return self.draft if self.draft and self.draft.as_head else None
 
     @property
+    def cache_layers(self) -> tuple[LayerSpec, ...]:
+        """Its layers, and then what its draft head keeps in the cache.
+
+        A head's layers keep every token, so that no window of theirs limits a hit. An MTP head also needs the hidden
+        state before the token at which a sequence resumes. That is kept like the input of a convolution over two
+        tokens, in a recurrent layer without matrices that every rank has.
+        """
+        head, replace = self.draft_head, msgspec.structs.replace
+        own = [replace(each, cache=replace(each.cache, window=0)) for each in (head.layers if head else ())]
+        if head and head.as_head and head.as_head.method == "mtp":
+            own.append(LayerSpec(head.num_heads, 0, None, Recurrent(1, 0, 1, self.hidden_size, conv_width=2)))
+        return (*self.layers, *(layer for layer in own if layer.kv_source is None))
+
+    @property
     def paged_layers(self) -> list[tuple[LayerSpec, Paged]]:
         """The layers that attend to keys and values, each with its cache. Every model has some."""
         return [(layer, layer.cache) for layer in self.layers if isinstance(layer.cache, Paged)]

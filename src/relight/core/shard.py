@@ -41,6 +41,11 @@ class Shard:
         start = self.stage * each + min(self.stage, rest)
         return range(start, start + each + (self.stage < rest))
 
+    @property
+    def cache_layers(self) -> range:
+        """Its numbers among `ModelSpec.cache_layers`. The last stage has the draft head."""
+        return range(self.layers.start, len(self.spec.cache_layers)) if self.is_last else self.layers
+
     def heads(self, layer: LayerSpec) -> range:
         """Return the query heads of `layer` that this rank computes."""
         each = layer.num_heads // self.tensor_size

@@ -1,6 +1,7 @@
 """Copies between host and device that never make the host wait, so that it can prepare the next step meanwhile."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ def pack(device: torch.device, *arrays: NDArray[Any]) -> Tensor:
 
     Arrays of the same lengths always lie at the same offsets, which a CUDA graph needs.
     """
-    starts = _starts(arrays)
+    starts = word_offsets(arrays)
     # torch keeps a pinned buffer from reuse until the copy that reads it has run.
     host = torch.empty(starts[-1], dtype=torch.int32, pin_memory=device.type == "cuda")
     words = host.numpy()
@@ -38,21 +39,21 @@ def pack(device: torch.device, *arrays: NDArray[Any]) -> Tensor:
 def unpack(packed: Tensor, *arrays: NDArray[Any]) -> list[Tensor]:
     """Return a view of `packed` for each of the arrays that `pack` was given."""
     views = []
-    for start, array in zip(_starts(arrays), arrays, strict=False):
+    for start, array in zip(word_offsets(arrays), arrays, strict=False):
         words = packed[start : start + len(array)]
         views.append(words.view(torch.float32) if array.dtype == np.float32 else words)
     return views
 
 
-def _starts(arrays: tuple[NDArray[Any], ...]) -> list[int]:
-    """Return each array's offset in words, followed by the total length."""
+def word_offsets(arrays: Sequence[NDArray[Any]]) -> list[int]:
+    """Return each array's offset in what `pack` makes of them, followed by the total length."""
     padded_lengths = [(len(array) + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT for array in arrays]
     return [0, *itertools.accumulate(padded_lengths)]
 
 
 def download(tensor: Tensor) -> Tensor:
     """Start copying a tensor to the host. Read the copy only after waiting for a `Fence` that was made later."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 class Fence:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from relight.core.handover import KVSource
 from relight.core.messages import TokenLogprobs
@@ -20,7 +21,7 @@ MASK_DEFERRED = "its mask was put off"  # as a result's error, this voids the ch
 
 
 def on_device(depth: int) -> int:
-    """Return the placeholder for a token that only the device has yet: the one `depth` places after the next."""
+    """Return the placeholder for a token that only the device has yet: the newest, or the `depth`-th draft."""
     return -1 - depth
 
 
@@ -54,7 +55,11 @@ class ChunkStates(msgspec.Struct, gc=False):
 
 
 class Chunk(msgspec.Struct, gc=False):
-    """One sequence's share of a step: its positions from `start` up to `end`."""
+    """One sequence's share of a step: its positions from `start` up to `end`.
+
+    After a round that is still in flight, those are where it lies if all of that round's drafts stand. It moves back by
+    one position for each that is rejected.
+    """
 
     sequence_id: int
     placement: int  # names this stay of the sequence in its row; once that has ended, the chunk's result is void
@@ -68,6 +73,35 @@ class Chunk(msgspec.Struct, gc=False):
     scored: Sequence[int] = ()  # the prompt tokens whose logprobs it yields
     first_scored: int = 0  # the position of the first of those
     states: ChunkStates | None = None  # if the model has recurrent layers
+    slack: int = 0  # the most positions by which it moves back
+    # A placeholder moves with it, but a known token belongs to its position. These come before the first known one.
+    earlier: Sequence[int] = ()
+    num_proposed: int = 0  # the drafts that the device is to make after it, for the sequence's next chunk
+
+    @property
+    def follows_in_flight(self) -> bool:
+        """Whether it is a decode whose token the step before has yet to sample."""
+        return self.tokens[0] < 0
+
+    @property
+    def known_end(self) -> int:
+        """The position up to which the sequence's tokens are computed once it is, whatever becomes of any drafts."""
+        return self.end - len(self.drafts) - self.slack
+
+    def tokens_moved_back(self, num_rejected: int) -> list[int]:
+        """Return its tokens, if so many drafts are rejected."""
+        if not self.earlier:
+            return self.tokens
+        known = iter([*self.earlier, *(token for token in self.tokens if token >= 0)][self.slack - num_rejected :])
+        return [token if token < 0 else next(known) for token in self.tokens]
+
+    def settle(self, before: "Result") -> "Chunk":
+        """Return this decode with its true place and tokens, given the result of the chunk that it follows."""
+        num_rejected = self.slack - len(before.after_drafts)
+        known = [before.new_tokens[-1], *before.proposed]
+        tokens = [known[on_device(0) - token] if token < 0 else token for token in self.tokens_moved_back(num_rejected)]
+        start, end = self.start - num_rejected, self.end - num_rejected
+        return replace(self, start=start, end=end, tokens=tokens, drafts=tokens[1:], slack=0, earlier=())
 
     def at(self, depth: int) -> "Chunk":
         """Return the decode that this chunk amounts to if its first `depth` drafts are right."""
@@ -127,9 +161,9 @@ class KVOps(msgspec.Struct, array_like=True):
 
 class Step(msgspec.Struct):
     chunks: list[Chunk] = []  # the shortest first; none in a step that only admits, or starts or drops pulls
-    draft_chunks: list[Chunk] = []  # for the draft model, in that order too; one that samples makes a first draft
+    draft_chunks: list[Chunk] = []  # in that order too: the known tokens that a draft model has fallen behind with
     admitted: list[Admission] = []
-    new_history: list[tuple[int, list[int]]] = []  # a row, and the tokens that its sequence has gained
+    new_history: list[tuple[int, int, list[int]]] = []  # a row, a position, and its sequence's tokens from there on
     kv: KVOps = msgspec.field(default_factory=KVOps)
 
     @property
@@ -143,7 +177,8 @@ class Step(msgspec.Struct):
 
     @property
     def is_round(self) -> bool:
-        return bool(self.draft_chunks) or any(chunk.drafts for chunk in self.chunks)
+        """Whether it verifies drafts, or has the device work on new ones."""
+        return bool(self.draft_chunks) or any(chunk.drafts or chunk.num_proposed for chunk in self.chunks)
 
 
 class Result(msgspec.Struct, gc=False):
@@ -154,7 +189,12 @@ class Result(msgspec.Struct, gc=False):
     token_logprobs: TokenLogprobs | None = None
     prompt_logprobs: list[TokenLogprobs] | None = None
     error: str | None = None
-    after_drafts: "list[tuple[int, Result]] | None" = None  # each draft, and what was sampled after it
+    after_drafts: "Sequence[Result]" = ()  # what was sampled after each draft that stands
+    proposed: Sequence[int] = ()  # the drafts that the device has made for the sequence's next chunk
+
+    @property
+    def new_tokens(self) -> list[int]:
+        return [each.token for each in (self, *self.after_drafts) if each.token is not None]
 
     @property
     def failure(self) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.ops.layout import AttentionMetadata, KVCache, StateCache, StateMetadata, StateRuns
+from relight.ops.layout import AttentionMetadata, KVCache, PlanWords, StateCache, StateMetadata, StateRuns
 from relight.ops.settings import (
     Activation,
     Angles,
@@ -75,9 +75,15 @@ class Ops(Protocol):
         cache: KVCache,
     ) -> NDArray[np.int32]: ...
 
+    def find_attention_lengths(self, plan: NDArray[np.int32], cache: KVCache) -> PlanWords: ...
+
     def attention(self, q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor: ...
 
     def plan_delta_rule(self, runs: StateRuns) -> NDArray[np.int32]: ...
+
+    def find_delta_rule_positions(self, plan: NDArray[np.int32]) -> PlanWords: ...
+
+    def shift_tokens(self, x: Tensor, cache: StateCache, metadata: StateMetadata) -> Tensor: ...
 
     def gated_delta_rule(
         self,
@@ -105,3 +111,5 @@ class Ops(Protocol):
         noise_keys: Tensor,
         store: tuple[Tensor, Tensor] | None = None,
     ) -> tuple[Tensor, Tensor]: ...
+
+    def verify_drafts(self, sampled: Tensor, rows: Tensor, drafts: Tensor, rejected: Tensor) -> None: ...

@@ -27,6 +27,16 @@ class AttentionMetadata:
     num_decodes: int
 
 
+class PlanWords(NamedTuple):
+    """The words of a plan that count a sequence's positions.
+
+    Lowering all those of a decode by one number gives a plan for the same tokens at earlier positions.
+    """
+
+    indices: NDArray[np.int64]
+    tokens: NDArray[np.int64]  # for each, one of that sequence's tokens in the step
+
+
 class StateCache(NamedTuple):
     """One recurrent layer's part of every state and every tail. Whatever was not written may hold NaN.
 

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.ops.layout import AttentionMetadata, KVCache
+from relight.ops.layout import AttentionMetadata, KVCache, PlanWords
 from relight.ops.reference_checksum import checksum_spans as checksum_spans
+from relight.ops.reference_delta_rule import find_delta_rule_positions as find_delta_rule_positions
 from relight.ops.reference_delta_rule import gated_delta_rule as gated_delta_rule
 from relight.ops.reference_delta_rule import plan_delta_rule as plan_delta_rule
+from relight.ops.reference_delta_rule import shift_tokens as shift_tokens
 from relight.ops.settings import (
     PLAIN_EXPERTS,
     Activation,
@@ -236,6 +238,12 @@ def plan_attention(
     return np.concatenate([table_rows, query_lens, seq_lens], dtype=np.int32)
 
 
+def find_attention_lengths(plan: NDArray[np.int32], cache: KVCache) -> PlanWords:
+    """Find the sequences' lengths in a plan from `plan_attention`."""
+    _, query_lens, _ = plan.reshape(3, -1)
+    return PlanWords(np.arange(2 * len(query_lens), len(plan)), query_lens.cumsum() - 1)
+
+
 def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor:
     """Compute the attention of `q`, [tokens, heads, head_dim], over each sequence's cached tokens.
 
@@ -431,6 +439,18 @@ def sample(
         table, places = store
         table[places] = tokens.int()
     return tokens.int(), torch.where(best > -torch.inf, logprobs, torch.nan)
+
+
+def verify_drafts(
+    sampled: Tensor,  # [1 + most drafts, all rows], int32: what was sampled after no draft, after one, and so on
+    rows: Tensor,  # [sequences], int32
+    drafts: Tensor,  # [sequences, most drafts], int32, filled up with -1
+    rejected: Tensor,  # [all rows], int32
+) -> None:
+    """Store each sequence's last token that stands as its first in `sampled`, and count its rejected drafts."""
+    num_accepted = (drafts == sampled[:-1, rows].T).cumprod(1).sum(1)
+    sampled[0, rows] = sampled[num_accepted, rows]
+    rejected[rows] = ((drafts >= 0).sum(1) - num_accepted).int()
 
 
 def gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:

@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL, TAIL_TOKENS
-from relight.ops.layout import StateCache, StateMetadata, StateRuns
+from relight.ops.layout import PlanWords, StateCache, StateMetadata, StateRuns
 from relight.ops.settings import DeltaRuleWeights
 
 L2_EPS = 1e-6  # of the norms of queries and keys
 MAX_BATCH_BYTES = 2**24  # of the matrices of the sequences that are computed together
+NUM_FIELDS = 6 + 2 * MAX_STATE_WRITES  # of a sequence in the plan
 
 
 class _Runs(NamedTuple):
@@ -39,6 +40,45 @@ def plan_delta_rule(runs: StateRuns) -> NDArray[np.int32]:
     return np.column_stack([counts.cumsum() - counts, *runs]).astype(np.int32).ravel()
 
 
+def find_delta_rule_positions(plan: NDArray[np.int32]) -> PlanWords:
+    """Find the sequences' starts and ends in a plan from `plan_delta_rule`."""
+    firsts = np.arange(0, len(plan), NUM_FIELDS)
+    return PlanWords(np.concatenate([firsts + 1, firsts + 2]), np.tile(plan[firsts], 2).astype(np.int64))
+
+
+def shift_tokens(x: Tensor, cache: StateCache, metadata: StateMetadata) -> Tensor:
+    """Return the row of `x` that comes before each token in its sequence, and write the tails and the new states.
+
+    The cache is that of a layer with one key head, no matrices and a convolution over two tokens. Zeros come before
+    position 0. A token that belongs to no sequence gets any row.
+    """
+    runs, row_bytes = _read_runs(metadata.plan), x.shape[1] * x.itemsize
+    states = _Records(cache.segments, metadata.page_table, cache.first_state_segment, 1, row_bytes)
+    tails = _Records(cache.segments, metadata.page_table, cache.first_tail_segment, 1, TAIL_TOKENS * row_bytes)
+    in_states = states.read(runs.states)[:, 0].view(x.dtype)
+    in_tails = tails.read(runs.tails).view(x.dtype).unflatten(2, (TAIL_TOKENS, -1))[:, 0]
+    shifts = runs.first_tokens - runs.starts  # from a position to its row of `x`
+
+    def read(sequences: Tensor, positions: Tensor) -> Tensor:
+        found = x[(positions + shifts[sequences]).clamp(min=0)]
+        is_old, in_state = positions < runs.starts[sequences], positions < runs.state_positions[sequences]
+        found[is_old] = in_tails[sequences, positions % TAIL_TOKENS][is_old]
+        found[in_state] = in_states[sequences[in_state]]
+        return found.masked_fill_(positions[:, None] < 0, 0)
+
+    out = x.roll(1, 0)
+    out[runs.first_tokens] = read(torch.arange(len(shifts), device=x.device), runs.starts - 1)
+    sequences, writes = runs.write_positions.nonzero().T
+    last_rows = read(sequences, runs.write_positions[sequences, writes] - 1)
+    states.write(runs.write_states[sequences, writes], last_rows[:, None].view(torch.uint8))
+    positions = runs.ends[:, None] - 1 - torch.arange(TAIL_TOKENS, device=x.device)
+    sequences, indices = (positions >= runs.starts[:, None]).nonzero().T
+    positions = positions[sequences, indices]
+    in_tails[sequences, positions % TAIL_TOKENS] = x[positions + shifts[sequences]]
+    tails.write(runs.tails, in_tails.flatten(1)[:, None].view(torch.uint8))
+    return out
+
+
 def gated_delta_rule(
     qkv: Tensor,  # [tokens, channels]: all queries, then all keys, then all values, before the convolution
     z: Tensor,  # [tokens, value heads * value_dim]: the output's gate
@@ -58,8 +98,7 @@ def gated_delta_rule(
     inputs, conv = _by_key_head(qkv, key_heads, spec.head_dim), _by_key_head(weights.conv.T, key_heads, spec.head_dim)
     gates = torch.cat([b.unflatten(1, (key_heads, -1)), a.unflatten(1, (key_heads, -1))], dim=2)
     out = qkv.new_zeros(len(qkv), b.shape[1], spec.value_dim, dtype=torch.float32)
-    plan = metadata.plan.view(-1, 6 + 2 * MAX_STATE_WRITES).long()
-    runs = _Runs(*plan[:, :6].T, *plan[:, 6:].chunk(2, dim=1))
+    runs = _read_runs(metadata.plan)
     num_intervals = (runs.ends - runs.state_positions + STATE_INTERVAL - 1) // STATE_INTERVAL
     batch_size = max(MAX_BATCH_BYTES // (key_heads * spec.matrix_bytes), 1)
     for count in num_intervals.unique().tolist():
@@ -71,6 +110,11 @@ def gated_delta_rule(
     gated = (normed.flatten(1) * F.silu(z.float())).to(z.dtype)
     gated[int((runs.ends - runs.starts).sum()) :] = 0  # padding, whose gates may be NaN
     return gated
+
+
+def _read_runs(plan: Tensor) -> _Runs:
+    fields = plan.view(-1, NUM_FIELDS).long()
+    return _Runs(*fields[:, :6].T, *fields[:, 6:].chunk(2, dim=1))
 
 
 def _by_key_head(x: Tensor, key_heads: int, head_dim: int) -> Tensor:
@@ -167,7 +211,7 @@ class _Records:
     def read(self, handles: Tensor) -> Tensor:
         indices = self._indices(handles)
         found = self._segments.index_select(0, indices.flatten())
-        return found.view(*indices.shape[:2], -1)[..., : self._num_bytes]
+        return found.view(*indices.shape[:2], indices.shape[2] * self._segment_bytes)[..., : self._num_bytes]
 
     def write(self, handles: Tensor, records: Tensor) -> None:
         padded = F.pad(records, (0, -self._num_bytes % self._segment_bytes)).reshape(-1, self._segment_bytes)

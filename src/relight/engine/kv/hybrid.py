@@ -7,7 +7,7 @@ tail. So nothing is ever rewound: not for a rejected draft, a preemption, an und
 
 from collections.abc import Iterator
 
-from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL
+from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL, TAIL_TOKENS
 from relight.engine.kv import policies
 from relight.engine.kv.groups import CacheConfig
 from relight.engine.kv.headers import Headers
@@ -56,8 +56,13 @@ class HybridCacheManager(KVCacheManager):
             self._grow(kv, end)
         return kv.capacity
 
+    def take_for_drafts(self, kv: SequenceKV, end: int) -> int:
+        """Keep the drafts within the tail, which also has those of a round in flight."""
+        tail_end = _states_of(kv).position + TAIL_TOKENS - 1
+        return min(self.take_blocks(kv, min(end, tail_end)), tail_end)
+
     def note_chunk(self, kv: SequenceKV, chunk: Chunk) -> None:
-        states, last = _states_of(kv), self.config.resume_position(chunk.end)
+        states, last = _states_of(kv), self.config.resume_position(chunk.known_end)
         start = states.newest
         chunk.states = ChunkStates(
             states.position, start.block.pages[0] if start else SCRATCH_PAGE, states.tail.pages[0]
@@ -88,10 +93,10 @@ class HybridCacheManager(KVCacheManager):
         states = _states_of(kv)
         return len(states.pending) + bool(states.committed) > 1 or super().will_free(kv, end)
 
-    def commit(self, kv: SequenceKV, end: int) -> None:
-        super().commit(kv, end)
+    def commit(self, kv: SequenceKV, end: int, known_end: int) -> None:
+        super().commit(kv, end, known_end)
         states = _states_of(kv)
-        while states.pending and states.pending[0].position <= end:
+        while states.pending and states.pending[0].position <= known_end:  # A later step writes any beyond that.
             if previous := states.committed:
                 self._leave_behind(kv, previous)
             state = states.committed = states.pending.pop(0)

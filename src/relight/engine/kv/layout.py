@@ -95,7 +95,7 @@ class CacheLayout:
         groups = (CacheGroup(group.policy, count) for group, count in zip(members, pages_per_block, strict=True))
         self.config = CacheConfig(block_size, groups, recurrent)
 
-        self.places: dict[int, LayerPlace] = {}  # by the layer's number in the whole model
+        self.places: dict[int, LayerPlace] = {}  # by the layer's number among `ModelSpec.cache_layers`
         self.draft_places: dict[int, LayerPlace] = {}
         num_tables = sum(count for group, count in zip(members, pages_per_block, strict=True) if not group.is_draft)
         self.tables, self.draft_tables = range(num_tables), range(num_tables, self.config.pages_per_block)
@@ -114,9 +114,9 @@ class CacheLayout:
 
     def _place_states(self, shard: Shard) -> tuple[dict[int, StatePlace], tuple[int, int]]:
         """Return the places of a rank's recurrent layers, and the segments in a whole state and in a whole tail."""
-        places, in_state, in_tail = {}, 0, 0
-        for number in shard.layers:
-            layer = shard.spec.layers[number]
+        places, in_state, in_tail, layers = {}, 0, 0, shard.spec.cache_layers
+        for number in shard.cache_layers:
+            layer = layers[number]
             if isinstance(layer.cache, Recurrent):
                 sizes = layer.cache.state_bytes(self.itemsizes.model), layer.cache.tail_bytes(self.itemsizes.model)
                 per_head, per_head_in_tail = (-(-size // self.segment_bytes) for size in sizes)
@@ -137,17 +137,17 @@ def segment_bytes(spec: ModelSpec, block_size: int, cache_itemsize: int) -> int:
 
     It is the same whatever the parallel sizes, so two engines' stores differ only in how they number their segments.
     """
-    size = block_size * math.gcd(*(cache.head_dim for _, cache in spec.paged_layers)) * cache_itemsize
+    size = block_size * math.gcd(*(cache.head_dim for cache in _by_cache(spec.cache_layers))) * cache_itemsize
     return math.gcd(size, STATE_SEGMENT_BYTES) if spec.is_recurrent else size
 
 
 def _find_groups(shard: Shard, block_size: int) -> list[_Members]:
     """Group the model's layers by their caches. A draft model's come last, and are kept whole, since they may lag."""
-    groups = []
-    for cache, layers in _by_cache(shard.spec.layers).items():
+    groups, specs, draft = [], shard.spec.cache_layers, shard.spec.draft_model
+    for cache, layers in _by_cache(specs).items():
         policy = SlidingWindow(block_size, cache.window) if cache.window else FullAttention(block_size)
-        groups.append(_Members(policy, layers, shard.kv_heads(shard.spec.layers[layers[0]]), cache.head_dim, False))
-    for cache, layers in _by_cache(shard.spec.draft.layers if shard.spec.draft else ()).items():
+        groups.append(_Members(policy, layers, shard.kv_heads(specs[layers[0]]), cache.head_dim, False))
+    for cache, layers in _by_cache(draft.layers if draft else ()).items():
         groups.append(_Members(LaggingAttention(block_size), layers, range(cache.kv_heads), cache.head_dim, True))
     return groups
 
@@ -169,7 +169,7 @@ def _layers_on(group: _Members, shard: Shard) -> list[int]:
     """Return the layers of a group that a rank has. Rank 0 has the whole draft model."""
     if group.is_draft:
         return [] if shard.rank else group.layers
-    own = shard.layers
+    own = shard.cache_layers
     return [layer for layer in group.layers if layer in own]
 
 

@@ -120,10 +120,7 @@ class KVCacheManager:
         return kv.capacity
 
     def take_blocks(self, kv: SequenceKV, end: int) -> int:
-        """Take blocks up to position `end` as far as there are free pages, and return where the blocks end.
-
-        Drafted tokens need no more than this.
-        """
+        """Take blocks up to position `end` as far as there are free pages, and return where the blocks end."""
         while kv.blocks_end < end:
             index = kv.blocks_end // self._block_size
             lacking = [number for number, held in enumerate(kv.groups) if held.end == index]
@@ -134,6 +131,10 @@ class KVCacheManager:
                 self._append(kv, self._allocate(number))
             kv.blocks_end += self._block_size
         return kv.blocks_end
+
+    def take_for_drafts(self, kv: SequenceKV, end: int) -> int:
+        """Make room for drafts after a sequence's newest chunk, up to position `end`. Return how far they may go."""
+        return self.take_blocks(kv, end)
 
     def note_chunk(self, kv: SequenceKV, chunk: Chunk) -> None:
         """Tell a sequence's new chunk which recurrent states it reads and writes."""
@@ -157,11 +158,12 @@ class KVCacheManager:
         end -= end % self._block_size
         return any(policy.first_needed(end) > kv.groups[number].first for number, policy in self._freeing)
 
-    def commit(self, kv: SequenceKV, end: int) -> None:
+    def commit(self, kv: SequenceKV, end: int, known_end: int) -> None:
         """Publish the blocks that a step has filled up to position `end`, and let go of those that no token will read.
 
         A block that is let go stays findable until it is evicted, so a sequence with the same prefix can resume there.
         A window stays whole for the start of the block in hand, where the sequence may have to go on after a crash.
+        `known_end` is that of the step's chunk.
         """
         if self._sealer:
             self._sealer.seal_blocks(kv, end)
@@ -358,7 +360,8 @@ class KVCacheManager:
                 yield from target.pages
         for chunk in step.chunks + step.draft_chunks:
             for held in self._placed[chunk.row].groups:
-                for _, block in held.between(chunk.start // size, -(-chunk.end // size)):
+                stop = held.end if chunk.num_proposed else -(-chunk.end // size)
+                for _, block in held.between((chunk.start - chunk.slack) // size, stop):
                     yield from block.pages
 
 

@@ -6,6 +6,7 @@ Every rank gives a span its checksum in the step that completes it. When that st
 import secrets
 from collections.abc import Mapping
 
+from relight.core.options import MAX_DRAFTS
 from relight.engine.kv.groups import CacheConfig
 from relight.engine.kv.headers import Header, HeaderTable
 from relight.engine.kv.pool import Block
@@ -14,7 +15,7 @@ from relight.engine.step import Spans, Step
 
 
 class Sealer:
-    """An engine never sums a span again once it has its header, so later damage cannot pass for its content."""
+    """No step that is scheduled once a span has its header sums it again, so later damage cannot pass for content."""
 
     def __init__(self, config: CacheConfig, headers: HeaderTable) -> None:
         self._headers = headers
@@ -25,19 +26,21 @@ class Sealer:
     def list_completed(self, step: Step, placed: Mapping[int, SequenceKV]) -> list[Spans]:
         """List the spans that a step completes, and those that were copied into its sequences' blocks.
 
-        A span that ends with drafts is listed too. If they are rejected, it gets no header, and is listed again.
+        A span that may end with drafts is listed too. It gets a header only if they stand, and is listed again.
         """
         completed, span = list[Spans](), self._span
         for chunk in step.chunks:
             kv = placed[chunk.row]
             if kv.num_summed // span < chunk.end // span:
                 completed += self._list_blocks(kv, kv.num_summed, chunk.end)
-            kv.num_summed = chunk.end - len(chunk.drafts)
+            kv.num_summed = chunk.known_end
+            if chunk.num_proposed:  # What a draft model writes counts once its round has been committed.
+                completed += self._list_blocks(kv, chunk.known_end - 2 * (1 + MAX_DRAFTS), chunk.end, lagging=True)
             for _, block in kv.states.pending if kv.states else ():
                 if not block.serial:
                     completed.append(self._spans(block, 0, self._block_size))
-        for chunk in step.draft_chunks:  # The drafts that the last round accepted may lie in the block before.
-            completed += self._list_blocks(placed[chunk.row], chunk.start - self._block_size, chunk.end, lagging=True)
+        for chunk in step.draft_chunks:
+            completed += self._list_blocks(placed[chunk.row], chunk.start, chunk.end, lagging=True)
         return completed
 
     def seal_blocks(self, kv: SequenceKV, end: int) -> None:

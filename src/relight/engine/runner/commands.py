@@ -23,17 +23,26 @@ class ComputeLogits(msgspec.Struct, tag=True, array_like=True):
     """For the last stage: rank 0 is about to broadcast this many hidden states, for their logits."""
 
     num_tokens: int
+    of_head: bool = False  # whether they are the draft head's
+
+
+class RunHead(msgspec.Struct, tag=True, array_like=True):
+    """Run one pass of the draft head; see `HeadForward.run_pass`."""
+
+    host_input: HostInput
+    num_carried: int
 
 
 class CaptureGraphs(msgspec.Struct, tag=True, array_like=True):
     limits: GraphLimits
+    of_head: bool = False
 
 
 class EndWarmUp(msgspec.Struct, tag=True, array_like=True):
     """The start is over."""
 
 
-WorkerCommand = RunStep | ComputeLogits | CaptureGraphs | EndWarmUp
+WorkerCommand = RunStep | ComputeLogits | RunHead | CaptureGraphs | EndWarmUp
 
 
 class WorkerChannel:

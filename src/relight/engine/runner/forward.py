@@ -7,13 +7,14 @@ import msgspec
 import numpy as np
 from torch import Tensor
 
-from relight.engine.copies import upload
+from relight.engine.alternatives import Alternatives
+from relight.engine.copies import pack, unpack, upload, word_offsets
 from relight.engine.kv.store import KVStore
-from relight.engine.runner.graphs import GraphKey, GraphLimits, Graphs
+from relight.engine.runner.graphs import GraphKey, GraphLimits, Graphs, graph_offsets
 from relight.engine.runner.inputs import InputBuilder, Packet
 from relight.engine.runner.tables import Tables
 from relight.engine.step import Chunk
-from relight.models.base import CausalLM, ModelOutput
+from relight.models.base import CausalLM, ModelInput, ModelOutput
 
 LOGIT_ROWS = 256  # anything shaped tokens by vocabulary is computed for this many tokens at a time
 
@@ -25,6 +26,7 @@ class HostInput(msgspec.Struct, array_like=True, gc=False):
     graph: GraphKey | None = None
     num_decodes: int = 0  # the tokens of all decodes, in a pass without a graph
     wanted: Packet | None = None  # if only each chunk's last token is wanted
+    alternatives: Alternatives | None = None  # if any chunk may move back
 
     @property
     def num_tokens(self) -> int:
@@ -35,37 +37,55 @@ class Forward:
     def __init__(self, model: CausalLM, store: KVStore, tables: Tables, *, is_draft: bool = False) -> None:
         self.model = model
         self.inputs = InputBuilder(model, store, tables, is_draft=is_draft)
-        self._device = store.buffer.device
+        self._device, self._rejected = store.buffer.device, tables.rejected
         self._graphs: Graphs | None = None
 
     def capture_graphs(self, limits: GraphLimits) -> int:
         """Capture the graphs, and return how many there are. Every kernel must have run before."""
-        self._graphs = Graphs(self.model, self.inputs, limits)
+        self._graphs = Graphs(self.compute, self.inputs, limits, self._device)
         return len(self._graphs)
 
     def prepare(self, chunks: list[Chunk], *, every_token: bool = False) -> tuple[HostInput, list[int]]:
         """Make the input of a pass, and say where each chunk's hidden states will end in its output.
 
-        The output has at least each chunk's last token, and with `every_token` all of them.
+        The output has at least each chunk's last token, and with `every_token` all of them. Chunks that may move back
+        need that.
         """
         counts = [chunk.end - chunk.start for chunk in chunks]
         ends, max_decode = list(itertools.accumulate(counts)), self.model.ops.DECODE_TOKENS
-        if self._graphs and (graph := self._graphs.choose(ends[-1], is_mixed=counts[-1] > max_decode)):
-            return HostInput(self.inputs.make_packets(chunks, pad_to=graph.num_tokens), graph), ends
-        packets, num_decodes = self.inputs.make_packets(chunks), sum(count for count in counts if count <= max_decode)
-        if every_token or num_decodes == ends[-1]:
-            return HostInput(packets, num_decodes=num_decodes), ends
-        wanted = self.inputs.make_wanted_packet(chunks)
-        return HostInput(packets, num_decodes=num_decodes, wanted=wanted), list(range(1, len(chunks) + 1))
+        graph = self._graphs.choose(ends[-1], is_mixed=counts[-1] > max_decode) if self._graphs else None
+        host_input = HostInput(self.inputs.make_packets(chunks, pad_to=graph.num_tokens if graph else 0), graph)
+        if every_token and any(chunk.slack for chunk in chunks):
+            arrays = list(itertools.chain.from_iterable(host_input.packets))
+            offsets = graph_offsets(host_input.packets) if graph else word_offsets(arrays)
+            host_input.alternatives = self.inputs.make_alternatives(chunks, arrays, offsets)
+        if graph:
+            return host_input, ends
+        host_input.num_decodes = sum(count for count in counts if count <= max_decode)
+        if every_token or host_input.num_decodes == ends[-1]:
+            return host_input, ends
+        host_input.wanted = self.inputs.make_wanted_packet(chunks)
+        return host_input, list(range(1, len(chunks) + 1))
 
     def run(self, host_input: HostInput) -> Tensor:
         """Queue a forward pass, and return its hidden states."""
         if self._graphs and host_input.graph:
-            return self._graphs.replay(host_input.graph, host_input.packets)
-        sent = upload(self._device, *itertools.chain.from_iterable(host_input.packets))
+            self._correct(self._graphs.send(host_input.packets), host_input.alternatives)
+            return self._graphs.replay(host_input.graph)
+        arrays = list(itertools.chain.from_iterable(host_input.packets))
+        words = pack(self._device, *arrays).to(self._device, non_blocking=True)
+        self._correct(words, host_input.alternatives)
         sent_wanted = upload(self._device, *host_input.wanted) if host_input.wanted else None
-        output: ModelOutput = self.model(self.inputs.model_input(sent, host_input.num_decodes, sent_wanted))
+        return self.compute(self.inputs.model_input(unpack(words, *arrays), host_input.num_decodes, sent_wanted))
+
+    def compute(self, inputs: ModelInput) -> Tensor:
+        """Launch the kernels of a pass, which is what a graph captures."""
+        output: ModelOutput = self.model(inputs)
         return output.hidden_states
+
+    def _correct(self, words: Tensor, alternatives: Alternatives | None) -> None:
+        if alternatives:  # Only rank 0 has the verdicts.
+            alternatives.apply(words, self.model.groups.tensor_parallel.broadcast(self._rejected))
 
     def compute_logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of rank 0's `hidden`. Its tensor-parallel peers share the head, and call this too."""

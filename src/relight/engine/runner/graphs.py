@@ -1,18 +1,17 @@
 """CUDA graphs of the model's forward pass, for steps so small that launching their kernels would outlast them."""
 
 import bisect
-import contextlib
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from relight.core.collector import collector_paused
-from relight.engine.copies import pack, unpack
+from relight.engine.copies import pack, unpack, word_offsets
 from relight.engine.runner.inputs import InputBuilder, Packet
 from relight.engine.step import GRAPH_TOKENS
-from relight.models.base import CausalLM
+from relight.models.base import ModelInput
 
 DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
 MIXED_SIZES = [16, *range(32, 256, 32), *range(256, GRAPH_TOKENS + 1, 64)]
@@ -30,20 +29,23 @@ class GraphLimits(NamedTuple):
     max_num_seqs: int
     max_tokens: int
     max_decode_tokens: int  # of one sequence, with its drafts
+    has_prefills: bool = True
 
 
 class Graphs:
     """A step is padded to the next size in tokens. Steps of decodes alone have graphs that launch no prefill kernel."""
 
-    def __init__(self, model: CausalLM, inputs: InputBuilder, limits: GraphLimits) -> None:
+    def __init__(
+        self, compute: Callable[[ModelInput], Tensor], inputs: InputBuilder, limits: GraphLimits, device: torch.device
+    ) -> None:
         # Drafts get no larger graphs than there are without them, since the largest decides what all of them take.
         with_drafts = min(limits.max_num_seqs * limits.max_decode_tokens, limits.max_tokens, MIXED_SIZES[-1])
         max_decoded = max(limits.max_num_seqs, with_drafts)
-        self._sizes = {False: _up_to(DECODE_SIZES, max_decoded), True: _up_to(MIXED_SIZES, max(limits.max_tokens, 2))}
-        self._graphs: dict[GraphKey, tuple[list[torch.cuda.CUDAGraph], Tensor]] = {}
-        self._buffers = [
-            torch.zeros(PACKET_WORDS, dtype=torch.int32, device=model.device) for _ in inputs.make_packets([])
-        ]
+        mixed_sizes = _up_to(MIXED_SIZES, max(limits.max_tokens, 2)) if limits.has_prefills else []
+        self._sizes = {False: _up_to(DECODE_SIZES, max_decoded), True: mixed_sizes}
+        self._graphs: dict[GraphKey, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._words = torch.zeros(len(inputs.make_packets([])) * PACKET_WORDS, dtype=torch.int32, device=device)
+        self._buffers = self._words.split(PACKET_WORDS)
         # The graphs share one pool of memory, so each one's output holds only until the next replay. The largest is
         # captured first, and the others fit in what it freed.
         keys = [GraphKey(size, is_mixed) for is_mixed, sizes in self._sizes.items() for size in sizes]
@@ -53,14 +55,18 @@ class Graphs:
         with torch.cuda.stream(stream), collector_paused():
             for key in sorted(keys, reverse=True):
                 packets = inputs.make_packets([], key.num_tokens)
-                self._send(packets)
+                self.send(packets)
                 pairs = zip(self._buffers, packets, strict=True)
                 sent = [array for buffer, packet in pairs for array in unpack(buffer, *packet)]
                 num_decodes = min(key.num_tokens - key.is_mixed, max_decoded)
                 if not self._graphs:  # cuBLAS sets itself up for a stream, which a capture forbids.
-                    model(inputs.model_input(sent, num_decodes))
-                with _capturing(model, pool, in_two=limits.max_decode_tokens > 1) as parts:
-                    self._graphs[key] = parts, model(inputs.model_input(sent, num_decodes)).hidden_states
+                    compute(inputs.model_input(sent, num_decodes))
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(
+                    pool, capture_error_mode="thread_local"
+                )  # NCCL's watchdog goes on asking the driver
+                self._graphs[key] = graph, compute(inputs.model_input(sent, num_decodes))
+                graph.capture_end()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # what the side stream cached is of no use to the main one
 
@@ -71,43 +77,27 @@ class Graphs:
         """Return the graph for a step, or None if the step is too large for any."""
         is_mixed = is_mixed or num_tokens > self._sizes[False][-1]
         sizes = self._sizes[is_mixed]
-        return GraphKey(sizes[bisect.bisect_left(sizes, num_tokens)], is_mixed) if num_tokens <= sizes[-1] else None
+        index = bisect.bisect_left(sizes, num_tokens)
+        return GraphKey(sizes[index], is_mixed) if index < len(sizes) else None
 
-    def replay(self, key: GraphKey, packets: list[Packet]) -> Tensor:
-        """Queue a graph, and return the hidden states of all of its tokens, with the padding last."""
-        self._send(packets)
-        parts, hidden = self._graphs[key]
-        for part in parts:
-            part.replay()
-        return hidden
-
-    def _send(self, packets: list[Packet]) -> None:
+    def send(self, packets: list[Packet]) -> Tensor:
+        """Copy a pass's arrays to where every graph reads them, and return that memory."""
         for buffer, packet in zip(self._buffers, packets, strict=True):
             host = pack(buffer.device, *packet)
             buffer[: host.numel()].copy_(host, non_blocking=True)
+        return self._words
+
+    def replay(self, key: GraphKey) -> Tensor:
+        """Queue a graph, and return the hidden states of all of its tokens, with the padding last."""
+        graph, hidden = self._graphs[key]
+        graph.replay()
+        return hidden
 
 
 def _up_to(sizes: list[int], largest: int) -> list[int]:
     return [size for size in sizes[:-1] if size < largest] + [min(largest, sizes[-1])]
 
 
-@contextlib.contextmanager
-def _capturing(model: CausalLM, pool: Any, *, in_two: bool) -> Iterator[list[torch.cuda.CUDAGraph]]:
-    """Capture the model's pass within the context, as one graph or as two.
-
-    A graph starts only once all of it is launched, at a microsecond for each kernel, and before a round the device is
-    idle. So `in_two` makes the first layers a graph of their own, which runs while the rest is launched.
-    """
-    parts: list[torch.cuda.CUDAGraph] = []
-
-    def begin_part(*_: object) -> None:
-        if parts:
-            parts[-1].capture_end()
-        parts.append(torch.cuda.CUDAGraph())
-        parts[-1].capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog goes on asking the driver
-
-    layers = model.layers
-    begin_part()
-    with layers[len(layers) // 8].register_forward_pre_hook(begin_part) if in_two else contextlib.nullcontext():
-        yield parts
-    parts[-1].capture_end()
+def graph_offsets(packets: list[Packet]) -> list[int]:
+    """Return where each array of these packets lies in the tensor that `Graphs.send` returns."""
+    return [number * PACKET_WORDS + at for number, packet in enumerate(packets) for at in word_offsets(packet)[:-1]]

@@ -1,11 +1,15 @@
 """Turns a step's chunks into a `ModelInput`: first into arrays on the host, and from those into tensors."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.core.model import MAX_STATE_WRITES, LayerSpec
+from relight.core.model import MAX_STATE_WRITES, LayerSpec, ModelSpec
+from relight.engine.alternatives import Alternatives
+from relight.engine.kv.layout import CacheLayout, LayerPlace
 from relight.engine.kv.store import KVStore
 from relight.engine.runner.tables import Tables
 from relight.engine.scheduler.frequencies import depend_on_length
@@ -17,6 +21,7 @@ from relight.ops.layout import AttentionMetadata, KVCache, StateMetadata, StateR
 Packet = list[np.ndarray]
 Int64s = NDArray[np.int64]
 HeadShape = tuple[int, int, int]  # a rank's query heads in one layer, its KV heads, and their size
+POSITIONS = 2  # the number of that array, which follows the tokens and their sources
 
 
 class InputBuilder:
@@ -26,19 +31,24 @@ class InputBuilder:
     """
 
     def __init__(self, model: CausalLM, store: KVStore, tables: Tables, *, is_draft: bool = False) -> None:
-        layout, layers = store.layout, model.spec.layers
-        self._model, self._tables = model, tables
+        layout = store.layout
+        self._model, self._tables, self._is_draft = model, tables, is_draft
         self._block_size = layout.config.block_size
         self._has_lengths = depend_on_length(model.spec.rope)
-        self._table_numbers = layout.draft_tables if is_draft else layout.tables
+        layers, places = dict(enumerate(model.spec.layers)), layout.draft_places if is_draft else layout.places
+        self._table_numbers: Sequence[int] = layout.draft_tables if is_draft else layout.tables
+        if model.spec.as_head:
+            layers, places = _find_head_layers(model.spec, layout)
+            self._table_numbers = sorted({place.table for place in places.values()})
         shapes = list(dict.fromkeys(self._head_shape(layer) for layer, _ in model.spec.paged_layers))
         self._planned = [  # for each plan, the query heads and a cache without blocks
             (heads, KVCache(*store.buffer.new_empty(2, 0, kv_heads, self._block_size, head_dim)))
             for heads, kv_heads, head_dim in shapes
         ]
+        # In the model's own pass, a draft head's layers only store their keys and values, so any plan will do.
+        plans = {number: shapes.index(self._head_shape(layers[number])) for number in places.keys() & layers.keys()}
         self._layers = {  # each one's cache, block table and plan
-            number: (store.layer_cache(place), place.table, shapes.index(self._head_shape(layers[number])))
-            for number, place in (layout.draft_places if is_draft else layout.places).items()
+            number: (store.layer_cache(place), place.table, plans.get(number, 0)) for number, place in places.items()
         }
         self._is_recurrent = model.spec.is_recurrent
         own_states = layout.state_places.items() if self._is_recurrent else ()
@@ -49,25 +59,49 @@ class InputBuilder:
         listed: list[int] = []
         for chunk in chunks:
             listed += chunk.tokens
-        # A draft model may lack the ids with which the target's vocabulary is padded.
-        tokens = np.minimum(np.array(listed, np.int64), self._model.spec.vocab_size - 1)
+        tokens = np.array(listed, np.int64)
         rows, counts, ends = _columns(chunks)
         token_rows = rows.repeat(counts)
         sources = np.maximum(on_device(0) - tokens, 0) * self._tables.num_rows + token_rows
         positions = np.arange(len(tokens)) + (ends - counts.cumsum()).repeat(counts)
-        indices, offsets = np.divmod(positions, self._block_size)
-        columns = [tokens, sources, positions]
-        for table in self._table_numbers:
-            columns.append(self._tables.host_blocks[table][token_rows, indices] * self._block_size + offsets)
-        if self._has_lengths:
-            lengths = np.array([chunk.rope_length for chunk in chunks], np.int64)
-            columns.append(np.maximum(lengths.repeat(counts), positions + 1))
+        columns = [tokens, sources, *self._by_position(chunks, counts, token_rows, positions)]
         by_token = np.zeros((len(columns), max(len(tokens), pad_to)), np.int32)
         by_token[:, : len(tokens)] = columns
         first_plan, *other_plans = self._plan(rows, counts, ends)
         if self._is_recurrent:
             other_plans.append(self._model.ops.plan_delta_rule(_state_runs(chunks, ends - counts, ends)))
         return [[*by_token, first_plan], *([plan] for plan in other_plans)]
+
+    def make_alternatives(self, chunks: list[Chunk], arrays: list[np.ndarray], offsets: list[int]) -> Alternatives:
+        """List what changes in the `arrays` of all packets, which lie at `offsets`, if the chunks move back."""
+        (rows, counts, _), slacks = _columns(chunks), np.array([chunk.slack for chunk in chunks])
+        token_rows, moves, back = rows.repeat(counts), slacks.repeat(counts) > 0, np.arange(1 + slacks.max())
+        # Each part has the number of an array, some indices into it, a token of the step for each, and their values.
+        parts: list[tuple[int, np.ndarray, np.ndarray, np.ndarray]] = []
+        for chunk, first in zip(chunks, counts.cumsum() - counts, strict=True):
+            if chunk.earlier:
+                variants = [chunk.tokens_moved_back(min(count, chunk.slack)) for count in range(len(back))]
+                own = first + np.arange(len(chunk.tokens))
+                parts.append((0, own, own, np.array(variants).T))
+
+        moving, own = [chunk for chunk in chunks if chunk.slack], np.flatnonzero(moves)
+        positions = np.maximum(arrays[POSITIONS][own] - back[:, None], 0)
+        columns = self._by_position(moving, counts[slacks > 0], token_rows[own], positions)
+        parts += [(number, own, own, column.T) for number, column in enumerate(columns, POSITIONS)]
+
+        ops, first_plan = self._model.ops, POSITIONS + len(columns)
+        plans = zip(arrays[first_plan:], self._planned, strict=False)
+        found = [ops.find_attention_lengths(plan, cache) for plan, (_, cache) in plans]
+        if self._is_recurrent:
+            found.append(ops.find_delta_rule_positions(arrays[-1]))
+        for number, (words, tokens) in enumerate(found, first_plan):
+            moved = words[moves[tokens]]
+            parts.append((number, moved, tokens[moves[tokens]], arrays[number][moved, None] - back))
+        return Alternatives(
+            words=np.concatenate([offsets[number] + indices for number, indices, _, _ in parts]),
+            rows=token_rows[np.concatenate([tokens for _, _, tokens, _ in parts])],
+            values=np.concatenate([values for *_, values in parts]).ravel(),
+        )
 
     def make_wanted_packet(self, chunks: list[Chunk]) -> Packet:
         """Make the arrays that ask for each chunk's last token alone: where those are, and their plans."""
@@ -84,6 +118,8 @@ class InputBuilder:
         wanted_rows, wanted_plans = (sent_wanted[0], sent_wanted[1:]) if sent_wanted else (None, [])
 
         tokens = torch.where(tokens < 0, self._tables.sampled.index_select(0, sources), tokens)
+        if self._is_draft:  # It may lack the ids with which the target's vocabulary is padded.
+            tokens.clamp_(max=self._model.spec.vocab_size - 1)
         if self._model.shard.num_stages == 1:  # Only rank 0 has the tokens in flight. A pipeline is never fed any.
             self._model.groups.tensor_parallel.broadcast(tokens)
         metadata: dict[tuple[int, int], tuple[AttentionMetadata, AttentionMetadata | None]] = {}
@@ -102,12 +138,32 @@ class InputBuilder:
             tokens=tokens, positions=positions, attention=attention, wanted_rows=wanted_rows, rope_lengths=rope_lengths
         )
 
+    def _by_position(self, chunks: list[Chunk], counts: Int64s, token_rows: Int64s, positions: Int64s) -> list[Int64s]:
+        """Return the arrays that follow from the tokens' positions, which are [..., tokens]."""
+        indices, offsets = np.divmod(positions, self._block_size)
+        columns = [positions]
+        for table in self._table_numbers:
+            columns.append(self._tables.host_blocks[table][token_rows, indices] * self._block_size + offsets)
+        if self._has_lengths:
+            lengths = np.array([chunk.rope_length for chunk in chunks], np.int64)
+            columns.append(np.maximum(lengths.repeat(counts), positions + 1))
+        return columns
+
     def _head_shape(self, layer: LayerSpec) -> HeadShape:
         shard = self._model.shard
         return len(shard.heads(layer)), len(shard.kv_heads(layer)), layer.cache.head_dim
 
     def _plan(self, rows: Int64s, counts: Int64s, ends: Int64s) -> list[NDArray[np.int32]]:
         return [self._model.ops.plan_attention(rows, counts, ends, heads, cache) for heads, cache in self._planned]
+
+
+def _find_head_layers(head: ModelSpec, layout: CacheLayout) -> tuple[dict[int, LayerSpec], dict[int, LayerPlace]]:
+    """Return a draft head's layers and their places, by the numbers under which its `ModelInput` has them."""
+    layers, places, first = {}, {}, layout.shard.spec.num_layers
+    for number, layer in enumerate(head.layers):
+        key, source = (number, first + number) if layer.kv_source is None else (layer.kv_source, layer.kv_source)
+        layers[key], places[key] = layer, layout.places[source]
+    return layers, places
 
 
 def _columns(chunks: list[Chunk]) -> tuple[Int64s, Int64s, Int64s]:

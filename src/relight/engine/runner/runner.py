@@ -10,21 +10,22 @@ from relight.core.grammar import Vocabulary
 from relight.engine.copies import Fence, upload
 from relight.engine.errors import StepTooLargeError, is_out_of_memory
 from relight.engine.runner.commands import CaptureGraphs, ComputeLogits, EndWarmUp, RunStep, WorkerChannel
-from relight.engine.runner.draft_runner import DraftRunner
-from relight.engine.runner.forward import LOGIT_ROWS, select_sampled
+from relight.engine.runner.draft_runner import DraftRunner, Proposal
+from relight.engine.runner.forward import LOGIT_ROWS, Forward, HostInput, select_sampled
 from relight.engine.runner.graphs import GraphLimits
 from relight.engine.runner.pending_step import PendingStep, UpstreamStep
 from relight.engine.runner.shard_runner import ShardRunner
 from relight.engine.sampling.grammar.manager import GrammarManager
 from relight.engine.sampling.logprobs import PendingLogprobs
 from relight.engine.sampling.sampler import Sampler
-from relight.engine.step import Chunk, KVOps, Step
+from relight.engine.step import Chunk, Result, Step
 from relight.models.base import CausalLM
 
 
 class PreparedPass(NamedTuple):
     command: RunStep
     ends: list[int]  # where each chunk's hidden states end in the output
+    catch_up: HostInput | None  # for the draft model
 
 
 class Runner:
@@ -47,8 +48,14 @@ class Runner:
         self.grammars = GrammarManager(vocabulary)
         self._peers, self._upstream = peers or WorkerChannel(), upstream or WorkerChannel()
         tables, vocab_size = shard.tables, shard.model.spec.vocab_size
-        self._sampler = Sampler(shard.model.ops, tables.sampled, tables.num_rows, vocab_size, self.grammars)
-        self.draft = DraftRunner(draft_model, shard.store, tables, self._sampler, vocab_size) if draft_model else None
+        self._sampler = Sampler(shard.model.ops, tables.sampled, tables.rejected, vocab_size, self.grammars)
+        self._previous: PendingStep | None = None
+        self.draft: DraftRunner | None = None
+        if shard.head:
+            self.draft = DraftRunner(shard.head, tables, self._sampler, vocab_size, self._peers)
+        elif draft_model:
+            forward = Forward(draft_model, shard.store, tables, is_draft=True)
+            self.draft = DraftRunner(forward, tables, self._sampler, vocab_size, WorkerChannel())
 
     def capture_graphs(self, max_tokens: int) -> int:
         """Have every rank capture its CUDA graphs, and return how many this one has."""
@@ -56,8 +63,11 @@ class Runner:
         self._upstream.send(CaptureGraphs(limits))
         self._peers.send(CaptureGraphs(limits))
         count = self.forward.capture_graphs(limits)
-        if self.draft:  # After a round whose drafts were all accepted, the draft model is two tokens behind.
-            count += self.draft.forward.capture_graphs(limits._replace(max_decode_tokens=2))
+        if self.draft:
+            limits = limits._replace(max_decode_tokens=self.draft.passes.max_tokens, has_prefills=not self.shard.head)
+            if self.shard.head:
+                self._peers.send(CaptureGraphs(limits, of_head=True))
+            count += self.draft.forward.capture_graphs(limits)
         return count
 
     def end_warm_up(self) -> None:
@@ -67,49 +77,75 @@ class Runner:
     def launch(self, step: Step) -> PendingStep | UpstreamStep:
         """Queue a step. In a pipeline, it goes to the earlier stages now, and this one takes it up later."""
         self.shard.tables.update_host(step.kv.table_entries)
-        # A draft model has to run first, and its round is alone in flight.
-        if self._upstream and not step.draft_chunks:
-            return UpstreamStep(functools.partial(self._try_run, step, self._prepare(step.chunks, step.kv)))
-        return self._try_run(step)
+        if not self._upstream:
+            return self._try_run(step)
+        prepared = self._prepare(step)  # now, since the host's tables will have moved on
+        proposal = self.draft.prepare(step.chunks, prepared.ends) if self.draft else None
+        return UpstreamStep(functools.partial(self._try_run, step, prepared, proposal))
 
-    def _prepare(self, chunks: list[Chunk], ops: KVOps) -> PreparedPass:
+    def _prepare(self, step: Step) -> PreparedPass:
         """Make the input of a step's forward pass, and send it to the earlier stages."""
-        every_token = any(chunk.scored or chunk.drafts for chunk in chunks)
+        chunks = step.chunks
+        every_token = any(chunk.scored or chunk.drafts or chunk.slack for chunk in chunks)
         host_input, ends = self.forward.prepare(chunks, every_token=every_token) if chunks else (None, [])
-        command = RunStep(ops, self.shard.host.num_pages, host_input)
+        command = RunStep(step.kv, self.shard.host.num_pages, host_input)
         self._upstream.send(command)
-        return PreparedPass(command, ends)
+        catch_up = self.draft.forward.prepare(step.draft_chunks)[0] if self.draft and step.draft_chunks else None
+        return PreparedPass(command, ends, catch_up)
 
-    def _try_run(self, step: Step, prepared: PreparedPass | None = None) -> PendingStep:
+    def _try_run(
+        self, step: Step, prepared: PreparedPass | None = None, proposal: Proposal | None = None
+    ) -> PendingStep:
         try:
-            return self._run(step, prepared)
+            self._previous = self._run(step, prepared, proposal)
         except (RuntimeError, MemoryError) as error:
             if (self._peers or self._upstream) and is_out_of_memory(error):
                 raise StepTooLargeError(step.size) from error
             raise
+        return self._previous
 
-    def _run(self, step: Step, prepared: PreparedPass | None) -> PendingStep:
+    def _run(self, step: Step, prepared: PreparedPass | None, proposal: Proposal | None) -> PendingStep:
         self._sampler.update_rows(step)
         self.shard.prepare_cache(step.kv)
-        chunks = step.chunks
-        drafts = self.draft.launch(step) if self.draft and step.draft_chunks else None
-        if drafts and self._upstream:  # The first stage cannot read them from this device.
-            chunks, drafts = drafts.fill_in(chunks), None
-        command, ends = prepared or self._prepare(chunks, step.kv)
+        command, ends, catch_up = prepared or self._prepare(step)
         self._peers.send(command)
+        if self.draft and catch_up:
+            self.draft.forward.run(catch_up)
         hidden = self.shard.run_model(command)
         prompt_logprobs = {
             index: self._score_prompt(chunk, hidden[: ends[index]])
-            for index, chunk in enumerate(chunks)
+            for index, chunk in enumerate(step.chunks)
             if chunk.scored
         }
-        if drafts:  # The device has the model's pass to work on while the host waits for them.
-            chunks = drafts.fill_in(chunks)
+        chunks = self._settle(step.chunks) if self.shard.tables.max_drafts else step.chunks
         parts = select_sampled(chunks, hidden, ends)
         samples = [self._sampler.sample(self._compute_logits(selected), sampling) for selected, sampling in parts]
+        if self.shard.tables.max_drafts and any(chunk.drafts for chunk in chunks):
+            self._sampler.verify([chunk for chunk in chunks if chunk.drafts or chunk.num_proposed])
+        proposed = None
+        if self.draft and (proposal := proposal or self.draft.prepare(chunks, ends)):
+            proposed = self.draft.launch(proposal, hidden)
         fence = Fence(hidden.device)
         self.shard.host.save_ahead(step.kv.saves_ahead)
-        return PendingStep(chunks, samples, prompt_logprobs, fence)
+        return PendingStep(chunks, samples, prompt_logprobs, proposed, fence)
+
+    def _settle(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Give the chunks of a round their true places and tokens, which follow from the step before.
+
+        The host waits for that step here, while the device has this one's forward pass to work on. So the sampler
+        knows every position and every draft, whatever a sequence asks of it, and yet the device is never idle.
+        """
+        settled, before = chunks.copy(), dict[int, Result]()
+        for index, chunk in enumerate(chunks):
+            if (chunk.drafts or chunk.slack or chunk.num_proposed) and chunk.follows_in_flight:
+                if not before:
+                    assert self._previous, "a token is in flight only in the step before"
+                    rows = (each.row for each in self._previous.chunks)
+                    before = dict(zip(rows, self._previous.wait_results(), strict=True))
+                result = before[chunk.row]
+                settled[index] = chunk.settle(result)
+                self._sampler.extend_history(chunk.row, chunk.start - chunk.slack, result.new_tokens)
+        return settled
 
     def _compute_logits(self, hidden: Tensor) -> Tensor:
         self._peers.send(ComputeLogits(len(hidden)))

@@ -8,9 +8,11 @@ from relight.engine.kv.store import KVStore
 from relight.engine.kv_transfer.base import KVTransfer
 from relight.engine.runner.commands import RunStep
 from relight.engine.runner.forward import Forward
+from relight.engine.runner.head_forward import HeadForward, TargetForward
 from relight.engine.runner.tables import Tables
 from relight.engine.step import KVOps
 from relight.models.base import CausalLM
+from relight.models.heads.base import DraftHead
 
 
 class ShardRunner:
@@ -24,12 +26,17 @@ class ShardRunner:
         host: HostStore | None = None,
         kv_transfer: KVTransfer | None = None,
         checksums: PageChecksums | None = None,  # if the cache is a keeper's
+        head: DraftHead | None = None,
     ) -> None:
         self.model, self.store, self.tables = model, store, tables
         self.host = host or HostStore(store)
         self.kv_transfer = kv_transfer or KVTransfer()
         self.checksums = checksums
-        self.forward = Forward(model, store, tables)
+        if head and any(layer.stores_kv for layer in head.spec.layers):
+            self.forward: Forward = TargetForward(model, head, store, tables)
+        else:
+            self.forward = Forward(model, store, tables)
+        self.head = HeadForward(head, store, tables) if head else None
 
     def prepare_cache(self, ops: KVOps) -> None:
         """Queue what a step does to the cache before any model runs."""

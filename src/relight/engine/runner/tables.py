@@ -21,9 +21,10 @@ class Tables:
         self.num_rows, self.max_drafts = max_num_seqs, max_drafts
         self.host_blocks = np.zeros((config.pages_per_block, max_num_seqs, width), np.int32)
         self.blocks = torch.zeros(self.host_blocks.shape, dtype=torch.int32, device=device)
-        # Each row's newest sampled token; then, for each row, the one after its first draft, and so on. A forward pass
-        # reads them here, and need not wait for the host to see them.
+        # Each row's newest sampled token; then each row's first draft, and so on. A forward pass reads them here, and
+        # need not wait for the host to see them. Until a round's verdict, a draft's place has the token after it.
         self.sampled = torch.zeros((1 + max_drafts) * max_num_seqs, dtype=torch.int32, device=device)
+        self.rejected = torch.zeros(max_num_seqs, dtype=torch.int32, device=device)  # drafts, in each row's last round
         # For each table, what turns a page into a block number of `KVStore.layer_cache`.
         self._scales = np.repeat(layout.layers_per_slice, [group.pages_per_block for group in config.groups])
         # The pages of each recurrent state and tail, by its first page.

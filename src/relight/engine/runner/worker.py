@@ -13,9 +13,11 @@ from relight.engine.runner.commands import (
     CommandReceiver,
     ComputeLogits,
     EndWarmUp,
+    RunHead,
     RunStep,
     WorkerCommand,
 )
+from relight.engine.runner.head_forward import HeadForward
 from relight.engine.runner.inspection import Inspection
 from relight.engine.runner.shard_runner import ShardRunner
 
@@ -49,18 +51,25 @@ class Worker:
                 self._execute(self._commands.receive(left))
             link.send(beat)
 
+    @property
+    def _head(self) -> HeadForward:
+        assert self._shard.head, "rank 0 has a draft head only if its peers do"
+        return self._shard.head
+
     def _execute(self, command: WorkerCommand | None) -> None:
-        forward, model = self._shard.forward, self._shard.model
         try:
             match command:
                 case RunStep():
                     self._run_step(command)
-                case ComputeLogits(count):
-                    forward.compute_logits(
-                        torch.empty(count, model.output_size, dtype=model.dtype, device=model.device)
-                    )
-                case CaptureGraphs(limits):
-                    forward.capture_graphs(limits)
+                case RunHead(host_input, num_carried):
+                    self._head.run_pass(host_input, num_carried)
+                case ComputeLogits(count, of_head):
+                    forward = self._head if of_head else self._shard.forward
+                    model = forward.model
+                    hidden = torch.empty(count, model.output_size, dtype=model.dtype, device=model.device)
+                    forward.compute_logits(hidden)
+                case CaptureGraphs(limits, of_head):
+                    (self._head if of_head else self._shard.forward).capture_graphs(limits)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise StepTooLargeError(self._num_tokens) from error

@@ -9,4 +9,4 @@ from relight.core.record import Sampling
 class RowState:
     sampling: Sampling
     prompt_len: int
-    history: list[int]  # the tokens that were known when its latest step was scheduled, if it `needs_history`
+    history: list[int]  # its tokens but for one that may be in flight, if it `needs_history`

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from relight.engine.alternatives import Alternatives
 from relight.engine.copies import Fence, download, upload
 from relight.engine.sampling.grammar.manager import GrammarManager
 from relight.engine.sampling.grammar.masks import Masks
@@ -54,10 +55,11 @@ class PendingSamples:
 
 
 class Sampler:
-    def __init__(self, ops: Ops, sampled: Tensor, num_rows: int, vocab_size: int, grammars: GrammarManager) -> None:
-        """`sampled` is the runner's table of the newest tokens, which this fills; see `Tables.sampled`."""
+    def __init__(self, ops: Ops, sampled: Tensor, rejected: Tensor, vocab_size: int, grammars: GrammarManager) -> None:
+        """It fills `sampled` and `rejected`, which `Tables` describes."""
+        num_rows = len(rejected)
         self._ops = ops
-        self._sampled, self._num_rows = sampled, num_rows
+        self._sampled, self._rejected, self._num_rows = sampled, rejected, num_rows
         self._states: dict[int, RowState] = {}  # by row, as are the arrays
         self._seeds = np.zeros(num_rows, np.uint64)
         self._temperature, self._top_p, self._min_p = np.zeros((3, num_rows), np.float32)
@@ -80,8 +82,13 @@ class Sampler:
             self._has_grammar[row] = bool(sampling.grammar)
             self._processor.admit(row)
             self._budgets.admit(row)
-        for row, tokens in step.new_history:
-            self._states[row].history += tokens
+        for row, position, tokens in step.new_history:
+            self.extend_history(row, position, tokens)
+
+    def extend_history(self, row: int, position: int, tokens: list[int]) -> None:
+        """Give a row its sequence's tokens from a position on, if it keeps a history."""
+        if history := self._states[row].history:
+            history[position:] = tokens
 
     def sample(self, logits: Tensor, chunks: list[Chunk]) -> PendingSamples:
         """Sample the token after each chunk from its row of `logits`.
@@ -99,7 +106,8 @@ class Sampler:
             errors = self._masks.apply(scores, chunks, constrained)
         if budgeted:
             errors |= self._budgets.apply(scores, chunks, budgeted)
-        tokens, logprobs = self._draw(logits, scores, chunks, rows)
+        keys = noise_keys(self._seeds[rows], np.array([chunk.end for chunk in chunks]))
+        tokens, logprobs = self._draw(logits, scores, rows, np.array([len(chunk.drafts) for chunk in chunks]), keys)
         self._processor.count_sampled(chunks, rows)
         host_tokens = download(tokens)
         if constrained:
@@ -114,22 +122,49 @@ class Sampler:
             details = PendingLogprobs(self._ops, logits[indices], tokens[indices], counts)
         return PendingSamples(host_tokens, download(logprobs), detailed.tolist(), details, errors)
 
-    def sample_drafts(self, logits: Tensor, chunks: list[Chunk]) -> None:
-        """Sample from a draft model's logits with the target's noise, so that where they are alike, the tokens are."""
-        self._draw(logits, logits, chunks, np.array([chunk.row for chunk in chunks]))
+    def verify(self, chunks: list[Chunk]) -> None:
+        """Have the device find which drafts of these chunks stand, and so each sequence's newest token."""
+        drafts = np.full((len(chunks), len(self._sampled) // self._num_rows - 1), -1, np.int32)
+        for own, chunk in zip(drafts, chunks, strict=True):
+            own[: len(chunk.drafts)] = chunk.drafts
+        rows, sent = upload(self._sampled.device, np.array([chunk.row for chunk in chunks]), drafts.ravel())
+        self._ops.verify_drafts(self._sampled.view(-1, self._num_rows), rows, sent.view(drafts.shape), self._rejected)
+
+    def sample_drafts(self, logits: Tensor, chunks: list[Chunk], depths: range) -> Tensor:
+        """Sample the drafts that follow these chunks' verdicts. `logits` has a row for each, depth by depth.
+
+        They take the model's own noise, so that where the drafter's logits are like the model's, the tokens are too.
+        """
+        rows = np.tile([chunk.row for chunk in chunks], len(depths))
+        own_depths = np.repeat(depths, len(chunks))
+        positions = np.tile([chunk.end for chunk in chunks], len(depths)) + own_depths
+        max_rejected = max(len(chunk.drafts) for chunk in chunks) if self._temperature[rows].any() else 0
+        keys = noise_keys(self._seeds[rows, None], positions[:, None] - np.arange(1 + max_rejected))
+        by_word = keys.reshape(len(rows), -1, 2).swapaxes(1, 2)
+        moved = Alternatives(np.arange(2 * len(rows)), rows.repeat(2), by_word.ravel()) if max_rejected else None
+        return self._draw(logits, logits, rows, own_depths, by_word[..., 0].ravel(), moved)[0]
 
     def score_prompt(self, logits: Tensor, tokens: Tensor, row: int) -> PendingLogprobs:
         """Compute the logprobs of prompt tokens of the sequence in a row, with the top logprobs that it asks for."""
         count = self._states[row].sampling.prompt_logprobs or 0
         return PendingLogprobs(self._ops, logits, tokens, [count] * len(logits))
 
-    def _draw(self, logits: Tensor, scores: Tensor, chunks: list[Chunk], rows: np.ndarray) -> tuple[Tensor, Tensor]:
-        keys = noise_keys(self._seeds[rows], np.array([chunk.end for chunk in chunks]))
-        places = np.array([len(chunk.drafts) for chunk in chunks]) * self._num_rows + rows
+    def _draw(
+        self,
+        logits: Tensor,
+        scores: Tensor,
+        rows: np.ndarray,
+        depths: np.ndarray,  # in the table of sampled tokens
+        keys: np.ndarray,
+        other_keys: Alternatives | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        places = depths * self._num_rows + rows
         no_cutoffs = np.full(len(rows), -np.inf, np.float32)
         sent_places, sent_keys, temperature, cutoffs = upload(
             logits.device, places, keys, self._temperature[rows], no_cutoffs
         )
+        if other_keys:
+            other_keys.apply(sent_keys, self._rejected)
         if self._has_cutoffs[rows].any():
             filters = upload(logits.device, self._top_k[rows], self._top_p[rows], self._min_p[rows])
             cutoffs = self._ops.find_cutoffs(scores, temperature, *filters)

@@ -39,19 +39,11 @@ class Speculation:
     def __init__(self) -> None:
         self.counts = DraftCounts()
 
-    def must_wait(self, running: list[Sequence]) -> bool:
-        """Say whether the steps in flight must be committed before the next is scheduled."""
-        return False
-
-    def is_due(self, running: list[Sequence]) -> bool:
-        """Say whether the next step is likely to have drafts."""
-        return False
-
     def extend(self, step: Step, placed: Mapping[int, Sequence], spare: int, budget: int) -> None:
         """Add drafts to a step, which leaves `spare` tokens of its `budget`. `placed` has sequences by placement."""
 
     def verify(self, sequence: Sequence, chunk: Chunk, result: Result) -> list[Result] | None:
-        """Return the results of a chunk with drafts that stand, or None if it has to be computed again."""
+        """Return the results that stand of a chunk that has a part in a round, or None to compute it again."""
         return [result]
 
     def note_commit(self, step: Step) -> None:

@@ -101,8 +101,6 @@ class Scheduler:
             self._send_back(sequence)
         for sequence in self._grammars.poll() if self._grammars else ():
             self._enter(sequence)
-        if self.speculation.must_wait(self._running):
-            return None
         if self._aging:
             self._aging.raise_overdue(self._waiting)
         if self._is_crowded:
@@ -129,10 +127,10 @@ class Scheduler:
             sequence = self._placed.get(chunk.placement)
             if sequence is None:
                 continue
-            if chunk.drafts:
-                progress += self._commit_drafts(sequence, chunk, result)
+            if chunk.drafts or chunk.slack or chunk.num_proposed:
+                progress += self._commit_round(sequence, chunk, result)
             else:
-                progress.append(self._commit(sequence, chunk.end, result))
+                progress.append(self._commit(sequence, chunk.end, chunk.end, result))
         self.speculation.note_commit(step)
         return [item for item in progress if item]
 
@@ -167,9 +165,7 @@ class Scheduler:
         A pipeline has a step in each stage, and they divide the decodes: one goes on once its token is known.
         """
         pipelined = self._num_stages > 1
-        max_decodes = budget
-        if pipelined and not self.speculation.is_due(self._running):
-            max_decodes = min(budget, math.ceil(len(self._running) / self._num_stages))
+        max_decodes = min(budget, math.ceil(len(self._running) / self._num_stages))
         num_decodes, prefills = 0, []
         for sequence in self._running:  # preemption shortens this list from its end
             count = sequence.num_unscheduled
@@ -188,13 +184,14 @@ class Scheduler:
         """Give a running sequence room for one more token. Return False if it has to wait, or has been preempted.
 
         While the steps in flight are about to free pages, it waits for those, and no less urgent sequence takes any.
-        Otherwise it evicts the newest of the least urgent sequences, which may be itself.
+        Otherwise it evicts the newest of the least urgent sequences, which may be itself. If it has drafts in flight,
+        it first waits to see whether it needs the room.
         """
         end = sequence.num_scheduled + 1
         while not self._awaits_pages:
             if self.cache.grow(sequence.kv, end) >= end:
                 return True
-            if any(self.cache.will_free(each.kv, each.num_scheduled) for each in self._running):
+            if sequence.num_unverified or any(self.cache.will_free(it.kv, it.num_scheduled) for it in self._running):
                 self._awaits_pages = True
             else:
                 victim = self._running[-1]
@@ -257,6 +254,7 @@ class Scheduler:
         samples = end == len(sequence.tokens) + sequence.num_pending and end < sequence.max_len
         sequence.num_pending += samples
         chunk = sequence.make_chunk(start, end, samples)
+        chunk.slack = sequence.num_unverified
         step.chunks.append(chunk)
         if sequence.kv.states:
             self.cache.note_chunk(sequence.kv, chunk)
@@ -264,7 +262,8 @@ class Scheduler:
             chunk.first_scored = max(start + 1, sequence.next_scored)
             chunk.scored = sequence.tokens[chunk.first_scored : min(end + 1, sequence.prompt_len)]
         if sequence.needs_history and sequence.num_history_sent < len(sequence.tokens):
-            step.new_history.append((chunk.row, sequence.tokens[sequence.num_history_sent :]))
+            num_sent = sequence.num_history_sent
+            step.new_history.append((chunk.row, num_sent, sequence.tokens[num_sent:]))
             sequence.num_history_sent = len(sequence.tokens)
         if sequence.is_split:
             self.connector.note_chunk(sequence, chunk)
@@ -351,21 +350,22 @@ class Scheduler:
         if hit.position > hit.num_cached:
             self.connector.start_pull(sequence, hit)
 
-    def _commit_drafts(self, sequence: Sequence, chunk: Chunk, result: Result) -> Iterator[Progress | None]:
-        """Commit the tokens of a chunk with drafts that stand, as if each had had a step of its own."""
+    def _commit_round(self, sequence: Sequence, chunk: Chunk, result: Result) -> Iterator[Progress | None]:
+        """Commit the tokens of a chunk that stand, as if each had had a step of its own."""
         results = self.speculation.verify(sequence, chunk, result)
         if results is None:
             self._send_back(sequence)
-        for end, each in enumerate(results or (), chunk.start + 1):
+            return
+        sequence.note_verdict(len(chunk.drafts), len(results) - 1)
+        for each in results:
             if sequence.placement == chunk.placement:
-                sequence.num_scheduled, sequence.num_pending = end, 1
-                yield self._commit(sequence, end, each)
+                yield self._commit(sequence, len(sequence.tokens), chunk.known_end, each)
 
-    def _commit(self, sequence: Sequence, end: int, result: Result) -> Progress | None:
-        """Take in the result of a chunk that ends at `end`, and return the progress to report, if there is any."""
+    def _commit(self, sequence: Sequence, end: int, known_end: int, result: Result) -> Progress | None:
+        """Take in the result for the tokens up to `end`, and return the progress to report, if there is any."""
         if failure := result.failure:
             return self._handle_failure(sequence, end, failure)
-        self.cache.commit(sequence.kv, end)
+        self.cache.commit(sequence.kv, end, known_end)
         if sequence in self._pending_prefixes.owners:
             self._wake_waiters(sequence, end)
         progress = _advance(sequence, end, result)
@@ -432,7 +432,7 @@ class Scheduler:
         self._free_rows.append(sequence.kv.row)
         self.connector.release(sequence)
         self.cache.release(sequence.kv)
-        sequence.placement = sequence.num_scheduled = sequence.num_pending = 0
+        sequence.placement = sequence.num_scheduled = sequence.num_pending = sequence.num_unverified = 0
 
 
 def _advance(sequence: Sequence, end: int, result: Result) -> Progress | None:

@@ -1,5 +1,7 @@
 """A record while an engine works on it."""
 
+from collections.abc import Sequence as Tokens
+
 from relight.core.messages import Finish
 from relight.core.record import Record
 from relight.core.rope import Rope
@@ -14,16 +16,16 @@ class Sequence:
     """Has tokens that are known and tokens that are computed. A step spends its budget on the difference.
 
     `kv.num_committed <= num_scheduled <= len(tokens) + num_pending`. The first counts finished steps, and the second
-    counts the steps in flight too.
+    counts the steps in flight too, as if all their drafts stood.
     """
 
     # Without slots, CPython reads the attributes of an object that has 30 or more by a slower path.
     __slots__ = (
         "__weakref__", "_block_size", "_max_fed", "_max_scheduled", "_rope", "_salt", "awaits_kv", "awaits_mask",
         "call", "done", "hands_over", "id", "is_split", "kv", "len_at_wait", "max_len", "may_draft", "needs_history",
-        "next_scored", "num_cached", "num_history_sent", "num_pending", "num_scheduled", "num_to_compute", "offer",
-        "placement", "priority", "prompt_len", "retunes_after", "rope_length", "sampling", "seed", "started", "tokens",
-        "waiting_since", "was_raised",
+        "next_scored", "num_cached", "num_history_sent", "num_pending", "num_scheduled", "num_to_compute",
+        "num_unverified", "offer", "placement", "priority", "prompt_len", "retunes_after", "rope_length", "sampling",
+        "seed", "started", "tokens", "waiting_since", "was_raised",
     )  # fmt: skip
 
     def __init__(self, record: Record, block_size: int, rope: Rope | None = None) -> None:
@@ -48,6 +50,7 @@ class Sequence:
         self.placement = 0  # new each time that it gets a row and blocks, and 0 while it has none
         self.num_scheduled = 0
         self.num_pending = 0  # tokens that steps in flight are sampling
+        self.num_unverified = 0  # drafts in those steps
         self.num_history_sent = 0  # tokens that its row has been sent, if it `needs_history`
         self.num_cached: int | None = None  # prompt tokens that were found in the cache when it first ran
         self.started = 0.0  # when it first ran, in seconds since the epoch
@@ -87,6 +90,21 @@ class Sequence:
         """Describe positions `start` up to `end` for the runner. A decode's token may still be in flight."""
         tokens = self.tokens[start:end] or [IN_FLIGHT]
         return Chunk(self.id, self.placement, self.kv.row, start, end, tokens, samples, self.rope_length)
+
+    def add_drafts(self, chunk: Chunk, earlier: Tokens[int], drafts: Tokens[int]) -> None:
+        """Lengthen its newest chunk, a decode, by drafts. They count as accepted until `note_verdict` is called."""
+        chunk.earlier, chunk.drafts = earlier, drafts
+        chunk.tokens += drafts
+        chunk.end += len(drafts)
+        self.num_scheduled += len(drafts)
+        self.num_pending += len(drafts)
+        self.num_unverified += len(drafts)
+
+    def note_verdict(self, num_drafts: int, num_accepted: int) -> None:
+        """Take the rejected drafts of its oldest chunk in flight out of what is scheduled."""
+        self.num_scheduled -= num_drafts - num_accepted
+        self.num_pending -= num_drafts - num_accepted
+        self.num_unverified -= num_drafts
 
     def append(self, token: int) -> Finish | None:
         """Add a sampled token, and return why the sequence has finished, if it has."""

@@ -1,15 +1,21 @@
-"""Chooses how many tokens to draft, for the most tokens a second by the measured acceptance and step times."""
+"""Chooses how many tokens each sequence drafts, for the most tokens a second by measured acceptance and step times."""
 
 import math
 import statistics
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
+import numpy as np
+
+from relight.engine.step import Step
+
 ACCEPTANCE_DECAY = 0.9  # each round multiplies the earlier counts of accepted and compared tokens by this
-PRIOR_ACCEPTED, PRIOR_COMPARED = 2.0, 3.0  # decays like the observed counts
+IDLE_DECAY = 0.99  # and each step a sequence's own counts by this, so that one which has stopped drafting tries again
+PRIOR_ACCEPTED, PRIOR_COMPARED = 2.0, 3.0  # of all sequences together; decays like the observed counts
+COMMON_WEIGHT = 2.0  # the rate of all sequences counts as so many of a sequence's own compared tokens
 MIN_SPEEDUP = 1.03  # drafts that promise less are not made
 PROBE_TIME_SHARE = 0.01  # the share of the time that probes may lose
-PLAIN_STEP_INTERVAL = 32  # rounds, after which a step without drafts renews the time that they are compared with
+PLAIN_STEP_INTERVAL = 128  # rounds, after which a step without drafts renews the time that they are compared with
 MAX_UNMEASURED_LENGTH = 2  # the longest draft until the cost of drafting has been measured
 
 
@@ -24,74 +30,108 @@ class Timings:
 
 
 class DraftLength:
-    """Adapts the length of drafts to the acceptance rate and to the load, which is the number of decoding sequences.
+    """Adapts the length of drafts to each sequence's acceptance rate, and to the load, which is their number.
 
-    A *round* is a step with drafts, and a *plain* step has none. The estimate assumes that a token is accepted with
-    the same probability at every position, and that each drafted token adds the same time to a round. Where no length
+    A *plain* step neither makes drafts nor verifies any. The estimate assumes that a sequence's tokens are accepted
+    with the same probability at every depth, and that each drafted token adds the same time to a step. Where no draft
     pays, a *probe* of one token is drafted now and then, to find out whether drafts have become useful.
     """
 
-    def __init__(self, max_drafts: int, guessed_cost: float) -> None:
+    def __init__(self, num_rows: int, max_drafts: int, guessed_cost: float) -> None:
         self._max_drafts = max_drafts
         self._guessed_cost = guessed_cost
-        self._accepted, self._compared = PRIOR_ACCEPTED, PRIOR_COMPARED
+        self._common = np.array([PRIOR_ACCEPTED, PRIOR_COMPARED])  # the accepted tokens, and the compared ones
+        self._own = np.zeros((num_rows, 2))  # the same for the sequence in each row
+        self._verdicts: list[tuple[int, int, int]] = []  # of the step that is being committed: a row, and those two
         self._timings: defaultdict[int, Timings] = defaultdict(Timings)
+        # The time beyond a plain step's that has gone into drafts yet to be verified, or None if that is not known.
+        self._invested: float | None = 0.0
         self._probe_debt = 0.0  # seconds that probes have lost, and that their share of the time has yet to cover
-        self._probing = False  # the last probe could not show the cost, which is all that speaks against drafts
+        self._is_probing = False  # whether the latest drafts were asked for only as a probe
 
-    def choose(self, load: int, *, timed: bool) -> int:
-        """Return the number of tokens to draft for each sequence in the next step.
+    def choose(self, rows: list[int], *, timed: bool) -> list[int]:
+        """Return the number of tokens to draft for each of these rows' next chunks.
 
         `timed` says that the step only decodes, so that its time can serve as a measurement.
         """
-        timings = self._timings_at(load)
+        timings = self._timings_at(len(rows))
         if timed and (not timings.plain or timings.rounds >= PLAIN_STEP_INTERVAL):
+            return [0] * len(rows)
+        # One slow round may be a hiccup, so it takes two to outvote the guess.
+        cost = statistics.median_low([self._guessed_cost, *timings.costs])
+        max_length = self._max_drafts if timings.costs else min(self._max_drafts, MAX_UNMEASURED_LENGTH)
+        accepted, compared = self._own[rows].T
+        rates = (accepted + COMMON_WEIGHT * self._common[0] / self._common[1]) / (compared + COMMON_WEIGHT)
+        lengths = _best_lengths(rates, cost, max_length)
+        self._is_probing = not any(lengths)
+        return [1] * len(rows) if self._is_probing and timed and self._probe_debt <= 0 else lengths
+
+    def note_admission(self, row: int) -> None:
+        self._own[row] = 0
+
+    def note_verdict(self, row: int, num_accepted: int, num_drafts: int) -> None:
+        """Record what became of a sequence's drafts. Those after the first wrong one were never compared."""
+        self._verdicts.append((row, num_accepted, min(num_accepted + 1, num_drafts)))
+
+    def note_step(self, step: Step, seconds: float | None) -> None:
+        """Take in a committed step's verdicts, and its time if it only decoded."""
+        num_accepted = self._count_verdicts()
+        load, is_plain = len(step.chunks), not step.is_round and not any(chunk.slack for chunk in step.chunks)
+        timings = self._timings_at(load or 1)
+        if seconds is None or not (is_plain or timings.plain):
+            self._invested = 0.0 if is_plain else None
+        elif is_plain:
+            timings.plain.append(seconds)
+            timings.rounds, self._invested = 0, 0.0
+            self._probe_debt = max(self._probe_debt - PROBE_TIME_SHARE * seconds, 0)
+        else:
+            self._note_round(step, timings, seconds, num_accepted)
+
+    def _count_verdicts(self) -> int:
+        """Update the acceptance rates, and return how many tokens the step accepted."""
+        self._own *= IDLE_DECAY
+        if not self._verdicts:
             return 0
-        if length := self._best_length(timings):
-            return length
-        probe_is_due = self._probing or self._probe_debt <= 0
-        return 1 if timed and probe_is_due else 0
+        verdicts, self._verdicts = np.array(self._verdicts), []
+        rows, counts = verdicts[:, 0], verdicts[:, 1:]
+        self._own[rows] = ACCEPTANCE_DECAY * self._own[rows] + counts
+        self._common = ACCEPTANCE_DECAY * self._common + counts.sum(0)
+        return int(counts[:, 0].sum())
 
-    def note_plain(self, load: int, seconds: float) -> None:
-        """Record the time of a step that only decoded, without drafts."""
-        timings = self._timings_at(load)
-        timings.plain.append(seconds)
-        timings.rounds = 0
-        self._probe_debt = max(self._probe_debt - PROBE_TIME_SHARE * seconds, 0)
-
-    def note_round(self, load: int, seconds: float, *, drafted: int, accepted: int, caught_up: bool) -> None:
-        """Record the time of a round. `caught_up` says that it includes tokens that the drafter was behind with."""
-        timings = self._timings_at(load)
-        if not timings.plain:
-            return
-        plain = min(timings.plain)
-        if not self._best_length(timings):
-            self._probing = caught_up and self._best_length(Timings()) > 0
-            self._probe_debt = max(self._probe_debt + seconds - plain * (1 + accepted / load), 0)
+    def _note_round(self, step: Step, timings: Timings, seconds: float, num_accepted: int) -> None:
+        """Charge the drafts that a step verifies with its extra time, and with that of the step which made them."""
+        load, plain = len(step.chunks), min(timings.plain)
         timings.rounds += 1
-        if drafted and not caught_up:
-            timings.costs.append(max(seconds / plain - 1, 0) * load / drafted)
-
-    def note_verdicts(self, accepted: int, rejected: int) -> None:
-        """Update the acceptance rate with a round's tokens. Only a sequence's first wrong one counts as rejected."""
-        self._accepted = ACCEPTANCE_DECAY * self._accepted + accepted
-        self._compared = ACCEPTANCE_DECAY * self._compared + accepted + rejected
+        if self._is_probing:
+            self._probe_debt = max(self._probe_debt + seconds - plain * (1 + num_accepted / load), 0)
+        has_caught_up = any(chunk.end - chunk.start > 2 for chunk in step.draft_chunks)
+        self._invested = None if has_caught_up or self._invested is None else self._invested + seconds - plain
+        if num_drafts := step.num_tokens - load:
+            if self._invested is not None:
+                timings.costs.append(max(self._invested, 0) / plain * load / num_drafts)
+            self._invested = 0.0
 
     def _timings_at(self, load: int) -> Timings:
         """Return the timings for loads near this one. There are four buckets for each doubling."""
         return self._timings[round(4 * math.log2(load))]
 
-    def _best_length(self, timings: Timings) -> int:
-        """Return the length with the highest expected speedup, or 0 if none exceeds `MIN_SPEEDUP`."""
-        acceptance_rate = self._accepted / self._compared
-        # One slow round may be a hiccup, so it takes two to outvote the guess.
-        cost = statistics.median_low([self._guessed_cost, *timings.costs])
-        max_length = self._max_drafts if timings.costs else min(self._max_drafts, MAX_UNMEASURED_LENGTH)
-        best_length, best_speedup = 0, MIN_SPEEDUP
-        expected_tokens = 1.0
-        for length in range(1, max_length + 1):
-            expected_tokens += acceptance_rate**length
-            speedup = expected_tokens / (1 + cost * length)
-            if speedup > best_speedup:
-                best_length, best_speedup = length, speedup
-        return best_length
+
+def _best_lengths(rates: np.ndarray, cost: float, max_length: int) -> list[int]:
+    """Return the lengths with the highest expected speedup, or zeros if that does not exceed `MIN_SPEEDUP`.
+
+    A draft is worth making if it yields tokens faster than the step as a whole does. Leaving out the others raises
+    that bar, so this is repeated until the bar stays.
+    """
+    if rates.max() > cost:
+        chances = rates[:, None].repeat(max_length, 1).cumprod(1)  # that each draft stands
+        speedup = 1.0
+        while True:
+            is_worth = chances > cost * speedup
+            found = (len(rates) + chances[is_worth].sum()) / (len(rates) + cost * np.count_nonzero(is_worth))
+            if found <= speedup:
+                break
+            speedup = found
+        if speedup > MIN_SPEEDUP:
+            lengths: list[int] = is_worth.sum(1).tolist()
+            return lengths
+    return [0] * len(rates)

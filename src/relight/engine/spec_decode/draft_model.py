@@ -9,46 +9,52 @@ from weakref import WeakKeyDictionary
 from relight.engine.kv.groups import CacheConfig
 from relight.engine.kv.pool import Block
 from relight.engine.scheduler.sequence import Sequence
-from relight.engine.step import Chunk, Step, on_device
+from relight.engine.spec_decode.passes import DraftPasses
+from relight.engine.spec_decode.proposer import DeviceProposer, Wish
+from relight.engine.step import Chunk, Result, Step
 
 
-class DraftModelProposer:
+class DraftModelProposer(DeviceProposer):
     """Counts KV as written once its step is scheduled, so that sequences which share blocks do not each compute them.
 
     That is the one write to a shared block. It is harmless, since it follows from the tokens that all of them share.
     """
 
-    def __init__(self, config: CacheConfig, cost: float) -> None:
-        self.cost = cost
+    def __init__(self, config: CacheConfig, passes: DraftPasses, cost: float) -> None:
+        super().__init__(passes, cost)
         self._block_size = config.block_size
         self._groups = [number for number, group in enumerate(config.groups) if group.policy.lags]
         # For each sequence, a placement and how many of its first blocks are known to be full in it.
         self._num_full: WeakKeyDictionary[Sequence, tuple[int, int]] = WeakKeyDictionary()
-        self._written_in_round: list[Block] = []
+        self._written_in_step: list[Block] = []
 
-    def may_propose(self, sequence: Sequence) -> bool:
-        return True
-
-    def propose(self, wanted: dict[Sequence, int], step: Step, budget: int) -> list[list[int]]:
-        drafts, self._written_in_round = [], []
-        for sequence, count in wanted.items():
-            known = len(sequence.tokens)
-            start = min(self._first_missing(sequence), known - 1)  # the first draft comes from the last token's logits
-            end = min(known, start + budget)
-            if start < end:
-                step.draft_chunks.append(sequence.make_chunk(start, end, samples=end == known))
-                self._written_in_round += self._mark_written(sequence, start, end)
-                budget -= end - start
-            drafts.append([on_device(depth) for depth in range(count)] if end == known else [])
+    def propose(self, wishes: list[Wish], step: Step, budget: int) -> list[Wish]:
+        """Have the draft model catch up first. It is up to date for a chunk whose drafts it has made."""
+        ready, spare, self._written_in_step = [], budget, []
+        for wish in wishes:
+            sequence, chunk, _ = wish
+            if chunk.drafts:
+                ready.append(wish)
+            elif not chunk.slack:
+                needed = chunk.end - 1  # the first pass takes the chunk's last token
+                start = min(self._first_missing(sequence), needed)
+                end = min(needed, start + spare)
+                if start < end:
+                    step.draft_chunks.append(sequence.make_chunk(start, end, samples=False))
+                    self._written_in_step += self._mark_written(sequence, start, end)
+                    spare -= end - start
+                if end == needed:
+                    ready.append(wish)
         step.draft_chunks.sort(key=lambda chunk: chunk.end - chunk.start)
-        return drafts
+        return super().propose(ready, step, budget)
 
-    def note_accepted(self, sequence: Sequence, chunk: Chunk, num_accepted: int) -> None:
-        num_fed = min(1 + num_accepted, len(chunk.drafts))  # the last draft was never fed back
-        self._mark_written(sequence, chunk.start, chunk.start + num_fed)
+    def note_result(self, sequence: Sequence, chunk: Chunk, result: Result) -> None:
+        super().note_result(sequence, chunk, result)
+        newest = len(sequence.tokens) + len(result.after_drafts)  # which the next first pass may write again
+        self._mark_written(sequence, len(sequence.tokens) - 1, newest)
 
-    def undo_round(self) -> None:
-        for block in self._written_in_round:
+    def undo_step(self) -> None:
+        for block in self._written_in_step:
             block.num_written = 0
 
     def _first_missing(self, sequence: Sequence) -> int:

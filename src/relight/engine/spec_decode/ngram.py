@@ -5,11 +5,15 @@ import sys
 from weakref import WeakKeyDictionary
 
 from relight.engine.scheduler.sequence import Sequence
-from relight.engine.step import Chunk, Step
+from relight.engine.spec_decode.proposer import Proposer
+from relight.engine.step import Chunk
 
 
-class NgramProposer:
-    """Keeps each sequence as a string with a character for each token, which Python searches at the speed of C."""
+class NgramProposer(Proposer):
+    """Keeps each sequence as a string with a character for each token, which Python searches at the speed of C.
+
+    It looks drafts up as late as it can, and takes the tokens that are still in flight to follow the same match.
+    """
 
     cost = 0.02
 
@@ -17,22 +21,12 @@ class NgramProposer:
         self._lengths = lengths
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
 
-    def may_propose(self, sequence: Sequence) -> bool:
-        return self._continuation(sequence) > 0
-
-    def propose(self, wanted: dict[Sequence, int], step: Step, budget: int) -> list[list[int]]:
-        return [self._draft(sequence, count) for sequence, count in wanted.items()]
-
-    def note_accepted(self, sequence: Sequence, chunk: Chunk, num_accepted: int) -> None:
-        pass
-
-    def undo_round(self) -> None:
-        pass
-
-    def _draft(self, sequence: Sequence, count: int) -> list[int]:
-        start = self._continuation(sequence)
-        following = sequence.tokens[start : start + count] if start else []
-        return list(itertools.islice(itertools.cycle(following), count))  # a match that reaches the end is a loop
+    def drafts(self, sequence: Sequence, chunk: Chunk, count: int) -> tuple[list[int], list[int]]:
+        start, num_in_flight = self._continuation(sequence), chunk.end - len(sequence.tokens)
+        following = sequence.tokens[start : start + num_in_flight + count] if start else []
+        # A match that reaches the end is a loop.
+        guess = list(itertools.islice(itertools.cycle(following), num_in_flight + count))
+        return guess[num_in_flight - chunk.slack : num_in_flight], guess[num_in_flight:]
 
     def _continuation(self, sequence: Sequence) -> int:
         """Return where the latest of the longest matches ends, or 0 if there is none."""

@@ -17,6 +17,7 @@ from relight.engine.startup import memory
 from relight.engine.startup.device import Platform
 from relight.engine.startup.warm_up import profile_forward, profile_run
 from relight.models.base import CausalLM
+from relight.models.heads.base import DraftHead
 from relight.models.weights import materialize
 from relight.ops import reference
 
@@ -74,6 +75,10 @@ def make_plan(
 
 def max_logprobs(options: EngineOptions, spec: ModelSpec) -> int:
     return spec.vocab_size if options.max_logprobs < 0 else min(options.max_logprobs, spec.vocab_size)
+
+
+def find_head(models: list[CausalLM]) -> DraftHead | None:
+    return next((model for model in models if isinstance(model, DraftHead)), None)
 
 
 def _plan_gpu(
@@ -137,10 +142,11 @@ def _profile(
     max_model_len = length_limit(model.spec, options.max_model_len)
     max_num_seqs = min(platform.max_num_seqs, max_tokens)
     store = KVStore(layout, materialize(blank_buffer(layout, 0, platform.cache_dtype), platform.device))
-    shard = ShardRunner(model, store, Tables(store, max_num_seqs, max_model_len, options.max_drafts))
+    tables = Tables(store, max_num_seqs, max_model_len, options.max_drafts)
+    shard = ShardRunner(model, store, tables, head=find_head(models))
     if model.shard.rank:
         profile_forward(shard.forward, max_tokens=max_tokens, max_num_seqs=max_num_seqs, max_model_len=max_model_len)
     else:
-        runner = Runner(shard, draft_model=models[1] if model.spec.draft else None)
+        runner = Runner(shard, draft_model=models[1] if model.spec.draft_model else None)
         num_logprobs = max_logprobs(options, model.spec)
         profile_run(runner, max_tokens=max_tokens, max_model_len=max_model_len, max_logprobs=num_logprobs)

@@ -32,14 +32,16 @@ from relight.engine.runner.tables import Tables
 from relight.engine.runner.worker import Worker
 from relight.engine.scheduler.aging import Aging
 from relight.engine.scheduler.scheduler import Scheduler
+from relight.engine.spec_decode.draft_length import DraftLength
 from relight.engine.spec_decode.draft_model import DraftModelProposer
 from relight.engine.spec_decode.ngram import NgramProposer
-from relight.engine.spec_decode.proposer import Proposer
+from relight.engine.spec_decode.passes import DraftPasses
+from relight.engine.spec_decode.proposer import DeviceProposer, Proposer
 from relight.engine.spec_decode.rounds import Rounds
 from relight.engine.startup import memory
 from relight.engine.startup.device import Platform
 from relight.engine.startup.model import BlankModel
-from relight.engine.startup.plan import max_logprobs
+from relight.engine.startup.plan import find_head, max_logprobs
 from relight.engine.startup.rank_memory import RankMemory
 from relight.engine.startup.warm_up import profile_run, warm_up_small_steps
 from relight.engine.take_over import TakeOver
@@ -69,7 +71,7 @@ def start_engine(
     outcomes = Outcomes(rendezvous) if rendezvous.seat.role == "decode" else None
     runner = Runner(
         _start_shard(options, platform, held, functools.partial(memory.free_memory, torch.device("cpu"))),
-        draft_model=held.models[1] if spec.draft else None,
+        draft_model=held.models[1] if spec.draft_model else None,
         vocabulary=vocabulary,
         peers=WorkerChannel(rendezvous, range(1, tensor_size)),
         upstream=WorkerChannel(rendezvous, range(tensor_size, options.num_ranks)),
@@ -94,7 +96,7 @@ def start_engine(
         num_stages=options.pipeline_parallel_size,
         aging=Aging() if options.interactive else None,
         grammars=runner.grammars,
-        speculation=_make_rounds(options, held.blanks, cache) if options.max_drafts else None,
+        speculation=_make_rounds(options, held, cache) if options.max_drafts else None,
         connector=_make_connector(options, platform, cache, runner.shard.kv_transfer, outcomes),
     )
     inspection = Inspection(runner.shard, rendezvous, held.check_weights)
@@ -164,7 +166,7 @@ def _start_shard(
     if held.checksums:
         held.checksums.warm_up()
     host = HostStore(store, plan.num_host_pages, free_on_host, held.host_memory)
-    return ShardRunner(model, store, tables, host, kv_transfer, held.checksums)
+    return ShardRunner(model, store, tables, host, kv_transfer, held.checksums, find_head(held.models))
 
 
 def _make_connector(
@@ -213,19 +215,21 @@ def _is_batch_invariant(blank: BlankModel, platform: Platform) -> bool:
     return platform.has_ordered_gemms and has_own_sums
 
 
-def _make_rounds(options: EngineOptions, blanks: list[BlankModel], cache: KVCacheManager) -> Rounds:
+def _make_rounds(options: EngineOptions, held: RankMemory, cache: KVCacheManager) -> Rounds:
     proposer: Proposer = NgramProposer(options.ngram_lengths)
-    max_length = options.speculative_max_model_len or MAX_POSITIONS
-    if blanks[1:]:
-        target, draft = blanks
-        cost = draft.weight_bytes / target.weight_bytes / options.pipeline_parallel_size
-        proposer = DraftModelProposer(cache.config, cost)
-        max_length = min(max_length, draft.model.spec.max_positions)
+    max_length = min(options.speculative_max_model_len or MAX_POSITIONS, held.plan.max_model_len)
+    if held.blanks[1:]:
+        target, drafter = held.blanks
+        spec, passes = drafter.model.spec, DraftPasses.of(drafter.model.spec, options.max_drafts)
+        cost = drafter.active_bytes / target.active_bytes / (options.max_drafts if passes.drafts_at_once else 1)
+        proposer = DeviceProposer(passes, cost) if spec.as_head else DraftModelProposer(cache.config, passes, cost)
+        max_length = min(max_length, spec.max_positions)
+    length = DraftLength(held.plan.max_num_seqs, options.max_drafts, proposer.cost)
     return Rounds(
         proposer,
         cache,
         options.max_drafts,
-        adaptive=options.adaptive_drafting,
+        length=length if options.adaptive_drafting else None,
         max_length=max_length,
         max_load=options.speculative_disable_by_batch_size,
     )

@@ -29,13 +29,12 @@ def profile_run(runner: Runner, *, max_tokens: int, max_model_len: int, max_logp
     if tables.max_drafts:
         longest = _longest_drafted(runner, max_model_len)
         step = _make_step(_fullest_lengths(max_tokens, tables.num_rows, longest), greediest)
-        step.draft_chunks = step.chunks if runner.draft else []
-        length = min(1 + tables.max_drafts, longest, max_tokens)
+        behind, length = step.chunks, min(1 + tables.max_drafts, longest, max_tokens)
         step.chunks = [_make_chunk(admission.row, length) for admission in step.admitted[: max_tokens // length]]
         for chunk, admission in zip(step.chunks, step.admitted, strict=False):
             chunk.drafts = [0] * (length - 1)
             chunk.scored, chunk.first_scored = [0] * (min(admission.prompt_len, length + 1) - 1), 1
-        runner.launch(step).wait()
+        _launch_with_drafter(runner, step, behind, longest)
 
 
 def profile_forward(forward: Forward, *, max_tokens: int, max_num_seqs: int, max_model_len: int) -> None:
@@ -49,10 +48,25 @@ def profile_forward(forward: Forward, *, max_tokens: int, max_num_seqs: int, max
 
 def warm_up_small_steps(runner: Runner, max_model_len: int) -> None:
     """Run the kernels that the worst step may leave out: both kinds of attention, and sampling from plain logits."""
+    longest, max_drafts = _longest_drafted(runner, max_model_len), runner.shard.tables.max_drafts
     for length, sampling in (1, PLAIN), (runner.model.ops.DECODE_TOKENS + 1, FILTERED):
-        step = _make_step([min(length, _longest_drafted(runner, max_model_len))], sampling)
-        step.draft_chunks = step.chunks if runner.draft else []
-        runner.launch(step).wait()
+        step = _make_step([min(length, longest)], sampling)
+        _launch_with_drafter(runner, step, step.chunks, longest)
+    if max_drafts and longest > 1:
+        step = _make_step([2], FILTERED)
+        step.chunks[0].drafts = [0]
+        _launch_with_drafter(runner, step, [], longest)
+
+
+def _launch_with_drafter(runner: Runner, step: Step, behind: list[Chunk], longest: int) -> None:
+    """Run a step in which any draft model catches up with `behind`, and any drafter makes as many drafts as it can."""
+    if runner.draft:
+        passes = runner.draft.passes
+        step.draft_chunks = behind if passes.method == "model" else []
+        for chunk in step.chunks:
+            counts = range(passes.max_drafts, 0, -1)
+            chunk.num_proposed = next((count for count in counts if chunk.end + passes.reach(count) <= longest), 0)
+    runner.launch(step).wait()
 
 
 def _longest_drafted(runner: Runner, max_model_len: int) -> int:

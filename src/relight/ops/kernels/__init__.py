@@ -10,12 +10,12 @@ from relight.ops.kernels.cutoffs import find_cutoffs
 from relight.ops.kernels.gemm import linear
 from relight.ops.kernels.moe import expert_linear, experts
 from relight.ops.kernels.norms import norm, sandwich_norm
-from relight.ops.kernels.paged_attention import attention, plan_attention
+from relight.ops.kernels.paged_attention import attention, find_attention_lengths, plan_attention
 from relight.ops.kernels.paged_attention.tasks import DECODE_TOKENS
-from relight.ops.kernels.recurrent import gated_delta_rule
-from relight.ops.kernels.recurrent.plan import plan_delta_rule
+from relight.ops.kernels.recurrent import gated_delta_rule, shift_tokens
+from relight.ops.kernels.recurrent.plan import find_delta_rule_positions, plan_delta_rule
 from relight.ops.kernels.rope import rope_and_store
-from relight.ops.kernels.sampling import sample
+from relight.ops.kernels.sampling import sample, verify_drafts
 
 __all__ = [
     "DECODE_TOKENS",
@@ -24,7 +24,9 @@ __all__ = [
     "checksum_spans",
     "expert_linear",
     "experts",
+    "find_attention_lengths",
     "find_cutoffs",
+    "find_delta_rule_positions",
     "gated_delta_rule",
     "linear",
     "norm",
@@ -33,5 +35,7 @@ __all__ = [
     "rope_and_store",
     "sample",
     "sandwich_norm",
+    "shift_tokens",
     "sigmoid_gate",
+    "verify_drafts",
 ]

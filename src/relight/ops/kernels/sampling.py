@@ -1,4 +1,4 @@
-"""Gumbel-max sampling and the sampled token's logprob, in one pass over the logits."""
+"""Gumbel-max sampling and the sampled token's logprob, in one pass over the logits; and the verdict on drafts."""
 
 import torch
 import triton
@@ -119,3 +119,31 @@ def sample(
         vocab_size, BLOCK, num_tiles, next_power_of_2(num_tiles), num_warps=1,
     )  # fmt: skip
     return tokens, logprobs
+
+
+@triton.jit
+def _verify_kernel(
+    sampled: tl.tensor,
+    rows: tl.tensor,
+    drafts: tl.tensor,
+    rejected: tl.tensor,
+    NUM_ROWS: tl.constexpr,
+    MAX_DRAFTS: tl.constexpr,
+    PADDED_DEPTHS: tl.constexpr,
+) -> None:
+    """Give the verdict on one sequence's drafts."""
+    sequence, depths = tl.program_id(0), tl.arange(0, PADDED_DEPTHS)
+    row = tl.load(rows + sequence)
+    own_drafts = tl.load(drafts + sequence * MAX_DRAFTS + depths, depths < MAX_DRAFTS, other=-1)
+    tokens = tl.load(sampled + depths * NUM_ROWS + row, depths <= MAX_DRAFTS, other=0)
+    num_accepted = tl.min(tl.where(tokens == own_drafts, PADDED_DEPTHS, depths))
+    tl.store(sampled + row, tl.sum(tl.where(depths == num_accepted, tokens, 0)))
+    tl.store(rejected + row, tl.sum((own_drafts >= 0).to(tl.int32)) - num_accepted)
+
+
+def verify_drafts(sampled: Tensor, rows: Tensor, drafts: Tensor, rejected: Tensor) -> None:
+    """Store each sequence's last token that stands as its first in `sampled`, and count its rejected drafts."""
+    num_depths, num_rows = sampled.shape
+    _verify_kernel[(len(rows),)](
+        sampled, rows, drafts, rejected, num_rows, num_depths - 1, next_power_of_2(num_depths), num_warps=1
+    )

@@ -17,7 +17,7 @@ from relight.ops.kernels.paged_attention import general, tasks
 from relight.ops.kernels.paged_attention.online_softmax import LOG2_E, NO_FP_FUSION
 from relight.ops.kernels.pdl import pdl_options
 from relight.ops.kernels.sizes import cdiv, next_power_of_2
-from relight.ops.layout import AttentionMetadata, KVCache
+from relight.ops.layout import AttentionMetadata, KVCache, PlanWords
 from relight.ops.settings import Scoring
 
 EXTRA_PROGRAMS_PER_SM = 6  # beyond one program for each task and KV head; they take the partitions of split tasks
@@ -44,6 +44,12 @@ def plan_attention(
         max_decode_tokens=_decode_block_m(gqa_group) // gqa_group,
         max_prefill_tokens=_prefill_block_m(cache, gqa_group) // gqa_group,
     )
+
+
+def find_attention_lengths(plan: NDArray[np.int32], cache: KVCache) -> PlanWords:
+    """Find the decode tasks' lengths in a task table. A partition that a shorter sequence lacks is simply empty."""
+    firsts = (1 + np.arange(plan[0])) * (tasks.NUM_FIELDS.value + cache.keys.shape[1])
+    return PlanWords(firsts + tasks.SEQ_LEN, plan[firsts].astype(np.int64))
 
 
 def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor:

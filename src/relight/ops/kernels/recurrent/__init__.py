@@ -2,6 +2,7 @@
 
 `plan` lists a step's sequences, `records` finds their bytes, and `interval` fixes the arithmetic. Decodes take the one
 kernel in `fused`, and prefills the three in `staged`, which give the same bits. The kernel in `tail` runs last.
+`shift` keeps a draft head's input in the same states and tails.
 
 Keys and values must have one size, which is a power of two from 16 to 128, and a segment's bytes must be a multiple of
 four times that size.
@@ -19,6 +20,7 @@ from relight.ops.kernels.pdl import pdl_options
 from relight.ops.kernels.recurrent.fused import fused_kernel
 from relight.ops.kernels.recurrent.plan import staging_bounds
 from relight.ops.kernels.recurrent.records import Shape
+from relight.ops.kernels.recurrent.shift import shift_kernel
 from relight.ops.kernels.recurrent.staged import norm_kernel, prepare_kernel, scan_kernel
 from relight.ops.kernels.recurrent.tail import tail_kernel
 from relight.ops.kernels.sizes import cdiv
@@ -28,6 +30,7 @@ from relight.ops.settings import DeltaRuleWeights
 PROGRAMS_PER_SM = 6  # of the fused kernel and the tail's, which loop over the sequences; an SM holds 1, 2 or 3 at once
 MAX_REGISTERS = 168  # per thread, so that an SM holds three programs of the kernels that convolve
 SCAN_BLOCK_V, SCAN_STAGES = 64, 3
+SHIFT_BLOCK = 512
 
 
 class FusedLaunch(NamedTuple):
@@ -49,11 +52,7 @@ def gated_delta_rule(
     out = z.new_empty(z.shape)
     if not num_tokens:
         return out
-    plan, page_table = metadata.plan, metadata.page_table
-    cache_arguments = (
-        cache.segments.view(qkv.dtype), page_table, page_table.stride(0), cache.segments.shape[1],
-        cache.first_state_segment, cache.first_tail_segment,
-    )  # fmt: skip
+    plan, cache_arguments = metadata.plan, _cache_arguments(cache, metadata.page_table, qkv.dtype)
     inputs = qkv, b, a, qkv.stride(0), b.stride(0), a.stride(0)
     input_weights = weights.conv.contiguous(), weights.a_log, weights.dt_bias
     norm_arguments = z, z.stride(0), weights.norm, weights.eps, out
@@ -86,6 +85,23 @@ def gated_delta_rule(
     by_sequence = shape.key_heads, min(num_tokens, cdiv(max_programs, shape.key_heads))
     tail_kernel[by_sequence](plan, *cache_arguments, *inputs, out, num_tokens, shape, **options)
     return out
+
+
+def shift_tokens(x: Tensor, cache: StateCache, metadata: StateMetadata) -> Tensor:
+    """Return the row of `x` that comes before each token in its sequence, and write the tails and the new states."""
+    (num_tokens, width), out = x.shape, x.roll(1, 0)
+    grid = cdiv(width, SHIFT_BLOCK), min(num_tokens, device.properties().num_sms)
+    cache_arguments = _cache_arguments(cache, metadata.page_table, x.dtype)
+    shift_kernel[grid](metadata.plan, *cache_arguments, x, out, _shape(x, cache)._replace(dim=width), SHIFT_BLOCK)
+    return out
+
+
+def _cache_arguments(cache: StateCache, page_table: Tensor, dtype: torch.dtype) -> tuple[Tensor | int, ...]:
+    """Return the fields of `records.Cache`."""
+    return (
+        cache.segments.view(dtype), page_table, page_table.stride(0), cache.segments.shape[1],
+        cache.first_state_segment, cache.first_tail_segment,
+    )  # fmt: skip
 
 
 def _shape(qkv: Tensor, cache: StateCache) -> Shape:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL, TAIL_TOKENS
 from relight.ops.kernels.paged_attention.tasks import DECODE_TOKENS
-from relight.ops.layout import StateRuns
+from relight.ops.layout import PlanWords, StateRuns
 
 # The longest prefills are staged, which takes temporaries. Any others are short, and the fused kernel computes them.
 MAX_STAGED = 32
@@ -55,6 +55,12 @@ def plan_delta_rule(runs: StateRuns) -> NDArray[np.int32]:
     owners = np.arange(num_staged, dtype=np.int32).repeat(num_intervals)
     plan[NUM_INTERVALS.value] = len(owners)
     return np.concatenate([plan, owners])
+
+
+def find_delta_rule_positions(plan: NDArray[np.int32]) -> PlanWords:
+    """Find the sequences' starts and ends in a plan."""
+    firsts = HEADER_SIZE.value + np.arange(plan[NUM_SEQUENCES.value]) * NUM_FIELDS.value
+    return PlanWords(np.concatenate([firsts + 2, firsts + 3]), np.tile(plan[firsts], 2).astype(np.int64))
 
 
 def staging_bounds(num_tokens: int) -> tuple[int, int]:

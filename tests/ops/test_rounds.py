@@ -1,0 +1,87 @@
+"""The operations that let rounds overlap: the verdict, plans that move back, and the shift of a head's input."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from relight.core.model import Recurrent
+from relight.ops import reference
+from relight.ops.settings import Scoring
+from tests.support.delta_rule import DeltaCase, Run, cut
+from tests.support.paging import PagedCase
+from tests.support.tensors import DEVICE
+
+pytest.importorskip("triton")
+from relight.ops import kernels
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about infinities
+both = pytest.mark.parametrize("ops", [reference, kernels], ids=["reference", "kernels"])
+dtypes = pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def moved_back(metadata, found, by_token):
+    plan = metadata.plan.clone()
+    plan[found.indices] -= ints(by_token)[found.tokens]
+    return dataclasses.replace(metadata, plan=plan)
+
+
+@both
+def test_drafts_stand_up_to_the_first_wrong_one(ops):
+    sampled, rejected = ints([[10, 11, 12, 13]] * 6).T.contiguous(), ints([9] * 6)
+    drafts = {4: [10, 11, 12], 0: [10, 5, 12], 2: [5, 11, 12], 5: [10, -1, -1], 1: [-1, -1, -1]}
+    ops.verify_drafts(sampled, ints(list(drafts)), ints(list(drafts.values())), rejected)
+    assert sampled[0].tolist() == [11, 10, 10, 10, 13, 11]
+    assert rejected.tolist() == [2, 0, 3, 9, 0, 0]
+
+
+@both
+@dtypes
+@pytest.mark.parametrize("window", [0, 100])
+def test_an_attention_plan_that_moves_back_gives_the_bits_of_one_made_there(ops, dtype, window):
+    """The second sequence's last partition, which begins at 512, comes out empty."""
+    shape = {"heads": 8, "kv_heads": 2, "dim": 64, "block_size": 64}
+    case, slacks = PagedCase([(1, 60), (5, 509), (3, 70), (20, 90)], **shape, dtype=dtype, device=DEVICE), [15, 9, 0, 0]
+    ahead = case.metadata(
+        ops, [(row, n, end + slack) for (row, n, end), slack in zip(case.chunks, slacks, strict=True)]
+    )
+    found = ops.find_attention_lengths(ahead.plan.cpu().numpy(), case.cache)
+    moved = moved_back(ahead, found, np.repeat(slacks, [1, 5, 3, 20]))
+    assert torch.equal(ops.attention(case.q, case.cache, moved, Scoring(0.2, window)), case.attend(ops, window=window))
+
+
+@both
+def test_a_delta_rule_plan_that_moves_back_is_the_one_made_there(ops):
+    def metadata(runs):
+        case = DeltaCase(Recurrent(1, 16, 1, 16, 4), [60, 60, 60], torch.float32, DEVICE)
+        return case.arguments(ops, runs)[-1]
+
+    ahead = metadata([Run(0, 9, 12), Run(1, 24, 26, (16,)), Run(2, 0, 40, (32,))])
+    found = ops.find_delta_rule_positions(ahead.plan.cpu().numpy())
+    moved = moved_back(ahead, found, np.repeat([2, 7, 0], [3, 2, 40]))
+    assert torch.equal(moved.plan, metadata([Run(0, 7, 10), Run(1, 17, 19, (16,)), Run(2, 0, 40, (32,))]).plan)
+
+
+@both
+@dtypes
+@pytest.mark.parametrize("width", [48, pytest.param(5120, marks=pytest.mark.gpu)])
+def test_each_token_gets_the_one_before_it_from_the_step_the_tail_or_the_state(ops, dtype, width):
+    sequences = [
+        cut(0, 1, 16, 17, 33),
+        [Run(1, 0, 15), Run(1, 15, 31, rejected=3), Run(1, 28, 44, (16,), rejected=12), Run(1, 32, 34, (32,))],
+        [Run(2, 0, 70, (16, 48, 64)), Run(2, 48, 50), Run(2, 16, 17), Run(2, 64, 66)],  # as after prefix hits
+    ]
+    segment_bytes = 4096 if width > 64 else 128
+    case = DeltaCase(Recurrent(1, 16, 1, width, 2), [70] * 3, dtype, DEVICE, segment_bytes)  # it has room to spare
+    case.cache = case.cache._replace(spec=Recurrent(1, 0, 1, width, 2))
+    for runs in zip(*sequences, strict=True):
+        inputs, *_, cache, metadata = case.arguments(ops, runs, padding=2)
+        out = ops.shift_tokens(inputs[:, :width].contiguous(), cache, metadata)
+        for run, found in zip(runs, out.split([*(run.end - run.start for run in runs), 2]), strict=False):
+            expected = torch.nn.functional.pad(case.inputs[run.sequence][:, :width], (0, 0, 1, 0))
+            assert torch.equal(found[: len(found) - run.rejected], expected[run.start : run.end - run.rejected])
