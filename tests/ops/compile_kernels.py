@@ -112,6 +112,8 @@ for dim, sequences in (16, [(1, 9)]), (128, [(1, 9), (20, 20)]):
 recurrent = DeltaCase(Recurrent(2, 128, 3, 128, 4), [20], torch.bfloat16, "cpu", segment_bytes=4096)
 for length in 1, 20:
     kernels.gated_delta_rule(*recurrent.arguments(kernels, [Run(0, 0, length)]))
+*_, states, runs = recurrent.arguments(kernels, [Run(0, 0, 4)])
+kernels.shift_tokens(torch.zeros(4, 5120).bfloat16(), states._replace(spec=Recurrent(1, 0, 1, 5120, 2)), runs)
 
 x, floats, integers = torch.zeros(6, 128256, dtype=torch.bfloat16), torch.zeros(6), torch.zeros(6, dtype=torch.int32)
 angles, norms = Angles(*torch.zeros(2, 6, 48), floats), HeadNorms(x, x, 1e-5, values=True)
@@ -123,6 +125,7 @@ kernels.activate(x, "gelu", True)
 kernels.sigmoid_gate(x, x[:, :1], x)
 kernels.find_cutoffs(x, floats, integers, floats, floats)
 kernels.sample(x, x, floats, floats, integers, (integers, integers))
+kernels.verify_drafts(integers.view(3, 2), integers, integers, integers)
 kernels.checksum_spans(integers.new_zeros(2, 4, 8, 4, 1024), integers.long(), integers.long())
 square = x.new_zeros(512, 512)
 packed_cases = ("int4", 4), ("int8 by 32", 512), ("mxfp4", 4), ("mxfp4", 1)

@@ -29,7 +29,7 @@ def compile_kernels(pytestconfig, capability, shared_memory, *flags):
 )
 def test_the_kernels_compile_and_fit_in_shared_memory(capability, shared_memory, pytestconfig):
     shared_bytes = compile_kernels(pytestconfig, capability, shared_memory)
-    assert len(shared_bytes) == {80: 24, 89: 25, 90: 27}[capability]
+    assert len(shared_bytes) == {80: 26, 89: 27, 90: 29}[capability]
 
 
 @pytest.mark.slow

@@ -176,9 +176,13 @@ class Step(msgspec.Struct):
         return max(self.num_tokens, sum(chunk.end - chunk.start for chunk in self.draft_chunks))
 
     @property
+    def makes_drafts(self) -> bool:
+        """Whether the device works on drafts for a later step."""
+        return bool(self.draft_chunks) or any(chunk.num_proposed for chunk in self.chunks)
+
+    @property
     def is_round(self) -> bool:
-        """Whether it verifies drafts, or has the device work on new ones."""
-        return bool(self.draft_chunks) or any(chunk.drafts or chunk.num_proposed for chunk in self.chunks)
+        return self.makes_drafts or any(chunk.drafts for chunk in self.chunks)
 
 
 class Result(msgspec.Struct, gc=False):

@@ -15,6 +15,7 @@ PRIOR_ACCEPTED, PRIOR_COMPARED = 2.0, 3.0  # of all sequences together; decays l
 COMMON_WEIGHT = 2.0  # the rate of all sequences counts as so many of a sequence's own compared tokens
 MIN_SPEEDUP = 1.03  # drafts that promise less are not made
 PROBE_TIME_SHARE = 0.01  # the share of the time that probes may lose
+PROBE_STEPS = 2  # so that one step both verifies drafts and makes some, with a draft model that has caught up
 PLAIN_STEP_INTERVAL = 128  # rounds, after which a step without drafts renews the time that they are compared with
 MAX_UNMEASURED_LENGTH = 2  # the longest draft until the cost of drafting has been measured
 
@@ -44,10 +45,10 @@ class DraftLength:
         self._own = np.zeros((num_rows, 2))  # the same for the sequence in each row
         self._verdicts: list[tuple[int, int, int]] = []  # of the step that is being committed: a row, and those two
         self._timings: defaultdict[int, Timings] = defaultdict(Timings)
-        # The time beyond a plain step's that has gone into drafts yet to be verified, or None if that is not known.
-        self._invested: float | None = 0.0
+        self._making_seconds: float | None = 0.0  # that the last step spent on making drafts, if that is known
         self._probe_debt = 0.0  # seconds that probes have lost, and that their share of the time has yet to cover
         self._is_probing = False  # whether the latest drafts were asked for only as a probe
+        self._probe_steps_left = 0
 
     def choose(self, rows: list[int], *, timed: bool) -> list[int]:
         """Return the number of tokens to draft for each of these rows' next chunks.
@@ -59,12 +60,17 @@ class DraftLength:
             return [0] * len(rows)
         # One slow round may be a hiccup, so it takes two to outvote the guess.
         cost = statistics.median_low([self._guessed_cost, *timings.costs])
-        max_length = self._max_drafts if timings.costs else min(self._max_drafts, MAX_UNMEASURED_LENGTH)
+        max_length = self._max_drafts
+        if len(timings.costs) < 2:  # One token is enough for a measurement, which takes several steps to come in.
+            max_length = 1 if timed else min(max_length, MAX_UNMEASURED_LENGTH)
         accepted, compared = self._own[rows].T
         rates = (accepted + COMMON_WEIGHT * self._common[0] / self._common[1]) / (compared + COMMON_WEIGHT)
         lengths = _best_lengths(rates, cost, max_length)
         self._is_probing = not any(lengths)
-        return [1] * len(rows) if self._is_probing and timed and self._probe_debt <= 0 else lengths
+        if self._is_probing and timed and (self._probe_steps_left or self._probe_debt <= 0):
+            self._probe_steps_left = (self._probe_steps_left or PROBE_STEPS) - 1
+            return [1] * len(rows)
+        return lengths
 
     def note_admission(self, row: int) -> None:
         self._own[row] = 0
@@ -79,10 +85,10 @@ class DraftLength:
         load, is_plain = len(step.chunks), not step.is_round and not any(chunk.slack for chunk in step.chunks)
         timings = self._timings_at(load or 1)
         if seconds is None or not (is_plain or timings.plain):
-            self._invested = 0.0 if is_plain else None
+            self._making_seconds = None if step.makes_drafts else 0.0
         elif is_plain:
             timings.plain.append(seconds)
-            timings.rounds, self._invested = 0, 0.0
+            timings.rounds, self._making_seconds = 0, 0.0
             self._probe_debt = max(self._probe_debt - PROBE_TIME_SHARE * seconds, 0)
         else:
             self._note_round(step, timings, seconds, num_accepted)
@@ -99,17 +105,22 @@ class DraftLength:
         return int(counts[:, 0].sum())
 
     def _note_round(self, step: Step, timings: Timings, seconds: float, num_accepted: int) -> None:
-        """Charge the drafts that a step verifies with its extra time, and with that of the step which made them."""
+        """Charge the drafts that a step verifies with the time of making them too.
+
+        A step that makes the next drafts has about that time in its own.
+        """
         load, plain = len(step.chunks), min(timings.plain)
         timings.rounds += 1
         if self._is_probing:
             self._probe_debt = max(self._probe_debt + seconds - plain * (1 + num_accepted / load), 0)
-        has_caught_up = any(chunk.end - chunk.start > 2 for chunk in step.draft_chunks)
-        self._invested = None if has_caught_up or self._invested is None else self._invested + seconds - plain
-        if num_drafts := step.num_tokens - load:
-            if self._invested is not None:
-                timings.costs.append(max(self._invested, 0) / plain * load / num_drafts)
-            self._invested = 0.0
+        extra, num_drafts = max(seconds - plain, 0), step.num_tokens - load
+        making = 0.0 if step.makes_drafts else self._making_seconds
+        if num_drafts and making is not None and not step.draft_chunks:
+            timings.costs.append((extra + making) / plain * load / num_drafts)
+        if not step.makes_drafts:
+            self._making_seconds = 0.0
+        else:
+            self._making_seconds = None if num_drafts or step.draft_chunks else extra
 
     def _timings_at(self, load: int) -> Timings:
         """Return the timings for loads near this one. There are four buckets for each doubling."""

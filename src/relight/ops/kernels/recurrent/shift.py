@@ -14,7 +14,7 @@ def _state_bytes(cache: Cache, features: tl.tensor, S: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _tail_bytes(cache: Cache, position: tl.tensor, features: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return cache.first_tail_segment * S.segment_bytes + ((position & (TAIL - 1)) * S.dim + features) * S.itemsize
+    return cache.first_tail_segment * S.segment_bytes + (position % TAIL.value * S.dim + features) * S.itemsize
 
 
 @triton.jit
@@ -22,9 +22,10 @@ def _load_token(
     x: tl.tensor, cache: Cache, run: Run, position: tl.tensor, features: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
     """Load features of the token at a position from wherever it lies, or zeros if that is before the first."""
-    exists = (features < S.dim) & (position >= 0)
-    is_old, in_state = position < run.start, position < run.state_position
-    byte = tl.where(in_state, _state_bytes(cache, features, S), _tail_bytes(cache, position, features, S))
+    positions = tl.full(features.shape, position, tl.int32)
+    exists = (features < S.dim) & (positions >= 0)
+    is_old, in_state = positions < run.start, positions < run.state_position
+    byte = tl.where(in_state, _state_bytes(cache, features, S), _tail_bytes(cache, positions, features, S))
     old = locate(cache, tl.where(in_state, run.state, run.tail), byte, exists & is_old, S)
     return tl.load(tl.where(is_old, old, x + step_tokens(run, position) * S.dim + features), exists, other=0.0)
 
