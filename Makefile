@@ -5,6 +5,8 @@ BIN := .venv/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep '^GPU')
 # Without a GPU, torch is held at a release that the CPU path is tested on.
 TORCH := $(if $(GPU),torch,torch==2.13.0)
+# The tests use only these packages' layers. Their dependencies would hold transformers back, and bring much else.
+HEAD_ORACLES := dflash==0.1.0 speculators==0.9.0
 # Some tests take a whole card, so only those on a CPU run two at a time, with one thread each.
 PYTEST := $(if $(GPU),$(BIN)/pytest,OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile)
 
@@ -16,6 +18,7 @@ setup: .venv/.installed
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Relight needs Python 3.11 or newer: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)' --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-deps $(HEAD_ORACLES)
 	@touch $@
 
 serve: setup

@@ -1,7 +1,7 @@
 """The lines of vLLM's recipes start with a small model swapped in, or are refused by name."""
 
 import functools
-import json
+import re
 import shlex
 import tomllib
 from pathlib import Path
@@ -13,6 +13,7 @@ from relight import StartupError
 from tests.dropin.commands import checked
 from tests.support.checkpoints import byte_level_tokenizer
 from tests.support.families import save_variant
+from tests.support.heads import edit_text_config, save_assistant, save_dflash, save_with_mtp
 from tests.support.processes import RELIGHT, Server, run
 from tests.support.quantized import FORMATS, Awq, Gptq, quantized_copy
 
@@ -27,6 +28,7 @@ class Recipe(NamedTuple):
     variant: str
     weights: str | None
     refused: str | None
+    head: str | None
 
 
 def read_recipes():
@@ -36,7 +38,7 @@ def read_recipes():
         before, _, after = entry["line"].partition("vllm serve ")
         variables = tuple(tuple(word.split("=", 1)) for word in shlex.split(before))
         model, *flags = shlex.split(after)
-        recipe = Recipe(variables, tuple(flags), entry["variant"], entry.get("weights"), entry.get("refused"))
+        recipe = Recipe(variables, tuple(flags), entry["variant"], *map(entry.get, ("weights", "refused", "head")))
         recipes[f"{index}-{model.split('/')[-1]}"] = recipe
     return recipes
 
@@ -64,9 +66,8 @@ def stand_in(tmp_path_factory):
     def make(variant, weights):
         folder = tmp_path_factory.mktemp("recipe")
         if weights is None:
-            config = json.loads((save_variant(folder, variant) / "config.json").read_text())
-            config.get("text_config", config)["max_position_embeddings"] = POSITIONS
-            (folder / "config.json").write_text(json.dumps(config))
+            save = save_with_mtp if variant.startswith(("qwen3.5", "qwen3-next")) else save_variant
+            edit_text_config(save(folder, variant), max_position_embeddings=POSITIONS)
         else:
             folder, _, _ = quantized_copy(make(variant, None), folder, PACKED[weights])
         byte_level_tokenizer().save_pretrained(folder)
@@ -77,10 +78,14 @@ def stand_in(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", DISTINCT, ids=DISTINCT.values())
-def test_a_line_starts_a_server_or_is_refused_by_name(recipe, stand_in):
-    model = stand_in(recipe.variant, recipe.weights)
+def test_a_line_starts_a_server_or_is_refused_by_name(recipe, stand_in, tmp_path):
+    model, flags = stand_in(recipe.variant, recipe.weights), recipe.flags
+    if recipe.head:
+        is_assistant = recipe.head == "assistant"
+        head = save_assistant(tmp_path, recipe.variant) if is_assistant else save_dflash(tmp_path, model, version=2)
+        flags = [re.sub(r'"model":"[^"]+"', f'"model":"{head}"', flag) for flag in flags]
     # The last flags keep the server on loopback and off the GPU.
-    command = [*RELIGHT, "serve", model, *recipe.flags, "--host=127.0.0.1", "--port=0", "--device=cpu"]
+    command = [*RELIGHT, "serve", model, *flags, "--host=127.0.0.1", "--port=0", "--device=cpu"]
     if recipe.refused:
         status, _, log = run(command, env=dict(recipe.variables))
         assert status == 1
@@ -89,5 +94,6 @@ def test_a_line_starts_a_server_or_is_refused_by_name(recipe, stand_in):
         return
     with Server(command=command, env=dict(recipe.variables)) as server:
         assert server.chat(max_tokens=4, ignore_eos=True)["usage"]["completion_tokens"] == 4
+        assert "--speculative-config" not in flags or "drafts of up to" in server.log
         for name, _ in recipe.variables:
             assert server.log.count(name) == 1

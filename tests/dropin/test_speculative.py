@@ -52,6 +52,23 @@ def test_so_does_a_config_file(content, tmp_path):
     assert from_flags(f"--config {tmp_path}/config.yaml") == (LOOKUP, [])
 
 
+@pytest.mark.parametrize(
+    ("config", "drafter", "count"),
+    [
+        ({"method": "mtp"}, "mtp", 3),
+        ({"method": "mtp", "model": "m", "num_speculative_tokens": 1}, "mtp", 1),
+        ({"method": "qwen3_next_mtp", "num_speculative_tokens": 2}, "mtp", 2),
+        ({"method": "qwen3_5_mtp"}, "mtp", 3),
+        ({"method": "mtp", "model": "m-assistant"}, "m-assistant", 4),
+        ({"method": "gemma4_mtp", "model": "m-assistant"}, "m-assistant", 4),
+        ({"method": "dflash", "model": "m-DFlash2", "num_speculative_tokens": 7}, "m-DFlash2", 7),
+    ],
+)
+def test_the_methods_of_heads(config, drafter, count):
+    options, notices = from_keywords(speculative_config=config)
+    assert (options.speculative_model, options.max_drafts, notices) == (drafter, count, [])
+
+
 def test_each_key_of_the_config_reaches_its_option():
     config = {"model": Path("small"), "method": "draft_model", "quantization": "fp8", "revision": "v2"}
     config |= {"max_model_len": 99, "disable_by_batch_size": 8, "adaptive": False}
@@ -90,7 +107,10 @@ def test_what_has_no_effect_gets_a_notice():
             """-sc '{"method": "eagle3", "model": "x", "parallel_drafting": true}'""",
             "cannot be 'eagle3': .* not supported",
         ),
-        ("--spec-method mtp", "spec_method cannot be 'mtp': .* not supported"),
+        ("--spec-method deepseek_mtp", "spec_method cannot be 'deepseek_mtp': .* not supported"),
+        ("--spec-method dflash", "'dflash' needs a model"),
+        ("--spec-method mtp --spec-model ngram", "'mtp' needs a model"),
+        ("--spec-method mtp --speculative-model-quantization fp8", "quantization needs a draft model"),
         ("""-sc '{"method": ["ngram"]}'""", "is not supported"),
         ("""-sc '{"model": "x", "num_tokens": 3}'""", "has 'num_tokens', which nothing would use"),
         ("""-sc '{"model": "x", "num_speculative_tokens": "3"}'""", "num_speculative_tokens must be an integer"),
@@ -100,10 +120,8 @@ def test_what_has_no_effect_gets_a_notice():
         ("--spec-method ngram --spec-model x", "uses no model, but 'x' is given"),
         ("--spec-method draft_model", "needs a model"),
         ("--spec-method draft_model --spec-model [ngram]", "needs a model"),
-        ("--spec-tokens 3", "num_speculative_tokens needs a speculative_model"),
-        ("--speculative-max-model-len 9", "speculative_max_model_len needs a speculative_model"),
-        ("--speculative-disable-by-batch-size 9", "by_batch_size needs a speculative_model"),
-        ("--no-adaptive-drafting", "only with a speculative_model"),
+        ("--spec-tokens 0 --speculative-max-model-len 9", "speculative_max_model_len would have no effect"),
+        ("--spec-tokens 0 --no-adaptive-drafting", "adaptive_drafting would have no effect"),
         ("--spec-model x --ngram-prompt-lookup-min 2", "lookup_min needs speculative_model 'ngram'"),
         ("--spec-model ngram --speculative-model-quantization fp8", "quantization needs a draft model"),
         ("--speculative-model-revision v2", "revision needs a draft model"),

@@ -15,8 +15,8 @@ from tests.support.families import save_variant
 
 
 def check(target, folder, *, tokenize=True, **options):
-    own = EngineOptions(target, speculative_model=folder, **options).for_draft()
-    return Draft(own, describe_model(target), Tokenizer(target) if tokenize else None)
+    served = EngineOptions(target, speculative_model=folder, **options)
+    return Draft(served, describe_model(target), Tokenizer(target) if tokenize else None)
 
 
 def with_added(source, folder, names, **config):

@@ -5,16 +5,16 @@ import itertools
 from collections import defaultdict
 from pathlib import Path
 
-import msgspec
 import torch
 
 from relight.core.messages import Ready
-from relight.core.options import MTP, EngineOptions
+from relight.core.options import EngineOptions
 from relight.core.record import Record, Sampling
 from relight.engine.startup.device import choose_platform
 from relight.engine.startup.startup import start_engine
 from relight.front.checkpoint.config import describe_served
-from relight.front.checkpoint.heads import describe_mtp
+from relight.front.checkpoint.heads import read_head, with_draft
+from relight.front.checkpoint.mtp import asks_for_mtp, with_mtp
 
 MODES = {
     "cpu": {},
@@ -52,12 +52,14 @@ def made_up_ready(**sizes):
 
 
 def describe(folder, options):
+    """Resolve the options and the spec as the front does, except that only a drafter that is asked for drafts."""
     options = EngineOptions(str(folder), **{"device": "cpu", "kv_cache_tokens": 2048} | options)
     spec = describe_served(folder, options)
-    if options.speculative_model == MTP and options.max_drafts:
-        spec = msgspec.structs.replace(spec, draft=describe_mtp(spec, options))
-    elif draft := options.for_draft():
-        spec = msgspec.structs.replace(spec, draft=describe_served(Path(draft.model), draft))
+    if asks_for_mtp(options):
+        return with_mtp(options, spec)
+    if draft := options.for_draft():
+        folder = Path(draft.model)
+        return with_draft(options, spec, read_head(folder, spec, options) or describe_served(folder, draft))
     return options, spec
 
 

@@ -98,7 +98,7 @@ def supervised(num_ranks, **given):
         contextlib.closing(PuppetLauncher(num_ranks)) as launcher,
         contextlib.closing(Supervisor(options, dispatcher, launcher, 1)) as supervisor,
     ):
-        launcher.first_start = supervisor.start(filled(ModelSpec, layers=(), config={}), None)
+        launcher.first_start = supervisor.start(options, filled(ModelSpec, layers=(), config={}), None)
         yield supervisor, dispatcher, launcher
 
 

@@ -71,10 +71,8 @@ class Ranks:
 
     @torch.inference_mode()
     def __init__(self, folder, tensor=1, stages=1, *, platform=None, schedule=STEPS, **options):
-        self._schedule, lengths = schedule, schedule[-1][1]
-        # Each sequence has blocks of its own, and a page for its tail and for each of its states. 0 is the scratch one.
-        self._blocks = 1 + np.arange(len(lengths) * -(-max(lengths) // BLOCK_SIZE)).reshape(len(lengths), -1)
-        self._handles = 1 + np.arange(len(lengths) * (1 + max(lengths) // STATE_INTERVAL)).reshape(len(lengths), -1)
+        self._schedule = schedule
+        self._lay_out(schedule[-1][1])
         sizes = {"tensor_parallel_size": tensor, "pipeline_parallel_size": stages}
         options = EngineOptions(str(folder), **{"device": "cpu"} | sizes | options)
         spec = describe_model(folder, options.hf_overrides)
@@ -83,6 +81,11 @@ class Ranks:
         self.models = [blank.model for blank in self.blanks]
         for blank in self.blanks:
             blank.load(allocator(self.platform.device))
+
+    def _lay_out(self, lengths):
+        """Give each sequence blocks of its own, and a page for its tail and for each state. 0 is the scratch one."""
+        self._blocks = 1 + np.arange(len(lengths) * -(-max(lengths) // BLOCK_SIZE)).reshape(len(lengths), -1)
+        self._handles = 1 + np.arange(len(lengths) * (1 + max(lengths) // STATE_INTERVAL)).reshape(len(lengths), -1)
 
     def logits(self):
         """Run the schedule on all ranks, and return the logits, which every rank of the last stage must have alike."""

@@ -78,6 +78,7 @@ def _qwen3_5(*, hidden: int, layers: int, heads: int, kv_heads: int, value_heads
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,
         "linear_conv_kernel_dim": 4,
+        "mtp_num_hidden_layers": 1,
         "vocab_size": 248320,
         "tie_word_embeddings": False,
         "rms_norm_eps": 1e-6,

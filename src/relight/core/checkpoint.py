@@ -36,11 +36,29 @@ def tensors_to_download(folder: Path, load_format: str) -> list[str]:
     return [tensor for tensor, name in shards.items() if name in missing]
 
 
+def indexed_tensors(folder: Path, load_format: str) -> list[str]:
+    """List all tensors that the index of the preferred kind of file names, if there is one."""
+    return list(_read_index(folder, KINDS[load_format][0]))
+
+
 def _read_index(folder: Path, kind: str) -> dict[str, str]:
     """Return the shard of each tensor, or nothing if files of this kind are not in shards."""
     index = folder / f"{kind}.index.json"
-    if (folder / kind).exists() or not index.exists():
-        return {}
+    return {} if (folder / kind).exists() or not index.exists() else _weight_map(index)
+
+
+def _mtp_files_beside(file: Path) -> list[Path]:
+    """List the files that an index names beside the one `file` of a model, and that hold its MTP head alone."""
+    try:
+        shards = _weight_map(file.with_name(f"{file.name}.index.json"))
+    except StartupError:  # a model in one file needs no index
+        return []
+    others = {shard for tensor, shard in shards.items() if not MTP_TENSOR.match(tensor)}
+    names = set(shards.values()) - others if others == {file.name} else set()
+    return [file.parent / name for name in sorted(names) if (file.parent / name).is_file()]
+
+
+def _weight_map(index: Path) -> dict[str, str]:
     try:
         return msgspec.json.decode(index.read_text("utf-8-sig"), type=_Index).weight_map
     except (OSError, ValueError, msgspec.DecodeError) as error:
@@ -57,7 +75,8 @@ def weight_files(folder: Path, load_format: str) -> list[Path]:
         names = file_names(folder, kind)
         missing = [name for name in names if not (folder / name).is_file()]
         if not missing:
-            return [folder / name for name in names]
+            files = [folder / name for name in names]
+            return files + _mtp_files_beside(files[0]) if names == [kind] else files
         if len(missing) < len(names):
             raise StartupError(f"{folder} has no {missing[0]}, which its index names; download it again")
         if kind != ANY_NAME:

@@ -189,11 +189,14 @@ class EngineOptions:
     )
     speculative_model: str | None = option(
         None,
-        "Turn on speculative decoding, with a small draft model's hub id or folder, or with `ngram` to look drafts "
-        "up in the sequence.",
+        "The drafter for speculative decoding: the hub id or folder of a draft head or a small model, `mtp` for the "
+        "head in the model's own checkpoint, or `ngram` to look drafts up in the sequence.",
     )
     num_speculative_tokens: int | None = option(
-        None, f"Most tokens drafted for a sequence in a step, up to {MAX_DRAFTS}. Default: {DEFAULT_DRAFTS}.", minimum=0
+        None,
+        f"Most tokens drafted for a sequence in a step, up to {MAX_DRAFTS}; 0 turns drafting off. Default: "
+        f"{DEFAULT_MTP_DRAFTS} for `mtp`, one less than its block for DFlash, and otherwise {DEFAULT_DRAFTS}.",
+        minimum=0,
     )
     adaptive_drafting: bool = option(True, "Draft fewer tokens, or none, where measurements show that to be faster.")
     speculative_model_quantization: Method | None = option(  # noqa: RUF009
@@ -256,12 +259,18 @@ class EngineOptions:
 
     @property
     def max_drafts(self) -> int:
-        """Return the most tokens that a sequence may draft in a step, which is 0 without speculative decoding."""
+        """Return the most tokens that a sequence may draft in a step, once the front has settled the drafter."""
         if self.speculative_model is None:
             return 0
         if self.num_speculative_tokens is not None:
             return self.num_speculative_tokens
         return DEFAULT_MTP_DRAFTS if self.speculative_model == MTP else DEFAULT_DRAFTS
+
+    @property
+    def drafting_options(self) -> list[str]:
+        """Name the given options that tune any drafter. Without a `speculative_model`, they ask for the MTP head."""
+        given = [name for name in DRAFTER_OPTIONS if getattr(self, name)]
+        return given if self.adaptive_drafting else [*given, "adaptive_drafting"]
 
     @property
     def ngram_lengths(self) -> range:
@@ -353,17 +362,16 @@ class EngineOptions:
     def _check_drafting(self) -> None:
         drafter = self.speculative_model
         if drafter is not None and INVALID_NAME_CHARS.search(drafter):
-            raise StartupError(f"speculative_model must be a hub id, a folder or {NGRAM!r}, got {drafter!r}")
+            raise StartupError(f"speculative_model must be a hub id, a folder, {MTP!r} or {NGRAM!r}, got {drafter!r}")
         for names, usable, needed in [
             (NGRAM_OPTIONS, drafter == NGRAM, f"speculative_model {NGRAM!r}"),
             (DRAFT_MODEL_OPTIONS, drafter not in (None, NGRAM, MTP), "a draft model as speculative_model"),
-            (DRAFTER_OPTIONS, drafter is not None, f"a speculative_model: a small model, or {NGRAM!r}"),
         ]:
             given = [name for name in names if getattr(self, name)]
             if given and not usable:
                 raise StartupError(f"{given[0]} needs {needed}")
-        if drafter is None and not self.adaptive_drafting:
-            raise StartupError("adaptive_drafting can be turned off only with a speculative_model")
+        if drafter is None and self.num_speculative_tokens == 0 and self.drafting_options:
+            raise StartupError(f"{self.drafting_options[0]} would have no effect, since num_speculative_tokens is 0")
         limits = {"num_speculative_tokens": MAX_DRAFTS} | dict.fromkeys(NGRAM_OPTIONS, MAX_NGRAM_LENGTH)
         for name, limit in limits.items():
             value = getattr(self, name)

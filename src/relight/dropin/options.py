@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from relight.core.checkpoint import PICKLE, SAFETENSORS, file_names
 from relight.core.declared import declared_options
 from relight.core.errors import InvalidRequestError, StartupError
-from relight.core.options import NGRAM, EngineOptions
+from relight.core.options import MTP, NGRAM, EngineOptions
 from relight.dropin.rules import Row, Translation
 from relight.dropin.table import ENGINE_OPTIONS, KEYWORDS
 from relight.dropin.variables import read_engine_variables
@@ -59,15 +59,17 @@ def translate(
         raise StartupError(str(error)) from None
     options = translation.options
     if (method := options.pop("spec_method", None)) is not None:
-        options["speculative_model"] = _drafter(method, options.get("speculative_model"))
+        options["speculative_model"] = _drafter(method, options.get("speculative_model"), model)
     if "mistral" in (given.get("load_format"), given.get("config_format")):
         _check_hugging_face_files(Path(model).expanduser())
     return Translated(options, translation.notices)
 
 
-def _drafter(method: str, model: object) -> object:
+def _drafter(method: str, model: object, target: str) -> object:
     """Return the value of `speculative_model` that a speculative method and its model stand for."""
-    if method != NGRAM and model in (None, NGRAM):
+    if method == MTP and model in (None, MTP, str(target)):  # any other model is Gemma 4's assistant
+        return MTP
+    if method != NGRAM and model in (None, NGRAM, MTP):
         raise StartupError(f"the speculative method {method!r} needs a model: a hub id or a folder")
     if method == NGRAM and model not in (None, NGRAM):
         raise StartupError(f"the speculative method {NGRAM!r} uses no model, but {model!r} is given; leave one out")

@@ -8,7 +8,7 @@ missing feature gets a notice, since the feature's own switch is refused.
 Relight's own options have a row only where vLLM takes more values than they do.
 """
 
-from relight.core.options import NGRAM
+from relight.core.options import MTP, NGRAM
 from relight.dropin import values
 from relight.dropin.rules import (
     ByKey,
@@ -33,7 +33,7 @@ from relight.dropin.rules import (
 ACCEPTANCE = "a drafted token is kept only if the model picks it too"
 COHERE = "there are no Cohere routes"
 COMPILING = "nothing goes through torch.compile, and the sizes of CUDA graphs follow from the limits on a step"
-DRAFT_RANK = "a draft model always runs whole on rank 0"
+DRAFT_RANK = "a draft model runs whole on rank 0, and a head is sharded as the model is"
 EXPERTS = "every expert is sharded by tensor parallelism, and none is placed on a rank of its own"
 FROM_THE_TEMPLATE = "leave the flag out, and the format is picked from the chat template"
 GRAMMARS = "structured output always uses llguidance"
@@ -58,8 +58,12 @@ MISTRAL_FILES = Notice("Relight reads the checkpoint's Hugging Face config and w
 NO_ADDITIONAL_PROPERTIES = Refused("a schema is enforced as it is written; set additionalProperties there", (False,))
 NO_GRAPHS = Implies("enforce_eager", True)
 SPEC_METHOD = ByValue(
-    {**each(f"{NGRAM} [{NGRAM}] ngram_gpu", Implies("spec_method", NGRAM)), "draft_model": Sets("spec_method")},
-    Refused(f"this speculative method is not supported; use {NGRAM!r}, or 'draft_model' with a small model"),
+    {
+        **each(f"{NGRAM} [{NGRAM}] ngram_gpu", Implies("spec_method", NGRAM)),
+        **each(f"{MTP} qwen3_next_mtp qwen3_5_mtp", Implies("spec_method", MTP)),
+        **each("draft_model dflash gemma4_mtp", Sets("spec_method")),
+    },
+    Refused(f"this speculative method is not supported; use {MTP!r}, 'dflash', {NGRAM!r} or 'draft_model'"),
 )
 
 SPECULATIVE_CONFIG = ByKey({
@@ -91,7 +95,7 @@ SPECULATIVE_CONFIG = ByKey({
     **each("attention_backend moe_backend", Notice(KERNELS)),
     **each(
         "enforce_eager kv_cache_dtype draft_load_config draft_lm_head_quantization",
-        Notice("a draft model is loaded and run with the model's own settings"),
+        Notice("a drafter is loaded and run with the model's own settings"),
     ),
     **each(
         "num_speculative_tokens_per_batch_size enable_adaptive_verification",
@@ -102,7 +106,7 @@ SPECULATIVE_CONFIG = ByKey({
         "dspark_draft_topk xpress_topc speculator_options suffix_decoding_max_tree_depth "
         "suffix_decoding_max_cached_requests suffix_decoding_corpus_tokens suffix_decoding_max_spec_factor "
         "suffix_decoding_min_token_prob",
-        Notice("drafts come from n-grams or from a small model, a token at a time"),
+        Notice("the kind of drafter alone decides how drafts are made"),
     ),
 })
 

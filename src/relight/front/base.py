@@ -10,18 +10,18 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
-import msgspec
-
 from relight.core.errors import EngineUnavailableError
 from relight.core.messages import Ready
 from relight.core.model import ModelSpec, check_dtype, length_limit
-from relight.core.options import EngineOptions
+from relight.core.options import MTP, EngineOptions
 from relight.core.quantization import choose_quantization
 from relight.core.shard import check_split
 from relight.front.checkpoint import hub
 from relight.front.checkpoint.config import describe_served
 from relight.front.checkpoint.draft import Draft
 from relight.front.checkpoint.generation import read_generation_config
+from relight.front.checkpoint.heads import with_draft
+from relight.front.checkpoint.mtp import asks_for_mtp, with_mtp
 from relight.front.checkpoint.weights import pin_weights
 from relight.front.dispatch.dispatcher import Dispatcher
 from relight.front.dispatch.stats import Stats
@@ -92,9 +92,10 @@ class Front:
             self.tokenizer = Tokenizer(hub.tokenizer_folder(options, folder), options.trust_remote_code)
             eos_ids |= find_end_ids(self.tokenizer)
         draft = None
-        if draft_options := options.for_draft():
-            draft = Draft(draft_options, spec, self.tokenizer)
-            spec = self.spec = msgspec.structs.replace(spec, draft=draft.spec)
+        if options.for_draft():
+            draft = Draft(options, spec, self.tokenizer)
+        elif asks_for_mtp(options):
+            with_mtp(options, spec)  # refuse now what the index and the config can tell
         eos_ids = frozenset(token for token in eos_ids if token < spec.vocab_size)
         vocabulary = self.tokenizer.vocabulary(spec.vocab_size, eos_ids) if self.tokenizer else None
         checker = None
@@ -106,8 +107,14 @@ class Front:
             if draft:
                 draft.fetch_weights()
             hub.fetch_weights(options, folder)
-            spec = self.spec = pin_weights(spec, options, self._children)
-        self.engine_info = self._replicas.start(spec, vocabulary)
+        if draft:
+            options, spec = with_draft(options, spec, draft.spec)
+        elif asks_for_mtp(options):
+            options, spec = with_mtp(options, spec)
+        if options.load_format != "dummy":
+            spec = pin_weights(spec, options, self._children)
+        self.options, self.spec = options, spec
+        self.engine_info = self._replicas.start(options, spec, vocabulary)
         self.prompt_tokenizer = PromptTokenizer(
             self.tokenizer, chat_template, spec.vocab_size, self.engine_info.max_model_len
         )
@@ -175,7 +182,8 @@ def _replicated(options: EngineOptions) -> str:
 def _drafting(options: EngineOptions) -> str:
     if not options.max_drafts:
         return ""
-    return f", drafts of up to {options.max_drafts} tokens by {options.speculative_model}"
+    drafter = "its MTP head" if options.speculative_model == MTP else options.speculative_model
+    return f", drafts of up to {options.max_drafts} tokens by {drafter}"
 
 
 def _show_logs(**wanted: bool) -> None:

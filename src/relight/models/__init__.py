@@ -52,6 +52,10 @@ FAMILIES = {
 MTP_HEAD = "MTP"
 HEADS = {
     MTP_HEAD: Family("", "..heads.mtp", "MTP"),
+    "Gemma4AssistantForCausalLM": Family("gemma4_text", "..heads.gemma4_assistant", "Assistant"),
+    "Gemma4UnifiedAssistantForCausalLM": Family("gemma4_unified_text", "..heads.gemma4_assistant", "Assistant"),
+    "DFlashDraftModel": Family("qwen3", "..heads.dflash", "DFlash"),
+    "DFlash2DraftModel": Family("qwen3", "..heads.dflash2", "DFlash2"),
 }
 MTP_TARGETS = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}  # by their `model_type`
 # Architectures that wrap more than one text model: each one's entry above, by the `model_type` of its `text_config`.

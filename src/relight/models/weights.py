@@ -14,6 +14,7 @@ from relight.core.shard import Shard
 from relight.models import FAMILIES, HEADS
 from relight.models.base import CausalLM
 from relight.models.layers.attention import PagedAttention
+from relight.models.layers.embedding import IndexTable
 from relight.models.layers.experts import Experts
 from relight.models.layers.linear import Linear
 from relight.models.layers.packing import can_pack
@@ -81,6 +82,7 @@ def settle(model: CausalLM, storage: Storage, dtype: torch.dtype) -> None:
 def _set_types(model: CausalLM, dtype: torch.dtype) -> None:
     owners = (module for module in model.modules() if isinstance(module, PerFeatureModule) and module.KEEPS_FLOAT32)
     types: dict[Tensor, torch.dtype] = {blank: torch.float32 for each in owners for blank in each.parameters(False)}
+    types |= {module.indices: torch.int64 for module in model.modules() if isinstance(module, IndexTable)}
     attach(model, [torch.empty(blank.shape, dtype=types.get(blank, dtype), device="meta") for blank in blanks(model)])
 
 

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
 def _check(options: EngineOptions) -> None:
     if options.total_ranks > 1:
         raise RelightError("a profile is of one rank, from which the planner derives the rest; leave the sizes at 1")
-    if options.max_drafts:
-        raise RelightError("the planner does not simulate drafts; leave --speculative-model out")
+    if options.max_drafts or options.drafting_options:
+        raise RelightError("the planner does not simulate drafts; leave --speculative-model and its options out")
     if not options.enable_prefix_caching:
         raise RelightError("the profile keeps its contexts in the prefix cache; leave --no-enable-prefix-caching out")

@@ -17,7 +17,7 @@ from relight.core.quantization import choose_quantization
 from relight.front.checkpoint.default_length import safe_length
 from relight.front.checkpoint.hub import read_json
 from relight.front.checkpoint.quantization import read_quantization
-from relight.models import FAMILIES, WRAPPERS
+from relight.models import FAMILIES, WRAPPERS, Family
 from relight.models.config.rope import ConfigSources
 
 if TYPE_CHECKING:  # it imports torch, which a command's help does without
@@ -61,14 +61,21 @@ def describe_model(
         raise StartupError(f"{folder} has no config.json, so it is not a model's folder")
     stored = read_json(file)
     architecture = _architecture(file, stored | overrides, is_required=impl == "relight")
-    quantization = read_quantization(folder, _text_settings(stored | overrides))
     if architecture is None or impl == "transformers":
         from relight.fallback.judge.describe import describe_fallback
 
+        quantization = read_quantization(folder, _text_settings(stored | overrides))
         spec = describe_fallback(folder, stored, overrides, trust_remote_code)
         return msgspec.structs.replace(spec, quantization=quantization)
-    family = FAMILIES[architecture]
-    reader = family.load().CONFIG
+    return describe_with(FAMILIES[architecture], folder, architecture, stored, overrides)
+
+
+def describe_with(
+    family: Family, folder: Path, architecture: str, stored: dict[str, Any], overrides: dict[str, Any]
+) -> ModelSpec:
+    """Have a family, or a kind of draft head, read the config that is `stored` in `folder`."""
+    file, reader = folder / "config.json", family.load().CONFIG
+    quantization = read_quantization(folder, _text_settings(stored | overrides))
     leaves_tie_open = _disagrees_on_tie(stored) and TIE not in _text_settings(overrides)
     try:
         stored, overrides = reader.respell(_text_settings(stored)), reader.respell(_text_settings(overrides))

@@ -1,4 +1,4 @@
-"""Finds and checks the draft model. Every refusal comes before its weights or the target's are downloaded."""
+"""Finds and checks a drafter's own checkpoint. Every refusal comes before any weights are downloaded."""
 
 import re
 from pathlib import Path
@@ -9,6 +9,7 @@ from relight.core.options import NGRAM, EngineOptions
 from relight.core.quantization import choose_quantization
 from relight.front.checkpoint import hub
 from relight.front.checkpoint.config import describe_served
+from relight.front.checkpoint.heads import read_head
 from relight.text.tokenizer import Tokenizer
 from relight.text.tokenizer_files import has_tokenizer
 
@@ -17,15 +18,16 @@ PADDING_IDS, PADDING_SHARE = 1024, 0.1  # sizes that are further apart than both
 
 
 class Draft:
-    """A draft model that suits `target`. `options` are the draft's own, and `tokenizer` is the target's."""
+    """A draft model or a head that suits `target`, which is `served` with these options and this tokenizer."""
 
-    def __init__(self, options: EngineOptions, target: ModelSpec, tokenizer: Tokenizer | None) -> None:
+    def __init__(self, served: EngineOptions, target: ModelSpec, tokenizer: Tokenizer | None) -> None:
+        options = served.for_draft()
+        assert options
         self._options = options
         self.notices: list[str] = []
         with concerning_the_draft(options.model):
             self._folder = hub.draft_folder(options)
-            self._refuse_heads()
-            self.spec = describe_served(self._folder, options)
+            self.spec = read_head(self._folder, target, served) or self._describe_model()
             if self.spec.is_recurrent:
                 raise StartupError(
                     "it has recurrent layers, which a draft model cannot have; "
@@ -39,7 +41,7 @@ class Draft:
                 )
             if tokenizer and has_tokenizer(self._folder):
                 _compare_tokens(tokenizer, Tokenizer(self._folder, options.trust_remote_code))
-            else:
+            elif not self.spec.as_head:  # a head has its target's tokens, and seldom a tokenizer
                 _compare_sizes(target.vocab_size, self.spec.vocab_size)
                 why = "it has no tokenizer" if tokenizer else "skip_tokenizer_init is set"
                 self.notices.append(f"the draft model's tokens were not compared with the model's, because {why}")
@@ -48,7 +50,7 @@ class Draft:
         with concerning_the_draft(self._options.model):
             hub.fetch_weights(self._options, self._folder)
 
-    def _refuse_heads(self) -> None:
+    def _describe_model(self) -> ModelSpec:
         file = self._folder / "config.json"
         config = hub.read_json(file) if file.is_file() else {}
         words = [*config, str(config.get("architectures")), str(config.get("model_type"))]
@@ -57,8 +59,9 @@ class Draft:
         if any(map(HEAD_MARKS.search, words)):
             raise StartupError(
                 "it is a head on another model's hidden states (EAGLE, Medusa or the like), which is not supported; "
-                f"draft with a whole small model of the same tokenizer, or with {NGRAM!r}"
+                f"draft with a DFlash head, a whole small model of the same tokenizer, or {NGRAM!r}"
             )
+        return describe_served(self._folder, self._options)
 
 
 def _compare_tokens(target: Tokenizer, draft: Tokenizer) -> None:

@@ -8,15 +8,18 @@ from msgspec.structs import replace
 from relight.core.checkpoint import weight_files
 from relight.core.errors import concerning_the_draft
 from relight.core.model import ModelSpec
-from relight.core.options import EngineOptions
+from relight.core.options import MTP, EngineOptions
 from relight.core.pinned import pin
+from relight.front.checkpoint.mtp import holds_mtp
 
 
 def pin_weights(spec: ModelSpec, options: EngineOptions, open_files: contextlib.ExitStack) -> ModelSpec:
-    """Return `spec` with the model's and the draft model's weight files, which stay open until `open_files` closes."""
+    """Return `spec` with the model's and its drafter's weight files, which stay open until `open_files` closes."""
     files = [pin(file, open_files) for file in weight_files(Path(spec.folder), options.load_format)]
     draft = spec.draft
-    if draft:
+    if draft and options.speculative_model == MTP:
+        draft = replace(draft, weight_files=[file for file in files if holds_mtp(Path(file.path))])
+    elif draft:
         with concerning_the_draft(options.speculative_model):
             draft = pin_weights(draft, options, open_files)
     return replace(spec, weight_files=files, draft=draft)

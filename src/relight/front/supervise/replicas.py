@@ -32,9 +32,12 @@ class Replicas:
             started.callback(dispatcher.fail, "the engine has been closed", for_good=True)
             self._started = started.pop_all()
 
-    def start(self, spec: ModelSpec, vocabulary: Vocabulary | None) -> Ready:
-        """Start all replicas, and return their combined sizes once all serve. Raise as soon as one cannot."""
-        starts = [supervisor.start(spec, vocabulary) for supervisor in self._supervisors]
+    def start(self, options: EngineOptions, spec: ModelSpec, vocabulary: Vocabulary | None) -> Ready:
+        """Start all replicas, and return their combined sizes once all serve. Raise as soon as one cannot.
+
+        `options` are those of the constructor, with the drafter that the checkpoint has settled.
+        """
+        starts = [supervisor.start(options, spec, vocabulary) for supervisor in self._supervisors]
         for start in concurrent.futures.as_completed(starts):
             start.result()
         return combine([start.result() for start in starts])

@@ -79,12 +79,12 @@ class Supervisor:
             self._discard(*self._groups)
             raise
 
-    def start(self, spec: ModelSpec, vocabulary: Vocabulary | None) -> "Future[Ready]":
+    def start(self, options: EngineOptions, spec: ModelSpec, vocabulary: Vocabulary | None) -> "Future[Ready]":
         """Start the thread. The result comes once the engine serves and its standby is warm.
 
         A first start that fails gets no second try.
         """
-        self._spec, self._vocabulary = spec, vocabulary
+        self._options, self._spec, self._vocabulary = options.replicas[self._replica].options, spec, vocabulary
         self._thread.start()
         return self._started
 

@@ -26,6 +26,12 @@ class DraftHead(CausalLM):
         """
         raise NotImplementedError
 
+    @staticmethod
+    def require_equal(what: str, own: object, targets: object) -> None:
+        """Refuse a head that differs from its target in `what`."""
+        if own != targets:
+            raise ValueError(f"its {what} is {own} and the model's is {targets}; use the head made for this model")
+
     def bind(self, target: CausalLM) -> None:
         """Borrow what the head shares with the same rank's shard of its target, once that has memory."""
         vars(self)["target"] = target  # not as a submodule, whose parameters would count as the head's

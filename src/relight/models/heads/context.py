@@ -6,6 +6,7 @@ from torch import Tensor
 
 from relight.core.model import ModelSpec
 from relight.models.base import CausalLM, LayerContext, ModelInput
+from relight.models.layers.attention import GatedAttention, SelfAttention
 from relight.models.layers.axes import Axis, KVHeads
 from relight.models.layers.linear import ColumnParallelLinear
 from relight.ops import Ops
@@ -32,4 +33,5 @@ class ContextProjection(ColumnParallelLinear):
         parts, angles = self.parts(x), head.rotaries(inputs.positions, inputs.rope_lengths)
         for number, layer in enumerate(head.layers):
             attention, context = layer.self_attn, LayerContext(inputs.attention[number], angles[number])
+            assert isinstance(attention, SelfAttention | GatedAttention)
             attention.attn.store(parts[2 * number], parts[2 * number + 1], context, attention.k_norm)

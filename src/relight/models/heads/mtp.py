@@ -11,6 +11,7 @@ from relight.core.checkpoint import MTP_TENSOR
 from relight.core.model import DraftHeadSpec, ModelSpec, Paged
 from relight.models import MTP_HEAD
 from relight.models.base import ModelInput, ModelOutput, Stream
+from relight.models.decoder import DecoderLayer
 from relight.models.families.qwen3_5 import Qwen35, make_attention_layer
 from relight.models.heads.base import BorrowingHead
 from relight.models.heads.context import ContextProjection
@@ -80,6 +81,7 @@ class MTP(BorrowingHead):
 
     def store_context(self, inputs: ModelInput) -> None:
         [layer] = self.layers
+        assert isinstance(layer, DecoderLayer)
         x, _ = layer.input_layernorm(*self.embed(inputs))
         self.mtp.context.store(x, self, inputs)
 

@@ -1,4 +1,4 @@
-"""The table of embeddings."""
+"""Tables that are looked up: of embeddings, and of indices."""
 
 import torch
 import torch.nn.functional as F
@@ -19,3 +19,11 @@ class Embedding(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.weight)
+
+
+class IndexTable(nn.Module):
+    """A stored order of `size` things, such as tokens."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.indices = nn.Parameter(torch.empty(size, dtype=torch.int64), requires_grad=False)

@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from relight.models.base import CausalLM
 from relight.models.layers.attention import PagedAttention
 from relight.models.layers.axes import Axis, Intermediate
-from relight.models.layers.embedding import Embedding
+from relight.models.layers.embedding import Embedding, IndexTable
 from relight.models.layers.experts import Experts
 from relight.models.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
 from relight.models.layers.per_feature import PerFeatureModule
 from relight.models.loading.linears import fill_linear
 from relight.models.loading.stored import Stored
-from relight.models.quantized.formats import MARKS, SCALARS
+from relight.models.quantized.formats import INDICES, MARKS, SCALARS
 from relight.models.quantized.parameters import IntParameters, Quantized
 
 HEAD = "lm_head.weight"
@@ -71,6 +71,8 @@ def fill_from_checkpoint(model: CausalLM, stored: Stored) -> None:
             _fill_embedding(module, path, stored)
         elif isinstance(module, PerFeatureModule):
             _fill_per_feature(module, path, stored)
+        elif isinstance(module, IndexTable):
+            _fill_indices(module, path, stored)
         elif not isinstance(module, Quantized):
             _fill_plain(module, path, stored)
     for module, path in paths.items():
@@ -99,6 +101,14 @@ def _fill_embedding(embedding: Embedding, path: str, stored: Stored) -> None:
     if rows:
         table = stored.take(f"{path}.weight", (embedding.num_embeddings, embedding.weight.shape[1]))
         embedding.weight.copy_(table[rows.start : rows.stop])
+
+
+def _fill_indices(table: IndexTable, path: str, stored: Stored) -> None:
+    name, size = f"{path}.indices", len(table.indices)
+    indices = stored.take(name, (size,), types=INDICES)
+    if indices.min() < 0 or indices.max() >= size:
+        stored.refuse(name, f"has indices outside 0 to {size - 1}; the checkpoint is damaged")
+    table.indices.copy_(indices)
 
 
 def _fill_tied(model: CausalLM, name: str, stored: Stored) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from relight.core.quantization import Scheme
 from relight.models.base import CausalLM
-from relight.models.layers.embedding import Embedding
+from relight.models.layers.embedding import Embedding, IndexTable
 from relight.models.layers.linear import Linear
 from relight.models.layers.norm import Norm
 from relight.models.layers.per_feature import PerFeatureModule
@@ -36,6 +36,8 @@ def fill_randomly(model: CausalLM, whole: CausalLM, seed: int) -> None:
             module.reset()
         elif isinstance(module, PerFeatureModule):
             module.shape_random(STD)
+        elif isinstance(module, IndexTable):
+            torch.arange(len(module.indices), out=module.indices)
 
 
 def _fill_dense(model: CausalLM, whole: CausalLM, generator: torch.Generator) -> None:
@@ -48,7 +50,7 @@ def _fill_dense(model: CausalLM, whole: CausalLM, generator: torch.Generator) ->
     }
     packed = {each for module in whole.modules() if isinstance(module, Quantized) for each in module.parameters()}
     for blank in whole.parameters():
-        if blank in packed:
+        if blank in packed or not blank.is_floating_point():
             continue
         module, part = parts.get(blank, (None, None))
         if part is not None and part.shape == blank.shape:

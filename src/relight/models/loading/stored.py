@@ -38,8 +38,7 @@ class Stored:
         self._entries: dict[str, _Entry] = {}
         self._places: dict[str, str] = {}  # outlive the entries, for errors about a tensor's values
         for file in files:
-            read = _safetensors if file.suffix == ".safetensors" else _pickled
-            for entry in read(file, sources[file] if sources else str(file)):
+            for entry in _entries(file, sources[file] if sources else str(file)):
                 name = rename(entry.name)
                 if name is not None:
                     self._add(name, entry)
@@ -139,6 +138,14 @@ class Stored:
 
     def _mismatch(self, problem: str) -> NoReturn:
         raise StartupError(f"the checkpoint in {self._folder} does not match its config: it {problem}")
+
+
+def tensor_names(file: Path) -> list[str]:
+    return [entry.name for entry in _entries(file, str(file))]
+
+
+def _entries(file: Path, source: str) -> Iterator[_Entry]:
+    return _safetensors(file, source) if file.suffix == ".safetensors" else _pickled(file, source)
 
 
 def _safetensors(file: Path, source: str) -> Iterator[_Entry]:

@@ -35,7 +35,8 @@ class RemoteChild(Child):
     # The supervisor's thread calls these.
 
     def can_take(self, start: Start) -> bool:
-        specs = [start.spec, start.spec.draft] if start.spec.draft and self.seat.rank == 0 else [start.spec]
+        drafter = start.spec.draft if self.seat.rank == 0 else start.spec.draft_head
+        specs = [start.spec, drafter] if drafter else [start.spec]
         self._folders = [] if start.options.load_format == "dummy" else [spec.folder for spec in specs]
         return self._found == self._folders and self.link.connected
 
