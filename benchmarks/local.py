@@ -9,11 +9,12 @@ import msgspec
 
 from relight.bench.workloads import SHAPES
 from relight.core.model import ModelSpec
-from relight.core.options import EngineOptions
+from relight.core.options import MTP, EngineOptions
 from relight.engine.loop import Engine
 from relight.engine.startup.device import choose_platform
 from relight.engine.startup.startup import start_engine
 from relight.front.checkpoint.config import describe_model
+from relight.front.checkpoint.mtp import with_mtp
 
 
 def describe(config: dict[str, Any]) -> ModelSpec:
@@ -23,7 +24,10 @@ def describe(config: dict[str, Any]) -> ModelSpec:
 
 
 def start(shape: str, config: dict[str, Any] | None = None, draft: str | None = None, **options: Any) -> Engine:
+    """`draft` is a shape, `mtp` or `ngram`."""
     spec = describe(SHAPES[shape] | (config or {}))
-    spec = msgspec.structs.replace(spec, draft=describe(SHAPES[draft]) if draft else None)
-    chosen = EngineOptions(shape, load_format="dummy", device="cuda", speculative_model=draft, **options)
+    spec = msgspec.structs.replace(spec, draft=describe(SHAPES[draft]) if draft in SHAPES else None)
+    chosen = EngineOptions(shape, load_format="dummy", speculative_model=draft, **{"device": "cuda"} | options)
+    if draft == MTP:
+        chosen, spec = with_mtp(chosen, spec)
     return start_engine(chosen, spec, choose_platform(chosen, spec, []), [])[0]

@@ -10,6 +10,7 @@ from relight.ops.layout import AttentionMetadata, KVCache
 from relight.ops.settings import Angles, Scoring
 from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import LocalEngine, record
+from tests.support.heads import HEADS, save_pair
 from tests.support.oracle import Oracle
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("_leave_the_card_empty")]
@@ -99,13 +100,15 @@ def test_the_highest_blocks_of_a_huge_cache_give_the_same_result_as_the_lowest(t
     assert not keys[first_beyond:].isnan().all()
 
 
-@pytest.mark.parametrize("drafter", [None, "model", "ngram"])
+@pytest.mark.parametrize("drafter", [None, "model", "ngram", *HEADS])
 def test_once_started_no_step_compiles_or_makes_the_host_wait(folder, drafter, tmp_path):
     import triton
 
     drafting = {"speculative_model": drafter, "adaptive_drafting": False} if drafter else {}
     if drafter == "model":
         drafting["speculative_model"] = str(save_llama(tmp_path, vocab_size=VOCAB - 64))
+    elif drafter in HEADS:
+        folder, drafting["speculative_model"] = save_pair(tmp_path, drafter)
     engine = start(folder, max_num_seqs=256, max_num_batched_tokens=2048, kv_cache_tokens=32768, **drafting)
     kinds = [
         {},

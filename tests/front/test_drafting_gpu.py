@@ -63,7 +63,7 @@ class TestInvariance:
 
     def test_nor_does_a_take_over_in_the_middle_of_a_round(self, engines, expected, hook):
         llm, late = engines["model"], "serving and step.is_round and max(c.sequence_id for c in step.chunks) % 9 == 0"
-        hook.arm(f"disarm(); runner.draft.launch(step); os.kill(os.getpid(), {signal.SIGKILL.value})", when=late)
+        hook.arm(f"disarm(); runner._run(step, None, None); os.kill(os.getpid(), {signal.SIGKILL.value})", when=late)
         check_identical(generate(llm, *requests(), "killed"), expected)
         print((status := llm.status())["last_recovery"])
         assert status["restarts"] == 1
