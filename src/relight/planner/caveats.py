@@ -36,6 +36,10 @@ def caveats(plan: Plan, scenario: Scenario) -> list[str]:
         if not any(each.layout.is_split == split for each in plan.ranked):
             fit = any((instance.role != "engine") == split for instance in plan.bounds)
             notes.append(f"No {kind} layout {'meets the limits' if fit else 'is possible here'}.")
+    if scenario.spec.config.get("mtp_num_hidden_layers"):
+        notes.append(
+            "Drafts are not simulated, and this model drafts by default; --num-speculative-tokens 0 stops that."
+        )
     if (tokens := best.at_most / best.layout.servers * (scenario.workload.mean_decodes + 1)) > FRONT_TOKENS:
         notes.append(
             f"The front is not simulated. Row 1 streams {tokens:,.0f} tokens a second through one, and the most that "
