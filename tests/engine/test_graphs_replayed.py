@@ -1,0 +1,84 @@
+"""Rounds through the graphs' fixed buffers and padding, with interpreted kernels and a stand-in for CUDA graphs."""
+
+import contextlib
+
+import pytest
+import torch
+
+from relight.engine.runner.graphs import Graphs
+from relight.engine.startup import startup
+from tests.support.checkpoints import ids
+from tests.support.engines import LocalEngine, record
+from tests.support.heads import HEADS, save_pair
+from tests.support.samplings import check_same
+
+kernels = pytest.importorskip("relight.ops.kernels")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(900),
+    pytest.mark.skipif(torch.cuda.is_available(), reason="the kernels are not interpreted where there is a GPU"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # NumPy's, in the interpreter, about infinities
+]
+
+
+class Replayed:
+    """Like a graph, it keeps the tensors and the numbers of its capture, and reads only what those tensors hold now."""
+
+    capturing = None
+    num_replays = 0
+
+    def capture_begin(self, *_, **__):
+        Replayed.capturing = self
+
+    def capture_end(self):
+        Replayed.capturing = None
+
+    def replay(self):
+        Replayed.num_replays += 1
+        self.output.copy_(self.compute(self.make_input()))
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    def capture(self, compute, inputs, *rest):
+        model_input = inputs.model_input
+
+        def note_input(*arguments):
+            if graph := Replayed.capturing:
+                graph.make_input = lambda: model_input(*arguments)
+            return model_input(*arguments)
+
+        def note_compute(given):
+            output = compute(given)
+            if graph := Replayed.capturing:
+                graph.compute, graph.output = compute, output
+            return output
+
+        inputs.model_input = note_input
+        initialize(self, note_compute, inputs, *rest)
+
+    initialize = Graphs.__init__
+    monkeypatch.setattr(Graphs, "__init__", capture)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Replayed)
+    for name in "graph_pool_handle", "Stream", "synchronize", "stream":
+        monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(startup, "warm_up_small_steps", lambda *_: None)
+
+
+@pytest.mark.parametrize("drafter", [*HEADS, "model", "ngram"])
+def test_the_same_tokens_and_the_same_verdicts(graphs, tiny, tmp_path, drafter):
+    def run(engine):
+        own = {"allowed_ids": (70, 71)} if drafter == "ngram" else {}
+        outcomes = engine.run([record(ids(9 + 5 * seed), 12, temperature=6.0, seed=seed, **own) for seed in range(3)])
+        return outcomes, engine.scheduler.load()
+
+    folder, name = save_pair(tmp_path, drafter) if drafter in HEADS else (tiny, drafter.replace("model", str(tiny)))
+    options = {"speculative_model": name, "adaptive_drafting": False, "num_speculative_tokens": 2}
+    options |= {"max_num_seqs": 3, "max_num_batched_tokens": 24, "kv_cache_tokens": 8192}
+    expected, counts = run(LocalEngine(folder, platform={"steps_in_flight": 2}, **options))
+    Replayed.num_replays = 0
+    platform = {"steps_in_flight": 2, "ops": kernels, "graphs": True}
+    outcomes, load = run(LocalEngine(folder, platform=platform, **options))
+    check_same(outcomes, expected)
+    assert (load.draft_tokens, load.accepted_tokens) == (counts.draft_tokens, counts.accepted_tokens)
+    assert min(load.draft_tokens, Replayed.num_replays) > 5
