@@ -70,6 +70,7 @@ def test_a_file_of_another_version_or_form_is_refused_with_the_cause(spoil, mess
         ("-tp=2", "of one rank"),
         ("--prefill-instances=1", "of one rank"),
         ("--speculative-model=ngram", "does not simulate drafts"),
+        ("--num-speculative-tokens=2", "does not simulate drafts"),
         ("--no-enable-prefix-caching", "prefix cache"),
         ("--output=/no/such/folder/profile.json", "cannot write"),
     ],

@@ -39,9 +39,11 @@ class Draft:
                 raise StartupError(
                     f"speculative_max_model_len {length} exceeds its {self.spec.max_positions} positions; lower it"
                 )
+            if self.spec.as_head:  # it has its target's tokens
+                return
             if tokenizer and has_tokenizer(self._folder):
                 _compare_tokens(tokenizer, Tokenizer(self._folder, options.trust_remote_code))
-            elif not self.spec.as_head:  # a head has its target's tokens, and seldom a tokenizer
+            else:
                 _compare_sizes(target.vocab_size, self.spec.vocab_size)
                 why = "it has no tokenizer" if tokenizer else "skip_tokenizer_init is set"
                 self.notices.append(f"the draft model's tokens were not compared with the model's, because {why}")
