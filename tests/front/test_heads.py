@@ -106,7 +106,8 @@ OWN = {"mask_token_id": 1, "target_layer_ids": [0]}
         ("dflash", {"dflash_config": OWN | {"target_layer_ids": []}}, "target_layer_ids must be at least one"),
         ("dflash", {"dflash_config": {"target_layer_ids": [0]}}, "mask_token_id must be an integer"),
         ("dflash", {"dflash_config": OWN | {"use_swa": True}}, "dflash_config has use_swa, which is not supported"),
-        ("dflash", {"model_type": "llama"}, "model_type must be 'qwen3'"),
+        ("dflash", {"is_neox_style": False}, "is_neox_style must be True"),
+        ("dflash", {"draft_vocab_size": 100}, "draft_vocab_size must be 320"),
         ("dflash", {"speculators_model_type": "dflash"}, "the layout of the speculators library"),
         ("dflash2", {"dflash_config": OWN}, "conv_kernel_size must be an integer"),
         ("assistant", {"backbone_hidden_size": 64}, "its backbone_hidden_size is 64 and the model's is 96"),
@@ -122,6 +123,18 @@ def test_a_head_that_does_not_suit_is_refused_by_name(pairs, tmp_path, head, cha
     )
     with pytest.raises(StartupError, match=f"^cannot use the draft model .*{words}"):
         Draft(options, describe_model(target), None)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"model_type": "gpt_oss"}, {"draft_vocab_size": 320}, {"dflash_config": OWN | {"num_target_layers": 2}}]
+)
+def test_what_a_dflash_config_only_repeats_of_its_target_changes_nothing(pairs, tmp_path, changes):
+    target, drafter = pairs["dflash"]
+    plain, noted = (
+        describe(target, {"speculative_model": edited_copy(Path(drafter), tmp_path / name, **settings)})[1].draft
+        for name, settings in {"plain": {"dflash_config": OWN}, "noted": {"dflash_config": OWN} | changes}.items()
+    )
+    assert (noted.layers, noted.mlps, noted.as_head) == (plain.layers, plain.mlps, plain.as_head)
 
 
 def test_a_head_needs_a_target_of_its_own_kind(pairs, tiny):

@@ -31,6 +31,7 @@ CASES = {
     "dflash": ("dflash", None, {}),
     "dflash, scaled": ("dflash", "gemma4-26b-a4b", {"dflash_config": SCALED, "final_logit_softcapping": 3.0}),
     "dflash, causal with biases": ("dflash", "gpt-oss", {"is_causal": True, "attention_bias": True}),
+    "dflash, multiplied at the top": ("dflash", None, {"output_multiplier": 0.7}),
     "dflash2": ("dflash2", None, {}),
 }
 

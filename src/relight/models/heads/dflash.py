@@ -33,6 +33,7 @@ class DFlashConfig(SlidingWindowConfig):
         "block_size": 16,
         "mask_token_id": None,
         "target_layer_ids": None,
+        "num_target_layers": None,  # only the trainer reads it, to choose the `target_layer_ids`
         "causal": None,  # by default, the layers with a window are
         "input_embedding_scale": 1.0,
         "output_multiplier": 1.0,
@@ -48,13 +49,14 @@ class DFlashConfig(SlidingWindowConfig):
 
     def check(self) -> None:
         super().check()
-        for key, allowed in ("model_type", "qwen3"), ("is_neox_style", True):
-            if self.sources.stored.get(key, allowed) != allowed:
-                checks.refuse(key, repr(allowed), self.sources.stored[key])
+        stored = self.sources.stored
+        for key, allowed in ("is_neox_style", True), ("draft_vocab_size", self.size("vocab_size")):
+            if stored.get(key) not in (None, allowed):
+                checks.refuse(key, repr(allowed), stored[key])
         given = checks.json_object(OWN, self.values.get(OWN, {}))
         if unknown := [key for key, value in given.items() if value and key not in self.DEFAULTS]:
             raise ValueError(f"{OWN} has {unknown[0]}, which is not supported")
-        own = {key: given.get(key, self.values.get(key, default)) for key, default in self.DEFAULTS.items()}
+        own = {key: given.get(key, stored.get(key, default)) for key, default in self.DEFAULTS.items()}
         self.check_own(own)
         self.values[OWN] = own
 
