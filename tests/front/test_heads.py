@@ -17,6 +17,7 @@ from relight.front.checkpoint.mtp import with_mtp
 from relight.front.checkpoint.weights import pin_weights
 from relight.models import weights
 from relight.ops import reference
+from tests.dropin.commands import checked
 from tests.support.checkpoints import edited_copy
 from tests.support.engines import describe
 from tests.support.families import save_variant
@@ -142,6 +143,21 @@ def test_a_head_needs_a_target_of_its_own_kind(pairs, tiny):
         describe(tiny, {"speculative_model": pairs["assistant"][1]})
     with pytest.raises(StartupError, match="cannot draft for LlamaForCausalLM, which runs through transformers"):
         describe(tiny, {"speculative_model": pairs["dflash"][1], "model_impl": "transformers"})
+
+
+@pytest.mark.parametrize(
+    ("method", "head", "other"),
+    [("dflash", "dflash2", "assistant"), ("mtp", "assistant", "dflash"), ("gemma4_mtp", "assistant", "dflash")],
+)
+def test_a_method_takes_only_its_own_kind_of_head(pairs, tiny, method, head, other):
+    def draft(target, drafter, method=method):
+        flags = [f"--speculative-config={json.dumps({'method': method, 'model': str(drafter)})}"]
+        return Draft(checked(flags, target).engine, describe_model(target), None).spec
+
+    assert draft(*pairs[head]) == draft(*pairs[head], "draft_model")
+    for pair in (tiny, pairs["dflash"][0]), pairs[other]:
+        with pytest.raises(StartupError, match=f"it is a \\w+, and the speculative method '{method}' takes "):
+            draft(*pair)
 
 
 def test_a_head_needs_no_tokenizer(pairs):

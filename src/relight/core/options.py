@@ -225,6 +225,8 @@ class EngineOptions:
     max_log_len: int | None = option(
         None, "Most characters or ids of a prompt that are logged. Default: all.", minimum=0
     )
+    # vLLM's method, if it names a kind of head. The front refuses a `speculative_model` of any other kind.
+    spec_method: str | None = None
 
     @property
     def num_ranks(self) -> int:

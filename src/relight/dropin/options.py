@@ -60,6 +60,9 @@ def translate(
     options = translation.options
     if (method := options.pop("spec_method", None)) is not None:
         options["speculative_model"] = _drafter(method, options.get("speculative_model"), model)
+        # vLLM's default method, "draft_model", leaves the kind to the drafter's config.
+        if method != "draft_model" and options["speculative_model"] not in (NGRAM, MTP):
+            options["spec_method"] = method
     if "mistral" in (given.get("load_format"), given.get("config_format")):
         _check_hugging_face_files(Path(model).expanduser())
     return Translated(options, translation.notices)

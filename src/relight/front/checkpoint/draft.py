@@ -28,6 +28,7 @@ class Draft:
         with concerning_the_draft(options.model):
             self._folder = hub.draft_folder(options)
             self.spec = read_head(self._folder, target, served) or self._describe_model()
+            _check_method(served.spec_method, self.spec)
             if self.spec.is_recurrent:
                 raise StartupError(
                     "it has recurrent layers, which a draft model cannot have; "
@@ -64,6 +65,18 @@ class Draft:
                 f"draft with a DFlash head, a whole small model of the same tokenizer, or {NGRAM!r}"
             )
         return describe_served(self._folder, self._options)
+
+
+def _check_method(method: str | None, draft: ModelSpec) -> None:
+    """Refuse a drafter that is not the kind of head which vLLM's `method` names."""
+    if method is None:
+        return
+    kind, name = ("dflash", "a DFlash head") if method == "dflash" else ("assistant", "Gemma 4's assistant")
+    if not draft.as_head or draft.as_head.method != kind:
+        raise StartupError(
+            f"it is a {draft.architecture}, and the speculative method {method!r} takes {name} as its model; "
+            "leave the method or the model out"
+        )
 
 
 def _compare_tokens(target: Tokenizer, draft: Tokenizer) -> None:
