@@ -160,6 +160,12 @@ def test_a_method_takes_only_its_own_kind_of_head(pairs, tiny, method, head, oth
             draft(*pair)
 
 
+@pytest.mark.parametrize("head", ["assistant", "dflash"])
+def test_a_head_that_is_given_as_the_model_is_told_its_place(pairs, head):
+    with pytest.raises(StartupError, match=r"is a draft head and cannot run by itself; .* as speculative_model"):
+        describe_model(Path(pairs[head][1]))
+
+
 def test_a_head_needs_no_tokenizer(pairs):
     target, drafter = pairs["dflash"]
     assert Draft(EngineOptions(target, speculative_model=drafter), describe_model(target), None).notices == []

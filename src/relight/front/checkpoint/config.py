@@ -17,7 +17,7 @@ from relight.core.quantization import choose_quantization
 from relight.front.checkpoint.default_length import safe_length
 from relight.front.checkpoint.hub import read_json
 from relight.front.checkpoint.quantization import read_quantization
-from relight.models import FAMILIES, WRAPPERS, Family
+from relight.models import FAMILIES, HEADS, MTP_HEAD, WRAPPERS, Family
 from relight.models.config.rope import ConfigSources
 
 if TYPE_CHECKING:  # it imports torch, which a command's help does without
@@ -89,6 +89,11 @@ def describe_with(
         raise StartupError(f"cannot use {file}: {' '.join(str(error).split()) or brief(error)}") from None
 
 
+def head_architecture(config: dict[str, Any]) -> str | None:
+    """Return the key in `HEADS` of a config's architecture, if it is that of a draft head."""
+    return next((name for name in HEADS.keys() - {MTP_HEAD} if config.get("architectures") in (name, [name])), None)
+
+
 def _architecture(file: Path, config: dict[str, Any], *, is_required: bool) -> str | None:
     """Return the key in `FAMILIES` of a config's architecture, if it has one."""
     named = config.get("architectures") or []
@@ -99,6 +104,11 @@ def _architecture(file: Path, config: dict[str, Any], *, is_required: bool) -> s
     for name, family in FAMILIES.items():
         if name in named or (not named and family.model_type == config.get("model_type")):  # saved without its model
             return name
+    if head := head_architecture(config):
+        raise StartupError(
+            f"{file} describes a {head}, which is a draft head and cannot run by itself; "
+            "serve the model that it was made for, and give the head as speculative_model"
+        )
     if not is_required:
         return None
     raise StartupError(

@@ -9,17 +9,16 @@ from relight.core.errors import StartupError
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.shard import check_split
-from relight.front.checkpoint.config import describe_with
+from relight.front.checkpoint.config import describe_with, head_architecture
 from relight.front.checkpoint.hub import read_json
-from relight.models import HEADS, MTP_HEAD
+from relight.models import HEADS
 
 
 def read_head(folder: Path, target: ModelSpec, options: EngineOptions) -> ModelSpec | None:
     """Describe the checkpoint in `folder` as a head of `target`, or return None if it is no head that Relight runs."""
     file = folder / "config.json"
     config = read_json(file) if file.is_file() else {}
-    named = config.get("architectures")
-    architecture = next((name for name in HEADS.keys() - {MTP_HEAD} if named in (name, [name])), None)
+    architecture = head_architecture(config)
     if architecture is None:
         return None
     if "speculators_config" in config or "speculators_model_type" in config:
