@@ -62,6 +62,7 @@ def measure(shape: str, workloads: list[str], runs: int) -> dict[str, dict]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "results.json")
         flags = [f"--shape={shape}", f"--runs={runs}", f"--json={file}", "--workload", *workloads]
+        flags.append("--num-speculative-tokens=0")  # A head with random weights would only cost time.
         subprocess.run([sys.executable, "-m", "relight", "bench", "offline", *flags], check=True)
         return {f"{shape}/{result['workload']}": result for result in json.loads(file.read_text())["results"]}
 

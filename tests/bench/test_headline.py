@@ -3,10 +3,12 @@
 import json
 import math
 import sys
+from pathlib import Path
 
 import pytest
 
 from benchmarks import headline, same_bits
+from relight.cli import build_parser
 
 
 def result(row, figure, device="H100"):
@@ -30,6 +32,17 @@ def measure(monkeypatch):
         call(monkeypatch, headline, *words)
 
     return with_figure
+
+
+def test_the_rows_are_measured_without_the_default_head(monkeypatch):
+    def run(command, check):
+        arguments = build_parser().parse_args(command[3:])
+        Path(arguments.json).write_text(
+            json.dumps({"results": [vars(arguments) | {"workload": "single"}]}, default=str)
+        )
+
+    monkeypatch.setattr(headline.subprocess, "run", run)
+    assert headline.measure("qwen3.8-27b", ["single"], 1)["qwen3.8-27b/single"]["num_speculative_tokens"] == 0
 
 
 def test_measured_rows_replace_their_entries_and_fill_the_pages_table(measure, monkeypatch, tmp_path):

@@ -23,13 +23,17 @@ DECOY = [8, 5, 9, 8, 6, 9, 8, 7, 9, 8]
 
 @contextlib.contextmanager
 def start_engines(folder, config, hook, options_by_name):
-    """Start engines of one config side by side, with random weights, and give them by name."""
+    """Start engines of one config side by side, with random weights, and give them by name.
+
+    Only those that name a drafter draft, since the others are what those are compared with.
+    """
     (folder / "config.json").write_text(json.dumps(config))
     common = {"device": "cuda", "load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 5000}
     with contextlib.ExitStack() as stack:
 
         def start(options):
-            return stack.enter_context(LLM(folder, **common, **options))
+            drafting = {} if "speculative_model" in options else {"num_speculative_tokens": 0}
+            return stack.enter_context(LLM(folder, **common, **drafting | options))
 
         with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor() as pool:
             hook.install(patch)
