@@ -1,11 +1,14 @@
 """A checkpoint's MTP head drafts by default, and never keeps a model from starting."""
 
 import logging
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from relight import LLM, SamplingParams, StartupError
-from relight.front.checkpoint.default_head import with_default_head
+from relight.core.options import EngineOptions
+from relight.front.checkpoint.default_head import cost_of_default_head, with_default_head
 from tests.support.checkpoints import edited_copy, ids
 from tests.support.engines import describe
 from tests.support.families import save_variant
@@ -59,6 +62,27 @@ def test_a_head_that_does_not_load_costs_only_the_drafts(folder, tmp_path, caplo
     assert (len(tokens), drafts, llm.options.max_drafts) == (40, 0, 0)
     assert "the start with the model's MTP head failed" in caplog.text
     assert "lacks mtp.norm.weight" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_fault_of_the_model_is_raised_as_its_own_and_leaves_no_child(folder, tmp_path, caplog):
+    damaged = edited_copy(folder, tmp_path, tensors=lambda tensors: tensors.pop("model.norm.weight"))
+    before = set(psutil.Process().children(recursive=True))
+    with pytest.raises(StartupError, match=r"^the checkpoint in .* lacks model.norm.weight"):
+        LLM(damaged, standby=True, **SMALL)
+    assert caplog.text.count("Starting again without drafts") == 1
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def test_a_lowered_length_limit_is_blamed_on_the_head_only_if_nobody_asked_for_it(folder):
+    def notices(length, **given):
+        options, spec = describe(folder, {"kv_cache_tokens": None} | given)
+        asked = EngineOptions(str(folder), **given)
+        return cost_of_default_head(asked, with_default_head(options, spec)[1], SimpleNamespace(max_model_len=length))
+
+    assert "--num-speculative-tokens 0" in notices(100)[0]
+    assert notices(100, max_model_len=100) == notices(100, kv_cache_tokens=100) == []
+    assert notices(100, speculative_model="mtp") == notices(100, num_speculative_tokens=0) == []
 
 
 @pytest.mark.slow

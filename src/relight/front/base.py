@@ -18,7 +18,12 @@ from relight.core.quantization import choose_quantization
 from relight.core.shard import check_split
 from relight.front.checkpoint import hub
 from relight.front.checkpoint.config import describe_served
-from relight.front.checkpoint.default_head import leaves_drafter_open, with_default_head, without_default_head
+from relight.front.checkpoint.default_head import (
+    cost_of_default_head,
+    leaves_drafter_open,
+    with_default_head,
+    without_default_head,
+)
 from relight.front.checkpoint.draft import Draft
 from relight.front.checkpoint.generation import read_generation_config
 from relight.front.checkpoint.heads import with_draft
@@ -55,7 +60,7 @@ class Front:
             self.close()
             raise
         info = self.engine_info
-        for notice in *notices, *info.notices:
+        for notice in *notices, *info.notices, *cost_of_default_head(options, self.spec, info):
             logger.warning("%s", notice)
         logger.info(
             "loaded %s in %.1f s: %s on %s, a KV cache of %d tokens%s, sequences of up to %d%s",
@@ -70,9 +75,10 @@ class Front:
         except StartupError as error:
             if not (leaves_drafter_open(options) and self.options.max_drafts):
                 raise
-            options, notice = without_default_head(options, error)
+            options, warning = without_default_head(options, error)
+        logger.warning("%s", warning)  # now, since the second start may take minutes, or fail for another reason
         self._children.close()
-        return [notice, *self._start(options, environment)]
+        return self._start(options, environment)
 
     def _start(self, options: EngineOptions, environment: dict[str, str]) -> list[str]:
         """Read the checkpoint and start the engines. Return the notices for the user."""
