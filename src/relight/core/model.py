@@ -77,8 +77,8 @@ class LayerSpec(msgspec.Struct, frozen=True):
     values_from_keys: bool = False  # whether one projection gives both, although the cache holds them apart
     kv_source: int | None = None  # the earlier layer whose keys and values it reads, if it has none of its own
     embedding_size: int = 0  # of an embedding of each token that this layer alone takes
-    hides_first_key: bool = False  # these two are a draft head's, and `ops.settings.Scoring` describes them
-    bidirectional_tokens: int = 0
+    hides_first_key: bool = False  # in an MTP head: whether later queries do not see position 0
+    bidirectional_tokens: int = 0  # in DFlash: the size of a block whose tokens see each other in both directions
 
     @property
     def stores_kv(self) -> bool:

@@ -68,7 +68,7 @@ class Scoring(NamedTuple):
     slopes: Tensor | None = None  # [heads], float32: ALiBi's penalty for each position between the key and the query
     cache_scales: Tensor | None = None  # [2], float32: an FP8 cache holds keys and values divided by these
     sinks: Tensor | None = None  # [heads], float32: the score of one more key, which has no value, in each softmax
-    # Draft heads have these two, and the kernels take them in steps of decodes alone.
+    # The kernels take a draft head's masks only in steps of decodes alone.
     hides_first_key: bool = False  # whether the key at position 0 is hidden from all later queries
     # If not 0, each sequence has this many tokens in the step, and they see each other in both directions. A window
     # reaches as far ahead as back.

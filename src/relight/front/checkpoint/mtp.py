@@ -40,7 +40,7 @@ def why_no_mtp(options: EngineOptions, target: ModelSpec) -> str | None:
     if target.fallback:
         return f"{target.architecture} runs through transformers, which leaves out any MTP head"
     if FAMILIES[target.architecture].model_type not in MTP_TARGETS:
-        return f"{target.architecture} has no MTP head, as Qwen3-Next and Qwen3.5 to 3.8 do"
+        return f"{target.architecture} has no MTP head, unlike Qwen3-Next and Qwen3.5 to 3.8"
     if options.load_format != "dummy" and _lacks_tensors(Path(target.folder), options.load_format):
         return "the checkpoint has no tensors of an MTP head (mtp.*), which transformers drops when it saves a model"
     return None

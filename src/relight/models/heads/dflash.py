@@ -23,11 +23,11 @@ from relight.models.layers.mlp import GatedMLP
 from relight.models.layers.norm import Norm
 from relight.ops import Ops
 
-OWN = "dflash_config"
+SETTINGS = "dflash_config"
 
 
 class DFlashConfig(SlidingWindowConfig):
-    """Gathers the head's own settings in `values[OWN]`. A config may have each of them there or at the top."""
+    """Gathers the head's own settings in `values[SETTINGS]`. A config may have each of them there or at the top."""
 
     DEFAULTS: ClassVar[dict[str, Any]] = {
         "block_size": 16,
@@ -44,7 +44,7 @@ class DFlashConfig(SlidingWindowConfig):
     def respell(config: dict[str, Any]) -> dict[str, Any]:
         config = dict(config)
         if (is_causal := config.pop("is_causal", None)) is not None:
-            config[OWN] = checks.json_object(OWN, config.get(OWN, {})) | {"causal": is_causal}
+            config[SETTINGS] = checks.json_object(SETTINGS, config.get(SETTINGS, {})) | {"causal": is_causal}
         return config
 
     def check(self) -> None:
@@ -53,12 +53,12 @@ class DFlashConfig(SlidingWindowConfig):
         for key, allowed in ("is_neox_style", True), ("draft_vocab_size", self.size("vocab_size")):
             if stored.get(key) not in (None, allowed):
                 checks.refuse(key, repr(allowed), stored[key])
-        given = checks.json_object(OWN, self.values.get(OWN, {}))
+        given = checks.json_object(SETTINGS, self.values.get(SETTINGS, {}))
         if unknown := [key for key, value in given.items() if value and key not in self.DEFAULTS]:
-            raise ValueError(f"{OWN} has {unknown[0]}, which is not supported")
+            raise ValueError(f"{SETTINGS} has {unknown[0]}, which is not supported")
         own = {key: given.get(key, stored.get(key, default)) for key, default in self.DEFAULTS.items()}
         self.check_own(own)
-        self.values[OWN] = own
+        self.values[SETTINGS] = own
 
     def check_own(self, own: dict[str, Any]) -> None:
         checks.integer("block_size", own["block_size"], 2)
@@ -74,10 +74,12 @@ class DFlashConfig(SlidingWindowConfig):
         checks.number("final_logit_softcapping", own["final_logit_softcapping"] or 0, 0)
 
 
-class Drafter(nn.Module):
+class DFlashDecoder(nn.Module):
+    """The checkpoint's tensors. `fc` and `hidden_norm` turn the target's hidden states into the input of `context`."""
+
     def __init__(self, spec: ModelSpec, ops: Ops, layers: list[nn.Module], norm: Norm, hidden_norm: Norm) -> None:
         super().__init__()
-        num_inputs = len(spec.config[OWN]["target_layer_ids"])
+        num_inputs = len(spec.config[SETTINGS]["target_layer_ids"])
         self.fc = ReplicatedLinear(num_inputs * spec.hidden_size, spec.hidden_size, ops)
         self.hidden_norm = hidden_norm
         self.layers = nn.ModuleList(layers)
@@ -91,16 +93,16 @@ class DFlash(BorrowingHead):
 
     def __init__(self, spec: ModelSpec, ops: Ops) -> None:
         super().__init__(spec, ops)
-        self.settings: dict[str, Any] = spec.config[OWN]
+        self.settings: dict[str, Any] = spec.config[SETTINGS]
         bias, layers = spec.config["attention_bias"], []
         for number in range(spec.num_layers):
             attention = SelfAttention(spec, number, ops, qkv_bias=bias, out_bias=bias, head_norm="rms")
             layers.append(self.make_layer(attention, GatedMLP(spec, number, ops)))
-        self.model = Drafter(spec, ops, layers, self.make_norm(), self.make_norm())
+        self.model = DFlashDecoder(spec, ops, layers, self.make_norm(), self.make_norm())
 
     @classmethod
     def fit(cls, spec: ModelSpec, target: ModelSpec, max_drafts: int | None) -> ModelSpec:
-        own = spec.config[OWN]
+        own = spec.config[SETTINGS]
         cls.require_equal("hidden_size", spec.hidden_size, target.hidden_size)
         if (deepest := max(own["target_layer_ids"])) >= target.num_layers - 1:
             raise ValueError(

@@ -12,7 +12,7 @@ from relight.core.options import MAX_DRAFTS
 from relight.models.base import LayerContext, Stream
 from relight.models.config.family import MAX_COUNT
 from relight.models.decoder import DecoderLayer
-from relight.models.heads.dflash import OWN, DFlash, DFlashConfig
+from relight.models.heads.dflash import SETTINGS, DFlash, DFlashConfig
 from relight.models.layers.embedding import Embedding
 from relight.models.layers.linear import ReplicatedLinear
 from relight.models.layers.norm import Norm
@@ -44,7 +44,10 @@ class ConvolutionPair(nn.Module):
         super().__init__()
         assert spec.as_head
         self.block_size = spec.as_head.block_size
-        self.width, self.group_size = spec.config[OWN]["conv_kernel_size"], spec.config[OWN]["conv_group_size"]
+        self.width, self.group_size = (
+            spec.config[SETTINGS]["conv_kernel_size"],
+            spec.config[SETTINGS]["conv_group_size"],
+        )
         self.base_kernel = nn.Parameter(torch.empty(2, self.width, spec.hidden_size))
         num_outputs = 2 * self.width * spec.hidden_size // self.group_size
         self.kernel_projection = ReplicatedLinear(spec.hidden_size, num_outputs, ops, usually_dense=True)
@@ -88,7 +91,7 @@ class CandidateSelector(nn.Module):
 
     def __init__(self, spec: ModelSpec, ops: Ops) -> None:
         super().__init__()
-        rank, self.top_k = spec.config[OWN]["selector_rank"], spec.config[OWN]["selector_top_k"]
+        rank, self.top_k = spec.config[SETTINGS]["selector_rank"], spec.config[SETTINGS]["selector_top_k"]
         self.predecessor_codebook = Embedding(spec.vocab_size, rank)
         self.successor_codebook = Embedding(spec.vocab_size, rank)
         self.hidden_projection = ReplicatedLinear(spec.hidden_size, rank, ops, usually_dense=True)

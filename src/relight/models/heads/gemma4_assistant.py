@@ -104,7 +104,7 @@ class Assistant(DraftHead, Gemma4):
         return self.pre_projection(torch.cat([self.target.embed_tokens(inputs.tokens), inputs.hidden_states], 1)), None
 
     def forward(self, inputs: ModelInput) -> ModelOutput:
-        """Its queries have the position of the newest token, which is one past the last key's."""
+        """Run one pass, with queries at the newest token's position, which is one past the last key's."""
         output = super().forward(dataclasses.replace(inputs, positions=inputs.positions + 1))
         return dataclasses.replace(output, carried_states=self.post_projection(output.hidden_states))
 

@@ -40,7 +40,7 @@ class Predictor(nn.Module):
 
 
 class MTP(BorrowingHead):
-    """It was trained with each token at the position before, which RoPE cannot tell from our layout."""
+    """Each token lies one position later than in training. RoPE sees only distances, so that changes no score."""
 
     def __init__(self, spec: ModelSpec, ops: Ops) -> None:
         super().__init__(spec, ops)
