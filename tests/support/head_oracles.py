@@ -110,6 +110,9 @@ class AssistantOracle(HeadOracle):
 
         self.head.generation_config.num_assistant_tokens = count
         generator = SinglePositionMultiTokenCandidateGenerator(
+            input_ids=torch.tensor([tokens]),
+            model_kwargs={},
+            eos_token_id=[],
             assistant_model=self.head,
             target_model_input_embeddings=self.target.get_input_embeddings(),
             generation_config=GenerationConfig(max_length=2**20),
@@ -121,7 +124,8 @@ class AssistantOracle(HeadOracle):
         # As in the target's cache during decoding. Given more, the assistant's mask would show one key beyond that.
         shared = outputs.shared_kv_states
         shared["sliding_attention"] = tuple(part[:, :, -window:] for part in shared["sliding_attention"])
-        _, [logits] = generator.get_candidates(torch.tensor([tokens]), {}, outputs, False, 0)
+        last = len(tokens) - 2  # transformers 5.17 takes the hidden state at this index even after a prompt
+        _, [logits] = generator.get_candidates(torch.tensor([tokens]), {}, outputs, False, last)
         if self.head.config.use_ordered_embeddings:  # it rules a token out with a logit below all others
             logits = logits.masked_fill(logits == logits.amin(1, keepdim=True), -torch.inf)
         return logits
