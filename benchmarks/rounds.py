@@ -36,6 +36,7 @@ class Zeros(Proposer):
 
 def advance(engine: Engine, steps: int) -> None:
     while steps:
+        assert engine.busy, "the sequences have ended early"
         steps -= bool(engine.advance())
 
 

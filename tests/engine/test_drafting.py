@@ -4,8 +4,10 @@ import itertools
 
 import pytest
 import torch
+from llguidance import LLMatcher
 
-from tests.support.checkpoints import VOCAB, edited_copy, ids, save_llama
+from relight.engine.spec_decode.proposer import Proposer
+from tests.support.checkpoints import EOS, VOCAB, edited_copy, ids, save_llama
 from tests.support.engines import MODES, LocalEngine, record
 from tests.support.processes import wait_until
 from tests.support.samplings import blurred_copy, check_same, records, vocabulary_of
@@ -117,6 +119,39 @@ def test_a_wrong_draft_that_is_not_finite_fails_nobody(start, tiny, tiny_oracle,
     engine.check_greedy(tiny_oracle, [ids(20)])
     [broken] = engine.run([record(ids(20), logit_bias={0: 100.0})])
     assert (broken.tokens, broken.progress[-1].finish) == ([0], "error")
+
+
+class Prophet(Proposer):
+    """Drafts what each sequence will say, by its seed."""
+
+    def __init__(self, futures):
+        self._futures = futures
+
+    def drafts(self, sequence, chunk, count):
+        future = self._futures[sequence.seed]
+        return future[chunk.end - chunk.slack : chunk.end], future[chunk.end : chunk.end + count]
+
+
+@pytest.mark.parametrize("fault", ["EOS again", "a letter after EOS", "not finite"])
+@pytest.mark.parametrize("regex", ["[a-z]{7}", "[a-z]{16,19}"])
+def test_a_grammar_takes_no_token_past_a_stop_or_from_a_round_that_is_void(
+    start, tiny, vocabulary, tmp_path, regex, fault
+):
+    def constrained():
+        grammar = {"grammar": LLMatcher.grammar_from_regex(regex), "stop_ids": frozenset([EOS])}
+        return [record(ids(9), 30, seed=seed, temperature=0.7, **grammar) for seed in range(3)]
+
+    folder = edited_copy(tiny, tmp_path, tensors=lambda t: t["model.embed_tokens.weight"][0].fill_(torch.nan))
+    expected = LocalEngine(folder, vocabulary=vocabulary).run(constrained())
+    futures = [ids(9) + each.tokens + [EOS if fault == "EOS again" else 70] * 40 for each in expected]
+    for future in futures if fault == "not finite" else ():
+        future[12] = 0
+    engine = start("ngram", folder)
+    engine.scheduler.speculation._proposer = Prophet(futures)
+    engine.engine.runner.grammars.discard = pytest.fail
+    check_same(engine.run(constrained()), expected)
+    assert {outcome.progress[-1].finish for outcome in expected} == {"stop"}
+    assert (engine.scheduler.load().accepted_tokens > 10) == (fault != "not finite")
 
 
 def test_a_draft_model_that_is_not_finite_fails_nobody(start, tiny, tiny_oracle, tmp_path):

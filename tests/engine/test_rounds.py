@@ -1,5 +1,6 @@
 """When tokens are drafted, and how many. Times are made up: a plain step takes 1, as reading the weights would."""
 
+import itertools
 from collections import Counter
 
 import pytest
@@ -127,6 +128,31 @@ def test_drafts_never_preempt():
     simulation.drain()
     load = simulation.scheduler.load()
     assert (load.preemptions, load.drafts > 0) == (0, True)
+
+
+@pytest.mark.parametrize(("drafter", "max_drafts"), [("mtp", 3), ("model", 4), ("dflash", 15)])
+def test_nor_do_they_take_a_block_that_another_sequence_will_need(drafter, max_drafts):
+    for lengths in itertools.product(range(2, 30, 5), repeat=2):
+        sizes = {"num_blocks": 4, "block_size": 16, "budget": 64, "in_flight": 2}
+        simulation = Simulation(**sizes, drafter=drafter, max_drafts=max_drafts, accuracy=0.5)
+        for token, length in enumerate(lengths, 1):
+            simulation.submit(record([token] * length, 33 - length))
+        simulation.drain()
+        assert simulation.scheduler.load().preemptions == 0
+
+
+@pytest.mark.parametrize("accuracy", [0.4, 0.7])
+def test_a_server_whose_steps_all_have_prompts_loses_nothing_to_drafts(accuracy):
+    def run(drafter):
+        simulation = Simulation(**ROOMY, drafter=drafter, accuracy=accuracy, adaptive=True)
+        simulation.seconds = seconds
+        for number in range(150):  # one at each step, so that none only decodes
+            simulation.submit(record([1, 2] * 6, 15, salt=bytes([number])))
+            simulation.advance()
+        simulation.drain()
+        return simulation.now
+
+    assert run("mtp") < 1.02 * run(None)
 
 
 @pytest.mark.parametrize(("limits", "drafts"), [({}, 2 * 18), ({"max_load": 1}, 0), ({"max_length": 10}, 2 * 7)])

@@ -115,7 +115,7 @@ class Simulation:
             self.cache.host.pool.grow(self.num_host_pages)
             proposers = {"ngram": NgramProposer(range(1, 4)), "model": DraftModelProposer(config, self.passes, 0.1)}
             proposer = proposers.get(drafter, DeviceProposer(self.passes, 0.1))
-            length = DraftLength(max_num_seqs, max_drafts, proposer.cost) if adaptive else None
+            length = DraftLength(max_num_seqs, max_drafts, proposer.cost, free_tokens=16) if adaptive else None
             limits = {"length": length, "clock": lambda: self.now} | (draft_limits or {})
             self.scheduler = Scheduler(
                 self.cache,

@@ -59,7 +59,7 @@ class HybridCacheManager(KVCacheManager):
     def take_for_drafts(self, kv: SequenceKV, end: int) -> int:
         """Keep the drafts within the tail, which also has those of a round in flight."""
         tail_end = _states_of(kv).position + TAIL_TOKENS - 1
-        return min(self.take_blocks(kv, min(end, tail_end)), tail_end)
+        return min(self.take_spare_blocks(kv, min(end, tail_end)), tail_end)
 
     def note_chunk(self, kv: SequenceKV, chunk: Chunk) -> None:
         states, last = _states_of(kv), self.config.resume_position(chunk.known_end)

@@ -119,22 +119,27 @@ class KVCacheManager:
         kv.capacity = self.take_blocks(kv, end)
         return kv.capacity
 
-    def take_blocks(self, kv: SequenceKV, end: int) -> int:
-        """Take blocks up to position `end` as far as there are free pages, and return where the blocks end."""
+    def take_blocks(self, kv: SequenceKV, end: int, reserve: int = 0) -> int:
+        """Take blocks up to position `end` as far as `reserve` pages stay free, and return where the blocks end."""
         while kv.blocks_end < end:
             index = kv.blocks_end // self._block_size
             lacking = [number for number, held in enumerate(kv.groups) if held.end == index]
             num_pages = sum(self.config.groups[number].pages_per_block for number in lacking)
-            if num_pages + self._headroom(kv) > self.pool.num_free:
+            if num_pages + reserve + self._headroom(kv) > self.pool.num_free:
                 break
             for number in lacking:
                 self._append(kv, self._allocate(number))
             kv.blocks_end += self._block_size
         return kv.blocks_end
 
+    def take_spare_blocks(self, kv: SequenceKV, end: int) -> int:
+        """Take blocks up to position `end`, while every running sequence could still take its next block or state."""
+        reserve = len(self._placed) * (self.config.pages_per_block + self.config.recurrent.state)
+        return self.take_blocks(kv, end, reserve)
+
     def take_for_drafts(self, kv: SequenceKV, end: int) -> int:
         """Make room for drafts after a sequence's newest chunk, up to position `end`. Return how far they may go."""
-        return self.take_blocks(kv, end)
+        return self.take_spare_blocks(kv, end)
 
     def note_chunk(self, kv: SequenceKV, chunk: Chunk) -> None:
         """Tell a sequence's new chunk which recurrent states it reads and writes."""

@@ -103,7 +103,7 @@ def select_sampled(chunks: list[Chunk], hidden: Tensor, ends: list[int]) -> Iter
         if len(indices) + len(chunk.drafts) >= LOGIT_ROWS:  # the sampler takes a sequence's tokens together
             yield _select(hidden, indices), sampling
             sampling, indices = [], []
-        if chunk.drafts and chunk.end - chunk.start > 1:
+        if chunk.drafts:
             sampling += map(chunk.at, range(chunk.end - chunk.start))
             indices += range(end - (chunk.end - chunk.start), end)
         elif chunk.samples:

@@ -62,9 +62,8 @@ class Graphs:
                 if not self._graphs:  # cuBLAS sets itself up for a stream, which a capture forbids.
                     compute(inputs.model_input(sent, num_decodes))
                 graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(
-                    pool, capture_error_mode="thread_local"
-                )  # NCCL's watchdog goes on asking the driver
+                # NCCL's watchdog goes on asking the driver, from a thread of its own.
+                graph.capture_begin(pool, capture_error_mode="thread_local")
                 self._graphs[key] = graph, compute(inputs.model_input(sent, num_decodes))
                 graph.capture_end()
         torch.cuda.synchronize()

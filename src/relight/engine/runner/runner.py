@@ -145,6 +145,8 @@ class Runner:
                 result = before[chunk.row]
                 settled[index] = chunk.settle(result)
                 self._sampler.extend_history(chunk.row, chunk.start - chunk.slack, result.new_tokens)
+                if any(each.failure for each in (result, *result.after_drafts)):
+                    settled[index].placement = 0  # It is void, and its grammar must not take those tokens.
         return settled
 
     def _compute_logits(self, hidden: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ PROBE_TIME_SHARE = 0.01  # the share of the time that probes may lose
 PROBE_STEPS = 2  # so that one step both verifies drafts and makes some, with a draft model that has caught up
 PLAIN_STEP_INTERVAL = 128  # rounds, after which a step without drafts renews the time that they are compared with
 MAX_UNMEASURED_LENGTH = 2  # the longest draft until the cost of drafting has been measured
+FREE_TOKENS = {"cuda": 128, "cpu": 16}  # low guesses; see `DraftLength`
 
 
 @dataclass
@@ -38,9 +39,10 @@ class DraftLength:
     pays, a *probe* of one token is drafted now and then, to find out whether drafts have become useful.
     """
 
-    def __init__(self, num_rows: int, max_drafts: int, guessed_cost: float) -> None:
+    def __init__(self, num_rows: int, max_drafts: int, guessed_cost: float, free_tokens: int) -> None:
+        """`free_tokens` is about the size of a step whose arithmetic takes as long as reading the weights."""
         self._max_drafts = max_drafts
-        self._guessed_cost = guessed_cost
+        self._guessed_cost, self._free_tokens = guessed_cost, free_tokens
         self._common = np.array([PRIOR_ACCEPTED, PRIOR_COMPARED])  # the accepted tokens, and the compared ones
         self._own = np.zeros((num_rows, 2))  # the same for the sequence in each row
         self._verdicts: list[tuple[int, int, int]] = []  # of the step that is being committed: a row, and those two
@@ -49,9 +51,14 @@ class DraftLength:
         self._probe_debt = 0.0  # seconds that probes have lost, and that their share of the time has yet to cover
         self._is_probing = False  # whether the latest drafts were asked for only as a probe
         self._probe_steps_left = 0
+        self._doubts_cost = False  # whether the measured cost alone spoke against drafts at the last probe
 
-    def choose(self, rows: list[int], *, timed: bool) -> list[int]:
-        """Return the number of tokens to draft for each of these rows' next chunks.
+    def is_too_busy(self, num_prompt_tokens: int) -> bool:
+        """Say whether a step's prompts keep the device computing, so that no draft can be worth verifying in it."""
+        return num_prompt_tokens >= self._free_tokens
+
+    def choose(self, rows: list[int], num_tokens: int, *, timed: bool) -> list[int]:
+        """Return the number of tokens to draft for each of these rows' next chunks, in a step of `num_tokens`.
 
         `timed` says that the step only decodes, so that its time can serve as a measurement.
         """
@@ -63,12 +70,16 @@ class DraftLength:
         max_length = self._max_drafts
         if len(timings.costs) < 2:  # One token is enough for a measurement, which takes several steps to come in.
             max_length = 1 if timed else min(max_length, MAX_UNMEASURED_LENGTH)
+        guessed_cost = self._guessed_cost + min(num_tokens / self._free_tokens, 1)
+        if len(timings.costs) < 2 or not timed:  # A busy server has few steps that can be timed.
+            cost = max(cost, guessed_cost)
         accepted, compared = self._own[rows].T
         rates = (accepted + COMMON_WEIGHT * self._common[0] / self._common[1]) / (compared + COMMON_WEIGHT)
         lengths = _best_lengths(rates, cost, max_length)
         self._is_probing = not any(lengths)
         if self._is_probing and timed and (self._probe_steps_left or self._probe_debt <= 0):
             self._probe_steps_left = (self._probe_steps_left or PROBE_STEPS) - 1
+            self._doubts_cost = any(_best_lengths(rates, guessed_cost, max_length))
             return [1] * len(rows)
         return lengths
 
@@ -113,6 +124,8 @@ class DraftLength:
         timings.rounds += 1
         if self._is_probing:
             self._probe_debt = max(self._probe_debt + seconds - plain * (1 + num_accepted / load), 0)
+            if step.draft_chunks and self._doubts_cost:  # A draft model has to catch up before its cost can be seen.
+                self._probe_steps_left = PROBE_STEPS
         extra, num_drafts = max(seconds - plain, 0), step.num_tokens - load
         making = 0.0 if step.makes_drafts else self._making_seconds
         if num_drafts and making is not None and not step.draft_chunks:

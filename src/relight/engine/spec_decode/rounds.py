@@ -19,7 +19,7 @@ from relight.engine.step import Chunk, Result, Step
 class Rounds(Speculation):
     """Rounds overlap like plain steps: the next is scheduled as if all drafts stand, and the device corrects it.
 
-    Drafts take what is left of a step's budget and of the cache, so they never make a sequence wait.
+    Drafts take only what a step leaves of its budget, and blocks that the running sequences can spare.
     """
 
     def __init__(
@@ -47,6 +47,8 @@ class Rounds(Speculation):
                 self._length.note_admission(admission.row)
         sampling = [chunk for chunk in step.chunks if chunk.samples]
         share = max(spare // max(len(sampling), 1), 1)
+        if self._granted and self._length and self._length.is_too_busy(step.num_tokens - len(sampling)):
+            self._granted.clear()
         if self._granted:
             self._add_drafts(sampling, placed, spare, share)
         is_crowded = self._max_load and len(sampling) > self._max_load
@@ -59,7 +61,12 @@ class Rounds(Speculation):
         The KV of a wrong draft may not be finite, which spoils the tokens before it too. So an error counts only once
         it has come without drafts.
         """
-        results, num_accepted = [result, *result.after_drafts], len(result.after_drafts)
+        results = [result]
+        for following in result.after_drafts:
+            if results[-1].token in sequence.sampling.stop_ids:
+                break
+            results.append(following)
+        num_accepted = len(results) - 1
         if chunk.drafts:
             if any(each.failure for each in results):
                 sequence.may_draft = False
@@ -97,7 +104,7 @@ class Rounds(Speculation):
     def _list_wishes(self, step: Step, chunks: list[Chunk], placed: Mapping[int, Sequence], share: int) -> list[Wish]:
         counts = [self._max_drafts] * len(chunks)
         if self._length:
-            counts = self._length.choose([chunk.row for chunk in chunks], timed=_only_decodes(step))
+            counts = self._length.choose([chunk.row for chunk in chunks], step.num_tokens, timed=_only_decodes(step))
         wishes = []
         for chunk, wanted in zip(chunks, counts, strict=True):
             if wanted:
@@ -110,7 +117,7 @@ class Rounds(Speculation):
     def _make_room(self, sequence: Sequence, chunk: Chunk, count: int) -> int:
         """Take the blocks that the proposer writes to. Return for how many of `count` drafts there is room."""
         reach, limit = self._proposer.reach, min(sequence.retunes_after, self._max_length)
-        room = min(self._cache.take_blocks(sequence.kv, min(chunk.end + reach(count), limit)), limit) - chunk.end
+        room = min(self._cache.take_spare_blocks(sequence.kv, min(chunk.end + reach(count), limit)), limit) - chunk.end
         return next((each for each in range(count, 0, -1) if reach(each) <= room), 0)
 
     def _drafted_end(self, sequence: Sequence) -> int:

@@ -32,7 +32,7 @@ from relight.engine.runner.tables import Tables
 from relight.engine.runner.worker import Worker
 from relight.engine.scheduler.aging import Aging
 from relight.engine.scheduler.scheduler import Scheduler
-from relight.engine.spec_decode.draft_length import DraftLength
+from relight.engine.spec_decode.draft_length import FREE_TOKENS, DraftLength
 from relight.engine.spec_decode.draft_model import DraftModelProposer
 from relight.engine.spec_decode.ngram import NgramProposer
 from relight.engine.spec_decode.passes import DraftPasses
@@ -45,6 +45,7 @@ from relight.engine.startup.plan import find_head, max_logprobs
 from relight.engine.startup.rank_memory import RankMemory
 from relight.engine.startup.warm_up import profile_run, warm_up_small_steps
 from relight.engine.take_over import TakeOver
+from relight.models.heads.base import BorrowingHead
 
 
 def start_keeper(options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str]) -> Kept:
@@ -96,7 +97,7 @@ def start_engine(
         num_stages=options.pipeline_parallel_size,
         aging=Aging() if options.interactive else None,
         grammars=runner.grammars,
-        speculation=_make_rounds(options, held, cache) if options.max_drafts else None,
+        speculation=_make_rounds(options, platform, held, cache) if options.max_drafts else None,
         connector=_make_connector(options, platform, cache, runner.shard.kv_transfer, outcomes),
     )
     inspection = Inspection(runner.shard, rendezvous, held.check_weights)
@@ -215,16 +216,18 @@ def _is_batch_invariant(blank: BlankModel, platform: Platform) -> bool:
     return platform.has_ordered_gemms and has_own_sums
 
 
-def _make_rounds(options: EngineOptions, held: RankMemory, cache: KVCacheManager) -> Rounds:
+def _make_rounds(options: EngineOptions, platform: Platform, held: RankMemory, cache: KVCacheManager) -> Rounds:
     proposer: Proposer = NgramProposer(options.ngram_lengths)
     max_length = min(options.speculative_max_model_len or MAX_POSITIONS, held.plan.max_model_len)
     if held.blanks[1:]:
         target, drafter = held.blanks
         spec, passes = drafter.model.spec, DraftPasses.of(drafter.model.spec, options.max_drafts)
-        cost = drafter.active_bytes / target.active_bytes / (options.max_drafts if passes.drafts_at_once else 1)
+        borrowed = spec.vocab_size * spec.hidden_size * platform.dtype.itemsize
+        read = drafter.active_bytes + (borrowed if isinstance(drafter.model, BorrowingHead) else 0)
+        cost = read / target.active_bytes / (options.max_drafts if passes.drafts_at_once else 1)
         proposer = DeviceProposer(passes, cost) if spec.as_head else DraftModelProposer(cache.config, passes, cost)
         max_length = min(max_length, spec.max_positions)
-    length = DraftLength(held.plan.max_num_seqs, options.max_drafts, proposer.cost)
+    length = DraftLength(held.plan.max_num_seqs, options.max_drafts, proposer.cost, FREE_TOKENS[platform.device.type])
     return Rounds(
         proposer,
         cache,

@@ -2,7 +2,8 @@
 
 A kernel runs its prologue, in which a GEMM prefetches weights, and then waits for the earlier kernels. Before the wait
 it must write nothing, and read only weights and what the host sent. At least one program of every kernel must wait,
-because the next kernel waits only for its direct predecessor.
+because the next kernel waits only for its direct predecessor. A verdict may change what the host sent, but only
+before a pass's first kernel, which does not use PDL.
 """
 
 import triton

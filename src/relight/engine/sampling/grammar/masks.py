@@ -77,7 +77,7 @@ class Masks:
                 cursor.newest = fence, host_tokens, index
 
     def _allowed(self, chunks: list[Chunk]) -> tuple[np.ndarray, dict[int, str]]:
-        """Make a row of bits for each chunk. Where no sample will stand, as past a forbidden draft, all are set."""
+        """Make a row of bits for each chunk. Where no sample will stand, as past a drafted stop, all are set."""
         words = np.full((len(chunks), self._grammars.mask_words), -1, np.int32)
         problems: dict[int, str] = {}
         tasks: list[_Task] = []
@@ -93,6 +93,8 @@ class Masks:
                 continue
             assert cursor.matcher, "a sequence is queued once it has a matcher"
             task = _Task(row, cursor, cursor.matcher, _new_tokens(cursor, chunk, self._states[chunk.row].history))
+            if not cursor.sequence.sampling.stop_ids.isdisjoint(task.tokens):  # The step before has ended it.
+                continue
             if cursor.mask is not None and not task.tokens:
                 words[row], task.done = cursor.mask, True
             tasks.append(task)
@@ -108,7 +110,7 @@ class Masks:
                 elif why := problem(matcher):
                     problems[row] = f"{DEAD_END}: {why}"
                     self._grammars.discard(cursor.grammar)  # the shared lexer may be what has failed
-                elif drafts and words[row, drafts[-1] // 32] >> drafts[-1] % 32 & 1:
+                elif drafts and _may_go_on(cursor, words[row], drafts[-1]):
                     # Drafts go to a copy, since some grammars cannot be rolled back.
                     ahead = matcher.deep_copy() if matcher is cursor.matcher else matcher
                     tasks.append(_Task(row + 1, cursor, ahead, [drafts[-1]]))
@@ -166,6 +168,11 @@ class Masks:
         self._timed_seconds += seconds
         if not grammar.costly:
             grammar.excess += seconds
+
+
+def _may_go_on(cursor: Cursor, mask: np.ndarray, draft: int) -> bool:
+    """Say whether a token that is sampled after `draft` could stand."""
+    return bool(mask[draft // 32] >> draft % 32 & 1) and draft not in cursor.sequence.sampling.stop_ids
 
 
 def _new_tokens(cursor: Cursor, chunk: Chunk, history: list[int]) -> list[int]:
