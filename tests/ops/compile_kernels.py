@@ -97,6 +97,7 @@ if "--every-tile" in sys.argv:  # of the GEMMs with quantized weights and 16-bit
 for dtype, dim in (torch.bfloat16, 128), (torch.bfloat16, 64), (torch.float16, 256), (torch.float32, 64):
     case = PagedCase([(1, 9), (20, 20)], heads=8, kv_heads=2, dim=dim, block_size=64, dtype=dtype, device="cpu")
     case.attend(kernels)
+    case.attend(kernels, tuned_tokens=5)
 wide = PagedCase([(1, 9), (20, 20)], heads=32, kv_heads=4, dim=512, block_size=64, dtype=torch.bfloat16, device="cpu")
 wide.attend(kernels)
 case = PagedCase([(1, 9), (20, 20)], heads=71, kv_heads=1, dim=64, block_size=64, dtype=torch.bfloat16, device="cpu")

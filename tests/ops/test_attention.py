@@ -11,14 +11,14 @@ from relight.ops import reference
 from relight.ops.layout import KVCache
 from relight.ops.settings import Angles, HeadNorms, Scoring
 from relight.ops.weights import FP8
-from tests.support.paging import PagedCase
+from tests.support.paging import PagedCase, multiply_in_order, set_num_sms
 from tests.support.tensors import DEVICE, assert_close, every_dtype, every_half, on_hopper, randn, tensor
 
 pytest.importorskip("triton")
 import triton.language as tl
 
 from relight.ops import kernels
-from relight.ops.kernels import device, paged_attention
+from relight.ops.kernels import paged_attention
 from relight.ops.kernels.paged_attention import tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about infinities
@@ -54,15 +54,12 @@ def make_scoring(kind, heads):
     return Scoring(0.2, **{name: value for name, value in settings.items() if kind in (name, "all")})
 
 
-def recompute_inputs(case, chunks):
+def recompute_inputs(case, chunks, tuned_tokens=1):
     """Return the token indices and the metadata that recompute ranges of a case's only sequence, each on its own."""
     tokens = [token - case.chunks[0][2] for start, end in chunks for token in range(start, end)]
-    return tokens, case.metadata(kernels, [(case.chunks[0][0], end - start, end) for start, end in chunks])
-
-
-def set_num_sms(monkeypatch, num_sms):
-    properties = device.properties()._replace(num_sms=num_sms)
-    monkeypatch.setattr(device, "properties", lambda: properties)
+    return tokens, case.metadata(
+        kernels, [(case.chunks[0][0], end - start, end) for start, end in chunks], tuned_tokens
+    )
 
 
 def read_tasks(plan, kv_heads):
@@ -172,7 +169,7 @@ def test_the_tasks_cover_every_pair_of_query_and_key_once(seed):
     counts = np.concatenate([[1] * singles, rng.integers(2, 17, drafts), rng.integers(17, 300, prefills)]).astype(int)
     lengths = counts + (2 ** rng.uniform(0, 18, len(counts))).astype(np.int64) - 1
     rows = rng.permutation(len(counts))
-    decode_tasks, prefill_tasks = read_tasks(tasks.plan(rows, counts, lengths, 64, 3, 42), 64)
+    decode_tasks, prefill_tasks = read_tasks(tasks.plan(rows, counts, lengths, 64, 3, 42, tasks.MAX_PARTIALS.value), 64)
     assert all(task[1] <= 3 for task in decode_tasks)
     assert all(task[1] <= 42 for task in prefill_tasks)
     covered, partials = {}, []
@@ -192,13 +189,13 @@ def test_the_tasks_cover_every_pair_of_query_and_key_once(seed):
 
 @pytest.mark.parametrize(("count", "sizes"), [(4, [4]), (5, [2, 3]), (9, [3, 3, 3]), (16, [4, 4, 4, 4])])
 def test_a_decode_is_cut_evenly_into_the_fewest_tasks(count, sizes):
-    plan = tasks.plan(np.arange(100), np.full(100, count), np.full(100, 20), 8, 4, 32)
+    plan = tasks.plan(np.arange(100), np.full(100, count), np.full(100, 20), 8, 4, 32, 1024)
     assert sorted(task[1] for task in read_tasks(plan, 8)[0] if task[3] == 0) == sizes
 
 
 def test_a_gpu_with_programs_to_spare_takes_each_token_alone(monkeypatch):
     set_num_sms(monkeypatch, 132)
-    plans = (tasks.plan(np.array([0]), np.array([5]), np.array([length]), 8, 4, 32) for length in (1000, 8000))
+    plans = (tasks.plan(np.array([0]), np.array([5]), np.array([length]), 8, 4, 32, 1024) for length in (1000, 8000))
     assert [{task[1] for task in read_tasks(plan, 8)[0]} for plan in plans] == [{1}, {2, 3}]
 
 
@@ -207,8 +204,7 @@ def test_a_gpu_with_programs_to_spare_takes_each_token_alone(monkeypatch):
 )
 def test_tokens_decoded_together_get_the_bits_of_a_prefill(kind, max_partials, num_partitions, monkeypatch):
     """The tokens lie on both sides of a partition boundary, and so do the far ends of their windows."""
-    # The interpreter multiplies with BLAS, whose rounding depends on a row's place.
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(dtype)[:, :, None] * b).cumsum(1)[:, -1])
+    multiply_in_order(monkeypatch)
     set_num_sms(monkeypatch, 12)
     monkeypatch.setattr(tasks, "MAX_PARTIALS", tl.constexpr(max_partials))  # the two tasks would take 12 and 8
     case = PagedCase([(17, 514)], heads=6, kv_heads=2, dim=16, block_size=64, dtype=torch.float16, device=DEVICE)
@@ -250,8 +246,8 @@ def test_a_query_gets_the_same_bits_however_it_is_computed(dtype, shape, kind, m
         case.cache = KVCache(*(part.to(FP8) for part in case.cache))
     whole = kernels.attention(case.q, case.cache, case.metadata(kernels), scoring)
 
-    def recomputed(chunks):
-        tokens, metadata = recompute_inputs(case, chunks)
+    def recomputed(chunks, tuned_tokens=1):
+        tokens, metadata = recompute_inputs(case, chunks, tuned_tokens)
         return torch.equal(kernels.attention(case.q[tokens], case.cache, metadata, scoring), whole[tokens])
 
     assert recomputed([(token, token + 1) for token in range(length)])  # too many for any to be split
@@ -259,6 +255,7 @@ def test_a_query_gets_the_same_bits_however_it_is_computed(dtype, shape, kind, m
         assert recomputed([(token, token + 1)])
     for count, end in itertools.product([2, 5, 16], [16, 257, 514, 556, 1281, length]):
         assert recomputed([(end - count, end)])
+        assert recomputed([(end - count, end)], tuned_tokens=5)
     assert recomputed(list(itertools.pairwise(range(0, length, 7))))
     assert recomputed([(2000, 2001), (0, 3), (250, 261), *itertools.pairwise([3, 250, 267, 1031, 1050, length])])
     monkeypatch.setattr(paged_attention, "GLUON_RELEASES", ())

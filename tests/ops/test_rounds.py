@@ -8,9 +8,10 @@ import torch
 
 from relight.core.model import Recurrent
 from relight.ops import reference
+from relight.ops.layout import KVCache
 from relight.ops.settings import Scoring
 from tests.support.delta_rule import DeltaCase, Run, cut
-from tests.support.paging import PagedCase
+from tests.support.paging import PagedCase, multiply_in_order, set_num_sms
 from tests.support.tensors import DEVICE
 
 pytest.importorskip("triton")
@@ -53,6 +54,30 @@ def test_an_attention_plan_that_moves_back_gives_the_bits_of_one_made_there(ops,
     found = ops.find_attention_lengths(ahead.plan.cpu().numpy(), case.cache)
     moved = moved_back(ahead, found, np.repeat(slacks, [1, 5, 3, 20]))
     assert torch.equal(ops.attention(case.q, case.cache, moved, Scoring(0.2, window)), case.attend(ops, window=window))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)
+@pytest.mark.parametrize("scoring", [{}, {"window": 300, "sinks": torch.linspace(-2, 9, 12)}], ids=["plain", "sinks"])
+@pytest.mark.parametrize("dim", [32, *(pytest.param(dim, marks=pytest.mark.gpu) for dim in (128, 256, 512))])
+def test_attention_that_is_tuned_for_drafts_gives_the_same_bits(dim, scoring, dtype, monkeypatch):
+    set_num_sms(monkeypatch, 4)
+    multiply_in_order(monkeypatch)
+    shape = {"heads": 12, "kv_heads": 2, "dim": dim, "block_size": 64}
+    case = PagedCase([(1, 40), (5, 600), (7, 70), (20, 30)], **shape, dtype=dtype, device=DEVICE)
+    scoring = {name: value.to(DEVICE) if name == "sinks" else value for name, value in scoring.items()}
+    decode_tasks = case.metadata(kernels, None, 5).plan.view(-1, 10)[1:]
+    assert {0, 3} <= set(decode_tasks[:, 4].tolist()), "some tasks are whole, and some are split"
+    assert torch.equal(case.attend(kernels, tuned_tokens=5, **scoring), case.attend(kernels, **scoring))
+
+
+def test_a_round_reads_a_long_context_once_and_has_room_to_split_it(monkeypatch):
+    set_num_sms(monkeypatch, 132)
+    cache = KVCache(*torch.empty(2, 0, 4, 64, 256, dtype=torch.bfloat16))
+
+    def count_tasks(tokens):
+        return kernels.plan_attention(np.arange(8), np.full(8, tokens), np.full(8, 100_000), 24, cache, tokens)[0]
+
+    assert count_tasks(4) == count_tasks(1) > 800
 
 
 @both

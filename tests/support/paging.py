@@ -31,12 +31,24 @@ class PagedCase:
         self.chunks = [(row, *sequence) for row, sequence in zip(rows, sequences, strict=True)]
         self.q = torch.randn(sum(count for count, _ in sequences), heads, dim).to(device, dtype)
 
-    def metadata(self, ops, chunks=None):
+    def metadata(self, ops, chunks=None, tuned_tokens=1):
         """Build the metadata for `chunks`, each (block table row, query length, sequence length), the decodes first."""
         rows, counts, lengths = np.array(chunks or self.chunks).T
-        plan = ops.plan_attention(rows, counts, lengths, self.q.shape[1], self.cache)
+        plan = ops.plan_attention(rows, counts, lengths, self.q.shape[1], self.cache, tuned_tokens)
         num_decodes = int(counts[counts <= ops.DECODE_TOKENS].sum())
-        return AttentionMetadata(self.table, torch.from_numpy(plan).to(self.table.device), num_decodes)
+        return AttentionMetadata(self.table, torch.from_numpy(plan).to(self.table.device), num_decodes, tuned_tokens)
 
-    def attend(self, ops, scale=0.2, **scoring):
-        return ops.attention(self.q, self.cache, self.metadata(ops), Scoring(scale, **scoring))
+    def attend(self, ops, scale=0.2, tuned_tokens=1, **scoring):
+        return ops.attention(self.q, self.cache, self.metadata(ops, None, tuned_tokens), Scoring(scale, **scoring))
+
+
+def set_num_sms(monkeypatch, num_sms):
+    from relight.ops.kernels import device  # which needs Triton
+
+    properties = device.properties()._replace(num_sms=num_sms)
+    monkeypatch.setattr(device, "properties", lambda: properties)
+
+
+def multiply_in_order(monkeypatch):
+    """The interpreter multiplies with BLAS, whose rounding depends on a row's place."""
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(dtype)[:, :, None] * b).cumsum(1)[:, -1])

@@ -73,6 +73,7 @@ class Ops(Protocol):
         seq_lens: NDArray[np.int64],
         num_heads: int,
         cache: KVCache,
+        tuned_tokens: int = 1,
     ) -> NDArray[np.int32]: ...
 
     def find_attention_lengths(self, plan: NDArray[np.int32], cache: KVCache) -> PlanWords: ...

@@ -25,6 +25,7 @@ class AttentionMetadata:
     plan: Tensor  # from `plan_attention`; only the `attention` of the same module can read it
     # The number of decode tokens. The kernels also take an upper bound, if it is below a mixed step's number of tokens.
     num_decodes: int
+    tuned_tokens: int = 1  # as it was given to `plan_attention`
 
 
 class PlanWords(NamedTuple):

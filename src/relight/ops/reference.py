@@ -233,6 +233,7 @@ def plan_attention(
     seq_lens: NDArray[np.int64],  # [sequences]: its tokens in the cache, this step's included
     num_heads: int,
     cache: KVCache,
+    tuned_tokens: int = 1,  # the tokens that a decode is likely to have; this changes no result
 ) -> NDArray[np.int32]:
     """Build `AttentionMetadata.plan` for a step's sequences on the host, once for all layers."""
     return np.concatenate([table_rows, query_lens, seq_lens], dtype=np.int32)

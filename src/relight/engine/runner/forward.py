@@ -36,7 +36,10 @@ class HostInput(msgspec.Struct, array_like=True, gc=False):
 class Forward:
     def __init__(self, model: CausalLM, store: KVStore, tables: Tables, *, is_draft: bool = False) -> None:
         self.model = model
-        self.inputs = InputBuilder(model, store, tables, is_draft=is_draft)
+        head = model.spec.as_head
+        takes_drafts = head.method == "dflash" if head else not is_draft
+        decode_tokens = 1 + tables.max_drafts if takes_drafts else 1
+        self.inputs = InputBuilder(model, store, tables, is_draft=is_draft, decode_tokens=decode_tokens)
         self._device, self._rejected = store.buffer.device, tables.rejected
         self._graphs: Graphs | None = None
 

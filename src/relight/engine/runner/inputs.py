@@ -22,6 +22,7 @@ Packet = list[np.ndarray]
 Int64s = NDArray[np.int64]
 HeadShape = tuple[int, int, int]  # a rank's query heads in one layer, its KV heads, and their size
 POSITIONS = 2  # the number of that array, which follows the tokens and their sources
+MAX_TUNED_STEP = 128  # tokens; a larger step has so many tasks that it gains little from attention tuned for drafts
 
 
 class InputBuilder:
@@ -30,10 +31,14 @@ class InputBuilder:
     Rank 0 makes the arrays for every rank, so they cover the layers of the other pipeline stages too.
     """
 
-    def __init__(self, model: CausalLM, store: KVStore, tables: Tables, *, is_draft: bool = False) -> None:
+    def __init__(
+        self, model: CausalLM, store: KVStore, tables: Tables, *, is_draft: bool = False, decode_tokens: int = 1
+    ) -> None:
+        """`decode_tokens` is the most tokens that a decode has."""
         layout = store.layout
         self._model, self._tables, self._is_draft = model, tables, is_draft
         self._block_size = layout.config.block_size
+        self._decode_tokens = decode_tokens
         self._has_lengths = depend_on_length(model.spec.rope)
         layers, places = dict(enumerate(model.spec.layers)), layout.draft_places if is_draft else layout.places
         self._table_numbers: Sequence[int] = layout.draft_tables if is_draft else layout.tables
@@ -67,7 +72,7 @@ class InputBuilder:
         columns = [tokens, sources, *self._by_position(chunks, counts, token_rows, positions)]
         by_token = np.zeros((len(columns), max(len(tokens), pad_to)), np.int32)
         by_token[:, : len(tokens)] = columns
-        first_plan, *other_plans = self._plan(rows, counts, ends)
+        first_plan, *other_plans = self._plan(rows, counts, ends, self._tuned_tokens(by_token.shape[1]))
         if self._is_recurrent:
             other_plans.append(self._model.ops.plan_delta_rule(_state_runs(chunks, ends - counts, ends)))
         return [[*by_token, first_plan], *([plan] for plan in other_plans)]
@@ -106,7 +111,7 @@ class InputBuilder:
     def make_wanted_packet(self, chunks: list[Chunk]) -> Packet:
         """Make the arrays that ask for each chunk's last token alone: where those are, and their plans."""
         rows, counts, ends = _columns(chunks)
-        return [counts.cumsum(dtype=np.int32) - 1, *self._plan(rows, np.ones_like(counts), ends)]
+        return [counts.cumsum(dtype=np.int32) - 1, *self._plan(rows, np.ones_like(counts), ends, 1)]
 
     def model_input(self, sent: list[Tensor], num_decodes: int, sent_wanted: list[Tensor] | None = None) -> ModelInput:
         """Assemble a model's input from the arrays of all packets, once they are on the device."""
@@ -124,6 +129,7 @@ class InputBuilder:
             self._model.groups.tensor_parallel.broadcast(tokens)
         metadata: dict[tuple[int, int], tuple[AttentionMetadata, AttentionMetadata | None]] = {}
         attention: dict[int, AttentionInput | RecurrentInput] = {}
+        tuned_tokens = self._tuned_tokens(len(tokens))
         if self._state_caches:
             states = StateMetadata(self._tables.state_pages, plans[-1], num_decodes)
             attention |= {number: RecurrentInput(cache, states) for number, cache in self._state_caches.items()}
@@ -132,7 +138,7 @@ class InputBuilder:
                 blocks, wanted = self._tables.blocks[table], None
                 if wanted_rows is not None:
                     wanted = AttentionMetadata(blocks, wanted_plans[plan], len(wanted_rows))
-                metadata[table, plan] = AttentionMetadata(blocks, plans[plan], num_decodes), wanted
+                metadata[table, plan] = AttentionMetadata(blocks, plans[plan], num_decodes, tuned_tokens), wanted
             attention[number] = AttentionInput(cache, slots[table], *metadata[table, plan])
         return ModelInput(
             tokens=tokens, positions=positions, attention=attention, wanted_rows=wanted_rows, rope_lengths=rope_lengths
@@ -153,8 +159,13 @@ class InputBuilder:
         shard = self._model.shard
         return len(shard.heads(layer)), len(shard.kv_heads(layer)), layer.cache.head_dim
 
-    def _plan(self, rows: Int64s, counts: Int64s, ends: Int64s) -> list[NDArray[np.int32]]:
-        return [self._model.ops.plan_attention(rows, counts, ends, heads, cache) for heads, cache in self._planned]
+    def _tuned_tokens(self, num_tokens: int) -> int:
+        """Return the size of a decode that attention is tuned for. A graph knows only its own number of tokens."""
+        return self._decode_tokens if 1 < num_tokens <= MAX_TUNED_STEP else 1
+
+    def _plan(self, rows: Int64s, counts: Int64s, ends: Int64s, tuned_tokens: int) -> list[NDArray[np.int32]]:
+        plan = self._model.ops.plan_attention
+        return [plan(rows, counts, ends, heads, cache, tuned_tokens) for heads, cache in self._planned]
 
 
 def _find_head_layers(head: ModelSpec, layout: CacheLayout) -> tuple[dict[int, LayerSpec], dict[int, LayerPlace]]:

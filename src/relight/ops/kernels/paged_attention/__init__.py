@@ -32,6 +32,7 @@ def plan_attention(
     seq_lens: NDArray[np.int64],
     num_heads: int,
     cache: KVCache,
+    tuned_tokens: int = 1,
 ) -> NDArray[np.int32]:
     """Build a step's task table on the host, once for all layers."""
     num_kv_heads = cache.keys.shape[1]
@@ -41,8 +42,9 @@ def plan_attention(
         query_lens=query_lens,
         seq_lens=seq_lens,
         num_kv_heads=num_kv_heads,
-        max_decode_tokens=_decode_block_m(gqa_group) // gqa_group,
+        max_decode_tokens=_decode_block_m(cache, gqa_group, tuned_tokens) // gqa_group,
         max_prefill_tokens=_prefill_block_m(cache, gqa_group) // gqa_group,
+        max_partials=_max_partials(tuned_tokens),
     )
 
 
@@ -61,6 +63,8 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
     gpu = device.properties()
     out = q.new_empty(q.shape)
     options = NO_FP_FUSION | pdl_options()
+    # The program that finishes a split task would merge its tokens one after another.
+    merges_apart = metadata.tuned_tokens > 1
     # Both kernels take these after the queries, keys and values.
     common_arguments = (
         metadata.block_table, metadata.plan, out,
@@ -78,15 +82,21 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
         general.paged_attention_kernel[(num_programs,)](
             q, for_kernels(cache.keys), for_kernels(cache.values), *common_arguments,
             tile_size, padded_dim, block_m, scoring.cache_scales, partials,
-            scoring.hides_first_key, scoring.bidirectional_tokens,
+            scoring.hides_first_key, scoring.bidirectional_tokens, partials is not None and merges_apart,
             num_warps=num_warps, num_stages=num_stages, maxnreg=max_registers, **options,
         )  # fmt: skip
 
     if metadata.num_decodes:
         partial_size = head_dim + general.PARTIAL_EXTRA.value
-        partials = q.new_empty(tasks.MAX_PARTIALS.value, num_heads, partial_size, dtype=torch.float32)
-        max_registers = MAX_DECODE_REGISTERS if padded_dim <= 256 else None  # wider heads would spill in every tile
-        launch_general(metadata.num_decodes, _decode_block_m(gqa_group), partials, max_registers)
+        partials = q.new_empty(_max_partials(metadata.tuned_tokens), num_heads, partial_size, dtype=torch.float32)
+        block_m = _decode_block_m(cache, gqa_group, metadata.tuned_tokens)
+        would_spill = padded_dim > 256 or block_m > _decode_block_m(cache, gqa_group, 1)
+        launch_general(metadata.num_decodes, block_m, partials, None if would_spill else MAX_DECODE_REGISTERS)
+        if merges_apart:
+            general.merge_kernel[num_kv_heads, metadata.num_decodes](
+                metadata.plan, partials, out, scoring.cache_scales, scoring.sinks,
+                num_kv_heads, gqa_group, head_dim, **options,
+            )  # fmt: skip
     has_prefills = metadata.num_decodes < num_tokens
     assert not has_prefills or not (scoring.hides_first_key or scoring.bidirectional_tokens), "only decodes take these"
     if has_prefills and _use_hopper_kernel(cache, gqa_group):
@@ -119,9 +129,15 @@ def _use_hopper_kernel(cache: KVCache, gqa_group: int) -> bool:
     return fits and device.properties().capability == 90 and triton.__version__.startswith(GLUON_RELEASES)
 
 
-def _decode_block_m(gqa_group: int) -> int:
-    """Return the number of rows in a decode's query tile."""
-    return max(next_power_of_2(gqa_group), 16)
+def _decode_block_m(cache: KVCache, gqa_group: int, tuned_tokens: int) -> int:
+    """Return the number of rows in a decode's query tile. Each further tile of a sequence reads its keys again."""
+    fits_wide = cache.keys.itemsize <= 2 and cache.keys.shape[3] <= 256
+    return max(next_power_of_2(gqa_group), 32 if fits_wide and gqa_group * tuned_tokens > 16 else 16)
+
+
+def _max_partials(tuned_tokens: int) -> int:
+    """Return how many partial states a step may have. Each token of a split task has its own."""
+    return int(tasks.MAX_PARTIALS.value) * min(tuned_tokens, tasks.MAX_PARTIALS_SCALE)
 
 
 def _prefill_block_m(cache: KVCache, gqa_group: int) -> int:

@@ -25,6 +25,7 @@ from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_wait, prefetch_l2
 
 PARTIAL_EXTRA = tl.constexpr(16)  # floats after a partial state's `acc`: `row_max`, `row_sum` and padding for alignment
 PREFETCH_TILES = tl.constexpr(400)  # in all; about one for each program that an H100 holds at once
+SEARCHED_TASKS = tl.constexpr(256)  # at a time, for a token's own
 
 
 @triton.jit
@@ -189,9 +190,10 @@ def paged_attention_kernel(
     PADDED_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,
     cache_scales: tl.tensor | None,
-    partials: tl.tensor | None,  # [MAX_PARTIALS, heads, HEAD_DIM + PARTIAL_EXTRA], float32
+    partials: tl.tensor | None,  # [partial states, heads, HEAD_DIM + PARTIAL_EXTRA], float32
     HIDES_FIRST_KEY: tl.constexpr,
     BIDIRECTIONAL_TOKENS: tl.constexpr,
+    MERGES_APART: tl.constexpr,  # whether `merge_kernel` follows
     USE_PDL: tl.constexpr,
 ) -> None:
     """Run the table's decode tasks, or its prefill tasks if `partials` is None. Each program keeps to one KV head."""
@@ -288,16 +290,50 @@ def paged_attention_kernel(
             tl.store(partial + offs_d, acc, q_mask)
             tl.store(partial + HEAD_DIM, row_max, offs_m < query_len * GQA_GROUP)
             tl.store(partial + HEAD_DIM + 1, row_sum, offs_m < query_len * GQA_GROUP)
-            tl.debug_barrier()
-            # The last partition to finish merges them all. The counter belongs to the first partition's task, and is
-            # not reset between layers.
-            counter = task - partition * (NUM_FIELDS + NUM_KV_HEADS) + NUM_FIELDS + kv_head
-            if tl.atomic_add(counter, 1) % num_partitions == num_partitions - 1:
-                for token in tl.range(query_len, num_stages=1):
-                    token_out = out + q_start + token * NUM_KV_HEADS * GQA_GROUP * HEAD_DIM
-                    _merge_partials(
-                        partials, first_partial + token * num_partitions, num_partitions, kv_head, token_out,
-                        cache_scales, sinks, NUM_KV_HEADS, GQA_GROUP, HEAD_DIM,
-                    )  # fmt: skip
+            if not MERGES_APART:
+                tl.debug_barrier()
+                # The last partition to finish merges them all. The counter belongs to the first partition's task,
+                # and is not reset between layers.
+                counter = task - partition * (NUM_FIELDS + NUM_KV_HEADS) + NUM_FIELDS + kv_head
+                if tl.atomic_add(counter, 1) % num_partitions == num_partitions - 1:
+                    for token in tl.range(query_len, num_stages=1):
+                        token_out = out + q_start + token * NUM_KV_HEADS * GQA_GROUP * HEAD_DIM
+                        _merge_partials(
+                            partials, first_partial + token * num_partitions, num_partitions, kv_head, token_out,
+                            cache_scales, sinks, NUM_KV_HEADS, GQA_GROUP, HEAD_DIM,
+                        )  # fmt: skip
     if tl.program_id(0) == 0:  # PDL needs one program to wait, even if there is no task.
         pdl_wait(USE_PDL)
+
+
+@triton.jit
+def merge_kernel(
+    tasks: tl.tensor,
+    partials: tl.tensor,
+    out: tl.tensor,
+    cache_scales: tl.tensor | None,
+    sinks: tl.tensor | None,
+    NUM_KV_HEADS: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Merge the partial states of one KV head of one token, if that token's task is split."""
+    pdl_launch_dependents(USE_PDL)
+    kv_head, token, num_tasks = tl.program_id(0), tl.program_id(1), tl.load(tasks)
+    num_partitions, first_partial = 0, 0
+    for first_task in range(0, num_tasks, SEARCHED_TASKS):
+        task_ids = first_task + tl.arange(0, SEARCHED_TASKS)
+        fields, exists = tasks + (1 + task_ids) * (NUM_FIELDS + NUM_KV_HEADS), task_ids < num_tasks
+        offsets, counts = token - tl.load(fields, exists, other=0), tl.load(fields + 4, exists, other=0)
+        is_own = (offsets >= 0) & (offsets < tl.load(fields + 1, exists, other=0))
+        firsts = tl.load(fields + 5, exists, other=0) + offsets * counts
+        num_partitions = tl.maximum(num_partitions, tl.max(tl.where(is_own, counts, 0)))
+        first_partial = tl.maximum(first_partial, tl.max(tl.where(is_own, firsts, 0)))
+    pdl_wait(USE_PDL)
+    if num_partitions > 0:
+        token_out = out + (token.to(tl.int64) * NUM_KV_HEADS + kv_head) * GQA_GROUP * HEAD_DIM
+        _merge_partials(
+            partials, first_partial, num_partitions, kv_head, token_out,
+            cache_scales, sinks, NUM_KV_HEADS, GQA_GROUP, HEAD_DIM,
+        )  # fmt: skip

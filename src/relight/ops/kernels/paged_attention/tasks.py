@@ -4,7 +4,8 @@ The task table is int32. Its first entry holds the numbers of decode and of pref
 the largest first. A task runs once for each KV head, with that head's GQA group in the rows of one query tile.
 
 With split-KV, a long decode task becomes one task for each partition of its keys. Each of those stores a partial
-softmax state for each token, and the last to finish merges them. A task's fields are:
+softmax state for each token, and the last to finish merges them, or else a kernel that follows. A task's fields
+are:
 
 0. `first_token`, its first token in the batch
 1. `query_len`, its number of tokens
@@ -32,11 +33,16 @@ NUM_FIELDS = tl.constexpr(8)
 QUERY_LEN, SEQ_LEN = 1, 2  # the indices of these fields
 TaskArray = NDArray[np.int64]  # [leading fields, tasks]; the fields that it leaves out are 0
 DECODE_TOKENS = 16  # a sequence with up to this many tokens in a step is a decode
-MAX_PARTIALS = tl.constexpr(1024)  # partial states of split tasks, in one step
+MAX_PARTIALS = tl.constexpr(1024)  # partial states of split tasks, in a step whose decodes have one token each
+MAX_PARTIALS_SCALE = 8  # with more tokens each, a step may have up to so many times as many
 MAX_UNSPLIT_LEN = 320  # up to this many keys, merging a sequence's partial states takes longer than splitting saves
 PROGRAMS_PER_SM = 3  # decode programs that an SM holds at once
 PARTITION_STARTS = np.array(
-    list(itertools.accumulate(range(MAX_PARTIALS.value + 1), lambda start, _: partition_end_on_host(start)))
+    list(
+        itertools.accumulate(
+            range(MAX_PARTIALS_SCALE * MAX_PARTIALS.value + 1), lambda start, _: partition_end_on_host(start)
+        )
+    )
 )
 
 
@@ -47,6 +53,7 @@ def plan(
     num_kv_heads: int,
     max_decode_tokens: int,  # the tokens that fit in a decode's query tile
     max_prefill_tokens: int,  # the tokens that fit in a prefill's query tile
+    max_partials: int,
 ) -> NDArray[np.int32]:
     """Build the flattened task table for a step's sequences."""
     sequences = np.array([query_lens.cumsum() - query_lens, query_lens, seq_lens, table_rows])
@@ -59,7 +66,7 @@ def plan(
     sections = []
     if num_decodes:
         decode_tasks = _split_queries(sequences[:, :num_decodes], max_decode_tokens, evenly=True)
-        sections = _split_kv(decode_tasks, num_kv_heads)
+        sections = _split_kv(decode_tasks, num_kv_heads, max_partials)
     num_decode_tasks = sum(section.shape[1] for section in sections)
     num_prefill_tasks = 0
     if num_decodes < len(table_rows):
@@ -94,11 +101,11 @@ def _split_queries(tasks: TaskArray, max_tokens: int, evenly: bool) -> TaskArray
     return ordered
 
 
-def _split_kv(tasks: TaskArray, num_kv_heads: int) -> list[TaskArray]:
+def _split_kv(tasks: TaskArray, num_kv_heads: int, max_partials: int) -> list[TaskArray]:
     """Split the long tasks by partition, and return the unsplit tasks and then the split ones.
 
     `tasks` must have the most keys first. A task is long if one program would still be reading its keys when the others
-    have finished. Only as many are split as `MAX_PARTIALS` has room for.
+    have finished. Only as many are split as `max_partials` has room for.
     """
     query_lens, seq_lens = tasks[QUERY_LEN], tasks[SEQ_LEN]
     keys_per_program = int(seq_lens.sum()) * num_kv_heads // (PROGRAMS_PER_SM * device.properties().num_sms)
@@ -108,7 +115,7 @@ def _split_kv(tasks: TaskArray, num_kv_heads: int) -> list[TaskArray]:
     num_partitions = PARTITION_STARTS.searchsorted(seq_lens[:num_long])
     num_partials = num_partitions * query_lens[:num_long]
     partial_ends = num_partials.cumsum()
-    num_split = partial_ends.searchsorted(MAX_PARTIALS.value, "right")
+    num_split = partial_ends.searchsorted(max_partials, "right")
     long_tasks = np.concatenate([tasks[:, :num_long], [num_partitions, partial_ends - num_partials]])
     repeated = long_tasks[:, :num_split].repeat(num_partitions[:num_split], 1)
     partitions = _concat_aranges(num_partitions[:num_split])
