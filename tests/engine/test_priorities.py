@@ -89,6 +89,37 @@ def test_a_request_takes_its_place_from_a_batch_at_once(full):
     assert all(simulation.outputs[line.id] == alone(line) for line in lines)
 
 
+@pytest.mark.parametrize(
+    ("full", "prompt_len", "count"),
+    [({"num_blocks": 512, "max_num_seqs": 16}, 4, 12), ({"num_blocks": 64, "max_num_seqs": 64}, 100, 1)],
+    ids=["a burst needs rows", "a long prompt needs blocks"],
+)
+def test_a_batch_gives_up_all_the_room_that_requests_need_in_one_step_and_no_more(full, prompt_len, count):
+    simulation = Simulation(budget=256, **full)
+    lines = batch_lines(simulation, 70, 8, 40)
+    run(simulation, 3)
+    requests = [simulation.submit(record([2 + call] * prompt_len, 2, call=call)) for call in range(count)]
+    run(simulation, 1)
+    assert all(simulation.outputs[each.id] for each in requests)
+    assert simulation.scheduler.load().running >= count + 4
+    simulation.drain()
+    assert all(simulation.outputs[each.id] == alone(each) for each in lines + requests)
+
+
+def test_a_request_does_not_wait_for_a_prefix_that_a_batch_is_yet_to_compute():
+    simulation = Simulation(num_blocks=512, max_num_seqs=32, budget=16, aging=True)
+    lines = [simulation.submit(record([1] * 80 + [end], 2, priority=BATCH_PRIORITY, call=-end)) for end in (3, 4)]
+    run(simulation, 1)
+    clients = Clients(simulation, 2, itertools.repeat(0), max_tokens=1)  # Their prompts keep the batch's out.
+    samples = [simulation.submit(record([1] * 80 + [2], 2, seed=seed, call=-1)) for seed in range(4)]
+    before = simulation.computed
+    run(simulation, 12, clients)
+    assert {each.id for each in samples} <= set(simulation.finished)
+    assert simulation.computed - before - 3 * clients.num_finished < 81  # the samples shared what was left
+    simulation.drain()
+    assert all(simulation.outputs[each.id] == alone(each) for each in lines + samples)
+
+
 def test_a_step_with_a_prompt_of_a_request_has_none_of_a_batch():
     simulation = Simulation(num_blocks=256, budget=32)
     batch_lines(simulation, 4, 100, 2)

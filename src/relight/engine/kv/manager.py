@@ -91,12 +91,16 @@ class KVCacheManager:
                     return max(hit, self._look_up(kv, position, False), key=lambda each: each.position)
         return hit
 
+    def pages_to_place(self, hit: Hit) -> int:
+        """Count the free pages that `place` needs for a hit."""
+        return self._count_pages(hit, in_empty_cache=False)
+
     def place(self, kv: SequenceKV, hit: Hit, row: int) -> bool:
         """Give a sequence the blocks of its hit and those that its policies reserve. Return False if there is no room.
 
         What the device has is shared, and what the host has is copied. Missing blocks are left blank.
         """
-        num_needed = self._count_pages(hit, in_empty_cache=False)
+        num_needed = self.pages_to_place(hit)
         if num_needed > self.pool.num_free:
             self._refused = kv, num_needed
             return False

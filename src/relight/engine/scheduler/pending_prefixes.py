@@ -4,6 +4,7 @@ import itertools
 from collections import deque
 from typing import NamedTuple
 
+from relight.core.record import BATCH_PRIORITY
 from relight.engine.kv.manager import Hit
 from relight.engine.scheduler.sequence import Sequence
 
@@ -40,6 +41,7 @@ class PendingPrefixes:
         """Make a sequence wait if the first block that it lacks is promised, or the first that no group has seen.
 
         The two differ where the owner's prefix is cached but cannot be resumed from, for want of a window or a state.
+        A request never waits for a batch's line, whose prompt may get no turn. It takes over the promise instead.
         """
         keys, block_size = hit.keys, sequence.kv.block_size
         firsts = max(hit.num_seen // block_size, hit.num_on_device), hit.num_on_device
@@ -47,6 +49,9 @@ class PendingPrefixes:
         if first is None:
             return False
         owner = self._owner_of[keys[first]]
+        if sequence.priority < BATCH_PRIORITY <= owner.priority:
+            self._withdraw(self._promises[owner].keys)
+            return False
         promised = list(itertools.takewhile(lambda key: self._owner_of.get(key) is owner, keys[first:]))
         self._promises[owner].waiters.append(Waiter(sequence, first + len(promised)))
         owner.kv.resume_points.add((first + len(promised)) * block_size)
@@ -63,6 +68,9 @@ class PendingPrefixes:
     def dismiss(self, owner: Sequence) -> list[Sequence]:
         """Withdraw an owner's promise, and return its waiters, which have to join the queue again."""
         keys, waiters = self._promises.pop(owner, Promise(deque(), []))
-        for _, key in keys:
-            del self._owner_of[key]
+        self._withdraw(keys)
         return [each.sequence for each in waiters]
+
+    def _withdraw(self, keys: deque[tuple[int, bytes]]) -> None:
+        while keys:
+            del self._owner_of[keys.pop()[1]]

@@ -32,6 +32,12 @@ class Queue:
             heapq.heappop(self._call_keys)
         return None
 
+    def ahead_of(self, priority: int) -> Iterator[Sequence]:
+        """Yield the sequences that are more urgent than `priority`, call by call, from the one that starts next."""
+        calls = [call for call, waiting in self._calls.items() if waiting[0][0] < priority]
+        for key in sorted(filter(None, map(self._call_key, calls))):
+            yield from (each for own, _, each in self._calls[key[-1]] if own < priority and not each.done)
+
     def pop(self, first: Sequence) -> None:
         """Remove a sequence that is the first of its call."""
         heapq.heappop(self._calls[first.call])

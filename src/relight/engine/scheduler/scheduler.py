@@ -103,7 +103,9 @@ class Scheduler:
             self._enter(sequence)
         if self._aging:
             self._aging.raise_overdue(self._waiting)
-        if self._is_crowded:
+        if self._request_waits() and self._batch_line_runs():
+            self._evict_batch_lines()
+        elif self._is_crowded:
             self._share_the_batch()
         step, num_preemptions, self._awaits_pages = Step(), self.num_preemptions, False
         budget, prefills = self._schedule_decodes(step, self.budget.tokens)
@@ -202,9 +204,8 @@ class Scheduler:
 
     def _schedule_prefills(self, step: Step, budget: int, prefills: list[Sequence], *, may_admit: bool) -> int:
         """Schedule prompts, and return the budget left. A batch's stay out of a step that has any other's."""
-        first = self._waiting.first()
         interactive = [sequence for sequence in prefills if sequence.priority < BATCH_PRIORITY]
-        if interactive or (first and first.priority < BATCH_PRIORITY):
+        if interactive or self._request_waits():
             left = self._spend_on_prefills(step, budget, interactive, BATCH_PRIORITY - 1, may_admit=may_admit)
             if left < budget or len(interactive) == len(prefills):
                 return left
@@ -268,12 +269,31 @@ class Scheduler:
         if sequence.is_split:
             self.connector.note_chunk(sequence, chunk)
 
-    def _share_the_batch(self) -> None:
-        """Make room for the first waiting sequence, if a batch runs, or another call has far more than its call."""
+    def _request_waits(self) -> bool:
+        """Say whether any waiting sequence is not a batch's line."""
         first = self._waiting.first()
-        if first and self._running and first.priority < BATCH_PRIORITY <= self._running[-1].priority:
-            self._preempt(self._running[-1])
-        elif first and (call := self._waiting.greediest_call(first)) is not None:
+        return first is not None and first.priority < BATCH_PRIORITY
+
+    def _batch_line_runs(self) -> bool:
+        return bool(self._running) and self._running[-1].priority >= BATCH_PRIORITY
+
+    def _evict_batch_lines(self) -> None:
+        """Free the rows and the pages that this step needs for its decodes, and for the requests that it can start."""
+        num_growing = sum(each.num_scheduled >= each.kv.capacity for each in self._running)
+        num_pages, num_tokens = num_growing * self.cache.config.pages_per_block, 0
+        for num_rows, sequence in enumerate(self._waiting.ahead_of(BATCH_PRIORITY), 1):
+            hit = self.cache.find(sequence.kv, sequence.num_reusable, can_pull=self.connector.can_pull(sequence))
+            num_pages += self.cache.pages_to_place(hit)
+            num_tokens += len(sequence.tokens) - hit.position
+            while self._batch_line_runs() and (len(self._free_rows) < num_rows or self.cache.pool.num_free < num_pages):
+                self._preempt(self._running[-1])
+            if num_tokens >= self.budget.tokens or not self._batch_line_runs():
+                return
+
+    def _share_the_batch(self) -> None:
+        """Make room for the first waiting sequence, if another call has far more than its call has."""
+        first = self._waiting.first()
+        if first and (call := self._waiting.greediest_call(first)) is not None:
             last = next(sequence for sequence in reversed(self._running) if sequence.call == call)
             if last.priority >= first.priority:
                 self._preempt(last)
