@@ -1,6 +1,10 @@
 """The Files and Batch APIs."""
 
+import asyncio
 import codecs
+import contextlib
+import gc
+import io
 import itertools
 import json
 import random
@@ -16,8 +20,11 @@ from relight.core.errors import EngineUnavailableError
 from relight.front.journal.journal import Journal
 from relight.front.journal.trail import Trails
 from relight.server.durable.entries import DEATHS_OF_A_SUSPECT, take_entries
+from relight.server.limiter import RequestLimiter
 from relight.server.openai.batches import service, table
 from relight.server.openai.batches.lines import read_pages
+from relight.server.openai.files import form
+from relight.server.options import ServerOptions
 from relight.server.served import ServedModel
 from tests.support.durable import (
     C,
@@ -103,12 +110,47 @@ def test_a_file_of_several_pieces_comes_back_whole_and_a_larger_one_is_refused(s
             "expires_after.seconds",
         ),
         ({"content": b"--b\r\n\r\ncut", "headers": {"content-type": "multipart/form-data; boundary=b"}}, "not a whole"),
+        ({"content": b"", "headers": {"content-type": "multipart/form-data; boundary*"}}, "multipart/form-data"),
+        ({"files": [("file", b"x"), ("file", b"y")], "data": {"purpose": "batch"}}, "'file' twice"),
         ({"content": b"", "headers": {"content-type": "multipart/form-data; boundary=b"}}, "not a whole"),
     ],
 )
 def test_a_bad_upload_is_refused_by_name(shared, request_, named):
     refusal = shared.http.post("/v1/files", **request_)
     assert (refusal.status_code, named in refusal.json()["error"]["message"]) == (400, True), refusal.text
+
+
+@pytest.mark.parametrize(
+    ("parameters", "filename"),
+    [
+        ("name=file; filename=a.jsonl; filename*=utf-8''a.jsonl", "a.jsonl"),
+        (r'filename="a;  name=\"b\""; NAME="file"', 'a;  name="b"'),
+        ('name="file"; filename="=?x?q?=ff?="', "=?x?q?=ff?="),
+        ('name="file"; filename*', "upload"),
+    ],
+)
+def test_a_form_is_read_as_clients_write_it(shared, parameters, filename):
+    fields = ('name="purpose"', "batch"), (f"{parameters}\r\nContent-Type: text/plain; name=other", "x")
+    body = "".join(f"--b c\r\nContent-Disposition: form-data; {head}\r\n\r\n{text}\r\n" for head, text in fields)
+    headers = {"content-type": 'multipart/form-data; charset=utf-8; boundary="b c"'}
+    file = checked(FileObject, shared.http.post("/v1/files", content=f"{body}--b c--", headers=headers))
+    assert (file["filename"], file["bytes"]) == (filename, 1)
+
+
+def test_an_upload_in_many_pieces_takes_no_memory_for_each():
+    async def pieces():
+        for _ in range(2000):
+            yield b"x"
+
+    limiter, request = RequestLimiter(ServerOptions()), SimpleNamespace(headers={}, stream=pieces)
+    with contextlib.ExitStack() as held:
+        gc.collect()
+        before = len(gc.get_objects())
+        asyncio.run(form.spool(request, io.BytesIO(), limiter, held))
+        gc.collect()
+        assert len(gc.get_objects()) - before < 2000
+        assert limiter.upload_bytes.held == 2000
+    assert limiter.upload_bytes.held == 0
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import asyncio
 import os
+import re
 from contextlib import ExitStack
-from email.parser import HeaderParser
-from email.policy import HTTP
+from email.utils import unquote
 from typing import IO, NamedTuple
 
 from fastapi import HTTPException, Request
@@ -12,10 +12,12 @@ from starlette.requests import ClientDisconnect
 
 from relight.core.errors import InvalidRequestError
 from relight.server.limiter import BODY_TIMEOUT, SMALL_BODY, RequestLimiter
+from relight.server.once_log import quoted
 
 MAX_FIELDS = 16
 MAX_HEAD_BYTES = 2**12  # of one field's headers
 SEARCH_BYTES = 2**20
+PARAMETER = re.compile(r""";\s*([^\s;=]+)=("(?:[^"\\]|\\.)*"|[^\s;"]+)""")
 
 
 class Field(NamedTuple):
@@ -25,10 +27,16 @@ class Field(NamedTuple):
 
 
 def boundary_of(request: Request) -> bytes:
-    head = HeaderParser(policy=HTTP).parsestr(f"content-type: {request.headers.get('content-type', '')}")
-    if head.get_content_type() != "multipart/form-data" or not (boundary := head.get_boundary()):
+    content_type = request.headers.get("content-type", "")
+    boundary = _parameters(content_type).get("boundary")
+    if not content_type.lower().startswith("multipart/form-data") or not boundary:
         raise InvalidRequestError("the body must be multipart/form-data, with the fields file and purpose", "file")
-    return boundary.encode(errors="replace")
+    return boundary.encode("latin-1")
+
+
+def _parameters(header: str) -> dict[str, str]:
+    """Read a header's parameters. The `email` package would decode what forms do not encode, and raises on some."""
+    return {name.lower(): unquote(value) for name, value in PARAMETER.findall(header)}
 
 
 def too_large(max_bytes: int) -> HTTPException:
@@ -38,13 +46,15 @@ def too_large(max_bytes: int) -> HTTPException:
 async def spool(request: Request, body: IO[bytes], limiter: RequestLimiter, held: ExitStack) -> None:
     """Write a request's body to a file. Its bytes count against the limiter until `held` closes."""
     max_bytes, size = limiter.options.max_file_bytes, 0
+    counted = held.enter_context(ExitStack())  # It has one hold, however many pieces a slow client sends.
     declared, pieces = int(request.headers.get("content-length", 0)), request.stream()
     try:
         while max(declared, size) <= max_bytes + SMALL_BODY:
             async with asyncio.timeout(BODY_TIMEOUT):
                 if not (piece := await anext(pieces, b"")):
                     return await asyncio.to_thread(body.flush)
-            held.enter_context(limiter.upload_bytes.hold(len(piece)))
+            counted.close()
+            counted.enter_context(limiter.upload_bytes.hold(size + len(piece)))
             size += await asyncio.to_thread(body.write, piece)
     except TimeoutError:
         raise HTTPException(408, f"nothing more of the body came for {BODY_TIMEOUT} s") from None
@@ -65,9 +75,12 @@ def find_fields(body: IO[bytes], boundary: bytes) -> dict[str, Field]:
         start = position + len(head) + len(blank_line)
         if not blank_line or (end := _find(body, delimiter, start)) < 0:
             break
-        headers = HeaderParser(policy=HTTP).parsestr(head.decode(errors="replace").lstrip())
-        name = str(headers.get_param("name", "", "content-disposition"))
-        fields[name] = Field(headers.get_filename(), start, end - start)
+        disposition = re.search(r"(?im)^content-disposition:.*", head.decode(errors="replace"))
+        parameters = _parameters(disposition[0] if disposition else "")
+        name = parameters.get("name", "")
+        if name in fields:
+            raise InvalidRequestError(f"the form has the field {quoted(name)} twice; upload one file at a time", "file")
+        fields[name] = Field(parameters.get("filename"), start, end - start)
         position = end + len(delimiter)
     raise InvalidRequestError(f"the body is not a whole multipart form of up to {MAX_FIELDS} fields", "file")
 
