@@ -79,7 +79,8 @@ def run_batch(llm: AsyncLLM, source: Path, target: Path) -> float:
 
 
 def compare_rates(folder: Path, workload: Workload, device: str) -> None:
-    with Both(folder, load_format="dummy", device=device) as llm:
+    # With a host tier, the second run alone would pay for saving what it evicts of the first's blocks.
+    with Both(folder, load_format="dummy", device=device, swap_space=0) as llm:
         warm_up, offline, batched = (list(bodies(workload, run, llm.spec.vocab_size)) for run in range(3))
         generate(llm, [each | {"max_tokens": 8} for each in warm_up[:64]])
         gc.freeze()
@@ -121,6 +122,7 @@ def compare_waits(folder: Path, workload: Workload, vocab_size: int, device: str
             if (batch := http.get(route).json())["status"] != "in_progress":
                 break
             delays.append(delay)
+    assert delays, f"the batch ended before the first request did: {batch}"
     later = f"{statistics.median(delays):.0f} ms later in the median, and {max(delays):.0f} ms at most"
     print(f"first token of {PROMPT_TOKENS}: {idle:.0f} ms when idle; beside a batch {later}, of {len(delays)} requests")
     print(f"the batch had by then {batch['request_counts']}")
