@@ -10,6 +10,7 @@ from relight import LLM, SamplingParams, StartupError
 from relight.core.options import EngineOptions
 from relight.front.checkpoint.default_head import cost_of_default_head, with_default_head
 from tests.support.checkpoints import edited_copy, ids
+from tests.support.durable import dying_after
 from tests.support.engines import describe
 from tests.support.families import save_variant
 from tests.support.heads import save_with_mtp
@@ -101,3 +102,18 @@ def test_an_llm_drafts_by_default_and_says_so(folder, caplog, standby):
     assert drafts > 0
     with LLM(folder, num_speculative_tokens=0, **SMALL) as llm:
         assert generate(llm) == (tokens, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drafter", [{"num_speculative_tokens": 0}, {"speculative_model": "ngram"}], ids=str)
+def test_a_journal_that_began_with_the_head_goes_on_with_any_drafter(folder, tmp_path, drafter):
+    def run(llm):
+        params = SamplingParams(n=2, max_tokens=40, ignore_eos=True)
+        [output] = llm.generate({"prompt_token_ids": ids(20)}, params, use_tqdm=False, journal=tmp_path / "journal")
+        return [each.token_ids for each in output.outputs], llm.stats()[0].counts["generation_tokens"]
+
+    with LLM(folder, **SMALL) as llm, dying_after(30):
+        expected, _ = run(llm)
+        assert llm.status()["speculation"]["drafts"]
+    with LLM(folder, **SMALL, **drafter) as llm:
+        assert run(llm) == (expected, 50)
