@@ -16,6 +16,7 @@ import pytest
 from relight import AsyncLLM
 from relight.cli import main
 from relight.cli.batch_progress import BatchProgress
+from relight.core.errors import RelightError
 from tests.support.durable import H, jsonl, line, parse, texts, unseeded_lines
 from tests.support.processes import RELIGHT, Program, run, wait_until
 
@@ -125,6 +126,26 @@ def test_a_run_that_was_cut_short_goes_on_and_no_other_run_uses_its_journal(run_
     assert re.search(r"\b[34] of 20 requests are to be run", run_batch()[1])
     assert texts(written(tmp_path)) == texts(written(tmp_path, "undisturbed.jsonl"))
     assert (tmp_path / "out.1.jsonl").read_text() == "earlier results\n"
+
+
+def test_once_its_output_is_written_a_journal_gives_way_to_another_run(run_batch, tmp_path, monkeypatch):
+    def fail_to_write(*_):
+        raise RelightError("the disk is full")
+
+    first, second = jsonl(LINES[:3]), jsonl(LINES[3:5])
+    run_batch(first)
+    before = (tmp_path / "out.jsonl").read_bytes()
+    assert "repeats the custom_id" in run_batch(second * 2)[1]
+    assert "0 of 3 requests are to be run" in run_batch(first)[1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr("relight.cli.transfers.write_file", fail_to_write)
+        assert "2 of 2 requests are to be run" in run_batch(second)[1]
+    assert "belongs to another input file" in run_batch(first)[1]
+    assert "0 of 2 requests are to be run" in run_batch(second)[1]
+    assert [each["custom_id"] for each in written(tmp_path)] == ["3", "4"]
+    assert (tmp_path / "out.1.jsonl").read_bytes() == before
+    assert "2 of 2 requests are to be run" in run_batch(second, "--response-role=helper")[1]
 
 
 def test_urls_are_read_and_written_and_their_secrets_are_not_shown(run_batch, tmp_path, monkeypatch):

@@ -139,6 +139,7 @@ def _deliver(batch: "OfflineBatch", arguments: argparse.Namespace) -> None:
         transfers.upload(arguments.output_file, batch.results(), arguments.output_tmp_dir)
     else:
         transfers.write_file(Path(arguments.output_file).expanduser(), batch.results())
+    batch.note_delivered()
     counts = batch.batch
     logger.info("wrote %d results to %s", counts.num_lines, transfers.shown(arguments.output_file))
     if counts.errors.num_lines:

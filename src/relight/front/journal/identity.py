@@ -99,11 +99,16 @@ def bind(db: sqlite3.Connection, path: Path, use: str, identity: Identity) -> No
     if saved is None:
         write_meta(db, "use", use)
         save_identity(db, identity)
-    elif names := [name for name, value in saved.model.items() if identity.model.get(name) != value]:
-        now = f"{identity.name!r} differs from it in its {' and '.join(names)}"
-        raise refusal(path, f"another model, {saved.name!r}: {now}")
-    elif changes := differences(saved.settings, identity.settings):
-        raise refusal(path, f"other settings: {changes}")
+    elif whose := mismatch(saved, identity):
+        raise refusal(path, whose)
+
+
+def mismatch(saved: Identity, now: Identity) -> str | None:
+    """Say what a journal belongs to, if that is not the model and the settings of this run."""
+    if names := [name for name, value in saved.model.items() if now.model.get(name) != value]:
+        return f"another model, {saved.name!r}: {now.name!r} differs from it in its {' and '.join(names)}"
+    changes = differences(saved.settings, now.settings)
+    return f"other settings: {changes}" if changes else None
 
 
 def differences(saved: Mapping[str, str], now: Mapping[str, str]) -> str:
