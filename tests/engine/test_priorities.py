@@ -128,6 +128,15 @@ def test_a_step_with_a_prompt_of_a_request_has_none_of_a_batch():
     assert [(chunk.start, chunk.end) for chunk in simulation.scheduler.schedule().chunks] == [(0, len(request.prompt))]
 
 
+@pytest.mark.parametrize(
+    ("interactive", "priority", "size"), [(True, BATCH_PRIORITY, 16), (None, BATCH_PRIORITY, 32), (True, LOWEST, 32)]
+)
+def test_on_an_interactive_engine_a_batch_keeps_its_steps_short(tiny, interactive, priority, size):
+    scheduler = LocalEngine(tiny, max_num_batched_tokens=32, interactive=interactive).scheduler
+    scheduler.submit(record([5] * 100, 1, priority=priority))
+    assert [scheduler.schedule().num_tokens for _ in range(2)] == [size, size]
+
+
 def test_a_batch_gets_only_the_places_that_requests_leave_however_long_it_waits():
     simulation = Simulation(num_blocks=64, max_num_seqs=4, aging=True)
     clients = Clients(simulation, 8, itertools.repeat(0))

@@ -124,6 +124,7 @@ class Simulation:
                 rope=rope,
                 num_stages=stages,
                 aging=Aging(lambda: self.now) if aging else None,
+                batch_share=0.5 if aging else 1.0,  # an interactive engine has both
                 speculation=Rounds(proposer, self.cache, max_drafts, **limits) if drafter else None,
                 connector=None if hand_over is None else HandOverConnector(self.cache, **hand_over),
             )

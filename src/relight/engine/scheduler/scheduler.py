@@ -37,6 +37,7 @@ class Scheduler:
         rope: Rope | None = None,
         num_stages: int = 1,
         aging: Aging | None = None,  # without it, the order of priorities is strict
+        batch_share: float = 1.0,  # of a step's tokens, the most that the prompts of a batch's lines may take
         grammars: GrammarPreparer | None = None,
         speculation: Speculation | None = None,
         connector: KVConnector | None = None,
@@ -52,6 +53,7 @@ class Scheduler:
         self._rope = rope
         self._num_stages = num_stages
         self._aging = aging
+        self._batch_share = batch_share
         self._grammars = grammars
         self._sequences: dict[int, Sequence] = {}  # by id
         self._waiting = Queue()
@@ -209,7 +211,10 @@ class Scheduler:
             left = self._spend_on_prefills(step, budget, interactive, BATCH_PRIORITY - 1, may_admit=may_admit)
             if left < budget or len(interactive) == len(prefills):
                 return left
-        return self._spend_on_prefills(step, budget, prefills, BATCH_PRIORITY, may_admit=may_admit)
+        share = budget
+        if prefills or self._waiting.first():  # A request that comes next has to wait for this step.
+            share = min(budget, math.ceil(self._batch_share * self.budget.tokens))
+        return budget - share + self._spend_on_prefills(step, share, prefills, BATCH_PRIORITY, may_admit=may_admit)
 
     def _spend_on_prefills(
         self, step: Step, budget: int, prefills: list[Sequence], max_priority: int, *, may_admit: bool

@@ -96,6 +96,7 @@ def start_engine(
         rope=spec.rope,
         num_stages=options.pipeline_parallel_size,
         aging=Aging() if options.interactive else None,
+        batch_share=0.5 if options.interactive else 1.0,
         grammars=runner.grammars,
         speculation=_make_rounds(options, platform, held, cache) if options.max_drafts else None,
         connector=_make_connector(options, platform, cache, runner.shard.kv_transfer, outcomes),
