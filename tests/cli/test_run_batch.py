@@ -217,11 +217,12 @@ def test_a_run_that_is_killed_at_80_percent(tiny, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_whose_files_cannot_grow_says_so_and_goes_on_later(tiny, tmp_path):
-    (tmp_path / "in.jsonl").write_bytes(jsonl(unseeded_lines(1000)))
-    limited = ["prlimit", f"--fsize={2**20}", *command(tiny, tmp_path, "out.jsonl"), "--kv-cache-tokens=4096"]
+    (tmp_path / "in.jsonl").write_bytes(jsonl(unseeded_lines(100)))
+    flags = "--kv-cache-tokens=4096", "--max-inflight=1"  # Each result is then a write of its own, at any speed.
+    limited = ["prlimit", f"--fsize={2**20}", *command(tiny, tmp_path, "out.jsonl"), *flags]
     status, _, log = run(limited)
     assert (status, "its disk is full" in log.splitlines()[-1], "Traceback" in log) == (1, True, False), log
-    num_done = int(re.findall(r"(\d+)/1000 requests done", log)[-1])
+    num_done = int(re.findall(r"(\d+)/100 requests done", log)[-1])
     status, _, log = run(command(tiny, tmp_path, "out.jsonl"))
-    assert int(re.search(r"(\d+) of 1000 requests are to be run", log)[1]) <= 1000 - num_done
-    assert [each["custom_id"] for each in written(tmp_path)] == list(map(str, range(1000)))
+    assert int(re.search(r"(\d+) of 100 requests are to be run", log)[1]) <= 100 - num_done
+    assert [each["custom_id"] for each in written(tmp_path)] == list(map(str, range(100)))
