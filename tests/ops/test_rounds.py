@@ -12,7 +12,7 @@ from relight.ops.layout import KVCache
 from relight.ops.settings import Scoring
 from tests.support.delta_rule import DeltaCase, Run, cut
 from tests.support.paging import PagedCase, multiply_in_order, set_num_sms
-from tests.support.tensors import DEVICE
+from tests.support.tensors import DEVICE, assert_close
 
 pytest.importorskip("triton")
 from relight.ops import kernels
@@ -68,6 +68,15 @@ def test_attention_that_is_tuned_for_drafts_gives_the_same_bits(dim, scoring, dt
     decode_tasks = case.metadata(kernels, None, 5).plan.view(-1, 10)[1:]
     assert {0, 3} <= set(decode_tasks[:, 4].tolist()), "some tasks are whole, and some are split"
     assert torch.equal(case.attend(kernels, tuned_tokens=5, **scoring), case.attend(kernels, **scoring))
+
+
+def test_a_tuned_step_merges_more_decode_tokens_than_its_graph_counts_on(monkeypatch):
+    """A short prompt after a cached prefix is a decode too, and may have more tokens than all rounds together."""
+    set_num_sms(monkeypatch, 4)
+    case = PagedCase([(6, 400)], heads=2, kv_heads=1, dim=16, block_size=64, dtype=torch.float32, device=DEVICE)
+    metadata = dataclasses.replace(case.metadata(kernels, None, 3), num_decodes=3)
+    assert metadata.plan.view(-1, 9)[1:, 4].all(), "every task is split"
+    assert_close(kernels.attention(case.q, case.cache, metadata, Scoring(0.2)), case.attend(reference), torch.float32)
 
 
 def test_a_round_reads_a_long_context_once_and_has_room_to_split_it(monkeypatch):

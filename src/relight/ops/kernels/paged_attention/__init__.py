@@ -92,8 +92,8 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
         block_m = _decode_block_m(cache, gqa_group, metadata.tuned_tokens)
         would_spill = padded_dim > 256 or block_m > _decode_block_m(cache, gqa_group, 1)
         launch_general(metadata.num_decodes, block_m, partials, None if would_spill else MAX_DECODE_REGISTERS)
-        if merges_apart:
-            general.merge_kernel[num_kv_heads, metadata.num_decodes](
+        if merges_apart:  # A graph's step may have more decode tokens than `num_decodes`.
+            general.merge_kernel[num_kv_heads, num_tokens](
                 metadata.plan, partials, out, scoring.cache_scales, scoring.sinks,
                 num_kv_heads, gqa_group, head_dim, **options,
             )  # fmt: skip
