@@ -102,6 +102,10 @@ class ServerOptions:
         if self.root_path:
             object.__setattr__(self, "root_path", f"/{self.root_path.strip('/')}".rstrip("/"))
 
+    def share_per_key(self, total_bytes: int) -> int:
+        """Divide a limit equally among the API keys. A server without keys has one share."""
+        return total_bytes // max(len(set(self.api_key or ())), 1)
+
 
 def _key_from_the_environment() -> list[str] | None:
     """Read the API key. An empty `RELIGHT_API_KEY` is a lost secret, while an empty alias means no key, as in vLLM."""

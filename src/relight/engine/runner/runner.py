@@ -29,7 +29,7 @@ class PreparedPass(NamedTuple):
 
 
 class Runner:
-    """Rank 0's runner, which alone drafts and samples.
+    """Rank 0's runner, which alone samples. Its peers only help to run a draft head.
 
     It belongs to the last pipeline stage. Its `peers` share its layers, and the workers `upstream` have earlier ones.
     """

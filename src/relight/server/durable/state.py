@@ -62,7 +62,7 @@ class StateFolder:
         """Open the journal, before the model is loaded. `seed` is the server's, if it was given one."""
         self.is_explicit = options.state_dir is not None
         self.folder = Path(options.state_dir).expanduser() if options.state_dir else default
-        self.share = options.max_state_bytes // max(len(set(options.api_key or ())), 1)  # bytes for each API key
+        self.share = options.share_per_key(options.max_state_bytes)
         self.counts_as_death = False  # whether the server is ending by a fault, for which a request may be to blame
         self._key_digests = [hashlib.sha256(key.encode()).hexdigest() for key in options.api_key or ()]
         self._seed = seed

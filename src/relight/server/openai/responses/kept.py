@@ -83,7 +83,7 @@ class ResponseStores:
     """Gives each API key a store with an equal share of the memory, so that no key can read or evict another's."""
 
     def __init__(self, options: ServerOptions, state: StateFolder) -> None:
-        self._share = options.response_store_bytes // max(len(set(options.api_key or ())), 1)
+        self._share = options.share_per_key(options.response_store_bytes)
         self._state = state
         self._stores: dict[str, KeptResponses] = {}
 
