@@ -106,6 +106,12 @@ def test_every_command_gives_the_real_server_the_layout_that_was_simulated():
         assert options.distributed_executor_backend == ("ray" if layout.servers == 1 else "mp")
 
 
+@pytest.mark.parametrize(("shape", "count"), [("llama-8b", None), ("qwen3.6-35b-a3b", 0)])
+def test_the_command_turns_off_a_head_that_would_draft_by_default(shape, count):
+    words = shlex.split(report.command(ONE, scenario(shape=shape), "m"))[1:]
+    assert build_parser().parse_args(words).num_speculative_tokens == count
+
+
 def test_splitting_wins_under_a_tight_tpot_and_loses_over_a_slow_link(search):
     tight = {"lengths": [(1500, 12)], "slowness": 8, "gpus": 2, "nodes": 2, "ttft_ms": 4000, "tpot_ms": 64}
     plan = search(given := scenario(**tight, socket_bandwidth=25))

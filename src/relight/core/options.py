@@ -190,7 +190,8 @@ class EngineOptions:
     speculative_model: str | None = option(
         None,
         "The drafter for speculative decoding: the hub id or folder of a draft head or a small model, `mtp` for the "
-        "head in the model's own checkpoint, or `ngram` to look drafts up in the sequence.",
+        "head in the model's own checkpoint, or `ngram` to look drafts up in the sequence. Default: `mtp`, if the "
+        "checkpoint has that head.",
     )
     num_speculative_tokens: int | None = option(
         None,

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
-from relight.core.errors import EngineUnavailableError
+from relight.core.errors import EngineUnavailableError, StartupError
 from relight.core.messages import Ready
 from relight.core.model import ModelSpec, check_dtype, length_limit
 from relight.core.options import MTP, EngineOptions
@@ -18,6 +18,12 @@ from relight.core.quantization import choose_quantization
 from relight.core.shard import check_split
 from relight.front.checkpoint import hub
 from relight.front.checkpoint.config import describe_served
+from relight.front.checkpoint.default_head import (
+    cost_of_default_head,
+    leaves_drafter_open,
+    with_default_head,
+    without_default_head,
+)
 from relight.front.checkpoint.draft import Draft
 from relight.front.checkpoint.generation import read_generation_config
 from relight.front.checkpoint.heads import with_draft
@@ -42,26 +48,19 @@ class Front:
     def __init__(self, options: EngineOptions, notices: Sequence[str] = ()) -> None:
         """Load the model. `notices` are logged with the front's own, once the start has succeeded."""
         began = time.monotonic()
-        self.options = options
-        logs_stats = self.options.disable_log_stats is False
-        _show_logs(stats=logs_stats, requests=self.options.enable_log_requests)
+        _show_logs(stats=options.disable_log_stats is False, requests=options.enable_log_requests)
         # The variables are copied now, because the caller may change CUDA_VISIBLE_DEVICES later, for a second model.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path if path)}
-        by_prefix = self.options.data_parallel_routing == "prefix"
-        roles = [replica.role for replica in self.options.replicas]
-        self._dispatcher = Dispatcher(StatsLog() if logs_stats else None, roles, by_prefix)
         self._children = contextlib.ExitStack()
         self._owner_pid = os.getpid()
         self._finalizer = weakref.finalize(self, _close, self._children, self._owner_pid)
         try:
-            self._replicas = Replicas(self.options, self._dispatcher, environment)
-            self._children.callback(self._replicas.close)
-            notices = [*notices, *options.without_effect(), *self._start(environment)]
+            notices = [*notices, *options.without_effect(), *self._start_with_or_without_head(options, environment)]
         except BaseException:
             self.close()
             raise
         info = self.engine_info
-        for notice in *notices, *info.notices:
+        for notice in *notices, *info.notices, *cost_of_default_head(options, self.spec, info):
             logger.warning("%s", notice)
         logger.info(
             "loaded %s in %.1f s: %s on %s, a KV cache of %d tokens%s, sequences of up to %d%s",
@@ -69,9 +68,26 @@ class Front:
             *(_replicated(self.options), info.max_model_len, _drafting(self.options)),
         )
 
-    def _start(self, environment: dict[str, str]) -> list[str]:
+    def _start_with_or_without_head(self, options: EngineOptions, environment: dict[str, str]) -> list[str]:
+        """Start, and if that fails with a head that nobody asked for, start again without it."""
+        try:
+            return self._start(options, environment)
+        except StartupError as error:
+            if not (leaves_drafter_open(options) and self.options.max_drafts):
+                raise
+            options, warning = without_default_head(options, error)
+        logger.warning("%s", warning)  # now, since the second start may take minutes, or fail for another reason
+        self._children.close()
+        return self._start(options, environment)
+
+    def _start(self, options: EngineOptions, environment: dict[str, str]) -> list[str]:
         """Read the checkpoint and start the engines. Return the notices for the user."""
-        options = self.options
+        self.options = options
+        log = StatsLog() if options.disable_log_stats is False else None
+        roles = [replica.role for replica in options.replicas]
+        self._dispatcher = Dispatcher(log, roles, by_prefix=options.data_parallel_routing == "prefix")
+        self._replicas = Replicas(options, self._dispatcher, environment)
+        self._children.callback(self._replicas.close)
         chat_template = options.chat_template and read_template(options.chat_template)
         folder = hub.model_folder(options)
         spec = self.spec = describe_served(folder, options)
@@ -111,6 +127,7 @@ class Front:
             options, spec = with_draft(options, spec, draft.spec)
         elif asks_for_mtp(options):
             options, spec = with_mtp(options, spec)
+        options, spec, notices = with_default_head(options, spec)
         if options.load_format != "dummy":
             spec = pin_weights(spec, options, self._children)
         self.options, self.spec = options, spec
@@ -121,7 +138,7 @@ class Front:
         self._inputs = InputProcessor(options, self.prompt_tokenizer, checker, eos_ids)
         self._outputs = OutputProcessor(self._dispatcher, self.tokenizer, spec.vocab_size)
         self._outputs.start()
-        return [*_fallback_notices(spec, options), *(draft.notices if draft else [])]
+        return [*_fallback_notices(spec, options), *(draft.notices if draft else notices)]
 
     def _require_owner(self) -> None:
         """Refuse a call from a forked child. It has none of the threads that serve requests, so it would hang."""

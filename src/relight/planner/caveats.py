@@ -36,6 +36,11 @@ def caveats(plan: Plan, scenario: Scenario) -> list[str]:
         if not any(each.layout.is_split == split for each in plan.ranked):
             fit = any((instance.role != "engine") == split for instance in plan.bounds)
             notes.append(f"No {kind} layout {'meets the limits' if fit else 'is possible here'}.")
+    if scenario.may_draft:
+        notes.append(
+            "Drafts are not simulated, so the command turns the model's MTP head off. Without "
+            "--num-speculative-tokens 0 it drafts, which can lower TPOT, and leaves room for fewer tokens in the cache."
+        )
     if (tokens := best.at_most / best.layout.servers * (scenario.workload.mean_decodes + 1)) > FRONT_TOKENS:
         notes.append(
             f"The front is not simulated. Row 1 streams {tokens:,.0f} tokens a second through one, and the most that "

@@ -59,6 +59,8 @@ def command(layout: Layout, scenario: Scenario, model: str) -> str:
     options: dict[str, Any] = layout.options() | scenario.profile.engine.options
     if scenario.options.nodes > 1 and layout.servers == 1:
         options["distributed_executor_backend"] = "ray"
+    if scenario.may_draft:
+        options["num_speculative_tokens"] = 0
     words = ["relight", "serve", model]
     for key, value in options.items():
         flag = key.replace("_", "-")

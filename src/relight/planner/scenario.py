@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from relight.bench.profile.file import Profile
 from relight.core.model import ModelSpec
+from relight.models import FAMILIES, MTP_TARGETS
 from relight.planner.options import PlanOptions
 from relight.planner.timing.fit import Fit
 from relight.planner.workload import Workload
@@ -26,6 +27,11 @@ class Scenario:
     @property
     def tpot(self) -> float:
         return self.options.tpot_ms / 1000
+
+    @property
+    def may_draft(self) -> bool:
+        """Whether a server of this model may draft by default. Only the weights tell, and a plan has none."""
+        return FAMILIES[self.spec.architecture].model_type in MTP_TARGETS
 
     @property
     def itemsize(self) -> int:

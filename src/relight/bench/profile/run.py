@@ -40,7 +40,8 @@ ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
 
 
 def measure(model: str, label: str, options: dict[str, Any]) -> Profile:
-    with AsyncLLM(model, **{"standby": True} | options) as llm:  # as in a server, whose cache it makes smaller
+    # A server has a standby, which makes its cache smaller. The planner simulates no drafts.
+    with AsyncLLM(model, **{"standby": True, "num_speculative_tokens": 0} | options) as llm:
         spec, info = llm.spec, llm.engine_info
         if spec.fallback:
             raise RelightError(f"{spec.architecture} runs through transformers, which the planner does not model")
