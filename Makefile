@@ -40,7 +40,8 @@ gpu-check: setup
 # Without torch's cache of memory, each tensor is an allocation of its own, whose bounds the sanitizer knows.
 sanitize: setup
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes application-only --error-exitcode 1 \
-		$(BIN)/pytest $(addprefix tests/ops/test_,kernels.py attention.py gemm.py quantized.py) -k 'not any_number'
+		$(BIN)/pytest $(addprefix tests/ops/test_,kernels.py attention.py shared_prefixes.py gemm.py quantized.py) \
+		-k 'not any_number'
 
 lint: setup
 	$(BIN)/ruff check .

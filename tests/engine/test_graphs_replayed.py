@@ -5,12 +5,16 @@ import contextlib
 import pytest
 import torch
 
+from relight.engine.runner import prefix_finder
 from relight.engine.runner.graphs import Graphs
 from relight.engine.startup import startup
 from tests.support.checkpoints import ids
 from tests.support.engines import LocalEngine, record
+from tests.support.families import save_variant
 from tests.support.heads import HEADS, save_pair
+from tests.support.paging import attention_kernels
 from tests.support.samplings import check_same
+from tests.support.windows import SMALL_HEADS
 
 kernels = pytest.importorskip("relight.ops.kernels")
 pytestmark = [
@@ -43,10 +47,10 @@ def graphs(monkeypatch):
     def capture(self, compute, inputs, *rest):
         model_input = inputs.model_input
 
-        def note_input(*arguments):
+        def note_input(*arguments, **named):
             if graph := Replayed.capturing:
-                graph.make_input = lambda: model_input(*arguments)
-            return model_input(*arguments)
+                graph.make_input = lambda: model_input(*arguments, **named)
+            return model_input(*arguments, **named)
 
         def note_compute(given):
             output = compute(given)
@@ -82,3 +86,24 @@ def test_the_same_tokens_and_the_same_verdicts(graphs, tiny, tmp_path, drafter):
     check_same(outcomes, expected)
     assert (load.draft_tokens, load.accepted_tokens) == (counts.draft_tokens, counts.accepted_tokens)
     assert min(load.draft_tokens, Replayed.num_replays) > 5
+
+
+def test_rounds_that_move_back_share_a_prefix(graphs, tmp_path, passes, monkeypatch):
+    """One layer has a window, so a step that shares has one more packet."""
+    monkeypatch.setattr(prefix_finder, "MIN_SAVED_BY_PREFIX", 16)
+    folder = save_variant(tmp_path, "gemma2", **SMALL_HEADS, num_hidden_layers=2)
+    options = {"speculative_model": "ngram", "adaptive_drafting": False, "num_speculative_tokens": 2}
+    options |= {"max_num_seqs": 3, "max_num_batched_tokens": 32, "block_size": 64}
+
+    def run(**platform):
+        engine = LocalEngine(folder, platform={"steps_in_flight": 2, **platform}, **options)
+        prompts = [ids(64) + ids(length) for length in (1, 3, 9)]
+        passes.clear()
+        records = [record(each, 12, temperature=6.0, seed=len(each), allowed_ids=(70, 71)) for each in prompts]
+        return engine.run(records), engine.scheduler.load()
+
+    expected, counts = run()
+    outcomes, load = run(ops=attention_kernels(16), graphs=True)
+    check_same(outcomes, expected)
+    assert 0 < load.accepted_tokens == counts.accepted_tokens < load.draft_tokens == counts.draft_tokens
+    assert sum(bool(each.sharing and each.graph and each.alternatives) for each in passes) > 2

@@ -21,7 +21,7 @@ from relight.ops.kernels import device, gemm
 from relight.ops.kernels.gemm import table
 from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
 from relight.ops.layout import KVCache
-from relight.ops.settings import Angles, ClampedSwiGLU, ExpertOptions, HeadNorms, SandwichNorms
+from relight.ops.settings import Angles, ClampedSwiGLU, ExpertOptions, HeadNorms, SandwichNorms, Scoring
 from relight.ops.weights import FP8
 from tests.support.delta_rule import DeltaCase, Run
 from tests.support.matrices import random_weight
@@ -50,7 +50,7 @@ def check_waits(name, sass):
 
 
 def check_order_of_sums(name, ir):
-    """Assert that each step of a GEMM's dot takes consecutive input features, as it does in every other tile."""
+    """Assert that each step of a dot takes consecutive input features or keys, as it does in every other tile."""
     widths = re.findall(r"xb?f16, #ttg.dot_op<[^>]*kWidth = (\d+)", ir)
     assert set(widths) <= {"2"}, name
 
@@ -72,7 +72,7 @@ def compile_instead_of_running(kernel, *args, grid, warmup, **options):
         check_registers(compiled.asm["sass"])
     elif "wgmma" in compiled.asm["ptx"]:
         check_waits(name, compiled.asm["sass"])
-    if capability == 90 and name.endswith("gemm_kernel"):
+    if capability == 90 and name.endswith(("gemm_kernel", "prefix_kernel", "attention_kernel")):
         check_order_of_sums(name, compiled.asm["ttgir"])
     shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
 
@@ -109,6 +109,9 @@ for dim, sequences in (16, [(1, 9)]), (128, [(1, 9), (20, 20)]):
     case = PagedCase(sequences, heads=8, kv_heads=2, dim=dim, block_size=64, dtype=torch.bfloat16, device="cpu")
     case.cache = KVCache(*(part.to(FP8) for part in case.cache))
     case.attend(kernels, cache_scales=torch.ones(2))
+plain = PagedCase([(1, 9)], heads=8, kv_heads=2, dim=128, block_size=64, dtype=torch.bfloat16, device="cpu")
+for each, tuned_tokens in (plain, 1), (plain, 5), (case, 1):
+    kernels.attention(each.q[:1], each.cache, each.metadata(kernels, each.chunks[:1], tuned_tokens, []), Scoring(0.2))
 
 recurrent = DeltaCase(Recurrent(2, 128, 3, 128, 4), [20], torch.bfloat16, "cpu", segment_bytes=4096)
 for length in 1, 20:

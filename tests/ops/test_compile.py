@@ -29,7 +29,7 @@ def compile_kernels(pytestconfig, capability, shared_memory, *flags):
 )
 def test_the_kernels_compile_and_fit_in_shared_memory(capability, shared_memory, pytestconfig):
     shared_bytes = compile_kernels(pytestconfig, capability, shared_memory)
-    assert len(shared_bytes) == {80: 27, 89: 28, 90: 30}[capability]
+    assert len(shared_bytes) == {80: 28, 89: 29, 90: 32}[capability]
 
 
 @pytest.mark.slow

@@ -9,12 +9,13 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from relight.engine.sampling.sampler import noise_keys
 from relight.ops import reference
+from relight.ops.reference_attention import PREFILL_QUERIES
 from tests.support.paging import PagedCase
 
 
 @pytest.mark.parametrize(("window", "cap", "slope"), [(0, 0, 0), (17, 0, 0), (0, 0.7, 0), (30, 0, 0.1)])
 def test_attention_equals_its_definition(window, cap, slope):
-    sequences = [(1, 1), (1, 16), (1, 17), (1, 90), (2, 2), (9, 40), (reference.PREFILL_QUERIES + 5, 600)]
+    sequences = [(1, 1), (1, 16), (1, 17), (1, 90), (2, 2), (9, 40), (PREFILL_QUERIES + 5, 600)]
     case = PagedCase(sequences, heads=6, kv_heads=2, dim=8, block_size=16, dtype=torch.float32, device="cpu")
     expected, slopes = [], slope * torch.arange(6.0)
     for row, count, length in case.chunks:

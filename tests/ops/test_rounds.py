@@ -8,7 +8,7 @@ import torch
 
 from relight.core.model import Recurrent
 from relight.ops import reference
-from relight.ops.layout import KVCache
+from relight.ops.layout import KVCache, SharedPrefix
 from relight.ops.settings import Scoring
 from tests.support.delta_rule import DeltaCase, Run, cut
 from tests.support.paging import PagedCase, multiply_in_order, set_num_sms
@@ -68,6 +68,33 @@ def test_attention_that_is_tuned_for_drafts_gives_the_same_bits(dim, scoring, dt
     decode_tasks = case.metadata(kernels, None, 5).plan.view(-1, 10)[1:]
     assert {0, 3} <= set(decode_tasks[:, 4].tolist()), "some tasks are whole, and some are split"
     assert torch.equal(case.attend(kernels, tuned_tokens=5, **scoring), case.attend(kernels, **scoring))
+
+
+@pytest.mark.parametrize("tuned_tokens", [1, 5])
+@pytest.mark.parametrize(
+    ("dim", "dtype"),
+    [(16, torch.float16), *(pytest.param(dim, torch.bfloat16, marks=pytest.mark.gpu) for dim in (128, 256))],
+    ids=str,
+)
+def test_a_plan_with_shared_prefixes_that_moves_back_gives_the_bits_of_one_made_there(
+    dim, dtype, tuned_tokens, monkeypatch
+):
+    """One sequence moves back to the prefix's end, and another out of its last partition. ALiBi reads each position."""
+    set_num_sms(monkeypatch, 2)
+    multiply_in_order(monkeypatch)
+    shape = {"heads": 6, "kv_heads": 1, "dim": dim, "block_size": 64}
+    case = PagedCase([(1, 321), (1, 330), (2, 40), (4, 765)], **shape, dtype=dtype, device=DEVICE)
+    prefixes, slacks = [SharedPrefix(320, [3, 0, 1], [])], [4, 0, 2, 9]
+    case.share(prefixes)
+    scoring = Scoring(0.2, slopes=torch.linspace(1e-3, 0.3, 6, device=DEVICE))
+    chunks = [(row, n, end + slack) for (row, n, end), slack in zip(case.chunks, slacks, strict=True)]
+    ahead = case.metadata(kernels, chunks, tuned_tokens, prefixes)
+    plan = ahead.plan.cpu().numpy()
+    assert 768 in plan[9 : 9 * (1 + plan[0])].reshape(-1, 9)[:, 7], "a task has the partition that comes out empty"
+    moved = moved_back(ahead, kernels.find_attention_lengths(plan, case.cache), np.repeat(slacks, [1, 1, 2, 4]))
+    expected = kernels.attention(case.q, case.cache, case.metadata(kernels), scoring)
+    for metadata in moved, case.metadata(kernels, None, tuned_tokens, prefixes):
+        assert torch.equal(kernels.attention(case.q, case.cache, metadata, scoring), expected)
 
 
 def test_a_tuned_step_merges_more_decode_tokens_than_its_graph_counts_on(monkeypatch):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.ops.layout import AttentionMetadata, KVCache, PlanWords, StateCache, StateMetadata, StateRuns
+from relight.ops.layout import AttentionMetadata, KVCache, PlanWords, SharedPrefix, StateCache, StateMetadata, StateRuns
 from relight.ops.settings import (
     Activation,
     Angles,
@@ -28,6 +28,7 @@ class Ops(Protocol):
     """The interface of `reference` and `kernels`. `reference` documents each function and its shapes."""
 
     DECODE_TOKENS: int
+    PREFIX_STATE_FLOATS: int
 
     def norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
@@ -66,6 +67,8 @@ class Ops(Protocol):
         cache_scales: Tensor | None = None,
     ) -> Tensor: ...
 
+    def min_saved_keys(self, num_heads: int, cache: KVCache) -> float: ...
+
     def plan_attention(
         self,
         table_rows: NDArray[np.int64],
@@ -74,6 +77,7 @@ class Ops(Protocol):
         num_heads: int,
         cache: KVCache,
         tuned_tokens: int = 1,
+        prefixes: Sequence[SharedPrefix] | None = None,
     ) -> NDArray[np.int32]: ...
 
     def find_attention_lengths(self, plan: NDArray[np.int32], cache: KVCache) -> PlanWords: ...

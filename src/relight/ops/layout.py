@@ -17,6 +17,17 @@ class KVCache(NamedTuple):
     values: Tensor  # [blocks, kv_heads, block_size, head_dim], in the keys' dtype
 
 
+class SharedPrefix(NamedTuple):
+    """The first blocks of several of a step's decodes, where those are the same blocks.
+
+    They precede all the tokens of those decodes, however far any of them moves back.
+    """
+
+    length: int  # in tokens
+    sequences: list[int]  # the indices in the step of those that share it, and no longer prefix
+    children: list["SharedPrefix"]  # the longer prefixes that others share
+
+
 @dataclass(frozen=True, eq=False)
 class AttentionMetadata:
     """Locates a step's sequences, which lie end to end in one batch of tokens with the decodes first."""
@@ -26,6 +37,8 @@ class AttentionMetadata:
     # The number of decode tokens. The kernels also take an upper bound, if it is below a mixed step's number of tokens.
     num_decodes: int
     tuned_tokens: int = 1  # as it was given to `plan_attention`
+    # Scratch memory of `PREFIX_STATE_FLOATS` in float32, if and only if the plan was made with `prefixes`.
+    prefix_states: Tensor | None = None
 
 
 class PlanWords(NamedTuple):

@@ -1,5 +1,6 @@
 """One model's forward pass over chunks: as a CUDA graph if there is one, and otherwise kernel by kernel."""
 
+import bisect
 import itertools
 from collections.abc import Iterator
 
@@ -27,6 +28,7 @@ class HostInput(msgspec.Struct, array_like=True, gc=False):
     num_decodes: int = 0  # the tokens of all decodes, in a pass without a graph
     wanted: Packet | None = None  # if only each chunk's last token is wanted
     alternatives: Alternatives | None = None  # if any chunk may move back
+    sharing: bool = False  # whether attention reads shared prefixes once
 
     @property
     def num_tokens(self) -> int:
@@ -56,19 +58,31 @@ class Forward:
         """
         counts = [chunk.end - chunk.start for chunk in chunks]
         ends, max_decode = list(itertools.accumulate(counts)), self.model.ops.DECODE_TOKENS
-        graph = self._graphs.choose(ends[-1], is_mixed=counts[-1] > max_decode) if self._graphs else None
-        host_input = HostInput(self.inputs.make_packets(chunks, pad_to=graph.num_tokens if graph else 0), graph)
+        decodes = chunks[: bisect.bisect_right(counts, max_decode)]
+        prefixes = self.inputs.planner.find_prefixes(decodes)
+        is_mixed, sharing = len(decodes) < len(chunks), prefixes is not None
+        graph = self._graphs.choose(ends[-1], is_mixed=is_mixed, sharing=sharing) if self._graphs else None
+        packets = self.inputs.make_packets(chunks, graph.num_tokens if graph else 0, prefixes)
+        host_input = HostInput(packets, graph, sharing=sharing)
         if every_token and any(chunk.slack for chunk in chunks):
-            arrays = list(itertools.chain.from_iterable(host_input.packets))
-            offsets = graph_offsets(host_input.packets) if graph else word_offsets(arrays)
-            host_input.alternatives = self.inputs.make_alternatives(chunks, arrays, offsets)
+            arrays = list(itertools.chain.from_iterable(packets))
+            offsets = graph_offsets(packets) if graph else word_offsets(arrays)
+            host_input.alternatives = self.inputs.make_alternatives(chunks, arrays, offsets, sharing=sharing)
         if graph:
             return host_input, ends
-        host_input.num_decodes = sum(count for count in counts if count <= max_decode)
-        if every_token or host_input.num_decodes == ends[-1]:
+        host_input.num_decodes = sum(counts[: len(decodes)])
+        if every_token or not is_mixed:
             return host_input, ends
-        host_input.wanted = self.inputs.make_wanted_packet(chunks)
+        host_input.wanted = self.inputs.make_wanted_packet(chunks, prefixes)
         return host_input, list(range(1, len(chunks) + 1))
+
+    def prepare_sharing_warm_up(self) -> list[HostInput]:
+        """Make the inputs of passes that compute nothing, and launch every kernel that shared prefixes may need."""
+        planner = self.inputs.planner
+        if not planner.can_share:
+            return []
+        sizes = [1, 2] if planner.tuned_tokens(2) > 1 else [1]
+        return [HostInput(self.inputs.make_packets([], size, []), num_decodes=size, sharing=True) for size in sizes]
 
     def run(self, host_input: HostInput) -> Tensor:
         """Queue a forward pass, and return its hidden states."""
@@ -79,7 +93,8 @@ class Forward:
         words = pack(self._device, *arrays).to(self._device, non_blocking=True)
         self._correct(words, host_input.alternatives)
         sent_wanted = upload(self._device, *host_input.wanted) if host_input.wanted else None
-        return self.compute(self.inputs.model_input(unpack(words, *arrays), host_input.num_decodes, sent_wanted))
+        sent, sharing = unpack(words, *arrays), host_input.sharing
+        return self.compute(self.inputs.model_input(sent, host_input.num_decodes, sent_wanted, sharing=sharing))
 
     def compute(self, inputs: ModelInput) -> Tensor:
         """Launch the kernels of a pass, which is what a graph captures."""

@@ -15,12 +15,16 @@ from relight.models.base import ModelInput
 
 DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
 MIXED_SIZES = [16, *range(32, 256, 32), *range(256, GRAPH_TOKENS + 1, 64)]
+# Steps with shared prefixes have graphs of their own, and fewer, since each takes time to capture.
+SHARING_DECODE_SIZES = [8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1025, 128)]
+SHARING_MIXED_SIZES = list(range(64, GRAPH_TOKENS + 1, 64))
 PACKET_WORDS = 2**20  # several times what the largest graph's step can need
 
 
 class GraphKey(NamedTuple):
     num_tokens: int
     is_mixed: bool  # whether it takes prefills beside decodes
+    sharing: bool  # whether attention reads shared prefixes once
 
 
 class GraphLimits(NamedTuple):
@@ -33,7 +37,7 @@ class GraphLimits(NamedTuple):
 
 
 class Graphs:
-    """A step is padded to the next size in tokens. Steps of decodes alone have graphs that launch no prefill kernel."""
+    """A step is padded to the next size in tokens. Its graph has no kernel for prefills or prefixes if it has none."""
 
     def __init__(
         self, compute: Callable[[ModelInput], Tensor], inputs: InputBuilder, limits: GraphLimits, device: torch.device
@@ -41,30 +45,35 @@ class Graphs:
         # Drafts get no larger graphs than there are without them, since the largest decides what all of them take.
         with_drafts = min(limits.max_num_seqs * limits.max_decode_tokens, limits.max_tokens, MIXED_SIZES[-1])
         max_decoded = max(limits.max_num_seqs, with_drafts)
-        mixed_sizes = _up_to(MIXED_SIZES, max(limits.max_tokens, 2)) if limits.has_prefills else []
-        self._sizes = {False: _up_to(DECODE_SIZES, max_decoded), True: mixed_sizes}
+        self._sizes: dict[tuple[bool, bool], list[int]] = {}  # by `is_mixed` and `sharing`
+        for sharing in [False, True] if inputs.planner.can_share else [False]:
+            decode_sizes = SHARING_DECODE_SIZES if sharing else DECODE_SIZES
+            mixed_sizes = SHARING_MIXED_SIZES if sharing else MIXED_SIZES
+            self._sizes[False, sharing] = _up_to(decode_sizes, max_decoded)
+            self._sizes[True, sharing] = _up_to(mixed_sizes, max(limits.max_tokens, 2)) if limits.has_prefills else []
         self._graphs: dict[GraphKey, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._words = torch.zeros(len(inputs.make_packets([])) * PACKET_WORDS, dtype=torch.int32, device=device)
+        max_packets = len(inputs.make_packets([], prefixes=[] if inputs.planner.can_share else None))
+        self._words = torch.zeros(max_packets * PACKET_WORDS, dtype=torch.int32, device=device)
         self._buffers = self._words.split(PACKET_WORDS)
         # The graphs share one pool of memory, so each one's output holds only until the next replay. The largest is
         # captured first, and the others fit in what it freed.
-        keys = [GraphKey(size, is_mixed) for is_mixed, sizes in self._sizes.items() for size in sizes]
+        keys = [GraphKey(size, *kind) for kind, sizes in self._sizes.items() for size in sizes]
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         torch.cuda.synchronize()
         # Garbage may own a graph or pinned memory, and freeing either in the middle of a capture breaks it.
         with torch.cuda.stream(stream), collector_paused():
             for key in sorted(keys, reverse=True):
-                packets = inputs.make_packets([], key.num_tokens)
+                packets = inputs.make_packets([], key.num_tokens, [] if key.sharing else None)
                 self.send(packets)
-                pairs = zip(self._buffers, packets, strict=True)
+                pairs = zip(self._buffers, packets, strict=False)
                 sent = [array for buffer, packet in pairs for array in unpack(buffer, *packet)]
                 num_decodes = min(key.num_tokens - key.is_mixed, max_decoded)
                 if not self._graphs:  # cuBLAS sets itself up for a stream, which a capture forbids.
-                    compute(inputs.model_input(sent, num_decodes))
+                    compute(inputs.model_input(sent, num_decodes, sharing=key.sharing))
                 graph = torch.cuda.CUDAGraph()
                 # NCCL's watchdog goes on asking the driver, from a thread of its own.
                 graph.capture_begin(pool, capture_error_mode="thread_local")
-                self._graphs[key] = graph, compute(inputs.model_input(sent, num_decodes))
+                self._graphs[key] = graph, compute(inputs.model_input(sent, num_decodes, sharing=key.sharing))
                 graph.capture_end()
         torch.cuda.synchronize()
         torch.cuda.empty_cache()  # what the side stream cached is of no use to the main one
@@ -72,16 +81,16 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def choose(self, num_tokens: int, *, is_mixed: bool) -> GraphKey | None:
+    def choose(self, num_tokens: int, *, is_mixed: bool, sharing: bool) -> GraphKey | None:
         """Return the graph for a step, or None if the step is too large for any."""
-        is_mixed = is_mixed or num_tokens > self._sizes[False][-1]
-        sizes = self._sizes[is_mixed]
+        is_mixed = is_mixed or num_tokens > self._sizes[False, sharing][-1]
+        sizes = self._sizes[is_mixed, sharing]
         index = bisect.bisect_left(sizes, num_tokens)
-        return GraphKey(sizes[index], is_mixed) if index < len(sizes) else None
+        return GraphKey(sizes[index], is_mixed, sharing) if index < len(sizes) else None
 
     def send(self, packets: list[Packet]) -> Tensor:
         """Copy a pass's arrays to where every graph reads them, and return that memory."""
-        for buffer, packet in zip(self._buffers, packets, strict=True):
+        for buffer, packet in zip(self._buffers, packets, strict=False):
             host = pack(buffer.device, *packet)
             buffer[: host.numel()].copy_(host, non_blocking=True)
         return self._words

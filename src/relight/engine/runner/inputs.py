@@ -1,32 +1,26 @@
 """Turns a step's chunks into a `ModelInput`: first into arrays on the host, and from those into tensors."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from relight.core.model import MAX_STATE_WRITES, LayerSpec, ModelSpec
+from relight.core.model import MAX_STATE_WRITES
 from relight.engine.alternatives import Alternatives
-from relight.engine.kv.layout import CacheLayout, LayerPlace
 from relight.engine.kv.store import KVStore
+from relight.engine.runner.attention_planner import AttentionPlanner, Int64s
 from relight.engine.runner.tables import Tables
 from relight.engine.scheduler.frequencies import depend_on_length
 from relight.engine.step import Chunk, ChunkStates, on_device
 from relight.models.base import AttentionInput, CausalLM, ModelInput, RecurrentInput
-from relight.ops.layout import AttentionMetadata, KVCache, StateMetadata, StateRuns
+from relight.ops.layout import SharedPrefix, StateMetadata, StateRuns
 
 # Arrays that go to the device in one copy. For a CUDA graph, only the last may vary in length.
 Packet = list[np.ndarray]
-Int64s = NDArray[np.int64]
-HeadShape = tuple[int, int, int]  # a rank's query heads in one layer, its KV heads, and their size
 POSITIONS = 2  # the number of that array, which follows the tokens and their sources
-MAX_TUNED_STEP = 128  # tokens; a larger step has so many tasks that it gains little from attention tuned for drafts
 
 
 class InputBuilder:
-    """Layers that share a block table share their slots, and layers whose heads have one shape share a plan.
+    """Layers that share a block table share their slots, and `planner` says which share a plan.
 
     Rank 0 makes the arrays for every rank, so they cover the layers of the other pipeline stages too.
     """
@@ -36,30 +30,17 @@ class InputBuilder:
     ) -> None:
         """`decode_tokens` is the most tokens that a decode has."""
         layout = store.layout
+        self.planner = AttentionPlanner(model, store, tables, is_draft=is_draft, decode_tokens=decode_tokens)
         self._model, self._tables, self._is_draft = model, tables, is_draft
         self._block_size = layout.config.block_size
-        self._decode_tokens = decode_tokens
         self._has_lengths = depend_on_length(model.spec.rope)
-        layers, places = dict(enumerate(model.spec.layers)), layout.draft_places if is_draft else layout.places
-        self._table_numbers: Sequence[int] = layout.draft_tables if is_draft else layout.tables
-        if model.spec.as_head:
-            layers, places = _find_head_layers(model.spec, layout)
-            self._table_numbers = sorted({place.table for place in places.values()})
-        shapes = list(dict.fromkeys(self._head_shape(layer) for layer, _ in model.spec.paged_layers))
-        self._planned = [  # for each plan, the query heads and a cache without blocks
-            (heads, KVCache(*store.buffer.new_empty(2, 0, kv_heads, self._block_size, head_dim)))
-            for heads, kv_heads, head_dim in shapes
-        ]
-        # In the model's own pass, a draft head's layers only store their keys and values, so any plan will do.
-        plans = {number: shapes.index(self._head_shape(layers[number])) for number in places.keys() & layers.keys()}
-        self._layers = {  # each one's cache, block table and plan
-            number: (store.layer_cache(place), place.table, plans.get(number, 0)) for number, place in places.items()
-        }
         self._is_recurrent = model.spec.is_recurrent
         own_states = layout.state_places.items() if self._is_recurrent else ()
         self._state_caches = {number: store.state_cache(place) for number, place in own_states}
 
-    def make_packets(self, chunks: list[Chunk], pad_to: int = 0) -> list[Packet]:
+    def make_packets(
+        self, chunks: list[Chunk], pad_to: int = 0, prefixes: list[SharedPrefix] | None = None
+    ) -> list[Packet]:
         """Make the arrays for `model_input`. Padding belongs to no sequence, and writes to the scratch page."""
         listed: list[int] = []
         for chunk in chunks:
@@ -72,12 +53,15 @@ class InputBuilder:
         columns = [tokens, sources, *self._by_position(chunks, counts, token_rows, positions)]
         by_token = np.zeros((len(columns), max(len(tokens), pad_to)), np.int32)
         by_token[:, : len(tokens)] = columns
-        first_plan, *other_plans = self._plan(rows, counts, ends, self._tuned_tokens(by_token.shape[1]))
+        tuned_tokens = self.planner.tuned_tokens(by_token.shape[1])
+        first_plan, *other_plans = self.planner.plan(rows, counts, ends, tuned_tokens, prefixes)
         if self._is_recurrent:
             other_plans.append(self._model.ops.plan_delta_rule(_state_runs(chunks, ends - counts, ends)))
         return [[*by_token, first_plan], *([plan] for plan in other_plans)]
 
-    def make_alternatives(self, chunks: list[Chunk], arrays: list[np.ndarray], offsets: list[int]) -> Alternatives:
+    def make_alternatives(
+        self, chunks: list[Chunk], arrays: list[np.ndarray], offsets: list[int], *, sharing: bool
+    ) -> Alternatives:
         """List what changes in the `arrays` of all packets, which lie at `offsets`, if the chunks move back."""
         (rows, counts, _), slacks = _columns(chunks), np.array([chunk.slack for chunk in chunks])
         token_rows, moves, back = rows.repeat(counts), slacks.repeat(counts) > 0, np.arange(1 + slacks.max())
@@ -94,11 +78,10 @@ class InputBuilder:
         columns = self._by_position(moving, counts[slacks > 0], token_rows[own], positions)
         parts += [(number, own, own, column.T) for number, column in enumerate(columns, POSITIONS)]
 
-        ops, first_plan = self._model.ops, POSITIONS + len(columns)
-        plans = zip(arrays[first_plan:], self._planned, strict=False)
-        found = [ops.find_attention_lengths(plan, cache) for plan, (_, cache) in plans]
+        first_plan = POSITIONS + len(columns)
+        found = self.planner.find_lengths(arrays[first_plan:], sharing=sharing)
         if self._is_recurrent:
-            found.append(ops.find_delta_rule_positions(arrays[-1]))
+            found.append(self._model.ops.find_delta_rule_positions(arrays[-1]))
         for number, (words, tokens) in enumerate(found, first_plan):
             moved = words[moves[tokens]]
             parts.append((number, moved, tokens[moves[tokens]], arrays[number][moved, None] - back))
@@ -108,16 +91,21 @@ class InputBuilder:
             values=np.concatenate([values for *_, values in parts]).ravel(),
         )
 
-    def make_wanted_packet(self, chunks: list[Chunk]) -> Packet:
+    def make_wanted_packet(self, chunks: list[Chunk], prefixes: list[SharedPrefix] | None) -> Packet:
         """Make the arrays that ask for each chunk's last token alone: where those are, and their plans."""
         rows, counts, ends = _columns(chunks)
-        return [counts.cumsum(dtype=np.int32) - 1, *self._plan(rows, np.ones_like(counts), ends, 1)]
+        return [counts.cumsum(dtype=np.int32) - 1, *self.planner.plan(rows, np.ones_like(counts), ends, 1, prefixes)]
 
-    def model_input(self, sent: list[Tensor], num_decodes: int, sent_wanted: list[Tensor] | None = None) -> ModelInput:
-        """Assemble a model's input from the arrays of all packets, once they are on the device."""
+    def model_input(
+        self, sent: list[Tensor], num_decodes: int, sent_wanted: list[Tensor] | None = None, *, sharing: bool = False
+    ) -> ModelInput:
+        """Assemble a model's input from the arrays of all packets, once they are on the device.
+
+        `sharing` says whether the packets were made with `prefixes`.
+        """
         arrays = iter(sent)
         tokens, sources, positions = next(arrays), next(arrays), next(arrays)
-        slots = {table: next(arrays) for table in self._table_numbers}
+        slots = {table: next(arrays) for table in self.planner.table_numbers}
         rope_lengths = next(arrays) if self._has_lengths else None
         plans = list(arrays)
         wanted_rows, wanted_plans = (sent_wanted[0], sent_wanted[1:]) if sent_wanted else (None, [])
@@ -127,19 +115,17 @@ class InputBuilder:
             tokens.clamp_(max=self._model.spec.vocab_size - 1)
         if self._model.shard.num_stages == 1:  # Only rank 0 has the tokens in flight. A pipeline is never fed any.
             self._model.groups.tensor_parallel.broadcast(tokens)
-        metadata: dict[tuple[int, int], tuple[AttentionMetadata, AttentionMetadata | None]] = {}
         attention: dict[int, AttentionInput | RecurrentInput] = {}
-        tuned_tokens = self._tuned_tokens(len(tokens))
         if self._state_caches:
             states = StateMetadata(self._tables.state_pages, plans[-1], num_decodes)
             attention |= {number: RecurrentInput(cache, states) for number, cache in self._state_caches.items()}
-        for number, (cache, table, plan) in self._layers.items():
-            if (table, plan) not in metadata:
-                blocks, wanted = self._tables.blocks[table], None
-                if wanted_rows is not None:
-                    wanted = AttentionMetadata(blocks, wanted_plans[plan], len(wanted_rows))
-                metadata[table, plan] = AttentionMetadata(blocks, plans[plan], num_decodes, tuned_tokens), wanted
-            attention[number] = AttentionInput(cache, slots[table], *metadata[table, plan])
+        planner, wanted = self.planner, {}
+        if wanted_rows is not None:
+            layers = planner.describe_layers(wanted_plans, len(wanted_rows), 1, sharing=sharing)
+            wanted = {number: metadata for number, _, _, metadata in layers}
+        layers = planner.describe_layers(plans, num_decodes, planner.tuned_tokens(len(tokens)), sharing=sharing)
+        for number, cache, table, metadata in layers:
+            attention[number] = AttentionInput(cache, slots[table], metadata, wanted.get(number))
         return ModelInput(
             tokens=tokens, positions=positions, attention=attention, wanted_rows=wanted_rows, rope_lengths=rope_lengths
         )
@@ -148,33 +134,12 @@ class InputBuilder:
         """Return the arrays that follow from the tokens' positions, which are [..., tokens]."""
         indices, offsets = np.divmod(positions, self._block_size)
         columns = [positions]
-        for table in self._table_numbers:
+        for table in self.planner.table_numbers:
             columns.append(self._tables.host_blocks[table][token_rows, indices] * self._block_size + offsets)
         if self._has_lengths:
             lengths = np.array([chunk.rope_length for chunk in chunks], np.int64)
             columns.append(np.maximum(lengths.repeat(counts), positions + 1))
         return columns
-
-    def _head_shape(self, layer: LayerSpec) -> HeadShape:
-        shard = self._model.shard
-        return len(shard.heads(layer)), len(shard.kv_heads(layer)), layer.cache.head_dim
-
-    def _tuned_tokens(self, num_tokens: int) -> int:
-        """Return the size of a decode that attention is tuned for. A graph knows only its own number of tokens."""
-        return self._decode_tokens if 1 < num_tokens <= MAX_TUNED_STEP else 1
-
-    def _plan(self, rows: Int64s, counts: Int64s, ends: Int64s, tuned_tokens: int) -> list[NDArray[np.int32]]:
-        plan = self._model.ops.plan_attention
-        return [plan(rows, counts, ends, heads, cache, tuned_tokens) for heads, cache in self._planned]
-
-
-def _find_head_layers(head: ModelSpec, layout: CacheLayout) -> tuple[dict[int, LayerSpec], dict[int, LayerPlace]]:
-    """Return a draft head's layers and their places, by the numbers under which its `ModelInput` has them."""
-    layers, places, first = {}, {}, layout.shard.spec.num_layers
-    for number, layer in enumerate(head.layers):
-        key, source = (number, first + number) if layer.kv_source is None else (layer.kv_source, layer.kv_source)
-        layers[key], places[key] = layer, layout.places[source]
-    return layers, places
 
 
 def _columns(chunks: list[Chunk]) -> tuple[Int64s, Int64s, Int64s]:

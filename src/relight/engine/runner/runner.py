@@ -18,7 +18,7 @@ from relight.engine.runner.shard_runner import ShardRunner
 from relight.engine.sampling.grammar.manager import GrammarManager
 from relight.engine.sampling.logprobs import PendingLogprobs
 from relight.engine.sampling.sampler import Sampler
-from relight.engine.step import Chunk, Result, Step
+from relight.engine.step import Chunk, KVOps, Result, Step
 from relight.models.base import CausalLM
 
 
@@ -69,6 +69,17 @@ class Runner:
                 self._peers.send(CaptureGraphs(limits, of_head=True))
             count += self.draft.forward.capture_graphs(limits)
         return count
+
+    def warm_up_sharing(self) -> None:
+        """Have every rank run the kernels for shared prefixes, which no made-up sequence has."""
+        if self.draft:
+            for host_input in self.draft.forward.prepare_sharing_warm_up():
+                self.draft.forward.run(host_input)
+        for host_input in self.forward.prepare_sharing_warm_up():
+            command = RunStep(KVOps(), self.shard.host.num_pages, host_input)
+            self._upstream.send(command)
+            self._peers.send(command)
+            self.shard.run_model(command)
 
     def end_warm_up(self) -> None:
         self._upstream.send(EndWarmUp())

@@ -47,7 +47,8 @@ def profile_forward(forward: Forward, *, max_tokens: int, max_num_seqs: int, max
 
 
 def warm_up_small_steps(runner: Runner, max_model_len: int) -> None:
-    """Run the kernels that the worst step may leave out: both kinds of attention, and sampling from plain logits."""
+    """Run the kernels that the worst step may leave out: all kinds of attention, and sampling from plain logits."""
+    runner.warm_up_sharing()
     longest, max_drafts = _longest_drafted(runner, max_model_len), runner.shard.tables.max_drafts
     for length, sampling in (1, PLAIN), (runner.model.ops.DECODE_TOKENS + 1, FILTERED):
         step = _make_step([min(length, longest)], sampling)

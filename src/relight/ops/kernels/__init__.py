@@ -10,7 +10,8 @@ from relight.ops.kernels.cutoffs import find_cutoffs
 from relight.ops.kernels.gemm import linear
 from relight.ops.kernels.moe import expert_linear, experts
 from relight.ops.kernels.norms import norm, sandwich_norm
-from relight.ops.kernels.paged_attention import attention, find_attention_lengths, plan_attention
+from relight.ops.kernels.paged_attention import attention, find_attention_lengths, min_saved_keys, plan_attention
+from relight.ops.kernels.paged_attention.prefix_tasks import PREFIX_STATE_FLOATS
 from relight.ops.kernels.paged_attention.tasks import DECODE_TOKENS
 from relight.ops.kernels.recurrent import gated_delta_rule, shift_tokens
 from relight.ops.kernels.recurrent.plan import find_delta_rule_positions, plan_delta_rule
@@ -19,6 +20,7 @@ from relight.ops.kernels.sampling import sample, verify_drafts
 
 __all__ = [
     "DECODE_TOKENS",
+    "PREFIX_STATE_FLOATS",
     "activate",
     "attention",
     "checksum_spans",
@@ -29,6 +31,7 @@ __all__ = [
     "find_delta_rule_positions",
     "gated_delta_rule",
     "linear",
+    "min_saved_keys",
     "norm",
     "plan_attention",
     "plan_delta_rule",

@@ -1,9 +1,15 @@
 """Paged attention.
 
-`tasks` plans a step, `online_softmax` fixes the arithmetic, and `general` and `hopper` are the kernels. The query heads
-that share a KV head are a GQA group. A query tile has `BLOCK_M` rows, one for each token and head of a group, and a KV
-tile has `TILE_SIZE` keys from one cache block.
+`tasks` and `prefix_tasks` plan a step, and `online_softmax` fixes the arithmetic. `general` and `general_prefix` are
+the kernels for every GPU, which go through their keys in `tile_loop`, and `split_kv` merges what several programs have
+computed. `hopper` has faster kernels for compute capability 9.0.
+
+The query heads that share a KV head are a GQA group. A query tile has `BLOCK_M` rows, one for each token and head of a
+group, and a KV tile has `TILE_SIZE` keys from one cache block.
 """
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -13,17 +19,25 @@ from torch import Tensor
 
 from relight.ops.kernels import device
 from relight.ops.kernels.fp8 import for_kernels
-from relight.ops.kernels.paged_attention import general, tasks
+from relight.ops.kernels.paged_attention import general, general_prefix, prefix_tasks, split_kv, tasks
 from relight.ops.kernels.paged_attention.online_softmax import LOG2_E, NO_FP_FUSION
 from relight.ops.kernels.pdl import pdl_options
 from relight.ops.kernels.sizes import cdiv, next_power_of_2
-from relight.ops.layout import AttentionMetadata, KVCache, PlanWords
+from relight.ops.layout import AttentionMetadata, KVCache, PlanWords, SharedPrefix
 from relight.ops.settings import Scoring
 
 EXTRA_PROGRAMS_PER_SM = 6  # beyond one program for each task and KV head; they take the partitions of split tasks
 MAX_DECODE_REGISTERS = 168  # per thread, so that an SM holds three programs
 # Gluon still changes between Triton releases. With any other release, prefills take the general kernel.
 GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
+
+
+def min_saved_keys(num_heads: int, cache: KVCache) -> float:
+    """Return how many reads of a key a step's shared prefixes must save, for planning with them to pay."""
+    _, num_kv_heads, _, head_dim = cache.keys.shape
+    if _prefix_capacity(cache, num_heads).tokens_per_task == 1:  # as when all of Falcon's 71 heads share one KV head
+        return math.inf
+    return prefix_tasks.MIN_SAVED_ELEMENTS / (num_kv_heads * head_dim)
 
 
 def plan_attention(
@@ -33,11 +47,17 @@ def plan_attention(
     num_heads: int,
     cache: KVCache,
     tuned_tokens: int = 1,
+    prefixes: Sequence[SharedPrefix] | None = None,
 ) -> NDArray[np.int32]:
     """Build a step's task table on the host, once for all layers."""
     num_kv_heads = cache.keys.shape[1]
     gqa_group = num_heads // num_kv_heads
-    return tasks.plan(
+    shared = None
+    if prefixes is not None:
+        decodes = slice(np.count_nonzero(query_lens <= tasks.DECODE_TOKENS))
+        capacity = _prefix_capacity(cache, num_heads)
+        shared = prefix_tasks.plan(prefixes, table_rows[decodes], query_lens[decodes], seq_lens[decodes], capacity)
+    table = tasks.plan(
         table_rows=table_rows,
         query_lens=query_lens,
         seq_lens=seq_lens,
@@ -45,17 +65,23 @@ def plan_attention(
         max_decode_tokens=_decode_block_m(cache, gqa_group, tuned_tokens) // gqa_group,
         max_prefill_tokens=_prefill_block_m(cache, gqa_group) // gqa_group,
         max_partials=_max_partials(tuned_tokens),
+        shared_lens=shared.shared_lens if shared else None,
     )
+    return shared.append_to(table) if shared else table
 
 
 def find_attention_lengths(plan: NDArray[np.int32], cache: KVCache) -> PlanWords:
-    """Find the decode tasks' lengths in a task table. A partition that a shorter sequence lacks is simply empty."""
+    """Find the decode tasks' lengths in a task table, and the positions of the prefix tasks' members.
+
+    A partition that a shorter sequence lacks is simply empty.
+    """
     firsts = (1 + np.arange(plan[0])) * (tasks.NUM_FIELDS.value + cache.keys.shape[1])
-    return PlanWords(firsts + tasks.SEQ_LEN, plan[firsts].astype(np.int64))
+    members = prefix_tasks.find_positions(plan)
+    return PlanWords(np.append(firsts + tasks.SEQ_LEN, members.indices), np.append(plan[firsts], members.tokens))
 
 
 def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> Tensor:
-    """Compute attention over the paged cache, with one launch for the decodes and one for the prefills."""
+    """Compute attention over the paged cache, with a launch each for shared prefixes, decodes and prefills."""
     num_tokens, num_heads, head_dim = q.shape
     _, num_kv_heads, block_size, _ = cache.keys.shape
     gqa_group = num_heads // num_kv_heads
@@ -74,26 +100,24 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
 
     def launch_general(num_tasks: int, block_m: int, partials: Tensor | None, max_registers: int | None) -> None:
         num_programs = (num_tasks + cdiv(EXTRA_PROGRAMS_PER_SM * gpu.num_sms, num_kv_heads)) * num_kv_heads
-        # Five stages keep two KV tiles in flight, since each first needs its block id. An L40 has room for one tile.
-        num_stages = 5 if gpu.shared_memory_per_sm > 150_000 else 3
-        num_warps = 4
-        if block_m > 64:  # as when all of Falcon's 71 heads share one KV head
-            num_warps, max_registers = 8, None
+        prefix_states = None if partials is None else metadata.prefix_states
         general.paged_attention_kernel[(num_programs,)](
             q, for_kernels(cache.keys), for_kernels(cache.values), *common_arguments,
-            tile_size, padded_dim, block_m, scoring.cache_scales, partials,
+            tile_size, padded_dim, block_m, scoring.cache_scales, partials, prefix_states,
             scoring.hides_first_key, scoring.bidirectional_tokens, partials is not None and merges_apart,
-            num_warps=num_warps, num_stages=num_stages, maxnreg=max_registers, **options,
+            **_general_options(block_m, max_registers), **options,
         )  # fmt: skip
 
+    if metadata.prefix_states is not None:
+        _attend_to_prefixes(q, cache, metadata, scoring)
     if metadata.num_decodes:
-        partial_size = head_dim + general.PARTIAL_EXTRA.value
+        partial_size = head_dim + split_kv.PARTIAL_EXTRA.value
         partials = q.new_empty(_max_partials(metadata.tuned_tokens), num_heads, partial_size, dtype=torch.float32)
         block_m = _decode_block_m(cache, gqa_group, metadata.tuned_tokens)
         would_spill = padded_dim > 256 or block_m > _decode_block_m(cache, gqa_group, 1)
         launch_general(metadata.num_decodes, block_m, partials, None if would_spill else MAX_DECODE_REGISTERS)
         if merges_apart:  # A graph's step may have more decode tokens than `num_decodes`.
-            general.merge_kernel[num_kv_heads, num_tokens](
+            split_kv.merge_kernel[num_kv_heads, num_tokens](
                 metadata.plan, partials, out, scoring.cache_scales, scoring.sinks,
                 num_kv_heads, gqa_group, head_dim, **options,
             )  # fmt: skip
@@ -109,6 +133,53 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
         block_m = _prefill_block_m(cache, gqa_group)
         launch_general(num_tokens * gqa_group // block_m, block_m, partials=None, max_registers=None)
     return out
+
+
+def _attend_to_prefixes(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Scoring) -> None:
+    """Run the prefix tasks, which fill `metadata.prefix_states`. They take a prefill's tiles."""
+    assert not any((scoring.window, scoring.hides_first_key, scoring.bidirectional_tokens)), "these share no prefix"
+    _, num_heads, head_dim = q.shape
+    _, num_kv_heads, block_size, _ = cache.keys.shape
+    gqa_group = num_heads // num_kv_heads
+    tile_size, padded_dim = _kv_tile_shape(cache)
+    grid = (_prefix_capacity(cache, num_heads).num_lanes * num_kv_heads,)
+    options = NO_FP_FUSION | pdl_options()
+    common_arguments = (
+        metadata.block_table, metadata.plan, metadata.prefix_states, scoring.scale * LOG2_E.value, scoring.cap,
+        scoring.slopes, metadata.block_table.stride(0), num_kv_heads, gqa_group, head_dim, block_size,
+    )  # fmt: skip
+    if _use_hopper_kernel(cache, gqa_group):
+        from relight.ops.kernels.paged_attention import hopper
+
+        keys, values = (hopper.cache_descriptor(part, tile_size, padded_dim) for part in cache)
+        hopper.hopper_prefix_kernel[grid](q, keys, values, *common_arguments, **options)
+    else:
+        block_m = _prefill_block_m(cache, gqa_group)
+        general_prefix.prefix_kernel[grid](
+            q, for_kernels(cache.keys), for_kernels(cache.values), *common_arguments,
+            tile_size, padded_dim, block_m, scoring.cache_scales, **_general_options(block_m, None), **options,
+        )  # fmt: skip
+
+
+def _general_options(block_m: int, max_registers: int | None) -> dict[str, int | None]:
+    """Return the launch options of a kernel that uses `tile_loop`."""
+    # Five stages keep two KV tiles in flight, since each first needs its block id. An L40 has room for one tile.
+    num_stages = 5 if device.properties().shared_memory_per_sm > 150_000 else 3
+    if block_m > 64:  # as when all of Falcon's 71 heads share one KV head
+        return {"num_warps": 8, "num_stages": num_stages, "maxnreg": None}
+    return {"num_warps": 4, "num_stages": num_stages, "maxnreg": max_registers}
+
+
+def _prefix_capacity(cache: KVCache, num_heads: int) -> prefix_tasks.Capacity:
+    num_kv_heads = cache.keys.shape[1]
+    gqa_group = num_heads // num_kv_heads
+    block_m, (_, padded_dim) = _prefill_block_m(cache, gqa_group), _kv_tile_shape(cache)
+    programs_per_sm = 1 if block_m > 64 else 2  # as many as its registers hold
+    return prefix_tasks.Capacity(
+        tokens_per_task=block_m // gqa_group,
+        num_lanes=max(programs_per_sm * device.properties().num_sms // num_kv_heads, 1),
+        num_states=prefix_tasks.PREFIX_STATE_FLOATS // (num_heads * (padded_dim + prefix_tasks.STATE_EXTRA.value)),
+    )
 
 
 def _kv_tile_shape(cache: KVCache) -> tuple[int, int]:

@@ -17,6 +17,9 @@ are:
 7. `kv_start`, the first key of its partition
 
 After the fields comes one counter of finished partitions for each KV head.
+
+A decode that shares a prefix has tasks only for the keys after it, and its partitions count from the one in which the
+prefix ends. `prefix_tasks` has the rest.
 """
 
 import itertools
@@ -30,7 +33,7 @@ from relight.ops.kernels import device
 from relight.ops.kernels.paged_attention.online_softmax import partition_end_on_host
 
 NUM_FIELDS = tl.constexpr(8)
-QUERY_LEN, SEQ_LEN = 1, 2  # the indices of these fields
+FIRST_TOKEN, QUERY_LEN, SEQ_LEN = 0, 1, 2  # the indices of these fields
 TaskArray = NDArray[np.int64]  # [leading fields, tasks]; the fields that it leaves out are 0
 DECODE_TOKENS = 16  # a sequence with up to this many tokens in a step is a decode
 MAX_PARTIALS = tl.constexpr(1024)  # partial states of split tasks, in a step whose decodes have one token each
@@ -54,11 +57,14 @@ def plan(
     max_decode_tokens: int,  # the tokens that fit in a decode's query tile
     max_prefill_tokens: int,  # the tokens that fit in a prefill's query tile
     max_partials: int,
+    shared_lens: NDArray[np.int64] | None = None,  # [decode tokens]: the keys that prefix tasks take for each
 ) -> NDArray[np.int32]:
     """Build the flattened task table for a step's sequences."""
     sequences = np.array([query_lens.cumsum() - query_lens, query_lens, seq_lens, table_rows])
     num_decodes = np.count_nonzero(query_lens <= DECODE_TOKENS)
     work = int(query_lens.dot(seq_lens + MAX_UNSPLIT_LEN)) * num_kv_heads
+    if shared_lens is not None:
+        work -= int(shared_lens.sum()) * num_kv_heads
     if work < PROGRAMS_PER_SM * device.properties().num_sms * MAX_UNSPLIT_LEN:
         # With programs to spare, reading the keys again is quicker than merging the partial states of several tokens.
         max_decode_tokens = 1
@@ -66,7 +72,7 @@ def plan(
     sections = []
     if num_decodes:
         decode_tasks = _split_queries(sequences[:, :num_decodes], max_decode_tokens, evenly=True)
-        sections = _split_kv(decode_tasks, num_kv_heads, max_partials)
+        sections = _split_kv(decode_tasks, num_kv_heads, max_partials, shared_lens)
     num_decode_tasks = sum(section.shape[1] for section in sections)
     num_prefill_tasks = 0
     if num_decodes < len(table_rows):
@@ -101,25 +107,38 @@ def _split_queries(tasks: TaskArray, max_tokens: int, evenly: bool) -> TaskArray
     return ordered
 
 
-def _split_kv(tasks: TaskArray, num_kv_heads: int, max_partials: int) -> list[TaskArray]:
+def _split_kv(
+    tasks: TaskArray, num_kv_heads: int, max_partials: int, shared_lens: NDArray[np.int64] | None
+) -> list[TaskArray]:
     """Split the long tasks by partition, and return the unsplit tasks and then the split ones.
 
     `tasks` must have the most keys first. A task is long if one program would still be reading its keys when the others
     have finished. Only as many are split as `max_partials` has room for.
     """
-    query_lens, seq_lens = tasks[QUERY_LEN], tasks[SEQ_LEN]
-    keys_per_program = int(seq_lens.sum()) * num_kv_heads // (PROGRAMS_PER_SM * device.properties().num_sms)
-    num_long = np.count_nonzero(seq_lens > max(keys_per_program, MAX_UNSPLIT_LEN))
+    num_keys = tasks[SEQ_LEN]
+    if shared_lens is not None:
+        num_keys = num_keys - shared_lens[tasks[FIRST_TOKEN]]
+        order = (-num_keys).argsort()
+        tasks, num_keys = tasks.take(order, 1), num_keys[order]
+    keys_per_program = int(num_keys.sum()) * num_kv_heads // (PROGRAMS_PER_SM * device.properties().num_sms)
+    num_long = np.count_nonzero(num_keys > max(keys_per_program, MAX_UNSPLIT_LEN))
     if not num_long:
         return [tasks]
-    num_partitions = PARTITION_STARTS.searchsorted(seq_lens[:num_long])
-    num_partials = num_partitions * query_lens[:num_long]
+    num_partitions = PARTITION_STARTS.searchsorted(tasks[SEQ_LEN, :num_long])
+    num_skipped = None
+    if shared_lens is not None:
+        num_skipped = PARTITION_STARTS.searchsorted(shared_lens[tasks[FIRST_TOKEN, :num_long]], "right") - 1
+        num_partitions -= num_skipped
+    num_partials = num_partitions * tasks[QUERY_LEN, :num_long]
     partial_ends = num_partials.cumsum()
     num_split = partial_ends.searchsorted(max_partials, "right")
     long_tasks = np.concatenate([tasks[:, :num_long], [num_partitions, partial_ends - num_partials]])
     repeated = long_tasks[:, :num_split].repeat(num_partitions[:num_split], 1)
     partitions = _concat_aranges(num_partitions[:num_split])
-    return [tasks[:, num_split:], np.concatenate([repeated, [partitions, PARTITION_STARTS[partitions]]])]
+    in_sequence = partitions
+    if num_skipped is not None:
+        in_sequence = partitions + num_skipped[:num_split].repeat(num_partitions[:num_split])
+    return [tasks[:, num_split:], np.concatenate([repeated, [partitions, PARTITION_STARTS[in_sequence]]])]
 
 
 def _concat_aranges(sizes: NDArray[np.int64]) -> NDArray[np.int64]:
