@@ -8,6 +8,7 @@ import pytest
 
 from relight import SamplingParams
 from relight.bench.workloads import SHAPES
+from tests.support.checkpoints import ids
 from tests.support.invariance import check_identical, generate, requests, start_engines
 from tests.support.tensors import on_hopper
 
@@ -68,7 +69,16 @@ def test_greedy_and_seeded_and_then_from_the_cache(engines, expected):
     check_identical(outputs, expected)
     assert sum(output.num_cached_tokens > 0 for output in outputs) > 60
     counts = llm.status()["speculation"]
-    assert 0 < counts["accepted_tokens"] < counts["draft_tokens"]
+    assert counts["accepted_tokens"] < counts["draft_tokens"]
+
+
+def test_when_drafts_are_accepted(engines):
+    """At this temperature the shared noise decides, so that even a random head is often right."""
+    llm, prompts = engines["roomy"], [ids(20 + number, number, 10_000) for number in range(100)]
+    params = [SamplingParams(temperature=30, seed=n, max_tokens=40, logprobs=1, ignore_eos=True) for n in range(100)]
+    before = llm.status()["speculation"]["accepted_tokens"]
+    check_identical(generate(llm, prompts, params, "hot"), generate(engines["plain"], prompts, params, "hot"))
+    assert llm.status()["speculation"]["accepted_tokens"] - before > 100
 
 
 def test_under_preemption(engines, expected):
