@@ -94,3 +94,4 @@ class StateMetadata:
     page_table: Tensor  # [pages, max pages of a state or a tail], int32: each one's pages, by its handle
     plan: Tensor  # from `plan_delta_rule`; only the `gated_delta_rule` of the same module can read it
     num_decodes: int  # as in `AttentionMetadata`
+    tuned_tokens: int = 1  # likewise

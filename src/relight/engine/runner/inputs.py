@@ -116,14 +116,14 @@ class InputBuilder:
         if self._model.shard.num_stages == 1:  # Only rank 0 has the tokens in flight. A pipeline is never fed any.
             self._model.groups.tensor_parallel.broadcast(tokens)
         attention: dict[int, AttentionInput | RecurrentInput] = {}
+        planner, wanted, tuned_tokens = self.planner, {}, self.planner.tuned_tokens(len(tokens))
         if self._state_caches:
-            states = StateMetadata(self._tables.state_pages, plans[-1], num_decodes)
+            states = StateMetadata(self._tables.state_pages, plans[-1], num_decodes, tuned_tokens)
             attention |= {number: RecurrentInput(cache, states) for number, cache in self._state_caches.items()}
-        planner, wanted = self.planner, {}
         if wanted_rows is not None:
             layers = planner.describe_layers(wanted_plans, len(wanted_rows), 1, sharing=sharing)
             wanted = {number: metadata for number, _, _, metadata in layers}
-        layers = planner.describe_layers(plans, num_decodes, planner.tuned_tokens(len(tokens)), sharing=sharing)
+        layers = planner.describe_layers(plans, num_decodes, tuned_tokens, sharing=sharing)
         for number, cache, table, metadata in layers:
             attention[number] = AttentionInput(cache, slots[table], metadata, wanted.get(number))
         return ModelInput(

@@ -57,11 +57,13 @@ def gated_delta_rule(
     input_weights = weights.conv.contiguous(), weights.a_log, weights.dt_bias
     norm_arguments = z, z.stride(0), weights.norm, weights.eps, out
     options = NO_FP_FUSION | pdl_options()
-    max_programs = PROGRAMS_PER_SM * device.properties().num_sms
+    num_sms = device.properties().num_sms
+    max_programs = PROGRAMS_PER_SM * num_sms
 
-    num_programs = min(num_tokens * num_heads, max_programs)
-    suits_few = shape.dim == FEW_PROGRAMS.block_v and shape.itemsize == 2
-    launch = FEW_PROGRAMS if suits_few and num_programs <= device.properties().num_sms else MANY_PROGRAMS
+    likely_sequences = 1 if num_tokens <= metadata.tuned_tokens else num_tokens  # A graph knows only its tokens.
+    is_few = shape.dim == FEW_PROGRAMS.block_v and shape.itemsize == 2 and likely_sequences * num_heads <= num_sms
+    launch = FEW_PROGRAMS if is_few else MANY_PROGRAMS
+    num_programs = min(num_tokens * num_heads, num_sms if is_few else max_programs)
     carried = qkv.new_empty(num_programs, shape.dim, shape.dim, dtype=torch.float32)
     fused_kernel[(num_programs,)](
         plan, *cache_arguments, *inputs, *input_weights, *norm_arguments, carried,
