@@ -108,12 +108,17 @@ def test_a_tuned_step_merges_more_decode_tokens_than_its_graph_counts_on(monkeyp
 
 def test_a_round_reads_a_long_context_once_and_has_room_to_split_it(monkeypatch):
     set_num_sms(monkeypatch, 132)
-    cache = KVCache(*torch.empty(2, 0, 4, 64, 256, dtype=torch.bfloat16))
 
-    def count_tasks(tokens):
-        return kernels.plan_attention(np.arange(8), np.full(8, tokens), np.full(8, 100_000), 24, cache, tokens)[0]
+    def list_reads(tokens, dim):
+        """Return each task's row of the block table, and its first key."""
+        cache = KVCache(*torch.empty(2, 0, 4, 64, dim, dtype=torch.bfloat16))
+        plan = kernels.plan_attention(np.arange(8), np.full(8, tokens), np.full(8, 100_000), 24, cache, tokens)
+        return plan.reshape(-1, 12)[1:, [3, 7]].tolist()
 
-    assert count_tasks(4) == count_tasks(1) > 800
+    assert len(plain := list_reads(1, 128)) > 800
+    assert sorted(list_reads(4, 128)) == sorted(plain)
+    # Larger heads take two tasks, which follow each other so that the second finds its keys in the L2 cache.
+    assert list_reads(4, 256)[::2] == list_reads(4, 256)[1::2] == sorted(plain)
 
 
 @both

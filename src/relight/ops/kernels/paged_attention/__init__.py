@@ -28,6 +28,7 @@ from relight.ops.settings import Scoring
 
 EXTRA_PROGRAMS_PER_SM = 6  # beyond one program for each task and KV head; they take the partitions of split tasks
 MAX_DECODE_REGISTERS = 168  # per thread, so that an SM holds three programs
+MERGE_REGISTERS = 128  # Without a number, ptxas takes the fewest, and loads one partial state after another.
 # Gluon still changes between Triton releases. With any other release, prefills take the general kernel.
 GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 
@@ -66,6 +67,7 @@ def plan_attention(
         max_prefill_tokens=_prefill_block_m(cache, gqa_group) // gqa_group,
         max_partials=_max_partials(tuned_tokens),
         shared_lens=shared.shared_lens if shared else None,
+        merges_apart=tuned_tokens > 1,
     )
     return shared.append_to(table) if shared else table
 
@@ -119,7 +121,8 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
         if merges_apart:  # A graph's step may have more decode tokens than `num_decodes`.
             split_kv.merge_kernel[num_kv_heads, num_tokens](
                 metadata.plan, partials, out, scoring.cache_scales, scoring.sinks,
-                num_kv_heads, gqa_group, head_dim, **options,
+                num_kv_heads, gqa_group, head_dim,
+                num_warps=4 if gqa_group * head_dim <= 512 else 8, maxnreg=MERGE_REGISTERS, **options,
             )  # fmt: skip
     has_prefills = metadata.num_decodes < num_tokens
     assert not has_prefills or not (scoring.hides_first_key or scoring.bidirectional_tokens), "only decodes take these"
@@ -201,9 +204,12 @@ def _use_hopper_kernel(cache: KVCache, gqa_group: int) -> bool:
 
 
 def _decode_block_m(cache: KVCache, gqa_group: int, tuned_tokens: int) -> int:
-    """Return the number of rows in a decode's query tile. Each further tile of a sequence reads its keys again."""
-    fits_wide = cache.keys.itemsize <= 2 and cache.keys.shape[3] <= 256
-    return max(next_power_of_2(gqa_group), 32 if fits_wide and gqa_group * tuned_tokens > 16 else 16)
+    """Return the number of rows in a decode's query tile. Each further tile of a sequence reads its keys again.
+
+    On an H100, 64 rows are quicker than 32. With larger heads, either is slower than reading the keys again.
+    """
+    fits_wide = cache.keys.itemsize <= 2 and cache.keys.shape[3] <= 128 and tuned_tokens > 1
+    return max(next_power_of_2(gqa_group), 64 if fits_wide and gqa_group * tuned_tokens > 16 else 16)
 
 
 def _max_partials(tuned_tokens: int) -> int:

@@ -33,7 +33,7 @@ from relight.ops.kernels import device
 from relight.ops.kernels.paged_attention.online_softmax import partition_end_on_host
 
 NUM_FIELDS = tl.constexpr(8)
-FIRST_TOKEN, QUERY_LEN, SEQ_LEN = 0, 1, 2  # the indices of these fields
+FIRST_TOKEN, QUERY_LEN, SEQ_LEN, TABLE_ROW, PARTITION = 0, 1, 2, 3, 6  # the indices of these fields
 TaskArray = NDArray[np.int64]  # [leading fields, tasks]; the fields that it leaves out are 0
 DECODE_TOKENS = 16  # a sequence with up to this many tokens in a step is a decode
 MAX_PARTIALS = tl.constexpr(1024)  # partial states of split tasks, in a step whose decodes have one token each
@@ -58,6 +58,7 @@ def plan(
     max_prefill_tokens: int,  # the tokens that fit in a prefill's query tile
     max_partials: int,
     shared_lens: NDArray[np.int64] | None = None,  # [decode tokens]: the keys that prefix tasks take for each
+    merges_apart: bool = False,  # whether a kernel of its own merges the partial states
 ) -> NDArray[np.int32]:
     """Build the flattened task table for a step's sequences."""
     sequences = np.array([query_lens.cumsum() - query_lens, query_lens, seq_lens, table_rows])
@@ -73,6 +74,9 @@ def plan(
     if num_decodes:
         decode_tasks = _split_queries(sequences[:, :num_decodes], max_decode_tokens, evenly=True)
         sections = _split_kv(decode_tasks, num_kv_heads, max_partials, shared_lens)
+        if merges_apart and len(sections) > 1 and decode_tasks.shape[1] > num_decodes:
+            # Tasks that read the same keys then run at the same time, so all but one find those in the L2 cache.
+            sections[1] = sections[1].take(np.lexsort(sections[1][[PARTITION, TABLE_ROW]]), 1)
     num_decode_tasks = sum(section.shape[1] for section in sections)
     num_prefill_tasks = 0
     if num_decodes < len(table_rows):
