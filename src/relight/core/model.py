@@ -8,6 +8,7 @@ import msgspec
 
 from relight.core.errors import StartupError
 from relight.core.fallback import Fallback
+from relight.core.images import VisionSpec
 from relight.core.pinned import PinnedFile
 from relight.core.quantization import Quantization
 from relight.core.rope import AnyRope, Rope, Scaled, Trained
@@ -137,6 +138,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     draft: "ModelSpec | None" = None  # the model or the head that drafts for this one
     as_head: DraftHeadSpec | None = None  # if this one is a draft head
     fallback: Fallback | None = None  # if the model is transformers' own
+    vision: VisionSpec | None = None  # if it is served with its tower
+    why_no_vision: str = "it is not a vision model that Relight knows"  # ends the refusal of an image
 
     @property
     def num_layers(self) -> int:

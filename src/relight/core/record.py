@@ -3,6 +3,7 @@
 import msgspec
 
 from relight.core.handover import Offer
+from relight.core.images import ImageSpan
 
 BATCH_PRIORITY = 2**63  # of a batch's lines: behind any that a request can name, and they yield to all of those
 
@@ -47,6 +48,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     id: int = 0  # new each time that it is submitted, so that a late report cannot be mistaken
     call: int = 0  # the `generate` or the HTTP request that it came with; calls share the batch fairly
     prompt: list[int]
+    images: tuple[ImageSpan, ...] = ()  # in the order of the prompt
     sampling: Sampling
     seed: int = 0  # unsigned, 64 bits
     priority: int = 0  # lower runs first
