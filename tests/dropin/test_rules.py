@@ -31,8 +31,11 @@ EAGER = {"enforce_eager": True}
         ("-O 0 --no-enforce-eager", EAGER),
         ("-cc.cudagraph_mode=NONE", EAGER),
         ("-O.cudagraph_mode 0", EAGER),
-        ("--language-model-only --limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video.count 0", {}),
-        ("--limit-mm-per-prompt image=0,video=0", {}),
+        ("--limit-mm-per-prompt.video.count 0 --allowed-local-media-path ''", {}),
+        ("--limit-mm-per-prompt image=2,video=0", {"limit_mm_per_prompt": {"image": 2}}),
+        ("--limit-mm-per-prompt.image.count 3", {"limit_mm_per_prompt": {"image": 3}}),
+        ("--mm-processor-kwargs.max_pixels 1M", {"mm_processor_kwargs": {"max_pixels": 2**20}}),
+        ("--disable-mm-preprocessor-cache", {"mm_processor_cache_gb": 0}),
         ("--mamba-ssm-cache-dtype float32 --mamba-cache-dtype auto --no-enable-sleep-mode --hf-token", {}),
         ("--quantization None --max-model-len=None --block-size None --revision '' -sc ''", {}),
         ("--kv-cache-dtype float16 --dtype half", {"dtype": "float16"}),
@@ -70,7 +73,8 @@ def test_options_with_one_reason_share_one_notice(flags, start):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video 1", "prompt.video cannot be 1: images, video"),
+        ("--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video 1", "prompt.video cannot be 1: video and audio"),
+        ("--limit-mm-per-prompt.image -1", "limit_mm_per_prompt.image must be an integer from 0"),
         ("--limit-mm-per-prompt image", "limit_mm_per_prompt is not valid JSON"),
         ("--lora-modules a=b", "lora_modules cannot be .*: LoRA is not supported"),
         ("-q modelopt_mxfp8", "quantization cannot be 'modelopt_mxfp8': Relight has fp8, .* MXFP8"),
@@ -136,7 +140,7 @@ def test_a_config_file_takes_the_same_options(tmp_path):
         "return-tokens-as-token-ids: true\n"
     )
     engine, server, [notice] = checked(f"--config {file}")
-    assert engine == EngineOptions("m", **LOOKUP, **EAGER)
+    assert engine == EngineOptions("m", **LOOKUP, **EAGER, limit_mm_per_prompt={"image": 0})
     assert (server.reasoning_parser, server.return_tokens_as_token_ids) == ("qwen3", True)
     assert notice.startswith("cudagraph_capture_sizes has no effect")
     file.write_text("port: 1\nport.number: 2")

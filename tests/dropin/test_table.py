@@ -36,7 +36,6 @@ ALWAYS_SO = {
     ("convert", "none"),
     ("distributed_executor_backend", "mp"),
     ("enable_prefix_caching", True),
-    ("language_model_only", True),
     ("load_format", "hf"),
     ("mamba_ssm_cache_dtype", "float32"),
     ("model_impl", "vllm"),
@@ -111,7 +110,8 @@ def test_every_keyword_is_answered():
 def test_all_of_vllms_defaults_together_are_taken():
     defaults = {name: option["default"] for name, option in FLAGS.items() if "default" in option}
     found = checked(all_words(defaults))
-    assert found.engine == EngineOptions("m", hf_overrides={}, override_generation_config={}, disable_log_stats=False)
+    given = {"hf_overrides": {}, "override_generation_config": {}, "disable_log_stats": False}
+    assert found.engine == EngineOptions("m", **given, mm_processor_cache_gb=4)
     assert found.server == ServerOptions(allowed_origins=[], shutdown_timeout=0)
     keywords = {name: option.get("default") for name, option in KEYWORDS.items()}
     assert resolve("m", keywords).options == found.engine

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
+from relight.core import checks
 from relight.core.declared import check_options, option
-from relight.core.errors import StartupError
+from relight.core.errors import InvalidRequestError, StartupError
 from relight.core.handover import Role
 
 INVALID_NAME_CHARS = re.compile(
@@ -22,6 +23,14 @@ MAX_RANKS = 256  # in all replicas
 NGRAM_OPTIONS = "ngram_prompt_lookup_max", "ngram_prompt_lookup_min"
 DRAFT_MODEL_OPTIONS = "speculative_model_quantization", "speculative_model_revision"
 DRAFTER_OPTIONS = "num_speculative_tokens", "speculative_max_model_len", "speculative_disable_by_batch_size"
+DEFAULT_MAX_IMAGES, DEFAULT_MAX_IMAGE_PIXELS, DEFAULT_IMAGE_CACHE_GB = 999, 2**26, 4
+IMAGE_OPTIONS = (
+    "mm_processor_kwargs",
+    "mm_processor_cache_gb",
+    "max_image_pixels",
+    "allowed_media_domains",
+    "allowed_local_media_path",
+)
 STAGES: tuple[Role, ...] = "prefill", "decode"
 STAGE_SIZES = "tensor_parallel_size", "pipeline_parallel_size", "max_num_seqs", "max_num_batched_tokens"
 SPLIT_OPTIONS = [f"{stage}_{name}" for stage in STAGES for name in ("instances", *STAGE_SIZES)]
@@ -212,6 +221,28 @@ class EngineOptions:
         None, f"Longest run of tokens that `ngram` looks up, up to {MAX_NGRAM_LENGTH}. Default: 5."
     )
     ngram_prompt_lookup_min: int | None = option(None, "Shortest run of tokens that `ngram` looks up. Default: 2.")
+    language_model_only: bool = option(False, "Load no vision tower, and refuse images.")
+    limit_mm_per_prompt: dict[str, Any] | None = option(  # noqa: RUF009
+        None,
+        'JSON with the most images in a prompt, such as `{"image": 4}`; 0 loads no vision tower. '
+        f"Default: {DEFAULT_MAX_IMAGES}.",
+    )
+    mm_processor_kwargs: dict[str, Any] | None = option(  # noqa: RUF009
+        None,
+        'JSON with settings that replace those of the model\'s image processor, such as `{"max_pixels": 1048576}`.',
+    )
+    mm_processor_cache_gb: float | None = option(
+        None, f"GiB of host memory for preprocessed images, taken as needed. Default: {DEFAULT_IMAGE_CACHE_GB}."
+    )
+    max_image_pixels: int | None = option(
+        None, f"Most pixels that an image may have as it is sent. Default: {DEFAULT_MAX_IMAGE_PIXELS}."
+    )
+    allowed_media_domains: list[str] | None = option(  # noqa: RUF009
+        None,
+        "The only hosts from which images are fetched, whether their addresses are public or not. Default: any host "
+        "with a public address.",
+    )
+    allowed_local_media_path: str | None = option(None, "A folder whose images a request may name by `file://` URLs.")
     enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     max_logprobs: int = option(20, "Most top logprobs that a request may ask for; -1 lifts the limit.", minimum=-1)
@@ -282,6 +313,12 @@ class EngineOptions:
         longest = self.ngram_prompt_lookup_max or max(5, shortest)
         return range(shortest, longest + 1)
 
+    @property
+    def max_images(self) -> int:
+        """Return the most images that a prompt may have. With 0, no vision tower is loaded."""
+        limit: int = (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
+        return 0 if self.language_model_only else limit
+
     def for_draft(self) -> "EngineOptions | None":
         """Return the options with which a drafter's own checkpoint is fetched and loaded, or None if it has none."""
         if self.speculative_model is None or self.speculative_model in (NGRAM, MTP) or not self.max_drafts:
@@ -296,6 +333,9 @@ class EngineOptions:
             tokenizer=None,
             tokenizer_revision=None,
             hf_overrides=None,
+            language_model_only=True,
+            limit_mm_per_prompt=None,
+            mm_processor_kwargs=None,
             model_impl="relight" if self.model_impl == "relight" else "auto",
         )
 
@@ -347,6 +387,7 @@ class EngineOptions:
             raise StartupError("skip_tokenizer_init loads no tokenizer, so tokenizer and chat_template cannot be used")
         self._check_layout()
         self._check_drafting()
+        self._check_image_limit()
 
     def _check_layout(self) -> None:
         if self.is_split and self.data_parallel_size > 1:
@@ -385,6 +426,15 @@ class EngineOptions:
                 f"ngram_prompt_lookup_min {self.ngram_prompt_lookup_min} is above ngram_prompt_lookup_max "
                 f"{self.ngram_prompt_lookup_max}"
             )
+
+    def _check_image_limit(self) -> None:
+        limits = self.limit_mm_per_prompt or {}
+        if others := limits.keys() - {"image"}:
+            raise StartupError(f"limit_mm_per_prompt has {min(others)!r}, and only images are supported")
+        try:
+            checks.integer("limit_mm_per_prompt.image", limits.get("image", 0), 0)
+        except InvalidRequestError as error:
+            raise StartupError(str(error)) from None
 
 
 def _is_folder(name: str) -> bool:

@@ -59,7 +59,7 @@ def _parsing(option: Option, has_rule: bool) -> dict[str, Any]:
     if option.name == "hf_token":  # By itself, it asks for the saved login.
         return parsing(option) | {"nargs": "?", "const": True}
     keywords = parsing(option)
-    if option.type is object:
+    if option.type is object or option.name == "limit_mm_per_prompt":
         keywords = {"type": _json_or_shorthand, "metavar": "JSON"}
     if option.choices and (has_rule or option.default is None):
         keywords["choices"] = OpenChoices(option.choices)

@@ -164,6 +164,17 @@ class Overrides:
 
 
 @dataclass(frozen=True)
+class SetsKey:
+    """The option is the one `key` that Relight's JSON `option` has."""
+
+    option: str
+    key: str
+
+    def apply(self, translation: Translation, name: str, value: Any) -> None:
+        translation.set(self.option, name, {self.key: value})
+
+
+@dataclass(frozen=True)
 class OneOf:
     """Relight's `option` has fewer choices than vLLM's. Any other is refused, with `advice`."""
 

@@ -24,6 +24,7 @@ from relight.dropin.rules import (
     SameAs,
     Satisfied,
     Sets,
+    SetsKey,
     each,
     noticed,
     refused,
@@ -34,6 +35,7 @@ ACCEPTANCE = "a drafted token is kept only if the model picks it too"
 COHERE = "there are no Cohere routes"
 COMPILING = "nothing goes through torch.compile, and the sizes of CUDA graphs follow from the limits on a step"
 DRAFT_RANK = "a draft model runs whole on rank 0, and a head is sharded as the model is"
+ENCODER = "each engine runs the vision tower in one way, as a part of its steps"
 EXPERTS = "every expert is sharded by tensor parallelism, and none is placed on a rank of its own"
 FROM_THE_TEMPLATE = "leave the flag out, and the format is picked from the chat template"
 GRAMMARS = "structured output always uses llguidance"
@@ -42,18 +44,26 @@ LOADING = "the weights are read by Relight's own loader"
 LOG_FORMAT = "the log has one format, and goes to standard error"
 LORA = "LoRA is not supported"
 MACHINES = "one front runs all ranks and replicas; for several machines, use --distributed-executor-backend ray"
-MEDIA = "images, video and audio are not supported"
 METRICS = "the metrics and the line of statistics are fixed"
 OFFLOADING = "the weights stay on the device"
 PARSER_PLUGINS = f"there are no plugins; {FROM_THE_TEMPLATE}"
 POOLING = "embedding, classification and reranking are not supported; Relight only generates text"
+PREPROCESSING = "the front preprocesses images on the CPU, and sends each to an engine once"
 PROFILING = "there is no built-in profiler"
 PROXY = "put a proxy in front of the server"
 SLEEP = "there is no sleep mode"
 STATES = "recurrent states share the KV cache's pool, and no option says where they are kept"
 TRACING = "OpenTelemetry traces are not supported"
+VIDEO = "video and audio are not supported"
 WHITESPACE = "no setting holds for the whole server; give disable_any_whitespace in a request's structured_outputs"
 
+IMAGE_LIMIT = ByKey(
+    {
+        "count": SetsKey("limit_mm_per_prompt", "image"),
+        **each("width height", Notice("memory is planned for the largest image that the processor makes")),
+    },
+    expand=values.media_limit,
+)
 MISTRAL_FILES = Notice("Relight reads the checkpoint's Hugging Face config and weights")
 NO_ADDITIONAL_PROPERTIES = Refused("a schema is enforced as it is written; set additionalProperties there", (False,))
 NO_GRAPHS = Implies("enforce_eager", True)
@@ -184,27 +194,29 @@ ENGINE_OPTIONS: dict[str, Row] = {
     "convert": Row(str, Refused(POOLING, ("auto", "none")), "auto"),
     **refused(POOLING, pooler_config=dict, override_pooler_config=dict),
 
-    # Images, video and audio. No vision tower is loaded.
-    "language_model_only": Row(bool, Satisfied(), False),
+    # Images, video and audio
     "limit_mm_per_prompt": Row(object, ByKey(
-        {}, Refused(f"{MEDIA}, so every limit must be 0", (0, {"count": 0})), values.media_limits
+        {"image": IMAGE_LIMIT}, Refused(f"{VIDEO}, so their limits must be 0", (0, {"count": 0})), values.media_limits
     )),
-    **refused(
-        MEDIA,
-        allowed_local_media_path=str, allowed_media_domains=list, enable_mm_embeds=False, media_io_kwargs=dict,
-        mm_processor_kwargs=dict, mm_encoder_only=False, ec_transfer_config=dict, ec_events_config=dict,
+    "allowed_local_media_path": Row(str, ByValue({"": Satisfied()}, Sets("allowed_local_media_path"))),
+    "disable_mm_preprocessor_cache": Row(bool, ByValue({False: Satisfied()}, Implies("mm_processor_cache_gb", 0))),
+    "media_io_kwargs": Row(dict, ByKey(each("video audio", Notice(VIDEO)), Refused("an image has one way to be read"))),
+    **refused("an image is given as a picture, and not as embeddings", enable_mm_embeds=False),
+    **refused(ENCODER, mm_encoder_only=False, ec_transfer_config=dict, ec_events_config=dict),
+    **noticed(VIDEO, video_pruning_rate=float, video_pruning_method=str),
+    **noticed("an image always stands where its part does in a message", interleave_mm_strings=bool),
+    **noticed(
+        PREPROCESSING,
+        mm_processor_cache_type=str, mm_hasher_algorithm=str, mm_shm_cache_max_object_size_mb=int,
+        mm_shm_cache_buffer_name=str, mm_tensor_ipc=str, mm_processor_device=str, mm_ipc_gpu_memory_gb=float,
+        mm_device_do_normalize=bool, enable_shm_tensor_arena=bool,
     ),
     **noticed(
-        MEDIA,
-        mm_processor_cache_gb=float, mm_processor_cache_type=str, mm_hasher_algorithm=str,
-        mm_shm_cache_max_object_size_mb=int, mm_shm_cache_buffer_name=str, mm_encoder_tp_mode=str,
-        mm_encoder_attn_backend=str, mm_encoder_attn_dtype=str, mm_encoder_fp8_scale_path=str,
+        ENCODER,
+        mm_encoder_tp_mode=str, mm_encoder_attn_backend=str, mm_encoder_attn_dtype=str, mm_encoder_fp8_scale_path=str,
         mm_encoder_fp8_scale_save_path=str, mm_encoder_fp8_scale_save_margin=float,
-        mm_encoder_fp8_scale_save_every_wrap=bool, interleave_mm_strings=bool, skip_mm_profiling=bool,
-        video_pruning_rate=float, video_pruning_method=str, mm_tensor_ipc=str, mm_processor_device=str,
-        mm_ipc_gpu_memory_gb=float, mm_device_do_normalize=bool, disable_chunked_mm_input=bool,
-        encoder_cache_size=int, ec_manager_config=dict, enable_shm_tensor_arena=bool,
-        disable_mm_preprocessor_cache=bool, enable_multimodal_encoder_data_parallel=bool,
+        mm_encoder_fp8_scale_save_every_wrap=bool, skip_mm_profiling=bool, disable_chunked_mm_input=bool,
+        encoder_cache_size=int, ec_manager_config=dict, enable_multimodal_encoder_data_parallel=bool,
     ),
 
     # LoRA
@@ -442,7 +454,7 @@ KEYWORDS: dict[str, Row] = {
     **refused("the weights are read from the model's folder", model_weights=str),
     **refused("give chat_template by itself", chat_template_config=dict),
     **noticed(KERNELS, mamba_config=dict),
-    **noticed(MEDIA, enable_mm_processor_stats=bool),
+    **noticed(METRICS, enable_mm_processor_stats=bool),
     **noticed("there is one front", _api_process_count=int, _api_process_rank=int),
 }
 
@@ -460,8 +472,8 @@ SERVER_FLAGS: dict[str, Row] = {
     ),
     **noticed("reasoning is always split off a reply", enable_reasoning=bool),
     **refused(LORA, lora_modules=list),
-    **refused(MEDIA, mm_tensor_refs_config=dict),
-    **noticed(MEDIA, trust_request_mm_kwargs=bool),
+    **refused(PREPROCESSING, mm_tensor_refs_config=dict),
+    **refused("--mm-processor-kwargs holds for every request", trust_request_mm_kwargs=False),
     **noticed(POOLING, enable_flash_late_interaction=bool),
     **noticed(COHERE, cohere_is_reasoning_model=bool, cohere_format=str),
     **refused(
@@ -568,7 +580,11 @@ VARIABLES: dict[str, Rule] = {
     **each("NIXL_* MOONCAKE_* P2P_*", Notice("KV connectors are not supported")),
     **each("DEEPEP* MORI_* ELASTIC_EP_* ALL2ALL_BACKEND", Notice(EXPERTS)),
     **each("LORA_*", Notice(LORA)),
-    **each("*MEDIA_* *IMAGE_FETCH* MAX_IMAGE_* *VIDEO_* *AUDIO_* MM_*", Notice(MEDIA)),
+    "MAX_IMAGE_PIXELS": Sets("max_image_pixels", values.positive_integer),
+    "MEDIA_URL_ALLOW_REDIRECTS": Notice("redirects are followed, and each is checked as the first URL is"),
+    **each("*VIDEO_* *AUDIO_*", Notice(VIDEO)),
+    **each("*MEDIA_* *IMAGE_FETCH*", Notice("images are fetched in one way, with fixed limits on time and size")),
+    **each("MM_*", Notice(PREPROCESSING)),
     **each("XGRAMMAR_* REGEX_*", Notice(GRAMMARS)),
     **each("*COMPILE* *AOT_* *INDUCTOR_* *CUDAGRAPH*", Notice(COMPILING)),
     **each("CACHE_ROOT CONFIG_ROOT ASSETS_CACHE*", Notice("Relight has no folder of its own")),

@@ -40,6 +40,11 @@ def compilation_config(value: Any) -> object:
     return {"mode": value} if re.fullmatch("[0-3]", str(value)) else value
 
 
+def media_limit(value: Any) -> object:
+    """Expand a bare number, which stands for the key `count`."""
+    return value if isinstance(value, dict) else {"count": value}
+
+
 def media_limits(value: Any) -> object:
     """Expand the shorthand of earlier releases, such as `image=0,video=0`."""
     if isinstance(value, str) and re.fullmatch(r"\w+=\d{1,9}(,\s*\w+=\d{1,9})*", value):
