@@ -171,13 +171,19 @@ VARIANTS = {
 CPU_ONLY = {"qwen3.5-uneven"}  # the kernels take DeltaNet's keys and values in one size, which is a power of two
 
 
-@torch.no_grad()
 def save_variant(folder, name, dtype=torch.float32, **changes):
-    """Each matrix keeps the size of its input, so attention is sharp and every part weighs on the logits."""
     model_type, settings = VARIANTS[name]
     torch.manual_seed(0)
     kind = AutoModelForImageTextToText if "vision_config" in settings else AutoModelForCausalLM
     model = kind.from_config(AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes)))
+    randomize(model, model_type)
+    model.to(dtype).save_pretrained(folder)
+    return folder
+
+
+@torch.no_grad()
+def randomize(model, model_type):
+    """Each matrix keeps the size of its input, so attention is sharp and every part weighs on the logits."""
     for path, parameter in model.named_parameters():
         if path.endswith("A_log"):  # the heads of a layer remember from a few tokens to a few hundred
             parameter.copy_(torch.linspace(-5, -1, len(parameter)) + 0.2 * torch.randn_like(parameter))
@@ -197,8 +203,6 @@ def save_variant(folder, name, dtype=torch.float32, **changes):
     for path, buffer in model.named_buffers():
         if path.endswith("layer_scalar"):
             buffer.uniform_(0.4, 0.9)
-    model.to(dtype).save_pretrained(folder)
-    return folder
 
 
 def wandering(prompt, max_tokens, **sampling):

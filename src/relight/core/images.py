@@ -19,12 +19,17 @@ class Image(msgspec.Struct, frozen=True, kw_only=True):
     hash: bytes  # of the whole picture as it was processed, and of this image's place in it
     rows: int  # of the grid of its tokens
     columns: int
-    pixels: bytes  # uint8, in the order that the family's tower takes
+    pixels: bytes  # uint8, in the order that the family's tower takes; a warm-up's made-up image has none
     levels: bytes  # float32, [3, 256]: each channel's values after the processor's rescaling and normalization
 
     @property
     def num_tokens(self) -> int:
         return self.rows * self.columns
+
+    @property
+    def rope_shift(self) -> int:
+        """What it adds to the positions of later tokens with M-RoPE, where it takes as many as its longer side."""
+        return max(self.rows, self.columns) - self.num_tokens
 
     def __repr__(self) -> str:
         return f"Image({self.hash.hex()}, {self.rows} x {self.columns} tokens)"
@@ -52,6 +57,11 @@ class VisionSpec(msgspec.Struct, frozen=True, kw_only=True):
     num_deep_layers: int = 0  # the first layers, after each of which more of an image's features are added
     mrope_axes: tuple[int, ...] = ()  # with M-RoPE, what turns each frequency: 0 for time, 1 for rows, 2 for columns
     bidirectional_layers: tuple[int, ...] = ()  # the layers in which an image's tokens see each other both ways
+
+    @property
+    def min_chunk(self) -> int:
+        """The most tokens that may have to be computed in one step, whatever its budget."""
+        return self.max_image_tokens if self.bidirectional_layers else 1
 
 
 def find_spans(prompt: Sequence[int], images: Iterable[Image], image_token: int) -> tuple[ImageSpan, ...]:

@@ -6,6 +6,7 @@ import msgspec
 
 from relight.core.grammar import Vocabulary
 from relight.core.handover import Arrival, Offer, Role
+from relight.core.images import Image
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.quantization import Storage
@@ -96,11 +97,12 @@ class TokenRules(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class PackedRecord(msgspec.Struct, array_like=True):
-    """A record without its prompt and its token rules, which it names by key."""
+    """A record without its prompt, its token rules and its images, which it names by key."""
 
     record: Record
     prompt_key: int
     rules_key: int
+    images: list[tuple[int, int]] = []  # each one's start and key
 
 
 class Submit(msgspec.Struct, tag=True):
@@ -109,6 +111,7 @@ class Submit(msgspec.Struct, tag=True):
     records: list[PackedRecord]
     prompts: dict[int, list[int]] = {}  # by key, those that the engine does not have yet
     rules: dict[int, TokenRules] = {}
+    images: dict[int, Image] = {}
     dropped: list[int] = []  # keys that no later record will name
 
 

@@ -2,6 +2,7 @@
 
 The samples of a request have the same prompt, and the requests of a call have the same token rules. Either may be
 large, so a record travels without them and names them by key. The engine's sequences then share one copy of each.
+So it is with images, which are the same if their hashes are.
 """
 
 import itertools
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from relight.core.images import Image, ImageSpan
 from relight.core.messages import PackedRecord, Submit, TokenRules
 from relight.core.record import Record, Sampling
 
@@ -26,7 +28,7 @@ def rules_identity(sampling: Sampling) -> Hashable:
 
 @dataclass(slots=True)
 class _Part:
-    """A prompt or a set of token rules that the engine holds under `key`."""
+    """A prompt, an image or a set of token rules that the engine holds under `key`."""
 
     key: int
     value: object  # holding it keeps its identity from being given to another object
@@ -38,7 +40,7 @@ class RecordPacker:
 
     def __init__(self) -> None:
         self._parts: dict[Hashable, _Part] = {}  # those that the engine has, by identity
-        self._identities: dict[int, tuple[Hashable, Hashable]] = {}  # of each record's prompt and rules
+        self._identities: dict[int, list[Hashable]] = {}  # of each record's parts
         self._unused: set[Hashable] = set()
         self._keys = itertools.count()
 
@@ -46,10 +48,10 @@ class RecordPacker:
         """Send the records, with the parts that the engine lacks. If `send` raises, they count as not sent."""
         message = Submit([])
         added: dict[Hashable, _Part] = {}
-        identities: dict[int, tuple[Hashable, Hashable]] = {}
+        identities: dict[int, list[Hashable]] = {}
         for record in records:
             prompt_id, rules_id = id(record.prompt), rules_identity(record.sampling)
-            identities[record.id] = prompt_id, rules_id
+            identities[record.id] = [prompt_id, rules_id]
             prompt = self._parts.get(prompt_id) or added.get(prompt_id)
             if prompt is None:
                 prompt = added[prompt_id] = _Part(next(self._keys), record.prompt)
@@ -59,8 +61,16 @@ class RecordPacker:
                 values = _rules_of(record.sampling)
                 rules = added[rules_id] = _Part(next(self._keys), values)
                 message.rules[rules.key] = TokenRules(*values)
-            bare = replace(record, prompt=[], sampling=replace(record.sampling, **NO_RULES))
-            message.records.append(PackedRecord(bare, prompt.key, rules.key))
+            spans = []
+            for span in record.images:
+                identities[record.id].append(span.image.hash)
+                image = self._parts.get(span.image.hash) or added.get(span.image.hash)
+                if image is None:
+                    image = added[span.image.hash] = _Part(next(self._keys), None)
+                    message.images[image.key] = span.image
+                spans.append((span.start, image.key))
+            bare = replace(record, prompt=[], images=(), sampling=replace(record.sampling, **NO_RULES))
+            message.records.append(PackedRecord(bare, prompt.key, rules.key, spans))
         used = list(itertools.chain.from_iterable(identities.values()))
         # Forgotten before the message is sent: a part that the engine keeps in vain does less harm than a missing one.
         dropped = self._unused.difference(used)
@@ -98,16 +108,20 @@ class RecordUnpacker:
     def __init__(self) -> None:
         self._prompts: dict[int, list[int]] = {}
         self._rules: dict[int, dict[str, object]] = {}
+        self._images: dict[int, Image] = {}
 
     def unpack(self, message: Submit) -> list[Record]:
         for key in message.dropped:
             self._prompts.pop(key, None)
             self._rules.pop(key, None)
+            self._images.pop(key, None)
         self._prompts.update(message.prompts)
+        self._images.update(message.images)
         for key, rules in message.rules.items():
             self._rules[key] = {name: getattr(rules, name) for name in RULE_FIELDS}
         return [self._complete(packed) for packed in message.records]
 
     def _complete(self, packed: PackedRecord) -> Record:
         sampling = replace(packed.record.sampling, **self._rules[packed.rules_key])
-        return replace(packed.record, prompt=self._prompts[packed.prompt_key], sampling=sampling)
+        images = tuple([ImageSpan(start, self._images[key]) for start, key in packed.images])
+        return replace(packed.record, prompt=self._prompts[packed.prompt_key], images=images, sampling=sampling)

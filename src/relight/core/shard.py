@@ -42,6 +42,12 @@ class Shard:
         return range(start, start + each + (self.stage < rest))
 
     @property
+    def needs_tower(self) -> bool:
+        """Whether its layers take what a tower gives. Each such rank has all of the tower, and encodes every image."""
+        vision = self.spec.vision
+        return vision is not None and self.layers.start < max(vision.num_deep_layers, 1)
+
+    @property
     def cache_layers(self) -> range:
         """Its numbers among `ModelSpec.cache_layers`. The last stage has the draft head."""
         return range(self.layers.start, len(self.spec.cache_layers)) if self.is_last else self.layers

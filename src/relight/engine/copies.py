@@ -22,6 +22,12 @@ def upload_int64(device: torch.device, *arrays: NDArray[np.int64]) -> list[Tenso
     return [each.view(torch.int64) for each in upload(device, *(array.view(np.int32) for array in arrays))]
 
 
+def upload_bytes(device: torch.device, content: bytes) -> Tensor:
+    host = torch.empty(len(content), dtype=torch.uint8, pin_memory=device.type == "cuda")
+    host.numpy()[:] = np.frombuffer(content, np.uint8)
+    return host.to(device, non_blocking=True)
+
+
 def pack(device: torch.device, *arrays: NDArray[Any]) -> Tensor:
     """Pack arrays into one int32 host tensor, from which `device` can copy.
 

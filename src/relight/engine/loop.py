@@ -136,9 +136,10 @@ class Engine:
     def _undo(self, step: Step) -> list[Progress]:
         """Commit the steps before one that ran out of memory, and then have the scheduler forget it."""
         progress = [item for _ in range(len(self._in_flight)) for item in self._commit_oldest()]
+        was_smallest = 1 in (step.size, self.scheduler.budget.tokens)
         self.scheduler.undo(step)
         torch.cuda.empty_cache()
-        if step.size == 1:
+        if was_smallest:
             self._num_last_tries += 1
             time.sleep(LAST_TRY_PAUSE)
         return progress

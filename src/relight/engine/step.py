@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from relight.core.handover import KVSource
+from relight.core.images import ImageSpan
 from relight.core.messages import TokenLogprobs
 from relight.core.record import Sampling
 
@@ -54,6 +55,14 @@ class ChunkStates(msgspec.Struct, gc=False):
     writes: list[tuple[int, int]] = []  # the position and the first page of each new state, in ascending order
 
 
+class ChunkImages(msgspec.Struct, frozen=True, gc=False):
+    """What a sequence's images mean for one of its chunks."""
+
+    spans: tuple[ImageSpan, ...]  # those that have tokens in the chunk
+    rope_shift: int  # what these and all earlier ones add to the positions of the text after them, with M-RoPE
+    salt: bytes
+
+
 class Chunk(msgspec.Struct, gc=False):
     """One sequence's share of a step: its positions from `start` up to `end`.
 
@@ -77,6 +86,7 @@ class Chunk(msgspec.Struct, gc=False):
     # A placeholder moves with it, but a known token belongs to its position. These come before the first known one.
     earlier: Sequence[int] = ()
     num_proposed: int = 0  # the drafts that the device is to make after it, for the sequence's next chunk
+    images: ChunkImages | None = None  # if its sequence has any
 
     @property
     def follows_in_flight(self) -> bool:

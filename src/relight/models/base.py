@@ -14,10 +14,11 @@ from relight.models.config.family import FamilyConfig
 from relight.models.layers.embedding import Embedding
 from relight.models.layers.linear import ParallelLMHead
 from relight.models.layers.rope import LayerRotaries
+from relight.models.vision.base import Tower
 from relight.models.wanted_rows import RowFilter
 from relight.ops import Ops
 from relight.ops.collectives import ProcessGroups
-from relight.ops.layout import AttentionMetadata, KVCache, StateCache, StateMetadata
+from relight.ops.layout import AttentionMetadata, ImageRun, KVCache, StateCache, StateMetadata
 from relight.ops.settings import Angles
 
 # The residual stream between layers, as a layer's output and the residual. The next norm adds the two up.
@@ -32,6 +33,7 @@ class AttentionInput:
     slots: Tensor  # [tokens], int32: where in the cache each token's key and value go
     metadata: AttentionMetadata
     wanted_metadata: AttentionMetadata | None = None  # the `wanted_rows` as decodes; only the last layer reads it
+    image_runs: Sequence[ImageRun] = ()  # in a layer where an image's tokens see each other in both directions
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,12 +44,28 @@ class RecurrentInput:
     metadata: StateMetadata
 
 
+@dataclass(frozen=True, slots=True)
+class ImageInput:
+    """The tokens of a step that belong to images. A step that has any wants every token's row."""
+
+    rows: Tensor  # [image tokens], int64: where they are in the step
+    # Each [image tokens, hidden_size]: their embeddings, and then what is added after each of the first layers. A
+    # pipeline's stage that needs none of these has none.
+    features: Sequence[Tensor]
+    # With M-RoPE, [tokens, rotated width / 2]: what each frequency adds to a token's position. For text that is 0.
+    rope_offsets: Tensor | None
+
+    def merge(self, embeddings: Tensor) -> Tensor:
+        """Replace the image tokens' rows of `embeddings` in place."""
+        return embeddings.index_copy_(0, self.rows, self.features[0]) if self.features else embeddings
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelInput:
     """One step's tokens, with the sequences end to end."""
 
     tokens: Tensor  # [tokens], int32
-    positions: Tensor  # [tokens], int32
+    positions: Tensor  # [tokens], int32; with M-RoPE, an image takes fewer positions than it has tokens
     attention: Mapping[int, AttentionInput | RecurrentInput]  # for the shard's layers that keep a state, by number
     # If only each sequence's last token is wanted: where those are, ascending. The others have nothing more to give
     # once the last layer has their keys and values.
@@ -55,6 +73,7 @@ class ModelInput:
     rope_lengths: Tensor | None = None  # [tokens], if RoPE's frequencies depend on a length: the one for each token
     inner_layers: Sequence[int] = ()  # the layers, by number, whose hidden states are wanted too
     hidden_states: Tensor | None = None  # [tokens, features]: for a draft head, what goes with each token
+    images: ImageInput | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +100,7 @@ class CausalLM(nn.Module):
 
     CONFIG: ClassVar[type[FamilyConfig]] = FamilyConfig  # reads the family's config, in the front
     BASE: ClassVar[str]  # the attribute that holds all but the head
+    TOWER: ClassVar[type[Tower] | None] = None  # if the family sees
 
     def __init__(self, spec: ModelSpec, ops: Ops, output_size: int | None = None) -> None:
         """`output_size` is the width that the head takes, if that is not the hidden size."""
@@ -93,6 +113,7 @@ class CausalLM(nn.Module):
         self.elsewhere: list[str] = []  # the paths of modules and parameters that are left to other ranks
         self.lm_head = ParallelLMHead(self.output_size, spec.vocab_size, ops)
         self.rotaries = LayerRotaries(spec.layers)
+        self.tower: Tower | None = None  # if it is served with one, and this rank's layers need it
 
     @property
     def dtype(self) -> torch.dtype:
@@ -145,7 +166,9 @@ class CausalLM(nn.Module):
         filtered_layer = shard.layers[-1] if drops_rows else None
         self._check_inner_layers(inputs.inner_layers, filtered_layer)
         x, residual = self.embed(inputs) if shard.is_first else self._receive(len(inputs.positions))
-        angles = self.rotaries(inputs.positions, inputs.rope_lengths)
+        images, angles = inputs.images, self.angles(inputs)
+        if images and shard.is_first:
+            x = images.merge(x)
         embeddings, inner_states = self.embed_for_layers(inputs, x), {}
         for number, layer in zip(shard.layers, self.layers, strict=True):
             source = self.spec.layers[number].kv_source
@@ -157,12 +180,20 @@ class CausalLM(nn.Module):
                 x, residual = rows.select(x), rows.select(residual)
             else:
                 x, residual = layer(x, residual, context)
+            if images and number + 1 < len(images.features):
+                (x if residual is None else residual).index_add_(0, images.rows, images.features[number + 1])
             if number in inputs.inner_layers:  # a new tensor, since later layers add to the stream in place
                 inner_states[number] = x.clone() if residual is None else x + residual
         if shard.is_last:
             return ModelOutput(self.finalize(x, residual), inner_states)
         stream = x if residual is None else residual.add_(x)
         return ModelOutput(self.groups.next_stage.broadcast(stream), inner_states)
+
+    def angles(self, inputs: ModelInput) -> list[Angles | None]:
+        """Compute each layer's angles. A draft head without M-RoPE sees all of an image at its first position."""
+        offsets = inputs.images.rope_offsets if inputs.images and self.spec.vision else None
+        angles: list[Angles | None] = self.rotaries(inputs.positions, inputs.rope_lengths, offsets)
+        return angles
 
     @functools.cached_property
     def _last_layer_modules(self) -> list[nn.Module]:

@@ -97,3 +97,17 @@ class DecoderLM(CausalLM):
         if not self.MULTIMODAL:
             return []
         return [module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)]
+
+
+class NestedText(DecoderLM):
+    """A model whose checkpoint may have the text model below `TEXT`, beside the tensors of its `TOWER`."""
+
+    TEXT: ClassVar[str] = "model.language_model."
+
+    def rename(self, stored: str) -> str | None:
+        is_towers = self.TOWER and self.TOWER.rename(stored)
+        return None if is_towers else super().rename(stored.replace(self.TEXT, "model.", 1))
+
+    def aliases(self, module: str) -> list[str]:
+        """Return both spellings: published AWQ configs say `model.layers.0.` of `model.language_model.layers.0.`."""
+        return [module, module.replace("model.", self.TEXT, 1)]

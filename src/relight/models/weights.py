@@ -34,6 +34,8 @@ def build(spec: ModelSpec, ops: Ops, shard: Shard | None = None, groups: Process
     """
     with torch.device("meta"):
         model = (HEADS if spec.as_head else FAMILIES)[spec.architecture].load()(spec, ops)
+        if spec.vision and model.TOWER:  # last, so that a seed gives the language model the same dummy weights
+            model.tower = model.TOWER(spec, ops)
     if shard:
         model.shard, model.groups = shard, groups or ProcessGroups(shard.tensor_size)
     if model.shard.num_stages > 1:
@@ -47,15 +49,22 @@ def build(spec: ModelSpec, ops: Ops, shard: Shard | None = None, groups: Process
     return model.eval()
 
 
+def rename(model: CausalLM, stored: str) -> str | None:
+    """Return the name that the undivided `model` or its tower has for a stored tensor, or None if it is not used."""
+    in_tower = model.tower.rename(stored) if model.tower else None
+    return f"tower.{in_tower}" if in_tower else model.rename(stored)
+
+
 def count(model: CausalLM) -> int:
     """Count the model's parameters. Call it before `settle`, which packs quantized ones."""
     return sum(parameter.numel() for parameter in model.parameters())
 
 
 def count_active(model: CausalLM, size: Callable[[Tensor], int]) -> int:
-    """Sum the `size` of what one token uses: not the experts that it is not routed to, nor the layers' tables."""
+    """Sum the `size` of what one token uses: not the experts that it passes by, the layers' tables or a tower."""
     table_entries = model.spec.vocab_size * sum(layer.embedding_size for layer in model.spec.layers)
     idle = table_entries * size(model.embedding.weight.new_empty(()))
+    idle += sum(map(size, model.tower.parameters())) if model.tower else 0
     for module in model.modules():
         if isinstance(module, Experts):
             idle += sum(map(size, module.parameters())) // module.num_experts * (module.num_experts - module.top_k)

@@ -41,6 +41,16 @@ class AttentionMetadata:
     prefix_states: Tensor | None = None
 
 
+class ImageRun(NamedTuple):
+    """A step's tokens of one image, which reach to its end. They see each other in both directions."""
+
+    table_row: int
+    start: int  # the image's positions in its sequence
+    end: int
+    first_position: int  # that the step computes; the cache has those before
+    first_token: int  # the index in the step of the token at that position
+
+
 class PlanWords(NamedTuple):
     """The words of a plan that count a sequence's positions.
 

@@ -63,16 +63,16 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
 def _prefill_sequence(out: Tensor, q: Tensor, cache: KVCache, blocks: Tensor, seq_len: int, scoring: Scoring) -> None:
     """Write to `out` the attention of `q`, which has the last queries of a sequence of `seq_len` tokens."""
     block_size, first_position = cache.keys.shape[2], seq_len - len(q)
-    first_block = _oldest_visible(first_position, scoring.window) // block_size
+    first_block = oldest_visible(first_position, scoring.window) // block_size
     blocks, skipped = blocks[first_block : math.ceil(seq_len / block_size)], first_block * block_size
-    keys = _read_blocks(cache, 0, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2)
-    values = _read_blocks(cache, 1, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2)
+    keys = read_blocks(cache, 0, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2)
+    values = read_blocks(cache, 1, blocks, scoring, q.dtype).transpose(0, 1).flatten(1, 2)
     max_queries = PREFILL_QUERIES
     if not _fits_sdpa(scoring):
         max_queries = min(max(MAX_SCORES // (q.shape[1] * seq_len), 1), max_queries)
     for start in range(0, len(q), max_queries):
         stop = min(start + max_queries, len(q))
-        oldest = _oldest_visible(first_position + start, scoring.window)
+        oldest = oldest_visible(first_position + start, scoring.window)
         end = seq_len if scoring.bidirectional_tokens else first_position + stop
         seen, queries = slice(oldest - skipped, end - skipped), q[start:stop].transpose(0, 1)
         attended = _prefill(queries, keys[:, seen], values[:, seen], first_position + start, oldest, scoring)
@@ -84,12 +84,12 @@ def _fits_sdpa(scoring: Scoring) -> bool:
     return not scoring.cap and scoring.slopes is None and scoring.sinks is None
 
 
-def _oldest_visible(position: int, window: int) -> int:
+def oldest_visible(position: int, window: int) -> int:
     """Return the position of the first key that a query at `position` sees."""
     return max(position + 1 - window, 0) if window else 0
 
 
-def _read_blocks(cache: KVCache, part: int, blocks: Tensor, scoring: Scoring, dtype: torch.dtype) -> Tensor:
+def read_blocks(cache: KVCache, part: int, blocks: Tensor, scoring: Scoring, dtype: torch.dtype) -> Tensor:
     """Gather blocks of keys (`part` 0) or values (`part` 1) as `dtype`, with the cache's scale applied."""
     stored = cache[part].index_select(0, blocks).to(dtype)
     return stored if scoring.cache_scales is None else stored.mul_(scoring.cache_scales[part])
@@ -146,7 +146,7 @@ def _decode(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Sco
     indices = _decode_indices(metadata, heads, kv_heads, block_size, scoring.window, scoring.hides_first_key, in_place)
     seq_ids = indices.seq_ids
     queries = q.view(num_seqs, kv_heads, -1, head_dim).index_select(0, seq_ids)
-    scores = queries @ _read_blocks(cache, 0, indices.block_ids, scoring, q.dtype).mT
+    scores = queries @ read_blocks(cache, 0, indices.block_ids, scoring, q.dtype).mT
     scores = _apply_softcap_and_alibi(scores.view(-1, heads, block_size).float(), indices.distances, scoring)
     scores = torch.where(indices.mask, scores, -torch.inf)
     max_scores = scores.new_full((num_seqs, heads), -torch.inf)
@@ -156,7 +156,7 @@ def _decode(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: Sco
     probs /= sums.index_add_(0, seq_ids, probs.sum(-1))[seq_ids, :, None]
     # `embedding_bag` reads the values where they lie, and never touches an unwritten slot.
     probs = probs.view(-1).index_select(0, indices.prob_indices).to(q.dtype)
-    values = cache.values if in_place else _read_blocks(cache, 1, indices.block_ids, scoring, q.dtype)
+    values = cache.values if in_place else read_blocks(cache, 1, indices.block_ids, scoring, q.dtype)
     out = F.embedding_bag(
         indices.value_indices, values.view(-1, head_dim), indices.bag_offsets, mode="sum", per_sample_weights=probs
     )

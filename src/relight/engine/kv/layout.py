@@ -144,8 +144,9 @@ def segment_bytes(spec: ModelSpec, block_size: int, cache_itemsize: int) -> int:
 def _find_groups(shard: Shard, block_size: int) -> list[_Members]:
     """Group the model's layers by their caches. A draft model's come last, and are kept whole, since they may lag."""
     groups, specs, draft = [], shard.spec.cache_layers, shard.spec.draft_model
+    min_chunk = shard.spec.vision.min_chunk if shard.spec.vision else 1
     for cache, layers in _by_cache(specs).items():
-        policy = SlidingWindow(block_size, cache.window) if cache.window else FullAttention(block_size)
+        policy = SlidingWindow(block_size, cache.window, min_chunk) if cache.window else FullAttention(block_size)
         groups.append(_Members(policy, layers, shard.kv_heads(specs[layers[0]]), cache.head_dim, False))
     for cache, layers in _by_cache(draft.layers if draft else ()).items():
         groups.append(_Members(LaggingAttention(block_size), layers, range(cache.kv_heads), cache.head_dim, True))

@@ -80,6 +80,7 @@ class SlidingWindow:
 
     block_size: int
     window: int  # the keys that a query sees, its own included
+    min_chunk: int = 1  # the most tokens that a chunk may be forced to have, as by an image
     frees_blocks: ClassVar[bool] = True
     lags: ClassVar[bool] = False
 
@@ -111,4 +112,6 @@ class SlidingWindow:
 
     def peak_blocks(self, length: int) -> int:
         """Count a window behind the sequence and one ahead of it, so that even the longest has chunks of some size."""
-        return min(-(-length // self.block_size), -(-2 * self.window // self.block_size) + 1)
+        size = self.block_size
+        needed = -(-(self.window - 1) // size) + -(-(self.min_chunk - 1) // size) + 1
+        return min(-(-length // size), max(-(-2 * self.window // size) + 1, needed))

@@ -2,11 +2,15 @@
 
 import hashlib
 from array import array
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from relight.core.images import ImageSpan
 from relight.engine.kv.pool import Block
+
+NO_TOKEN = b"\xff" * 4
 
 
 def root_key(salt: bytes, rope_length: int) -> bytes:
@@ -20,6 +24,26 @@ def block_keys(parent: bytes, tokens: list[int], block_size: int) -> list[bytes]
     words = array("I", tokens)
     data, size = words.tobytes(), block_size * words.itemsize
     return [parent := hashlib.sha256(parent + data[at : at + size]).digest() for at in range(0, len(data), size)]
+
+
+def block_keys_with_images(
+    parent: bytes, tokens: list[int], block_size: int, start: int, spans: Sequence[ImageSpan]
+) -> list[bytes]:
+    """Name blocks as `block_keys` does, and add each image's hash to the block in which the image begins.
+
+    `start` is the position of the first of `tokens`.
+    """
+    added: dict[int, bytes] = defaultdict(bytes)
+    for span in spans:
+        if 0 <= span.start - start < len(tokens):
+            index, offset = divmod(span.start - start, block_size)
+            added[index] += NO_TOKEN + offset.to_bytes(4) + span.image.hash
+    keys = []
+    for index, first in enumerate(range(0, len(tokens), block_size)):
+        content = array("I", tokens[first : first + block_size]).tobytes() + added[index]
+        parent = hashlib.sha256(parent + content).digest()
+        keys.append(parent)
+    return keys
 
 
 class BlockList:
@@ -76,11 +100,13 @@ class SequenceKV:
     """A sequence's blocks, and their keys, which are the same in all groups. `tokens` is its own list, which grows."""
 
     __slots__ = (
-        "_keys", "block_size", "blocks_end", "capacity", "groups", "num_committed", "num_summed", "prompt_len",
-        "resume_points", "row", "states", "tokens",
+        "_keys", "_spans", "block_size", "blocks_end", "capacity", "groups", "num_committed", "num_summed",
+        "prompt_len", "resume_points", "row", "states", "tokens",
     )  # fmt: skip
 
-    def __init__(self, tokens: list[int], prompt_len: int, block_size: int, root: bytes) -> None:
+    def __init__(
+        self, tokens: list[int], prompt_len: int, block_size: int, root: bytes, spans: Sequence[ImageSpan] = ()
+    ) -> None:
         self.tokens = tokens
         self.prompt_len = prompt_len
         self.row = -1  # of the runner's tables, while it is placed
@@ -92,6 +118,7 @@ class SequenceKV:
         self.num_summed = 0  # in a keeper's cache: tokens whose whole spans have been listed for their checksums
         self.resume_points = {prompt_len}  # positions from which other sequences are expected to go on
         self.block_size = block_size
+        self._spans = spans
         self._keys = [root]  # and then those of the full blocks, as far as they have been needed
 
     @property
@@ -103,8 +130,8 @@ class SequenceKV:
         keys, size = self._keys, self.block_size
         num_full, rest = divmod(end, size)
         if len(keys) <= num_full:
-            keys += block_keys(keys[-1], self.tokens[(len(keys) - 1) * size : end - rest], size)
-        return block_keys(keys[num_full], self.tokens[end - rest : end], size)[0] if rest else keys[num_full]
+            keys += self._hash(keys[-1], (len(keys) - 1) * size, end - rest)
+        return self._hash(keys[num_full], end - rest, end)[0] if rest else keys[num_full]
 
     def keys(self, end: int) -> list[bytes]:
         """Return a key for each block of `tokens[:end]`."""
@@ -112,3 +139,8 @@ class SequenceKV:
         num_full, rest = divmod(end, self.block_size)
         full = self._keys[1 : num_full + 1]
         return [*full, last] if rest else full
+
+    def _hash(self, parent: bytes, start: int, end: int) -> list[bytes]:
+        if self._spans and start <= self._spans[-1].start:
+            return block_keys_with_images(parent, self.tokens[start:end], self.block_size, start, self._spans)
+        return block_keys(parent, self.tokens[start:end], self.block_size)

@@ -12,6 +12,7 @@ from relight.engine.alternatives import Alternatives
 from relight.engine.copies import pack, unpack, upload, word_offsets
 from relight.engine.kv.store import KVStore
 from relight.engine.runner.graphs import GraphKey, GraphLimits, Graphs, graph_offsets
+from relight.engine.runner.images import ImagePlan, ImageRunner
 from relight.engine.runner.inputs import InputBuilder, Packet
 from relight.engine.runner.tables import Tables
 from relight.engine.step import Chunk
@@ -29,6 +30,7 @@ class HostInput(msgspec.Struct, array_like=True, gc=False):
     wanted: Packet | None = None  # if only each chunk's last token is wanted
     alternatives: Alternatives | None = None  # if any chunk may move back
     sharing: bool = False  # whether attention reads shared prefixes once
+    images: ImagePlan | None = None
 
     @property
     def num_tokens(self) -> int:
@@ -44,6 +46,7 @@ class Forward:
         self.inputs = InputBuilder(model, store, tables, is_draft=is_draft, decode_tokens=decode_tokens)
         self._device, self._rejected = store.buffer.device, tables.rejected
         self._graphs: Graphs | None = None
+        self.images = ImageRunner(model, self._device) if model.spec.vision and not head else None
 
     def capture_graphs(self, limits: GraphLimits) -> int:
         """Capture the graphs, and return how many there are. Every kernel must have run before."""
@@ -54,16 +57,18 @@ class Forward:
         """Make the input of a pass, and say where each chunk's hidden states will end in its output.
 
         The output has at least each chunk's last token, and with `every_token` all of them. Chunks that may move back
-        need that.
+        need that. A pass with tokens of images always has them all, and takes no graph.
         """
         counts = [chunk.end - chunk.start for chunk in chunks]
         ends, max_decode = list(itertools.accumulate(counts)), self.model.ops.DECODE_TOKENS
         decodes = chunks[: bisect.bisect_right(counts, max_decode)]
         prefixes = self.inputs.planner.find_prefixes(decodes)
         is_mixed, sharing = len(decodes) < len(chunks), prefixes is not None
-        graph = self._graphs.choose(ends[-1], is_mixed=is_mixed, sharing=sharing) if self._graphs else None
+        images = self.images.plan(chunks, ends) if self.images else None
+        graphs = None if images else self._graphs
+        graph = graphs.choose(ends[-1], is_mixed=is_mixed, sharing=sharing) if graphs else None
         packets = self.inputs.make_packets(chunks, graph.num_tokens if graph else 0, prefixes)
-        host_input = HostInput(packets, graph, sharing=sharing)
+        host_input = HostInput(packets, graph, sharing=sharing, images=images)
         if every_token and any(chunk.slack for chunk in chunks):
             arrays = list(itertools.chain.from_iterable(packets))
             offsets = graph_offsets(packets) if graph else word_offsets(arrays)
@@ -71,7 +76,7 @@ class Forward:
         if graph:
             return host_input, ends
         host_input.num_decodes = sum(counts[: len(decodes)])
-        if every_token or not is_mixed:
+        if every_token or images or not is_mixed:
             return host_input, ends
         host_input.wanted = self.inputs.make_wanted_packet(chunks, prefixes)
         return host_input, list(range(1, len(chunks) + 1))
@@ -94,7 +99,10 @@ class Forward:
         self._correct(words, host_input.alternatives)
         sent_wanted = upload(self._device, *host_input.wanted) if host_input.wanted else None
         sent, sharing = unpack(words, *arrays), host_input.sharing
-        return self.compute(self.inputs.model_input(sent, host_input.num_decodes, sent_wanted, sharing=sharing))
+        inputs = self.inputs.model_input(sent, host_input.num_decodes, sent_wanted, sharing=sharing)
+        if self.images and host_input.images:
+            inputs = self.images.add_to(inputs, host_input.images)
+        return self.compute(inputs)
 
     def compute(self, inputs: ModelInput) -> Tensor:
         """Launch the kernels of a pass, which is what a graph captures."""

@@ -8,6 +8,7 @@ from relight.core.model import MAX_STATE_WRITES
 from relight.engine.alternatives import Alternatives
 from relight.engine.kv.store import KVStore
 from relight.engine.runner.attention_planner import AttentionPlanner, Int64s
+from relight.engine.runner.images import rope_shifts
 from relight.engine.runner.tables import Tables
 from relight.engine.scheduler.frequencies import depend_on_length
 from relight.engine.step import Chunk, ChunkStates, on_device
@@ -34,6 +35,8 @@ class InputBuilder:
         self._model, self._tables, self._is_draft = model, tables, is_draft
         self._block_size = layout.config.block_size
         self._has_lengths = depend_on_length(model.spec.rope)
+        vision = layout.shard.spec.vision  # A draft head follows its target's positions, and a draft model its own.
+        self._has_mrope = bool(vision and vision.mrope_axes and not is_draft)
         self._is_recurrent = model.spec.is_recurrent
         own_states = layout.state_places.items() if self._is_recurrent else ()
         self._state_caches = {number: store.state_cache(place) for number, place in own_states}
@@ -51,6 +54,8 @@ class InputBuilder:
         sources = np.maximum(on_device(0) - tokens, 0) * self._tables.num_rows + token_rows
         positions = np.arange(len(tokens)) + (ends - counts.cumsum()).repeat(counts)
         columns = [tokens, sources, *self._by_position(chunks, counts, token_rows, positions)]
+        if self._has_mrope and (shifts := rope_shifts(chunks)) is not None:
+            columns[POSITIONS] = positions + shifts
         by_token = np.zeros((len(columns), max(len(tokens), pad_to)), np.int32)
         by_token[:, : len(tokens)] = columns
         tuned_tokens = self.planner.tuned_tokens(by_token.shape[1])
@@ -74,8 +79,12 @@ class InputBuilder:
                 parts.append((0, own, own, np.array(variants).T))
 
         moving, own = [chunk for chunk in chunks if chunk.slack], np.flatnonzero(moves)
-        positions = np.maximum(arrays[POSITIONS][own] - back[:, None], 0)
+        shifts = rope_shifts(moving) if self._has_mrope else None
+        unmoved = arrays[POSITIONS][own] if shifts is None else arrays[POSITIONS][own] - shifts
+        positions = np.maximum(unmoved - back[:, None], 0)
         columns = self._by_position(moving, counts[slacks > 0], token_rows[own], positions)
+        if shifts is not None:
+            columns[0] = positions + shifts
         parts += [(number, own, own, column.T) for number, column in enumerate(columns, POSITIONS)]
 
         first_plan = POSITIONS + len(columns)

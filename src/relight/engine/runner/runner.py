@@ -110,6 +110,8 @@ class Runner:
         try:
             self._previous = self._run(step, prepared, proposal)
         except (RuntimeError, MemoryError) as error:
+            if self.forward.images:  # It may have counted features as kept that were never written.
+                self.forward.images.ring.clear()
             if (self._peers or self._upstream) and is_out_of_memory(error):
                 raise StepTooLargeError(step.size) from error
             raise

@@ -7,12 +7,14 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
+from relight.core.images import VisionSpec
 from relight.core.messages import Load, Progress
 from relight.core.record import BATCH_PRIORITY, Record
 from relight.core.rope import Rope
 from relight.engine.kv.manager import Hit, KVCacheManager
 from relight.engine.scheduler.aging import Aging
 from relight.engine.scheduler.budget import Budget
+from relight.engine.scheduler.image_sequence import ImageSequence
 from relight.engine.scheduler.interfaces import GrammarPreparer, KVConnector, Speculation
 from relight.engine.scheduler.overtaking import MAX_SKIPS, Overtaking
 from relight.engine.scheduler.pending_prefixes import PendingPrefixes
@@ -35,6 +37,7 @@ class Scheduler:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         rope: Rope | None = None,
+        vision: VisionSpec | None = None,
         num_stages: int = 1,
         aging: Aging | None = None,  # without it, the order of priorities is strict
         batch_share: float = 1.0,  # of a step's tokens, the most that the prompts of a batch's lines may take
@@ -50,7 +53,7 @@ class Scheduler:
         self.num_computed_tokens = 0
         self.num_recomputed_tokens = 0
         self.num_retried_steps = 0
-        self._rope = rope
+        self._rope, self._vision = rope, vision
         self._num_stages = num_stages
         self._aging = aging
         self._batch_share = batch_share
@@ -88,7 +91,13 @@ class Scheduler:
         )
 
     def submit(self, record: Record) -> None:
-        sequence = self._sequences[record.id] = Sequence(record, self.cache.config.block_size, self._rope)
+        sequence: Sequence
+        if record.images:
+            assert self._vision, "the front sends images only to a model that sees"
+            sequence = ImageSequence(record, self.cache.config.block_size, self._rope, self._vision)
+        else:
+            sequence = Sequence(record, self.cache.config.block_size, self._rope)
+        self._sequences[record.id] = sequence
         if not (self._grammars and record.sampling.grammar) or self._grammars.prepare(sequence):
             self._enter(sequence)
 
@@ -148,7 +157,7 @@ class Scheduler:
         self.speculation.undo_step()
         for sequence in self._running[::-1]:
             self._send_back(sequence)
-        self.budget.shrink(step.size)
+        self.budget.shrink(min(step.size, self.budget.tokens))  # An image may have made it overrun the budget.
         self.num_retried_steps += 1
 
     def _enter(self, sequence: Sequence) -> None:
@@ -165,7 +174,7 @@ class Scheduler:
     def _schedule_decodes(self, step: Step, budget: int) -> tuple[int, list[Sequence]]:
         """Schedule the running sequences that lack one token. Return the budget left, and those that lack more.
 
-        Each of the latter then has room for at least one token, so that nothing later in the step has to preempt.
+        Each of the latter then has room for its shortest chunk, so that nothing later in the step has to preempt.
         A pipeline has a step in each stage, and they divide the decodes: one goes on once its token is known.
         """
         pipelined = self._num_stages > 1
@@ -180,18 +189,18 @@ class Scheduler:
             if count == 1:
                 self._assign(sequence, 1, step)
                 num_decodes += 1
-            else:
+            elif sequence.first_cut <= sequence.kv.capacity or self._take_next_block(sequence):
                 prefills.append(sequence)
         return budget - num_decodes, prefills
 
     def _take_next_block(self, sequence: Sequence) -> bool:
-        """Give a running sequence room for one more token. Return False if it has to wait, or has been preempted.
+        """Give a running sequence room for its shortest chunk. Return False if it has to wait, or was preempted.
 
         While the steps in flight are about to free pages, it waits for those, and no less urgent sequence takes any.
         Otherwise it evicts the newest of the least urgent sequences, which may be itself. If it has drafts in flight,
         it first waits to see whether it needs the room.
         """
-        end = sequence.num_scheduled + 1
+        end = sequence.first_cut
         while not self._awaits_pages:
             if self.cache.grow(sequence.kv, end) >= end:
                 return True
@@ -248,11 +257,16 @@ class Scheduler:
         return min(num_tokens, sequence.kv.capacity - sequence.num_scheduled)
 
     def _assign_up_to(self, sequence: Sequence, budget: int, step: Step) -> int:
-        """Give a sequence as large a chunk as the budget and the cache allow, and return its size."""
-        count = self._make_room(sequence, min(sequence.num_unscheduled, budget))
+        """Give a sequence as large a chunk as the budget and the cache allow, and return the budget that it took.
+
+        Its shortest chunk may overrun what is left, which happens at most twice in a step.
+        """
+        start = sequence.num_scheduled
+        allowed = max(budget, sequence.first_cut - start) if budget else 0
+        count = sequence.last_cut(start + self._make_room(sequence, min(sequence.num_unscheduled, allowed))) - start
         if count:
             self._assign(sequence, count, step)
-        return count
+        return min(count, budget)
 
     def _assign(self, sequence: Sequence, count: int, step: Step) -> None:
         start = sequence.num_scheduled

@@ -21,11 +21,11 @@ class Sequence:
 
     # Without slots, CPython reads the attributes of an object that has 30 or more by a slower path.
     __slots__ = (
-        "__weakref__", "_block_size", "_max_fed", "_max_scheduled", "_rope", "_salt", "awaits_kv", "awaits_mask",
-        "call", "done", "hands_over", "id", "is_split", "kv", "len_at_wait", "max_len", "may_draft", "needs_history",
-        "next_scored", "num_cached", "num_history_sent", "num_pending", "num_scheduled", "num_to_compute",
-        "num_unverified", "offer", "placement", "priority", "prompt_len", "retunes_after", "rope_length", "sampling",
-        "seed", "started", "tokens", "waiting_since", "was_raised",
+        "__weakref__", "_block_size", "_max_fed", "_max_scheduled", "_rope", "_salt", "_spans", "awaits_kv",
+        "awaits_mask", "call", "done", "hands_over", "id", "is_split", "kv", "len_at_wait", "max_len", "may_draft",
+        "needs_history", "next_scored", "num_cached", "num_history_sent", "num_pending", "num_scheduled",
+        "num_to_compute", "num_unverified", "offer", "placement", "priority", "prompt_len", "retunes_after",
+        "rope_length", "sampling", "seed", "started", "tokens", "waiting_since", "was_raised",
     )  # fmt: skip
 
     def __init__(self, record: Record, block_size: int, rope: Rope | None = None) -> None:
@@ -65,13 +65,15 @@ class Sequence:
 
         self._block_size = block_size
         self._salt = record.salt
+        self._spans = record.images
         self._rope = rope
         self.retune()
 
     def retune(self) -> None:
         """Take the RoPE frequencies for the tokens known now, and with them new keys. It must hold no blocks."""
         self.rope_length, self.retunes_after = choose_frequencies(self._rope, self.prompt_len, len(self.tokens))
-        self.kv = SequenceKV(self.tokens, self.prompt_len, self._block_size, root_key(self._salt, self.rope_length))
+        root = root_key(self._salt, self.rope_length)
+        self.kv = SequenceKV(self.tokens, self.prompt_len, self._block_size, root, self._spans)
         self._max_scheduled = max(self.prompt_len, min(self._max_fed, self.retunes_after))
 
     @property
@@ -85,6 +87,15 @@ class Sequence:
     def num_reusable(self) -> int:
         """How many tokens may come from the cache: all before the first whose logits are needed."""
         return (self.next_scored if self.next_scored < self.prompt_len else len(self.tokens)) - 1
+
+    @property
+    def first_cut(self) -> int:
+        """The first position at which its next chunk may end."""
+        return self.num_scheduled + 1
+
+    def last_cut(self, end: int) -> int:
+        """Return the last position up to `end` at which its next chunk may end, or else that chunk's start."""
+        return end
 
     def make_chunk(self, start: int, end: int, samples: bool) -> Chunk:
         """Describe positions `start` up to `end` for the runner. A decode's token may still be in flight."""

@@ -1,5 +1,6 @@
 """A model on its way to the device: built, with the types of its weights settled, and then filled."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -112,7 +113,7 @@ class BlankModel:
         return weights.count_active(self._whole, size)
 
     def _open(self, files: list[Path], sources: dict[Path, str]) -> Stored:
-        return Stored(files, self._whole.rename, sources)
+        return Stored(files, functools.partial(weights.rename, self._whole), sources)
 
     def _settle(self) -> None:
         for model in {self.model, self._whole}:

@@ -129,6 +129,9 @@ def _plan_gpu(
     if standby:
         costs = memory.CacheCosts.of(layout)
         standby, room = memory.fit_standby(options, card, costs, notices)
+    if models[0].spec.vision:
+        hint = "; --language-model-only, or smaller images by --mm-processor-kwargs, would leave more"
+        room = dataclasses.replace(room, account=room.account + hint)
     if platform.ops is reference:  # its attention gathers keys, which the profile run's short sequences do not show
         room = dataclasses.replace(room, preferred=room.preferred * 3 // 4)
     return tokens, standby, room

@@ -94,6 +94,7 @@ def start_engine(
         max_num_seqs=plan.max_num_seqs,
         max_num_batched_tokens=max_tokens,
         rope=spec.rope,
+        vision=spec.vision,
         num_stages=options.pipeline_parallel_size,
         aging=Aging() if options.interactive else None,
         batch_share=0.5 if options.interactive else 1.0,
@@ -155,8 +156,9 @@ def _start_shard(
     """Do the last of what a rank can do alone, and connect it to the others."""
     model, store, plan, rendezvous = held.models[0], held.store, held.plan, platform.rendezvous
     if platform.device.type == "cuda":
+        overrun = 2 * (model.spec.vision.min_chunk - 1) if model.spec.vision else 0
         for blank in held.blanks:
-            blank.warm_up(plan.max_num_batched_tokens, LOGIT_ROWS)
+            blank.warm_up(plan.max_num_batched_tokens + overrun, LOGIT_ROWS)
     if platform.backend:
         connect(model.groups, model.shard, rendezvous, platform.backend, platform.device)
     kv_transfer: KVTransfer | None = None

@@ -3,10 +3,13 @@
 They run on a new runner, whose block tables point at the scratch page throughout, so they touch no sequence's KV.
 """
 
+import math
+
+from relight.core.images import Image, ImageSpan, VisionSpec
 from relight.core.record import Sampling
 from relight.engine.runner.forward import LOGIT_ROWS, Forward
 from relight.engine.runner.runner import Runner
-from relight.engine.step import Admission, Chunk, Step
+from relight.engine.step import Admission, Chunk, ChunkImages, Step
 
 PLAIN = Sampling(max_tokens=1)
 FILTERED = Sampling(max_tokens=1, temperature=1, top_k=1, top_p=0.5)
@@ -25,7 +28,9 @@ def profile_run(runner: Runner, *, max_tokens: int, max_model_len: int, max_logp
         prompt_logprobs=max_logprobs,
     )
     tables = runner.shard.tables
-    runner.launch(_make_step(_fullest_lengths(max_tokens, tables.num_rows, max_model_len), greediest)).wait()
+    step = _make_step(_fullest_lengths(max_tokens, tables.num_rows, max_model_len), greediest)
+    _add_images(step, runner.model.spec.vision, max_model_len)
+    runner.launch(step).wait()
     if tables.max_drafts:
         longest = _longest_drafted(runner, max_model_len)
         step = _make_step(_fullest_lengths(max_tokens, tables.num_rows, longest), greediest)
@@ -40,6 +45,7 @@ def profile_run(runner: Runner, *, max_tokens: int, max_model_len: int, max_logp
 def profile_forward(forward: Forward, *, max_tokens: int, max_num_seqs: int, max_model_len: int) -> None:
     """Run a worker's part of the worst step: the forward pass, and in the last stage the head."""
     step = _make_step(_fullest_lengths(max_tokens, max_num_seqs, max_model_len), PLAIN)
+    _add_images(step, forward.model.spec.vision, max_model_len)
     host_input, _ = forward.prepare(step.chunks, every_token=True)
     hidden = forward.run(host_input)
     if forward.model.shard.is_last:
@@ -57,6 +63,27 @@ def warm_up_small_steps(runner: Runner, max_model_len: int) -> None:
         step = _make_step([2], FILTERED)
         step.chunks[0].drafts = [0]
         _launch_with_drafter(runner, step, [], longest)
+
+
+def _add_images(step: Step, vision: VisionSpec | None, max_model_len: int) -> None:
+    """Fill a step's prompts with the largest image.
+
+    Where an image cannot be cut, two more overrun the step's budget. They end the longest sequence, since they gather
+    the keys before them.
+    """
+    if not vision:
+        return
+    max_tokens = min(vision.max_image_tokens, max_model_len)
+    rows = math.isqrt(max_tokens)
+    image = Image(hash=b"", rows=rows, columns=max_tokens // rows, pixels=b"", levels=bytes(3 * 256 * 4))
+    size, is_whole = image.num_tokens, bool(vision.bidirectional_layers)
+    for chunk in step.chunks:
+        starts = range(0, chunk.end - (size - 1 if is_whole else 1), size)
+        chunk.images = ChunkImages(tuple(ImageSpan(start, image) for start in starts), 0, b"")
+    if is_whole:
+        last = Chunk(0, 0, 0, max_model_len - size, max_model_len, [0] * size, samples=False)
+        last.images = ChunkImages((ImageSpan(last.start, image),), 0, b"")
+        step.chunks = sorted([*step.chunks, last, last], key=lambda chunk: chunk.end - chunk.start)
 
 
 def _launch_with_drafter(runner: Runner, step: Step, behind: list[Chunk], longest: int) -> None:

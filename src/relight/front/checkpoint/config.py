@@ -17,6 +17,7 @@ from relight.core.quantization import choose_quantization
 from relight.front.checkpoint.default_length import safe_length
 from relight.front.checkpoint.hub import read_json
 from relight.front.checkpoint.quantization import read_quantization
+from relight.front.checkpoint.vision import with_vision
 from relight.models import FAMILIES, HEADS, MTP_HEAD, WRAPPERS, Family
 from relight.models.config.rope import ConfigSources
 
@@ -39,7 +40,7 @@ UNUSED = re.compile(
 
 def describe_served(folder: Path, options: EngineOptions) -> ModelSpec:
     """Describe the model in `folder` as `options` would serve it."""
-    spec = describe_model(folder, options.hf_overrides, options.model_impl, options.trust_remote_code)
+    spec = describe_model(folder, options.hf_overrides, options.model_impl, options.trust_remote_code, options)
     if spec.fallback:
         check_fallback_options(
             spec.architecture, spec.fallback, choose_quantization(spec.quantization, options), options
@@ -53,9 +54,16 @@ def describe_served(folder: Path, options: EngineOptions) -> ModelSpec:
 
 
 def describe_model(
-    folder: Path, overrides: dict[str, Any] | None = None, impl: ModelImpl = "auto", trust_remote_code: bool = False
+    folder: Path,
+    overrides: dict[str, Any] | None = None,
+    impl: ModelImpl = "auto",
+    trust_remote_code: bool = False,
+    image_options: EngineOptions | None = None,
 ) -> ModelSpec:
-    """Describe the model in `folder`, or refuse its config. Its own code runs only with `trust_remote_code`."""
+    """Describe the model in `folder`, or refuse its config. Its own code runs only with `trust_remote_code`.
+
+    Without `image_options`, it is described without any tower.
+    """
     file, overrides = folder / "config.json", overrides or {}
     if not file.is_file():
         raise StartupError(f"{folder} has no config.json, so it is not a model's folder")
@@ -67,26 +75,39 @@ def describe_model(
         quantization = read_quantization(folder, _text_settings(stored | overrides))
         spec = describe_fallback(folder, stored, overrides, trust_remote_code)
         return msgspec.structs.replace(spec, quantization=quantization)
-    return describe_with(FAMILIES[architecture], folder, architecture, stored, overrides)
+    return describe_with(FAMILIES[architecture], folder, architecture, stored, overrides, image_options)
 
 
 def describe_with(
-    family: Family, folder: Path, architecture: str, stored: dict[str, Any], overrides: dict[str, Any]
+    family: Family,
+    folder: Path,
+    architecture: str,
+    stored: dict[str, Any],
+    overrides: dict[str, Any],
+    image_options: EngineOptions | None = None,
 ) -> ModelSpec:
     """Have a family, or a kind of draft head, read the config that is `stored` in `folder`."""
     file, reader = folder / "config.json", family.load().CONFIG
     quantization = read_quantization(folder, _text_settings(stored | overrides))
     leaves_tie_open = _disagrees_on_tie(stored) and TIE not in _text_settings(overrides)
+    whole, texts = _overridden(stored, overrides), [_text_settings(stored), _text_settings(overrides)]
     try:
-        stored, overrides = reader.respell(_text_settings(stored)), reader.respell(_text_settings(overrides))
+        stored, overrides = map(reader.respell, texts)
         _refuse_unsupported(stored | overrides)
         values = _with_defaults(family.model_type, reader, stored, overrides)
-        spec = _spec(folder, architecture, reader(ConfigSources(values, stored, overrides)))
-        if leaves_tie_open:
-            spec = msgspec.structs.replace(spec, tied_head=False, optional_head=True)
-        return msgspec.structs.replace(spec, quantization=quantization)
+        config = reader(ConfigSources(values, stored, overrides))
+        spec = msgspec.structs.replace(_spec(folder, architecture, config), quantization=quantization)
     except Exception as error:  # transformers' validators have kinds of their own
         raise StartupError(f"cannot use {file}: {' '.join(str(error).split()) or brief(error)}") from None
+    if leaves_tie_open:
+        spec = msgspec.structs.replace(spec, tied_head=False, optional_head=True)
+    return with_vision(spec, config, whole, texts, image_options) if image_options else spec
+
+
+def _overridden(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Return a whole config with its overrides, which may name single settings of its parts."""
+    parts = [key for key in overrides if key.endswith("_config") and isinstance(stored.get(key), dict)]
+    return stored | overrides | {key: stored[key] | overrides[key] for key in parts if isinstance(overrides[key], dict)}
 
 
 def head_architecture(config: dict[str, Any]) -> str | None:

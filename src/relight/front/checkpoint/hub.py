@@ -24,6 +24,7 @@ COMMIT = re.compile("[0-9a-f]{40}")
 # Without one of these the outputs would change in silence, so a cache must have those that the repository has. Of the
 # files of vocabularies and weights only one kind is read, and their readers name what is missing.
 CONFIG_FILE = "config.json"
+IMAGE_PROCESSOR_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
 # These are needed only if the config has no such settings.
 QUANTIZATION_FILES = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"]
 TOKENIZER_FILES = [

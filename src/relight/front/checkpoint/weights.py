@@ -11,6 +11,7 @@ from relight.core.model import ModelSpec
 from relight.core.options import MTP, EngineOptions
 from relight.core.pinned import pin
 from relight.front.checkpoint.mtp import holds_mtp
+from relight.front.checkpoint.vision import check_tower_weights
 
 
 def pin_weights(spec: ModelSpec, options: EngineOptions, open_files: contextlib.ExitStack) -> ModelSpec:
@@ -22,4 +23,4 @@ def pin_weights(spec: ModelSpec, options: EngineOptions, open_files: contextlib.
     elif draft:
         with concerning_the_draft(options.speculative_model):
             draft = pin_weights(draft, options, open_files)
-    return replace(spec, weight_files=files, draft=draft)
+    return replace(check_tower_weights(spec, [Path(file.path) for file in files]), weight_files=files, draft=draft)

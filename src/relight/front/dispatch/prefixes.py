@@ -5,7 +5,19 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
+from relight.core.images import ImageSpan
+
 SPAN = 32  # tokens to a key
+
+
+def keyed_prompt(prompt: list[int], images: Sequence[ImageSpan]) -> list[int]:
+    """Return a prompt, with a number from each image's hash in place of the image's first token."""
+    if not images:
+        return prompt
+    tokens = prompt.copy()
+    for span in images:
+        tokens[span.start] = int.from_bytes(span.image.hash[:7])
+    return tokens
 
 
 def span_keys(parent: int, tokens: list[int]) -> Sequence[int]:

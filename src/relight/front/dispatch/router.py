@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from relight.front.dispatch.prefixes import SPAN, span_keys
+from relight.front.dispatch.prefixes import SPAN, keyed_prompt, span_keys
 from relight.front.dispatch.replica import ReplicaState
 from relight.front.request import Request, Sample
 
@@ -34,7 +34,8 @@ class Router:
     def prepare(self, requests: Iterable[Request]) -> None:
         """Hash the requests' prompts. This needs no lock, so call it before taking the dispatcher's."""
         for request in requests if self._by_prefix else ():
-            request.prefix_keys = span_keys(hash(request.samples[0].record.salt), request.prompt_ids)
+            record = request.samples[0].record
+            request.prefix_keys = span_keys(hash(record.salt), keyed_prompt(request.prompt_ids, record.images))
 
     def route(self, samples: list[Sample], serving: list[ReplicaState]) -> dict[ReplicaState, list[Sample]]:
         shares: dict[ReplicaState, list[Sample]] = {replica: [] for replica in serving}
@@ -91,12 +92,12 @@ class Router:
         route = self._routes.pop(sample, None)
         if not route or not self._by_prefix:
             return
-        keys, prompt, users = sample.request.prefix_keys, sample.request.prompt_ids, self._users
+        keys, users = sample.request.prefix_keys, self._users
         for key in keys:
             if (count := users.pop(key)) > 1:
                 users[key] = count - 1
         if sample.tokens:
-            rest = prompt[len(keys) * SPAN :] + sample.tokens
+            rest = keyed_prompt(sample.request.prompt_ids, sample.record.images)[len(keys) * SPAN :] + sample.tokens
             route.replica.prefixes.use([*keys, *span_keys(keys[-1] if keys else hash(sample.record.salt), rest)])
 
     def _assign(self, sample: Sample, replica: ReplicaState) -> None:

@@ -98,6 +98,14 @@ class FamilyConfig:
         cache = Paged(self.num_kv_heads, self.head_dim, window if window < self.max_positions else 0)
         return LayerSpec(self.num_heads, self.head_dim, self.layer_rope(number), cache)
 
+    def mrope_axes(self, given: list[dict[str, Any]]) -> tuple[int, ...]:
+        """Return `VisionSpec.mrope_axes`. `given` has the stored settings and their overrides, before `respell`."""
+        return ()
+
+    def bidirectional_layers(self, given: dict[str, Any]) -> tuple[int, ...]:
+        """Return `VisionSpec.bidirectional_layers`. `given` has the settings before `respell`."""
+        return ()
+
     def mlp(self, number: int) -> MLPSpec:
         """Describe the MLP of layer `number`."""
         activation = self.activation(self.ACTIVATION_KEY)

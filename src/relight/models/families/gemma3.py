@@ -1,4 +1,6 @@
-"""Gemma 3's text model: Gemma 2 with norms on queries and keys, and a second RoPE for the layers with a window."""
+"""Gemma 3: Gemma 2 with norms on queries and keys, and a second RoPE for the layers with a window."""
+
+from typing import Any
 
 import msgspec
 
@@ -6,6 +8,7 @@ from relight.core.rope import AnyRope, Linear
 from relight.models.config.family import MAX_INT32
 from relight.models.config.rope import SLIDING_LAYERS, ConfigSources, read_rope
 from relight.models.families.gemma2 import Gemma2, Gemma2Config
+from relight.models.vision.gemma3 import Gemma3Tower
 
 
 class Gemma3Config(Gemma2Config):
@@ -41,8 +44,12 @@ class Gemma3Config(Gemma2Config):
     def layer_rope(self, number: int) -> AnyRope | None:
         return self.sliding_rope if self.window(number) else self.rope
 
+    def bidirectional_layers(self, given: dict[str, Any]) -> tuple[int, ...]:
+        return tuple(range(self.size("num_hidden_layers")))
+
 
 class Gemma3(Gemma2):
     CONFIG = Gemma3Config
+    TOWER = Gemma3Tower
     HEAD_NORM = "rms_offset"
     MULTIMODAL = True

@@ -1,4 +1,4 @@
-"""Gemma 4's text model: wider heads in the layers with full attention, and a scalar at the end of every layer.
+"""Gemma 4: wider heads in the layers with full attention, and a scalar at the end of every layer.
 
 26B-A4B has experts beside each MLP. In E2B and E4B, every layer has an embedding of its own, and the last layers read
 the keys and values of earlier ones.
@@ -7,7 +7,7 @@ the keys and values of earlier ones.
 import functools
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 import torch
@@ -29,6 +29,8 @@ from relight.models.layers.linear import ColumnParallelLinear, ReplicatedLinear,
 from relight.models.layers.mlp import ACTIVATIONS, GatedMLP
 from relight.models.layers.norm import Norm, Sandwich
 from relight.models.layers.per_feature import PerFeatureModule
+from relight.models.vision.base import Tower
+from relight.models.vision.gemma4 import Gemma4Tower, UnifiedTower
 from relight.ops import Ops
 
 # The sizes of the layers with full attention: the key in a published config, by that in `per_layer_config`.
@@ -101,6 +103,11 @@ class Gemma4Config(SlidingWindowConfig):
             cache, k_eq_v = Paged(self.global_kv_heads, self.global_head_dim), self.values["attention_k_eq_v"]
             layer = LayerSpec(self.num_heads, self.global_head_dim, self.rope, cache, values_from_keys=k_eq_v)
         return msgspec.structs.replace(layer, kv_source=self._kv_source(number), embedding_size=self.embedding_size)
+
+    def bidirectional_layers(self, given: dict[str, Any]) -> tuple[int, ...]:
+        if given.get("use_bidirectional_attention") != "vision":
+            return ()
+        return tuple(number for number in range(self.size("num_hidden_layers")) if self.window(number))
 
     def _kv_source(self, number: int) -> int | None:
         """Return the last layer of the same type that has keys and values, if layer `number` has none."""
@@ -257,6 +264,7 @@ class EmbeddingDecoder(Decoder):
 
 class Gemma4(Gemma2):
     CONFIG = Gemma4Config
+    TOWER: ClassVar[type[Tower] | None] = Gemma4Tower
     NORM = "rms_float32"
     MULTIMODAL = True
 
@@ -281,7 +289,11 @@ class Gemma4(Gemma2):
     def embed_for_layers(self, inputs: ModelInput, x: Tensor) -> Mapping[int, Tensor]:
         if not isinstance(self.model, EmbeddingDecoder):
             return {}
-        return dict(enumerate(self.model.embed_for_layers(inputs.tokens, x).unbind(1)))
+        tokens = inputs.tokens
+        if inputs.images and self.spec.vision:  # An image's tokens look up the padding token's row.
+            padding = self.spec.vision.config["text_config"].get("pad_token_id") or 0
+            tokens = tokens.index_fill(0, inputs.images.rows, padding)
+        return dict(enumerate(self.model.embed_for_layers(tokens, x).unbind(1)))
 
     def rename(self, stored: str) -> str | None:
         name = super().rename(stored.replace(".moe.experts.", ".experts."))  # as some quantized checkpoints have them
@@ -290,3 +302,7 @@ class Gemma4(Gemma2):
             if number < self.spec.num_layers and not self.spec.layers[number].stores_kv:
                 return None
         return name
+
+
+class Gemma4Unified(Gemma4):
+    TOWER = UnifiedTower

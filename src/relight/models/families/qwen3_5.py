@@ -1,32 +1,30 @@
-"""The text model of Qwen3.5, 3.6 and 3.8: gated DeltaNet in most layers, and gated attention in the others."""
+"""Qwen3.5, 3.6 and 3.8: gated DeltaNet in most layers, and gated attention in the others."""
 
-import re
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 from torch import nn
 
 from relight.core import checks
+from relight.core.checkpoint import MTP_TENSOR
 from relight.core.model import STATE_INTERVAL, LayerSpec, MLPSpec, ModelSpec, Recurrent
 from relight.models.config.family import MAX_COUNT, MAX_WIDTH, FamilyConfig
-from relight.models.config.rope import FULL, SCALINGS
-from relight.models.decoder import DecoderLayer, DecoderLM
+from relight.models.config.mrope import MRopeConfig
+from relight.models.config.rope import FULL
+from relight.models.decoder import DecoderLayer, NestedText
 from relight.models.layers.attention import GatedAttention
 from relight.models.layers.delta_net import GatedDeltaNet
 from relight.models.layers.experts import ExpertNames, SharedExpertMoE
 from relight.models.layers.mlp import ACTIVATIONS, GatedMLP
 from relight.models.layers.norm import Norm
+from relight.models.vision.qwen3 import Qwen3Tower
 from relight.ops import Ops
 
 LINEAR = "linear_attention"
-UNUSED = re.compile(r"(model\.)?(visual|mtp)\.")  # the vision tower, and the head that drafts tokens
-TEXT = "model.language_model."
-# These divide RoPE's frequencies among an image's time, height and width. A text token has one position for all three.
-MROPE_KEYS = {"mrope_section", "mrope_interleaved"}
 
 
-class Qwen35Config(FamilyConfig):
+class Qwen35Config(MRopeConfig):
     MAX_SIZES = FamilyConfig.MAX_SIZES | {
         **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "full_attention_interval"), MAX_COUNT),
         **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), MAX_COUNT),
@@ -34,20 +32,13 @@ class Qwen35Config(FamilyConfig):
     }
     OPTIONAL_KEYS = FamilyConfig.OPTIONAL_KEYS | {"full_attention_interval"}
     PARTIAL_ROPE = True
+    SECTIONS = 11, 11, 10
     # Published configs have these keys, which transformers passes over. Other values would describe another model.
     FIXED: ClassVar[dict[str, tuple[object, ...]]] = {
         "attn_output_gate": (True,),
         "output_gate_type": ("silu", "swish"),
         "use_sliding_window": (False,),
     }
-
-    @staticmethod
-    def respell(config: dict[str, Any]) -> dict[str, Any]:
-        scalings = {key: config[key] for key in SCALINGS if isinstance(config.get(key), dict)}
-        return config | {
-            key: {name: value for name, value in scaling.items() if name not in MROPE_KEYS}
-            for key, scaling in scalings.items()
-        }
 
     def check(self) -> None:
         super().check()
@@ -115,8 +106,9 @@ def _make_mlp(spec: ModelSpec, number: int, ops: Ops) -> nn.Module:
     return SharedExpertMoE(spec, number, ops, names=ExpertNames(), renormalize=renormalize)
 
 
-class Qwen35(DecoderLM):
+class Qwen35(NestedText):
     CONFIG = Qwen35Config
+    TOWER = Qwen3Tower
     NORM = "rms_offset"
     STORED_BY_KEY_HEAD: ClassVar[bool] = False
 
@@ -128,11 +120,7 @@ class Qwen35(DecoderLM):
         return make_attention_layer(spec, number, ops, self.make_norm)
 
     def rename(self, stored: str) -> str | None:
-        return None if UNUSED.match(stored) else super().rename(stored.replace(TEXT, "model.", 1))
-
-    def aliases(self, module: str) -> list[str]:
-        """Return both spellings: published AWQ configs say `model.layers.0.` of `model.language_model.layers.0.`."""
-        return [module, module.replace("model.", TEXT, 1)]
+        return None if MTP_TENSOR.match(stored) else super().rename(stored)
 
 
 class Qwen35Moe(Qwen35):

@@ -25,9 +25,9 @@ class Qwen3Moe(DecoderLM):
     def make_layer(self, number: int) -> nn.Module:
         spec, bias = self.spec, self.spec.config["attention_bias"]
         attention = SelfAttention(spec, number, self.ops, qkv_bias=bias, out_bias=bias, head_norm="rms")
-        mlp: nn.Module
-        if spec.mlps[number].num_experts:
-            mlp = SparseMoE(spec, number, self.ops, names=ExpertNames(), renormalize=spec.config["norm_topk_prob"])
-        else:
-            mlp = GatedMLP(spec, number, self.ops)
+        mlp = self.make_experts(number) if spec.mlps[number].num_experts else GatedMLP(spec, number, self.ops)
         return DecoderLayer(self.make_norm, attention, mlp)
+
+    def make_experts(self, number: int) -> nn.Module:
+        renormalize = self.spec.config["norm_topk_prob"]
+        return SparseMoE(self.spec, number, self.ops, names=ExpertNames(), renormalize=renormalize)

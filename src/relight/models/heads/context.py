@@ -30,7 +30,7 @@ class ContextProjection(ColumnParallelLinear):
 
     def store(self, x: Tensor, head: CausalLM, inputs: ModelInput) -> None:
         """Project `x`, [tokens, hidden_size], and write the result to the cache of each layer of `head`."""
-        parts, angles = self.parts(x), head.rotaries(inputs.positions, inputs.rope_lengths)
+        parts, angles = self.parts(x), head.angles(inputs)
         for number, layer in enumerate(head.layers):
             attention, context = layer.self_attn, LayerContext(inputs.attention[number], angles[number])
             assert isinstance(attention, SelfAttention | GatedAttention)

@@ -69,7 +69,8 @@ class MTP(BorrowingHead):
         return self.mtp.layers
 
     def embed(self, inputs: ModelInput) -> Stream:
-        return self.mtp(self.target.embed_tokens(inputs.tokens), inputs.hidden_states), None
+        embedded = self.target.embed_tokens(inputs.tokens)
+        return self.mtp(inputs.images.merge(embedded) if inputs.images else embedded, inputs.hidden_states), None
 
     def finalize(self, x: Tensor, residual: Tensor | None) -> Tensor:
         hidden: Tensor = self.mtp.norm(x, residual)[0]

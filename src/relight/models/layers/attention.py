@@ -8,6 +8,7 @@ from relight.models.layers.axes import Axis, Heads, KVHeads
 from relight.models.layers.linear import ColumnParallelLinear, RowParallelLinear, StoredAxes
 from relight.models.layers.norm import Norm
 from relight.ops import Ops
+from relight.ops.image_attention import attend_within_images
 from relight.ops.settings import HeadNorms, NormKind, Scoring
 
 
@@ -71,7 +72,10 @@ class PagedAttention(nn.Module):
             q, metadata = context.row_filter.select(q), step.wanted_metadata
             context.row_filter.start()
         scoring = Scoring(self.scale, self.window, self.cap, self.slopes, cache_scales, sinks, *self._masking)
-        return self.ops.attention(q, step.cache, metadata, scoring).flatten(1)
+        out = self.ops.attention(q, step.cache, metadata, scoring)
+        if step.image_runs:
+            attend_within_images(out, q, step.cache, metadata.block_table, step.image_runs, scoring)
+        return out.flatten(1)
 
     def store(self, k: Tensor, v: Tensor, context: LayerContext, k_norm: Norm | None = None) -> None:
         """Write keys and values to the cache as `forward` does, for tokens that have no queries."""

@@ -20,7 +20,8 @@ class ExpertNames(NamedTuple):
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
-    transposed: bool = False  # whether a dense stack is [experts, in_features, out_features]
+    # Whether a dense stack is [experts, in_features, out_features]. With None, it is so if it has that shape.
+    transposed: bool | None = False
     interleaved: bool = False  # whether the gate's and the up projection's output features alternate in a stack
 
 
@@ -64,6 +65,7 @@ class Experts(nn.Module):
         super().__init__()
         self.ops = ops
         self.names = names
+        self.hidden_size, self.expert_size = hidden_size, mlp.expert_size
         self.activation = clamped or ACTIVATIONS[mlp.activation]
         self.logit_scale = logit_scale
         self.num_experts = mlp.num_experts

@@ -43,15 +43,18 @@ class Rotary(nn.Module):
                     frequencies = frequencies / torch.tensor(rope.short_factor)
         self.register_buffer("frequencies", frequencies)
 
-    def forward(self, positions: Tensor, lengths: Tensor | None) -> Angles:
-        """Compute each token's angles. Where frequencies depend on a length, `lengths` has that for each token."""
+    def forward(self, positions: Tensor, lengths: Tensor | None, offsets: Tensor | None = None) -> Angles:
+        """Compute each token's angles. Where frequencies depend on a length, `lengths` has that for each token.
+
+        `offsets` are M-RoPE's, as in `ImageInput`.
+        """
         rope, frequencies = self.rope, self.frequencies
         if lengths is not None and isinstance(rope, Dynamic):
             stretch = (lengths - rope.native).clamp_(min=0) * (rope.factor / rope.native) + 1
             frequencies = frequencies * stretch[:, None] ** self.exponents
         elif lengths is not None and isinstance(rope, LongRope):
             frequencies = torch.where(lengths[:, None] > rope.native, self.long_frequencies, frequencies)
-        angles = positions[:, None] * frequencies
+        angles = (positions[:, None] if offsets is None else positions[:, None] + offsets) * frequencies
         cos, sin = angles.cos(), angles.sin()
         if self.amplitude != 1:
             cos, sin = cos * self.amplitude, sin * self.amplitude
@@ -69,8 +72,8 @@ class LayerRotaries(nn.Module):
         self.kinds = nn.ModuleList(Rotary(rope, head_dim) for rope, head_dim in kinds)
         self._kind_of = [kinds.index((layer.rope, layer.head_dim)) if layer.rope else None for layer in layers]
 
-    def forward(self, positions: Tensor, lengths: Tensor | None) -> list[Angles | None]:
-        angles = [rotary(positions, lengths) for rotary in self.kinds]
+    def forward(self, positions: Tensor, lengths: Tensor | None, offsets: Tensor | None = None) -> list[Angles | None]:
+        angles = [rotary(positions, lengths, offsets) for rotary in self.kinds]
         return [None if kind is None else angles[kind] for kind in self._kind_of]
 
 

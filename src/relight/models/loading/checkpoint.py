@@ -171,10 +171,12 @@ class _ActOrders:
 def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
     """Split the tensors in which transformers can save all of a layer's experts into each expert's own."""
     for name, weights in ("gate_up_proj", experts.gate_up), ("down_proj", experts.down):
+        is_transposed = _is_transposed(experts, f"{path}.{name}", stored)
+        transposed_suffixes = ("", "_scale_inv") if experts.names.transposed is None else ("",)
         for suffix, kind, dims in STACKED:
             if (whole := f"{path}.{name}{suffix}") in stored:
                 parts = [f"{path}.{part}.{kind}" for part in weights.stored_names]
-                transposed = experts.names.transposed and not suffix
+                transposed = is_transposed and suffix in transposed_suffixes
                 stored.unstack(whole, parts, dims=dims, transposed=transposed, interleaved=experts.names.interleaved)
         for kind in MODELOPT_SCALES:
             if (whole := f"{path}.{name}_{kind}") in stored:
@@ -182,9 +184,16 @@ def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
                 if getattr(stored.peek(whole), "shape", None) in SCALARS:
                     stored.repeat(whole, parts)
                 else:
-                    stored.unstack(
-                        whole, parts, transposed=experts.names.transposed, interleaved=experts.names.interleaved
-                    )
+                    stored.unstack(whole, parts, transposed=is_transposed, interleaved=experts.names.interleaved)
+
+
+def _is_transposed(experts: Experts, name: str, stored: Stored) -> bool:
+    """Say whether the stack `name` has its output features last."""
+    if experts.names.transposed is not None or name not in stored:
+        return bool(experts.names.transposed)
+    hidden, size = experts.hidden_size, experts.expert_size
+    usual = (hidden, size) if name.endswith("down_proj") else (2 * size, hidden)
+    return tuple(getattr(stored.peek(name), "shape", ()))[1:] != usual
 
 
 def _check_orders(experts: Experts, path: str, stored: Stored) -> None:

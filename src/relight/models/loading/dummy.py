@@ -12,6 +12,7 @@ from relight.models.layers.linear import Linear
 from relight.models.layers.norm import Norm
 from relight.models.layers.per_feature import PerFeatureModule
 from relight.models.quantized.parameters import Fp4Parameters, Fp8Parameters, IntParameters, Quantized, output_chunks
+from relight.models.vision.layers import BoundedDense
 from relight.models.weights import materialize
 from relight.ops.weights import FP4_VALUES, FP8_MAX, pack_codes, to_fp8
 
@@ -32,7 +33,7 @@ def fill_randomly(model: CausalLM, whole: CausalLM, seed: int) -> None:
             out_features, in_features = sum(module.stored_out_features), module.stored_in_features
             _fill_quantized(kept.get(path), module.quantized.scheme, out_features, in_features, generator)
     for module in model.modules():
-        if isinstance(module, Norm):
+        if isinstance(module, Norm | BoundedDense):
             module.reset()
         elif isinstance(module, PerFeatureModule):
             module.shape_random(STD)

@@ -14,6 +14,8 @@ def keep_stage(model: CausalLM) -> None:
         model.elsewhere.append(paths[model.embedding])
     if not shard.is_last:
         dropped += [*model.last_stage_modules(), model.lm_head]
+    if model.tower and not shard.needs_tower:
+        dropped.append(model.tower)
     for module in dropped:
         model.elsewhere.append(paths[module])
         parent, _, name = paths[module].rpartition(".")

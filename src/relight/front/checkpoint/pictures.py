@@ -1,0 +1,91 @@
+"""Turns a picture into the images that the model's tower takes, with the checkpoint's own image processor."""
+
+import hashlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from relight.core.errors import InvalidRequestError, StartupError, brief
+from relight.core.images import Image
+from relight.core.model import ModelSpec
+from relight.front.checkpoint.vision import find_tower
+
+if TYPE_CHECKING:
+    import PIL.Image
+
+MAX_SIDE = 65535  # pixels, as in JPEG; resizing takes tens of bytes for each pixel of a side, however thin the picture
+
+
+class Picture(NamedTuple):
+    """A picture as a prompt has it."""
+
+    images: tuple[Image, ...]
+    pieces: list[str | int]  # text and token ids
+
+    def text(self, spell: Callable[[int], str]) -> str:
+        """Return what replaces the picture's placeholder in the text of a prompt. `spell` gives a token's text."""
+        spelled = {piece: piece if isinstance(piece, str) else spell(piece) for piece in set(self.pieces)}
+        return "".join(spelled[piece] for piece in self.pieces)
+
+
+class PictureProcessor:
+    """Any number of threads may use one.
+
+    The processor resizes and cuts a picture. Its rescaling and normalization depend on nothing but a value and its
+    channel, so it applies them to a table of all values, and the pixels stay a byte each.
+    """
+
+    def __init__(self, spec: ModelSpec) -> None:
+        import transformers
+
+        assert spec.vision
+        self._max_tokens = spec.vision.max_image_tokens
+        self._config = find_tower(spec).CONFIG(spec.vision.config, spec.vision.processor)
+        try:
+            self._processor = getattr(transformers, self._config.PROCESSOR).from_dict(dict(spec.vision.processor))
+            self._levels = _levels(self._processor)
+        except (ValueError, TypeError) as error:
+            raise StartupError(
+                f"cannot use the image processor of {spec.folder}: {brief(error)}; --language-model-only does without"
+            ) from None
+
+    def process(self, picture: "PIL.Image.Image") -> Picture:
+        """Process an upright RGB picture, or refuse it."""
+        size = f"{picture.width} x {picture.height} pixels"
+        if max(picture.size) > MAX_SIDE:
+            raise InvalidRequestError(f"an image has {size}, and a side may have at most {MAX_SIDE}")
+        try:
+            outputs = self._processor([picture], do_rescale=False, do_normalize=False, **self._config.CALL)
+        except ValueError as error:
+            raise InvalidRequestError(
+                f"the model's image processor refuses an image of {size}: {brief(error)}"
+            ) from None
+        tiles = self._config.split(outputs)
+        if (num_tokens := max(tile.rows * tile.columns for tile in tiles)) > self._max_tokens:
+            raise InvalidRequestError(f"an image of {size} takes {num_tokens} tokens; the most is {self._max_tokens}")
+        contents = [np.asarray(tile.pixels).astype(np.uint8, copy=False).tobytes() for tile in tiles]
+        whole = hashlib.sha256(self._levels + repr([(tile.rows, tile.columns) for tile in tiles]).encode())
+        for content in contents:
+            whole.update(content)
+        images = [
+            Image(
+                hash=hashlib.sha256(whole.digest() + number.to_bytes(4)).digest(),
+                rows=tile.rows,
+                columns=tile.columns,
+                pixels=content,
+                levels=self._levels,
+            )
+            for number, (tile, content) in enumerate(zip(tiles, contents, strict=True))
+        ]
+        return Picture(tuple(images), self._config.text(tiles, outputs))
+
+
+def _levels(processor: Any) -> bytes:
+    """Return `Image.levels`."""
+    values = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
+    if processor.do_rescale:
+        values = processor.rescale(values, processor.rescale_factor)
+    if processor.do_normalize:
+        values = processor.normalize(values, processor.image_mean, processor.image_std)
+    return values.astype(np.float32).tobytes()
