@@ -15,7 +15,7 @@ from relight.core.images import find_spans
 from relight.front.checkpoint.pictures import PictureProcessor
 from tests.support import families
 from tests.support.checkpoints import byte_level_tokenizer, ids
-from tests.support.engines import describe
+from tests.support.engines import describe, record
 from tests.support.families import EXPERTS, GEMMA3, GEMMA4_EDGE, GEMMA4_WIDE, gemma4, hybrid, llama_like, own_heads
 
 IMAGE, OPENER, CLOSER = 300, 301, 302  # the first ids after the tokenizer's own
@@ -173,6 +173,7 @@ class Prompts:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
 
     def record(self, parts, max_tokens=6, **sampling):
+        """By default its tokens are close to random, so that their logprobs show every error in the logits."""
         prompt, images = [], []
         for part in parts:
             if isinstance(part, list):
@@ -182,7 +183,7 @@ class Prompts:
             text = picture.text(self.tokenizer.convert_ids_to_tokens)
             prompt += self.tokenizer.encode(text, add_special_tokens=False)
             images += picture.images
-        made = families.wandering(prompt, max_tokens, **sampling)
+        made = record(prompt, max_tokens, **{"temperature": 50.0, "seed": len(prompt)} | sampling)
         return replace(made, images=find_spans(prompt, images, self.spec.vision.image_token))
 
 
