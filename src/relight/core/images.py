@@ -5,8 +5,8 @@ picture into tiles. The model's *tower* encodes each image alone, into one embed
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -33,6 +33,18 @@ class Image(msgspec.Struct, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         return f"Image({self.hash.hex()}, {self.rows} x {self.columns} tokens)"
+
+
+class Picture(NamedTuple):
+    """A picture as a prompt has it."""
+
+    images: tuple[Image, ...]
+    pieces: list[str | int]  # text and token ids
+
+    def text(self, spell: Callable[[int], str]) -> str:
+        """Return what replaces the picture's placeholder in the text of a prompt. `spell` gives a token's text."""
+        spelled = {piece: piece if isinstance(piece, str) else spell(piece) for piece in set(self.pieces)}
+        return "".join(spelled[piece] for piece in self.pieces)
 
 
 class ImageSpan(msgspec.Struct, frozen=True):

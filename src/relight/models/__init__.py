@@ -67,3 +67,5 @@ MTP_TARGETS = {"qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"}  # by their `mo
 WRAPPERS = {
     "Mistral3ForConditionalGeneration": {"mistral": "MistralForCausalLM", "ministral3": "Ministral3ForCausalLM"}
 }
+# Architectures that may wrap any text model, with the `model_type` of the one that their entry above runs.
+TEXT_TYPES = {"Idefics3ForConditionalGeneration": "llama", "SmolVLMForConditionalGeneration": "llama"}

@@ -18,7 +18,7 @@ from relight.front.checkpoint.default_length import safe_length
 from relight.front.checkpoint.hub import read_json
 from relight.front.checkpoint.quantization import read_quantization
 from relight.front.checkpoint.vision import with_vision
-from relight.models import FAMILIES, HEADS, MTP_HEAD, WRAPPERS, Family
+from relight.models import FAMILIES, HEADS, MTP_HEAD, TEXT_TYPES, WRAPPERS, Family
 from relight.models.config.rope import ConfigSources
 
 if TYPE_CHECKING:  # it imports torch, which a command's help does without
@@ -122,7 +122,10 @@ def _architecture(file: Path, config: dict[str, Any], *, is_required: bool) -> s
         named = [named]
     if isinstance(text := config.get("text_config"), dict):
         named = [WRAPPERS.get(str(name), {}).get(str(text.get("model_type", "mistral")), name) for name in named]
+    text_type = text.get("model_type") if isinstance(text, dict) else None
     for name, family in FAMILIES.items():
+        if text_type and TEXT_TYPES.get(name, text_type) != text_type:
+            continue
         if name in named or (not named and family.model_type == config.get("model_type")):  # saved without its model
             return name
     if head := head_architecture(config):

@@ -1,13 +1,12 @@
 """Turns a picture into the images that the model's tower takes, with the checkpoint's own image processor."""
 
 import hashlib
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from relight.core.errors import InvalidRequestError, StartupError, brief
-from relight.core.images import Image
+from relight.core.images import Image, Picture
 from relight.core.model import ModelSpec
 from relight.front.checkpoint.vision import find_tower
 
@@ -15,18 +14,6 @@ if TYPE_CHECKING:
     import PIL.Image
 
 MAX_SIDE = 65535  # pixels, as in JPEG; resizing takes tens of bytes for each pixel of a side, however thin the picture
-
-
-class Picture(NamedTuple):
-    """A picture as a prompt has it."""
-
-    images: tuple[Image, ...]
-    pieces: list[str | int]  # text and token ids
-
-    def text(self, spell: Callable[[int], str]) -> str:
-        """Return what replaces the picture's placeholder in the text of a prompt. `spell` gives a token's text."""
-        spelled = {piece: piece if isinstance(piece, str) else spell(piece) for piece in set(self.pieces)}
-        return "".join(spelled[piece] for piece in self.pieces)
 
 
 class PictureProcessor:

@@ -18,7 +18,7 @@ from relight.models.layers.delta_net import GatedDeltaNet
 from relight.models.layers.experts import ExpertNames, SharedExpertMoE
 from relight.models.layers.mlp import ACTIVATIONS, GatedMLP
 from relight.models.layers.norm import Norm
-from relight.models.vision.qwen3 import Qwen3Tower
+from relight.models.vision.qwen3 import Qwen35Tower
 from relight.ops import Ops
 
 LINEAR = "linear_attention"
@@ -108,7 +108,7 @@ def _make_mlp(spec: ModelSpec, number: int, ops: Ops) -> nn.Module:
 
 class Qwen35(NestedText):
     CONFIG = Qwen35Config
-    TOWER = Qwen3Tower
+    TOWER = Qwen35Tower
     NORM = "rms_offset"
     STORED_BY_KEY_HEAD: ClassVar[bool] = False
 

@@ -75,7 +75,7 @@ def grid_positions(rows: int, columns: int, device: torch.device) -> Tensor:
 
 def group_squares(grid: Tensor, side: int) -> Tensor:
     """Turn [rows, columns, ...] into [squares, side * side, ...], with the squares row by row."""
-    squares = grid.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2)
+    squares: Tensor = grid.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2)
     return squares.reshape(-1, side * side, *grid.shape[2:])
 
 

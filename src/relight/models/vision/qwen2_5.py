@@ -32,6 +32,7 @@ class Settings(qwen3.Settings):
 
 class Qwen25VisionConfig(qwen3.QwenVisionConfig):
     SETTINGS = Settings
+    HAS_DEEPSTACK = False
 
 
 class GatedMLP(nn.Module):

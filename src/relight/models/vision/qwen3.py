@@ -57,7 +57,7 @@ class Settings(msgspec.Struct):
     spatial_merge_size: Count = 2
     temporal_patch_size: Count = 2
     num_position_embeddings: Width = 2304
-    deepstack_visual_indexes: tuple[int, ...] = ()
+    deepstack_visual_indexes: tuple[int, ...] = 8, 16, 24
     rope_parameters: RopeSettings | None = None
 
 
@@ -66,6 +66,7 @@ class QwenVisionConfig(VisionConfig):
     CALL: ClassVar = {"temporal_patch_size": 1}  # the tower repeats the one frame itself
     OPTIONS: ClassVar = {"min_pixels": Area, "max_pixels": Area, "size": Size}
     SETTINGS: ClassVar[type[Settings]] = Settings
+    HAS_DEEPSTACK: ClassVar[bool] = True
 
     def __init__(self, config: dict[str, Any], processor: dict[str, Any]) -> None:
         super().__init__(config, processor)
@@ -73,6 +74,8 @@ class QwenVisionConfig(VisionConfig):
         self.check_blocks(settings.hidden_act, settings.hidden_size, settings.num_heads)
         self.require_in_processor("patch_size", 14, settings.patch_size)
         self.require_in_processor("merge_size", 2, settings.spatial_merge_size)
+        if not self.HAS_DEEPSTACK:
+            settings.deepstack_visual_indexes = ()
         deep = list(settings.deepstack_visual_indexes)
         if deep != sorted(set(deep) & set(range(settings.depth))):
             raise ValueError(f"deepstack_visual_indexes {deep} must ascend, and name blocks of the {settings.depth}")
@@ -104,6 +107,10 @@ class QwenVisionConfig(VisionConfig):
     def split(self, outputs: Mapping[str, Any]) -> list[Tile]:
         [(_, height, width)], merge = outputs["image_grid_thw"], self.settings.spatial_merge_size
         return [Tile(int(height) // merge, int(width) // merge, outputs["pixel_values"])]
+
+
+class Qwen35VisionConfig(QwenVisionConfig):
+    HAS_DEEPSTACK = False
 
 
 class PatchEmbed(nn.Module):
@@ -225,3 +232,7 @@ class Qwen3Tower(QwenTower):
         size = pixels.rows * merge, pixels.columns * merge
         stretched = F.interpolate(square, size, mode="bilinear", align_corners=True).to(table.dtype)
         return group_squares(stretched[0].permute(1, 2, 0), merge).flatten(0, 1).contiguous()
+
+
+class Qwen35Tower(Qwen3Tower):
+    CONFIG = Qwen35VisionConfig
