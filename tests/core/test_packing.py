@@ -2,6 +2,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from relight.core.images import Image, ImageSpan
 from relight.core.messages import Submit
 from relight.core.packing import RecordPacker, RecordUnpacker
 from relight.core.record import Record, Sampling
@@ -66,3 +67,21 @@ def test_a_message_that_was_not_sent_leaves_no_trace():
     with pytest.raises(MemoryError):
         wire.packer.submit(records, refuse)
     assert wire.carry(records) == records
+
+
+def test_an_image_is_sent_once_for_all_prompts_that_have_it_and_dropped_after_the_last():
+    def with_image(record_id, start):
+        image = Image(hash=b"cat", rows=1, columns=1, pixels=bytes(100_000), levels=b"")
+        return Record(id=record_id, prompt=[7] * 9, images=(ImageSpan(start, image),), sampling=Sampling(max_tokens=1))
+
+    wire, records = Wire(), [with_image(number, number) for number in range(4)]
+    received = wire.carry(records[:2]) + wire.carry(records[2:3])
+    for number in range(3):
+        wire.packer.release(number)
+    received += wire.carry(records[3:])  # a chat's next turn
+    assert received == records
+    assert [size // 100_000 for size in wire.sizes] == [1, 0, 0]
+    assert len({id(each.images[0].image) for each in received}) == 1
+    wire.packer.release(3)
+    wire.carry([])
+    assert wire.unpacker._images == {}

@@ -11,9 +11,10 @@ from relight.engine.startup import startup
 from tests.support.checkpoints import ids
 from tests.support.engines import LocalEngine, record
 from tests.support.families import save_variant
-from tests.support.heads import HEADS, save_pair
+from tests.support.heads import HEADS, add_tensors, mtp_tensors, save_pair
 from tests.support.paging import attention_kernels
 from tests.support.samplings import check_same
+from tests.support.vision import Prompts, draw, save_vision_variant, words
 from tests.support.windows import SMALL_HEADS
 
 kernels = pytest.importorskip("relight.ops.kernels")
@@ -107,3 +108,21 @@ def test_rounds_that_move_back_share_a_prefix(graphs, tmp_path, passes, monkeypa
     check_same(outcomes, expected)
     assert 0 < load.accepted_tokens == counts.accepted_tokens < load.draft_tokens == counts.draft_tokens
     assert sum(bool(each.sharing and each.graph and each.alternatives) for each in passes) > 2
+
+
+@pytest.mark.parametrize(("name", "drafter"), [("qwen3.5", "mtp"), ("gemma4-12b", "ngram")])
+def test_rounds_after_an_image_take_graphs(graphs, tmp_path, passes, name, drafter):
+    folder = save_vision_variant(tmp_path, name)
+    if drafter == "mtp":
+        add_tensors(folder, mtp_tensors(folder))
+    options = {"speculative_model": drafter, "adaptive_drafting": False, "num_speculative_tokens": 2}
+    options |= {"max_num_seqs": 2, "max_num_batched_tokens": 24, "kv_cache_tokens": 8192}
+    sampling = {"temperature": 6.0} | ({"allowed_ids": (70, 71)} if drafter == "ngram" else {})
+    prompts = [[words(3), draw(40, 24), words(2)], [words(9)]]
+    records = [Prompts(folder).record(parts, 12, **sampling) for parts in prompts]
+    expected = LocalEngine(folder, platform={"steps_in_flight": 2}, **options).run(records)
+    engine = LocalEngine(folder, platform={"steps_in_flight": 2, "ops": kernels, "graphs": True}, **options)
+    passes.clear()
+    check_same(engine.run(records), expected)
+    assert all(bool(each.graph) != bool(each.images) for each in passes)
+    assert sum(bool(each.graph and each.alternatives) for each in passes) > 2

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from relight.core.images import Image
 from relight.engine import loop
 from relight.engine.runner import images
-from relight.engine.runner.images import FeatureRing
+from relight.engine.runner.images import FeatureRing, ImageRunner
 from relight.engine.startup.warm_up import profile_run
 from tests.support.engines import MODES, LocalEngine
 from tests.support.handover import Pair
@@ -77,6 +77,17 @@ def mode(request):
     return MODES[request.param]
 
 
+@pytest.fixture(autouse=True)
+def _count_encodings(monkeypatch):
+    def count(runner, image):
+        runner.num_encoded += bool(image.pixels)  # On a GPU, the start makes one up.
+        return encode(runner, image)
+
+    encode = ImageRunner._encode
+    monkeypatch.setattr(ImageRunner, "num_encoded", 0, raising=False)
+    monkeypatch.setattr(ImageRunner, "_encode", count)
+
+
 def images_of(engine):
     return engine.engine.runner.forward.images
 
@@ -122,6 +133,8 @@ def test_another_salt_shares_no_features(subjects):
 
 def test_in_chunks_that_are_shorter_than_an_image(subject, mode, passes):
     engine = LocalEngine(subject.folder, **mode | ROOMY | {"max_num_batched_tokens": 19})
+    assert subject.expected
+    passes.clear()
     subject.check(engine)
     assert images_of(engine).num_encoded == 4
     largest, vision = max(each.num_tokens for each in passes if not each.graph), subject.prompts.spec.vision
@@ -150,8 +163,8 @@ def test_the_ring_never_names_rows_that_another_image_has_taken():
 
 
 def test_under_preemption(subject, mode):
-    engine = LocalEngine(subject.folder, **mode, kv_cache_tokens=304, swap_space=0, enable_prefix_caching=False)
-    records = [subject.prompts.record([words(3, seed), draw(60, 30, seed), words(3)], 90) for seed in range(6)]
+    engine = LocalEngine(subject.folder, **mode, kv_cache_tokens=208, swap_space=0)
+    records = [subject.prompts.record([words(3, seed), draw(60, 30, seed), words(3)], 40) for seed in range(5)]
     check_same(engine.run(records), subject.alone(records))
     assert engine.scheduler.num_preemptions > 0
 

@@ -8,6 +8,7 @@ import pytest
 
 from relight import SamplingParams
 from relight.core.errors import EngineUnavailableError
+from relight.core.images import Image, ImageSpan
 from relight.core.messages import Report, Submit, TokenLogprobs
 from relight.core.packing import RecordUnpacker
 from relight.engine.step import Result
@@ -455,3 +456,16 @@ def test_a_prefix_draws_requests_to_a_new_engine_only_if_that_has_the_old_ones_c
     cluster.attach(1, has_cache=has_cache)
     cluster.submit(ids(500))
     assert cluster.loads() == ([0, 1] if has_cache else [1, 0])
+
+
+def test_a_replica_attracts_only_prompts_with_the_image_that_it_has():
+    def submit(content):
+        image = Image(hash=content, rows=30, columns=30, pixels=b"", levels=b"")
+        made = msgspec.structs.replace(record([7] * 1000, 50), images=(ImageSpan(3, image),))
+        cluster.dispatcher.submit([request := Request("r", None, [made], PARAMS)])
+        return request.replica
+
+    cluster = Cluster()
+    for engine in cluster.engines.values():
+        engine.send = lambda _: None
+    assert [submit(content) for content in (b"cat", b"dog", b"dog", b"dog", b"cat")] == [0, 1, 1, 1, 0]

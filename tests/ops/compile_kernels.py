@@ -124,6 +124,8 @@ angles, norms = Angles(*torch.zeros(2, 6, 48), floats), HeadNorms(x, x, 1e-5, va
 kernels.rope_and_store(*x.new_zeros(6, 1536).split([1024, 256, 256], 1), angles, case.cache, integers, norms, floats)
 kernels.rope_and_store(*x.new_zeros(6, 512).split([0, 256, 256], 1), angles, case.cache, integers, norms)
 kernels.norm(x[:, :4096], x, x, x, 1e-5, "layer")
+of_patches = KVCache(*x.new_zeros(2, 6, 16, 1, 72))  # as in Qwen's towers
+kernels.rope_and_store(*x.new_zeros(6, 3456).chunk(3, 1), Angles(*torch.zeros(2, 6, 36)), of_patches, integers)
 kernels.sandwich_norm([x, x], x[:, :2816], SandwichNorms(1e-6, x, [x] * 3, [x] * 2, x))
 kernels.activate(x, "gelu", True)
 kernels.sigmoid_gate(x, x[:, :1], x)

@@ -71,7 +71,6 @@ class ImageRunner:
     def __init__(self, model: CausalLM, device: torch.device) -> None:
         vision, hidden_size = model.spec.vision, model.spec.hidden_size
         assert vision
-        self.num_encoded = 0
         self._model, self._vision, self._device = model, vision, device
         capacity = vision.max_image_tokens + SPARE_TOKENS
         self.ring = FeatureRing(capacity)
@@ -125,7 +124,6 @@ class ImageRunner:
         [levels] = upload(self._device, np.frombuffer(image.levels, np.float32))
         if image.pixels:
             values, max_keys = upload_bytes(self._device, image.pixels), None
-            self.num_encoded += 1
         else:
             num_values = tower.count_values(image.num_tokens)
             values, max_keys = torch.zeros(num_values, dtype=torch.uint8, device=self._device), MADE_UP_KEYS

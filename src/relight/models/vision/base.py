@@ -112,6 +112,7 @@ class Tower(nn.Module):
 
     def __init__(self, spec: ModelSpec, ops: Ops) -> None:
         super().__init__()
+        self.ops = ops
 
     @classmethod
     def rename(cls, stored: str) -> str | None:

@@ -17,7 +17,15 @@ from relight.core.model import ModelSpec
 from relight.models.layers.mlp import ACTIVATIONS
 from relight.models.layers.norm import Norm
 from relight.models.vision.base import Count, Pixels, Positive, Tile, Tower, VisionConfig, Width
-from relight.models.vision.layers import AxialRope, BoundedDense, Dense, attend, grid_positions, group_squares, look_up
+from relight.models.vision.layers import (
+    BoundedDense,
+    Dense,
+    attend,
+    axial_angles,
+    grid_positions,
+    group_squares,
+    look_up,
+)
 from relight.ops import Ops, reference
 
 Budget = Literal[70, 140, 280, 560, 1120]
@@ -89,6 +97,20 @@ class UnifiedVisionConfig(Gemma4VisionConfig):
     @property
     def max_side(self) -> int:
         return self.settings.mm_posemb_size
+
+
+class AxialRope:
+    """Each axis has half of a head, whose first dimensions pair with its last."""
+
+    def __init__(self, angles: Tensor) -> None:
+        angles = angles[:, None, :, None]  # [patches, heads, axes, first or last, pairs]
+        self._cos, self._sin = angles.cos(), torch.cat([-angles.sin(), angles.sin()], -2)
+
+    def rotate(self, x: Tensor) -> Tensor:
+        """Rotate `x`, [patches, heads, head_dim], in place and in float32."""
+        pairs = x.unflatten(-1, (2, 2, -1))
+        torch.addcmul(pairs * self._cos, pairs.flip(-2), self._sin, out=pairs)
+        return x
 
 
 class Attention(nn.Module):
@@ -177,7 +199,7 @@ class Gemma4Tower(PatchTower):
         x, residual = self.input_proj(patches), (by_column[None, :width] + by_row[:height, None]).flatten(0, 1)
         positions = grid_positions(height, width, x.device).flatten(0, 1).flip(1)  # the column comes first
         theta = (settings.rope_parameters or RopeSettings()).rope_theta
-        rope = AxialRope.at(positions, settings.head_dim, theta, num_groups=2)
+        rope = AxialRope(axial_angles(positions, settings.head_dim, theta))
         for layer in self.layers:
             x, residual = layer(x, residual, rope)
         pooled = group_squares(residual.add_(x).view(height, width, -1), pool).mean(1).float()

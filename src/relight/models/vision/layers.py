@@ -1,7 +1,6 @@
-"""The parts that the towers share. They launch PyTorch's kernels, and never make the host wait for the device."""
+"""The parts that the towers share. They never make the host wait for the device."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -79,26 +78,11 @@ def group_squares(grid: Tensor, side: int) -> Tensor:
     return squares.reshape(-1, side * side, *grid.shape[2:])
 
 
-class AxialRope(NamedTuple):
-    """RoPE over two axes. A head has groups of dimensions, and each group's first half pairs with its second."""
-
-    cos: Tensor  # [patches, 1, groups, 1, half a group], float32
-    sin: Tensor  # [patches, 1, groups, 2, half a group]: negated for the first half
-
-    @classmethod
-    def at(cls, positions: Tensor, head_dim: int, theta: float, *, num_groups: int) -> "AxialRope":
-        """Make the angles for `positions`, [patches, 2]. Each axis turns half of a head's pairs of dimensions."""
-        exponents = torch.arange(0, head_dim // 2, 2, dtype=torch.float32, device=positions.device) / (head_dim // 2)
-        angles = (positions[:, :, None] * (1 / theta**exponents)).view(len(positions), 1, num_groups, 1, -1)
-        sin = angles.sin()
-        return cls(angles.cos(), torch.cat([-sin, sin], -2))
-
-    def rotate(self, x: Tensor) -> Tensor:
-        """Rotate `x`, [patches, heads, head_dim], in place and in float32."""
-        halves = x.unflatten(-1, self.sin.shape[2:])
-        for part, cos, sin in zip(*(each.split(PART_PATCHES) for each in (halves, *self)), strict=True):
-            torch.addcmul(part * cos, part.flip(-2), sin, out=part)
-        return x
+def axial_angles(positions: Tensor, head_dim: int, theta: float) -> Tensor:
+    """Return RoPE's angles, [patches, 2, head_dim / 4], for `positions` on two axes. Each turns half of a head."""
+    exponents = torch.arange(0, head_dim // 2, 2, dtype=torch.float32, device=positions.device) / (head_dim // 2)
+    angles: Tensor = positions[:, :, None] * (1 / theta**exponents)
+    return angles
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, max_keys: int | None, scale: float | None = None) -> Tensor:

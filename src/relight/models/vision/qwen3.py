@@ -18,16 +18,18 @@ from relight.models.layers.mlp import ACTIVATIONS
 from relight.models.layers.norm import Norm
 from relight.models.vision.base import Count, Pixels, Positive, Tile, Tower, VisionConfig, Width
 from relight.models.vision.layers import (
-    AxialRope,
     Dense,
     Table,
     attend,
+    axial_angles,
     grid_positions,
     group_squares,
     in_parts,
     look_up,
 )
 from relight.ops import Ops, reference
+from relight.ops.layout import KVCache
+from relight.ops.settings import Angles
 
 EPS = 1e-6
 MAX_ASPECT_RATIO = 200  # the processor refuses a thinner picture
@@ -126,17 +128,30 @@ class PatchEmbed(nn.Module):
         return in_parts(lambda part: self.proj(look_up(part, levels).repeat(1, 1, self.num_frames).flatten(1)), values)
 
 
+class Rope:
+    """Rotates an image's queries and keys in one kernel: the language model's, with a cache of one-token blocks."""
+
+    def __init__(self, angles: Tensor, ops: Ops) -> None:
+        self._angles, self._ops = Angles(angles.cos(), angles.sin()), ops
+        self._slots = torch.arange(len(angles), dtype=torch.int32, device=angles.device)
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the queries, keys and values of a fused projection, each as [patches, heads, head_dim]."""
+        head_dim = 2 * self._angles.cos.shape[1]
+        cache = KVCache(*(qkv.new_empty(len(qkv), qkv.shape[1] // (3 * head_dim), 1, head_dim) for _ in range(2)))
+        q, k, v = qkv.chunk(3, 1)
+        q = self._ops.rope_and_store(q, k, v, self._angles, cache, self._slots, None, None)
+        return q, cache.keys[:, :, 0], cache.values[:, :, 0]
+
+
 class Attention(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.num_heads = settings.num_heads
         self.qkv = Dense(settings.hidden_size, 3 * settings.hidden_size)
         self.proj = Dense(settings.hidden_size, settings.hidden_size)
 
-    def forward(self, x: Tensor, rope: AxialRope, attend: Attend) -> Tensor:
-        qkv = self.qkv(x).view(len(x), 3 * self.num_heads, -1)
-        rope.rotate(qkv[:, : 2 * self.num_heads])
-        out: Tensor = self.proj(attend(*qkv.split(self.num_heads, 1)))
+    def forward(self, x: Tensor, rope: Rope, attend: Attend) -> Tensor:
+        out: Tensor = self.proj(attend(*rope.split(self.qkv(x))))
         return out
 
 
@@ -159,7 +174,7 @@ class Block(nn.Module):
         self.norm2 = make_norm()
         self.mlp = mlp
 
-    def forward(self, x: Tensor, residual: Tensor | None, rope: AxialRope, attend: Attend) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, residual: Tensor | None, rope: Rope, attend: Attend) -> tuple[Tensor, Tensor]:
         x, residual = self.norm1(x, residual)
         x, stream = self.norm2(self.attn(x, rope, attend), residual)
         return self.mlp(x), stream
@@ -195,11 +210,12 @@ class QwenTower(Tower):
     def patches(self, pixels: Pixels) -> Tensor:
         return pixels.values.view(-1, 3, self.settings.patch_size**2)
 
-    def rope(self, pixels: Pixels) -> AxialRope:
+    def rope(self, pixels: Pixels) -> Rope:
         settings, merge = self.settings, self.settings.spatial_merge_size
         grid = grid_positions(pixels.rows * merge, pixels.columns * merge, pixels.values.device)
         head_dim, theta = settings.hidden_size // settings.num_heads, settings.rope_parameters or RopeSettings()
-        return AxialRope.at(group_squares(grid, merge).flatten(0, 1), head_dim, theta.rope_theta, num_groups=1)
+        angles = axial_angles(group_squares(grid, merge).flatten(0, 1), head_dim, theta.rope_theta)
+        return Rope(angles.flatten(1), self.ops)
 
 
 class Qwen3Tower(QwenTower):
