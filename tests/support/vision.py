@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from relight.core.images import find_spans
-from relight.front.checkpoint.pictures import PictureProcessor
+from relight.front.checkpoint.pictures import PictureProcessor, find_processor
 from tests.support import families
 from tests.support.checkpoints import byte_level_tokenizer, ids
 from tests.support.engines import describe, record
@@ -117,11 +117,11 @@ VISION_VARIANTS = {
     "smolvlm2": ("smolvlm", llama_like(2, 1, 32, model_type="llama"), SIGLIP | {"image_size": 42}, SMOL),
 }
 PROCESSORS = {
-    "qwen": "Qwen2VLImageProcessorPil",
-    "gemma3": "Gemma3ImageProcessorPil",
-    "gemma4": "Gemma4ImageProcessorPil",
-    "idefics3": "Idefics3ImageProcessorPil",
-    "smolvlm": "SmolVLMImageProcessorPil",
+    "qwen": "qwen2_vl.Qwen2VLImageProcessorPil",
+    "gemma3": "gemma3.Gemma3ImageProcessorPil",
+    "gemma4": "gemma4.Gemma4ImageProcessorPil",
+    "idefics3": "idefics3.Idefics3ImageProcessorPil",
+    "smolvlm": "smolvlm.SmolVLMImageProcessorPil",
 }
 
 
@@ -197,7 +197,7 @@ class VisionOracle:
             how["experts_implementation"] = "eager"
         self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype, **how).to(device).eval()
         [name] = [name for start, name in PROCESSORS.items() if config.model_type.startswith(start)]
-        self.processor = getattr(transformers, name).from_pretrained(folder, **processor_kwargs)
+        self.processor = find_processor(name).from_pretrained(folder, **processor_kwargs)
 
     @torch.no_grad()
     def logprobs(self, prompt, output, pictures=()):

@@ -1,6 +1,7 @@
 """Turns a picture into the images that the model's tower takes, with the checkpoint's own image processor."""
 
 import hashlib
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,13 +25,11 @@ class PictureProcessor:
     """
 
     def __init__(self, spec: ModelSpec) -> None:
-        import transformers
-
         assert spec.vision
         self._max_tokens = spec.vision.max_image_tokens
         self._config = find_tower(spec).CONFIG(spec.vision.config, spec.vision.processor)
         try:
-            self._processor = getattr(transformers, self._config.PROCESSOR).from_dict(dict(spec.vision.processor))
+            self._processor = find_processor(self._config.PROCESSOR).from_dict(dict(spec.vision.processor))
             self._levels = _levels(self._processor)
         except (ValueError, TypeError) as error:
             raise StartupError(
@@ -66,6 +65,12 @@ class PictureProcessor:
             for number, (tile, content) in enumerate(zip(tiles, contents, strict=True))
         ]
         return Picture(tuple(images), self._config.text(tiles, outputs))
+
+
+def find_processor(name: str) -> Any:
+    """Import a `VisionConfig.PROCESSOR` from its own module, since some releases hide it without torchvision."""
+    package, _, kind = name.partition(".")
+    return getattr(import_module(f"transformers.models.{package}.image_processing_pil_{package}"), kind)
 
 
 def _levels(processor: Any) -> bytes:

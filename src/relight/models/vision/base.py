@@ -33,7 +33,7 @@ class VisionConfig:
     It refuses a setting that it cannot honour with a `ValueError`.
     """
 
-    PROCESSOR: ClassVar[str]  # the name of transformers' class
+    PROCESSOR: ClassVar[str]  # transformers' class, after the name of its package in `transformers.models`
     CALL: ClassVar[dict[str, Any]] = {}  # the keywords of each call of the processor
     # The keys that `mm_processor_kwargs` may have, and their types.
     OPTIONS: ClassVar[dict[str, Any]] = {}

@@ -21,7 +21,7 @@ BEFORE_ORIGINAL, BEFORE_CROPS = "Here is the original image ", " and here are so
 
 
 class Gemma3VisionConfig(SiglipConfig):
-    PROCESSOR = "Gemma3ImageProcessorPil"
+    PROCESSOR = "gemma3.Gemma3ImageProcessorPil"
     OPTIONS: ClassVar = {
         "do_pan_and_scan": bool,
         "pan_and_scan_min_crop_size": Width,

@@ -57,7 +57,7 @@ class Settings(msgspec.Struct):
 
 
 class Gemma4VisionConfig(VisionConfig):
-    PROCESSOR = "Gemma4ImageProcessorPil"
+    PROCESSOR = "gemma4.Gemma4ImageProcessorPil"
     OPTIONS: ClassVar = {"max_soft_tokens": Budget}
 
     def __init__(self, config: dict[str, Any], processor: dict[str, Any]) -> None:

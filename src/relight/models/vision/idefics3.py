@@ -28,7 +28,7 @@ class Settings(siglip.Settings):
 
 
 class Idefics3VisionConfig(siglip.SiglipConfig):
-    PROCESSOR = "Idefics3ImageProcessorPil"
+    PROCESSOR = "idefics3.Idefics3ImageProcessorPil"
     CALL: ClassVar = {"return_row_col_info": True, "do_pad": False}  # one picture's tiles all have one size
     OPTIONS: ClassVar = {"size": Size, "do_image_splitting": bool}
     SETTINGS = Settings
@@ -55,7 +55,7 @@ class Idefics3VisionConfig(siglip.SiglipConfig):
 
 
 class SmolVLMVisionConfig(Idefics3VisionConfig):
-    PROCESSOR = "SmolVLMImageProcessorPil"
+    PROCESSOR = "smolvlm.SmolVLMImageProcessorPil"
 
 
 class Idefics3Tower(Tower):

@@ -64,7 +64,7 @@ class Settings(msgspec.Struct):
 
 
 class QwenVisionConfig(VisionConfig):
-    PROCESSOR = "Qwen2VLImageProcessorPil"
+    PROCESSOR = "qwen2_vl.Qwen2VLImageProcessorPil"
     CALL: ClassVar = {"temporal_patch_size": 1}  # the tower repeats the one frame itself
     OPTIONS: ClassVar = {"min_pixels": Area, "max_pixels": Area, "size": Size}
     SETTINGS: ClassVar[type[Settings]] = Settings
