@@ -3,7 +3,7 @@
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,12 @@ from relight.core.errors import InvalidRequestError, StartupError, brief
 from relight.text.formats import REPLY_FORMATS
 from relight.text.formats.hermes import HERMES
 from relight.text.formats.reasoning import REASONING_FORMATS, ReasoningFormat, ReasoningSpan
+from relight.text.parts import PicturePart, read_parts
 from relight.text.reply.parser import ReplyParser
 from relight.text.reply.rules import ReplyRules
 from relight.text.template.fitting import describe_tools, fit_messages
 from relight.text.template.harmony import SYSTEM_MESSAGE_ONLY, is_plain_harmony, write_prompt
+from relight.text.template.pictures import PictureMarks, Rendered
 from relight.text.template.traits import Message, TemplateTraits, as_reasoning
 from relight.text.tokenizer import Tokenizer
 
@@ -103,39 +105,68 @@ def find_end_ids(tokenizer: Tokenizer) -> set[int]:
 
 
 def final_text(messages: list[Any]) -> str:
-    """Return the content of the last message, which `continue_final_message` makes the beginning of the reply."""
-    content: str = _message(f"messages[{len(messages) - 1}]", messages[-1])["content"] if messages else ""
+    """Return the text of the last message, which `continue_final_message` makes the beginning of the reply."""
+    if not messages:
+        return ""
+    content: str = _message(f"messages[{len(messages) - 1}]", messages[-1], _join_texts)["content"]
     return content
 
 
-def render(tokenizer: Tokenizer, conversation: Conversation, default_template: str | None = None) -> str:
-    """The prompt, with all of its special tokens: the tokenizer must add none."""
-    if conversation.add_generation_prompt and conversation.continue_final_message:
-        raise InvalidRequestError(
-            "continue_final_message needs add_generation_prompt to be false", "continue_final_message"
-        )
-    template = choose_template(tokenizer, conversation.template or default_template, conversation.tools)
-    given = checks.items("messages", conversation.messages)
-    messages = [_message(f"messages[{index}]", item) for index, item in enumerate(given)]
-    if not messages:
-        checks.refuse("messages", "a list with at least one message", conversation.messages)
-    traits, failures = find_traits(tokenizer, template, conversation.template_kwargs), []
-    for fitted, tools in _fittings(messages, conversation, traits):
-        try:
-            prompt = _apply(
-                tokenizer,
-                template,
-                fitted,
-                tools=tools,
-                add_generation_prompt=conversation.add_generation_prompt,
-                continue_final_message=conversation.continue_final_message,
-                **conversation.template_kwargs or {},
+class CheckedConversation:
+    """A conversation whose messages have been read, so that its pictures are known before it is rendered."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        if conversation.add_generation_prompt and conversation.continue_final_message:
+            raise InvalidRequestError(
+                "continue_final_message needs add_generation_prompt to be false", "continue_final_message"
             )
-        except Exception as error:  # A template is a program, and may raise anything.
-            failures.append(brief(error))
-        else:
-            return checks.text("messages", prompt)
-    raise InvalidRequestError(f"the chat template refused these messages: {failures[0]}", "messages")
+        self._conversation, self._marks = conversation, PictureMarks()
+        given = checks.items("messages", conversation.messages)
+        self._messages = [_message(f"messages[{index}]", item, self._marks.join) for index, item in enumerate(given)]
+        if not given:
+            checks.refuse("messages", "a list with at least one message", conversation.messages)
+
+    @property
+    def picture_sources(self) -> list[object]:
+        return self._marks.sources
+
+    def render(self, tokenizer: Tokenizer, default_template: str | None, placeholder: str = "") -> Rendered:
+        """Return the prompt, with all of its special tokens: the tokenizer must add none.
+
+        `placeholder` is the token that the template writes for a picture, and is needed only if there are any.
+        """
+        conversation, marks = self._conversation, self._marks
+        template = choose_template(tokenizer, conversation.template or default_template, conversation.tools)
+        traits, failures = find_traits(tokenizer, template, conversation.template_kwargs), []
+        for messages, tools in _fittings(self._messages, conversation, traits):
+            variables = conversation.template_kwargs or {}
+            try:
+                if marks.sources:
+                    messages, tools, variables = marks.hide_placeholder([messages, tools, variables], placeholder)
+                    messages = marks.place(messages, traits, placeholder)
+                prompt = _apply(
+                    tokenizer,
+                    template,
+                    traits.in_own_shape(messages),
+                    tools=tools,
+                    add_generation_prompt=conversation.add_generation_prompt,
+                    continue_final_message=conversation.continue_final_message,
+                    **variables,
+                )
+            except Exception as error:  # A template is a program, and may raise anything.
+                failures.append(brief(error))
+            else:
+                checks.text("messages", prompt)
+                return marks.cut(prompt, placeholder) if marks.sources else Rendered([prompt], [])
+        raise InvalidRequestError(f"the chat template refused these messages: {failures[0]}", "messages")
+
+
+def render(tokenizer: Tokenizer, conversation: Conversation, default_template: str | None = None) -> str:
+    """Return the prompt of a conversation that must have no pictures."""
+    checked = CheckedConversation(conversation)
+    if checked.picture_sources:
+        raise InvalidRequestError("messages has an image, and only text can be used here", "messages")
+    return checked.render(tokenizer, default_template).pieces[0]
 
 
 def _fittings(
@@ -173,15 +204,12 @@ def _apply(tokenizer: Tokenizer, template: str, messages: list[Message], /, **se
     return str(tokenizer.hf.apply_chat_template(messages, chat_template=template, tokenize=False, **settings))
 
 
-def _message(name: str, given: object) -> Message:
+def _message(name: str, given: object, join: Callable[[list[str | PicturePart]], str]) -> Message:
     if not isinstance(given, Mapping):
         checks.refuse(name, "an object with a role and content", given)
     message = {key: value for key, value in given.items() if value is not None}
     message["role"] = checks.text(f"{name}.role", message.get("role"))
-    content = message.get("content", "")
-    if not isinstance(content, str):
-        content = "\n".join(_part(f"{name}.content", part) for part in checks.items(f"{name}.content", content))
-    message["content"] = content
+    message["content"] = join(read_parts(f"{name}.content", message.get("content", "")))
     if reasoning := message.pop("reasoning", None) or message.get("reasoning_content"):
         message |= as_reasoning(checks.text(f"{name}.reasoning", reasoning))
     if calls := message.pop("tool_calls", None):
@@ -190,10 +218,8 @@ def _message(name: str, given: object) -> Message:
     return message
 
 
-def _part(name: str, part: object) -> str:
-    if not isinstance(part, Mapping) or part.get("type") != "text":
-        checks.refuse(name, 'a string, or parts of type "text"', part)
-    return checks.text(name, part.get("text"))
+def _join_texts(parts: list[str | PicturePart]) -> str:
+    return "\n".join(part for part in parts if isinstance(part, str))
 
 
 def _tool_call(name: str, call: object) -> dict[str, Any]:

@@ -76,10 +76,20 @@ def _load(folder: Path, trust_remote_code: bool) -> "PreTrainedTokenizerBase":
     return tokenizer
 
 
+def adopt_processor_template(tokenizer: "PreTrainedTokenizerBase") -> None:
+    """Give a tokenizer the template of the checkpoint's processor. Its own may be one that writes no images."""
+    folder = Path(tokenizer.name_or_path)
+    if (folder / PROCESSOR_TEMPLATE).exists() and not (folder / "chat_template.jinja").exists():
+        try:
+            tokenizer.chat_template = _read_processor_template(folder / PROCESSOR_TEMPLATE)
+        except (OSError, ValueError) as error:
+            raise StartupError(f"cannot load the chat template in {folder}: {error}") from None
+
+
 def _read_processor_template(file: Path) -> str:
     """Read the template of a multimodal model such as Mistral Small 3.1, which transformers gives no tokenizer."""
     try:
-        return msgspec.json.decode(file.read_bytes(), type=_ProcessorTemplate).chat_template
+        return msgspec.json.decode(file.read_text("utf-8-sig"), type=_ProcessorTemplate).chat_template
     except msgspec.DecodeError as error:
         raise ValueError(f"{file.name}: {error}") from None
 

@@ -21,6 +21,12 @@ THINKING_SWITCHES = "enable_thinking", "thinking"
 CALL = Call("sample_tool", '{"place": "Sample Town"}')
 PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "description": "Where."}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": CALL.name, "description": "SAMPLE_TOOL", "parameters": PARAMETERS}}]
+IMAGE_PART = {"type": "image"}
+BEFORE_PICTURE, AFTER_PICTURE = "SAMPLE_BEFORE", "SAMPLE_AFTER"
+
+
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
 def _said(role: str, number: int = 0) -> Message:
@@ -28,6 +34,7 @@ def _said(role: str, number: int = 0) -> Message:
 
 
 SYSTEM, QUESTION, ANSWER, NEXT_QUESTION = _said("system"), _said("user"), _said("assistant"), _said("user", 1)
+WITH_PICTURE = {"content": [text_part(BEFORE_PICTURE), IMAGE_PART, text_part(AFTER_PICTURE)]}
 
 
 class TemplateTraits:
@@ -196,6 +203,39 @@ class TemplateTraits:
         known = self.form.efforts if self.form else ()
         return known or tuple(effort for effort in EFFORTS if self._try([QUESTION], reasoning_effort=effort))
 
+    @functools.cached_property
+    def picture_wording(self) -> str:
+        """What it writes for a picture in a user's message, which is nothing if it has no place for one."""
+        return self._try([QUESTION | WITH_PICTURE]).partition(BEFORE_PICTURE)[2].rpartition(AFTER_PICTURE)[0]
+
+    def shows_pictures_of(self, role: str) -> bool:
+        """Say whether a message of this role may have parts, of which it shows both the texts and the pictures."""
+        return role in self._roles_with_pictures
+
+    @functools.cached_property
+    def _roles_with_pictures(self) -> set[str]:
+        asking, result = self._exchange(0)
+        samples = {
+            "system": [SYSTEM | WITH_PICTURE, QUESTION],
+            "user": [QUESTION | WITH_PICTURE],
+            "assistant": [QUESTION, ANSWER | WITH_PICTURE, NEXT_QUESTION],
+            "tool": [QUESTION, asking if self.shows_calls else ANSWER, result | WITH_PICTURE],
+        }
+        shown = BEFORE_PICTURE, self.picture_wording, AFTER_PICTURE
+        prompts = {role: self._try(messages) for role, messages in samples.items()}
+        return {role for role, prompt in prompts.items() if all(text in prompt for text in shown)}
+
+    def in_own_shape(self, messages: list[Message]) -> list[Message]:
+        """Make each string a part, for a template that reads nothing but parts, as some of vision models do."""
+        return _as_parts(messages) if self._needs_parts else messages
+
+    @functools.cached_property
+    def _needs_parts(self) -> bool:
+        def is_shown(messages: list[Message]) -> bool:
+            return QUESTION["content"] in self._render_or_nothing(messages)
+
+        return not is_shown([QUESTION]) and is_shown(_as_parts([QUESTION]))
+
     def reads(self, variable: str, *values: object) -> bool:
         """Say whether these values of a variable give different prompts."""
         return len({self._try([QUESTION], **{variable: value}) for value in values}) > 1
@@ -213,17 +253,24 @@ class TemplateTraits:
         """Return the prompt, or nothing if the template refuses."""
         if self._needs_tools or any("tool_calls" in message for message in messages):
             variables["tools"] = TOOLS
-        return self._render_or_nothing(messages, **variables)
+        return self._render_or_nothing(self.in_own_shape(messages), **variables)
 
     @functools.cached_property
     def _needs_tools(self) -> bool:
-        return not self._render_or_nothing([QUESTION])
+        return not self._render_or_nothing(self.in_own_shape([QUESTION]))
 
     def _render_or_nothing(self, messages: list[Message], **variables: Any) -> str:
         try:
             return self._render(messages, **{"add_generation_prompt": True} | variables)
         except Exception:  # A template is a program, and may raise anything.
             return ""
+
+
+def _as_parts(messages: list[Message]) -> list[Message]:
+    return [
+        each | {"content": [text_part(each["content"])]} if isinstance(each["content"], str) else each
+        for each in messages
+    ]
 
 
 def as_reasoning(text: str) -> Message:
