@@ -100,7 +100,8 @@ def test_a_chat_keeps_its_prompt_if_its_template_writes_another_the_next_day(llm
     conversations = [[{"role": "user", "content": name}] for name in "ab"]
     with dying_after(20):
         expected = llm.chat(conversations, SamplingParams(**LONG), False, journal=tmp_path / "journal")
-    monkeypatch.setattr("relight.front.inputs.tokenization.render", lambda *given: f"Tuesday {chat.render(*given)}")
+    apply = chat._apply
+    monkeypatch.setattr(chat, "_apply", lambda *given, **settings: f"Tuesday {apply(*given, **settings)}")
     assert content(llm.chat(conversations, SamplingParams(**LONG), False, journal=tmp_path / "journal")) == content(
         expected
     )

@@ -13,7 +13,6 @@ from relight.core.packing import RecordPacker
 from relight.front.dispatch.backlog import Backlog
 from relight.front.dispatch.dispatcher import Dispatcher
 from relight.front.dispatch.stats import Stats
-from relight.front.inputs import tokenization
 from relight.front.inputs.processor import InputProcessor, PendingRequest
 from relight.front.outputs.beams import BeamSearchState
 from relight.front.outputs.logprobs import FlatLogprobs
@@ -28,6 +27,7 @@ from relight.server.limiter import LimiterMiddleware
 from relight.server.openai.chat import ChatWriter
 from relight.server.openai.completions import CompletionWriter
 from relight.server.openai.responses.writer import ResponsesWriter
+from relight.text.chat import CheckedConversation
 from relight.text.detokenizer import Detokenizer
 from relight.text.reply.parser import ReplyParser
 from relight.text.stops import StopFilter
@@ -54,7 +54,7 @@ STAGES = [
     (SamplingBody, "sampling_params", ANY, 1),
     (ChatRequest, "conversation", CHATS, 1),
     (InputProcessor, "check_params", ANY, 1),
-    (tokenization, "render", CHATS, 1),
+    (CheckedConversation, "render", CHATS, 1),
     (Tokenizer, "encode", ANY, 1),
     (Request, "__init__", ANY, 1),
     (reply_size, "check_reply_size", ANY, 1),

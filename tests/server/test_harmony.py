@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from relight.front.inputs import tokenization
+from relight.text.chat import CheckedConversation
 from tests.support import harmony
 from tests.support.harmony import ANSWER, ARGUMENTS, FIRST_THOUGHT, NEXT, PREAMBLE, QUESTION, RESULT, SECOND_THOUGHT
 from tests.support.in_process import serving
@@ -34,9 +34,9 @@ def gpt_oss(tmp_path_factory):
 
 @pytest.fixture
 def last_prompt(monkeypatch):
-    prompts, render = [], tokenization.render
-    monkeypatch.setattr(tokenization, "render", lambda *given: prompts.append(render(*given)) or prompts[-1])
-    return lambda: prompts[-1].partition("\n\n")[2]
+    prompts, render = [], CheckedConversation.render
+    monkeypatch.setattr(CheckedConversation, "render", lambda *given: prompts.append(render(*given)) or prompts[-1])
+    return lambda: prompts[-1].pieces[0].partition("\n\n")[2]
 
 
 def test_chat(gpt_oss, last_prompt):

@@ -25,8 +25,7 @@ from relight.server.anthropic.body import CountBody
 from relight.server.errors import describe
 from relight.server.openai.chat_body import ChatBody
 from relight.server.openai.responses.body import ResponsesBody
-from relight.text.chat import Conversation, render
-from relight.text.tokenizer import Tokenizer
+from relight.text.chat import CheckedConversation, Conversation
 
 QUESTION, ANSWER = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}
 HISTORY = [QUESTION, ANSWER, QUESTION]
@@ -38,8 +37,8 @@ CHAT = [chat_params.CompletionCreateParamsStreaming]
 
 # These are all the causes for which something that an SDK defines may be refused.
 CAUSES = (
-    "only text|only as text|only a text file|neither stores nor fetches files|encrypted it|does not compact"
-    "|only the model itself calls tools|one way to reason|runs no tools itself"
+    "audio|takes no video|only as text|only a text file|is read only from its|in base64, or by its URL|encrypted it"
+    "|does not compact|only the model itself calls tools|one way to reason|runs no tools itself|no definition of that"
 )
 # The model is shown every other string. These identify or locate things, or are for a provider alone.
 NOT_SHOWN = {"id", "call_id", "name", "namespace", "server_name", "server_label", "toolset_name", "signature", "data"}
@@ -148,8 +147,7 @@ def test_the_items_of_responses():
 
     items = [item for item in members(RESPONSES, "input") if item["type"] != "item_reference"]
     assert len({item["type"] for item in items}) > 35
-    with_images = {"computer_call_output", "image_generation_call", "video_read_call_output"}
-    assert refused_types(items, translate) == with_images | {"compaction", "compaction_trigger"}
+    assert refused_types(items, translate) == {"video_read_call_output", "compaction", "compaction_trigger"}
 
 
 def test_the_tools_of_responses():
@@ -169,7 +167,7 @@ def test_the_blocks_of_messages(role):
 
     blocks = members(MESSAGES, "messages", "content")
     assert len({block["type"] for block in blocks}) > 20
-    assert refused_types(blocks, translate) == {"image"}
+    assert refused_types(blocks, translate) == set()
 
 
 def test_the_tools_of_messages():
@@ -180,15 +178,10 @@ def test_the_tools_of_messages():
     assert {kind.partition("_")[0] for kind in refused} == {"computer", "browser"}
 
 
-def test_the_messages_parts_and_tools_of_chat(tiny):
-    tokenizer = Tokenizer(tiny)
-
+def test_the_messages_parts_and_tools_of_chat():
     def translate(message):
         chat = ChatBody(messages=HISTORY + listed(message)).chat_request()
-        try:
-            render(tokenizer, Conversation(chat.messages))
-        except InvalidRequestError as error:  # The input processor refuses the parts that are left as they came.
-            raise InvalidRequestError(f"only text: {error}") from None
+        CheckedConversation(Conversation(chat.messages))  # It refuses the parts that are left as they came.
         return chat
 
     def translate_part(part):
@@ -198,6 +191,6 @@ def test_the_messages_parts_and_tools_of_chat(tiny):
     of_vllm = [{"type": kind, "text": "<text>"} for kind in ("input_text", "output_text")]
     of_vllm += [{"type": "thinking", "thinking": "<thinking>"}, {"type": "tool_reference", "name": "f"}]
     parts = members(CHAT, "messages", "content") + of_vllm
-    assert refused_types(parts, translate_part) == {"image_url", "input_audio"}
+    assert refused_types(parts, translate_part) == {"input_audio"}
     tools = members(CHAT, "tools")
     assert refused_types(tools, lambda tool: ChatBody(messages=HISTORY, tools=listed(tool)).chat_request()) == set()

@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import Sequence
+from functools import partial
 
 from relight.core.options import EngineOptions
 from relight.core.params import SamplingParams
@@ -35,7 +36,9 @@ class AsyncFront(Front):
         self, prompts: Sequence[Prompt], params: SamplingParams, request_id: str = "", *, priority: int = 0
     ) -> Stream:
         """Accept all of the prompts or none. Use the result in a `with` block."""
-        return await self.accept(await asyncio.to_thread(self.prepare, prompts, params, request_id, priority))
+        work = partial(self.prepare, prompts, params, request_id, priority)
+        started = await asyncio.to_thread(self.prompt_tokenizer.start, prompts, work)
+        return await self.accept(started.result() if started.done() else await asyncio.wrap_future(started))
 
     def prepare(
         self, prompts: Sequence[Prompt], params: SamplingParams, request_id: str, priority: int = 0

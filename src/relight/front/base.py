@@ -13,7 +13,7 @@ from typing import Any, Self
 from relight.core.errors import EngineUnavailableError, StartupError
 from relight.core.messages import Ready
 from relight.core.model import ModelSpec, check_dtype, length_limit
-from relight.core.options import MTP, EngineOptions
+from relight.core.options import IMAGE_OPTIONS, MTP, EngineOptions
 from relight.core.quantization import choose_quantization
 from relight.core.shard import check_split
 from relight.front.checkpoint import hub
@@ -28,10 +28,13 @@ from relight.front.checkpoint.draft import Draft
 from relight.front.checkpoint.generation import read_generation_config
 from relight.front.checkpoint.heads import with_draft
 from relight.front.checkpoint.mtp import asks_for_mtp, with_mtp
+from relight.front.checkpoint.pictures import PictureProcessor
 from relight.front.checkpoint.weights import pin_weights
 from relight.front.dispatch.dispatcher import Dispatcher
 from relight.front.dispatch.stats import Stats
 from relight.front.dispatch.stats_log import StatsLog
+from relight.front.inputs.pictures.expansion import Vision
+from relight.front.inputs.pictures.loader import PictureLoader
 from relight.front.inputs.processor import InputProcessor
 from relight.front.inputs.tokenization import PromptTokenizer
 from relight.front.journal.identity import Identity, describe
@@ -40,6 +43,7 @@ from relight.front.supervise.replicas import Replicas
 from relight.text.chat import find_end_ids, read_template
 from relight.text.grammar.checker import Checker
 from relight.text.tokenizer import Tokenizer
+from relight.text.tokenizer_files import adopt_processor_template
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +93,8 @@ class Front:
         self._replicas = Replicas(options, self._dispatcher, environment)
         self._children.callback(self._replicas.close)
         chat_template = options.chat_template and read_template(options.chat_template)
+        picture_loader = PictureLoader(options)
+        self._children.callback(picture_loader.close)
         folder = hub.model_folder(options)
         spec = self.spec = describe_served(folder, options)
         self._config_file = hub.read_json(folder / "config.json")
@@ -131,14 +137,20 @@ class Front:
         if options.load_format != "dummy":
             spec = pin_weights(spec, options, self._children)
         self.options, self.spec = options, spec
+        vision, why_no_vision = _load_vision(spec, self.tokenizer, picture_loader)
         self.engine_info = self._replicas.start(options, spec, vocabulary)
         self.prompt_tokenizer = PromptTokenizer(
-            self.tokenizer, chat_template, spec.vocab_size, self.engine_info.max_model_len
+            self.tokenizer, chat_template, spec.vocab_size, self.engine_info.max_model_len, vision, why_no_vision
         )
         self._inputs = InputProcessor(options, self.prompt_tokenizer, checker, eos_ids)
         self._outputs = OutputProcessor(self._dispatcher, self.tokenizer, spec.vocab_size)
         self._outputs.start()
-        return [*_fallback_notices(spec, options), *(draft.notices if draft else notices)]
+        unused = [] if vision else [name for name in IMAGE_OPTIONS if getattr(options, name)]
+        return [
+            *_fallback_notices(spec, options),
+            *(draft.notices if draft else notices),
+            *(f"{name} has no effect, since this model takes no images: {why_no_vision}" for name in unused),
+        ]
 
     def _require_owner(self) -> None:
         """Refuse a call from a forked child. It has none of the threads that serve requests, so it would hang."""
@@ -172,6 +184,18 @@ class Front:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _load_vision(spec: ModelSpec, tokenizer: Tokenizer | None, loader: PictureLoader) -> tuple[Vision | None, str]:
+    """Return what prepares the model's images, or else the reason why it takes none."""
+    if spec.vision is None:
+        return None, spec.why_no_vision
+    if tokenizer is None:
+        return None, "images need a tokenizer, and skip_tokenizer_init loaded none"
+    if not {spec.vision.placeholder, spec.vision.image_token} <= set(tokenizer.added_ids.values()):
+        return None, "its tokenizer has no tokens for images"
+    adopt_processor_template(tokenizer.hf)
+    return Vision(spec.vision, loader, PictureProcessor(spec).process, tokenizer), ""
 
 
 def _fallback_notices(spec: ModelSpec, options: EngineOptions) -> list[str]:

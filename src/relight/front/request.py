@@ -57,6 +57,11 @@ class Request:
         self.follow: Callable[[Sample], None] | None = None  # a journal's, for each sample that is made later
         self.samples = [Sample(self, index, record) for index, record in enumerate(records)]
 
+    @property
+    def image_bytes(self) -> int:
+        """The memory that the prompt's preprocessed images take."""
+        return sum(len(span.image.pixels) for span in self.samples[0].record.images)
+
     def set_grammar(self, grammar: str) -> None:
         """Put a checked grammar into every record. Call it before the request is submitted."""
         for sample in self.samples:

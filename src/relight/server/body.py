@@ -24,11 +24,6 @@ PARAMS_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
 ONE_SAMPLE = "this route generates one sample"
 
 
-def joined(content: str | list[Any]) -> str:
-    """Return content as one string, with a newline between its text parts."""
-    return content if isinstance(content, str) else "\n".join(part.text for part in content)
-
-
 class JsonObject(BaseModel):
     """An object in a request, in which a null field counts as absent.
 

@@ -18,8 +18,8 @@ class ByType:
     of an object that has none. Unlike a plain union, this tries one class, so an error or a notice is that class's.
     """
 
-    def __init__(self, refused: Mapping[str, str], untyped: Callable[[Json], str] | None = None) -> None:
-        self._refused = refused
+    def __init__(self, refused: Mapping[str, str] | None = None, untyped: Callable[[Json], str] | None = None) -> None:
+        self._refused = refused or {}
         self._untyped = untyped
 
     def __get_pydantic_core_schema__(self, union: Any, handler: GetCoreSchemaHandler) -> CoreSchema:

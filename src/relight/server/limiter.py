@@ -51,7 +51,7 @@ class Budget:
 
 
 class RequestLimiter:
-    """Only the event loop changes it. Its budgets never turn away a small request for one unscored sample."""
+    """Only the event loop changes it. Its budgets never turn away a small request for one unscored sample of text."""
 
     def __init__(self, options: ServerOptions) -> None:
         self.options = options
@@ -61,6 +61,7 @@ class RequestLimiter:
         self.body_bytes = Budget(LARGEST_BODIES_HELD * options.max_body_bytes, "bytes of request bodies")
         self.upload_bytes = Budget(LARGEST_UPLOADS_HELD * (options.max_file_bytes + SMALL_BODY), "bytes of uploads")
         self.score_bytes = Budget(2 * options.max_reply_bytes, "bytes of prompt logprobs")
+        self.image_bytes = Budget(options.max_queued_image_bytes, "bytes of images")
         self._num_starting = 0
         self._next_to_start = asyncio.Semaphore(STARTS_PER_TURN)
         self._preparing = 0  # bytes

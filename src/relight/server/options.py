@@ -68,6 +68,9 @@ class ServerOptions:
     max_num_queued_reqs: int = option(4096, "Most requests at once, running or waiting; more get a 503.")
     max_body_bytes: int = option(16 * 2**20, "Largest body of a request; a larger one gets a 413.")
     max_reply_bytes: int = option(512 * 2**20, "Most memory that one request's outputs may take; more gets a 400.")
+    max_queued_image_bytes: int = option(
+        16 * 2**30, "Memory for the preprocessed images of all requests, running or waiting; more get a 503."
+    )
     response_store_bytes: int = option(
         256 * 2**20, "Memory for stored responses, which the API keys share equally; 0 stores none.", minimum=0
     )

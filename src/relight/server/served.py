@@ -5,9 +5,11 @@ import dataclasses
 import reprlib
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from concurrent.futures import Future
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from functools import partial
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import fastapi
 from fastapi import Depends, HTTPException
@@ -17,15 +19,18 @@ from relight.core.errors import InvalidRequestError
 from relight.core.params import SamplingParams
 from relight.front.async_front import AsyncFront
 from relight.front.inputs.processor import PendingRequest, cancelled_on_error
+from relight.front.inputs.tokenization import TokenizedPrompt
 from relight.front.outputs.stream import Stream
 from relight.front.request import Request
 from relight.server import reply_size
 from relight.server.access import KEY_DIGEST
 from relight.server.body import SamplingBody
 from relight.server.errors import respelled
-from relight.server.limiter import RequestLimiter
+from relight.server.limiter import PREPARATION, RequestLimiter
 from relight.server.options import ServerOptions
 from relight.server.replies import Generation, Writer
+
+T = TypeVar("T")
 
 MAX_ID_CHARS = 1024
 
@@ -40,6 +45,10 @@ class Translation(NamedTuple):
     repeats_prompt: bool = False  # whether each choice of the reply holds the prompt
     note_prompts: Callable[[list[Request]], None] | None = None  # gets the tokenized prompts, in the worker thread
     waits_for_disk: bool = False  # whether the writer stores the finished reply in a journal
+
+
+Prepared = tuple[Translation, list[PendingRequest]]
+Resume = Callable[[list[Request]], None]
 
 
 class Job(NamedTuple):
@@ -61,6 +70,7 @@ class ServedModel:
     limiter: RequestLimiter
     created: int = field(default_factory=lambda: int(time.time()))
     key_digest: str = ""  # of the API key that the request in hand came with
+    preparation: ExitStack | None = None  # that request's turn to be prepared, for which others may wait
 
     @property
     def options(self) -> ServerOptions:
@@ -79,7 +89,7 @@ class ServedModel:
         """Prepare a request in a thread, and return the response that will run it."""
         names = job.names
         with respelled(names):
-            translation, pending = await asyncio.to_thread(self.prepare, job)
+            translation, pending = await self.wait_for(await asyncio.to_thread(self.prepare, job))
         return Generation(
             self._submit(pending, names),
             translation.writer,
@@ -88,11 +98,34 @@ class ServedModel:
             waits_for_disk=translation.waits_for_disk,
         )
 
-    def prepare(
-        self, job: Job, resume: Callable[[list[Request]], None] | None = None
-    ) -> tuple[Translation, list[PendingRequest]]:
-        """Translate, check and tokenize a request. For one from a journal, `resume` then restores its records."""
+    async def tokenize(self, translate: Callable[[], dict[str, Any]]) -> list[int]:
+        """Translate a prompt in a thread, and return its ids, however many they are."""
+        prompt_tokenizer = self.llm.prompt_tokenizer
+
+        def start() -> Future[TokenizedPrompt]:
+            prompt = self._salted(translate())
+            return prompt_tokenizer.start([prompt], partial(prompt_tokenizer.encode, prompt, must_fit=False))
+
+        return (await self.wait_for(await asyncio.to_thread(start))).ids
+
+    async def wait_for(self, started: Future[T]) -> T:
+        """Wait for a request's pictures, if it has any. It gives up its turn, so that no other waits for them."""
+        if started.done():
+            return started.result()
+        if self.preparation:
+            self.preparation.close()
+        return await asyncio.wrap_future(started)
+
+    def prepare(self, job: Job, resume: Resume | None = None) -> Future[Prepared]:
+        """Translate, check and tokenize a request. For one from a journal, `resume` then restores its records.
+
+        Call it in a thread, and pass its result to `wait_for`.
+        """
         translation = job.translate()
+        work = partial(self._make_records, translation, job.body.priority, resume)
+        return self.llm.prompt_tokenizer.start(translation.prompts, work)
+
+    def _make_records(self, translation: Translation, priority: int, resume: Resume | None) -> Prepared:
         if len(translation.request_id) > MAX_ID_CHARS:  # every chunk repeats it
             raise InvalidRequestError(f"X-Request-Id makes an id of over {MAX_ID_CHARS} characters", "X-Request-Id")
         prompts, params = list(map(self._salted, translation.prompts)), translation.params
@@ -100,17 +133,24 @@ class ServedModel:
             self.limiter.extra_samples.check(len(prompts) * params.width - 1)
         params.max_tokens = self._max_tokens(params)
         params.flat_logprobs = True
-        pending = self.llm.prepare(prompts, params, translation.request_id, job.body.priority)
+        pending = self.llm.prepare(prompts, params, translation.request_id, priority)
         requests = [each.request for each in pending]
         with cancelled_on_error(pending):
             if resume:
                 resume(requests)
+            self._check_image_bytes(requests)
             if translation.repeats_prompt:
                 reply_size.check_repeats(requests)
             reply_size.check_reply_size(requests, self.options.max_reply_bytes)
             if translation.note_prompts:
                 translation.note_prompts(requests)
         return translation, pending
+
+    def _check_image_bytes(self, requests: list[Request]) -> None:
+        size, limit = sum(request.image_bytes for request in requests), self.options.max_queued_image_bytes
+        if size > limit:
+            message = f"the images take {size} bytes, and the limit is {limit}; --max-queued-image-bytes raises it"
+            raise InvalidRequestError(message, "messages")
 
     def _salted(self, prompt: dict[str, Any]) -> Any:
         """Keep API keys from sharing cached blocks, whose hits would tell one key's holder what another has sent."""
@@ -132,6 +172,7 @@ class ServedModel:
             cancelled_on_error(pending),
             self.limiter.extra_samples.hold(len(requests) * requests[0].params.width - 1),
             self.limiter.score_bytes.hold(reply_size.score_bytes(requests)),
+            self.limiter.image_bytes.hold(sum(request.image_bytes for request in requests)),
             respelled(names),
             await self.llm.accept(pending) as stream,
         ):
@@ -140,7 +181,8 @@ class ServedModel:
 
 async def _served(request: fastapi.Request) -> ServedModel:
     served: ServedModel = request.app.state.served
-    return served.for_key(request.scope.get(KEY_DIGEST, ""))
+    scope = request.scope
+    return dataclasses.replace(served, key_digest=scope.get(KEY_DIGEST, ""), preparation=scope.get(PREPARATION))
 
 
 Served = Annotated[ServedModel, Depends(_served)]

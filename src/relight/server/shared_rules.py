@@ -2,8 +2,8 @@
 
 from relight.server.field_rules import Noticed, Refused, Rules, harmless
 
-TEXT_ONLY = "the server takes and returns only text"
-NEEDS_IMAGES = "that tool answers with images, and the server takes only text"
+NO_AUDIO, NO_VIDEO = "the server neither takes nor returns audio", "the server takes no video"
+NO_SCREEN_TOOLS = "the server has no definition of that tool for the model; declare it as a function"
 ENCRYPTED = "only the provider that encrypted it can read it; send the history that it stands for"
 NO_COMPACTION = "the server does not compact conversations"
 ONE_WAY_TO_REASON = "the model has one way to reason"
@@ -12,8 +12,12 @@ NO_HOSTED_TOOLS = "the server runs no tools itself"
 ALLOWED_CALLERS = Refused("only the model itself calls tools", (["direct"],))
 OBFUSCATION = Refused("chunks are not padded", (False,))
 
-# These tune how vLLM handles images, audio and video, all of which are refused.
-MEDIA_RULES = harmless("media_io_kwargs", "mm_processor_kwargs", "mm_payload", "return_mm_kwargs")
+IMAGE_DETAIL = Noticed("--mm-processor-kwargs sets the size of every image", ("auto",))
+MEDIA_RULES: Rules = {
+    **harmless("mm_payload", "return_mm_kwargs"),
+    "media_io_kwargs": Noticed("an image has one way to be read", ({},)),
+    "mm_processor_kwargs": Noticed("--mm-processor-kwargs holds for every request", ({},)),
+}
 
 # vLLM has these on the routes that generate. The first three are from its older releases.
 VLLM_RULES: Rules = {
@@ -23,7 +27,7 @@ VLLM_RULES: Rules = {
     **MEDIA_RULES,
     "vllm_xargs": Refused("the server loads no custom code", ({},)),
     "kv_transfer_params": Refused("the server has no KV connectors; --prefill-instances splits serving", ({},)),
-    "ec_transfer_params": Refused(TEXT_ONLY, ({},)),
+    "ec_transfer_params": Refused("each engine encodes its own images", ({},)),
     "watermarking": Refused("the server adds no watermark", (False,)),
 }
 

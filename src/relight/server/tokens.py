@@ -1,5 +1,7 @@
-"""`POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`. They are not async, so they run in threads."""
+"""`POST /tokenize`, `POST /detokenize` and `GET /tokenizer_info`. All of them work in threads."""
 
+import asyncio
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, HTTPException, Response
@@ -8,9 +10,9 @@ from pydantic import StrictInt
 from relight.core import checks
 from relight.core.errors import InvalidRequestError
 from relight.server.body import Items, JsonObject
-from relight.server.encoding import json_response
+from relight.server.encoding import Json, json_response
 from relight.server.openai.chat_body import ConversationBody
-from relight.server.served import Served
+from relight.server.served import Served, ServedModel
 
 router = APIRouter()
 
@@ -31,14 +33,22 @@ class DetokenizeBody(JsonObject):
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, served: Served) -> Response:
+async def tokenize(body: TokenizeBody, served: Served) -> Response:
     served.name_for(body.model)
     if (body.prompt is None) == (not body.messages):
         raise InvalidRequestError("give either prompt or messages", "prompt")
-    prompt_tokenizer = served.llm.prompt_tokenizer
+    ids = await served.tokenize(partial(_prompt, body, served))
+    return await asyncio.to_thread(_tokens_reply, ids, body.return_token_strs, served)
+
+
+def _prompt(body: TokenizeBody, served: ServedModel) -> Json:
     given = body.chat_request().conversation(served).as_prompt() if body.messages else {"prompt": body.prompt}
-    ids = prompt_tokenizer.encode(given | {"add_special_tokens": body.add_special_tokens}, must_fit=False).ids
-    names = prompt_tokenizer.need_tokenizer("prompt").hf.convert_ids_to_tokens(ids) if body.return_token_strs else None
+    return {**given, "add_special_tokens": body.add_special_tokens}
+
+
+def _tokens_reply(ids: list[int], with_names: bool, served: ServedModel) -> Response:
+    prompt_tokenizer = served.llm.prompt_tokenizer
+    names = prompt_tokenizer.need_tokenizer("prompt").hf.convert_ids_to_tokens(ids) if with_names else None
     return json_response(
         {"count": len(ids), "max_model_len": prompt_tokenizer.max_len, "tokens": ids, "token_strs": names}
     )

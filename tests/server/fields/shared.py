@@ -13,8 +13,8 @@ TEMPLATE_KWARGS = Honoured({"enable_thinking": False})
 FUNCTION = {"name": Honoured("other"), "description": Honoured("Adds."), "strict": Honoured(True)}
 
 MEDIA = {
-    "media_io_kwargs": Harmless({"video": {"num_frames": 4}}),
-    "mm_processor_kwargs": Harmless({"max_pixels": 64}),
+    "media_io_kwargs": Noticed({"video": {"num_frames": 4}}, ({},)),
+    "mm_processor_kwargs": Noticed({"max_pixels": 64}, ({},)),
     "mm_payload": Harmless("none"),
     "return_mm_kwargs": Harmless(False),
 }

@@ -106,7 +106,14 @@ class InputProcessor:
         salt = self._salt + tokenized.salt if self._options.enable_prefix_caching else uuid.uuid4().bytes
         with self._lock:
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        first = Record(prompt=tokenized.ids, sampling=sampling, seed=seed % 2**64, priority=priority, salt=salt)
+        first = Record(
+            prompt=tokenized.ids,
+            images=tokenized.images,
+            sampling=sampling,
+            seed=seed % 2**64,
+            priority=priority,
+            salt=salt,
+        )
         records = [first] if params.use_beam_search else _samples_of(first, params.width)
         conversation = tokenized.conversation
         before_answer = conversation.rules.before_answer(tokenized.text or "") if conversation else None

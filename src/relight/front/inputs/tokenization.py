@@ -1,21 +1,28 @@
 """Turns a prompt, in any of its forms, into token ids."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from relight.core import checks
 from relight.core.errors import InvalidRequestError
-from relight.text.chat import Conversation, render
+from relight.core.images import ImageSpan, Picture
+from relight.front.inputs.pictures.expansion import Vision, count_tokens
+from relight.text.chat import CheckedConversation, Conversation
+from relight.text.parts import picture_sources
 from relight.text.pieces import encode_in_pieces
 from relight.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 TOKENIZED_AT_ONCE = 2**17  # bytes; a longer text is tokenized in pieces
 TOKENS_NEAR_A_CUT = 256  # that the whole text might spell differently
 # The most text that is tokenized for one prompt, which takes seconds. A long context allows more.
 MAX_TEXT_BYTES, MAX_BYTES_PER_POSITION = 2**21, 16
-PROMPT_KEYS = "prompt", "prompt_token_ids", "add_special_tokens", "cache_salt", "truncation_side"
+MEDIA = "multi_modal_data"
+PROMPT_KEYS = "prompt", "prompt_token_ids", MEDIA, "add_special_tokens", "cache_salt", "truncation_side"
 
 
 class TokenizedPrompt(NamedTuple):
@@ -23,6 +30,13 @@ class TokenizedPrompt(NamedTuple):
     ids: list[int]
     salt: bytes
     conversation: Conversation | None
+    images: tuple[ImageSpan, ...]
+
+
+class Encoded(NamedTuple):
+    text: str | None
+    ids: list[int]
+    images: tuple[ImageSpan, ...] = ()
 
 
 class Truncation(NamedTuple):
@@ -38,7 +52,17 @@ class Truncation(NamedTuple):
 
 
 class PromptTokenizer:
-    def __init__(self, tokenizer: Tokenizer | None, chat_template: str | None, vocab_size: int, max_len: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        chat_template: str | None,
+        vocab_size: int,
+        max_len: int,
+        vision: Vision | None = None,
+        why_no_vision: str = "",
+    ) -> None:
+        self._vision = vision
+        self._why_no_vision = why_no_vision
         self.tokenizer = tokenizer
         self.chat_template = chat_template
         self.vocab_size = vocab_size
@@ -54,32 +78,106 @@ class PromptTokenizer:
             raise InvalidRequestError(f"{param} needs a tokenizer, and skip_tokenizer_init loaded none", param)
         return self.tokenizer
 
+    def start(self, prompts: Sequence[object], work: Callable[[], T]) -> Future[T]:
+        """Do `work`, which encodes these prompts: at once if they are text, and otherwise in a thread for pictures.
+
+        Pictures may take seconds, and must not take the threads that other requests need.
+        """
+        if self._vision and (sources := [source for prompt in prompts for source in _picture_sources(prompt)]):
+            return self._vision.loader.threads_for(sources).submit(work)
+        done: Future[T] = Future()
+        done.set_result(work())
+        return done
+
     def encode(self, prompt: object, truncate_to: int | None = None, *, must_fit: bool = True) -> TokenizedPrompt:
         """Check and tokenize a prompt. With `truncate_to`, only that many tokens stay; -1 is as many as fit."""
         fields = _prompt_fields(prompt)
         truncation = self._truncation(truncate_to, fields.get("truncation_side", "left"))
-        param, text, chat = "prompt", fields.get("prompt"), None
-        if isinstance(fields.get("conversation"), Conversation):
-            param, chat = "messages", fields["conversation"]
-            text = render(self.need_tokenizer(param), chat, self.chat_template)
-        if "prompt_token_ids" in fields:
-            ids = checks.token_ids(param, fields["prompt_token_ids"], self.vocab_size)
-            if truncation and len(ids) > truncation.max_tokens:
-                ids = truncation.cut(ids)
-                text = self.tokenizer.decode(ids) if text and self.tokenizer else None
+        salt = _digest(checks.text("cache_salt", fields.get("cache_salt", "")).encode())
+        chat = fields["conversation"] if isinstance(fields.get("conversation"), Conversation) else None
+        param = "messages" if chat else "prompt"
+        special = checks.flag("add_special_tokens", fields.get("add_special_tokens", chat is None))
+        if chat:
+            text, ids, images = self._encode_chat(CheckedConversation(chat), special, truncation, must_fit, salt)
+        elif sources := _listed_pictures(fields.get(MEDIA)):
+            text, ids, images = self._encode_with_media(fields, sources, special, must_fit, salt)
+        elif "prompt_token_ids" in fields:
+            text, ids, images = self._encode_ids(fields.get("prompt"), fields["prompt_token_ids"], truncation)
         else:
-            special = checks.flag("add_special_tokens", fields.get("add_special_tokens", chat is None))
-            text = checks.text(param, text)
-            ids = self._tokenize(param, text, special, truncation, must_fit) if text else []
-            if truncation and len(ids) > truncation.max_tokens:
-                text, ids = self._truncate(ids, special, truncation)
-            ids = checks.token_ids(param, ids, self.vocab_size)
+            text, ids, images = self._encode_plain(param, fields.get("prompt"), special, truncation, must_fit)
         if must_fit and not ids:
             raise InvalidRequestError(f"{param} must have at least one token", param)
         if must_fit and len(ids) >= self.max_len:
             self._refuse_length(param, str(len(ids)))
-        salt = checks.text("cache_salt", fields.get("cache_salt", "")).encode()
-        return TokenizedPrompt(text, list(map(self._shared_ids.__getitem__, ids)), _digest(salt), chat)
+        if truncation and len(ids) > truncation.max_tokens:
+            message = f"truncate_prompt_tokens cannot shorten a prompt with images, and this one has {len(ids)} tokens"
+            raise InvalidRequestError(message, "truncate_prompt_tokens")
+        return TokenizedPrompt(text, list(map(self._shared_ids.__getitem__, ids)), salt, chat, images)
+
+    def _encode_ids(self, text: str | None, given: object, truncation: Truncation | None) -> Encoded:
+        ids = checks.token_ids("prompt", given, self.vocab_size)
+        if truncation and len(ids) > truncation.max_tokens:
+            ids = truncation.cut(ids)
+            text = self.tokenizer.decode(ids) if text and self.tokenizer else None
+        return Encoded(text, ids)
+
+    def _encode_plain(
+        self, param: str, given: object, special: bool, truncation: Truncation | None, fit: bool
+    ) -> Encoded:
+        text = checks.text(param, given)
+        ids = self._tokenize(param, text, special, truncation, fit) if text else []
+        if truncation and len(ids) > truncation.max_tokens:
+            text, ids = self._truncate(ids, special, truncation)
+        return Encoded(text, checks.token_ids(param, ids, self.vocab_size))
+
+    def _encode_chat(
+        self, chat: CheckedConversation, special: bool, truncation: Truncation | None, fit: bool, salt: bytes
+    ) -> Encoded:
+        param = "messages"
+        tokenizer = self.need_tokenizer(param)
+        if not chat.picture_sources:
+            [text] = chat.render(tokenizer, self.chat_template).pieces
+            return self._encode_plain(param, text, special, truncation, fit)
+        pieces, order = chat.render(tokenizer, self.chat_template, self._need_vision(param).placeholder)
+        pictures = self._load_pictures(param, chat.picture_sources, salt)
+        return self._encode_around(param, pieces, [pictures[index] for index in order], special, fit)
+
+    def _encode_with_media(
+        self, fields: dict[str, Any], sources: list[object], special: bool, fit: bool, salt: bytes
+    ) -> Encoded:
+        """Encode a text or ids in which the caller has put a placeholder for each picture."""
+        vision = self._need_vision(MEDIA)
+        if "prompt_token_ids" in fields:
+            ids = checks.token_ids("prompt", fields["prompt_token_ids"], self.vocab_size)
+            pictures = self._load_pictures(MEDIA, sources, salt)
+            ids = vision.expand_ids(MEDIA, ids, pictures)
+            return Encoded(fields.get("prompt"), ids, vision.spans(ids, pictures))
+        pieces = checks.text("prompt", fields.get("prompt")).split(vision.placeholder)
+        vision.check_count(MEDIA, len(pieces) - 1, len(sources))
+        return self._encode_around("prompt", pieces, self._load_pictures(MEDIA, sources, salt), special, fit)
+
+    def _encode_around(
+        self, param: str, pieces: list[str], pictures: list[Picture], special: bool, fit: bool
+    ) -> Encoded:
+        """Encode pieces of text with a picture between each two. The prompt's text shows those as placeholders."""
+        vision = self._need_vision(param)
+        ids = self._encode_plain(param, vision.expand_text(pieces, pictures), special, None, fit).ids
+        return Encoded(vision.placeholder.join(pieces), ids, vision.spans_of_text(ids, pieces, pictures))
+
+    def _need_vision(self, param: str) -> Vision:
+        if self._vision is None:
+            raise InvalidRequestError(f"{param} has an image, and this model takes none: {self._why_no_vision}", param)
+        return self._vision
+
+    def _load_pictures(self, param: str, sources: list[object], salt: bytes) -> list[Picture]:
+        """Load pictures for as long as they fit the context, which thus bounds their memory."""
+        pictures, num_tokens = [], 0
+        for picture in self._need_vision(param).load(param, sources, salt):
+            pictures.append(picture)
+            num_tokens += count_tokens(picture)
+            if num_tokens >= self.max_len:
+                self._refuse_length(param, f"at least {num_tokens}")
+        return pictures
 
     def _truncation(self, truncate_to: int | None, side: object) -> Truncation | None:
         if side not in ("left", "right"):
@@ -157,3 +255,26 @@ def _prompt_fields(prompt: object) -> dict[str, Any]:
     for key in fields.keys() - {*PROMPT_KEYS, "conversation"}:
         checks.refuse("prompt", f"a dict whose keys are among {', '.join(PROMPT_KEYS)}", key)
     return fields
+
+
+def _listed_pictures(media: object) -> list[object]:
+    """Return the pictures in a prompt's `multi_modal_data`."""
+    if media is None:
+        return []
+    if not isinstance(media, Mapping):
+        checks.refuse(MEDIA, 'a dict such as {"image": picture}', media)
+    for kind, given in media.items():
+        if kind != "image" and given is not None:
+            raise InvalidRequestError(f"{MEDIA} has {kind!r}, and only images are supported", MEDIA)
+    given = media.get("image")
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _picture_sources(prompt: object) -> list[object]:
+    if not isinstance(prompt, Mapping):
+        return []
+    if isinstance(chat := prompt.get("conversation"), Conversation):
+        return picture_sources(chat.messages)
+    return _listed_pictures(prompt.get(MEDIA))

@@ -16,6 +16,7 @@ from relight.front.journal.objects import add_entry, add_object, select_objects
 from relight.front.journal.values import unpack
 from relight.front.request import Request
 from relight.text.chat import Conversation
+from relight.text.parts import without_pictures
 
 USE = "LLM.generate"
 DEFAULTS = dataclasses.asdict(SamplingParams())
@@ -27,6 +28,7 @@ class Asked(msgspec.Struct):
 
     prompt: str  # a digest
     params: dict[str, str]  # those that are not at their defaults, so that a later release may add fields
+    images: str = ""  # a digest, if the prompt has any
 
 
 def resume_call(journal: Journal, own: Identity, prompts: list[Prompt], requests: list[Request], max_len: int) -> None:
@@ -36,7 +38,10 @@ def resume_call(journal: Journal, own: Identity, prompts: list[Prompt], requests
         if id(request.params) not in changed:
             changed[id(request.params)] = _changed_fields(request.params)
     pairs = zip(prompts, requests, strict=True)
-    asked = [Asked(_prompt_digest(prompt, request), changed[id(request.params)]) for prompt, request in pairs]
+    asked = [
+        Asked(_prompt_digest(prompt, request), changed[id(request.params)], _images_digest(request))
+        for prompt, request in pairs
+    ]
 
     def resume(db: sqlite3.Connection) -> None:
         identity.bind(db, journal.path, USE, own)
@@ -62,6 +67,8 @@ def _entries(db: sqlite3.Connection, path: Path, asked: list[Asked]) -> list[int
         saved = unpack(request, Asked)
         if saved.prompt != now.prompt:
             raise refusal(path, f"other prompts: prompt {number} differs")
+        if saved.images != now.images:
+            raise refusal(path, f"other prompts: an image of prompt {number} differs")
         if saved.params != now.params:
             defaults = {name: brief(DEFAULTS.get(name)) for name in saved.params | now.params}
             changes = differences(defaults | saved.params, defaults | now.params)
@@ -77,10 +84,18 @@ def _changed_fields(params: SamplingParams) -> dict[str, str]:
     return {name: brief(value) for name, value in fields.items() if value != DEFAULTS[name] and name not in FORM_ONLY}
 
 
+def _images_digest(request: Request) -> str:
+    spans = request.samples[0].record.images
+    return digest([span.image.hash.hex() for span in spans]) if spans else ""
+
+
 def _prompt_digest(prompt: Prompt, request: Request) -> str:
-    """Identify a prompt. A conversation counts as it was given, since its template may write today's date."""
+    """Identify a prompt. A conversation counts as it was given, since its template may write today's date.
+
+    Its pictures count by their content alone, since a signed URL or an object's address differs from run to run.
+    """
     chat = prompt.get("conversation") if isinstance(prompt, Mapping) else None
     if not isinstance(chat, Conversation):
         return digest(request.prompt_ids)
     ending = chat.add_generation_prompt, chat.continue_final_message
-    return digest([chat.messages, ending, chat.tools, chat.template, chat.template_kwargs])
+    return digest([without_pictures(chat.messages), ending, chat.tools, chat.template, chat.template_kwargs])

@@ -69,6 +69,7 @@ def describe(
         kv_cache_dtype=engine.cache_dtype,
         quantization=None if spec.quantization else options.quantization,
         hf_overrides=dict(sorted((options.hf_overrides or {}).items())),
+        mm_processor_kwargs=dict(sorted((options.mm_processor_kwargs or {}).items())),
         max_model_len=options.max_model_len,
         chat_template=prompts.chat_template or (tokenizer and tokenizer.hf.chat_template),
         eos_token_id=sorted(generation.eos_ids),

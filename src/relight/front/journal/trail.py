@@ -14,6 +14,7 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from relight.core.errors import InvalidRequestError
+from relight.core.images import ImageSpan
 from relight.core.messages import Progress, TokenLogprobs
 from relight.front.journal.values import pack, unpack
 from relight.front.request import Request, Sample
@@ -34,6 +35,7 @@ class Start(msgspec.Struct, array_like=True, tag=0):
     prompt: list[int]
     seed: int
     max_tokens: int
+    images: list[tuple[int, bytes]] = []  # where each starts, and its hash; its pixels are made again
 
 
 class Group(msgspec.Struct, array_like=True, tag=1):
@@ -77,8 +79,9 @@ class Trail:
             if start := self._starts.pop(index, None):
                 _restore_records(request, start, max_len)
             else:
+                images = [(span.start, span.image.hash) for span in record.images]
                 self._new_starts.append(
-                    Start(index, request.prompt, record.prompt, record.seed, record.sampling.max_tokens)
+                    Start(index, request.prompt, record.prompt, record.seed, record.sampling.max_tokens, images)
                 )
             request.follow = partial(self._follow, index)
             if not request.params.use_beam_search:  # whose samples are made step by step
@@ -197,13 +200,23 @@ def _restore_records(request: Request, start: Start, max_len: int) -> None:
     """Put back what was saved of a request's records. A smaller cache may have lowered the length limit since."""
     if len(start.prompt) >= max_len:
         raise InvalidRequestError(f"the saved prompt has {len(start.prompt)} tokens, and the limit is now {max_len}")
+    images = _restored_images(request.samples[0].record.images, start)
     if start.prompt != request.prompt_ids:
         request.prompt, request.prompt_ids = start.text, start.prompt
     max_tokens = min(start.max_tokens, max_len - len(start.prompt))
     for sample in request.samples:
         sampling = replace(sample.record.sampling, max_tokens=max_tokens)
-        sample.record = replace(sample.record, prompt=request.prompt_ids, sampling=sampling)
+        sample.record = replace(sample.record, prompt=request.prompt_ids, images=images, sampling=sampling)
     request.set_seed(start.seed)
+
+
+def _restored_images(spans: tuple[ImageSpan, ...], start: Start) -> tuple[ImageSpan, ...]:
+    """Put the images where the saved prompt has them. Refuse others than those from which the saved tokens came."""
+    if [span.image.hash for span in spans] != [image_hash for _, image_hash in start.images]:
+        raise InvalidRequestError(
+            "the request cannot be resumed, because one of its images has changed since it began; send it again"
+        )
+    return tuple(ImageSpan(position, span.image) for (position, _), span in zip(start.images, spans, strict=True))
 
 
 def _restore_tokens(sample: Sample, groups: list[Group]) -> None:

@@ -8,7 +8,7 @@ from relight.core import checks
 from relight.core.errors import InvalidRequestError
 from relight.core.params import SamplingParams
 from relight.server.anthropic.content import Text
-from relight.server.anthropic.history import ContextManagement, Message, chat_messages, system_text
+from relight.server.anthropic.history import ContextManagement, Message, chat_messages, system_content
 from relight.server.anthropic.tools import HostedTool, Tool
 from relight.server.body import Format, Items, JsonObject, SamplingBody
 from relight.server.chat_request import ChatRequest, given_variables
@@ -72,7 +72,7 @@ class CountBody(JsonObject):
         if not self.messages:
             checks.refuse("messages", "a list with at least one message", [])
         toolbox = Toolbox([declared for tool in self.tools for declared in tool.declared()])
-        system = checks.text("system", system_text(self.system, toolbox))
+        system = checks.text("system", system_content(self.system, toolbox))
         messages = [{"role": "system", "content": system}] if system else []
         messages += chat_messages(self.messages, toolbox, self.context_management.max_thinking_turns())
         thinks = self.thinking.type in ("enabled", "adaptive") if self.thinking else None

@@ -1,4 +1,4 @@
-"""Declares the content blocks of an Anthropic message. Those that the model reads as text have `as_text`.
+"""Declares the content blocks of an Anthropic message. Those that the model reads in place have `as_content`.
 
 An agent's history only grows, so one refused block would end its conversation. A block is refused only if it holds
 something that the model cannot read, and whose loss would change the answer.
@@ -12,21 +12,27 @@ from relight.server.anthropic.tools import Tool
 from relight.server.body import Items, JsonObject
 from relight.server.by_type import ByType
 from relight.server.encoding import Json
-from relight.server.field_rules import Noticed, harmless
-from relight.server.history import json_text, tool_call, tool_result, without_fields
-from relight.server.shared_rules import TEXT_ONLY
+from relight.server.field_rules import Noticed, Refused, harmless
+from relight.server.history import (
+    Content,
+    image_content,
+    joined,
+    json_text,
+    prefixed,
+    tool_call,
+    tool_result,
+    without_fields,
+)
 from relight.server.toolbox import Toolbox
 
-REFUSED_BLOCKS = {"image": TEXT_ONLY}
 REFUSED_SOURCES = dict.fromkeys(("base64", "url", "file"), "a document is read only as text that the request holds")
 NO_CITATIONS = Noticed("replies have no citations", ({"enabled": False}, {}))
 TOOLSET = Noticed("a past call is shown under its tool's name alone")
 STATUS_LABELS = {"completed": "", "failed": "Error: ", "running": "Still running: "}
 
 
-def text_of(content: str | list[Any], toolbox: Toolbox) -> str:
-    """Return content as one string, with a newline between the texts of its blocks."""
-    return content if isinstance(content, str) else "\n".join(block.as_text(toolbox) for block in content)
+def content_of(content: str | list[Any], toolbox: Toolbox) -> Content:
+    return content if isinstance(content, str) else joined(block.as_content(toolbox) for block in content)
 
 
 class BaseBlock(JsonObject):
@@ -40,8 +46,39 @@ class Text(BaseBlock):
     type: Literal["text"]
     text: str = ""
 
-    def as_text(self, toolbox: Toolbox) -> str:
+    def as_content(self, toolbox: Toolbox) -> Content:
         return self.text
+
+
+class Base64Source(JsonObject):
+    PREFIX: ClassVar = "messages.content.source."
+    RULES: ClassVar = harmless("media_type")  # An image's own bytes say what format it has.
+
+    type: Literal["base64"]
+    data: str
+
+    @property
+    def url(self) -> str:
+        return f"data:;base64,{self.data}"
+
+
+class UrlSource(JsonObject):
+    PREFIX: ClassVar = "messages.content.source."
+
+    type: Literal["url"]
+    url: str
+
+
+class Image(BaseBlock):
+    RULES: ClassVar = BaseBlock.RULES | {
+        "transformations": {"oversized_image": Refused("the model's processor resizes every image", ("downsize",))}
+    }
+
+    type: Literal["image"]
+    source: Annotated[Base64Source | UrlSource, ByType({"file": "an image is given in base64, or by its URL"})]
+
+    def as_content(self, toolbox: Toolbox) -> Content:
+        return image_content(self.source.url)
 
 
 class TextSource(JsonObject):
@@ -56,7 +93,7 @@ class ContentSource(JsonObject):
     PREFIX: ClassVar = "messages.content.source."
 
     type: Literal["content"]
-    content: str | Items[Annotated[Text, ByType(REFUSED_BLOCKS)]]
+    content: str | Items[Annotated[Text | Image, ByType()]]
 
 
 class Document(BaseBlock):
@@ -67,9 +104,9 @@ class Document(BaseBlock):
     title: str = ""
     context: str = ""
 
-    def as_text(self, toolbox: Toolbox) -> str:
-        text = self.source.data if isinstance(self.source, TextSource) else text_of(self.source.content, toolbox)
-        return _with_headings({"Document": self.title, "Context": self.context}, text)
+    def as_content(self, toolbox: Toolbox) -> Content:
+        content = self.source.data if isinstance(self.source, TextSource) else self.source.content
+        return _with_headings({"Document": self.title, "Context": self.context}, content_of(content, toolbox))
 
 
 class SearchResult(BaseBlock):
@@ -80,12 +117,12 @@ class SearchResult(BaseBlock):
     title: str = ""
     content: Items[Text] = []  # noqa: RUF012
 
-    def as_text(self, toolbox: Toolbox) -> str:
-        return _with_headings({"Search result": self.title, "Source": self.source}, text_of(self.content, toolbox))
+    def as_content(self, toolbox: Toolbox) -> Content:
+        return _with_headings({"Search result": self.title, "Source": self.source}, content_of(self.content, toolbox))
 
 
-def _with_headings(headings: dict[str, str], text: str) -> str:
-    return "".join(f"{label}: {value}\n" for label, value in headings.items() if value) + text
+def _with_headings(headings: dict[str, str], content: Content) -> Content:
+    return prefixed("".join(f"{label}: {value}\n" for label, value in headings.items() if value), content)
 
 
 class ToolReference(BaseBlock):
@@ -94,7 +131,7 @@ class ToolReference(BaseBlock):
     type: Literal["tool_reference"]
     tool_name: str
 
-    def as_text(self, toolbox: Toolbox) -> str:
+    def as_content(self, toolbox: Toolbox) -> Content:
         return toolbox.add_by_name([self.tool_name])
 
 
@@ -111,7 +148,7 @@ class ToolChange(BaseBlock):
     type: Literal["tool_addition", "tool_removal"]
     tool: ChangedTool
 
-    def as_text(self, toolbox: Toolbox) -> str:
+    def as_content(self, toolbox: Toolbox) -> Content:
         if self.tool.type.startswith("mcp_"):  # Those tools are hosted, so the model never had them.
             return ""
         if self.type == "tool_removal":
@@ -128,9 +165,9 @@ class Compaction(BaseBlock):
     content: str = ""
     tool_changes: Items[ToolChange] = []  # noqa: RUF012
 
-    def as_text(self, toolbox: Toolbox) -> str:
+    def as_content(self, toolbox: Toolbox) -> Content:
         summary = self.content and f"Summary of the conversation so far:\n{self.content}"
-        return "\n".join(filter(None, [summary, text_of(self.tool_changes, toolbox)]))
+        return joined(filter(None, [summary, content_of(self.tool_changes, toolbox)]))
 
 
 class Record(BaseModel):
@@ -140,7 +177,7 @@ class Record(BaseModel):
 
     type: Literal["browser_state", "container_upload", "mcp_tool_listing"]
 
-    def as_text(self, toolbox: Toolbox) -> str:
+    def as_content(self, toolbox: Toolbox) -> Content:
         return f"{self.type}: {json_text(without_fields(self.model_extra or {}, 'cache_control'))}"
 
 
@@ -170,7 +207,7 @@ class ToolUse(BaseBlock):
         return tool_call(self.id, f"{self.server_name}__{self.name}" if self.server_name else self.name, self.input)
 
 
-ResultBlock = Annotated[Text | Document | SearchResult | ToolReference | Record, ByType(REFUSED_BLOCKS)]
+ResultBlock = Annotated[Text | Image | Document | SearchResult | ToolReference | Record, ByType()]
 
 
 class ToolResult(BaseBlock):
@@ -184,7 +221,7 @@ class ToolResult(BaseBlock):
 
     def as_tool_message(self, toolbox: Toolbox) -> Json:
         label = STATUS_LABELS["failed" if self.is_error else self.status]
-        return tool_result(self.tool_use_id, label + text_of(self.content, toolbox))
+        return tool_result(self.tool_use_id, prefixed(label, content_of(self.content, toolbox)))
 
 
 class HostedResult(BaseBlock):
@@ -216,7 +253,7 @@ def _readable(value: object) -> object:
 
 
 Block = Annotated[
-    Text | Document | SearchResult | ToolReference | ToolChange | Compaction | Record | Unshown | Thinking | ToolUse
-    | ToolResult | HostedResult,
-    ByType(REFUSED_BLOCKS),
+    Text | Image | Document | SearchResult | ToolReference | ToolChange | Compaction | Record | Unshown | Thinking
+    | ToolUse | ToolResult | HostedResult,
+    ByType(),
 ]  # fmt: skip

@@ -9,25 +9,29 @@ from relight.server.anthropic.content import Block, HostedResult, Text, Thinking
 from relight.server.body import Items, JsonObject
 from relight.server.encoding import Json
 from relight.server.field_rules import Noticed, refuse_field
+from relight.server.history import Content, joined
 from relight.server.toolbox import Toolbox
 
 BILLING_HEADER = "x-anthropic-billing-header"
 
 
-def system_text(content: str | Sequence[Block], toolbox: Toolbox) -> str:
-    """Return the text of a system prompt or message, without Claude Code's billing header.
+def system_content(content: str | Sequence[Block], toolbox: Toolbox) -> Content:
+    """Return the content of a system prompt or message, without Claude Code's billing header.
 
     That line is for Anthropic's accounts, and it differs between requests, so it would defeat the prefix cache.
     """
-    texts = [content] if isinstance(content, str) else _texts(content, toolbox)
-    kept = (text.partition("\n")[2] if text.startswith(BILLING_HEADER) else text for text in texts)
-    return "\n".join(filter(None, kept))
+    pieces: list[Content] = [content] if isinstance(content, str) else _pieces(content, toolbox)
+    return joined(filter(None, map(_without_billing_header, pieces)))
 
 
-def _texts(blocks: Sequence[Block], toolbox: Toolbox) -> list[str]:
+def _without_billing_header(piece: Content) -> Content:
+    return piece.partition("\n")[2] if isinstance(piece, str) and piece.startswith(BILLING_HEADER) else piece
+
+
+def _pieces(blocks: Sequence[Block], toolbox: Toolbox) -> list[Content]:
     unread = Thinking | ToolUse | ToolResult | HostedResult | Unshown
-    texts = [(block, block.as_text(toolbox)) for block in blocks if not isinstance(block, unread)]
-    return [text for block, text in texts if text or isinstance(block, Text)]
+    pieces = [(block, block.as_content(toolbox)) for block in blocks if not isinstance(block, unread)]
+    return [piece for block, piece in pieces if piece or isinstance(block, Text)]
 
 
 class Message(JsonObject):
@@ -51,8 +55,8 @@ class Message(JsonObject):
         hosted tools, divide its message where they stand.
         """
         if self.role == "system":
-            text = system_text(self.content, toolbox)
-            return [{"role": "system", "content": text}] if text else []
+            content = system_content(self.content, toolbox)
+            return [{"role": "system", "content": content}] if content else []
         if isinstance(self.content, str):
             return [{"role": self.role, "content": self.content}]
         messages: list[Json] = []
@@ -73,7 +77,7 @@ class Message(JsonObject):
     def _turn(self, blocks: list[Block], toolbox: Toolbox) -> list[Json]:
         """Make one chat message of blocks that are no results, or none if they hold nothing."""
         fields = {
-            "content": "\n".join(_texts(blocks, toolbox)),
+            "content": joined(_pieces(blocks, toolbox)),
             "reasoning": "\n".join(block.thinking for block in blocks if isinstance(block, Thinking)) or None,
             "tool_calls": [block.as_tool_call() for block in blocks if isinstance(block, ToolUse)],
         }

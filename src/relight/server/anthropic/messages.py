@@ -42,10 +42,10 @@ def _translate(body: MessagesBody, served: ServedModel, request_id: str | None) 
 
 
 @router.post("/v1/messages/count_tokens")
-def count_tokens(body: CountBody, served: Served) -> Response:  # not async: tokenizing stays off the event loop
+async def count_tokens(body: CountBody, served: Served) -> Response:
     served.name_for(body.model)
-    prompt = body.chat_request().conversation(served).as_prompt()
-    return json_response({"input_tokens": len(served.llm.prompt_tokenizer.encode(prompt, must_fit=False).ids)})
+    ids = await served.tokenize(lambda: body.chat_request().conversation(served).as_prompt())
+    return json_response({"input_tokens": len(ids)})
 
 
 class MessagesWriter(BlockWriter):

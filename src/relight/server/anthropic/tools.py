@@ -9,7 +9,7 @@ from relight.server.body import Items, JsonObject
 from relight.server.by_type import ByType
 from relight.server.encoding import Json
 from relight.server.field_rules import harmless
-from relight.server.shared_rules import ALLOWED_CALLERS, NEEDS_IMAGES
+from relight.server.shared_rules import ALLOWED_CALLERS, NO_SCREEN_TOOLS
 from relight.server.toolbox import Declared, pass_over_hosted_tool
 
 SCREEN_TOOLS = "computer_20241022", "computer_20250124", "computer_20251124"
@@ -69,5 +69,5 @@ class HostedTool(BaseModel):
 
 Tool = Annotated[
     CustomTool | BuiltinTool | HostedTool,
-    ByType(dict.fromkeys(SCREEN_TOOLS + SCREEN_TOOLSETS, NEEDS_IMAGES), lambda _: "custom"),
+    ByType(dict.fromkeys(SCREEN_TOOLS + SCREEN_TOOLSETS, NO_SCREEN_TOOLS), lambda _: "custom"),
 ]

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import math
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from functools import partial
 
 from relight.core.errors import EngineError, EngineUnavailableError, JournalError
 from relight.core.record import BATCH_PRIORITY
-from relight.front.inputs.processor import PendingRequest
 from relight.front.journal.journal import Journal
 from relight.front.journal.objects import derive_seed
 from relight.front.outputs.stream import Stream
@@ -16,11 +17,13 @@ from relight.server.durable.entries import MAX_DEATHS, Entry, mark_active
 from relight.server.errors import respelled
 from relight.server.replies import Writer
 from relight.server.reply_size import score_bytes
-from relight.server.served import Job, ServedModel, Translation
+from relight.server.served import Job, Prepared, ServedModel
 
 BATCHES_PER_WINDOW = 2
 BYTES_PER_PLACE = 2**17  # a sample takes one place, and a request one more for each time that it holds this much
 BYTES_PER_PROMPT_TOKEN = 16
+IMAGE_BYTES_PER_PLACE = 2**22  # an image takes megabytes, and an engine still needs a step's worth of prompts
+MAX_LOADING = 8  # entries of a window whose images are being fetched and preprocessed
 PROBATION_POLL = 0.02  # seconds
 
 
@@ -29,6 +32,7 @@ class Window:
 
     def __init__(self, num_places: int) -> None:
         self.num_free = num_places
+        self.places_while_loading = math.ceil(num_places / MAX_LOADING)
         self.starting = asyncio.Lock()
         self.freed = asyncio.Event()
         self.wording = asyncio.Lock()  # Hundreds may end together, and must not take the threads that requests need.
@@ -58,17 +62,27 @@ class Place:
         self._window = window
         self._size = 0
         self._is_starting = True
+        self._is_loading = False
+
+    def note_loading(self) -> None:
+        """Let the next entry start while this one waits for its images. Until its size is known, it has a share."""
+        self.note_started(self._window.places_while_loading)
+        self._is_loading = True
 
     def note_started(self, size: int) -> None:
         if self._is_starting:
-            self._is_starting, self._size = False, size
-            self._window.num_free -= size
             self._window.starting.release()
+        if self._is_starting or self._is_loading:
+            self._is_starting = self._is_loading = False
+            self._resize(size)
 
     def leave(self) -> None:
         self.note_started(0)
-        self._window.num_free += self._size
-        self._size = 0
+        self._resize(0)
+
+    def _resize(self, size: int) -> None:
+        self._window.num_free += self._size - size
+        self._size = size
         self._window.freed.set()
 
 
@@ -96,8 +110,11 @@ class Runner:
                 await self._probation.acquire()
                 on_trial.callback(self._probation.release)
                 await asyncio.wrap_future(journal.write(mark_active, entry.id))
-            job, translation, pending = await asyncio.to_thread(_prepare, served, entry, read, seed)
+            job, started = await asyncio.to_thread(_prepare, served, entry, read, seed)
             stack.enter_context(respelled(job.names))
+            if not started.done() and not entry.is_suspect:
+                place.note_loading()
+            translation, pending = await served.wait_for(started)
             requests = [each.request for each in pending]
             on_trial.callback(place.note_started, _num_places(entry, requests))
             if not entry.is_suspect:
@@ -108,12 +125,10 @@ class Runner:
             yield stream, translation.writer
 
 
-def _prepare(
-    served: ServedModel, entry: Entry, read: Callable[[], Job], seed: int
-) -> tuple[Job, Translation, list[PendingRequest]]:
+def _prepare(served: ServedModel, entry: Entry, read: Callable[[], Job], seed: int) -> tuple[Job, Future[Prepared]]:
     job = read()
     with respelled(job.names):
-        return job, *served.prepare(job, partial(_resume, entry, seed, served.llm.engine_info.max_model_len))
+        return job, served.prepare(job, partial(_resume, entry, seed, served.llm.engine_info.max_model_len))
 
 
 def _resume(entry: Entry, seed: int, max_len: int, requests: list[Request]) -> None:
@@ -128,7 +143,8 @@ def _resume(entry: Entry, seed: int, max_len: int, requests: list[Request]) -> N
 def _num_places(entry: Entry, requests: list[Request]) -> int:
     num_prompt_tokens = sum(len(request.prompt_ids) for request in requests)
     num_bytes = len(entry.request) + BYTES_PER_PROMPT_TOKEN * num_prompt_tokens + score_bytes(requests)
-    return len(requests) * requests[0].params.width + num_bytes // BYTES_PER_PLACE
+    for_images = sum(request.image_bytes for request in requests) // IMAGE_BYTES_PER_PLACE
+    return len(requests) * requests[0].params.width + num_bytes // BYTES_PER_PLACE + for_images
 
 
 async def _end_trial(journal: Journal, entry: Entry, on_trial: contextlib.ExitStack) -> None:

@@ -14,7 +14,7 @@ from relight.server.openai.chat_messages import check_message_fields, plain_mess
 from relight.server.openai.chat_tools import AllowedChoice, Tool, ToolChoice
 from relight.server.openai.choices_body import ChoicesBody
 from relight.server.openai.token_logprobs import checked_top_logprobs
-from relight.server.shared_rules import MEDIA_RULES, NO_HOSTED_TOOLS, OPENAI_RULES, TEXT_ONLY
+from relight.server.shared_rules import MEDIA_RULES, NO_AUDIO, NO_HOSTED_TOOLS, OPENAI_RULES
 
 
 class ConversationBody(JsonObject):
@@ -75,8 +75,8 @@ class ChatBody(ConversationBody, ChoicesBody):
         "echo": Refused("a chat reply holds only the new text", (False,)),
         "functions": Refused("tools has replaced it", ([],)),
         "function_call": Refused("tool_choice has replaced it", ("none", "auto")),
-        "modalities": Refused(TEXT_ONLY, (["text"],)),
-        "audio": Refused(TEXT_ONLY),
+        "modalities": Refused("the server returns only text", (["text"],)),
+        "audio": Refused(NO_AUDIO),
         "web_search_options": Refused(NO_HOSTED_TOOLS),
         "return_prompt_text": Refused("the prompt is returned only as ids, by return_token_ids", (False,)),
     }

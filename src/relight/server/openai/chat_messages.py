@@ -13,25 +13,30 @@ from relight.server.field_rules import Refused, Rules, apply_rules, harmless
 from relight.server.history import tool_call, without_fields
 from relight.server.openai.custom_tools import wrap_input
 from relight.server.openai.text_files import ONLY_TEXT_FILES, file_text
-from relight.server.shared_rules import TEXT_ONLY
+from relight.server.shared_rules import IMAGE_DETAIL, NO_AUDIO
 
 # These reach the chat template.
 MESSAGE_FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content"}
 MESSAGE_FIELDS |= {"tools", "task", "refusal", "function_call"}
 MESSAGE_RULES: Rules = {
     **harmless("annotations", "parsed"),  # They come back in a message that the OpenAI SDK made from a reply.
-    "audio": Refused(TEXT_ONLY),
+    "audio": Refused(NO_AUDIO),
 }
 PART_RULES = harmless("prompt_cache_breakpoint", "cache_control")
+IMAGE_RULES: Rules = PART_RULES | harmless("uuid") | {"detail": IMAGE_DETAIL}  # An image is known by its content.
 
 
 def check_message_fields(messages: list[Any]) -> None:
-    """Apply the rules to each message and text part."""
+    """Apply the rules to each message, and to its texts and images."""
     for index, message in enumerate(_leading_objects(messages)):
         apply_rules(message, MESSAGE_FIELDS, MESSAGE_RULES, "messages.", (index,))
         for part in _leading_objects(message.get("content")):
             if part.get("type") == "text":
                 apply_rules(part, ("type", "text"), PART_RULES, "messages.content.")
+            elif part.get("type") in ("image_url", "input_image"):
+                apply_rules(part, ("type", "image_url"), IMAGE_RULES, "messages.content.")
+                if isinstance(image := part.get("image_url"), dict):
+                    apply_rules(image, ("url",), {"detail": IMAGE_DETAIL}, "messages.content.image_url.")
 
 
 def _leading_objects(items: object) -> Iterator[dict[str, Any]]:

@@ -80,7 +80,8 @@ class BackgroundResponses:
             return translate(body, history.items, served, name, int(time.time()), Keeping(store.new_id, lambda _: True))
 
         with respelled(body.names()):
-            translation, pending = await asyncio.to_thread(served.prepare, Job(body, translate_with_history))
+            started = await asyncio.to_thread(served.prepare, Job(body, translate_with_history))
+            translation, pending = await served.wait_for(started)
             await wait_for_grammars(pending)
         assert isinstance(translation.writer, ResponsesWriter)
         reply = translation.writer.reply() | {"status": "queued"}

@@ -8,23 +8,23 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from relight.server.body import Format, Items, JsonObject, joined
+from relight.server.body import Format, Items, JsonObject
 from relight.server.by_type import ByType
 from relight.server.encoding import Json
 from relight.server.field_rules import Noticed, Refused, harmless
-from relight.server.history import json_text, without_fields
+from relight.server.history import image_content, json_text, prefixed, without_fields
 from relight.server.openai.custom_tools import wrap_input
-from relight.server.openai.responses.parts import Parts
+from relight.server.openai.responses.parts import ImagePart, Parts, TextParts, content_of, text_of
 from relight.server.openai.responses.tool_choice import Reference
 from relight.server.openai.responses.tools import Tool, function_name
 from relight.server.openai.responses.transcript import Transcript
-from relight.server.shared_rules import ENCRYPTED, NO_COMPACTION, ONE_WAY_TO_REASON, TEXT_ONLY
+from relight.server.shared_rules import ENCRYPTED, NO_COMPACTION, NO_VIDEO, ONE_WAY_TO_REASON
 
 # These describe an item of an earlier reply, and say nothing to the model.
 BOOKKEEPING = "id", "status", "caller", "agent", "async", "created_by"
 RESULT_FIELDS = "results", "result", "outputs", "output", "error"
 REFUSED_ITEMS = {
-    **dict.fromkeys(("computer_call_output", "image_generation_call", "video_read_call_output"), TEXT_ONLY),
+    "video_read_call_output": NO_VIDEO,
     "compaction": ENCRYPTED,
     "compaction_trigger": NO_COMPACTION,
 }
@@ -43,7 +43,7 @@ class Message(BaseItem):
     content: str | Parts = ""
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.add_message(self.role, joined(self.content))
+        transcript.add_message(self.role, content_of(self.content))
 
 
 class AgentMessage(BaseItem):
@@ -53,18 +53,19 @@ class AgentMessage(BaseItem):
     content: str | Parts = ""
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.add_message("user", f"Message from {self.author} to {self.recipient}:\n{joined(self.content)}")
+        heading = f"Message from {self.author} to {self.recipient}:\n"
+        transcript.add_message("user", prefixed(heading, content_of(self.content)))
 
 
 class Reasoning(BaseItem):
     RULES: ClassVar = BaseItem.RULES | harmless("encrypted_content")
 
     type: Literal["reasoning"]
-    content: str | Parts = ""
-    summary: Parts | None = None
+    content: str | TextParts = ""
+    summary: TextParts | None = None
 
     def add_to(self, transcript: Transcript) -> None:
-        transcript.add_reasoning(joined(self.content or self.summary or ""))
+        transcript.add_reasoning(text_of(self.content or self.summary or ""))
 
 
 class FunctionCall(BaseItem):
@@ -100,7 +101,18 @@ class CallOutput(BaseItem):
 
     def add_to(self, transcript: Transcript) -> None:
         name = function_name(self.namespace, self.name) if self.name else ""
-        transcript.add_result(self.call_id, joined(self.output), name)
+        transcript.add_result(self.call_id, content_of(self.output), name)
+
+
+class ComputerOutput(BaseItem):
+    RULES: ClassVar = BaseItem.RULES | harmless("acknowledged_safety_checks")
+
+    type: Literal["computer_call_output"]
+    call_id: str = ""
+    output: ImagePart
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.add_result(self.call_id, content_of([self.output]))
 
 
 class BuiltinCall(BaseItem):
@@ -230,6 +242,18 @@ class HostedRun(Record):
         transcript.add_result(self._call_id(), json_text(result) if result else "The result is not in the history.")
 
 
+class GeneratedImage(Record):
+    """A call that holds the image that it made, in base64."""
+
+    type: Literal["image_generation_call"]
+    result: str | None = None
+
+    def add_to(self, transcript: Transcript) -> None:
+        transcript.add_call(self._call_id(), "image_generation", self._fields())
+        image = self.result and image_content(f"data:;base64,{self.result}")
+        transcript.add_result(self._call_id(), image or "The result is not in the history.")
+
+
 class HostedCall(Record):
     type: Literal[
         "computer_call", "clock_call", "multi_agent_call", "program", "video_metadata_call", "video_read_call"
@@ -272,6 +296,6 @@ def _type_of_untyped(item: Json) -> str:
 Item = Annotated[
     Message | AgentMessage | Reasoning | FunctionCall | CustomCall | CallOutput | BuiltinCall | BuiltinOutput
     | ToolSearchOutput | AdditionalTools | ConfigurationUpdate | HostedRun | HostedCall | HostedOutput | HostedEvent
-    | ItemReference,
+    | ComputerOutput | GeneratedImage | ItemReference,
     ByType(REFUSED_ITEMS, _type_of_untyped),
 ]  # fmt: skip

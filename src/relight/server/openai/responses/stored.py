@@ -115,4 +115,10 @@ def _listed_parts(content: str | list[Json], *, is_output: bool) -> list[Json]:
     parts = [{"text": content}] if isinstance(content, str) else content
     if is_output:
         return [{"annotations": []} | part | {"type": "output_text"} if "text" in part else part for part in parts]
-    return [part | {"type": "input_text"} if "text" in part else part for part in parts]
+    return list(map(_listed_input_part, parts))
+
+
+def _listed_input_part(part: Json) -> Json:
+    if part.get("type") == "input_image":
+        return part | {"detail": part.get("detail") or "auto"}
+    return part | {"type": "input_text"} if "text" in part else part

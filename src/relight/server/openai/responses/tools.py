@@ -11,7 +11,7 @@ from relight.server.field_rules import Refused, Rules
 from relight.server.history import json_text
 from relight.server.openai.custom_tools import custom_function
 from relight.server.openai.responses.builtin_tools import BuiltinType, builtin_function
-from relight.server.shared_rules import ALLOWED_CALLERS, NEEDS_IMAGES
+from relight.server.shared_rules import ALLOWED_CALLERS, NO_SCREEN_TOOLS, NO_VIDEO
 from relight.server.toolbox import Declared, pass_over_hosted_tool
 
 MAX_NAMESPACE_CHARS = 256  # Each of its functions repeats the name.
@@ -19,7 +19,8 @@ TOOL_RULES: Rules = {
     "allowed_callers": ALLOWED_CALLERS,
     "async": Refused("the model waits for the result of each call", (False,)),
 }
-REFUSED_TOOLS = dict.fromkeys(("computer", "computer_use", "computer_use_preview", "video_read"), NEEDS_IMAGES)
+REFUSED_TOOLS = dict.fromkeys(("computer", "computer_use", "computer_use_preview"), NO_SCREEN_TOOLS)
+REFUSED_TOOLS["video_read"] = NO_VIDEO
 HostedType = Literal[
     "web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11", "file_search",
     "code_interpreter", "image_generation", "mcp", "programmatic_tool_calling", "clock",

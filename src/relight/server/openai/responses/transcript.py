@@ -1,7 +1,7 @@
 """Collects the chat messages and the tools that a Responses request's items make, one item after another."""
 
 from relight.server.encoding import Json
-from relight.server.history import tool_call, tool_result
+from relight.server.history import Content, tool_call, tool_result
 from relight.server.openai.responses.tool_choice import Namespaces
 from relight.server.openai.responses.tools import Origin, Tool
 from relight.server.toolbox import Declared, Toolbox
@@ -16,11 +16,11 @@ class Transcript:
         self.namespaces: Namespaces = {}
         self.toolbox = Toolbox(self._register(tools))
 
-    def add_message(self, role: str | None, text: str) -> None:
+    def add_message(self, role: str | None, content: Content) -> None:
         if role == "assistant":
-            self._assistant_message(is_call=False)["content"] = text
+            self._assistant_message(is_call=False)["content"] = content
         else:
-            self.messages.append({"role": role, "content": text})
+            self.messages.append({"role": role, "content": content})
 
     def add_note(self, text: str) -> None:
         """Tell the model of an event that is neither the user's nor its own."""
@@ -36,8 +36,8 @@ class Transcript:
         calls = self._assistant_message(is_call=True).setdefault("tool_calls", [])
         calls.append(tool_call(call_id, name, arguments))
 
-    def add_result(self, call_id: object, text: str, name: str = "") -> None:
-        result = tool_result(call_id, text)
+    def add_result(self, call_id: object, content: Content, name: str = "") -> None:
+        result = tool_result(call_id, content)
         self.messages.append(result | {"name": name} if name else result)
 
     def add_tools(self, tools: list[Tool]) -> str:
