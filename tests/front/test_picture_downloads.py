@@ -3,9 +3,11 @@
 import asyncio
 import gzip
 import socket
+import ssl
 from ipaddress import ip_address
 
 import pytest
+import trustme
 
 from relight import InvalidRequestError, StartupError
 from relight.core.errors import EngineUnavailableError
@@ -146,6 +148,19 @@ def test_no_proxy_credentials_or_cookies_are_used(site, inner_site, monkeypatch,
     assert load(site.url("/moved", "cdn.test"), allowed=["cdn.test"]) == [(20, 10)]
     assert inner_site.requests == []
     assert [headers.keys() & {"Authorization", "Cookie"} for _, headers in site.requests] == [set(), set()]
+
+
+def test_https_needs_a_trusted_certificate_for_the_hosts_name(site, names, monkeypatch):
+    authority, own = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("cdn.test").configure_cert(own)
+    accept, names["other.test"] = site.get_request, [[PUBLIC]]
+    site.get_request = lambda: (own.wrap_socket(accept()[0], server_side=True), ("", 0))
+    url, other = (site.url("/a.png", host).replace("http", "https") for host in ("cdn.test", "other.test"))
+    assert "certificate verify failed" in refusal(url, allowed=["cdn.test"])
+    authority.configure_trust(trusting := ssl.create_default_context())
+    monkeypatch.setattr("aiohttp.connector._SSL_CONTEXT_VERIFIED", trusting)
+    assert load(url, allowed=["cdn.test"]) == [(20, 10)]
+    assert "Hostname mismatch" in refusal(other, allowed=["other.test"])
 
 
 def too_long(handler):

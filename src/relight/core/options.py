@@ -319,6 +319,12 @@ class EngineOptions:
         limit: int = (self.limit_mm_per_prompt or {}).get("image", DEFAULT_MAX_IMAGES)
         return 0 if self.language_model_only else limit
 
+    @property
+    def image_options(self) -> list[str]:
+        """Name the given options that have an effect only if the model takes images."""
+        given = [name for name in IMAGE_OPTIONS if getattr(self, name)]
+        return [*given, "limit_mm_per_prompt"] if (self.limit_mm_per_prompt or {}).get("image") else given
+
     def for_draft(self) -> "EngineOptions | None":
         """Return the options with which a drafter's own checkpoint is fetched and loaded, or None if it has none."""
         if self.speculative_model is None or self.speculative_model in (NGRAM, MTP) or not self.max_drafts:

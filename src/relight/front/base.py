@@ -13,7 +13,7 @@ from typing import Any, Self
 from relight.core.errors import EngineUnavailableError, StartupError
 from relight.core.messages import Ready
 from relight.core.model import ModelSpec, check_dtype, length_limit
-from relight.core.options import IMAGE_OPTIONS, MTP, EngineOptions
+from relight.core.options import MTP, EngineOptions
 from relight.core.quantization import choose_quantization
 from relight.core.shard import check_split
 from relight.front.checkpoint import hub
@@ -145,7 +145,7 @@ class Front:
         self._inputs = InputProcessor(options, self.prompt_tokenizer, checker, eos_ids)
         self._outputs = OutputProcessor(self._dispatcher, self.tokenizer, spec.vocab_size)
         self._outputs.start()
-        unused = [] if vision else [name for name in IMAGE_OPTIONS if getattr(options, name)]
+        unused = [] if vision else options.image_options
         return [
             *_fallback_notices(spec, options),
             *(draft.notices if draft else notices),
