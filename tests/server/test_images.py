@@ -19,7 +19,7 @@ from relight.server.options import ServerOptions
 from tests.support.durable import create_batch, current, jsonl, line, results, snapshot, sql
 from tests.support.in_process import serving_with
 from tests.support.pictures import Site, anthropic_image, data_url, encoded, files_of_people, image_part, text_part
-from tests.support.processes import wait_until
+from tests.support.processes import Server, wait_until
 from tests.support.vision import IMAGE, VisionOracle, draw, save_vision_variant
 
 H, R, M = "/v1/chat/completions", "/v1/responses", "/v1/messages"
@@ -310,3 +310,11 @@ def test_a_resumed_batch_gives_the_same_tokens_or_fails_by_name(model, site, tmp
         errors = {each["custom_id"]: json.dumps(each) for each in results(server, batch, "error_file_id")}
     assert "one of its images has changed since it began" in errors["changed"]
     assert "image 1 cannot be fetched: 127.0.0.1 answers with status 404" in errors["gone"]
+
+
+@pytest.mark.slow
+def test_a_server_that_takes_images_ends_with_a_clean_log(folder):
+    with Server(folder, "--device=cpu", "--no-standby", "--kv-cache-tokens=2K") as server:
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        assert "leaked" not in server.log

@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import atexit
 import contextlib
 import gc
 import logging
@@ -125,6 +126,8 @@ def _run_lines(batch: "OfflineBatch", command: serve.ServeCommand, arguments: ar
         num_done = counts.output.num_lines + counts.errors.num_lines
         logger.info("%d of %d requests are to be run", counts.num_lines - num_done, counts.num_lines)
         gc.freeze()  # A full collection would walk all of transformers' objects.
+        if llm.spec.vision:  # Its image processor imports Triton, which at the exit reports frozen objects as leaks.
+            atexit.register(gc.unfreeze)
         began = time.monotonic()
         metrics = serving_metrics(served) if arguments.enable_metrics else contextlib.nullcontext()
         with metrics, BatchProgress(num_done, counts.num_lines) as progress:
