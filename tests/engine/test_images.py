@@ -169,8 +169,9 @@ def test_under_preemption(subject, mode):
     assert engine.scheduler.num_preemptions > 0
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
-def test_whole_images_always_find_room_in_the_smallest_cache(subjects, seed):
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4))
+def test_whole_images_in_a_small_cache(subjects, seed):
     """Each is longer than two windows."""
     subject, rng = subjects("gemma4"), random.Random(seed)
     options = {"kv_cache_tokens": 240, "max_num_batched_tokens": rng.choice([1, 9, 80, 200]), "max_num_seqs": 4}

@@ -3,10 +3,12 @@ import math
 import shlex
 from types import SimpleNamespace
 
+import msgspec
 import pytest
 from msgspec.structs import replace
 
 from relight.cli import build_parser
+from relight.core.images import VisionSpec
 from relight.core.options import EngineOptions
 from relight.dropin.flags import given_engine_options
 from relight.planner import report
@@ -121,6 +123,10 @@ def test_splitting_wins_under_a_tight_tpot_and_loses_over_a_slow_link(search):
     plan = search(given := scenario(**tight, socket_bandwidth=0.2))
     assert not any(each.layout.is_split for each in plan.ranked)
     assert "No split layout meets the limits." in caveats(plan, given)
+    vision = VisionSpec(image_token=0, placeholder=0, max_image_tokens=1, config={}, processor={})
+    seeing = dataclasses.replace(given, spec=msgspec.structs.replace(given.spec, vision=vision))
+    [added] = set(caveats(plan, seeing)) - set(caveats(plan, given))
+    assert added.startswith("Images are not simulated")
 
 
 @pytest.mark.parametrize(

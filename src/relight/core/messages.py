@@ -142,7 +142,7 @@ class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     block_size: int
     cache_tokens: int
     host_tokens: int  # that the host tier may come to hold
-    num_parameters: int  # of the dense model
+    num_parameters: int  # of the dense language model
     num_active_parameters: int  # without the experts that a token is not routed to
     weight_bytes: int  # packed, as a GPU holds them
     active_bytes: int  # of the active parameters, likewise

@@ -55,9 +55,9 @@ def rename(model: CausalLM, stored: str) -> str | None:
     return f"tower.{in_tower}" if in_tower else model.rename(stored)
 
 
-def count(model: CausalLM) -> int:
-    """Count the model's parameters. Call it before `settle`, which packs quantized ones."""
-    return sum(parameter.numel() for parameter in model.parameters())
+def count(module: nn.Module | None) -> int:
+    """Count the parameters of a model or a tower. Call it before `settle`, which packs quantized ones."""
+    return 0 if module is None else sum(parameter.numel() for parameter in module.parameters())
 
 
 def count_active(model: CausalLM, size: Callable[[Tensor], int]) -> int:

@@ -41,6 +41,11 @@ def caveats(plan: Plan, scenario: Scenario) -> list[str]:
             "Drafts are not simulated, so the command turns the model's MTP head off. Without "
             "--num-speculative-tokens 0 it drafts, which can lower TPOT, and leaves room for fewer tokens in the cache."
         )
+    if scenario.spec.vision:
+        notes.append(
+            "Images are not simulated, nor is the memory that the model's tower takes from the cache. "
+            "--language-model-only leaves the tower out."
+        )
     if (tokens := best.at_most / best.layout.servers * (scenario.workload.mean_decodes + 1)) > FRONT_TOKENS:
         notes.append(
             f"The front is not simulated. Row 1 streams {tokens:,.0f} tokens a second through one, and the most that "

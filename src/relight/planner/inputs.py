@@ -30,7 +30,8 @@ def read_scenario(model: str, options: PlanOptions, workload_options: dict[str, 
     """`workload_options` are keywords of `relight bench serve`."""
     requests = ServeOptions.from_keywords(_with_sample(workload_options))
     profile = find_profile(options.profile)
-    spec = describe_model(model_folder(EngineOptions(model, hf_token=options.hf_token)), impl="relight")
+    served = EngineOptions(model, hf_token=options.hf_token)
+    spec = describe_model(model_folder(served), impl="relight", image_options=served)
     _check_profile(spec, profile)
     workload = _workload(requests, spec)
     if workload.longest > spec.max_positions:

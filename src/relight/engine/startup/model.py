@@ -46,7 +46,7 @@ class BlankModel:
         shard = Shard(spec, options.tensor_parallel_size, options.pipeline_parallel_size, rank)
         self.model = self._build(spec, shard)
         self._whole = self.model if shard.tensor_size == shard.num_stages == 1 else self._build(spec, Shard(spec))
-        self.num_parameters = weights.count(self._whole)
+        self.num_parameters = weights.count(self._whole) - weights.count(self._whole.tower)
         self.num_active_parameters = self._count_active(Tensor.numel)
         self._dense_bytes = weights.count(self.model) * platform.dtype.itemsize
         self.quantization = choose_quantization(spec.quantization, options)
