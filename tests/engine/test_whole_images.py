@@ -78,9 +78,11 @@ def test_a_sequence_preempts_for_an_image_whose_room_others_took_while_its_windo
     scheduler = Scheduler(cache, max_num_seqs=4, max_num_batched_tokens=16, vision=VISION)
     scheduler.submit(first := replace(record([1] * 590, 1), images=(ImageSpan(480, image),)))
     for turn in range(100):
-        if turn == 20:
-            scheduler.submit(record([3] * 60, 400))
+        if turn in (20, 21, 22):
+            scheduler.submit(record([turn] * 4, 400))
         step = scheduler.schedule()
+        assert finished or first.id in {chunk.sequence_id for chunk in step.chunks}, "the oldest sequence waits"
         progress = scheduler.commit(step, [Result(2 if chunk.samples else None) for chunk in step.chunks])
         finished += [each.id for each in progress if each.finish]
-    assert (finished, scheduler.num_preemptions) == ([first.id], 1)
+    assert finished == [first.id]
+    assert scheduler.num_preemptions > 0

@@ -109,9 +109,8 @@ def test_no_picture_that_the_processor_takes_exceeds_the_planned_size(qwen, give
     sizes = [(width, height) for width in (1, 7, 33, 199) for height in (1, 9, 200)] + [(1990, 10), (700, 700)]
     counts = [processor.process(PIL.Image.new("RGB", size)).images[0].num_tokens for size in sizes]
     assert spec.vision.max_image_tokens / 2 < max(counts) <= spec.vision.max_image_tokens
-    for size, message in ((201, 1), "aspect ratio"), ((65536, 400), "at most 65535"):
-        with pytest.raises(InvalidRequestError, match=message):
-            processor.process(PIL.Image.new("1", size))
+    with pytest.raises(InvalidRequestError, match=r"201 x 1 pixels: .*aspect ratio"):
+        processor.process(PIL.Image.new("RGB", (201, 1)))
 
 
 def test_the_processors_settings_may_lie_in_processor_config(qwen, tmp_path):

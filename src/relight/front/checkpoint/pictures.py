@@ -14,8 +14,6 @@ from relight.front.checkpoint.vision import find_tower
 if TYPE_CHECKING:
     import PIL.Image
 
-MAX_SIDE = 65535  # pixels, as in JPEG; resizing takes tens of bytes for each pixel of a side, however thin the picture
-
 
 class PictureProcessor:
     """Any number of threads may use one.
@@ -37,10 +35,8 @@ class PictureProcessor:
             ) from None
 
     def process(self, picture: "PIL.Image.Image") -> Picture:
-        """Process an upright RGB picture, or refuse it."""
+        """Process an upright RGB picture that is within the limits on pixels, or refuse it."""
         size = f"{picture.width} x {picture.height} pixels"
-        if max(picture.size) > MAX_SIDE:
-            raise InvalidRequestError(f"an image has {size}, and a side may have at most {MAX_SIDE}")
         try:
             outputs = self._processor([picture], do_rescale=False, do_normalize=False, **self._config.CALL)
         except ValueError as error:
