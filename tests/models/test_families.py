@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.models.falcon import modeling_falcon
 
 from relight import StartupError
@@ -24,6 +25,7 @@ from tests.support.families import (
     wandering,
 )
 from tests.support.oracle import NEAR_TIE, Oracle
+from tests.support.vision import VISION_VARIANTS
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "kv_cache_tokens": 512}
 UNUSED_KV = [f"model.language_model.layers.3.self_attn.{name}.weight" for name in ("k_proj", "v_proj", "k_norm")]
@@ -68,7 +70,10 @@ def test_alibi_has_the_rounded_slopes_of_transformers(saved):
 
 def test_every_family_has_a_variant(saved):
     tested = {FAMILIES[describe_model(saved(name)).architecture] for name in VARIANTS}
-    assert tested == set(FAMILIES.values())
+    with_towers = [
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[model_type] for model_type, *_ in VISION_VARIANTS.values()
+    ]
+    assert tested | {FAMILIES[name] for name in with_towers} == set(FAMILIES.values())
 
 
 @pytest.mark.parametrize(

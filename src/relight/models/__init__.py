@@ -42,7 +42,7 @@ FAMILIES = {
     "Gemma3ForConditionalGeneration": Family("gemma3_text", ".gemma3", "Gemma3"),
     "Gemma4ForCausalLM": Family("gemma4_text", ".gemma4", "Gemma4"),
     "Gemma4ForConditionalGeneration": Family("gemma4_text", ".gemma4", "Gemma4"),
-    "Gemma4UnifiedForCausalLM": Family("gemma4_unified_text", ".gemma4", "Gemma4"),
+    "Gemma4UnifiedForCausalLM": Family("gemma4_unified_text", ".gemma4", "Gemma4Unified"),
     "Gemma4UnifiedForConditionalGeneration": Family("gemma4_unified_text", ".gemma4", "Gemma4Unified"),
     "Idefics3ForConditionalGeneration": Family("llama", ".idefics3", "Idefics3"),
     "SmolVLMForConditionalGeneration": Family("llama", ".idefics3", "SmolVLM"),

@@ -82,7 +82,7 @@ class Assistant(DraftHead, Gemma4):
 
     @classmethod
     def fit(cls, spec: ModelSpec, target: ModelSpec, max_drafts: int | None) -> ModelSpec:
-        if FAMILIES[target.architecture].load() is not Gemma4:
+        if not issubclass(FAMILIES[target.architecture].load(), Gemma4):
             raise ValueError(f"it is an assistant of Gemma 4, and the model is {target.architecture}")
         cls.require_equal("backbone_hidden_size", spec.config["backbone_hidden_size"], target.hidden_size)
         layers = [_on_target_cache(spec, number, target) for number in range(spec.num_layers)]
