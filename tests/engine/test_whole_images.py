@@ -86,3 +86,22 @@ def test_a_sequence_preempts_for_an_image_whose_room_others_took_while_its_windo
         finished += [each.id for each in progress if each.finish]
     assert finished == [first.id]
     assert scheduler.num_preemptions > 0
+
+
+@pytest.mark.parametrize(("num_images", "num_admitted"), [(12, 3), (1, 12)])
+def test_a_step_admits_few_sequences_that_resume_within_different_images(num_images, num_admitted):
+    """Each computes 9 tokens, and may have 100 encoded."""
+    config = cache_config(120)
+    cache = KVCacheManager(config, 20 * config.peak_pages(LONGEST), 256)
+    scheduler = Scheduler(cache, max_num_seqs=16, max_num_batched_tokens=256, vision=VISION)
+
+    def ask(number, question):
+        image = Image(hash=bytes([number % num_images]), rows=1, columns=LARGEST_IMAGE, pixels=b"", levels=b"")
+        scheduler.submit(replace(record([1] * LARGEST_IMAGE + [question] * 5, 1), images=(ImageSpan(0, image),)))
+
+    for number in range(num_images):
+        ask(number, 2)
+        scheduler.commit(scheduler.schedule(), [Result(2)])
+    for number in range(12):
+        ask(number, 3 + number)
+    assert [(chunk.start, chunk.end) for chunk in scheduler.schedule().chunks] == [(96, 105)] * num_admitted

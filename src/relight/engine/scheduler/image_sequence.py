@@ -7,7 +7,7 @@ from relight.core.images import VisionSpec
 from relight.core.record import Record
 from relight.core.rope import Rope
 from relight.engine.scheduler.sequence import Sequence
-from relight.engine.step import Chunk, ChunkImages
+from relight.engine.step import Chunk, ChunkImages, Step
 
 
 class ImageSequence(Sequence):
@@ -35,6 +35,16 @@ class ImageSequence(Sequence):
     def last_cut(self, end: int) -> int:
         index = self._find_uncuttable(end)
         return end if index is None else max(self._starts[index], self.num_scheduled)
+
+    def closes_step(self, step: Step, max_tokens: int) -> bool:
+        """Close a step whose distinct images have more tokens than its budget, unless they are one image.
+
+        A sequence that resumes within an image takes little budget, but all of the image may have to be encoded. Many
+        of those in one step would stall all streams, and could outlast the step's timeout.
+        """
+        spans = (span for chunk in step.chunks if chunk.images for span in chunk.images.spans)
+        sizes = {span.image.hash: span.image.num_tokens for span in spans}
+        return len(sizes) > 1 and sum(sizes.values()) > max_tokens
 
     def make_chunk(self, start: int, end: int, samples: bool) -> Chunk:
         chunk = super().make_chunk(start, end, samples)

@@ -245,6 +245,7 @@ class Scheduler:
             budget -= self._assign_up_to(sequence, budget, step)
         while budget and may_admit and (admitted := self._admit_next(step, max_tokens, max_priority)):
             budget -= self._assign_up_to(admitted, budget, step)
+            may_admit = not admitted.closes_step(step, self.budget.tokens)
         budget += reserved
         if long_prefill:
             budget -= self._assign_up_to(long_prefill, budget, step)

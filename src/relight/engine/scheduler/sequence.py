@@ -7,7 +7,7 @@ from relight.core.record import Record
 from relight.core.rope import Rope
 from relight.engine.kv.sequence_kv import SequenceKV, root_key
 from relight.engine.scheduler.frequencies import choose_frequencies
-from relight.engine.step import Chunk, needs_history, on_device
+from relight.engine.step import Chunk, Step, needs_history, on_device
 
 IN_FLIGHT = on_device(0)
 
@@ -96,6 +96,10 @@ class Sequence:
     def last_cut(self, end: int) -> int:
         """Return the last position up to `end` at which its next chunk may end, or else that chunk's start."""
         return end
+
+    def closes_step(self, step: Step, max_tokens: int) -> bool:
+        """Say whether `step`, which has just admitted it, should admit no more, even if it has budget left."""
+        return False
 
     def make_chunk(self, start: int, end: int, samples: bool) -> Chunk:
         """Describe positions `start` up to `end` for the runner. A decode's token may still be in flight."""
