@@ -160,6 +160,16 @@ def test_qwen2_5_vl_as_it_is_published(tmp_path):
     check_same(outcomes(folder, Prompts(folder)), outcomes(saved, Prompts(saved)))
 
 
+def test_an_overflow_of_float16_in_qwen2_5_vls_last_block_does_not_fail_the_request(tmp_path):
+    def enlarge(tensors):
+        [name] = [name for name in tensors if name.endswith("visual.blocks.2.mlp.down_proj.weight")]
+        tensors[name][0] = 6e4
+
+    saved = save_vision_variant(tmp_path / "saved", "qwen2.5-vl")
+    [outcome] = outcomes(edited_copy(saved, tmp_path / "large", tensors=enlarge), Prompts(saved), dtype="float16")
+    assert (len(outcome.tokens), outcome.progress[-1].error) == (6, None)
+
+
 def test_qwen3_vl_has_its_experts_stacked_either_way(tmp_path):
     def transpose(tensors):
         stacks = [name for name, tensor in tensors.items() if tensor.dim() == 3]

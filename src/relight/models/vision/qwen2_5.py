@@ -54,8 +54,8 @@ class Merger(nn.Module):
         self.ln_q = norm
         self.mlp = nn.Sequential(Dense(width, width), nn.GELU(), Dense(width, out_features))
 
-    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        out: Tensor = self.mlp(self.ln_q(x, residual)[0].view(-1, self.width))
+    def forward(self, x: Tensor) -> Tensor:
+        out: Tensor = self.mlp(self.ln_q(x, None)[0].view(-1, self.width))
         return out
 
 
@@ -98,5 +98,6 @@ class Qwen25Tower(qwen3.QwenTower):
         for number, block in enumerate(self.blocks):
             sees_all = number in settings.fullatt_block_indexes
             x, residual = block(x, residual, rope, attend_to_all if sees_all else windows.attend)
-        out: Tensor = self.merger(x, residual)
+        largest = torch.finfo(x.dtype).max  # With the published weights, the last block can overflow float16.
+        out: Tensor = self.merger(x.add_(residual).clamp_(-largest, largest))
         return out
