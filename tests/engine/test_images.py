@@ -9,12 +9,14 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from relight.core.errors import StartupError
 from relight.core.images import Image
 from relight.engine import loop
 from relight.engine.runner import images
 from relight.engine.runner.images import FeatureRing, ImageRunner
+from relight.engine.startup import memory
 from relight.engine.startup.warm_up import profile_run
-from tests.support.engines import MODES, LocalEngine
+from tests.support.engines import MODES, LocalEngine, describe
 from tests.support.handover import Pair
 from tests.support.heads import add_tensors, edit_text_config, mtp_tensors, save_assistant, save_dflash
 from tests.support.keeper import OPTIONS, Keeper
@@ -301,16 +303,30 @@ def test_an_image_that_never_fits_ends_the_engine_as_a_token_would(subject, monk
     assert engine.scheduler.num_retried_steps < 2 * loop.LAST_TRIES
 
 
+@pytest.mark.parametrize("max_num_seqs", [128, 512])
 @torch.inference_mode()
-def test_the_worst_step_has_the_largest_image(subject, passes):
-    engine, vision, seen = LocalEngine(subject.folder), subject.prompts.spec.vision, []
+def test_the_worst_step_has_the_largest_image(subject, max_num_seqs, passes):
+    """With as many sequences as tokens, each chunk is one token."""
+    engine, vision, seen = LocalEngine(subject.folder, max_num_seqs=max_num_seqs), subject.prompts.spec.vision, []
     engine.engine.runner.model.tower.register_forward_hook(lambda _, __, features: seen.append(len(features)))
     passes.clear()
     profile_run(engine.engine.runner, max_tokens=512, max_model_len=1000, max_logprobs=2)
     [size], [worst] = seen, passes
     assert 0.9 * vision.max_image_tokens <= size <= vision.max_image_tokens
     assert worst.num_tokens == 512 + 2 * size * bool(vision.bidirectional_layers)
-    assert len(worst.images.tokens) > 0.6 * worst.num_tokens
+    assert len(worst.images.tokens) > 0.6 * worst.num_tokens or max_num_seqs == 512
+
+
+def test_a_length_limit_that_the_cache_lowers_names_the_way_to_leave_the_tower_out(subjects, monkeypatch):
+    folder, hint = subjects("gemma4").folder, "--language-model-only"
+    monkeypatch.setattr(memory, "cpu_room", lambda _, one, __: memory.Room(one // 2, one // 2, ""))
+    [notice] = LocalEngine(folder, kv_cache_tokens=None).ready.notices
+    assert notice.startswith("max_model_len is lowered")
+    assert hint in notice
+    with pytest.raises(StartupError, match=f"does not fit the KV cache.*{hint}"):
+        LocalEngine(folder, kv_cache_tokens=None, max_model_len=describe(folder, {})[1].max_positions)
+    [notice] = LocalEngine(folder, kv_cache_tokens=None, language_model_only=True).ready.notices
+    assert hint not in notice
 
 
 def test_text_takes_the_same_passes_and_gives_the_same_bits_as_without_the_tower(subject, passes):

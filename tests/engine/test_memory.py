@@ -14,12 +14,14 @@ from relight.engine.startup.memory import (
     Card,
     GiB,
     MiB,
+    Room,
     cpu_room,
     fit_standby,
     gpu_room,
     plan_host_blocks,
     plan_pages,
 )
+from relight.engine.startup.plan import Trial, choose_step
 from tests.support.checkpoints import edited_copy, ids
 from tests.support.engines import LocalEngine, record
 from tests.support.simulation import FULL, cache_config
@@ -130,3 +132,18 @@ def test_the_host_tier_stops_growing_with_a_notice_when_the_machine_fills_up(cap
     for _ in range(2):
         host.grow(100)
     assert (host.num_pages, caplog.text.count("swap space stops growing at 0.06 GiB")) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("spare", "encoder", "tokens"),
+    [(6000, 0, 8192), (3000, 0, 4096), (100, 0, 256), (6000, 2500, 8192), (4000, 2500, 8192), (2600, 1500, 4096)],
+)
+def test_the_step_is_halved_only_while_that_leaves_the_cache_more(spare, encoder, tokens):
+    """In MiB: four tokens take one, and the largest image's encoder takes the same in any step."""
+
+    def measure(size):
+        step = max(size // 4, encoder)
+        card = Card(total=0, free=0, held=0, weights=0, worst_step=step)
+        return Trial(size, step <= spare, card, Room(spare - step, spare - step, ""))
+
+    assert choose_step(measure, 8192, has_tower=bool(encoder)).tokens == tokens

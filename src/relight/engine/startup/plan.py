@@ -1,6 +1,8 @@
 """Settles an engine's sizes, once its weights are loaded. Each rank measures itself, and the least room counts."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -22,6 +24,17 @@ from relight.models.weights import materialize
 from relight.ops import reference
 
 SMALLEST_PLANNED_STEP = 256  # tokens; the plan does not lower the step's size below this
+MIN_GAIN = 1.1  # beside a tower, the factor by which halving the step must enlarge the cache
+TOWER_HINT = "; --language-model-only, or smaller images by --mm-processor-kwargs, would leave the cache more memory"
+
+
+class Trial(NamedTuple):
+    """What the worst step of so many tokens showed."""
+
+    tokens: int
+    fits: bool
+    card: memory.Card
+    room: memory.Room
 
 
 def make_plan(
@@ -45,11 +58,14 @@ def make_plan(
         max_tokens, standby = platform.max_num_batched_tokens, bool(options.standby)
         one_sequence = costs.sequence_bytes(asked_len)
         room = memory.cpu_room(free_on_host, one_sequence, one_sequence * platform.max_num_seqs)
+    if spec.vision:
+        room = dataclasses.replace(room, account=room.account + TOWER_HINT)
+    hint = TOWER_HINT if spec.vision and not (options.kv_cache_tokens or options.kv_cache_memory_bytes) else ""
     num_pages = minimum("pages", memory.plan_pages(options, room, costs))
     try:
         max_model_len = length_limit(spec, options.max_model_len, config.longest_sequence(num_pages, asked_len))
     except StartupError as error:  # A later engine must meet the first one's limit, for which there was memory then.
-        raise ShortageError(str(error)) from None
+        raise ShortageError(f"{error}{hint}") from None
     if options.max_model_len is None and spec.safe_length and max_model_len == asked_len:
         notices.append(
             f"max_model_len is {asked_len}, because {spec.safe_length.reason}; "
@@ -57,7 +73,7 @@ def make_plan(
         )
     if max_model_len < asked_len:
         notices.append(
-            f"max_model_len is lowered from {asked_len} to {max_model_len}, the most that the KV cache holds"
+            f"max_model_len is lowered from {asked_len} to {max_model_len}, the most that the KV cache holds{hint}"
         )
     if platform.device.type == "cpu":
         free_on_host -= num_pages * costs.page_bytes
@@ -81,6 +97,20 @@ def find_head(models: list[CausalLM]) -> DraftHead | None:
     return next((model for model in models if isinstance(model, DraftHead)), None)
 
 
+def choose_step(measure: Callable[[int], Trial], max_tokens: int, *, has_tower: bool) -> Trial:
+    """Halve the step until it leaves the cache at least as much memory as it takes.
+
+    A tower encodes a whole image in a step of any size. Where that is the peak, halving would only slow prefills down.
+    """
+    trial = measure(max_tokens)
+    while trial.tokens > SMALLEST_PLANNED_STEP and not (trial.fits and trial.room.available >= trial.card.worst_step):
+        halved = measure(trial.tokens // 2)
+        if has_tower and trial.fits and halved.room.available < MIN_GAIN * trial.room.available:
+            break
+        trial = halved
+    return trial
+
+
 def _plan_gpu(
     options: EngineOptions,
     platform: Platform,
@@ -89,17 +119,17 @@ def _plan_gpu(
     kept_bytes: int,
     notices: list[str],
 ) -> tuple[int, bool, memory.Room]:
-    """Run the worst step to see what it takes, and halve the step until it leaves the cache at least as much."""
+    """Run the worst step to see what it takes. Return the step's size, whether there is a standby, and the room."""
     torch.cuda.empty_cache()
-    before, tokens = torch.cuda.memory_reserved(), platform.max_num_batched_tokens
-    while True:
-        last_try = tokens <= SMALLEST_PLANNED_STEP
+    before = torch.cuda.memory_reserved()
+
+    def measure(tokens: int) -> Trial:
         torch.cuda.reset_peak_memory_stats()
         try:
             _profile(options, platform, models, layout, tokens)
             fits = True
         except torch.OutOfMemoryError:
-            if last_try:
+            if tokens <= SMALLEST_PLANNED_STEP:
                 raise
             fits = False
         step = torch.cuda.max_memory_reserved() - before
@@ -116,10 +146,10 @@ def _plan_gpu(
             nccl=platform.backend == "nccl",
             planners=platform.planners,
         )
-        room = memory.gpu_room(options, card, keeper=bool(kept_bytes))
-        if last_try or (fits and room.available >= step):
-            break
-        tokens //= 2
+        return Trial(tokens, fits, card, memory.gpu_room(options, card, keeper=bool(kept_bytes)))
+
+    has_tower = models[0].tower is not None
+    tokens, _, card, room = choose_step(measure, platform.max_num_batched_tokens, has_tower=has_tower)
     if tokens < platform.max_num_batched_tokens:
         notices.append(
             f"max_num_batched_tokens is lowered from {platform.max_num_batched_tokens} to {tokens}, to leave "
@@ -129,9 +159,6 @@ def _plan_gpu(
     if standby:
         costs = memory.CacheCosts.of(layout)
         standby, room = memory.fit_standby(options, card, costs, notices)
-    if models[0].spec.vision:
-        hint = "; --language-model-only, or smaller images by --mm-processor-kwargs, would leave more"
-        room = dataclasses.replace(room, account=room.account + hint)
     if platform.ops is reference:  # its attention gathers keys, which the profile run's short sequences do not show
         room = dataclasses.replace(room, preferred=room.preferred * 3 // 4)
     return tokens, standby, room

@@ -78,7 +78,7 @@ def _add_images(step: Step, vision: VisionSpec | None, max_model_len: int) -> No
     image = Image(hash=b"", rows=rows, columns=max_tokens // rows, pixels=b"", levels=bytes(3 * 256 * 4))
     size, is_whole = image.num_tokens, bool(vision.bidirectional_layers)
     for chunk in step.chunks:
-        starts = range(0, chunk.end - (size - 1 if is_whole else 1), size)
+        starts = range(0, chunk.end - (size - 1 if is_whole else 0), size)
         chunk.images = ChunkImages(tuple(ImageSpan(start, image) for start in starts), 0, b"")
     if is_whole:
         last = Chunk(0, 0, 0, max_model_len - size, max_model_len, [0] * size, samples=False)
