@@ -127,6 +127,8 @@ def test_splitting_wins_under_a_tight_tpot_and_loses_over_a_slow_link(search):
     seeing = dataclasses.replace(given, spec=msgspec.structs.replace(given.spec, vision=vision))
     [added] = set(caveats(plan, seeing)) - set(caveats(plan, given))
     assert added.startswith("Images are not simulated")
+    layout = plan.ranked[0].layout
+    assert report.command(layout, seeing, "m") == report.command(layout, given, "m") + " --language-model-only"
 
 
 @pytest.mark.parametrize(

@@ -43,8 +43,8 @@ def caveats(plan: Plan, scenario: Scenario) -> list[str]:
         )
     if scenario.spec.vision:
         notes.append(
-            "Images are not simulated, nor is the memory that the model's tower takes from the cache. "
-            "--language-model-only leaves the tower out."
+            "Images are not simulated, so the command leaves the model's tower out. Without --language-model-only it "
+            "takes images, and has room for fewer tokens in the cache."
         )
     if (tokens := best.at_most / best.layout.servers * (scenario.workload.mean_decodes + 1)) > FRONT_TOKENS:
         notes.append(

@@ -61,6 +61,8 @@ def command(layout: Layout, scenario: Scenario, model: str) -> str:
         options["distributed_executor_backend"] = "ray"
     if scenario.may_draft:
         options["num_speculative_tokens"] = 0
+    if scenario.spec.vision:
+        options["language_model_only"] = True
     words = ["relight", "serve", model]
     for key, value in options.items():
         flag = key.replace("_", "-")
