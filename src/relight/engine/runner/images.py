@@ -80,12 +80,13 @@ class ImageRunner:
 
     def plan(self, chunks: list[Chunk], ends: list[int]) -> ImagePlan | None:
         """Plan a step's images, if it computes tokens of any. `ends` says where each chunk's tokens end in the step."""
-        if not [chunk for chunk in chunks if chunk.images and chunk.images.spans]:
+        if not any(chunk.images and chunk.images.spans for chunk in chunks):
             return None
         pieces, tokens, runs, cells = [], [], [], np.zeros((ends[-1], 3), np.int32)
         for chunk, chunk_end in zip(chunks, ends, strict=True):
-            for span in chunk.images.spans if chunk.images else ():
-                assert chunk.images
+            if not chunk.images:
+                continue
+            for span in chunk.images.spans:
                 start, end, image = max(span.start, chunk.start), min(span.end, chunk.end), span.image
                 slot, is_new = self.ring.place(chunk.images.salt, image)
                 pieces.append(Piece(slot, start - span.start, end - start, image if is_new else None))
@@ -129,25 +130,3 @@ class ImageRunner:
             values, max_keys = torch.zeros(num_values, dtype=torch.uint8, device=self._device), MADE_UP_KEYS
         features: Tensor = tower(Pixels(values, levels.view(3, -1), image.rows, image.columns, max_keys))
         return features
-
-
-def rope_shifts(chunks: list[Chunk]) -> np.ndarray | None:
-    """Return what M-RoPE adds to the position of each of the chunks' tokens, or None if they have no images.
-
-    All tokens of an image get the position of its first.
-    """
-    if not [chunk for chunk in chunks if chunk.images]:
-        return None
-    counts = [chunk.end - chunk.start for chunk in chunks]
-    shifts = np.repeat([chunk.images.rope_shift if chunk.images else 0 for chunk in chunks], counts)
-    first = 0
-    for chunk, count in zip(chunks, counts, strict=True):
-        if chunk.images and chunk.images.spans:
-            own, shift = shifts[first : first + count], chunk.images.rope_shift
-            # A draft head's passes are made from a chunk, and lie after its images.
-            for span in reversed([span for span in chunk.images.spans if span.end > chunk.start]):
-                shift -= span.image.rope_shift
-                within_image = np.arange(chunk.start, min(span.end, chunk.end)) - span.start
-                own[: len(within_image)] = shift - within_image.clip(min=0)
-        first += count
-    return shifts

@@ -8,7 +8,7 @@ from relight.core.model import MAX_STATE_WRITES
 from relight.engine.alternatives import Alternatives
 from relight.engine.kv.store import KVStore
 from relight.engine.runner.attention_planner import AttentionPlanner, Int64s
-from relight.engine.runner.images import rope_shifts
+from relight.engine.runner.mrope import rope_shifts
 from relight.engine.runner.tables import Tables
 from relight.engine.scheduler.frequencies import depend_on_length
 from relight.engine.step import Chunk, ChunkStates, on_device
