@@ -21,7 +21,7 @@ from tests.support.engines import LocalEngine, describe
 from tests.support.published import folder_of, needs_published
 from tests.support.quantized import FORMATS, MATRIX, quantized_copy
 from tests.support.samplings import check_same
-from tests.support.vision import QWEN, Prompts, draw, save_vision_variant, words
+from tests.support.vision import QWEN, VISION_VARIANTS, Prompts, draw, save_vision_variant, words
 
 PARTS = [words(5), draw(61, 47), words(9)]
 
@@ -52,16 +52,22 @@ def renamed(pattern, replacement):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda tensors: tensors.pop("model.visual.merger.norm.bias"), "lacks tower.merger.norm.bias"),
+        (lambda tensors: tensors.pop("model.visual.merger.norm.bias"), "lacks merger.norm.bias"),
         (lambda tensors: tensors.update({"model.visual.more": torch.ones(1)}), "unknown tensors: model.visual.more"),
         (lambda tensors: tensors.update({"model.visual.pos_embed.weight": torch.ones(9, 32)}), r"has shape \[9, 32\]"),
     ],
 )
-def test_a_tower_that_does_not_match_its_config_is_refused_unless_it_is_left_out(qwen, edit, message, tmp_path):
+def test_a_tower_that_does_not_match_its_config_is_left_out_with_a_warning(qwen, edit, message, tmp_path, caplog):
     folder = edited_copy(qwen, tmp_path, tensors=edit)
-    with pytest.raises(StartupError, match=message):
-        LocalEngine(folder)
+    spec = pinned(folder)
+    assert (spec.vision, "do not match its config" in spec.why_no_vision) == (None, True)
+    assert re.search(message, caplog.text)
     assert LocalEngine(folder, language_model_only=True).engine.runner.model.tower is None
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4-e4b", "gemma4-12b", "qwen2.5-vl", "smolvlm"])
+def test_a_tower_that_matches_its_config_is_kept(name, tmp_path):
+    assert pinned(save_vision_variant(tmp_path, name)).vision
 
 
 def test_why_a_model_takes_no_images(qwen, tmp_path):
@@ -77,6 +83,7 @@ def test_why_a_model_takes_no_images(qwen, tmp_path):
     tower = json.loads((qwen / "config.json").read_text())["vision_config"]
     assert pinned(qwen).vision
     assert "turns them off" in why("off", {"limit_mm_per_prompt": {"image": 0}})
+    assert "need a tokenizer" in why("untokenized", {"skip_tokenizer_init": True})
     assert "sets language_model_only" in why("exported", language_model_only=True)
     assert "no tensors of a tower" in why("stripped", tensors=strip)
     assert "quantized (model.visual.blocks.0" in why(
@@ -170,7 +177,11 @@ def test_an_overflow_of_float16_in_qwen2_5_vls_last_block_does_not_fail_the_requ
     assert (len(outcome.tokens), outcome.progress[-1].error) == (6, None)
 
 
-def test_qwen3_vl_has_its_experts_stacked_either_way(tmp_path):
+@pytest.mark.parametrize("expert_size", [40, 48, 96])
+def test_qwen3_vl_has_its_experts_stacked_either_way(expert_size, tmp_path, monkeypatch):
+    """With the hidden size of 96, one of the two stacks may be square."""
+    monkeypatch.setitem(VISION_VARIANTS["qwen3-vl-moe"][1], "moe_intermediate_size", expert_size)
+
     def transpose(tensors):
         stacks = [name for name, tensor in tensors.items() if tensor.dim() == 3]
         assert len(stacks) == 4

@@ -1,5 +1,6 @@
 """Decides whether a model is served with its tower. One that cannot be still serves text."""
 
+import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:  # these import torch, which a command's help does without
     from relight.models.config.family import FamilyConfig
     from relight.models.vision.base import Tower, VisionConfig
 
+logger = logging.getLogger(__name__)
+
 
 def with_vision(
     spec: ModelSpec, text: "FamilyConfig", config: dict[str, Any], texts: list[dict[str, Any]], options: EngineOptions
@@ -30,6 +33,8 @@ def with_vision(
         return spec
     if not options.max_images:
         return _without(spec, "--language-model-only or --limit-mm-per-prompt turns them off")
+    if options.skip_tokenizer_init:
+        return _without(spec, "images need a tokenizer, and skip_tokenizer_init loaded none")
     if config.get("language_model_only"):
         return _without(spec, "its config.json sets language_model_only")
     given = _check_options(tower.CONFIG, options.mm_processor_kwargs or {})
@@ -59,7 +64,7 @@ def with_vision(
 
 
 def check_tower_weights(spec: ModelSpec, files: list[Path]) -> ModelSpec:
-    """Leave the tower out if the weight files lack it, or have it quantized."""
+    """Leave the tower out if the weight files lack it, have it quantized, or have another one than the config says."""
     if not spec.vision:
         return spec
     from relight.models.loading.stored import tensor_names
@@ -71,6 +76,11 @@ def check_tower_weights(spec: ModelSpec, files: list[Path]) -> ModelSpec:
         return _without(spec, "its checkpoint has no tensors of a tower")
     if quantized := next((name for name in names if name.rpartition(".")[2] in MARKS), None):
         return _without(spec, f"its tower is quantized ({quantized}), and Relight runs only dense ones")
+    try:
+        _check_tensors(spec, files)
+    except StartupError as error:
+        logger.warning("the model is served without its tower, and refuses images: %s", error)
+        return _without(spec, "its tower's tensors do not match its config, as the log of the start shows")
     return spec
 
 
@@ -78,6 +88,21 @@ def find_tower(spec: ModelSpec) -> "type[Tower]":
     tower = FAMILIES[spec.architecture].load().TOWER
     assert tower, "only a family with a tower has a VisionSpec"
     return tower
+
+
+def _check_tensors(spec: ModelSpec, files: list[Path]) -> None:
+    """Refuse a tower as an engine's loader would. The tensors are mapped, and not read."""
+    import torch
+
+    from relight.models.loading.stored import Stored
+    from relight.ops import reference
+
+    with torch.device("meta"):
+        tower = find_tower(spec)(spec, reference)
+    stored = Stored(files, tower.rename)
+    for name, parameter in tower.named_parameters():
+        stored.take(name, parameter.shape)
+    stored.check_all_taken()
 
 
 def _without(spec: ModelSpec, why: str) -> ModelSpec:

@@ -170,9 +170,9 @@ class _ActOrders:
 
 def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
     """Split the tensors in which transformers can save all of a layer's experts into each expert's own."""
+    is_transposed = _is_transposed(experts, path, stored)
+    transposed_suffixes = ("", "_scale_inv") if experts.names.transposed is None else ("",)
     for name, weights in ("gate_up_proj", experts.gate_up), ("down_proj", experts.down):
-        is_transposed = _is_transposed(experts, f"{path}.{name}", stored)
-        transposed_suffixes = ("", "_scale_inv") if experts.names.transposed is None else ("",)
         for suffix, kind, dims in STACKED:
             if (whole := f"{path}.{name}{suffix}") in stored:
                 parts = [f"{path}.{part}.{kind}" for part in weights.stored_names]
@@ -187,13 +187,13 @@ def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
                     stored.unstack(whole, parts, transposed=is_transposed, interleaved=experts.names.interleaved)
 
 
-def _is_transposed(experts: Experts, name: str, stored: Stored) -> bool:
-    """Say whether the stack `name` has its output features last."""
-    if experts.names.transposed is not None or name not in stored:
-        return bool(experts.names.transposed)
+def _is_transposed(experts: Experts, path: str, stored: Stored) -> bool:
+    """Say whether a layer's stacks have their output features last. One of the two may be square, but never both."""
+    if experts.names.transposed is not None:
+        return experts.names.transposed
     hidden, size = experts.hidden_size, experts.expert_size
-    usual = (hidden, size) if name.endswith("down_proj") else (2 * size, hidden)
-    return tuple(getattr(stored.peek(name), "shape", ()))[1:] != usual
+    usual = {f"{path}.gate_up_proj": (2 * size, hidden), f"{path}.down_proj": (hidden, size)}
+    return any(name in stored and getattr(stored.peek(name), "shape", ())[1:] != usual[name] for name in usual)
 
 
 def _check_orders(experts: Experts, path: str, stored: Stored) -> None:
