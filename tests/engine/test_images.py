@@ -171,6 +171,18 @@ def test_under_preemption(subject, mode):
     assert engine.scheduler.num_preemptions > 0
 
 
+def test_an_images_blocks_come_back_from_the_host_tier_and_serve_no_other_image(subjects):
+    subject = subjects("gemma4")
+    engine, (cat, dog, *_) = LocalEngine(subject.folder, kv_cache_tokens=512, swap_space=0.05), subject.records()
+    engine.run([cat])
+    for seed in range(8):
+        engine.run([subject.prompts.record([words(200, 10 + seed)], 1)])
+    images_of(engine).ring.clear()
+    check_same([engine.run([each])[0] for each in (cat, dog)], subject.expected[:2])
+    assert engine.scheduler.load().restored_tokens > 0
+    assert images_of(engine).num_encoded == 2
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_whole_images_in_a_small_cache(subjects, seed):

@@ -1,10 +1,14 @@
 """Each vision family against transformers."""
 
+import json
+
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 
 from relight.models.vision import layers
+from tests.support.checkpoints import edited_copy
 from tests.support.engines import LocalEngine
 from tests.support.families import check_as_close_as_transformers
 from tests.support.vision import IMAGE, VISION_VARIANTS, Prompts, VisionOracle, draw, save_vision_variant, words
@@ -48,6 +52,27 @@ def test_logprobs_equal_transformers_with_no_image_one_and_several(name, tmp_pat
         error = judge.worst_error(run(LocalEngine(folder, max_num_batched_tokens=budget), maker))
         print(f"{name}, steps of {budget} tokens: worst error {error:.1e}")
         assert error < 1e-3
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl", "gemma3"])
+def test_a_prompts_own_logprobs_equal_transformers_when_it_ends_within_an_image(name, tmp_path):
+    folder, picture = save_vision_variant(tmp_path, name), draw(61, 47)
+    made = Prompts(folder).record([words(5), picture, words(9), picture], 3, prompt_logprobs=0, allowed_ids=TEXT_ONLY)
+    made = replace(made, prompt=made.prompt[: made.images[-1].end])
+    [outcome] = LocalEngine(folder, max_num_batched_tokens=13).run([made])
+    tokens = made.prompt[1:] + outcome.tokens
+    expected = VisionOracle(folder).logprobs(made.prompt, outcome.tokens, [picture] * 2, num_scored=len(tokens))
+    assert outcome.prompt_logprobs + outcome.logprobs == pytest.approx(expected[range(len(tokens)), tokens], abs=1e-3)
+
+
+def test_m_rope_with_yarn_past_the_native_length(tmp_path):
+    saved = save_vision_variant(tmp_path / "saved", "qwen3-vl")
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    text = json.loads((saved / "config.json").read_text())["text_config"]
+    text["rope_parameters"] |= yarn
+    engine = LocalEngine(saved, hf_overrides={"rope_scaling": yarn})
+    judge = Judge(edited_copy(saved, tmp_path / "scaled", text_config=text))
+    assert judge.worst_error(run(engine, Prompts(saved), [[words(100), draw(61, 47), words(30)]])) < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -200,8 +200,8 @@ class VisionOracle:
         self.processor = find_processor(name).from_pretrained(folder, **processor_kwargs)
 
     @torch.no_grad()
-    def logprobs(self, prompt, output, pictures=()):
-        """[len(output), vocab]: what each output token was chosen from. Only the prompt has images."""
+    def logprobs(self, prompt, output, pictures=(), num_scored=0):
+        """[len(output) or num_scored, vocab]: what each of the last tokens follows. Only the prompt has images."""
         model, tokens = self.model, torch.tensor([prompt + output[:-1]])
         is_image = torch.tensor([[token == model.config.image_token_id for token in prompt] + [0] * len(output[:-1])])
         inputs = self._image_inputs(list(pictures), is_image.long()) if pictures else {}
@@ -211,7 +211,7 @@ class VisionOracle:
             types = inputs.get("mm_token_type_ids")
             inputs["attention_mask"] = model.create_masks_for_generate(model.config, embedded, None, None, None, types)
         logits = model(tokens.to(model.device), **inputs, use_cache=False).logits
-        return logits[0, -len(output) :].float().log_softmax(-1).cpu()
+        return logits[0, -(num_scored or len(output)) :].float().log_softmax(-1).cpu()
 
     def chosen(self, prompt, output, pictures=()):
         """The logprob of each output token."""
