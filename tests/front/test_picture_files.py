@@ -1,8 +1,11 @@
 """Reading, limiting, decoding and caching pictures, with a stand-in for the checkpoint's processor."""
 
 import base64
+import contextlib
 import io
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote, quote_from_bytes
 
 import numpy as np
@@ -112,6 +115,24 @@ def test_an_object_that_has_changed_is_not_found_in_the_cache():
     picture.putpixel((0, 0), (1, 2, 3))
     assert again is first
     assert load(picture) == [process(picture)] != [first]
+
+
+def test_prompts_may_share_an_object_whose_file_has_not_been_read():
+    load, picture, both_read = loader(), draw(300, 300), threading.Barrier(2)
+
+    class File(io.BytesIO):
+        is_open = False
+
+        def read(self, size):
+            if self.is_open:
+                with contextlib.suppress(threading.BrokenBarrierError):
+                    both_read.wait(0.2)  # If two threads can read at once, they now take turns.
+            return super().read(size)
+
+    shared = PIL.Image.open(file := File(encoded(picture)))
+    file.is_open = True
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(load, [shared] * 2)) == [[process(picture)]] * 2
 
 
 def test_files_are_read_only_within_the_allowed_folder(tmp_path):

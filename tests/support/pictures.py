@@ -75,6 +75,7 @@ def files_of_people():
     files["JPEG with a tag of a wrong type"] = encoded(picture, "JPEG", exif=b"Exif\0\0II*\0" + tags), uprights[5]
     files["PNG with unreadable EXIF data"] = encoded(picture, exif=b"Exif\0\0no TIFF at all"), pixels
     files["JPEG with a second frame"] = encoded(picture, "MPO", save_all=True, append_images=[other]), lossy
+    files["progressive JPEG"] = encoded(picture, "JPEG", progressive=True), lossy
     cmyk = encoded(picture.convert("CMYK"), "JPEG")
     files["CMYK JPEG"] = cmyk, np.asarray(Image.open(io.BytesIO(cmyk)).convert("RGB"))
 
@@ -107,7 +108,10 @@ def bad_files():
         files[f"half of a {format} file"] = whole[: len(whole) // 2], "is truncated or damaged"
     huge_gif = bytearray(encoded(picture, "GIF"))
     huge_gif[6:10] = b"\xff" * 4
+    progressive = encoded(picture, "JPEG", progressive=True)
+    last_scan = progressive[progressive.rindex(b"\xff\xda") : -2]
     return files | {
+        "a JPEG of many scans": (progressive[:-2] + 100 * last_scan + progressive[-2:], "over the limit of 100 scans"),
         "an empty file": (b"", "is not a JPEG, PNG, WebP or GIF file"),
         "a page": (b"<html></html>", "is not a JPEG, PNG, WebP or GIF file"),
         "a TIFF file": (encoded(picture, "TIFF"), "is not a JPEG, PNG, WebP or GIF file"),

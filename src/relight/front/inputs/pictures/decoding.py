@@ -2,7 +2,10 @@
 
 import contextlib
 import io
+import itertools
+import re
 import struct
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,6 +16,8 @@ from relight.front.inputs.pictures.errors import PictureError
 
 FORMATS = "JPEG", "PNG", "WEBP", "GIF"
 MAX_SIDE = 2**16 - 1  # as in JPEG and GIF; a row takes memory of its own, however short it is
+MAX_SCANS = 100  # of a JPEG file; each takes a pass over all pixels, however few bytes it has
+SCAN_HEADER = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")  # its marker, and its length for 1 to 4 components
 SIXTEEN_BIT_GRAYS = "I;16", "I;16L", "I;16B", "I"
 # By EXIF orientation. `ImageOps.exif_transpose` also rewrites all other tags, and fails on one of a wrong type.
 TURNS = {
@@ -26,6 +31,9 @@ TURNS = {
 }
 
 Content = bytes | Image.Image  # a file's bytes, or a caller's own object
+
+# Pillow reads an object's file at its first use, which is not safe in two threads. Prompts may share an object.
+_reading_object = threading.Lock()
 
 
 def count_pixels(content: Content, max_pixels: int) -> int:
@@ -43,8 +51,11 @@ def count_pixels(content: Content, max_pixels: int) -> int:
 
 def decode(content: Content) -> Image.Image:
     """Return a new picture. Of an animation, it is the first frame."""
+    if isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
+        _check_scans(content)
     with _opened(content) as opened:
-        picture = _upright(opened)
+        with _reading_object if opened is content else contextlib.nullcontext():
+            picture = _upright(opened)
         if picture.mode in SIXTEEN_BIT_GRAYS:
             picture = _in_eight_bits(picture)
         if not picture.has_transparency_data:
@@ -52,6 +63,11 @@ def decode(content: Content) -> Image.Image:
         picture, white = picture.convert("RGBA"), Image.new("RGB", picture.size, "white")
         white.paste(picture, mask=picture)
         return white
+
+
+def _check_scans(jpeg: bytes) -> None:
+    if next(itertools.islice(SCAN_HEADER.finditer(jpeg), MAX_SCANS, None), None):
+        raise PictureError(f"is a JPEG file with over the limit of {MAX_SCANS} scans")
 
 
 def _upright(picture: Image.Image) -> Image.Image:
