@@ -150,6 +150,30 @@ def test_no_proxy_credentials_or_cookies_are_used(site, inner_site, monkeypatch,
     assert [headers.keys() & {"Authorization", "Cookie"} for _, headers in site.requests] == [set(), set()]
 
 
+def test_a_signed_url_is_asked_for_as_it_was_written(site):
+    signed = "/a%2Fb%7Ec%3D.png?name=d%2Fe%3Af&signature=%7e%40"
+    site.pages |= {signed: FILE, "/moved": signed, "/caf%C3%A9%201.png": FILE}
+    urls = (site.url(path, "me:p%40ss@CDN.test") for path in (signed, "/moved", "/café 1.png#top"))
+    assert load(*urls, allowed=["cdn.test"]) == [(20, 10)] * 3
+    assert {headers["Authorization"] for _, headers in site.requests} == {"Basic bWU6cEBzcw=="}
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        "http://me:SECRET\xe2\x84\x80@cdn.test/",
+        "http://me:SECRET@cdn.test:99999/",
+        f"http://me:SECRET@{'a' * 64}.test/?SECRET",
+        "http://me:SECRET@unknown.test/?SECRET",
+        lambda handler: handler.wfile.write(b"HTTP/1.1 200 OK\r\nSet-Cookie: SECRET\r\nA: b\r\n"),
+        lambda handler: handler.answer(200, {"Transfer-Encoding": "chunked"}, b"SECRET\r\n"),
+    ],
+)
+def test_an_error_shows_no_more_of_a_url_or_an_answer_than_the_host(site, page):
+    site.pages["/page?SECRET"] = page
+    assert "SECRET" not in refusal(site.url("/page?SECRET"), allowed=[PUBLIC, "*"])
+
+
 def test_https_needs_a_trusted_certificate_for_the_hosts_name(site, names, monkeypatch):
     authority, own = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("cdn.test").configure_cert(own)
@@ -175,11 +199,11 @@ def too_long(handler):
         (None, "cannot be fetched: 127.0.0.1 answers with status 404"),
         ("/page", "is redirected more than 5 times"),
         ("file:///a.png", "names no http or https host"),
-        ("http://[", "cannot be fetched"),
+        ("http://[", "has a URL, or a redirect, that is not valid"),
         ("http://unknown.test/a.png", "cannot be fetched: Cannot connect to host unknown.test"),
         (too_long, "is over the limit of 65536 bytes"),
         (lambda handler: handler.answer(200, {"Content-Length": 2**40}), "is over the limit of 65536 bytes"),
-        (lambda handler: handler.answer(200, {"Content-Length": 999}, FILE[:99]), "cannot be fetched"),
+        (lambda handler: handler.answer(200, {"Content-Length": 999}, FILE[:99]), "the connection broke off"),
         (lambda handler: handler.answer(200, {"Content-Encoding": "gzip"}, gzip.compress(FILE)), "is not a JPEG"),
         (lambda handler: handler.wfile.write(b"220 ready\r\n\r\n"), "cannot be fetched: 127.0.0.1 does not answer in"),
     ],

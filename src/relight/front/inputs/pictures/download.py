@@ -8,6 +8,7 @@ import contextlib
 import socket
 import threading
 from collections.abc import Callable, Collection
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 from aiohttp.abc import ResolveResult
@@ -24,6 +25,7 @@ POLL = 0.1  # seconds
 CONNECTIONS = 8  # at once, for one prompt
 MAX_REDIRECTS = 5
 REDIRECTS = 301, 302, 303, 307, 308
+KEPT_IN_URLS = "%/?:@!$&'()*+,;=[]"  # besides letters, digits and -._~
 HEADERS = {
     "User-Agent": f"relight/{VERSION}",
     "Accept": "image/jpeg, image/png, image/webp, image/gif, */*;q=0.1",
@@ -81,7 +83,7 @@ async def _download_all(urls: Collection[str], rules: HostRules, limits: ByteLim
     async def download(url: str) -> bytes:
         try:
             async with asyncio.timeout_at(deadline):
-                return await _follow(session, URL(url), rules, limits)
+                return await _follow(session, url, rules, limits)
         except PictureError as error:
             raise PictureError(str(error), url) from None
         except TimeoutError:
@@ -89,8 +91,13 @@ async def _download_all(urls: Collection[str], rules: HostRules, limits: ByteLim
         except aiohttp.ClientResponseError as error:  # Its message quotes what the host has sent.
             host = error.request_info.url.raw_host
             raise PictureError(f"cannot be fetched: {host} does not answer in HTTP", url) from None
-        except (aiohttp.ClientError, OSError, ValueError) as error:
+        except aiohttp.ClientConnectorError as error:
             raise PictureError(f"cannot be fetched: {brief(error)[:200]}", url) from None
+        # The messages of the rest may quote a URL or a header, with its password or its signature.
+        except ValueError:
+            raise PictureError("has a URL, or a redirect, that is not valid", url) from None
+        except (aiohttp.ClientError, OSError):
+            raise PictureError("cannot be fetched: the connection broke off before its end", url) from None
 
     try:
         async with session, asyncio.TaskGroup() as group:
@@ -100,16 +107,24 @@ async def _download_all(urls: Collection[str], rules: HostRules, limits: ByteLim
     return {url: task.result() for url, task in tasks.items()}
 
 
-async def _follow(session: aiohttp.ClientSession, url: URL, rules: HostRules, limits: ByteLimits) -> bytes:
+async def _follow(session: aiohttp.ClientSession, written: str, rules: HostRules, limits: ByteLimits) -> bytes:
     for _ in range(MAX_REDIRECTS + 1):
+        url = _as_written(written)
         rules.check_url(url)
         async with session.get(url, allow_redirects=False) as response:
             if response.status == 200:
                 return await _read(response, limits)
             if response.status not in REDIRECTS or "Location" not in response.headers:
                 raise PictureError(f"cannot be fetched: {url.raw_host} answers with status {response.status}")
-            url = url.join(URL(response.headers["Location"]))
+            written = urljoin(written, response.headers["Location"])
     raise PictureError(f"cannot be fetched: it is redirected more than {MAX_REDIRECTS} times")
+
+
+def _as_written(url: str) -> URL:
+    """Parse a URL and keep its escapes. `URL` would rewrite them, and so break a signature that covers them."""
+    parsed, parts = URL(url), urlsplit(url)
+    path, query = (quote(part, KEPT_IN_URLS, errors="surrogateescape") for part in (parts.path, parts.query))
+    return URL.build(scheme=parsed.scheme, authority=parsed.raw_authority, path=path, query_string=query, encoded=True)
 
 
 async def _read(response: aiohttp.ClientResponse, limits: ByteLimits) -> bytes:
