@@ -1,5 +1,7 @@
 """Images in the Python API, and the tokens that each family's prompts get."""
 
+import json
+
 import pytest
 import transformers
 
@@ -19,12 +21,19 @@ from tests.support.vision import VISION_VARIANTS, VisionOracle, draw, save_visio
 FIRST, SECOND = draw(70, 41), draw(33, 90, 1)
 PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 TEXT = f"Compare {PLACEHOLDER} with {PLACEHOLDER}."
+OWN_TEMPLATE, FOR_TEXT = "chat_template.jinja", "{% for m in messages %}{{ m.role }} says {{ m.content }}{% endfor %}"
 GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True)
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return save_vision_variant(tmp_path_factory.mktemp("sighted"), "qwen3-vl")
+    """Its tokenizer's template is not its processor's."""
+    folder = save_vision_variant(tmp_path_factory.mktemp("sighted"), "qwen3-vl")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": (folder / OWN_TEMPLATE).read_text()}))
+    (folder / OWN_TEMPLATE).unlink()
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"chat_template": FOR_TEXT}))
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -67,6 +76,11 @@ def test_chat_takes_an_object_or_a_url(sighted, oracle):
     linked = [{"role": "user", "content": [image_part(FIRST), text_part("What is it?")]}]
     for output in sighted.chat([chat_with(FIRST), linked], GREEDY):
         assert_greedy(oracle, output, [FIRST])
+
+
+def test_a_chat_keeps_the_tokenizers_template_with_or_without_a_picture(sighted):
+    outputs = sighted.chat([[{"role": "user", "content": "Hi"}], chat_with(FIRST)], GREEDY)
+    assert [output.prompt for output in outputs] == ["user says Hi", f"user says {PLACEHOLDER}What is it?"]
 
 
 @pytest.mark.parametrize("settings", [{"n": 2, "seed": 1}, {"n": 2, "use_beam_search": True, "temperature": 0}])

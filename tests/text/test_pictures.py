@@ -8,7 +8,6 @@ import pytest
 from relight import InvalidRequestError
 from relight.text.chat import CheckedConversation, Conversation
 from relight.text.tokenizer import Tokenizer
-from relight.text.tokenizer_files import adopt_processor_template
 from tests.support.pictures import image_part, text_part
 from tests.support.templates import OWN, conversation, published
 
@@ -103,7 +102,7 @@ def test_text_that_spells_the_placeholder_takes_no_pictures_place(tokenizer, nam
 @pytest.mark.parametrize(
     ("template", "message"),
     [
-        (OWN["hermes"], "the chat template refused these messages: it has no place for an image"),
+        (OWN["hermes"], "messages has an image, and the chat template has no place for one"),
         ("{% for m in messages[-1:] %}" + ANY_CONTENT + "{% endfor %}", "writes 1 images, and the messages have 2"),
     ],
 )
@@ -113,13 +112,17 @@ def test_a_template_that_would_lose_a_picture_is_refused(tokenizer, template, me
         CheckedConversation(Conversation(messages)).render(tokenizer, template, "<img>")
 
 
-def test_the_processors_template_goes_before_the_one_in_the_tokenizers_config(tiny, tmp_path):
+@pytest.mark.parametrize("has_file", [False, True])
+def test_a_template_for_text_stays_and_takes_the_processors_wording_of_a_picture(tiny, tmp_path, has_file):
+    """It is the tokenizer's, beside a `chat_template.json`, or else the user's."""
+    for_text, for_images = OWN["hermes"], OWN_TEMPLATES["parts alone"]
     shutil.copy(tiny / "tokenizer.json", tmp_path)
-    config = json.loads((tiny / "tokenizer_config.json").read_text()) | {"chat_template": "for text"}
+    config = json.loads((tiny / "tokenizer_config.json").read_text())
+    config["chat_template"] = for_text if has_file else for_images
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    (tmp_path / "chat_template.json").write_text('{"chat_template": "for images"}', "utf-8-sig")
-    adopt_processor_template(loaded := Tokenizer(tmp_path).hf)
-    assert loaded.chat_template == "for images"
-    (tmp_path / "chat_template.jinja").write_text("for both")
-    adopt_processor_template(loaded := Tokenizer(tmp_path).hf)
-    assert loaded.chat_template == "for both"
+    if has_file:
+        (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": for_images}), "utf-8-sig")
+    chat = CheckedConversation(Conversation([said("user", "a")]))
+    before, after = chat.render(Tokenizer(tmp_path), None if has_file else for_text, "<img>").pieces
+    assert before.endswith("<turn user>a says[")
+    assert after.startswith("]</s>")

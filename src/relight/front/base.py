@@ -43,7 +43,6 @@ from relight.front.supervise.replicas import Replicas
 from relight.text.chat import find_end_ids, read_template
 from relight.text.grammar.checker import Checker
 from relight.text.tokenizer import Tokenizer
-from relight.text.tokenizer_files import adopt_processor_template
 
 logger = logging.getLogger(__name__)
 
@@ -194,7 +193,6 @@ def _load_vision(spec: ModelSpec, tokenizer: Tokenizer | None, loader: PictureLo
         return None, "images need a tokenizer, and skip_tokenizer_init loaded none"
     if not {spec.vision.placeholder, spec.vision.image_token} <= set(tokenizer.added_ids.values()):
         return None, "its tokenizer has no tokens for images"
-    adopt_processor_template(tokenizer.hf)
     return Vision(spec.vision, loader, PictureProcessor(spec).process, tokenizer), ""
 
 

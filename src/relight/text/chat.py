@@ -21,6 +21,7 @@ from relight.text.template.harmony import SYSTEM_MESSAGE_ONLY, is_plain_harmony,
 from relight.text.template.pictures import PictureMarks, Rendered
 from relight.text.template.traits import Message, TemplateTraits, as_reasoning
 from relight.text.tokenizer import Tokenizer
+from relight.text.tokenizer_files import read_processor_template
 
 NO_RULES = ReplyRules()
 EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
@@ -138,12 +139,13 @@ class CheckedConversation:
         conversation, marks = self._conversation, self._marks
         template = choose_template(tokenizer, conversation.template or default_template, conversation.tools)
         traits, failures = find_traits(tokenizer, template, conversation.template_kwargs), []
+        wording = _picture_wording(tokenizer, traits, placeholder) if marks.sources else ""
         for messages, tools in _fittings(self._messages, conversation, traits):
             variables = conversation.template_kwargs or {}
             try:
                 if marks.sources:
                     messages, tools, variables = marks.hide_placeholder([messages, tools, variables], placeholder)
-                    messages = marks.place(messages, traits, placeholder)
+                    messages = marks.place(messages, traits, wording)
                 prompt = _apply(
                     tokenizer,
                     template,
@@ -167,6 +169,26 @@ def render(tokenizer: Tokenizer, conversation: Conversation, default_template: s
     if checked.picture_sources:
         raise InvalidRequestError("messages has an image, and only text can be used here", "messages")
     return checked.render(tokenizer, default_template).pieces[0]
+
+
+def _picture_wording(tokenizer: Tokenizer, traits: TemplateTraits, placeholder: str) -> str:
+    """Return what the template writes for a picture, or if it writes none, what the checkpoint's processor does."""
+    wording = traits.picture_wording if placeholder in traits.picture_wording else _processor_wording(tokenizer)
+    if wording.count(placeholder) != 1:
+        raise InvalidRequestError("messages has an image, and the chat template has no place for one", "messages")
+    return wording
+
+
+@functools.lru_cache(maxsize=16)
+def _processor_wording(tokenizer: Tokenizer) -> str:
+    try:
+        template = read_processor_template(Path(tokenizer.hf.name_or_path))
+    except (OSError, ValueError) as error:
+        message = f"the chat template has no place for an image, and the processor's cannot be read: {error}"
+        raise InvalidRequestError(message, "messages") from None
+    if not template and not tokenizer.hf.chat_template:
+        return ""
+    return find_traits(tokenizer, choose_template(tokenizer, template, None)).picture_wording
 
 
 def _fittings(

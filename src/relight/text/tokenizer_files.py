@@ -71,23 +71,15 @@ def _load(folder: Path, trust_remote_code: bool) -> "PreTrainedTokenizerBase":
     )
     if _is_mislabelled(tokenizer, folder / "tokenizer.json"):
         tokenizer = TokenizersBackend.from_pretrained(folder, **settings)
-    if not tokenizer.chat_template and (folder / PROCESSOR_TEMPLATE).exists():
-        tokenizer.chat_template = _read_processor_template(folder / PROCESSOR_TEMPLATE)
+    tokenizer.chat_template = tokenizer.chat_template or read_processor_template(folder)
     return tokenizer
 
 
-def adopt_processor_template(tokenizer: "PreTrainedTokenizerBase") -> None:
-    """Give a tokenizer the template of the checkpoint's processor. Its own may be one that writes no images."""
-    folder = Path(tokenizer.name_or_path)
-    if (folder / PROCESSOR_TEMPLATE).exists() and not (folder / "chat_template.jinja").exists():
-        try:
-            tokenizer.chat_template = _read_processor_template(folder / PROCESSOR_TEMPLATE)
-        except (OSError, ValueError) as error:
-            raise StartupError(f"cannot load the chat template in {folder}: {error}") from None
-
-
-def _read_processor_template(file: Path) -> str:
+def read_processor_template(folder: Path) -> str | None:
     """Read the template of a multimodal model such as Mistral Small 3.1, which transformers gives no tokenizer."""
+    file = folder / PROCESSOR_TEMPLATE
+    if not file.exists():
+        return None
     try:
         return msgspec.json.decode(file.read_text("utf-8-sig"), type=_ProcessorTemplate).chat_template
     except msgspec.DecodeError as error:

@@ -53,20 +53,18 @@ class PictureMarks:
             return [self.hide_placeholder(item, placeholder) for item in value]
         return value
 
-    def place(self, messages: list[Message], traits: TemplateTraits, placeholder: str) -> list[Message]:
+    def place(self, messages: list[Message], traits: TemplateTraits, wording: str) -> list[Message]:
         """Turn the marks of fitted messages into what the template takes for a picture.
 
-        That is a part, if the template shows one in a message of this role. Otherwise it is what the template writes
-        for a user's picture, as text, so a picture always stays where it was.
+        That is a part, if the template shows one in a message of this role. Otherwise it is the `wording` of a user's
+        picture, as text, so a picture always stays where it was.
         """
-        wording = traits.picture_wording
-        if wording.count(placeholder) != 1:
-            raise InvalidRequestError("it has no place for an image", "messages")
+        takes_parts = wording == traits.picture_wording
         placed, self._order = [], []
         for message in messages:
             sections = message["content"].split(self._border)
             self._order += [int(number) for number in sections[1::2] if number]
-            if len(sections) > 1 and traits.shows_pictures_of(message["role"]):
+            if len(sections) > 1 and takes_parts and traits.shows_pictures_of(message["role"]):
                 parts = [IMAGE_PART if index % 2 else text_part(each) for index, each in enumerate(sections) if each]
                 message = message | {"content": parts}
             elif len(sections) > 1:
