@@ -141,6 +141,14 @@ def test_results_that_are_put_in_their_calls_order_keep_their_own_images(server,
     assert_as_in_transformers(server, oracle, messages, [FIRST, SECOND])
 
 
+def test_the_texts_of_a_result_read_the_same_with_an_image_as_without(server, model, records):
+    for images in [], [anthropic_image(FIRST)]:
+        content = [text_part("Row 1"), text_part("2 cells"), *images]
+        result = {"type": "tool_result", "tool_use_id": "1", "is_error": True, "content": content}
+        post(server, M, messages=asking(result), **GREEDY)
+        assert "Error: Row 1\n2 cells" in model.tokenizer.decode(records[-1].prompt)
+
+
 def test_a_stored_conversation_keeps_its_image_and_decodes_it_once(server, records, monkeypatch):
     decode, decoded, picture = loader.decode, [], draw(50, 50, 7)
     monkeypatch.setattr(loader, "decode", lambda content: decoded.append(content) or decode(content))

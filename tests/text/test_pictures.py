@@ -73,12 +73,23 @@ def test_a_picture_of_any_role_follows_its_text(tokenizer, name):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-def test_a_users_parts_reach_the_template_as_they_are(tokenizer, name):
+def test_a_users_parts_reach_the_template_with_a_newline_between_two_texts(tokenizer, name):
     source, placeholder = TEMPLATES[name]
-    parts = [text_part("One. "), text_part(" Two."), image_part("a"), image_part("a"), text_part("\nThree.")]
-    own = [{"role": "user", "content": [part if "text" in part else {"type": "image"} for part in parts]}]
+    parts = [text_part("Row 1"), text_part("2 cells"), image_part("a"), image_part("a"), text_part("\nThree.")]
+    own = [{"role": "user", "content": [text_part("Row 1\n2 cells"), *[{"type": "image"}] * 2, parts[-1]]}]
     expected = tokenizer.hf.apply_chat_template(own, chat_template=source, tokenize=False, add_generation_prompt=True)
     assert shown(tokenizer, name, [{"role": "user", "content": parts}], []) == expected.replace(placeholder, "{a}")
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_an_agents_conversation_keeps_its_prefix_up_to_its_last_screenshot(tokenizer, name):
+    messages, kept = [said("user", "task")], ""
+    for turn in range(4):
+        messages += [{"role": "assistant", "content": "I look.", "tool_calls": [call(f"call0000{turn}")]}]
+        messages += [said("tool", f"screen{turn}", tool_call_id=f"call0000{turn}")]
+        prompt = shown(tokenizer, name, messages)
+        assert prompt.startswith(kept)
+        kept = prompt[: prompt.index(f"{{screen{turn}}}")]
 
 
 def test_without_a_place_in_a_result_a_picture_is_written_as_a_users_is(tokenizer):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 
 from relight.server.encoding import Json
-from relight.text.template.traits import text_part
+from relight.text.parts import text_part
 
 Content = str | list[Json]  # It is a list of parts only if it has an image.
 
@@ -25,6 +25,9 @@ def joined(pieces: Iterable[Content]) -> Content:
 def prefixed(text: str, content: Content) -> Content:
     if isinstance(content, str):
         return text + content
+    first, *rest = content
+    if first["type"] == "text":
+        return [text_part(text + first["text"]), *rest]
     return [text_part(text), *content] if text else content
 
 

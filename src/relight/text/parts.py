@@ -20,6 +20,10 @@ class PicturePart(NamedTuple):
     source: object  # a URL, or whatever else the caller gave for the picture
 
 
+def text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
 def read_parts(name: str, content: object) -> list[str | PicturePart]:
     if isinstance(content, str):
         return [content]

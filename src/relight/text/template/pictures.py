@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from relight.core.errors import InvalidRequestError
-from relight.text.parts import PicturePart
-from relight.text.template.traits import IMAGE_PART, Message, TemplateTraits, text_part
+from relight.text.parts import PicturePart, text_part
+from relight.text.template.traits import IMAGE_PART, Message, TemplateTraits
 
 
 class Rendered(NamedTuple):
@@ -25,23 +25,20 @@ class PictureMarks:
 
     def __init__(self) -> None:
         self.sources: list[object] = []
-        self._border = uuid.uuid4().hex  # on both sides of a picture's number, or of nothing between two texts
+        self._border = uuid.uuid4().hex  # on both sides of a picture's number
         self._spelled = uuid.uuid4().hex  # for the placeholder, where somebody's text spells it
         self._order: list[int] = []
 
     def join(self, parts: list[str | PicturePart]) -> str:
-        """Return a message's parts as one string. Those of a message with pictures can be told apart again."""
-        texts = [part for part in parts if isinstance(part, str)]
-        if len(texts) == len(parts):
-            return "\n".join(texts)
-        marked = ""
+        """Return a message's parts as one string, with a newline between two texts and a mark for each picture."""
+        marked = []
         for part, before in zip(parts, [None, *parts], strict=False):
             if isinstance(part, PicturePart):
-                marked += f"{self._border}{len(self.sources)}{self._border}"
+                marked.append(f"{self._border}{len(self.sources)}{self._border}")
                 self.sources.append(part.source)
             else:
-                marked += 2 * self._border + part if isinstance(before, str) else part
-        return marked
+                marked += ["\n", part] if isinstance(before, str) else [part]
+        return "".join(marked)
 
     def hide_placeholder(self, value: Any, placeholder: str) -> Any:
         """Return what a template will be given, with no string that spells the placeholder. `cut` puts that back."""
@@ -63,13 +60,12 @@ class PictureMarks:
         placed, self._order = [], []
         for message in messages:
             sections = message["content"].split(self._border)
-            self._order += [int(number) for number in sections[1::2] if number]
+            self._order += map(int, sections[1::2])
             if len(sections) > 1 and takes_parts and traits.shows_pictures_of(message["role"]):
                 parts = [IMAGE_PART if index % 2 else text_part(each) for index, each in enumerate(sections) if each]
                 message = message | {"content": parts}
             elif len(sections) > 1:
-                sections[1::2] = [wording if number else "\n" for number in sections[1::2]]
-                message = message | {"content": "".join(sections)}
+                message = message | {"content": wording.join(sections[::2])}
             placed.append(message)
         return placed
 

@@ -10,6 +10,7 @@ from relight.text.formats.hermes import HERMES
 from relight.text.formats.phi4_mini import PHI4_MINI
 from relight.text.formats.reasoning import REASONING_FORMATS, ReasoningFormat
 from relight.text.formats.tool import Call
+from relight.text.parts import text_part
 
 Message = dict[str, Any]
 # It takes messages and the template's variables, and raises whatever the template raises.
@@ -23,10 +24,6 @@ PARAMETERS = {"type": "object", "properties": {"place": {"type": "string", "desc
 TOOLS = [{"type": "function", "function": {"name": CALL.name, "description": "SAMPLE_TOOL", "parameters": PARAMETERS}}]
 IMAGE_PART = {"type": "image"}
 BEFORE_PICTURE, AFTER_PICTURE = "SAMPLE_BEFORE", "SAMPLE_AFTER"
-
-
-def text_part(text: str) -> dict[str, str]:
-    return {"type": "text", "text": text}
 
 
 def _said(role: str, number: int = 0) -> Message:
