@@ -1,9 +1,11 @@
 """Images on every route, with a tiny Gemma 3, whose placeholder is not the token that its images fill."""
 
 import asyncio
+import contextlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import numpy as np
 import openai.types.responses
@@ -261,6 +263,30 @@ def test_a_slow_host_holds_up_no_other_request(server, site):
         finally:
             released.set()
     assert len({each.result()["usage"]["prompt_tokens"] for each in waiting}) == 1
+
+
+def test_a_client_that_leaves_frees_its_place_and_its_download_never_starts(server, model, site, monkeypatch):
+    released, one_thread = threading.Event(), ThreadPoolExecutor(1)
+    monkeypatch.setattr(model.prompt_tokenizer._vision.loader, "_downloading_threads", one_thread)
+    site.pages["/slow"] = lambda handler: released.wait(60) and handler.answer(200, {}, encoded(FIRST))
+
+    def sending(path):
+        connection = HTTPConnection(server.url.removeprefix("http://"))
+        body = json.dumps({"messages": asking(image_part(site.url(path))), **GREEDY})
+        connection.request("POST", H, body, {"Content-Type": "application/json"})
+        return contextlib.closing(connection)
+
+    try:
+        with sending("/slow"):
+            wait_until(lambda: site.requests)
+            with sending("/a.png"):
+                wait_until(lambda: one_thread._work_queue.qsize())
+        wait_until(lambda: server.limiter.num_requests == 0, 20)
+        server.http.get("/health")  # so that the event loop has taken another turn
+    finally:
+        released.set()
+    one_thread.shutdown()
+    assert [path for path, _ in site.requests] == ["/slow"]
 
 
 def test_async_llm_takes_multi_modal_data(model, oracle):

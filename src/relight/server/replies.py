@@ -120,6 +120,11 @@ def take(pieces: Iterator[bytes], size: int) -> bytes:
     return b"".join(taken)
 
 
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class Generation(Response):
     """Submits its request when it is sent, so that no path leaves a request running without a reader."""
 
@@ -141,8 +146,7 @@ class Generation(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def cancel_on_disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+            await wait_for_disconnect(receive)
             replying.cancel()
 
         scope[PREPARATION].close()

@@ -6,7 +6,7 @@ import reprlib
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -28,7 +28,7 @@ from relight.server.body import SamplingBody
 from relight.server.errors import respelled
 from relight.server.limiter import PREPARATION, RequestLimiter
 from relight.server.options import ServerOptions
-from relight.server.replies import Generation, Writer
+from relight.server.replies import Generation, Writer, wait_for_disconnect
 
 T = TypeVar("T")
 
@@ -70,7 +70,7 @@ class ServedModel:
     limiter: RequestLimiter
     created: int = field(default_factory=lambda: int(time.time()))
     key_digest: str = ""  # of the API key that the request in hand came with
-    preparation: ExitStack | None = None  # that request's turn to be prepared, for which others may wait
+    http_request: fastapi.Request | None = None  # that request, unless it comes from a journal
 
     @property
     def options(self) -> ServerOptions:
@@ -109,12 +109,25 @@ class ServedModel:
         return (await self.wait_for(await asyncio.to_thread(start))).ids
 
     async def wait_for(self, started: Future[T]) -> T:
-        """Wait for a request's pictures, if it has any. It gives up its turn, so that no other waits for them."""
+        """Wait for a request's pictures, if it has any, for as long as its client does.
+
+        The request gives up its turn to be prepared, so that no other waits for them.
+        """
         if started.done():
             return started.result()
-        if self.preparation:
-            self.preparation.close()
-        return await asyncio.wrap_future(started)
+        if self.http_request is None:
+            return await asyncio.wrap_future(started)
+        self.http_request.scope[PREPARATION].close()
+        loading = asyncio.wrap_future(started)
+        leaving: asyncio.Future[Any] = asyncio.create_task(wait_for_disconnect(self.http_request.receive))
+        try:
+            await asyncio.wait([loading, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not loading.done():
+                raise HTTPException(400, "the client left before its images were loaded")
+            return loading.result()
+        finally:
+            loading.cancel()
+            leaving.cancel()
 
     def prepare(self, job: Job, resume: Resume | None = None) -> Future[Prepared]:
         """Translate, check and tokenize a request. For one from a journal, `resume` then restores its records.
@@ -181,8 +194,7 @@ class ServedModel:
 
 async def _served(request: fastapi.Request) -> ServedModel:
     served: ServedModel = request.app.state.served
-    scope = request.scope
-    return dataclasses.replace(served, key_digest=scope.get(KEY_DIGEST, ""), preparation=scope.get(PREPARATION))
+    return dataclasses.replace(served, key_digest=request.scope.get(KEY_DIGEST, ""), http_request=request)
 
 
 Served = Annotated[ServedModel, Depends(_served)]
