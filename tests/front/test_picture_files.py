@@ -5,7 +5,7 @@ import contextlib
 import io
 import os
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from urllib.parse import quote, quote_from_bytes
 
 import numpy as np
@@ -97,6 +97,32 @@ def test_every_limit_is_checked_before_any_picture_is_decoded(decoded):
         loader(max_image_pixels=200)(*[small] * 17)
     assert decoded == []
     assert len(loader(max_image_pixels=200, limit_mm_per_prompt={"image": 16})(*[small] * 16)) == 16
+
+
+def test_a_limit_on_pixels_that_could_not_be_reached_is_refused():
+    with pytest.raises(StartupError, match="max_image_pixels is 200000000, and Pillow opens no image of over 1789"):
+        loader(max_image_pixels=200_000_000)
+
+
+def test_only_a_few_prompts_gather_pictures_at_a_time():
+    made = loading.PictureLoader(EngineOptions("m"))
+    *begun, last = (made.load("messages", [PICTURE] * 2, process, b"") for _ in range(loading.PROMPTS_AT_ONCE + 1))
+    for prompt in begun:
+        next(prompt)
+    with ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(list, last)
+        has_waited = not wait([waiting], 0.2).done
+        begun[0].close()
+        assert has_waited
+        assert len(waiting.result()) == 2
+
+
+def test_closing_frees_the_cache():
+    made = loading.PictureLoader(EngineOptions("m"))
+    list(made.load("messages", [PICTURE], process, b""))
+    assert made._cache.num_bytes
+    made.close()
+    assert not made._cache.num_bytes
 
 
 def test_the_cache_keeps_the_most_recent_pictures_of_each_salt(decoded):

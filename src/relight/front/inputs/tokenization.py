@@ -1,5 +1,6 @@
 """Turns a prompt, in any of its forms, into token ids."""
 
+import contextlib
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -172,11 +173,12 @@ class PromptTokenizer:
     def _load_pictures(self, param: str, sources: list[object], salt: bytes) -> list[Picture]:
         """Load pictures for as long as they fit the context, which thus bounds their memory."""
         pictures, num_tokens = [], 0
-        for picture in self._need_vision(param).load(param, sources, salt):
-            pictures.append(picture)
-            num_tokens += count_tokens(picture)
-            if num_tokens >= self.max_len:
-                self._refuse_length(param, f"at least {num_tokens}")
+        with contextlib.closing(self._need_vision(param).load(param, sources, salt)) as loaded:
+            for picture in loaded:
+                pictures.append(picture)
+                num_tokens += count_tokens(picture)
+                if num_tokens >= self.max_len:
+                    self._refuse_length(param, f"at least {num_tokens}")
         return pictures
 
     def _truncation(self, truncate_to: int | None, side: object) -> Truncation | None:

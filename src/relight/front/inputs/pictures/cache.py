@@ -32,6 +32,11 @@ class PictureCache:
             while self.num_bytes > self._max_bytes:
                 self.num_bytes -= _size(self._pictures.popitem(last=False)[1])
 
+    def clear(self) -> None:
+        with self._lock:
+            self._pictures.clear()
+            self.num_bytes = 0
+
 
 def _size(picture: Picture) -> int:
     return BYTES_PER_ENTRY + sum(len(image.pixels) for image in picture.images)

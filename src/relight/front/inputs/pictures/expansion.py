@@ -1,6 +1,6 @@
 """Puts each picture's tokens in the place of its placeholder, and finds where the images then lie."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
 from relight.core.errors import InvalidRequestError
@@ -23,7 +23,7 @@ class Vision(NamedTuple):
     def placeholder(self) -> str:
         return self.tokenizer.token_name(self.spec.placeholder)
 
-    def load(self, param: str, sources: Sequence[object], salt: bytes) -> Iterator[Picture]:
+    def load(self, param: str, sources: Sequence[object], salt: bytes) -> Generator[Picture]:
         return self.loader.load(param, sources, self.process, salt)
 
     def expand_text(self, pieces: list[str], pictures: list[Picture]) -> str:

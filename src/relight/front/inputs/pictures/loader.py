@@ -2,14 +2,15 @@
 
 import contextlib
 import hashlib
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
 import PIL.Image
 
-from relight.core.errors import EngineUnavailableError, InvalidRequestError, brief
+from relight.core.errors import EngineUnavailableError, InvalidRequestError, StartupError, brief
 from relight.core.images import Picture
 from relight.core.options import DEFAULT_IMAGE_CACHE_GB, DEFAULT_MAX_IMAGE_PIXELS, EngineOptions
 from relight.front.inputs.pictures.addresses import HostRules
@@ -31,11 +32,15 @@ class PictureLoader:
     def __init__(self, options: EngineOptions) -> None:
         self._max_count = options.max_images
         self._max_pixels = options.max_image_pixels or DEFAULT_MAX_IMAGE_PIXELS
+        most = 2 * (PIL.Image.MAX_IMAGE_PIXELS or math.inf)
+        if options.max_image_pixels and options.max_image_pixels > most:
+            raise StartupError(f"max_image_pixels is {self._max_pixels}, and Pillow opens no image of over {most}")
         self._hosts = HostRules(options.allowed_media_domains)
         self._folder = LocalFolder(options.allowed_local_media_path)
         cache_gb = DEFAULT_IMAGE_CACHE_GB if options.mm_processor_cache_gb is None else options.mm_processor_cache_gb
         self._cache = PictureCache(int(cache_gb * 2**30))
         self._is_closed = False
+        self._preprocessing = threading.Semaphore(PROMPTS_AT_ONCE)  # each may gather a whole context of images
         self._decoding = threading.Semaphore(DECODED_AT_ONCE)
         self._threads = ThreadPoolExecutor(PROMPTS_AT_ONCE, "relight-pictures")
         self._downloading_threads = ThreadPoolExecutor(DOWNLOADING_PROMPTS_AT_ONCE, "relight-remote-pictures")
@@ -43,6 +48,7 @@ class PictureLoader:
     def close(self) -> None:
         """End the work on every prompt, so that no slow host delays the end of the program."""
         self._is_closed = True
+        self._cache.clear()
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -52,8 +58,8 @@ class PictureLoader:
         """Return the threads for a prompt with these pictures. A slow host delays only other prompts that download."""
         return self._downloading_threads if any(map(is_remote, sources)) else self._threads
 
-    def load(self, param: str, sources: Sequence[object], process: Process, salt: bytes) -> Iterator[Picture]:
-        """Yield the pictures one by one. All limits are checked before the first is decoded.
+    def load(self, param: str, sources: Sequence[object], process: Process, salt: bytes) -> Generator[Picture]:
+        """Yield the pictures one by one. All limits are checked before the first is decoded. To stop early, close it.
 
         Only prompts with the same `salt` share preprocessed pictures, since a hit shows in the time that it takes.
         """
@@ -68,10 +74,11 @@ class PictureLoader:
                 num_pixels += count_pixels(content, self._max_pixels)
                 if num_pixels > max_pixels:
                     raise PictureError(f"brings the prompt's images over the limit of {max_pixels} pixels in all")
-        for index, content in enumerate(contents):
-            with _naming(param, index):
-                picture = self._preprocess(content, process, salt)
-            yield picture
+        with self._preprocessing:
+            for index, content in enumerate(contents):
+                with _naming(param, index):
+                    picture = self._preprocess(content, process, salt)
+                yield picture
 
     def _read_all(self, param: str, sources: Sequence[object]) -> list[Content]:
         limits, contents = ByteLimits(), {}
