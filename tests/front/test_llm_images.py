@@ -7,7 +7,8 @@ import transformers
 
 from relight import LLM, InvalidRequestError, JournalError, SamplingParams
 from relight.core.options import EngineOptions
-from relight.front.base import _load_vision
+from relight.front.checkpoint.pictures import PictureProcessor
+from relight.front.inputs.pictures.expansion import Vision
 from relight.front.inputs.pictures.loader import PictureLoader
 from relight.front.inputs.tokenization import PromptTokenizer
 from relight.text.chat import Conversation
@@ -123,6 +124,14 @@ def test_without_its_tower_a_model_serves_text_and_refuses_images(folder, sighte
     assert "max_image_pixels has no effect, since this model takes no images" in caplog.text
 
 
+@pytest.mark.slow
+def test_without_a_tokenizer_no_tower_is_loaded(folder):
+    with LLM(folder, device="cpu", kv_cache_tokens=512, skip_tokenizer_init=True) as llm:
+        assert llm.spec.vision is None
+        with pytest.raises(InvalidRequestError, match="this model takes none: images need a tokenizer"):
+            llm.generate(with_images(FIRST, prompt_token_ids=[5, 6]))
+
+
 def test_a_journal_goes_on_with_the_same_pictures_alone(sighted, tmp_path):
     with dying_after(3):
         [first] = sighted.chat(chat_with(FIRST), GREEDY, journal=tmp_path / "journal")
@@ -162,7 +171,8 @@ PAN_AND_SCAN = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
 )
 def test_a_chats_tokens_are_those_of_the_checkpoints_processor(tmp_path, monkeypatch, variant, name, settings, kwargs):
     spec = describe(save_vision_variant(tmp_path, variant), {"mm_processor_kwargs": kwargs})[1]
-    vision, _ = _load_vision(spec, tokenizer := Tokenizer(tmp_path), PictureLoader(EngineOptions("m")))
+    tokenizer = Tokenizer(tmp_path)
+    vision = Vision(spec.vision, PictureLoader(EngineOptions("m")), PictureProcessor(spec).process, tokenizer)
     parts = [text_part("Compare\n"), image_part(FIRST), image_part(SECOND), text_part("\n\nclosely.")]
     chat = Conversation([{"role": "user", "content": parts}])
     found = PromptTokenizer(tokenizer, None, VOCAB, 4096, vision).encode(chat.as_prompt())

@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
+from msgspec.structs import replace
+
 from relight.core.errors import EngineUnavailableError, StartupError
 from relight.core.messages import Ready
 from relight.core.model import ModelSpec, check_dtype, length_limit
@@ -135,11 +137,14 @@ class Front:
         options, spec, notices = with_default_head(options, spec)
         if options.load_format != "dummy":
             spec = pin_weights(spec, options, self._children)
+        spec = _check_image_tokens(spec, self.tokenizer)
         self.options, self.spec = options, spec
-        vision, why_no_vision = _load_vision(spec, self.tokenizer, picture_loader)
+        vision = None
+        if spec.vision and self.tokenizer:
+            vision = Vision(spec.vision, picture_loader, PictureProcessor(spec).process, self.tokenizer)
         self.engine_info = self._replicas.start(options, spec, vocabulary)
         self.prompt_tokenizer = PromptTokenizer(
-            self.tokenizer, chat_template, spec.vocab_size, self.engine_info.max_model_len, vision, why_no_vision
+            self.tokenizer, chat_template, spec.vocab_size, self.engine_info.max_model_len, vision, spec.why_no_vision
         )
         self._inputs = InputProcessor(options, self.prompt_tokenizer, checker, eos_ids)
         self._outputs = OutputProcessor(self._dispatcher, self.tokenizer, spec.vocab_size)
@@ -148,7 +153,7 @@ class Front:
         return [
             *_fallback_notices(spec, options),
             *(draft.notices if draft else notices),
-            *(f"{name} has no effect, since this model takes no images: {why_no_vision}" for name in unused),
+            *(f"{name} has no effect, since this model takes no images: {spec.why_no_vision}" for name in unused),
         ]
 
     def _require_owner(self) -> None:
@@ -185,15 +190,17 @@ class Front:
         self.close()
 
 
-def _load_vision(spec: ModelSpec, tokenizer: Tokenizer | None, loader: PictureLoader) -> tuple[Vision | None, str]:
-    """Return what prepares the model's images, or else the reason why it takes none."""
+def _check_image_tokens(spec: ModelSpec, tokenizer: Tokenizer | None) -> ModelSpec:
+    """Leave the tower out if no prompt could have an image, so that it takes no memory from the cache."""
     if spec.vision is None:
-        return None, spec.why_no_vision
+        return spec
     if tokenizer is None:
-        return None, "images need a tokenizer, and skip_tokenizer_init loaded none"
-    if not {spec.vision.placeholder, spec.vision.image_token} <= set(tokenizer.added_ids.values()):
-        return None, "its tokenizer has no tokens for images"
-    return Vision(spec.vision, loader, PictureProcessor(spec).process, tokenizer), ""
+        why = "images need a tokenizer, and skip_tokenizer_init loaded none"
+    elif not {spec.vision.placeholder, spec.vision.image_token} <= set(tokenizer.added_ids.values()):
+        why = "its tokenizer has no tokens for images"
+    else:
+        return spec
+    return replace(spec, vision=None, why_no_vision=why)
 
 
 def _fallback_notices(spec: ModelSpec, options: EngineOptions) -> list[str]:
