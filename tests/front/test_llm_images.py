@@ -1,5 +1,6 @@
 """Images in the Python API, and the tokens that each family's prompts get."""
 
+import copy
 import json
 
 import pytest
@@ -10,7 +11,7 @@ from relight.core.options import EngineOptions
 from relight.front.checkpoint.pictures import PictureProcessor
 from relight.front.inputs.pictures.expansion import Vision
 from relight.front.inputs.pictures.loader import PictureLoader
-from relight.front.inputs.tokenization import PromptTokenizer
+from relight.front.inputs.tokenization import TOKENIZED_AT_ONCE, PromptTokenizer
 from relight.text.chat import Conversation
 from relight.text.tokenizer import Tokenizer
 from tests.support.checkpoints import VOCAB
@@ -71,6 +72,16 @@ def test_a_prompt_has_its_placeholders_in_text_or_in_ids(sighted, oracle):
             output.prompt_token_ids,
             output.outputs[0].token_ids,
         )
+
+
+def test_a_text_that_is_tokenized_in_pieces_keeps_its_images_tokens(sighted):
+    prompts, count = copy.copy(sighted.prompt_tokenizer), 500
+    prompts.max_len = 2**17
+    one, many = (prompts.encode(with_images(*[FIRST] * n, prompt=f"See {PLACEHOLDER}" * n)) for n in (1, count))
+    [span], length = one.images, len(one.ids) - 1  # after its BOS
+    assert count * span.image.num_tokens * len("<|image_pad|>") > TOKENIZED_AT_ONCE
+    assert many.ids == one.ids[:1] + one.ids[1:] * count
+    assert [each.start for each in many.images] == [span.start + number * length for number in range(count)]
 
 
 def test_chat_takes_an_object_or_a_url(sighted, oracle):
@@ -185,9 +196,12 @@ def test_a_chats_tokens_are_those_of_the_checkpoints_processor(tmp_path, monkeyp
     # The parts for video need torchvision, and are left out.
     monkeypatch.setattr(transformers.ProcessorMixin, "check_argument_for_proper_class", lambda *_: None)
     own_parts = {"image_processor": VisionOracle(tmp_path).processor, "tokenizer": own_tokenizer}
-    processor = getattr(transformers, name)(**own_parts, **settings)
+    try:
+        kind = getattr(transformers, name)
+    except ModuleNotFoundError:
+        pytest.skip(f"this release of transformers has {name} only with torchvision")
+    processor = kind(**own_parts, **settings)
     messages = [{"role": "user", "content": [part if "text" in part else {"type": "image"} for part in parts]}]
     text = own_tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    assert [found.ids] == processor(text=text, images=[[FIRST, SECOND]], add_special_tokens=False, **kwargs)[
-        "input_ids"
-    ]
+    expected = processor(text=text, images=[[FIRST, SECOND]], add_special_tokens=False, **kwargs)
+    assert [found.ids] == expected["input_ids"]

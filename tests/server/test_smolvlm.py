@@ -8,8 +8,9 @@ import psutil
 import pytest
 import torch
 from PIL import Image, ImageDraw, ImageFont
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
 
+from relight.front.checkpoint.pictures import find_processor
 from tests.support.durable import sdk
 from tests.support.pictures import (
     anthropic_image,
@@ -22,6 +23,7 @@ from tests.support.pictures import (
     text_part,
 )
 from tests.support.processes import Server
+from tests.support.vision import PROCESSORS
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 ONE_TILE = {"size": {"longest_edge": 512}}  # By default a picture becomes up to 17 tiles, which is slow on a CPU.
@@ -57,7 +59,11 @@ def smolvlm(settings):
 
 def greedy_reply(pictures, question, settings):
     """Return transformers' prompt tokens and its text."""
-    processor = AutoProcessor.from_pretrained(SMOLVLM, backend="pil")
+    # Some releases' `AutoProcessor` needs torchvision.
+    images = find_processor(PROCESSORS["idefics3"]).from_pretrained(SMOLVLM)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLVLM)
+    stored, _ = Idefics3Processor.get_processor_dict(SMOLVLM)
+    processor = Idefics3Processor(images, tokenizer, stored["image_seq_len"], stored["chat_template"])
     model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     messages = [{"role": "user", "content": [*({"type": "image"} for _ in pictures), text_part(question)]}]
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
