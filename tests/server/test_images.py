@@ -222,6 +222,13 @@ def test_a_detail_gets_a_notice(server, caplog, monkeypatch):
     assert ["detail' has no effect" in message for message in caplog.messages] == [True, True]
 
 
+@pytest.mark.parametrize("kind", ["image_url", "image_pil"])
+def test_an_unknown_field_of_an_image_gets_a_notice(server, caplog, monkeypatch, kind):
+    monkeypatch.setattr(field_rules.unknown_fields, "_logged", set())
+    post(server, "/tokenize", messages=asking({"type": kind, kind: data_url(FIRST), "max_pixels": 5}))
+    assert "'messages.content.max_pixels' is unknown" in caplog.text
+
+
 def test_no_more_images_are_preprocessed_than_fit_the_context(server, monkeypatch):
     decode, decoded = loader.decode, []
     monkeypatch.setattr(loader, "decode", lambda content: decoded.append(content) or decode(content))

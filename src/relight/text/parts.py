@@ -30,11 +30,16 @@ def read_parts(name: str, content: object) -> list[str | PicturePart]:
     return [_read_part(name, part) for part in checks.items(name, content)]
 
 
+def picture_key(part: object) -> str | None:
+    """Return the key that has a part's picture, or None if the part is of another type."""
+    return PICTURE_KEYS.get(_type_of(part) or "")
+
+
 def picture_sources(messages: object) -> list[object]:
     """List the pictures of messages that have not been checked. Whatever is malformed is passed over."""
     contents = (message.get("content") for message in _sequence(messages) if isinstance(message, Mapping))
     parts = (part for content in contents for part in _sequence(content) if isinstance(part, Mapping))
-    return [_source(part) for part in parts if _type_of(part) in PICTURE_KEYS]
+    return [_source(part) for part in parts if picture_key(part)]
 
 
 def without_pictures(messages: object) -> object:
@@ -44,7 +49,7 @@ def without_pictures(messages: object) -> object:
     emptied = []
     for message in checks.items("messages", messages):
         if isinstance(message, Mapping) and (parts := _sequence(message.get("content"))):
-            message = {**message, "content": ["image" if _type_of(part) in PICTURE_KEYS else part for part in parts]}
+            message = {**message, "content": ["image" if picture_key(part) else part for part in parts]}
         emptied.append(message)
     return emptied
 

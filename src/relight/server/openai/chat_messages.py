@@ -14,6 +14,7 @@ from relight.server.history import tool_call, without_fields
 from relight.server.openai.custom_tools import wrap_input
 from relight.server.openai.text_files import ONLY_TEXT_FILES, file_text
 from relight.server.shared_rules import IMAGE_DETAIL, NO_AUDIO
+from relight.text.parts import picture_key
 
 # These reach the chat template.
 MESSAGE_FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning", "reasoning_content"}
@@ -33,10 +34,10 @@ def check_message_fields(messages: list[Any]) -> None:
         for part in _leading_objects(message.get("content")):
             if part.get("type") == "text":
                 apply_rules(part, ("type", "text"), PART_RULES, "messages.content.")
-            elif part.get("type") in ("image_url", "input_image"):
-                apply_rules(part, ("type", "image_url"), IMAGE_RULES, "messages.content.")
-                if isinstance(image := part.get("image_url"), dict):
-                    apply_rules(image, ("url",), {"detail": IMAGE_DETAIL}, "messages.content.image_url.")
+            elif key := picture_key(part):
+                apply_rules(part, ("type", key), IMAGE_RULES, "messages.content.")
+                if isinstance(image := part.get(key), dict):
+                    apply_rules(image, ("url",), {"detail": IMAGE_DETAIL}, f"messages.content.{key}.")
 
 
 def _leading_objects(items: object) -> Iterator[dict[str, Any]]:
