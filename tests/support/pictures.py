@@ -112,6 +112,7 @@ def bad_files():
     last_scan = progressive[progressive.rindex(b"\xff\xda") : -2]
     return files | {
         "a JPEG of many scans": (progressive[:-2] + 100 * last_scan + progressive[-2:], "over the limit of 100 scans"),
+        "a JPEG of many tags": (progressive[:2] + 101 * b"\xff\xe1\0\x08Exif\0\0" + progressive[2:], "100 segments"),
         "an empty file": (b"", "is not a JPEG, PNG, WebP or GIF file"),
         "a page": (b"<html></html>", "is not a JPEG, PNG, WebP or GIF file"),
         "a TIFF file": (encoded(picture, "TIFF"), "is not a JPEG, PNG, WebP or GIF file"),

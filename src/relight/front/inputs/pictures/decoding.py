@@ -16,8 +16,12 @@ from relight.front.inputs.pictures.errors import PictureError
 
 FORMATS = "JPEG", "PNG", "WEBP", "GIF"
 MAX_SIDE = 2**16 - 1  # as in JPEG and GIF; a row takes memory of its own, however short it is
-MAX_SCANS = 100  # of a JPEG file; each takes a pass over all pixels, however few bytes it has
-SCAN_HEADER = re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]")  # its marker, and its length for 1 to 4 components
+JPEG_START, MAX_SEGMENTS = b"\xff\xd8", 100
+# However few bytes it has, a scan takes a pass over all pixels, and Pillow copies all EXIF data so far for a segment.
+COSTLY_SEGMENTS = {
+    "scans": re.compile(rb"\xff\xda\x00[\x08\x0a\x0c\x0e]"),  # the marker, and the length for 1 to 4 components
+    "segments of EXIF data": re.compile(rb"\xff\xe1..Exif\0\0", re.S),
+}
 SIXTEEN_BIT_GRAYS = "I;16", "I;16L", "I;16B", "I"
 # By EXIF orientation. `ImageOps.exif_transpose` also rewrites all other tags, and fails on one of a wrong type.
 TURNS = {
@@ -38,6 +42,8 @@ _reading_object = threading.Lock()
 
 def count_pixels(content: Content, max_pixels: int) -> int:
     """Return a picture's size from its header, or refuse the picture for that. No pixel is decoded."""
+    if isinstance(content, bytes) and content.startswith(JPEG_START):
+        _check_segments(content)
     with _opened(content) as picture:
         width, height = picture.size
     if not 0 < min(width, height) <= max(width, height) <= MAX_SIDE:
@@ -51,8 +57,6 @@ def count_pixels(content: Content, max_pixels: int) -> int:
 
 def decode(content: Content) -> Image.Image:
     """Return a new picture. Of an animation, it is the first frame."""
-    if isinstance(content, bytes) and content.startswith(b"\xff\xd8"):
-        _check_scans(content)
     with _opened(content) as opened:
         with _reading_object if opened is content else contextlib.nullcontext():
             picture = _upright(opened)
@@ -65,9 +69,10 @@ def decode(content: Content) -> Image.Image:
         return white
 
 
-def _check_scans(jpeg: bytes) -> None:
-    if next(itertools.islice(SCAN_HEADER.finditer(jpeg), MAX_SCANS, None), None):
-        raise PictureError(f"is a JPEG file with over the limit of {MAX_SCANS} scans")
+def _check_segments(jpeg: bytes) -> None:
+    for name, header in COSTLY_SEGMENTS.items():
+        if next(itertools.islice(header.finditer(jpeg), MAX_SEGMENTS, None), None):
+            raise PictureError(f"is a JPEG file with over the limit of {MAX_SEGMENTS} {name}")
 
 
 def _upright(picture: Image.Image) -> Image.Image:
