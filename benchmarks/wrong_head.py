@@ -22,7 +22,7 @@ from relight.core.record import Record, Sampling
 from relight.engine.loop import Engine
 from relight.engine.runner.forward import Forward
 
-RUNS = {"single": 2, "batch": 1}
+RUNS = {"single": 3, "batch": 1}
 
 
 def spoil(head: Forward) -> None:

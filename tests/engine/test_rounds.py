@@ -80,6 +80,16 @@ def test_a_head_that_is_never_right_costs_under_two_percent_once_that_is_known(c
     assert speed_up(simulation, count, 300 if count == 1 else 100) > 0.98
 
 
+@pytest.mark.parametrize(("slow", "in_flight"), [(1.2, 1), (3, 1), (3, 2)])
+def test_nor_do_its_probes_seem_free_after_slow_plain_steps(slow, in_flight):
+    simulation = Simulation(**ROOMY | {"in_flight": in_flight}, drafter="mtp", accuracy=0, adaptive=True)
+    turns = itertools.count()
+    simulation.seconds = lambda step: slow if next(turns) < 6 and not step.is_round else seconds(step)
+    simulation.submit(record([1, 2], 300))
+    simulation.drain()
+    assert simulation.scheduler.load().drafts < 30
+
+
 def test_drafts_that_become_useful_are_taken_up_again():
     simulation = Simulation(**ROOMY, drafter="model", accuracy=0, adaptive=True)
     speed_up(simulation, 1, 100)

@@ -14,7 +14,9 @@ IDLE_DECAY = 0.99  # and each step a sequence's own counts by this, so that one 
 PRIOR_ACCEPTED, PRIOR_COMPARED = 2.0, 3.0  # of all sequences together; decays like the observed counts
 COMMON_WEIGHT = 2.0  # the rate of all sequences counts as so many of a sequence's own compared tokens
 MIN_SPEEDUP = 1.03  # drafts that promise less are not made
-PROBE_TIME_SHARE = 0.01  # the share of the time that probes may lose
+MAX_PROBE_SHARE, MIN_PROBE_SHARE = 0.01, 0.0025  # of the time, which probes may lose
+PROBE_DECAY = 0.93  # each round that accepts nothing multiplies that share by this
+STALE_SHARE = 0.9  # a round that takes less of a plain step's time shows that this time no longer holds
 PROBE_STEPS = 2  # so that one step both verifies drafts and makes some, with a draft model that has caught up
 PLAIN_STEP_INTERVAL = 128  # rounds, after which a step without drafts renews the time that they are compared with
 MAX_UNMEASURED_LENGTH = 2  # the longest draft until the cost of drafting has been measured
@@ -49,6 +51,7 @@ class DraftLength:
         self._timings: defaultdict[int, Timings] = defaultdict(Timings)
         self._making_seconds: float | None = 0.0  # that the last step spent on making drafts, if that is known
         self._probe_debt = 0.0  # seconds that probes have lost, and that their share of the time has yet to cover
+        self._probe_share = MAX_PROBE_SHARE
         self._is_probing = False  # whether the latest drafts were asked for only as a probe
         self._probe_steps_left = 0
         self._doubts_cost = False  # whether the measured cost alone spoke against drafts at the last probe
@@ -95,12 +98,14 @@ class DraftLength:
         num_accepted = self._count_verdicts()
         load, is_plain = len(step.chunks), not step.is_round and not any(chunk.slack for chunk in step.chunks)
         timings = self._timings_at(load or 1)
+        if seconds is not None and not is_plain and seconds < STALE_SHARE * min(timings.plain, default=0):
+            timings.plain.clear()  # as after a graph's first launch, which is slow
         if seconds is None or not (is_plain or timings.plain):
             self._making_seconds = None if step.makes_drafts else 0.0
         elif is_plain:
             timings.plain.append(seconds)
             timings.rounds, self._making_seconds = 0, 0.0
-            self._probe_debt = max(self._probe_debt - PROBE_TIME_SHARE * seconds, 0)
+            self._probe_debt = max(self._probe_debt - self._probe_share * seconds, 0)
         else:
             self._note_round(step, timings, seconds, num_accepted)
 
@@ -113,7 +118,9 @@ class DraftLength:
         rows, counts = verdicts[:, 0], verdicts[:, 1:]
         self._own[rows] = ACCEPTANCE_DECAY * self._own[rows] + counts
         self._common = ACCEPTANCE_DECAY * self._common + counts.sum(0)
-        return int(counts[:, 0].sum())
+        num_accepted = int(counts[:, 0].sum())
+        self._probe_share = MAX_PROBE_SHARE if num_accepted else max(self._probe_share * PROBE_DECAY, MIN_PROBE_SHARE)
+        return num_accepted
 
     def _note_round(self, step: Step, timings: Timings, seconds: float, num_accepted: int) -> None:
         """Charge the drafts that a step verifies with the time of making them too.
@@ -123,7 +130,8 @@ class DraftLength:
         load, plain = len(step.chunks), min(timings.plain)
         timings.rounds += 1
         if self._is_probing:
-            self._probe_debt = max(self._probe_debt + seconds - plain * (1 + num_accepted / load), 0)
+            lost = max(seconds - plain, plain * self._guessed_cost * step.makes_drafts)
+            self._probe_debt = max(self._probe_debt + lost - plain * num_accepted / load, 0)
             if step.draft_chunks and self._doubts_cost:  # A draft model has to catch up before its cost can be seen.
                 self._probe_steps_left = PROBE_STEPS
         extra, num_drafts = max(seconds - plain, 0), step.num_tokens - load
