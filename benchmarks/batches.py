@@ -125,6 +125,7 @@ def compare_waits(folder: Path, workload: Workload, vocab_size: int, device: str
     assert delays, f"the batch ended before the first request did: {batch}"
     later = f"{statistics.median(delays):.0f} ms later in the median, and {max(delays):.0f} ms at most"
     print(f"first token of {PROMPT_TOKENS}: {idle:.0f} ms when idle; beside a batch {later}, of {len(delays)} requests")
+    print("in their order:", *(f"{delay:.0f}" for delay in delays))
     print(f"the batch had by then {batch['request_counts']}")
 
 

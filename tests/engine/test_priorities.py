@@ -137,6 +137,20 @@ def test_on_an_interactive_engine_a_batch_keeps_its_steps_short(tiny, interactiv
     assert [scheduler.schedule().num_tokens for _ in range(2)] == [size, size]
 
 
+def test_decodes_count_toward_a_batchs_half_of_a_step_and_yet_leave_its_prompts_some():
+    simulation, sizes = Simulation(num_blocks=2000, max_num_seqs=32, budget=32, aging=True), {}
+    batch_lines(simulation, 60, 20, 200)
+
+    def note(step):
+        sizes[sum(chunk.start >= 19 for chunk in step.chunks)] = step.num_tokens
+        return 1
+
+    simulation.seconds = note
+    run(simulation, 100)
+    assert {size for num_decodes, size in sizes.items() if num_decodes <= 12} == {16}
+    assert {size - num_decodes for num_decodes, size in sizes.items() if 12 < num_decodes <= 28} == {4}
+
+
 def test_a_batch_gets_only_the_places_that_requests_leave_however_long_it_waits():
     simulation = Simulation(num_blocks=64, max_num_seqs=4, aging=True)
     clients = Clients(simulation, 8, itertools.repeat(0))

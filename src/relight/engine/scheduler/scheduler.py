@@ -40,7 +40,7 @@ class Scheduler:
         vision: VisionSpec | None = None,
         num_stages: int = 1,
         aging: Aging | None = None,  # without it, the order of priorities is strict
-        batch_share: float = 1.0,  # of a step's tokens, the most that the prompts of a batch's lines may take
+        batch_share: float = 1.0,  # of a step's tokens, the most to which the prompts of a batch's lines fill it
         grammars: GrammarPreparer | None = None,
         speculation: Speculation | None = None,
         connector: KVConnector | None = None,
@@ -222,7 +222,8 @@ class Scheduler:
                 return left
         share = budget
         if prefills or self._waiting.first():  # A request that comes next has to wait for this step.
-            share = min(budget, math.ceil(self._batch_share * self.budget.tokens))
+            limit, num_decodes = math.ceil(self._batch_share * self.budget.tokens), self.budget.tokens - budget
+            share = min(budget, max(limit - num_decodes, math.ceil(limit / 4)))
         return budget - share + self._spend_on_prefills(step, share, prefills, BATCH_PRIORITY, may_admit=may_admit)
 
     def _spend_on_prefills(
