@@ -2,9 +2,7 @@
 
 import argparse
 import asyncio
-import atexit
 import contextlib
-import gc
 import logging
 import time
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import TYPE_CHECKING
 from relight.cli import serve, transfers
 from relight.cli.files import check_distinct, check_writable
 from relight.cli.flags import Commands, add_model
+from relight.core.collector import settle_collector
 from relight.core.declared import declared_options
 from relight.core.errors import StartupError
 from relight.core.flags import count
@@ -125,9 +124,7 @@ def _run_lines(batch: "OfflineBatch", command: serve.ServeCommand, arguments: ar
         counts = batch.batch
         num_done = counts.output.num_lines + counts.errors.num_lines
         logger.info("%d of %d requests are to be run", counts.num_lines - num_done, counts.num_lines)
-        gc.freeze()  # A full collection would walk all of transformers' objects.
-        if llm.spec.vision:  # Its image processor imports Triton, which at the exit reports frozen objects as leaks.
-            atexit.register(gc.unfreeze)
+        settle_collector()
         began = time.monotonic()
         metrics = serving_metrics(served) if arguments.enable_metrics else contextlib.nullcontext()
         with metrics, BatchProgress(num_done, counts.num_lines) as progress:

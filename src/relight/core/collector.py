@@ -1,8 +1,20 @@
-"""Pauses Python's garbage collector for the length of a `with` block."""
+"""Keeps Python's garbage collector from stopping a process at the wrong time."""
 
+import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+# Collections of the middle generation between two full ones. At Python's 10, the lines that a batch starts would cause
+# three full collections, each of which holds up every stream and finds nothing.
+FULL_COLLECTION_INTERVAL = 100
+
+
+def settle_collector() -> None:
+    """Make a serving process's full collections rare, and keep them from walking all that it has imported."""
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # At the exit, Triton would report frozen objects as leaks.
+    gc.set_threshold(*gc.get_threshold()[:2], FULL_COLLECTION_INTERVAL)
 
 
 @contextmanager

@@ -1,9 +1,7 @@
 """Runs the server: takes the port, loads the model, and serves until a signal comes."""
 
 import asyncio
-import atexit
 import errno
-import gc
 import ipaddress
 import logging
 import math
@@ -17,6 +15,7 @@ from typing import Any
 
 import uvicorn
 
+from relight.core.collector import settle_collector
 from relight.core.errors import EngineUnavailableError, StartupError
 from relight.dropin.async_llm import AsyncLLM
 from relight.front.async_front import AsyncFront
@@ -125,9 +124,7 @@ def serve(model: str, server: ServerOptions, engine: dict[str, Any]) -> None:
         scheme = "https" if server.ssl_certfile else "http"
         if not server.api_key and not ipaddress.ip_address(host).is_loopback:
             logger.warning("there is no --api-key, so whoever can reach %s port %d may use the model", host, port)
-        gc.freeze()  # A full collection would walk all of transformers' objects, and pause every stream.
-        if llm.spec.vision:  # Its image processor imports Triton, which at the exit reports frozen objects as leaks.
-            atexit.register(gc.unfreeze)
+        settle_collector()
         logger.info("serving on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
         running.run()
         state.counts_as_death = llm.fatal_error is not None
