@@ -4,7 +4,6 @@ import bisect
 import itertools
 import math
 import time
-from collections import deque
 from collections.abc import Iterator
 
 from relight.core.images import VisionSpec
@@ -12,13 +11,11 @@ from relight.core.messages import Load, Progress
 from relight.core.record import BATCH_PRIORITY, Record
 from relight.core.rope import Rope
 from relight.engine.kv.manager import Hit, KVCacheManager
+from relight.engine.scheduler.admitter import Admitter
 from relight.engine.scheduler.aging import Aging
 from relight.engine.scheduler.budget import Budget
 from relight.engine.scheduler.image_sequence import ImageSequence
 from relight.engine.scheduler.interfaces import GrammarPreparer, KVConnector, Speculation
-from relight.engine.scheduler.overtaking import MAX_SKIPS, Overtaking
-from relight.engine.scheduler.pending_prefixes import PendingPrefixes
-from relight.engine.scheduler.queue import Queue
 from relight.engine.scheduler.sequence import Sequence
 from relight.engine.step import MASK_DEFERRED, Admission, Chunk, Result, Step
 
@@ -55,19 +52,14 @@ class Scheduler:
         self.num_retried_steps = 0
         self._rope, self._vision = rope, vision
         self._num_stages = num_stages
-        self._aging = aging
         self._batch_share = batch_share
         self._grammars = grammars
         self._sequences: dict[int, Sequence] = {}  # by id
-        self._waiting = Queue()
-        self._resuming: deque[Sequence] = deque()  # new ones with output, which may have run on an earlier engine
-        self._overtaking = Overtaking(self._waiting)
-        self._pending_prefixes = PendingPrefixes()
+        self._admitter = Admitter(cache, self.connector, aging)
         self._running: list[Sequence] = []  # the most urgent first, and among equals the oldest
         self._placed: dict[int, Sequence] = {}  # the running sequences, by placement
         self._placements = itertools.count(1)
         self._free_rows = list(reversed(range(max_num_seqs)))
-        self._is_crowded = False  # whether the first waiting sequence last found no room
         self._awaits_pages = False  # whether, in this step, a running sequence waits for pages that a commit will free
 
     def __len__(self) -> int:
@@ -99,7 +91,7 @@ class Scheduler:
             sequence = Sequence(record, self.cache.config.block_size, self._rope)
         self._sequences[record.id] = sequence
         if not (self._grammars and record.sampling.grammar) or self._grammars.prepare(sequence):
-            self._enter(sequence)
+            self._admitter.enter(sequence)
 
     def abort(self, sequence_id: int) -> None:
         if sequence := self._sequences.get(sequence_id):
@@ -111,16 +103,15 @@ class Scheduler:
         for sequence in self.connector.poll():
             self._send_back(sequence)
         for sequence in self._grammars.poll() if self._grammars else ():
-            self._enter(sequence)
-        if self._aging:
-            self._aging.raise_overdue(self._waiting)
+            self._admitter.enter(sequence)
+        self._admitter.raise_overdue()
         if self._request_waits() and self._batch_line_runs():
             self._evict_batch_lines()
-        elif self._is_crowded:
+        elif self._admitter.is_crowded:
             self._share_the_batch()
         step, num_preemptions, self._awaits_pages = Step(), self.num_preemptions, False
         budget, prefills = self._schedule_decodes(step, self.budget.tokens)
-        self._is_crowded = not self._free_rows
+        self._admitter.is_crowded = not self._free_rows
         may_admit = num_preemptions == self.num_preemptions and not self._awaits_pages
         budget = self._schedule_prefills(step, budget, prefills, may_admit=may_admit)
         self.connector.fill_step(step)
@@ -159,17 +150,6 @@ class Scheduler:
             self._send_back(sequence)
         self.budget.shrink(min(step.size, self.budget.tokens))  # An image may have made it overrun the budget.
         self.num_retried_steps += 1
-
-    def _enter(self, sequence: Sequence) -> None:
-        if sequence.kv.has_output and not sequence.is_split:
-            self._resuming.append(sequence)
-        else:
-            self._enqueue(sequence)
-
-    def _enqueue(self, sequence: Sequence) -> None:
-        if self._aging:
-            self._aging.note_waiting(sequence)
-        self._waiting.push(sequence)
 
     def _schedule_decodes(self, step: Step, budget: int) -> tuple[int, list[Sequence]]:
         """Schedule the running sequences that lack one token. Return the budget left, and those that lack more.
@@ -221,7 +201,7 @@ class Scheduler:
             if left < budget or len(interactive) == len(prefills):
                 return left
         share = budget
-        if prefills or self._waiting.first():  # A request that comes next has to wait for this step.
+        if prefills or self._admitter.queue.first():  # A request that comes next has to wait for this step.
             limit, num_decodes = math.ceil(self._batch_share * self.budget.tokens), self.budget.tokens - budget
             share = min(budget, max(limit - num_decodes, math.ceil(limit / 4)))
         return budget - share + self._spend_on_prefills(step, share, prefills, BATCH_PRIORITY, may_admit=may_admit)
@@ -240,11 +220,13 @@ class Scheduler:
             reserved = self._make_room(long_prefill, math.ceil(budget / 2))
             max_tokens = min(long_prefill.num_unscheduled // 2, self.budget.tokens)
         else:
-            self._overtaking.end()
+            self._admitter.overtaking.end()
         budget -= reserved
         for sequence in prefills:
             budget -= self._assign_up_to(sequence, budget, step)
-        while budget and may_admit and (admitted := self._admit_next(step, max_tokens, max_priority)):
+        while budget and may_admit and (placed := self._admitter.place_next(self._free_rows, max_tokens, max_priority)):
+            admitted, hit = placed
+            self._start(admitted, hit, step)
             budget -= self._assign_up_to(admitted, budget, step)
             may_admit = not admitted.closes_step(step, self.budget.tokens)
         budget += reserved
@@ -292,7 +274,7 @@ class Scheduler:
 
     def _request_waits(self) -> bool:
         """Say whether any waiting sequence is not a batch's line."""
-        first = self._waiting.first()
+        first = self._admitter.queue.first()
         return first is not None and first.priority < BATCH_PRIORITY
 
     def _batch_line_runs(self) -> bool:
@@ -302,8 +284,8 @@ class Scheduler:
         """Free the rows and the pages that this step needs for its decodes, and for the requests that it can start."""
         num_growing = sum(each.num_scheduled >= each.kv.capacity for each in self._running)
         num_pages, num_tokens = num_growing * self.cache.config.pages_per_block, 0
-        for num_rows, sequence in enumerate(self._waiting.ahead_of(BATCH_PRIORITY), 1):
-            hit = self.cache.find(sequence.kv, sequence.num_reusable, can_pull=self.connector.can_pull(sequence))
+        for num_rows, sequence in enumerate(self._admitter.queue.ahead_of(BATCH_PRIORITY), 1):
+            hit = self._admitter.find_hit(sequence)
             num_pages += self.cache.pages_to_place(hit)
             num_tokens += len(sequence.tokens) - hit.position
             while self._batch_line_runs() and (len(self._free_rows) < num_rows or self.cache.pool.num_free < num_pages):
@@ -313,62 +295,11 @@ class Scheduler:
 
     def _share_the_batch(self) -> None:
         """Make room for the first waiting sequence, if another call has far more than its call has."""
-        first = self._waiting.first()
-        if first and (call := self._waiting.greediest_call(first)) is not None:
+        first = self._admitter.queue.first()
+        if first and (call := self._admitter.queue.greediest_call(first)) is not None:
             last = next(sequence for sequence in reversed(self._running) if sequence.call == call)
             if last.priority >= first.priority:
                 self._preempt(last)
-
-    def _admit_next(self, step: Step, max_tokens: float, max_priority: int) -> Sequence | None:
-        """Start the first waiting sequence, if the cache has room for it.
-
-        Those that have more than `max_tokens` to compute are set aside.
-        """
-        if resumed := self._resume_next(step):
-            return resumed
-        # Once enough sequences wait for a pending prefix to fill the batch, the rest need no lookup yet.
-        max_skips = MAX_SKIPS if max_tokens < math.inf else len(self._free_rows)
-        num_skips = 0
-        while self._free_rows and (sequence := self._waiting.first()):
-            if num_skips == max_skips or sequence.priority > max_priority or not self._overtaking.allows(sequence):
-                return None
-            if self.cache.still_refuses(sequence.kv):
-                break
-            if sequence.num_to_compute > max_tokens:
-                self._overtaking.set_aside(sequence)
-                num_skips += 1
-                continue
-            hit = self.cache.find(sequence.kv, sequence.num_reusable, can_pull=self.connector.can_pull(sequence))
-            if self._pending_prefixes.wait_for_owner(sequence, hit):
-                self._waiting.pop(sequence)
-                num_skips += 1
-                continue
-            sequence.num_to_compute = len(sequence.tokens) - hit.position
-            if sequence.num_to_compute > max_tokens:
-                continue
-            if hit.position > hit.num_cached and not self.connector.has_room:
-                return None
-            if not self.cache.place(sequence.kv, hit, self._free_rows[-1]):
-                break
-            self._waiting.pop(sequence)
-            self._start(sequence, hit, step)
-            return sequence
-        self._is_crowded = self._waiting.first() is not None
-        return None
-
-    def _resume_next(self, step: Step) -> Sequence | None:
-        """Start a sequence whose blocks an earlier engine has left, ahead of the queue, which would evict them."""
-        while self._resuming and self._free_rows:
-            sequence = self._resuming.popleft()
-            if sequence.done:
-                continue
-            hit = self.cache.find(sequence.kv, sequence.num_reusable)
-            is_cached = 0 < hit.position >= len(sequence.tokens) - 2 * self.cache.config.block_size
-            if is_cached and self.cache.place(sequence.kv, hit, self._free_rows[-1]):
-                self._start(sequence, hit, step)
-                return sequence
-            self._enqueue(sequence)
-        return None
 
     def _start(self, sequence: Sequence, hit: Hit, step: Step) -> None:
         """Add a sequence, which has just been given its blocks, to the running ones."""
@@ -380,10 +311,7 @@ class Scheduler:
         sequence.num_scheduled, sequence.num_to_compute = hit.position, 0
         self._placed[sequence.placement] = sequence
         bisect.insort(self._running, sequence, key=lambda each: each.priority)
-        if self._aging:
-            self._aging.note_start()
-        self._waiting.count_running(sequence.call, +1)
-        self._pending_prefixes.promise(sequence, hit)
+        self._admitter.note_start(sequence, hit)
         history = sequence.tokens.copy() if sequence.needs_history else []
         sequence.num_history_sent = len(history)
         row = self._free_rows.pop()
@@ -407,8 +335,8 @@ class Scheduler:
         if failure := result.failure:
             return self._handle_failure(sequence, end, failure)
         self.cache.commit(sequence.kv, end, known_end)
-        if sequence in self._pending_prefixes.owners:
-            self._wake_waiters(sequence, end)
+        if sequence in self._admitter.pending_prefixes.owners:
+            self._admitter.wake_waiters(sequence, end)
         progress = _advance(sequence, end, result)
         if progress is None:
             return None
@@ -430,16 +358,6 @@ class Scheduler:
         cached, started = sequence.num_cached or 0, sequence.started
         return Progress(sequence.id, end, finish="error", num_cached=cached, started=started, error=failure)
 
-    def _wake_waiters(self, owner: Sequence, end: int) -> None:
-        """Queue the sequences that need no more of a pending prefix than the `end` tokens that are now computed."""
-        if end == len(owner.tokens):
-            self.cache.publish_tail(owner.kv, end - 1)
-            waiters = self._pending_prefixes.dismiss(owner)
-        else:
-            waiters = self._pending_prefixes.release(owner, end // self.cache.config.block_size)
-        for waiter in waiters:
-            self._waiting.push(waiter)
-
     def _preempt(self, sequence: Sequence) -> None:
         self._send_back(sequence)
         self.num_preemptions += 1
@@ -448,7 +366,7 @@ class Scheduler:
         """Make a sequence wait again. Whatever of its KV is still cached when its turn comes is found again."""
         self.cache.expect_back(sequence.kv)
         self._stop(sequence)
-        self._enqueue(sequence)
+        self._admitter.enqueue(sequence)
 
     def _retire(self, sequence: Sequence) -> None:
         if sequence.placement:
@@ -456,7 +374,7 @@ class Scheduler:
         if self._grammars and sequence.sampling.grammar:
             self._grammars.release(sequence)
         sequence.done = True
-        self._waiting.refresh(sequence.call)
+        self._admitter.queue.refresh(sequence.call)
         del self._sequences[sequence.id]
 
     def _stop(self, sequence: Sequence) -> None:
@@ -465,11 +383,9 @@ class Scheduler:
         Such a step may still write to them. That is harmless: it writes past what is published, and the device runs it
         before any step that reuses them.
         """
-        for waiter in self._pending_prefixes.dismiss(sequence):
-            self._waiting.push(waiter)
+        self._admitter.note_stop(sequence)
         self._running.remove(sequence)
         del self._placed[sequence.placement]
-        self._waiting.count_running(sequence.call, -1)
         self._free_rows.append(sequence.kv.row)
         self.connector.release(sequence)
         self.cache.release(sequence.kv)
