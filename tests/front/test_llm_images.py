@@ -90,6 +90,14 @@ def test_chat_takes_an_object_or_a_url(sighted, oracle):
         assert_greedy(oracle, output, [FIRST])
 
 
+@pytest.mark.parametrize("detail", ["auto", "low"])
+def test_a_detail_that_has_no_effect_is_named(sighted, caplog, detail):
+    part = image_part(FIRST)
+    part["image_url"]["detail"] = detail
+    sighted.chat([{"role": "user", "content": [part]}], GREEDY)
+    assert ("detail has no effect" in caplog.text) == (detail == "low")
+
+
 def test_a_chat_keeps_the_tokenizers_template_with_or_without_a_picture(sighted):
     outputs = sighted.chat([[{"role": "user", "content": "Hi"}], chat_with(FIRST)], GREEDY)
     assert [output.prompt for output in outputs] == ["user says Hi", f"user says {PLACEHOLDER}What is it?"]

@@ -24,6 +24,7 @@ from relight.front.journal.journal import Journal
 from relight.front.outputs.state import RequestState
 from relight.front.request import Request
 from relight.text.chat import Conversation, read_template
+from relight.text.parts import asks_for_detail
 from relight.text.template.traits import Message
 
 logger = logging.getLogger(__name__)
@@ -96,6 +97,8 @@ class LLM(LLMEngine):
         """Answer one conversation, or each of a list."""
         listed = checks.items("messages", messages)
         conversations = listed if listed and isinstance(listed[0], list | tuple) else [listed]
+        if any(map(asks_for_detail, conversations)):
+            logger.warning("an image's detail has no effect; mm_processor_kwargs sets the size of every image")
         template = chat_template and read_template(chat_template)
         settings = add_generation_prompt, continue_final_message, tools, template, chat_template_kwargs
         prompts = [ChatPrompt(conversation=Conversation(each, *settings)) for each in conversations]

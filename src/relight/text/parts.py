@@ -36,10 +36,13 @@ def picture_key(part: object) -> str | None:
 
 
 def picture_sources(messages: object) -> list[object]:
-    """List the pictures of messages that have not been checked. Whatever is malformed is passed over."""
-    contents = (message.get("content") for message in _sequence(messages) if isinstance(message, Mapping))
-    parts = (part for content in contents for part in _sequence(content) if isinstance(part, Mapping))
-    return [_source(part) for part in parts if picture_key(part)]
+    return [_source(part) for part in _picture_parts(messages)]
+
+
+def asks_for_detail(messages: object) -> bool:
+    """Say whether any picture has a `detail` other than the default, in its part or beside its URL."""
+    holders = (each for part in _picture_parts(messages) for each in (part, part.get("image_url")))
+    return any(isinstance(each, Mapping) and each.get("detail") not in (None, "auto") for each in holders)
 
 
 def without_pictures(messages: object) -> object:
@@ -52,6 +55,13 @@ def without_pictures(messages: object) -> object:
             message = {**message, "content": ["image" if picture_key(part) else part for part in parts]}
         emptied.append(message)
     return emptied
+
+
+def _picture_parts(messages: object) -> list[Mapping[str, object]]:
+    """List the pictures' parts in messages that have not been checked. Whatever is malformed is passed over."""
+    contents = (message.get("content") for message in _sequence(messages) if isinstance(message, Mapping))
+    parts = (part for content in contents for part in _sequence(content) if isinstance(part, Mapping))
+    return [part for part in parts if picture_key(part)]
 
 
 def _sequence(value: object) -> list[object] | tuple[object, ...]:
