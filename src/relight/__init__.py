@@ -13,6 +13,7 @@ from relight.dropin import names as _vllm_names
 
 if TYPE_CHECKING:
     from relight.core.errors import EngineError, InvalidRequestError, JournalError, RelightError, StartupError
+    from relight.core.lora import LoRARequest
     from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
     from relight.core.params import RequestOutputKind, SamplingParams
     from relight.core.structured import StructuredOutputsParams
@@ -40,6 +41,7 @@ __all__ = [
     "InvalidRequestError",
     "JournalError",
     "LLMEngine",
+    "LoRARequest",
     "Logprob",
     "RelightError",
     "RequestOutput",
@@ -54,6 +56,7 @@ __all__ = [
 
 _HOMES = {
     "core.errors": ("EngineError", "InvalidRequestError", "JournalError", "RelightError", "StartupError"),
+    "core.lora": ("LoRARequest",),
     "core.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
     "core.params": ("RequestOutputKind", "SamplingParams"),
     "core.structured": ("StructuredOutputsParams",),

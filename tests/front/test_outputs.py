@@ -102,7 +102,7 @@ def test_allowed_ids_are_sent_once_and_count_toward_the_window(num_prompts, n):
     dispatcher, outputs, sizes = scripted()
     inputs = InputProcessor(EngineOptions("m"), PromptTokenizer(None, None, 2**17, 64), None, frozenset())
     checked = inputs.check_params(SamplingParams(n=n, allowed_token_ids=list(range(100_000))))
-    outputs.submit([inputs.process([5], checked, "r").result() for _ in range(num_prompts)], lambda _: None)
+    outputs.submit([inputs.process([5], checked, "r", 0, None).result() for _ in range(num_prompts)], lambda _: None)
     assert sum(sizes) < 2**20
     assert len(dispatcher._backlog.open) == 2048
 
@@ -178,5 +178,5 @@ def test_the_prompts_of_a_call_share_one_grammar_check_which_a_refusal_withdraws
     )
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a+"))
     with pytest.raises(InvalidRequestError, match="token ids from 0 to 8"):
-        AsyncLLM.prepare(llm, [[1], [2], [3], [99]], params, "r")
+        AsyncLLM.prepare(llm, [[1], [2], [3], [99]], params, "r", 0, None)
     assert [check.cancelled() for check in checks] == [True]

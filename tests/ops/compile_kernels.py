@@ -8,6 +8,7 @@ import json
 import re
 import sys
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -22,7 +23,7 @@ from relight.ops.kernels.gemm import table
 from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
 from relight.ops.layout import KVCache
 from relight.ops.settings import Angles, ClampedSwiGLU, ExpertOptions, HeadNorms, SandwichNorms, Scoring
-from relight.ops.weights import FP8
+from relight.ops.weights import FP8, LoRAWeights
 from tests.support.delta_rule import DeltaCase, Run
 from tests.support.matrices import random_weight
 from tests.support.paging import PagedCase
@@ -72,7 +73,7 @@ def compile_instead_of_running(kernel, *args, grid, warmup, **options):
         check_registers(compiled.asm["sass"])
     elif "wgmma" in compiled.asm["ptx"]:
         check_waits(name, compiled.asm["sass"])
-    if capability == 90 and name.endswith(("gemm_kernel", "prefix_kernel", "attention_kernel")):
+    if capability == 90 and name.endswith(("gemm_kernel", "prefix_kernel", "attention_kernel", "shrink_kernel")):
         check_order_of_sums(name, compiled.asm["ttgir"])
     shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
 
@@ -128,6 +129,10 @@ of_patches = KVCache(*x.new_zeros(2, 6, 16, 1, 72))  # as in Qwen's towers
 kernels.rope_and_store(*x.new_zeros(6, 3456).chunk(3, 1), Angles(*torch.zeros(2, 6, 36)), of_patches, integers)
 kernels.sandwich_norm([x, x], x[:, :2816], SandwichNorms(1e-6, x, [x] * 3, [x] * 2, x))
 kernels.activate(x, "gelu", True)
+lora = LoRAWeights(x.new_zeros(2, 32, 2, 512), x.new_zeros(2, 32, 1024), integers, integers)
+for tokens, gate in (6, "silu"), (2000, None):
+    plan = torch.from_numpy(kernels.plan_lora(np.zeros(tokens, np.int64), 2))
+    kernels.add_lora(x.new_zeros(tokens, 512), x.new_zeros(tokens, 1024), lora, plan, gate)
 kernels.sigmoid_gate(x, x[:, :1], x)
 kernels.find_cutoffs(x, floats, integers, floats, floats)
 kernels.sample(x, x, floats, floats, integers, (integers, integers))

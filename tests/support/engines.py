@@ -24,9 +24,9 @@ MODES = {
 _ids = itertools.count()
 
 
-def record(prompt, max_tokens=12, *, seed=0, salt=b"", priority=0, call=0, output=(), **sampling):
+def record(prompt, max_tokens=12, *, seed=0, salt=b"", priority=0, call=0, output=(), adapter=None, **sampling):
     settings = Sampling(max_tokens=max_tokens, **sampling)
-    place = {"id": next(_ids), "call": call, "priority": priority}
+    place = {"id": next(_ids), "call": call, "priority": priority, "adapter": adapter}
     return Record(prompt=prompt, sampling=settings, seed=seed, salt=salt, output=list(output), **place)
 
 

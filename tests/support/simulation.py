@@ -6,6 +6,7 @@ from collections import deque
 
 from msgspec.structs import replace
 
+from relight.core.lora import NO_SLOT, Adapter
 from relight.core.messages import TokenLogprobs
 from relight.core.model import MAX_STATE_WRITES, STATE_INTERVAL, TAIL_TOKENS
 from relight.core.record import BATCH_PRIORITY
@@ -59,7 +60,11 @@ def alone(each):
     return output
 
 
-def random_records(rng, capacity, stems):
+def made_up_adapter(number):
+    return Adapter(bytes([number]), None, None)
+
+
+def random_records(rng, capacity, stems, num_adapters=0):
     """A request's samples. Few kinds of token and a few stems make prompts that share prefixes of every length."""
     prompt = (rng.choice(stems)[: rng.randrange(capacity)] + rng.choices([1, 2], k=rng.randint(1, 3)))[: capacity - 1]
     scored = rng.choice([None, None, None, 0])
@@ -69,6 +74,8 @@ def random_records(rng, capacity, stems):
     common["call"] = rng.randrange(3)
     common["presence_penalty"] = rng.choice([0, 1])  # with one, its row needs its history
     common["priority"] = rng.choice([0, 0, -1, 5, BATCH_PRIORITY])
+    if num_adapters:
+        common["adapter"] = rng.choice([None, *map(made_up_adapter, range(num_adapters))])
     for _ in range(rng.choice([1, 1, 4])):
         common["seed"] = rng.randrange(3)
         fresh = record(prompt, max_tokens, prompt_logprobs=scored, **common)
@@ -103,6 +110,7 @@ class Simulation:
         adaptive=False,
         draft_limits=None,
         hand_over=None,
+        max_loras=0,
     ):
         self.now, self.seconds = 0.0, lambda step: 1.0
         self.config = config = cache_config(block_size, groups, len(groups) if drafter == "model" else 0, recurrent)
@@ -123,6 +131,7 @@ class Simulation:
                 max_num_batched_tokens=budget,
                 rope=rope,
                 num_stages=stages,
+                max_loras=max_loras,
                 aging=Aging(lambda: self.now) if aging else None,
                 batch_share=0.5 if aging else 1.0,  # an interactive engine has both
                 speculation=Rounds(proposer, self.cache, max_drafts, **limits) if drafter else None,
@@ -133,7 +142,7 @@ class Simulation:
         start_engine()
         self.longest = config.longest_sequence(self.cache.pool.num_pages, 4 * num_blocks * block_size)
         self.size, self.budget, self.depth, self.rope = block_size, budget, max(in_flight, stages), rope
-        self.stages, self.accuracy = stages, accuracy
+        self.stages, self.accuracy, self.max_loras = stages, accuracy, max_loras
         self.windows = dict(enumerate(window for window, num_pages in groups for _ in range(num_pages)))  # by table
         self.draft_windows = dict.fromkeys(range(len(self.windows), config.pages_per_block), 0)
         self.pages, self.host, self.table, self.previous, self.histories = {}, {}, {}, {}, {}
@@ -210,6 +219,9 @@ class Simulation:
         assert len({entry[:3] for entry in ops.table_entries}) == len(ops.table_entries)  # they are written at once
         if self.stages > 1:  # the first stage cannot see the tokens that the last one samples
             assert all(chunk.tokens[0] >= 0 for chunk in step.chunks)
+        slots = {chunk.lora_slot: chunk.adapter for chunk in step.chunks}
+        assert all(slots[chunk.lora_slot] == self.records[chunk.sequence_id].adapter for chunk in step.chunks)
+        assert all(slot in range(self.max_loras) if adapter else slot == NO_SLOT for slot, adapter in slots.items())
         self.computed += sum(counts)
         self.prepare_cache(step)
         self.histories.update((admission.row, list(admission.history)) for admission in step.admitted)
@@ -318,7 +330,7 @@ class Simulation:
             frequencies = [max(len(each.prompt) + len(self.outputs[each.id]), chunk.end) > LONGROPE.native] * chunk.end
             assert frequencies == [max(chunk.rope_length, end) > LONGROPE.native for end in ends]
         inputs = zip(frequencies, tokens, strict=True)
-        return list(itertools.accumulate(inputs, lambda *pair: hash(pair), initial=each.salt))[1:]
+        return list(itertools.accumulate(inputs, lambda *pair: hash(pair), initial=(each.salt, each.adapter)))[1:]
 
     def read(self, pages):
         return [dict(self.pages.get(page, {})) for page in pages]

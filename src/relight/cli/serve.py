@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from relight.cli.config_file import read_flags
 from relight.cli.flags import Commands, Parser, add_model, given_model
 from relight.core.declared import declared_options
+from relight.core.errors import StartupError
 from relight.core.options import EngineOptions
 from relight.dropin.flags import add_engine_options, add_flags, given_engine_options, given_flags
 from relight.dropin.options import resolve, translate
@@ -61,8 +62,14 @@ def read_command(arguments: argparse.Namespace) -> ServeCommand:
     variables = read_server_variables()
     for_server = {each.name: options.pop(each.name) for each in declared_options(ServerOptions) if each.name in options}
     server = ServerOptions(**variables.defaults | for_server)
-    log_level = resolve(model, options).options.log_level
-    return ServeCommand(model, server, options, log_level, notices + variables.notices)
+    engine = resolve(model, options).options
+    _check_adapters(engine, server)
+    return ServeCommand(model, server, options, engine.log_level, notices + variables.notices)
+
+
+def _check_adapters(engine: EngineOptions, server: ServerOptions) -> None:
+    if taken := {each.lora_name for each in engine.lora_requests} & set(server.served_model_name or [engine.model]):
+        raise StartupError(f"lora_modules has {min(taken)!r}, which is a name of the model; choose another")
 
 
 def apply_logging(command: ServeCommand) -> None:

@@ -11,6 +11,7 @@ from relight.core import checks
 from relight.core.declared import check_options, option
 from relight.core.errors import InvalidRequestError, StartupError
 from relight.core.handover import Role
+from relight.core.lora import LoRALimits, LoRARequest, parse_lora_modules
 
 INVALID_NAME_CHARS = re.compile(
     r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
@@ -31,6 +32,8 @@ IMAGE_OPTIONS = (
     "allowed_media_domains",
     "allowed_local_media_path",
 )
+DEFAULT_MAX_LORAS, DEFAULT_LORA_RANK, MAX_LORA_RANK, DEFAULT_CPU_LORAS = 4, 16, 512, 64
+LORA_SIZES = "max_loras", "max_lora_rank", "max_cpu_loras"
 STAGES: tuple[Role, ...] = "prefill", "decode"
 STAGE_SIZES = "tensor_parallel_size", "pipeline_parallel_size", "max_num_seqs", "max_num_batched_tokens"
 SPLIT_OPTIONS = [f"{stage}_{name}" for stage in STAGES for name in ("instances", *STAGE_SIZES)]
@@ -243,6 +246,21 @@ class EngineOptions:
         "with a public address.",
     )
     allowed_local_media_path: str | None = option(None, "A folder whose images a request may name by `file://` URLs.")
+    enable_lora: bool = option(False, "Keep slots for LoRA adapters on the device.")
+    lora_modules: list[str] | None = option(  # noqa: RUF009
+        None, "Adapters to load at the start, each as `NAME=PATH` or as JSON. It turns `--enable-lora` on."
+    )
+    max_loras: int | None = option(
+        None, f"Most adapters in a step; others wait their turn. Default: {DEFAULT_MAX_LORAS}."
+    )
+    max_lora_rank: int | None = option(
+        None,
+        f"Highest rank of an adapter, up to {MAX_LORA_RANK}. Default: {DEFAULT_LORA_RANK}, or the highest in "
+        "`--lora-modules`.",
+    )
+    max_cpu_loras: int | None = option(
+        None, f"Most adapters that are kept from `LoRARequest`s, and so not read again. Default: {DEFAULT_CPU_LORAS}."
+    )
     enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     max_logprobs: int = option(20, "Most top logprobs that a request may ask for; -1 lifts the limit.", minimum=-1)
@@ -325,6 +343,14 @@ class EngineOptions:
         given = [name for name in IMAGE_OPTIONS if getattr(self, name)]
         return [*given, "limit_mm_per_prompt"] if (self.limit_mm_per_prompt or {}).get("image") else given
 
+    @property
+    def lora_requests(self) -> list[LoRARequest]:
+        return parse_lora_modules(self.lora_modules or [])
+
+    @property
+    def lora_limits(self) -> LoRALimits:
+        return LoRALimits(self.max_loras or DEFAULT_MAX_LORAS, self.max_lora_rank or DEFAULT_LORA_RANK)
+
     def for_draft(self) -> "EngineOptions | None":
         """Return the options with which a drafter's own checkpoint is fetched and loaded, or None if it has none."""
         if self.speculative_model is None or self.speculative_model in (NGRAM, MTP) or not self.max_drafts:
@@ -354,7 +380,7 @@ class EngineOptions:
         tokenizer, draft = self.tokenizer or self.model, self.speculative_model or ""
         fetched = [self.model, tokenizer, draft] if self.for_draft() else [self.model, tokenizer]
         reasons: dict[str, str] = {}
-        if all(map(_is_folder, fetched)):
+        if all(map(_is_folder, fetched)) and not self.enable_lora:
             reasons["download_dir"] = reasons["hf_token"] = "nothing comes from the hub"
         if _is_folder(self.model):
             reasons["revision"] = "the model is a folder"
@@ -366,6 +392,8 @@ class EngineOptions:
             reasons["speculative_model"] = "num_speculative_tokens is 0"
         if _is_folder(draft):
             reasons["speculative_model_revision"] = "the draft model is a folder"
+        if not self.enable_lora:
+            reasons |= dict.fromkeys(LORA_SIZES, "enable_lora is not set")
         if not self.enable_log_requests:
             reasons["max_log_len"] = "requests are logged only with enable_log_requests"
         return [f"{name} has no effect: {why}" for name, why in reasons.items() if getattr(self, name) is not None]
@@ -391,6 +419,10 @@ class EngineOptions:
             raise StartupError("kv_cache_tokens and kv_cache_memory_bytes both size the cache; give one of them")
         if self.skip_tokenizer_init and (self.tokenizer or self.chat_template):
             raise StartupError("skip_tokenizer_init loads no tokenizer, so tokenizer and chat_template cannot be used")
+        if self.lora_requests:
+            object.__setattr__(self, "enable_lora", True)
+        if self.max_lora_rank and self.max_lora_rank > MAX_LORA_RANK:
+            raise StartupError(f"max_lora_rank must be at most {MAX_LORA_RANK}, got {self.max_lora_rank}")
         self._check_layout()
         self._check_drafting()
         self._check_image_limit()

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from relight.core.lora import LoRARequest
+
 
 @dataclass(slots=True)
 class Logprob:
@@ -54,4 +56,4 @@ class RequestOutput:
     finished: bool
     metrics: RequestMetrics
     num_cached_tokens: int
-    lora_request: None = None
+    lora_request: LoRARequest | None = None

@@ -63,12 +63,16 @@ class VerifiedFile(NamedTuple):
 def pin(path: Path, open_files: contextlib.ExitStack) -> PinnedFile:
     """Read a file for its checksums, and hold it open until `open_files` is closed."""
     try:
-        descriptor = open_files.enter_context(path.open("rb", buffering=0)).fileno()
-        stamp = Stamp.of(descriptor)
-        checksums = list(_checksums(descriptor, stamp.size))
-        after = Stamp.of(descriptor)
+        return pin_open(open_files.enter_context(path.open("rb", buffering=0)).fileno(), path)
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def pin_open(descriptor: int, path: Path) -> PinnedFile:
+    """Read an open file for its checksums. It is the one at `path`, or a copy of that."""
+    stamp = Stamp.of(descriptor)
+    checksums = list(_checksums(descriptor, stamp.size))
+    after = Stamp.of(descriptor)
     if (after.size, after.mtime_ns) != (stamp.size, stamp.mtime_ns):
         raise StartupError(_changed_while_read(str(path)))
     return PinnedFile(str(path), f"/proc/{os.getpid()}/fd/{descriptor}", stamp, checksums)

@@ -4,6 +4,7 @@ import msgspec
 
 from relight.core.handover import Offer
 from relight.core.images import ImageSpan
+from relight.core.lora import Adapter
 
 BATCH_PRIORITY = 2**63  # of a batch's lines: behind any that a request can name, and they yield to all of those
 
@@ -49,6 +50,7 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     call: int = 0  # the `generate` or the HTTP request that it came with; calls share the batch fairly
     prompt: list[int]
     images: tuple[ImageSpan, ...] = ()  # in the order of the prompt
+    adapter: Adapter | None = None
     sampling: Sampling
     seed: int = 0  # unsigned, 64 bits
     priority: int = 0  # lower runs first
@@ -58,3 +60,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     num_prompt_logprobs: int = 0  # how many the front has received; the first is for position 1
     hands_over: bool = False  # whether the engine makes just one more token, and then offers the KV to another
     offer: Offer | None = None  # the KV that a prefill engine holds for this sequence
+
+    @property
+    def cache_salt(self) -> bytes:
+        """What two sequences must agree on to share blocks. An adapter changes every key and value."""
+        return self.salt + b"lora" + self.adapter.hash if self.adapter else self.salt

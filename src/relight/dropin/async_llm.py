@@ -7,9 +7,10 @@ from types import SimpleNamespace
 from typing import Any
 
 from relight.core.errors import EngineUnavailableError, InvalidRequestError
+from relight.core.lora import LoRARequest
 from relight.core.outputs import RequestOutput
 from relight.core.params import SamplingParams
-from relight.dropin.base import PublicFront, refuse_lora
+from relight.dropin.base import PublicFront
 from relight.front.async_front import AsyncFront
 from relight.front.inputs.prompts import Prompt
 from relight.front.request import Request
@@ -38,12 +39,11 @@ class AsyncLLM(PublicFront, AsyncFront):
         request_id: str | None = None,
         prompt_token_ids: list[int] | None = None,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> AsyncGenerator[RequestOutput]:
         """Yield outputs as `sampling_params.output_kind` asks. Closing or cancelling this aborts the request."""
         self._require_owner()
-        refuse_lora(lora_request)
         given: Any = prompt if prompt_token_ids is None else {"prompt": prompt, "prompt_token_ids": prompt_token_ids}
         params = self.get_default_sampling_params() if sampling_params is None else sampling_params
         name = random_uuid() if request_id is None else request_id
@@ -51,7 +51,7 @@ class AsyncLLM(PublicFront, AsyncFront):
             raise InvalidRequestError(f"request_id {name!r} is in use by a running request", "request_id")
         self._running[name] = []
         try:
-            with await self.submit([given], params, name, priority=priority) as stream:
+            with await self.submit([given], params, name, priority=priority, lora_request=lora_request) as stream:
                 self._running[name] = stream.requests
                 if name in self._aborted_early:
                     self._outputs.abort(stream.requests)

@@ -4,7 +4,7 @@ import os
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, Self
 
-from relight.core.errors import InvalidRequestError, RelightError
+from relight.core.errors import RelightError
 from relight.core.params import DEFAULT_MAX_TOKENS, SamplingParams
 from relight.dropin.log_level import apply_log_level
 from relight.dropin.options import refuse_unknown, resolve
@@ -45,8 +45,3 @@ class PublicFront(Front):
     def shutdown(self) -> None:
         """End the engine, as `close` does."""
         self.close()
-
-
-def refuse_lora(lora_request: object) -> None:
-    if lora_request is not None:
-        raise InvalidRequestError("lora_request cannot be used: LoRA is not supported", "lora_request")

@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 
 from relight.core import checks
 from relight.core.errors import EngineUnavailableError, InvalidRequestError
+from relight.core.lora import LoRARequest
 from relight.core.outputs import RequestOutput
 from relight.core.params import RequestOutputKind, SamplingParams
-from relight.dropin.base import refuse_lora
 from relight.dropin.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
 from relight.dropin.llm_engine import LLMEngine
 from relight.dropin.progress import ProgressBar
+from relight.front.adapters.registry import LoadedAdapter
 from relight.front.inputs.processor import CheckedParams
 from relight.front.inputs.prompts import ChatPrompt, Prompt
 from relight.front.journal.calls import resume_call
@@ -30,6 +31,7 @@ from relight.text.template.traits import Message
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None  # for all prompts, or for each
 
 SIGNAL_LATENCY = 0.1  # seconds
 
@@ -50,7 +52,7 @@ class LLM(LLMEngine):
         prompt_token_ids: list[int] | list[list[int]] | None = None,
         use_tqdm: bool = True,
         *,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
         priority: int | Sequence[int] | None = None,
         journal: str | os.PathLike[str] | None = None,
     ) -> list[RequestOutput]:
@@ -60,13 +62,12 @@ class LLM(LLMEngine):
         indices of the other prompts as `unfinished`. With `journal`, that file keeps the work as it is done, and the
         same call goes on from there in a later run.
         """
-        refuse_lora(lora_request)
         listed = _listed("prompts", prompts) if prompt_token_ids is None else _with_ids(prompts, prompt_token_ids)
         finished: queue.SimpleQueue[int] = queue.SimpleQueue()
         states: list[RequestState] = []
         try:
             self._require_owner()
-            requests = self._process(listed, sampling_params, priority)
+            requests = self._process(listed, sampling_params, priority, lora_request)
             with contextlib.nullcontext() if journal is None else _open_journal(journal) as opened:
                 if opened:
                     identity = self.identity.with_settings(seed=self.options.seed)
@@ -85,7 +86,7 @@ class LLM(LLMEngine):
         messages: Sequence[Message] | Sequence[Sequence[Message]],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -100,15 +101,19 @@ class LLM(LLMEngine):
         if any(map(asks_for_detail, conversations)):
             logger.warning("an image's detail has no effect; mm_processor_kwargs sets the size of every image")
         template = chat_template and read_template(chat_template)
-        settings = add_generation_prompt, continue_final_message, tools, template, chat_template_kwargs
-        prompts = [ChatPrompt(conversation=Conversation(each, *settings)) for each in conversations]
+        templates = [template or self.chat_template_for(lora) for lora in self._resolve(lora_request, conversations)]
+        settings = add_generation_prompt, continue_final_message, tools
+        prompts = [
+            ChatPrompt(conversation=Conversation(each, *settings, own, chat_template_kwargs))
+            for each, own in zip(conversations, templates, strict=True)
+        ]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request, journal=journal)
 
     def beam_search(
         self,
         prompts: Prompt | Iterable[Prompt],
         params: BeamSearchParams,
-        lora_request: None = None,
+        lora_request: LoRARequests = None,
         use_tqdm: bool = False,
     ) -> list[BeamSearchOutput]:
         try:
@@ -134,16 +139,24 @@ class LLM(LLMEngine):
             for beam in output.outputs
         ]
 
+    def _resolve(self, lora_request: LoRARequests, prompts: Sequence[object]) -> list[LoadedAdapter | None]:
+        """Return each prompt's adapter. One that is to be read again is read once for all of them."""
+        requests = _per_prompt("lora_request", lora_request, len(prompts))
+        resolved = {key: self.adapters.resolve(each) for key, each in {id(each): each for each in requests}.items()}
+        return [resolved[id(each)] for each in requests]
+
     def _process(
         self,
         prompts: list[Prompt],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None,
         priority: int | Sequence[int] | None,
+        lora_request: LoRARequests,
     ) -> list[Request]:
         if sampling_params is None:
             sampling_params = self.get_default_sampling_params()
         params = list(_per_prompt("sampling_params", sampling_params, len(prompts)))
         priorities = _per_prompt("priority", priority or 0, len(prompts))
+        loras = self._resolve(lora_request, prompts)
         checked: dict[int, CheckedParams] = {}  # by the identity of the caller's object
         requests = []
         for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
@@ -152,7 +165,8 @@ class LLM(LLMEngine):
                     checked[id(own)] = self._inputs.check_params(own)
                     checked[id(own)].params.output_kind = RequestOutputKind.FINAL_ONLY
                 name = str(next(self._request_numbers))
-                requests.append(self._inputs.process(prompt, checked[id(own)], name, priorities[index]).result())
+                pending = self._inputs.process(prompt, checked[id(own)], name, priorities[index], loras[index])
+                requests.append(pending.result())
             except InvalidRequestError as error:
                 where = f"prompt {index}: " if len(prompts) > 1 else ""
                 raise InvalidRequestError(f"{where}{error}", error.param, error.code) from None

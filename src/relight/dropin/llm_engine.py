@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from relight.core.errors import InvalidRequestError
+from relight.core.lora import LoRARequest
 from relight.core.outputs import RequestOutput
 from relight.core.params import SamplingParams
-from relight.dropin.base import PublicFront, refuse_lora
+from relight.dropin.base import PublicFront
 from relight.front.inputs.prompts import Prompt
 from relight.front.outputs.state import RequestState
 
@@ -26,15 +27,15 @@ class LLMEngine(PublicFront):
         params: SamplingParams | None = None,
         *,
         sampling_params: SamplingParams | None = None,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> None:
         self._require_owner()
-        refuse_lora(lora_request)
         if request_id in self._added:
             raise InvalidRequestError(f"request_id {request_id!r} is in use by a running request", "request_id")
         params = params or sampling_params or self.get_default_sampling_params()
-        request = self._inputs.process(prompt, self._inputs.check_params(params), request_id, priority).result()
+        checked, lora = self._inputs.check_params(params), self.adapters.resolve(lora_request)
+        request = self._inputs.process(prompt, checked, request_id, priority, lora).result()
         ready = self._ready  # a callback that held `self` would keep a dropped engine from being collected
         [self._added[request_id]] = self._outputs.submit([request], lambda _: ready.put(request_id))
 

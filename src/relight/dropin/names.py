@@ -15,6 +15,8 @@ MODULE_ALIASES = (
     "outputs",
     "logprobs",
     "inputs",
+    "lora",
+    "lora.request",
     "utils",
     "utils.argparse_utils",
     "engine.arg_utils",

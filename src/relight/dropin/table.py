@@ -42,7 +42,7 @@ GRAMMARS = "structured output always uses llguidance"
 KERNELS = "Relight picks among its own kernels"
 LOADING = "the weights are read by Relight's own loader"
 LOG_FORMAT = "the log has one format, and goes to standard error"
-LORA = "LoRA is not supported"
+LORA = "adapters have one form on the device, and fit every projection of the language model but its experts"
 MACHINES = "one front runs all ranks and replicas; for several machines, use --distributed-executor-backend ray"
 METRICS = "the metrics and the line of statistics are fixed"
 OFFLOADING = "the weights stay on the device"
@@ -220,13 +220,13 @@ ENGINE_OPTIONS: dict[str, Row] = {
     ),
 
     # LoRA
-    **refused(LORA, enable_lora=False, enable_tower_connector_lora=False, default_mm_loras=dict),
+    **refused(LORA, enable_tower_connector_lora=False, default_mm_loras=dict),
+    **refused("an adapter is always applied whole", lora_target_modules=list),
     **noticed(
         LORA,
-        max_loras=int, max_lora_rank=int, max_expert_lora_rank=int, lora_split_k_reduction=str, lora_dtype=str,
-        max_cpu_loras=int, fully_sharded_loras=bool, lora_target_modules=list, enable_lora_embedding_modules=bool,
-        specialize_active_lora=bool, enable_mixed_moe_lora_format=bool, enable_moe_shared_loras=bool,
-        max_lora_cls_labels=int, lora_extra_vocab_size=int, enable_lora_bias=bool,
+        max_expert_lora_rank=int, lora_split_k_reduction=str, lora_dtype=str, fully_sharded_loras=bool,
+        enable_lora_embedding_modules=bool, specialize_active_lora=bool, enable_mixed_moe_lora_format=bool,
+        enable_moe_shared_loras=bool, max_lora_cls_labels=int, lora_extra_vocab_size=int, enable_lora_bias=bool,
     ),
 
     # Sampling, structured output and reasoning
@@ -471,7 +471,6 @@ SERVER_FLAGS: dict[str, Row] = {
         reasoning_effort_map=dict, anthropic_disabled_thinking_effort="auto",
     ),
     **noticed("reasoning is always split off a reply", enable_reasoning=bool),
-    **refused(LORA, lora_modules=list),
     **refused(PREPROCESSING, mm_tensor_refs_config=dict),
     **refused("--mm-processor-kwargs holds for every request", trust_request_mm_kwargs=False),
     **noticed(POOLING, enable_flash_late_interaction=bool),
@@ -579,7 +578,7 @@ VARIABLES: dict[str, Rule] = {
     **each("*NCCL* ALLREDUCE_*", Notice("the all-reduce always uses NCCL or gloo")),
     **each("NIXL_* MOONCAKE_* P2P_*", Notice("KV connectors are not supported")),
     **each("DEEPEP* MORI_* ELASTIC_EP_* ALL2ALL_BACKEND", Notice(EXPERTS)),
-    **each("LORA_*", Notice(LORA)),
+    **each("LORA_*", Notice("an adapter is loaded by its path, and runs on Relight's own kernels")),
     "MAX_IMAGE_PIXELS": Sets("max_image_pixels", values.positive_integer),
     "MEDIA_URL_ALLOW_REDIRECTS": Notice("redirects are followed, and each is checked as the first URL is"),
     **each("*VIDEO_* *AUDIO_*", Notice(VIDEO)),
@@ -600,7 +599,7 @@ VARIABLES: dict[str, Rule] = {
 SERVER_VARIABLES: dict[str, Rule] = {
     "API_KEY": Satisfied(),  # `ServerOptions` reads it.
     "HTTP_MAX_REQUEST_BODY_SIZE": Sets("max_body_bytes", values.positive_integer),
-    "ALLOW_RUNTIME_LORA_UPDATING": Refused(LORA, OFF),
+    "ALLOW_RUNTIME_LORA_UPDATING": ByValue(each("0 false", Satisfied()), Implies("allow_runtime_lora_updating", True)),
     "ENABLE_COHERE_API": Refused(COHERE, OFF),
     "SERVER_DEV_MODE": Refused("vLLM's routes for development, such as /sleep, are not served", OFF),
     "SKIP_MODEL_NAME_VALIDATION": Refused("a request's model is checked; list the names in --served-model-name", OFF),

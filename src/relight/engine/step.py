@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from relight.core.handover import KVSource
 from relight.core.images import ImageSpan
+from relight.core.lora import NO_SLOT, Adapter
 from relight.core.messages import TokenLogprobs
 from relight.core.record import Sampling
 
@@ -87,6 +88,8 @@ class Chunk(msgspec.Struct, gc=False):
     earlier: Sequence[int] = ()
     num_proposed: int = 0  # the drafts that the device is to make after it, for the sequence's next chunk
     images: ChunkImages | None = None  # if its sequence has any
+    adapter: Adapter | None = None
+    lora_slot: int = NO_SLOT  # which is to hold that adapter. A warm-up's chunks name an empty slot.
 
     @property
     def follows_in_flight(self) -> bool:

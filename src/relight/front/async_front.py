@@ -5,8 +5,10 @@ import weakref
 from collections.abc import Sequence
 from functools import partial
 
+from relight.core.lora import LoRARequest
 from relight.core.options import EngineOptions
 from relight.core.params import SamplingParams
+from relight.front.adapters.registry import LoadedAdapter
 from relight.front.base import Front
 from relight.front.inputs.processor import PendingRequest, cancelled_on_error
 from relight.front.inputs.prompts import Prompt
@@ -33,22 +35,34 @@ class AsyncFront(Front):
         self._inputs.randomize_seeds()
 
     async def submit(
-        self, prompts: Sequence[Prompt], params: SamplingParams, request_id: str = "", *, priority: int = 0
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        request_id: str = "",
+        *,
+        priority: int = 0,
+        lora_request: LoRARequest | None = None,
     ) -> Stream:
         """Accept all of the prompts or none. Use the result in a `with` block."""
-        work = partial(self.prepare, prompts, params, request_id, priority)
+        lora = await asyncio.to_thread(self.adapters.resolve, lora_request) if lora_request else self.adapters.default
+        work = partial(self.prepare, prompts, params, request_id, priority, lora)
         started = await asyncio.to_thread(self.prompt_tokenizer.start, prompts, work)
         return await self.accept(started.result() if started.done() else await asyncio.wrap_future(started))
 
     def prepare(
-        self, prompts: Sequence[Prompt], params: SamplingParams, request_id: str, priority: int = 0
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams,
+        request_id: str,
+        priority: int,
+        lora: LoadedAdapter | None,
     ) -> list[PendingRequest]:
         """Check and tokenize prompts for `accept`. It may take long, so call it in a thread."""
         checked = self._inputs.check_params(params)
         pending: list[PendingRequest] = []
         with cancelled_on_error(pending):
             for prompt in prompts:
-                pending.append(self._inputs.process(prompt, checked, request_id, priority))
+                pending.append(self._inputs.process(prompt, checked, request_id, priority, lora))
         return pending
 
     async def accept(self, pending: list[PendingRequest]) -> Stream:

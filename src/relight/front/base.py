@@ -18,6 +18,8 @@ from relight.core.model import ModelSpec, check_dtype, length_limit
 from relight.core.options import MTP, EngineOptions
 from relight.core.quantization import choose_quantization
 from relight.core.shard import check_split
+from relight.front.adapters.base_model import find_base_model
+from relight.front.adapters.registry import Adapters, LoadedAdapter
 from relight.front.checkpoint import hub
 from relight.front.checkpoint.config import describe_served
 from relight.front.checkpoint.default_head import (
@@ -60,7 +62,7 @@ class Front:
         self._owner_pid = os.getpid()
         self._finalizer = weakref.finalize(self, _close, self._children, self._owner_pid)
         try:
-            notices = [*notices, *options.without_effect(), *self._start_with_or_without_head(options, environment)]
+            notices = [*notices, *self._start_with_or_without_head(options, environment)]
         except BaseException:
             self.close()
             raise
@@ -96,7 +98,8 @@ class Front:
         chat_template = options.chat_template and read_template(options.chat_template)
         picture_loader = PictureLoader(options)
         self._children.callback(picture_loader.close)
-        folder = hub.model_folder(options)
+        base = find_base_model(options)
+        options, folder = base.options, base.folder
         spec = self.spec = describe_served(folder, options)
         self._config_file = hub.read_json(folder / "config.json")
         self.generation_config = read_generation_config(
@@ -108,6 +111,9 @@ class Front:
         for role, own in options.replicas:
             prefix = f"{role}_" if options.is_split else ""
             check_split(spec, own.tensor_parallel_size, own.pipeline_parallel_size, prefix)
+        self.adapters = Adapters(options, spec)
+        self._children.callback(self.adapters.close)
+        options = self.adapters.start(base.adapter)
 
         self.tokenizer: Tokenizer | None = None
         eos_ids = self.generation_config.eos_ids
@@ -151,6 +157,8 @@ class Front:
         self._outputs.start()
         unused = [] if vision else options.image_options
         return [
+            *base.options.without_effect(),
+            *base.notices,
             *_fallback_notices(spec, options),
             *(draft.notices if draft else notices),
             *(f"{name} has no effect, since this model takes no images: {spec.why_no_vision}" for name in unused),
@@ -169,6 +177,12 @@ class Front:
         """What a journal must agree with. The first use reads the whole vocabulary."""
         parts = self._config_file, self.spec, self.engine_info, self.prompt_tokenizer, self.generation_config
         return describe(self.options, *parts)
+
+    def chat_template_for(self, lora: LoadedAdapter | None) -> str | None:
+        """Return the template that replaces the tokenizer's: the option's, or else the adapter's own."""
+        own = lora.chat_template if lora else None
+        is_the_tokenizers = self.tokenizer and own == self.tokenizer.hf.chat_template
+        return self.prompt_tokenizer.chat_template or (None if is_the_tokenizers else own)
 
     def status(self) -> dict[str, Any]:
         self._require_owner()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from relight.core.logs import supervisor_logger
+from relight.core.lora import LoRARequest
 from relight.core.messages import Progress, TokenLogprobs
 from relight.core.outputs import RequestMetrics
 from relight.core.params import SamplingParams
@@ -39,12 +40,14 @@ class Request:
         records: list[Record],
         params: SamplingParams,
         before_answer: ReasoningSpan | None = None,
+        lora_request: LoRARequest | None = None,
     ) -> None:
         self.id = request_id
         self.prompt = prompt
         self.prompt_ids = records[0].prompt
         self.params = params
         self.before_answer = before_answer  # the part of a reply to which stop strings do not apply
+        self.lora_request = lora_request
         self.metrics = RequestMetrics(time.time())
         self.num_cached_tokens = 0
         self.num_scored = 0  # prompt positions whose logprobs have been received
@@ -61,6 +64,11 @@ class Request:
     def image_bytes(self) -> int:
         """The memory that the prompt's preprocessed images take."""
         return sum(len(span.image.pixels) for span in self.samples[0].record.images)
+
+    @property
+    def adapter_hash(self) -> bytes:
+        adapter = self.samples[0].record.adapter
+        return adapter.hash if adapter else b""
 
     def set_grammar(self, grammar: str) -> None:
         """Put a checked grammar into every record. Call it before the request is submitted."""

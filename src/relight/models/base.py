@@ -74,6 +74,7 @@ class ModelInput:
     inner_layers: Sequence[int] = ()  # the layers, by number, whose hidden states are wanted too
     hidden_states: Tensor | None = None  # [tokens, features]: for a draft head, what goes with each token
     images: ImageInput | None = None
+    lora_plans: Mapping[int, Tensor] | None = None  # if any token takes an adapter; see `LoRASlots.applied`
 
 
 @dataclass(frozen=True, slots=True)

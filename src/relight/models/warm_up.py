@@ -20,9 +20,9 @@ def warm_up_gemms(model: CausalLM, tokens: int, logit_rows: int) -> None:
     mixtures: dict[Hashable, Experts] = {}
     for module in model.modules():
         if isinstance(module, Experts):
-            mixtures[_kind(module.gate_up), _kind(module.down)] = module
+            mixtures[gemm_kind(module.gate_up), gemm_kind(module.down)] = module
         elif isinstance(module, Linear) and not isinstance(module, ExpertWeights):
-            linears[_kind(module), module is model.lm_head] = module
+            linears[gemm_kind(module), module is model.lm_head] = module
     for linear in linears.values():
         for rows in row_counts(logit_rows if linear is model.lm_head else tokens):
             linear(zeros(rows, linear.in_features))
@@ -35,7 +35,7 @@ def row_counts(max_rows: int) -> set[int]:
     return {min(rows, max_rows) for rows in GEMM_ROWS}
 
 
-def _kind(linear: Linear) -> Hashable:
+def gemm_kind(linear: Linear) -> Hashable:
     """Return a key that is equal for layers that run the same kernels."""
     pieces = tuple(
         (num_out_features(piece), getattr(piece, "group", 0), getattr(piece, "order", None) is None)

@@ -21,7 +21,7 @@ from relight.ops.settings import (
     SandwichNorms,
     Scoring,
 )
-from relight.ops.weights import Weight
+from relight.ops.weights import LoRAWeights, Weight
 
 
 class Ops(Protocol):
@@ -37,6 +37,10 @@ class Ops(Protocol):
     def sandwich_norm(self, outputs: Sequence[Tensor], residual: Tensor, norms: SandwichNorms) -> list[Tensor]: ...
 
     def linear(self, x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tensor: ...
+
+    def plan_lora(self, slots: NDArray[np.int64], num_slots: int) -> NDArray[np.int32]: ...
+
+    def add_lora(self, x: Tensor, out: Tensor, lora: LoRAWeights, plan: Tensor, gate: Activation | None) -> Tensor: ...
 
     def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor: ...
 

@@ -3,10 +3,13 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
+from relight.core.lora import NO_SLOT
 from relight.ops.layout import KVCache
 from relight.ops.reference_attention import DECODE_TOKENS as DECODE_TOKENS
 from relight.ops.reference_attention import PREFIX_STATE_FLOATS as PREFIX_STATE_FLOATS
@@ -34,6 +37,7 @@ from relight.ops.weights import (
     Fp4Weight,
     Fp8Weight,
     IntWeight,
+    LoRAWeights,
     Weight,
     dequantize,
     num_out_features,
@@ -101,6 +105,25 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
 def _linear_in_float32(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """Multiply by a weight whose scales the kernels apply to the sums, so that no element of it is rounded."""
     return F.linear(x, dequantize(weight, x.shape[1], torch.float32), None if bias is None else bias.float())
+
+
+def plan_lora(slots: NDArray[np.int64], num_slots: int) -> NDArray[np.int32]:
+    """Make the plan for `add_lora` from each token's slot, or `NO_SLOT`. Its length follows from the two counts."""
+    return slots.astype(np.int32)
+
+
+def add_lora(x: Tensor, out: Tensor, lora: LoRAWeights, plan: Tensor, gate: Activation | None) -> Tensor:
+    """Add to `out`, a layer's result for `x`, each token's update by the adapter in its slot, in place.
+
+    With a `gate`, return that activation of the sum's first half times its second half.
+    """
+    for slot in set(plan.tolist()) - {NO_SLOT}:
+        tokens = (plan == slot).nonzero().flatten()
+        for matrix, rank in enumerate(lora.ranks[slot].tolist()):
+            if rank:
+                update = F.linear(x[tokens], lora.a[slot, :rank, matrix]) @ lora.b[slot, :rank]
+                out.index_add_(0, tokens, update.where(lora.owners == matrix, 0))
+    return activate(out, gate, True) if gate else out
 
 
 def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:

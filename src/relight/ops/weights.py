@@ -18,6 +18,7 @@ FP4_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # E2M1, by a code's three l
 # are spaced as a bfloat16 is, so that one shift and one mask unpack them.
 FP4_FIELDS = (15, 6), (9, 0), (10, 3), (14, 11)
 FP4_SCALE_UNIT = 2.0**-14  # a byte of `Fp4Weight.scales` is a float16's bits 14 to 7, and counts in this unit
+RANK_STEP = 16  # an adapter's rank is padded with zeros to a multiple of this
 MIN_FP4_SCALE = 2.0**-23  # from here up, float16 holds every product of a code and a scale exactly
 
 
@@ -33,6 +34,15 @@ class IntWeight(NamedTuple):
     @property
     def bits(self) -> int:
         return self.codes.shape[2] * 16 // PANEL
+
+
+class LoRAWeights(NamedTuple):
+    """The adapters of a layer that fuses some stored matrices. What lies past a matrix's rank may hold anything."""
+
+    a: Tensor  # [slots, max rank, matrices, in_features]
+    b: Tensor  # [slots, max rank, out_features], with the adapter's scale applied
+    ranks: Tensor  # [slots, matrices], int32: 0 where an adapter leaves a matrix alone
+    owners: Tensor  # [out_features], int32: the matrix of each output feature
 
 
 class Fp8Weight(NamedTuple):

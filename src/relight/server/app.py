@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from relight.core.errors import RelightError
 from relight.core.version import VERSION
 from relight.front.async_front import AsyncFront
-from relight.server import generate, health, metrics, tokens
+from relight.server import adapters, generate, health, metrics, tokens
 from relight.server.access import KeyMiddleware
 from relight.server.anthropic import messages
 from relight.server.durable.state import StateFolder
@@ -48,6 +48,7 @@ def create_app(llm: AsyncFront, names: list[str], limiter: RequestLimiter, state
     app.add_middleware(OriginMiddleware, options=options)
     for module in completions, chat, responses, messages, generate, files, batches, models, tokens, health, metrics:
         app.include_router(module.router)
+    app.include_router(adapters.router)
     for kind in RelightError, RequestValidationError, ValidationError, HTTPException:
         app.add_exception_handler(kind, _handle)
     return app

@@ -117,6 +117,7 @@ class SamplingBody(JsonObject, GuidedFields):
     # Maps the input processor's name for a field to this protocol's name for it.
     NAMES: ClassVar[dict[str, str]] = {}
 
+    model: str = ""
     stream: bool = False
     max_tokens: int | None = None
     min_tokens: int | None = None

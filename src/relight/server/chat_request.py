@@ -44,7 +44,7 @@ class ChatRequest:
     variables: Json = field(default_factory=dict)  # These are passed to the chat template.
     template: str | None = None
 
-    def conversation(self, served: ServedModel) -> Conversation:
+    def conversation(self, served: ServedModel, model: str) -> Conversation:
         """Choose the chat template and the tool call format, and return the conversation to render."""
         options, prompt_tokenizer = served.options, served.llm.prompt_tokenizer
         if self.template is not None and not options.trust_request_chat_template:
@@ -53,7 +53,8 @@ class ChatRequest:
         listed = functions if self.listed is None else self.listed
         shown = [{"type": "function", "function": function} for function in listed] or None
         tokenizer, defaults = prompt_tokenizer.need_tokenizer("messages"), options.default_chat_template_kwargs or {}
-        template = choose_template(tokenizer, self.template or prompt_tokenizer.chat_template, shown)
+        given = self.template or served.llm.chat_template_for(served.adapter_for(model))
+        template = choose_template(tokenizer, given, shown)
         traits = find_traits(tokenizer, template, defaults | self.variables)
         return Conversation(
             self.messages,

@@ -5,7 +5,7 @@ import contextlib
 import logging
 
 from relight.core.errors import JournalError
-from relight.server.durable import owned
+from relight.server.durable import adapters, owned
 from relight.server.durable.runner import Runner
 from relight.server.durable.state import StateFolder, server_identity
 from relight.server.openai.batches.service import Batches
@@ -23,17 +23,18 @@ SWEEP_INTERVAL = 60  # seconds
 
 class DurableWork:
     def __init__(self, state: StateFolder, served: ServedModel) -> None:
-        state.bind(lambda: server_identity(served.llm.identity, served.names, served.options))
+        state.bind(lambda: server_identity(served))
         runner = Runner()
         self.stores = ResponseStores(served.options, state)
         self.batches = Batches(state, served, self.stores, runner)
         self.background = BackgroundResponses(state, served, runner)
-        self._state = state
+        self._state, self._served = state, served
         self._sweeping: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         """Go on with what the journal has unfinished. Call it before the first request is taken."""
         with contextlib.suppress(JournalError):  # It has been logged, and the routes that need the journal tell it too.
+            await adapters.restore(self._state, self._served.llm.adapters)
             for tasks, kind in (self.background.tasks, BACKGROUND), (self.batches.tasks, BATCH):
                 for object_id in await self._state.read(owned.unfinished, kind) or ():
                     tasks.start(object_id)

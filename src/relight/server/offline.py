@@ -62,7 +62,7 @@ class OfflineBatch:
     def bind(self, served: ServedModel) -> None:
         """Tie the journal to the model and the settings, or refuse it if it has undelivered work for others."""
         seed = served.llm.options.seed
-        own = server_identity(served.llm.identity, served.names, served.options).with_settings(seed=seed)
+        own = server_identity(served).with_settings(seed=seed)
 
         def write(db: Db) -> None:
             if self._is_delivered:

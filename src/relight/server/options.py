@@ -65,6 +65,9 @@ class ServerOptions:
     )
     enable_force_include_usage: bool = option(False, "Put usage in every chunk of completions and chat.")
     enable_tokenizer_info_endpoint: bool = option(False, "Serve `/tokenizer_info`.")
+    allow_runtime_lora_updating: bool = option(
+        False, "Serve the routes that load and unload adapters, by which a client may name any folder or hub id."
+    )
     max_num_queued_reqs: int = option(4096, "Most requests at once, running or waiting; more get a 503.")
     max_body_bytes: int = option(16 * 2**20, "Largest body of a request; a larger one gets a 413.")
     max_reply_bytes: int = option(512 * 2**20, "Most memory that one request's outputs may take; more gets a 400.")

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import reprlib
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
@@ -17,6 +18,7 @@ from fastapi import Depends, HTTPException
 from relight.core import checks
 from relight.core.errors import InvalidRequestError
 from relight.core.params import SamplingParams
+from relight.front.adapters.registry import LoadedAdapter
 from relight.front.async_front import AsyncFront
 from relight.front.inputs.processor import PendingRequest, cancelled_on_error
 from relight.front.inputs.tokenization import TokenizedPrompt
@@ -33,6 +35,7 @@ from relight.server.replies import Generation, Writer, wait_for_disconnect
 T = TypeVar("T")
 
 MAX_ID_CHARS = 1024
+MAX_SHOWN_ADAPTERS = 16
 
 
 class Translation(NamedTuple):
@@ -78,9 +81,17 @@ class ServedModel:
 
     def name_for(self, requested: str) -> str:
         """Return the name that replies carry. A request may leave the model out."""
-        if requested and requested not in self.names:
-            raise HTTPException(404, f"model {reprlib.repr(requested)} does not exist; this server has {self.names}")
-        return self.names[0]
+        return self.names[0] if self.adapter_for(requested) is self.llm.adapters.default else requested
+
+    def adapter_for(self, requested: str) -> LoadedAdapter | None:
+        """Return the adapter that a request's model stands for, if it stands for one."""
+        adapters = self.llm.adapters
+        if not requested or requested in self.names:
+            return adapters.default
+        if not (lora := adapters.named.get(requested)):
+            known = [*self.names, *itertools.islice(adapters.named, MAX_SHOWN_ADAPTERS)]
+            raise HTTPException(404, f"model {reprlib.repr(requested)} does not exist; this server has {known}")
+        return lora
 
     def for_key(self, key_digest: str) -> "ServedModel":
         return dataclasses.replace(self, key_digest=key_digest) if key_digest else self
@@ -134,11 +145,13 @@ class ServedModel:
 
         Call it in a thread, and pass its result to `wait_for`.
         """
-        translation = job.translate()
-        work = partial(self._make_records, translation, job.body.priority, resume)
+        lora, translation = self.adapter_for(job.body.model), job.translate()
+        work = partial(self._make_records, translation, job.body.priority, lora, resume)
         return self.llm.prompt_tokenizer.start(translation.prompts, work)
 
-    def _make_records(self, translation: Translation, priority: int, resume: Resume | None) -> Prepared:
+    def _make_records(
+        self, translation: Translation, priority: int, lora: LoadedAdapter | None, resume: Resume | None
+    ) -> Prepared:
         if len(translation.request_id) > MAX_ID_CHARS:  # every chunk repeats it
             raise InvalidRequestError(f"X-Request-Id makes an id of over {MAX_ID_CHARS} characters", "X-Request-Id")
         prompts, params = list(map(self._salted, translation.prompts)), translation.params
@@ -146,7 +159,7 @@ class ServedModel:
             self.limiter.extra_samples.check(len(prompts) * params.width - 1)
         params.max_tokens = self._max_tokens(params)
         params.flat_logprobs = True
-        pending = self.llm.prepare(prompts, params, translation.request_id, priority)
+        pending = self.llm.prepare(prompts, params, translation.request_id, priority, lora)
         requests = [each.request for each in pending]
         with cancelled_on_error(pending):
             if resume:

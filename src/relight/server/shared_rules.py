@@ -21,7 +21,7 @@ MEDIA_RULES: Rules = {
 
 # vLLM has these on the routes that generate. The first three are from its older releases.
 VLLM_RULES: Rules = {
-    "lora_request": Refused("LoRA is not built"),
+    "lora_request": Refused("an adapter is asked for by its name, as the model"),
     "logits_processors": Refused("the server loads no custom code", ([],)),
     **harmless("guided_decoding_backend", "session_id"),
     **MEDIA_RULES,

@@ -42,7 +42,9 @@ async def tokenize(body: TokenizeBody, served: Served) -> Response:
 
 
 def _prompt(body: TokenizeBody, served: ServedModel) -> Json:
-    given = body.chat_request().conversation(served).as_prompt() if body.messages else {"prompt": body.prompt}
+    given = (
+        body.chat_request().conversation(served, body.model).as_prompt() if body.messages else {"prompt": body.prompt}
+    )
     return {**given, "add_special_tokens": body.add_special_tokens}
 
 

@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 from torch import Tensor
 
+from relight.core.lora import NO_SLOT, Adapter
 from relight.engine.alternatives import Alternatives
 from relight.engine.copies import pack, unpack, upload, word_offsets
 from relight.engine.kv.store import KVStore
@@ -17,6 +18,7 @@ from relight.engine.runner.inputs import InputBuilder, Packet
 from relight.engine.runner.tables import Tables
 from relight.engine.step import Chunk
 from relight.models.base import CausalLM, ModelInput, ModelOutput
+from relight.models.lora import LoRASlots
 
 LOGIT_ROWS = 256  # anything shaped tokens by vocabulary is computed for this many tokens at a time
 
@@ -31,6 +33,7 @@ class HostInput(msgspec.Struct, array_like=True, gc=False):
     alternatives: Alternatives | None = None  # if any chunk may move back
     sharing: bool = False  # whether attention reads shared prefixes once
     images: ImagePlan | None = None
+    adapters: dict[int, Adapter] = {}  # those of the pass, by their slots
 
     @property
     def num_tokens(self) -> int:
@@ -38,19 +41,29 @@ class HostInput(msgspec.Struct, array_like=True, gc=False):
 
 
 class Forward:
-    def __init__(self, model: CausalLM, store: KVStore, tables: Tables, *, is_draft: bool = False) -> None:
-        self.model = model
+    def __init__(
+        self, model: CausalLM, store: KVStore, tables: Tables, slots: LoRASlots | None = None, *, is_draft: bool = False
+    ) -> None:
+        """A drafter has no `slots`, and so drafts without the sequences' adapters."""
+        self.model, self._slots = model, slots
         head = model.spec.as_head
         takes_drafts = head.method == "dflash" if head else not is_draft
         decode_tokens = 1 + tables.max_drafts if takes_drafts else 1
-        self.inputs = InputBuilder(model, store, tables, is_draft=is_draft, decode_tokens=decode_tokens)
+        self.inputs = InputBuilder(
+            model,
+            store,
+            tables,
+            is_draft=is_draft,
+            decode_tokens=decode_tokens,
+            max_loras=slots.num_slots if slots else 0,
+        )
         self._device, self._rejected = store.buffer.device, tables.rejected
         self._graphs: Graphs | None = None
         self.images = ImageRunner(model, self._device) if model.spec.vision and not head else None
 
     def capture_graphs(self, limits: GraphLimits) -> int:
         """Capture the graphs, and return how many there are. Every kernel must have run before."""
-        self._graphs = Graphs(self.compute, self.inputs, limits, self._device)
+        self._graphs = Graphs(self._compute_with_adapters, self.inputs, limits, self._device)
         return len(self._graphs)
 
     def prepare(self, chunks: list[Chunk], *, every_token: bool = False) -> tuple[HostInput, list[int]]:
@@ -65,10 +78,13 @@ class Forward:
         prefixes = self.inputs.planner.find_prefixes(decodes)
         is_mixed, sharing = len(decodes) < len(chunks), prefixes is not None
         images = self.images.plan(chunks, ends) if self.images else None
+        adapted = self._slots is not None and any(chunk.lora_slot != NO_SLOT for chunk in chunks)
         graphs = None if images else self._graphs
-        graph = graphs.choose(ends[-1], is_mixed=is_mixed, sharing=sharing) if graphs else None
-        packets = self.inputs.make_packets(chunks, graph.num_tokens if graph else 0, prefixes)
+        graph = graphs.choose(ends[-1], is_mixed=is_mixed, sharing=sharing, adapted=adapted) if graphs else None
+        packets = self.inputs.make_packets(chunks, graph.num_tokens if graph else 0, prefixes, adapted)
         host_input = HostInput(packets, graph, sharing=sharing, images=images)
+        if adapted:
+            host_input.adapters = {chunk.lora_slot: chunk.adapter for chunk in chunks if chunk.adapter}
         if every_token and any(chunk.slack for chunk in chunks):
             arrays = list(itertools.chain.from_iterable(packets))
             offsets = graph_offsets(packets) if graph else word_offsets(arrays)
@@ -78,7 +94,7 @@ class Forward:
         host_input.num_decodes = sum(counts[: len(decodes)])
         if every_token or images or not is_mixed:
             return host_input, ends
-        host_input.wanted = self.inputs.make_wanted_packet(chunks, prefixes)
+        host_input.wanted = self.inputs.make_wanted_packet(chunks, prefixes, adapted)
         return host_input, list(range(1, len(chunks) + 1))
 
     def prepare_sharing_warm_up(self) -> list[HostInput]:
@@ -91,6 +107,9 @@ class Forward:
 
     def run(self, host_input: HostInput) -> Tensor:
         """Queue a forward pass, and return its hidden states."""
+        if self._slots:
+            for slot, adapter in host_input.adapters.items():
+                self._slots.load(slot, adapter)
         if self._graphs and host_input.graph:
             self._correct(self._graphs.send(host_input.packets), host_input.alternatives)
             return self._graphs.replay(host_input.graph)
@@ -102,12 +121,18 @@ class Forward:
         inputs = self.inputs.model_input(sent, host_input.num_decodes, sent_wanted, sharing=sharing)
         if self.images and host_input.images:
             inputs = self.images.add_to(inputs, host_input.images)
-        return self.compute(inputs)
+        return self._compute_with_adapters(inputs)
 
     def compute(self, inputs: ModelInput) -> Tensor:
         """Launch the kernels of a pass, which is what a graph captures."""
         output: ModelOutput = self.model(inputs)
         return output.hidden_states
+
+    def _compute_with_adapters(self, inputs: ModelInput) -> Tensor:
+        if not (self._slots and inputs.lora_plans):
+            return self.compute(inputs)
+        with self._slots.applied(inputs.lora_plans):
+            return self.compute(inputs)
 
     def _correct(self, words: Tensor, alternatives: Alternatives | None) -> None:
         if alternatives:  # Only rank 0 has the verdicts.

@@ -1,6 +1,7 @@
 """CUDA graphs of the model's forward pass, for steps so small that launching their kernels would outlast them."""
 
 import bisect
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,9 +16,9 @@ from relight.models.base import ModelInput
 
 DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
 MIXED_SIZES = [16, *range(32, 256, 32), *range(256, GRAPH_TOKENS + 1, 64)]
-# Steps with shared prefixes have graphs of their own, and fewer, since each takes time to capture.
-SHARING_DECODE_SIZES = [8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1025, 128)]
-SHARING_MIXED_SIZES = list(range(64, GRAPH_TOKENS + 1, 64))
+# Steps with shared prefixes or adapters have graphs of their own, and fewer, since each takes time to capture.
+COARSE_DECODE_SIZES = [8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1025, 128)]
+COARSE_MIXED_SIZES = list(range(64, GRAPH_TOKENS + 1, 64))
 PACKET_WORDS = 2**20  # several times what the largest graph's step can need
 
 
@@ -25,6 +26,7 @@ class GraphKey(NamedTuple):
     num_tokens: int
     is_mixed: bool  # whether it takes prefills beside decodes
     sharing: bool  # whether attention reads shared prefixes once
+    adapted: bool  # whether the linear layers apply adapters
 
 
 class GraphLimits(NamedTuple):
@@ -37,7 +39,7 @@ class GraphLimits(NamedTuple):
 
 
 class Graphs:
-    """A step is padded to the next size in tokens. Its graph has no kernel for prefills or prefixes if it has none."""
+    """A step is padded to the next size in tokens. Its graph has kernels only for the kinds of work that it has."""
 
     def __init__(
         self, compute: Callable[[ModelInput], Tensor], inputs: InputBuilder, limits: GraphLimits, device: torch.device
@@ -45,12 +47,12 @@ class Graphs:
         # Drafts get no larger graphs than there are without them, since the largest decides what all of them take.
         with_drafts = min(limits.max_num_seqs * limits.max_decode_tokens, limits.max_tokens, MIXED_SIZES[-1])
         max_decoded = max(limits.max_num_seqs, with_drafts)
-        self._sizes: dict[tuple[bool, bool], list[int]] = {}  # by `is_mixed` and `sharing`
-        for sharing in [False, True] if inputs.planner.can_share else [False]:
-            decode_sizes = SHARING_DECODE_SIZES if sharing else DECODE_SIZES
-            mixed_sizes = SHARING_MIXED_SIZES if sharing else MIXED_SIZES
-            self._sizes[False, sharing] = _up_to(decode_sizes, max_decoded)
-            self._sizes[True, sharing] = _up_to(mixed_sizes, max(limits.max_tokens, 2)) if limits.has_prefills else []
+        self._sizes: dict[tuple[bool, bool, bool], list[int]] = {}  # by the rest of a `GraphKey`
+        for sharing, adapted in itertools.product({False, inputs.planner.can_share}, {False, inputs.max_loras > 0}):
+            decode_sizes = COARSE_DECODE_SIZES if sharing or adapted else DECODE_SIZES
+            mixed_sizes = _up_to(COARSE_MIXED_SIZES if sharing or adapted else MIXED_SIZES, max(limits.max_tokens, 2))
+            self._sizes[False, sharing, adapted] = _up_to(decode_sizes, max_decoded)
+            self._sizes[True, sharing, adapted] = mixed_sizes if limits.has_prefills else []
         self._graphs: dict[GraphKey, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         max_packets = len(inputs.make_packets([], prefixes=[] if inputs.planner.can_share else None))
         self._words = torch.zeros(max_packets * PACKET_WORDS, dtype=torch.int32, device=device)
@@ -63,7 +65,7 @@ class Graphs:
         # Garbage may own a graph or pinned memory, and freeing either in the middle of a capture breaks it.
         with torch.cuda.stream(stream), collector_paused():
             for key in sorted(keys, reverse=True):
-                packets = inputs.make_packets([], key.num_tokens, [] if key.sharing else None)
+                packets = inputs.make_packets([], key.num_tokens, [] if key.sharing else None, key.adapted)
                 self.send(packets)
                 pairs = zip(self._buffers, packets, strict=False)
                 sent = [array for buffer, packet in pairs for array in unpack(buffer, *packet)]
@@ -81,12 +83,12 @@ class Graphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def choose(self, num_tokens: int, *, is_mixed: bool, sharing: bool) -> GraphKey | None:
+    def choose(self, num_tokens: int, *, is_mixed: bool, sharing: bool, adapted: bool) -> GraphKey | None:
         """Return the graph for a step, or None if the step is too large for any."""
-        is_mixed = is_mixed or num_tokens > self._sizes[False, sharing][-1]
-        sizes = self._sizes[is_mixed, sharing]
+        is_mixed = is_mixed or num_tokens > self._sizes[False, sharing, adapted][-1]
+        sizes = self._sizes[is_mixed, sharing, adapted]
         index = bisect.bisect_left(sizes, num_tokens)
-        return GraphKey(sizes[index], is_mixed, sharing) if index < len(sizes) else None
+        return GraphKey(sizes[index], is_mixed, sharing, adapted) if index < len(sizes) else None
 
     def send(self, packets: list[Packet]) -> Tensor:
         """Copy a pass's arrays to where every graph reads them, and return that memory."""

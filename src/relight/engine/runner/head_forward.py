@@ -11,6 +11,7 @@ from relight.engine.runner.tables import Tables
 from relight.engine.step import Chunk
 from relight.models.base import CausalLM, ModelInput, ModelOutput, RecurrentInput
 from relight.models.heads.base import DraftHead
+from relight.models.lora import LoRASlots
 
 
 class TargetForward(Forward):
@@ -20,8 +21,10 @@ class TargetForward(Forward):
     are simply the model's last.
     """
 
-    def __init__(self, model: CausalLM, head: DraftHead, store: KVStore, tables: Tables) -> None:
-        super().__init__(model, store, tables)
+    def __init__(
+        self, model: CausalLM, head: DraftHead, store: KVStore, tables: Tables, slots: LoRASlots | None
+    ) -> None:
+        super().__init__(model, store, tables, slots)
         assert head.spec.as_head
         self._head, self._inner_layers = head, head.spec.as_head.inner_layers
         self._needs_every_token = not self._inner_layers or model.spec.num_layers - 1 in self._inner_layers

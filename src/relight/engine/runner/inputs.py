@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from relight.core.lora import NO_SLOT
 from relight.core.model import MAX_STATE_WRITES
 from relight.engine.alternatives import Alternatives
 from relight.engine.kv.store import KVStore
@@ -18,6 +19,7 @@ from relight.ops.layout import SharedPrefix, StateMetadata, StateRuns
 # Arrays that go to the device in one copy. For a CUDA graph, only the last may vary in length.
 Packet = list[np.ndarray]
 POSITIONS = 2  # the number of that array, which follows the tokens and their sources
+NO_PLAN = np.zeros(0, np.int32)  # in place of the plan for adapters, in a pass that has none
 
 
 class InputBuilder:
@@ -27,10 +29,16 @@ class InputBuilder:
     """
 
     def __init__(
-        self, model: CausalLM, store: KVStore, tables: Tables, *, is_draft: bool = False, decode_tokens: int = 1
+        self,
+        model: CausalLM,
+        store: KVStore,
+        tables: Tables,
+        *,
+        is_draft: bool = False,
+        decode_tokens: int = 1,  # the most that a decode has
+        max_loras: int = 0,
     ) -> None:
-        """`decode_tokens` is the most tokens that a decode has."""
-        layout = store.layout
+        layout, self.max_loras = store.layout, max_loras
         self.planner = AttentionPlanner(model, store, tables, is_draft=is_draft, decode_tokens=decode_tokens)
         self._model, self._tables, self._is_draft = model, tables, is_draft
         self._block_size = layout.config.block_size
@@ -42,7 +50,7 @@ class InputBuilder:
         self._state_caches = {number: store.state_cache(place) for number, place in own_states}
 
     def make_packets(
-        self, chunks: list[Chunk], pad_to: int = 0, prefixes: list[SharedPrefix] | None = None
+        self, chunks: list[Chunk], pad_to: int = 0, prefixes: list[SharedPrefix] | None = None, adapted: bool = False
     ) -> list[Packet]:
         """Make the arrays for `model_input`. Padding belongs to no sequence, and writes to the scratch page."""
         listed: list[int] = []
@@ -62,7 +70,8 @@ class InputBuilder:
         first_plan, *other_plans = self.planner.plan(rows, counts, ends, tuned_tokens, prefixes)
         if self._is_recurrent:
             other_plans.append(self._model.ops.plan_delta_rule(_state_runs(chunks, ends - counts, ends)))
-        return [[*by_token, first_plan], *([plan] for plan in other_plans)]
+        lora_plan = self._plan_lora(chunks, counts, by_token.shape[1]) if adapted else NO_PLAN
+        return [[*by_token, lora_plan, first_plan], *([plan] for plan in other_plans)]
 
     def make_alternatives(
         self, chunks: list[Chunk], arrays: list[np.ndarray], offsets: list[int], *, sharing: bool
@@ -87,7 +96,7 @@ class InputBuilder:
             columns[0] = positions + shifts
         parts += [(number, own, own, column.T) for number, column in enumerate(columns, POSITIONS)]
 
-        first_plan = POSITIONS + len(columns)
+        first_plan = POSITIONS + len(columns) + 1  # after the plan for adapters
         found = self.planner.find_lengths(arrays[first_plan:], sharing=sharing)
         if self._is_recurrent:
             found.append(self._model.ops.find_delta_rule_positions(arrays[-1]))
@@ -100,10 +109,12 @@ class InputBuilder:
             values=np.concatenate([values for *_, values in parts]).ravel(),
         )
 
-    def make_wanted_packet(self, chunks: list[Chunk], prefixes: list[SharedPrefix] | None) -> Packet:
+    def make_wanted_packet(self, chunks: list[Chunk], prefixes: list[SharedPrefix] | None, adapted: bool) -> Packet:
         """Make the arrays that ask for each chunk's last token alone: where those are, and their plans."""
         rows, counts, ends = _columns(chunks)
-        return [counts.cumsum(dtype=np.int32) - 1, *self.planner.plan(rows, np.ones_like(counts), ends, 1, prefixes)]
+        ones = np.ones_like(counts)
+        lora_plan = self._plan_lora(chunks, ones, len(chunks)) if adapted else NO_PLAN
+        return [counts.cumsum(dtype=np.int32) - 1, lora_plan, *self.planner.plan(rows, ones, ends, 1, prefixes)]
 
     def model_input(
         self, sent: list[Tensor], num_decodes: int, sent_wanted: list[Tensor] | None = None, *, sharing: bool = False
@@ -116,8 +127,8 @@ class InputBuilder:
         tokens, sources, positions = next(arrays), next(arrays), next(arrays)
         slots = {table: next(arrays) for table in self.planner.table_numbers}
         rope_lengths = next(arrays) if self._has_lengths else None
-        plans = list(arrays)
-        wanted_rows, wanted_plans = (sent_wanted[0], sent_wanted[1:]) if sent_wanted else (None, [])
+        lora_plan, *plans = arrays
+        lora_plans = {len(tokens): lora_plan}
 
         tokens = torch.where(tokens < 0, self._tables.sampled.index_select(0, sources), tokens)
         if self._is_draft:  # It may lack the ids with which the target's vocabulary is padded.
@@ -129,15 +140,27 @@ class InputBuilder:
         if self._state_caches:
             states = StateMetadata(self._tables.state_pages, plans[-1], num_decodes, tuned_tokens)
             attention |= {number: RecurrentInput(cache, states) for number, cache in self._state_caches.items()}
-        if wanted_rows is not None:
-            layers = planner.describe_layers(wanted_plans, len(wanted_rows), 1, sharing=sharing)
+        if sent_wanted:
+            rows, wanted_lora_plan, *wanted_plans = sent_wanted
+            lora_plans[len(rows)] = wanted_lora_plan
+            layers = planner.describe_layers(wanted_plans, len(rows), 1, sharing=sharing)
             wanted = {number: metadata for number, _, _, metadata in layers}
         layers = planner.describe_layers(plans, num_decodes, tuned_tokens, sharing=sharing)
         for number, cache, table, metadata in layers:
             attention[number] = AttentionInput(cache, slots[table], metadata, wanted.get(number))
         return ModelInput(
-            tokens=tokens, positions=positions, attention=attention, wanted_rows=wanted_rows, rope_lengths=rope_lengths
+            tokens=tokens,
+            positions=positions,
+            attention=attention,
+            wanted_rows=sent_wanted[0] if sent_wanted else None,
+            rope_lengths=rope_lengths,
+            lora_plans=lora_plans if lora_plan.numel() else None,
         )
+
+    def _plan_lora(self, chunks: list[Chunk], counts: Int64s, num_rows: int) -> np.ndarray:
+        slots = np.full(num_rows, NO_SLOT)
+        slots[: counts.sum()] = np.repeat([chunk.lora_slot for chunk in chunks], counts)
+        return self._model.ops.plan_lora(slots, self.max_loras)
 
     def _by_position(self, chunks: list[Chunk], counts: Int64s, token_rows: Int64s, positions: Int64s) -> list[Int64s]:
         """Return the arrays that follow from the tokens' positions, which are [..., tokens]."""

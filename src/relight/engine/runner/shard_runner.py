@@ -13,6 +13,7 @@ from relight.engine.runner.tables import Tables
 from relight.engine.step import KVOps
 from relight.models.base import CausalLM
 from relight.models.heads.base import DraftHead
+from relight.models.lora import LoRASlots
 
 
 class ShardRunner:
@@ -27,15 +28,16 @@ class ShardRunner:
         kv_transfer: KVTransfer | None = None,
         checksums: PageChecksums | None = None,  # if the cache is a keeper's
         head: DraftHead | None = None,
+        slots: LoRASlots | None = None,
     ) -> None:
         self.model, self.store, self.tables = model, store, tables
         self.host = host or HostStore(store)
         self.kv_transfer = kv_transfer or KVTransfer()
         self.checksums = checksums
         if head and any(layer.stores_kv for layer in head.spec.layers):
-            self.forward: Forward = TargetForward(model, head, store, tables)
+            self.forward: Forward = TargetForward(model, head, store, tables, slots)
         else:
-            self.forward = Forward(model, store, tables)
+            self.forward = Forward(model, store, tables, slots)
         self.head = HeadForward(head, store, tables) if head else None
 
     def prepare_cache(self, ops: KVOps) -> None:

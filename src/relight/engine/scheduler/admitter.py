@@ -4,6 +4,7 @@ import math
 from collections import deque
 
 from relight.engine.kv.manager import Hit, KVCacheManager
+from relight.engine.scheduler.adapter_slots import AdapterSlots
 from relight.engine.scheduler.aging import Aging
 from relight.engine.scheduler.interfaces import KVConnector
 from relight.engine.scheduler.overtaking import MAX_SKIPS, Overtaking
@@ -13,18 +14,20 @@ from relight.engine.scheduler.sequence import Sequence
 
 
 class Admitter:
-    """A sequence waits in the queue, is set aside for a long prefill, waits for a pending prefix, or is to resume."""
+    """A sequence waits in the queue, for a long prefill, for a pending prefix or for a slot, or is to resume."""
 
-    def __init__(self, cache: KVCacheManager, connector: KVConnector, aging: Aging | None) -> None:
+    def __init__(self, cache: KVCacheManager, connector: KVConnector, aging: Aging | None, max_loras: int) -> None:
         self.queue = Queue()
         self.overtaking = Overtaking(self.queue)
         self.pending_prefixes = PendingPrefixes()
+        self.adapter_slots = AdapterSlots(max_loras, self.queue, aging)
         self.is_crowded = False  # whether the first waiting sequence last found no room
         self._cache, self._connector, self._aging = cache, connector, aging
         self._resuming: deque[Sequence] = deque()  # new ones with output, which may have run on an earlier engine
 
     def enter(self, sequence: Sequence) -> None:
         """Take in a sequence that is new to this engine."""
+        self.adapter_slots.note_arrival(sequence)
         if sequence.kv.has_output and not sequence.is_split:
             self._resuming.append(sequence)
         else:
@@ -55,6 +58,9 @@ class Admitter:
         while free_rows and (sequence := self.queue.first()):
             if num_skips == max_skips or sequence.priority > max_priority or not self.overtaking.allows(sequence):
                 return None
+            if not self.adapter_slots.allows(sequence):
+                self.adapter_slots.set_aside(sequence)
+                continue
             if self._cache.still_refuses(sequence.kv):
                 break
             if sequence.num_to_compute > max_tokens:
@@ -83,11 +89,17 @@ class Admitter:
             self._aging.note_start()
         self.queue.count_running(sequence.call, +1)
         self.pending_prefixes.promise(sequence, hit)
+        self.adapter_slots.note_start(sequence)
 
     def note_stop(self, sequence: Sequence) -> None:
         for waiter in self.pending_prefixes.dismiss(sequence):
             self.queue.push(waiter)
         self.queue.count_running(sequence.call, -1)
+        self.adapter_slots.note_stop(sequence)
+
+    def note_end(self, sequence: Sequence) -> None:
+        self.queue.refresh(sequence.call)
+        self.adapter_slots.note_end(sequence)
 
     def wake_waiters(self, owner: Sequence, end: int) -> None:
         """Queue the sequences that need no more of a pending prefix than the `end` tokens that are now computed."""
@@ -107,7 +119,7 @@ class Admitter:
                 continue
             hit = self._cache.find(sequence.kv, sequence.num_reusable)
             is_cached = 0 < hit.position >= len(sequence.tokens) - 2 * self._cache.config.block_size
-            if is_cached and self._cache.place(sequence.kv, hit, row):
+            if is_cached and self.adapter_slots.allows(sequence) and self._cache.place(sequence.kv, hit, row):
                 return sequence, hit
             self.enqueue(sequence)
         return None

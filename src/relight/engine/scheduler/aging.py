@@ -34,16 +34,18 @@ class Aging:
     def note_start(self) -> None:
         self._starts_since_raise += 1
 
+    def is_overdue(self, sequence: Sequence) -> bool:
+        return sequence.priority < BATCH_PRIORITY and self._clock() - sequence.waiting_since >= MAX_WAIT
+
     def raise_overdue(self, waiting: Queue) -> None:
         """Raise the priority of at most one waiting sequence."""
         first = waiting.first()
         if first is None or self._starts_since_raise < STARTS_PER_RAISE:
             return
-        now = self._clock()
         for sequence in waiting.rotate(CALLS_PER_STEP):
-            if first.priority < sequence.priority < BATCH_PRIORITY and now - sequence.waiting_since >= MAX_WAIT:
+            if first.priority < sequence.priority and self.is_overdue(sequence):
                 waiting.raise_priority(sequence, TOP_PRIORITY if sequence.was_raised else first.priority)
                 sequence.was_raised = True
-                sequence.waiting_since = now
+                sequence.waiting_since = self._clock()
                 self._starts_since_raise = 0
                 return

@@ -36,6 +36,7 @@ class Scheduler:
         rope: Rope | None = None,
         vision: VisionSpec | None = None,
         num_stages: int = 1,
+        max_loras: int = 0,
         aging: Aging | None = None,  # without it, the order of priorities is strict
         batch_share: float = 1.0,  # of a step's tokens, the most to which the prompts of a batch's lines fill it
         grammars: GrammarPreparer | None = None,
@@ -55,7 +56,7 @@ class Scheduler:
         self._batch_share = batch_share
         self._grammars = grammars
         self._sequences: dict[int, Sequence] = {}  # by id
-        self._admitter = Admitter(cache, self.connector, aging)
+        self._admitter = Admitter(cache, self.connector, aging, max_loras)
         self._running: list[Sequence] = []  # the most urgent first, and among equals the oldest
         self._placed: dict[int, Sequence] = {}  # the running sequences, by placement
         self._placements = itertools.count(1)
@@ -104,6 +105,8 @@ class Scheduler:
             self._send_back(sequence)
         for sequence in self._grammars.poll() if self._grammars else ():
             self._admitter.enter(sequence)
+        for line in self._admitter.adapter_slots.lines_in_the_way():
+            self._preempt(line)
         self._admitter.raise_overdue()
         if self._request_waits() and self._batch_line_runs():
             self._evict_batch_lines()
@@ -260,6 +263,8 @@ class Scheduler:
         chunk = sequence.make_chunk(start, end, samples)
         chunk.slack = sequence.num_unverified
         step.chunks.append(chunk)
+        if sequence.adapter:
+            chunk.adapter, chunk.lora_slot = sequence.adapter, sequence.lora_slot
         if sequence.kv.states:
             self.cache.note_chunk(sequence.kv, chunk)
         if sequence.next_scored < sequence.prompt_len:  # The logits at one position score the next.
@@ -374,7 +379,7 @@ class Scheduler:
         if self._grammars and sequence.sampling.grammar:
             self._grammars.release(sequence)
         sequence.done = True
-        self._admitter.queue.refresh(sequence.call)
+        self._admitter.note_end(sequence)
         del self._sequences[sequence.id]
 
     def _stop(self, sequence: Sequence) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence as Tokens
 
+from relight.core.lora import NO_SLOT
 from relight.core.messages import Finish
 from relight.core.record import Record
 from relight.core.rope import Rope
@@ -21,16 +22,17 @@ class Sequence:
 
     # Without slots, CPython reads the attributes of an object that has 30 or more by a slower path.
     __slots__ = (
-        "__weakref__", "_block_size", "_max_fed", "_max_scheduled", "_rope", "_salt", "_spans", "awaits_kv",
-        "awaits_mask", "call", "done", "hands_over", "id", "is_split", "kv", "len_at_wait", "max_len", "may_draft",
-        "needs_history", "next_scored", "num_cached", "num_history_sent", "num_pending", "num_scheduled",
-        "num_to_compute", "num_unverified", "offer", "placement", "priority", "prompt_len", "retunes_after",
-        "rope_length", "sampling", "seed", "started", "tokens", "waiting_since", "was_raised",
+        "__weakref__", "_block_size", "_max_fed", "_max_scheduled", "_rope", "_salt", "_spans", "adapter",
+        "awaits_kv", "awaits_mask", "call", "done", "hands_over", "id", "is_split", "kv", "len_at_wait", "lora_slot",
+        "max_len", "may_draft", "needs_history", "next_scored", "num_cached", "num_history_sent", "num_pending",
+        "num_scheduled", "num_to_compute", "num_unverified", "offer", "placement", "priority", "prompt_len",
+        "retunes_after", "rope_length", "sampling", "seed", "started", "tokens", "waiting_since", "was_raised",
     )  # fmt: skip
 
     def __init__(self, record: Record, block_size: int, rope: Rope | None = None) -> None:
         self.id = record.id
         self.sampling = record.sampling
+        self.adapter = record.adapter
         self.seed = record.seed
         self.priority = record.priority
         self.call = record.call
@@ -48,6 +50,7 @@ class Sequence:
         self.next_scored = self.prompt_len if self.sampling.prompt_logprobs is None else record.num_prompt_logprobs + 1
 
         self.placement = 0  # new each time that it gets a row and blocks, and 0 while it has none
+        self.lora_slot = NO_SLOT  # of its adapter, in its latest placement
         self.num_scheduled = 0
         self.num_pending = 0  # tokens that steps in flight are sampling
         self.num_unverified = 0  # drafts in those steps
@@ -64,7 +67,7 @@ class Sequence:
         self.was_raised = False  # whether `Aging` has changed its priority
 
         self._block_size = block_size
-        self._salt = record.salt
+        self._salt = record.cache_salt
         self._spans = record.images
         self._rope = rope
         self.retune()
@@ -96,6 +99,9 @@ class Sequence:
     def last_cut(self, end: int) -> int:
         """Return the last position up to `end` at which its next chunk may end, or else that chunk's start."""
         return end
+
+    def shares_adapter(self, other: "Sequence") -> bool:
+        return bool(self.adapter and other.adapter and self.adapter.hash == other.adapter.hash)
 
     def closes_step(self, step: Step, max_tokens: int) -> bool:
         """Say whether `step`, which has just admitted it, should admit no more, even if it has budget left."""

@@ -20,6 +20,7 @@ from relight.engine.startup.device import Platform
 from relight.engine.startup.warm_up import profile_forward, profile_run
 from relight.models.base import CausalLM
 from relight.models.heads.base import DraftHead
+from relight.models.lora import LoRASlots
 from relight.models.weights import materialize
 from relight.ops import reference
 
@@ -173,7 +174,8 @@ def _profile(
     max_num_seqs = min(platform.max_num_seqs, max_tokens)
     store = KVStore(layout, materialize(blank_buffer(layout, 0, platform.cache_dtype), platform.device))
     tables = Tables(store, max_num_seqs, max_model_len, options.max_drafts)
-    shard = ShardRunner(model, store, tables, head=find_head(models))
+    slots = LoRASlots(model, options.lora_limits) if options.enable_lora else None
+    shard = ShardRunner(model, store, tables, head=find_head(models), slots=slots)
     if model.shard.rank:
         profile_forward(shard.forward, max_tokens=max_tokens, max_num_seqs=max_num_seqs, max_model_len=max_model_len)
     else:

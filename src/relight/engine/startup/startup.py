@@ -46,6 +46,7 @@ from relight.engine.startup.rank_memory import RankMemory
 from relight.engine.startup.warm_up import profile_run, warm_up_small_steps
 from relight.engine.take_over import TakeOver
 from relight.models.heads.base import BorrowingHead
+from relight.models.lora import LoRASlots
 
 
 def start_keeper(options: EngineOptions, spec: ModelSpec, platform: Platform, notices: list[str]) -> Kept:
@@ -96,6 +97,7 @@ def start_engine(
         rope=spec.rope,
         vision=spec.vision,
         num_stages=options.pipeline_parallel_size,
+        max_loras=runner.forward.inputs.max_loras,
         aging=Aging() if options.interactive else None,
         batch_share=0.5 if options.interactive else 1.0,
         grammars=runner.grammars,
@@ -155,10 +157,13 @@ def _start_shard(
 ) -> ShardRunner:
     """Do the last of what a rank can do alone, and connect it to the others."""
     model, store, plan, rendezvous = held.models[0], held.store, held.plan, platform.rendezvous
+    slots = LoRASlots(model, options.lora_limits) if options.enable_lora else None
     if platform.device.type == "cuda":
         overrun = 2 * (model.spec.vision.min_chunk - 1) if model.spec.vision else 0
         for blank in held.blanks:
             blank.warm_up(plan.max_num_batched_tokens + overrun, LOGIT_ROWS)
+        if slots:
+            slots.warm_up(plan.max_num_batched_tokens + overrun)
     if platform.backend:
         connect(model.groups, model.shard, rendezvous, platform.backend, platform.device)
     kv_transfer: KVTransfer | None = None
@@ -170,7 +175,7 @@ def _start_shard(
     if held.checksums:
         held.checksums.warm_up()
     host = HostStore(store, plan.num_host_pages, free_on_host, held.host_memory)
-    return ShardRunner(model, store, tables, host, kv_transfer, held.checksums, find_head(held.models))
+    return ShardRunner(model, store, tables, host, kv_transfer, held.checksums, find_head(held.models), slots)
 
 
 def _make_connector(

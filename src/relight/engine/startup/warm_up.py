@@ -114,7 +114,8 @@ def _fullest_lengths(max_tokens: int, max_num_seqs: int, longest: int) -> list[i
 
 
 def _make_chunk(row: int, length: int) -> Chunk:
-    return Chunk(sequence_id=row, placement=0, row=row, start=0, end=length, tokens=[0] * length, samples=True)
+    """Make a prompt's chunk. In an engine with slots for adapters it names one, since such steps take more memory."""
+    return Chunk(row, placement=0, row=row, start=0, end=length, tokens=[0] * length, samples=True, lora_slot=0)
 
 
 def _make_step(lengths: list[int], sampling: Sampling) -> Step:

@@ -24,6 +24,8 @@ COMMIT = re.compile("[0-9a-f]{40}")
 # Without one of these the outputs would change in silence, so a cache must have those that the repository has. Of the
 # files of vocabularies and weights only one kind is read, and their readers name what is missing.
 CONFIG_FILE = "config.json"
+ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS = "adapter_config.json", ["adapter_model.safetensors", "adapter_model.bin"]
+ADAPTER_FILES = [ADAPTER_CONFIG_FILE, "chat_template.jinja", "tokenizer_config.json"]
 IMAGE_PROCESSOR_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
 # These are needed only if the config has no such settings.
 QUANTIZATION_FILES = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"]
@@ -68,6 +70,21 @@ def fetch_weights(options: EngineOptions, folder: Path) -> None:
             _fetch("model", options.model, folder.name, options, wanted=[CONFIG_FILE, *missing], needed=[])
         if any((folder / name).exists() for name in file_names(folder, kind)):
             return
+
+
+def adapter_folder(name: str, options: EngineOptions) -> Path:
+    """Return a folder with an adapter's config and any chat template."""
+    return _fetch("adapter", name, None, options, ADAPTER_FILES, ADAPTER_FILES)
+
+
+def fetch_adapter_weights(name: str, folder: Path, options: EngineOptions) -> Path:
+    """Return the first kind of file that an adapter's folder or repository has."""
+    for file in (folder / each for each in ADAPTER_WEIGHTS):
+        if not file.exists():
+            _fetch("adapter", name, folder.name, options, wanted=[ADAPTER_CONFIG_FILE, file.name], needed=[])
+        if file.is_file():
+            return file
+    raise StartupError(f"{folder} has no {' or '.join(ADAPTER_WEIGHTS)}")
 
 
 def read_json(file: Path) -> dict[str, Any]:

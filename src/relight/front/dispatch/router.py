@@ -35,7 +35,7 @@ class Router:
         """Hash the requests' prompts. This needs no lock, so call it before taking the dispatcher's."""
         for request in requests if self._by_prefix else ():
             record = request.samples[0].record
-            request.prefix_keys = span_keys(hash(record.salt), keyed_prompt(request.prompt_ids, record.images))
+            request.prefix_keys = span_keys(hash(record.cache_salt), keyed_prompt(request.prompt_ids, record.images))
 
     def route(self, samples: list[Sample], serving: list[ReplicaState]) -> dict[ReplicaState, list[Sample]]:
         shares: dict[ReplicaState, list[Sample]] = {replica: [] for replica in serving}
@@ -98,7 +98,7 @@ class Router:
                 users[key] = count - 1
         if sample.tokens:
             rest = keyed_prompt(sample.request.prompt_ids, sample.record.images)[len(keys) * SPAN :] + sample.tokens
-            route.replica.prefixes.use([*keys, *span_keys(keys[-1] if keys else hash(sample.record.salt), rest)])
+            route.replica.prefixes.use([*keys, *span_keys(keys[-1] if keys else hash(sample.record.cache_salt), rest)])
 
     def _assign(self, sample: Sample, replica: ReplicaState) -> None:
         """Route a sample, and count its prompt as cached at once: a later sequence waits for it to be computed."""

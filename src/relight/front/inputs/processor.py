@@ -18,6 +18,7 @@ from relight.core.errors import InvalidRequestError
 from relight.core.options import EngineOptions
 from relight.core.params import SamplingParams
 from relight.core.record import Record, Sampling
+from relight.front.adapters.registry import LoadedAdapter
 from relight.front.inputs.prompts import Prompt
 from relight.front.inputs.thinking import resolve_thinking_budget
 from relight.front.inputs.tokenization import PromptTokenizer, TokenizedPrompt
@@ -92,7 +93,9 @@ class InputProcessor:
         params = params.clone()
         return CheckedParams(params, self._resolve(params), [])
 
-    def process(self, prompt: Prompt, checked: CheckedParams, request_id: str, priority: int = 0) -> PendingRequest:
+    def process(
+        self, prompt: Prompt, checked: CheckedParams, request_id: str, priority: int, lora: LoadedAdapter | None
+    ) -> PendingRequest:
         """Tokenize a prompt, and make one record for each of its samples."""
         arrival_time, params = time.time(), checked.params
         priority = checks.integer("priority", priority, -(2**63))
@@ -109,6 +112,7 @@ class InputProcessor:
         first = Record(
             prompt=tokenized.ids,
             images=tokenized.images,
+            adapter=lora.adapter if lora else None,
             sampling=sampling,
             seed=seed % 2**64,
             priority=priority,
@@ -117,7 +121,8 @@ class InputProcessor:
         records = [first] if params.use_beam_search else _samples_of(first, params.width)
         conversation = tokenized.conversation
         before_answer = conversation.rules.before_answer(tokenized.text or "") if conversation else None
-        request = Request(request_id, tokenized.text, records, self._keeping_markers(params, tokenized), before_answer)
+        kept = self._keeping_markers(params, tokenized)
+        request = Request(request_id, tokenized.text, records, kept, before_answer, lora.request if lora else None)
         request.metrics.arrival_time = arrival_time
         grammar_checks = self._check_grammar(frame, tokenized, checked) if frame else []
         if self._options.enable_log_requests:

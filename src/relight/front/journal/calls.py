@@ -29,6 +29,7 @@ class Asked(msgspec.Struct):
     prompt: str  # a digest
     params: dict[str, str]  # those that are not at their defaults, so that a later release may add fields
     images: str = ""  # a digest, if the prompt has any
+    adapter: bytes = b""  # its hash
 
 
 def resume_call(journal: Journal, own: Identity, prompts: list[Prompt], requests: list[Request], max_len: int) -> None:
@@ -39,7 +40,9 @@ def resume_call(journal: Journal, own: Identity, prompts: list[Prompt], requests
             changed[id(request.params)] = _changed_fields(request.params)
     pairs = zip(prompts, requests, strict=True)
     asked = [
-        Asked(_prompt_digest(prompt, request), changed[id(request.params)], _images_digest(request))
+        Asked(
+            _prompt_digest(prompt, request), changed[id(request.params)], _images_digest(request), request.adapter_hash
+        )
         for prompt, request in pairs
     ]
 
@@ -69,6 +72,8 @@ def _entries(db: sqlite3.Connection, path: Path, asked: list[Asked]) -> list[int
             raise refusal(path, f"other prompts: prompt {number} differs")
         if saved.images != now.images:
             raise refusal(path, f"other prompts: an image of prompt {number} differs")
+        if saved.adapter != now.adapter:
+            raise refusal(path, f"other adapters: that of prompt {number} differs")
         if saved.params != now.params:
             defaults = {name: brief(DEFAULTS.get(name)) for name in saved.params | now.params}
             changes = differences(defaults | saved.params, defaults | now.params)

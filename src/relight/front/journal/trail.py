@@ -36,6 +36,7 @@ class Start(msgspec.Struct, array_like=True, tag=0):
     seed: int
     max_tokens: int
     images: list[tuple[int, bytes]] = []  # where each starts, and its hash; its pixels are made again
+    adapter: bytes = b""  # its hash
 
 
 class Group(msgspec.Struct, array_like=True, tag=1):
@@ -80,9 +81,8 @@ class Trail:
                 _restore_records(request, start, max_len)
             else:
                 images = [(span.start, span.image.hash) for span in record.images]
-                self._new_starts.append(
-                    Start(index, request.prompt, record.prompt, record.seed, record.sampling.max_tokens, images)
-                )
+                chosen = record.prompt, record.seed, record.sampling.max_tokens
+                self._new_starts.append(Start(index, request.prompt, *chosen, images, request.adapter_hash))
             request.follow = partial(self._follow, index)
             if not request.params.use_beam_search:  # whose samples are made step by step
                 for sample in request.samples:
@@ -200,6 +200,10 @@ def _restore_records(request: Request, start: Start, max_len: int) -> None:
     """Put back what was saved of a request's records. A smaller cache may have lowered the length limit since."""
     if len(start.prompt) >= max_len:
         raise InvalidRequestError(f"the saved prompt has {len(start.prompt)} tokens, and the limit is now {max_len}")
+    if request.adapter_hash != start.adapter:
+        raise InvalidRequestError(
+            "the request cannot be resumed, because its adapter has changed since it began; send it again"
+        )
     images = _restored_images(request.samples[0].record.images, start)
     if start.prompt != request.prompt_ids:
         request.prompt, request.prompt_ids = start.text, start.prompt

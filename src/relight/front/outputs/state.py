@@ -198,6 +198,7 @@ class RequestState:
             finished=not self.num_unfinished,
             metrics=RequestMetrics(*_metric_values(request.metrics)),
             num_cached_tokens=request.num_cached_tokens,
+            lora_request=request.lora_request,
         )
 
     def _has_output(self) -> bool:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, TypedDict, Unpack
+from typing import ClassVar, NamedTuple, TypedDict, Unpack
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,16 @@ from relight.models.layers.packing import PackedGemm, pack
 from relight.models.quantized.parameters import Fp4Parameters, Fp8Parameters, IntParameters, Quantized, output_chunks
 from relight.ops import Ops
 from relight.ops.settings import Activation
-from relight.ops.weights import IntWeight, Weight, dequantize, num_out_features, slice_out_features
+from relight.ops.weights import IntWeight, LoRAWeights, Weight, dequantize, num_out_features, slice_out_features
 
 StoredAxes = Mapping[str, Axis | Sequence[Axis]]  # by the name of each stored matrix, the axes of its outputs
+
+
+class AppliedLoRA(NamedTuple):
+    """A layer's adapters, during a pass that has any."""
+
+    weights: LoRAWeights
+    plans: Mapping[int, Tensor]  # by the number of rows, which is lower once the unwanted ones are dropped
 
 
 class Linear(nn.Module):
@@ -31,6 +38,7 @@ class Linear(nn.Module):
 
     PACKS_FOR_CPU: ClassVar[bool] = True
     IS_COPY: ClassVar[bool] = False  # whether other layers take its stored matrices too
+    lora: AppliedLoRA | None = None
 
     def __init__(
         self,
@@ -64,7 +72,7 @@ class Linear(nn.Module):
         self.bias = nn.Parameter(torch.empty(total)) if bias else None
         self.quantized: Quantized | None = None  # instead of `weight`
         self.act_scales: Tensor | None = None  # a parameter, where the scheme divides the activation's result
-        self.gather_indices: Tensor | None = None  # a parameter: which of all ranks' inputs each kept input is
+        self.input_indices: Tensor | None = None  # a parameter, with act-order: which stored input each kept one is
         self._packed: PackedGemm | None = None
 
     def stored_modules(self, path: str) -> list[str]:
@@ -120,8 +128,8 @@ class Linear(nn.Module):
 
     def put_order(self, matrix: int | slice, order: Tensor) -> None:
         """Store the act-order of the stored `matrix`: for each of its columns, the input feature that it multiplies."""
-        if self.gather_indices is not None:
-            self.gather_indices.copy_(order[self.kept_inputs.start : self.kept_inputs.stop])
+        if self.input_indices is not None:
+            self.input_indices.copy_(order[self.kept_inputs.start : self.kept_inputs.stop])
         elif isinstance(self.quantized, IntParameters) and self.quantized.orders is not None:
             self.quantized.orders[matrix] = order
 
@@ -172,18 +180,21 @@ class Linear(nn.Module):
             del self.weight
 
     def forward(self, x: Tensor) -> Tensor:
+        lora, activation = self.lora, self.activation
         if self._packed:
             out = self._packed(x)
         else:
             pieces = self.pieces
             if len(pieces) > 1:
                 out = self._multiply_pieces(x, pieces)
-            elif self.gated and self.activation == "silu":  # the GEMM applies this gate itself
+            elif self.gated and activation == "silu" and not lora:  # the GEMM applies this gate itself
                 return self.ops.linear(x, pieces[0], self.bias, True)
             else:
                 out = self.ops.linear(x, pieces[0], self.bias, False)
-        if self.activation:
-            out = self.ops.activate(out, self.activation, self.gated)
+        if lora:
+            out = self.ops.add_lora(x, out, lora.weights, lora.plans[x.shape[0]], activation if self.gated else None)
+        if activation and not (lora and self.gated):
+            out = self.ops.activate(out, activation, self.gated)
         return out if self.act_scales is None else out.div_(self.act_scales)
 
     def _multiply_pieces(self, x: Tensor, pieces: list[Weight]) -> Tensor:

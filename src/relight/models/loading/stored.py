@@ -46,6 +46,9 @@ class Stored:
     def __contains__(self, name: str) -> bool:
         return name in self._entries
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(self._entries))
+
     def spelling(self, name: str) -> str:
         """Return the checkpoint's own name for a tensor."""
         return self._entries[name].name

@@ -77,26 +77,28 @@ def fit_to_schemes(model: CausalLM, schemes: dict[Linear, Scheme]) -> None:
     """Have a row-parallel layer all-gather its inputs, if a rank's heads make no groups that the kernels take.
 
     An MLP needs none of this: with act-order, its intermediate features are loaded in the order of their groups.
+    It only keeps that order, since adapters have to follow it.
     """
     for layer, scheme in schemes.items():
-        if isinstance(layer, RowParallelLinear) and isinstance(layer.in_axis, Heads):
-            splits_fp8_blocks = scheme.is_fp8 and scheme.group and layer.in_features % MIN_GROUP
-            if scheme.reordered or splits_fp8_blocks:
-                _gather_inputs(layer, model.shard, model.groups, scheme.reordered)
+        if not isinstance(layer, RowParallelLinear) or isinstance(layer, ExpertWeights):
+            continue
+        splits_fp8_blocks = scheme.is_fp8 and scheme.group and layer.in_features % MIN_GROUP
+        if isinstance(layer.in_axis, Heads) and (scheme.reordered or splits_fp8_blocks):
+            _gather_inputs(layer, model.shard, model.groups)
+        if scheme.reordered:
+            indices = torch.empty(len(layer.kept_inputs), dtype=torch.int32, device="meta")
+            layer.input_indices = nn.Parameter(indices, requires_grad=False)
 
 
-def _gather_inputs(layer: Linear, shard: Shard, groups: ProcessGroups, reordered: bool) -> None:
+def _gather_inputs(layer: Linear, shard: Shard, groups: ProcessGroups) -> None:
     """Give the rank whole quantization groups of `layer`, whose inputs it picks from those of all ranks."""
     kept = partition(layer.stored_in_features, shard.tensor_size)[shard.tensor_rank]
     layer.keep_inputs(kept, layer.in_features)
-    if reordered:
-        indices = torch.empty(len(kept), dtype=torch.int32, device="meta")
-        layer.gather_indices = nn.Parameter(indices, requires_grad=False)
 
     def all_gather(_: nn.Module, arguments: tuple[Tensor]) -> Tensor:
         x = torch.cat(groups.tensor_parallel.all_gather(*arguments).unbind(), 1)
-        if layer.gather_indices is None:
+        if layer.input_indices is None:
             return x[:, kept.start : kept.stop].contiguous()
-        return x.index_select(1, layer.gather_indices)
+        return x.index_select(1, layer.input_indices)
 
     layer.register_forward_pre_hook(all_gather)

@@ -8,6 +8,7 @@ from relight.ops.kernels.activation import activate, sigmoid_gate
 from relight.ops.kernels.checksum import checksum_spans
 from relight.ops.kernels.cutoffs import find_cutoffs
 from relight.ops.kernels.gemm import linear
+from relight.ops.kernels.lora import add_lora, plan_lora
 from relight.ops.kernels.moe import expert_linear, experts
 from relight.ops.kernels.norms import norm, sandwich_norm
 from relight.ops.kernels.paged_attention import attention, find_attention_lengths, min_saved_keys, plan_attention
@@ -22,6 +23,7 @@ __all__ = [
     "DECODE_TOKENS",
     "PREFIX_STATE_FLOATS",
     "activate",
+    "add_lora",
     "attention",
     "checksum_spans",
     "expert_linear",
@@ -35,6 +37,7 @@ __all__ = [
     "norm",
     "plan_attention",
     "plan_delta_rule",
+    "plan_lora",
     "rope_and_store",
     "sample",
     "sandwich_norm",

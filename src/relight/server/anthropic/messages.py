@@ -36,7 +36,7 @@ def make_job(body: MessagesBody, served: ServedModel, request_id: str | None = N
 def _translate(body: MessagesBody, served: ServedModel, request_id: str | None) -> Translation:
     head = {"id": f"msg_{request_id or uuid.uuid4().hex}", "model": served.name_for(body.model)}
     params = body.sampling_params(served.llm.generation_config.sampling, stop=body.stop_sequences or body.stop)
-    conversation = body.chat_request().conversation(served)
+    conversation = body.chat_request().conversation(served, body.model)
     prompt = conversation.as_prompt(**body.prompt_settings())
     return Translation(head["id"], [prompt], params, MessagesWriter(conversation, head))
 
@@ -44,7 +44,7 @@ def _translate(body: MessagesBody, served: ServedModel, request_id: str | None) 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountBody, served: Served) -> Response:
     served.name_for(body.model)
-    ids = await served.tokenize(lambda: body.chat_request().conversation(served).as_prompt())
+    ids = await served.tokenize(lambda: body.chat_request().conversation(served, body.model).as_prompt())
     return json_response({"input_tokens": len(ids)})
 
 

@@ -24,6 +24,7 @@ from relight.front.journal.objects import derive_seed
 from relight.front.journal.values import read_meta, write_meta
 from relight.server.durable import entries
 from relight.server.options import REPLY_OPTIONS, ServerOptions
+from relight.server.served import ServedModel
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +51,19 @@ def make_private(folder: Path) -> None:
         folder.mkdir(PRIVATE_FOLDER, parents=True, exist_ok=True)
 
 
-def server_identity(of_front: Identity, names: list[str], options: ServerOptions) -> Identity:
-    settings = {name: getattr(options, name) for name in REPLY_OPTIONS}
-    return of_front.with_settings(served_model_name=sorted(names), **settings)
+def server_identity(served: ServedModel) -> Identity:
+    """Describe a server as it has started, and so without the adapters that it has loaded since."""
+    settings = {name: getattr(served.options, name) for name in REPLY_OPTIONS}
+    adapters = served.llm.adapters
+    for name, lora in (adapters.named_at_start | {served.names[0]: adapters.default}).items():
+        if lora:
+            settings[f"the adapter {name!r}"] = identity.digest(lora.adapter.hash.hex())
+    return served.llm.identity.with_settings(served_model_name=sorted(served.names), **settings)
+
+
+def is_idle(db: Db) -> bool:
+    """Say whether a journal has no unfinished work."""
+    return not db.execute("SELECT 1 FROM objects WHERE NOT is_finished AND kind != 'file'").fetchone()
 
 
 class StateFolder:
@@ -64,6 +75,7 @@ class StateFolder:
         self.folder = Path(options.state_dir).expanduser() if options.state_dir else default
         self.share = options.share_per_key(options.max_state_bytes)
         self.counts_as_death = False  # whether the server is ending by a fault, for which a request may be to blame
+        self.restored_adapters: set[str] = set()  # the names that unfinished work has brought back
         self._key_digests = [hashlib.sha256(key.encode()).hexdigest() for key in options.api_key or ()]
         self._seed = seed
         self._describe: Callable[[], Identity] | None = None
@@ -168,9 +180,8 @@ class StateFolder:
     def _bind(self, db: Db, path: Path, own: Identity) -> bytes:
         """Bind the journal, and return its secret. With no unfinished work, it takes other settings."""
         saved = identity.saved_identity(db)
-        is_idle = not db.execute("SELECT 1 FROM objects WHERE NOT is_finished AND kind != 'file'").fetchone()
         # The default folder is named after the model's path, where new weights may lie by now.
-        if saved and saved != own and is_idle and (saved.model == own.model or not self.is_explicit):
+        if saved and saved != own and is_idle(db) and (saved.model == own.model or not self.is_explicit):
             identity.save_identity(db, own)
         identity.bind(db, path, USE, own)
         if read_meta(db, "secret") is None:

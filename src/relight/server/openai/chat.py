@@ -32,7 +32,7 @@ def make_job(body: ChatBody, served: ServedModel, request_id: str | None = None)
 
 
 def _translate(body: ChatBody, served: ServedModel, request_id: str | None) -> Translation:
-    config, conversation = served.llm.generation_config, body.chat_request().conversation(served)
+    config, conversation = served.llm.generation_config, body.chat_request().conversation(served, body.model)
     writer = ChatWriter(body, served, request_id, conversation)
     params = body.sampling_params(
         config.sampling,

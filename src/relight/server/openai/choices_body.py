@@ -33,7 +33,6 @@ class ChoicesBody(SamplesBody):
         },
     }
 
-    model: str = ""
     request_id: str | None = Field(None, max_length=MAX_REQUEST_ID_CHARS)
     stream_options: StreamOptions = StreamOptions()
     response_format: Format | None = None

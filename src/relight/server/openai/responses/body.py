@@ -67,7 +67,6 @@ class ResponsesBody(SamplingBody):
     }
     NAMES: ClassVar = {"messages": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
 
-    model: str = ""
     input: str | Items[Item]
     instructions: str | None = None
     previous_response_id: str | None = None

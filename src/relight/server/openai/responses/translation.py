@@ -45,7 +45,7 @@ def translate(
     logprobs = body.num_top_logprobs(served.llm.options.max_logprobs)
     params = body.sampling_params(config.sampling, max_tokens=limit, logprobs=logprobs)
     transcript = body.transcript()
-    conversation = body.chat_request(transcript).conversation(served)
+    conversation = body.chat_request(transcript).conversation(served, body.model)
 
     head: Json = {"id": reply_id, "object": "response", "created_at": created_at, "model": name}
     head |= {"temperature": params.temperature, "top_p": params.top_p, "store": keeping is not NOT_KEPT}

@@ -1,0 +1,182 @@
+"""LoRA's update of a linear layer, for a step whose tokens take different adapters.
+
+The host groups the tokens into tiles of one slot each, once for all layers. The *shrink* kernel multiplies a tile's
+inputs by A, and the *expand* kernel multiplies the result by B and adds it to the layer's output.
+
+The bits do not depend on the batch. Every tile has one shape, and the sum along K is cut into fixed segments, which are
+added in order whether or not each had a program of its own.
+"""
+
+import numpy as np
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor, float32
+
+from relight.core.lora import NO_SLOT
+from relight.ops import weights
+from relight.ops.kernels.activation import apply_activation
+from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from relight.ops.kernels.sizes import cdiv
+from relight.ops.settings import Activation
+from relight.ops.weights import LoRAWeights
+
+BLOCK_M, BLOCK_K, BLOCK_N = tl.constexpr(16), tl.constexpr(128), tl.constexpr(256)
+BLOCK_R = tl.constexpr(weights.RANK_STEP)
+NUM_SEGMENTS = tl.constexpr(8)
+MAX_SPLIT_TILES = 96  # more tiles than this fill the GPU without split-K
+
+
+def plan_lora(slots: NDArray[np.int64], num_slots: int) -> NDArray[np.int32]:
+    """Return the tokens of every tile, where -1 stands for none, followed by the slot of every tile."""
+    block = BLOCK_M.value
+    max_tiles = min(len(slots), cdiv(len(slots), block) + num_slots)
+    counts = np.bincount(slots - NO_SLOT, minlength=1 + num_slots)
+    tiles = -(-counts // block)
+    gaps = tiles * block - counts
+    plan = np.full(max_tiles * (block + 1), NO_SLOT, np.int32)
+    plan[np.arange(len(slots)) + (gaps.cumsum() - gaps).repeat(counts)] = np.argsort(slots, kind="stable")
+    plan[max_tiles * block :][: tiles.sum()] = np.arange(NO_SLOT, num_slots).repeat(tiles)
+    return plan
+
+
+@triton.jit
+def _load_tile(plan: tl.tensor, tile: tl.tensor, num_tiles: int) -> tuple[tl.tensor, tl.tensor]:
+    """Return a tile's tokens as a column, and its slot."""
+    tokens = tl.load(plan + tile * BLOCK_M + tl.arange(0, BLOCK_M))
+    return tokens.to(tl.int64)[:, None], tl.load(plan + num_tiles * BLOCK_M + tile).to(tl.int64)
+
+
+@triton.jit
+def _shrunk_offsets(
+    tile: tl.tensor, matrix: tl.tensor, first_rank: tl.tensor, max_rank: int, num_matrices: int, SPLIT_K: tl.constexpr
+) -> tl.tensor:
+    """Locate the first split's part in `shrunk`, which is [tiles, matrices, rank steps, SPLIT_K, BLOCK_M, BLOCK_R]."""
+    start = ((tile.to(tl.int64) * num_matrices + matrix) * max_rank + first_rank) * SPLIT_K * BLOCK_M
+    return start + tl.arange(0, BLOCK_M)[:, None] * BLOCK_R + tl.arange(0, BLOCK_R)[None, :]
+
+
+@triton.jit(do_not_specialize=["num_tiles"])
+def _lora_shrink_kernel(
+    x: tl.tensor,
+    a: tl.tensor,
+    ranks: tl.tensor,
+    plan: tl.tensor,
+    shrunk: tl.tensor,
+    num_tiles: int,
+    k: int,
+    MAX_RANK: tl.constexpr,
+    NUM_MATRICES: tl.constexpr,
+    SPLIT_K: tl.constexpr,  # the programs that share a sum: 1 or `NUM_SEGMENTS`
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_launch_dependents(USE_PDL)
+    # Programs that read the same inputs run side by side, so all but the first find them in L2.
+    part, matrix = tl.program_id(0) // NUM_MATRICES, tl.program_id(0) % NUM_MATRICES
+    part, first_rank = part // (MAX_RANK // BLOCK_R), part % (MAX_RANK // BLOCK_R) * BLOCK_R
+    tile, split = part // SPLIT_K, part % SPLIT_K
+    tokens, slot = _load_tile(plan, tile, num_tiles)
+    rank = tl.load(ranks + slot * NUM_MATRICES + matrix, slot >= 0, other=0)
+    pdl_wait(USE_PDL)
+    if first_rank >= rank:
+        return
+    a += ((slot * MAX_RANK + first_rank + tl.arange(0, BLOCK_R)[:, None]) * NUM_MATRICES + matrix) * k
+    num_blocks = tl.cdiv(k, BLOCK_K)
+    total = tl.zeros([BLOCK_M, BLOCK_R], tl.float32)
+    for segment in range(split * (NUM_SEGMENTS // SPLIT_K), (split + 1) * (NUM_SEGMENTS // SPLIT_K)):
+        acc = tl.zeros_like(total)
+        for block in range(segment * num_blocks // NUM_SEGMENTS, (segment + 1) * num_blocks // NUM_SEGMENTS):
+            offs_k = block * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+            inputs = tl.load(x + tokens * k + offs_k, (tokens >= 0) & (offs_k < k), other=0.0)
+            acc = tl.dot(inputs, tl.load(a + offs_k, offs_k < k, other=0.0).T, acc, input_precision="ieee")
+        total += acc
+    offsets = _shrunk_offsets(tile, matrix, first_rank, MAX_RANK, NUM_MATRICES, SPLIT_K)
+    tl.store(shrunk + offsets + split * BLOCK_M * BLOCK_R, total)
+
+
+@triton.jit
+def _updated(
+    out: tl.tensor,  # [BLOCK_M, BLOCK_N]: the layer's own outputs
+    columns: tl.tensor,  # [1, BLOCK_N]: their features
+    in_bounds: tl.tensor,
+    tile: tl.tensor,
+    slot: tl.tensor,
+    shrunk: tl.tensor,
+    b: tl.tensor,
+    ranks: tl.tensor,
+    owners: tl.tensor,
+    n: int,
+    MAX_RANK: tl.constexpr,
+    NUM_MATRICES: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+) -> tl.tensor:
+    """Return `out` plus its update, rounded again. The columns may belong to several stored matrices."""
+    owner = tl.load(owners + columns, in_bounds, other=-1)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for matrix in range(tl.min(tl.where(in_bounds, owner, NUM_MATRICES)), tl.max(owner) + 1):
+        for first_rank in range(0, tl.load(ranks + slot * NUM_MATRICES + matrix, slot >= 0, other=0), BLOCK_R):
+            offsets = _shrunk_offsets(tile, matrix, first_rank, MAX_RANK, NUM_MATRICES, SPLIT_K)
+            low = tl.zeros([BLOCK_M, BLOCK_R], tl.float32)
+            for split in tl.static_range(SPLIT_K):
+                low += tl.load(shrunk + offsets + split * BLOCK_M * BLOCK_R)
+            rows = slot * MAX_RANK + first_rank + tl.arange(0, BLOCK_R)[:, None]
+            weight = tl.where(owner == matrix, tl.load(b + rows * n + columns, in_bounds, other=0.0), 0.0)
+            acc = tl.dot(low.to(out.dtype), weight.to(out.dtype), acc, input_precision="ieee")
+    return (out.to(tl.float32) + acc).to(out.dtype)
+
+
+@triton.jit(do_not_specialize=["num_tiles"])
+def _lora_expand_kernel(
+    out: tl.tensor,
+    result: tl.tensor,  # `out` itself, unless there is a gate
+    shrunk: tl.tensor,
+    b: tl.tensor,
+    ranks: tl.tensor,
+    owners: tl.tensor,
+    plan: tl.tensor,
+    num_tiles: int,
+    n: int,
+    n_out: int,
+    MAX_RANK: tl.constexpr,
+    NUM_MATRICES: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    GATE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    pdl_launch_dependents(USE_PDL)
+    tile, block = tl.program_id(0) // tl.cdiv(n_out, BLOCK_N), tl.program_id(0) % tl.cdiv(n_out, BLOCK_N)
+    tokens, slot = _load_tile(plan, tile, num_tiles)
+    pdl_wait(USE_PDL)
+    if GATE is None and slot < 0:
+        return
+    columns = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    in_bounds = columns < n_out
+    mask, out = (tokens >= 0) & in_bounds, out + tokens * n
+    values = _updated(
+        tl.load(out + columns, mask, other=0.0), columns, in_bounds,
+        tile, slot, shrunk, b, ranks, owners, n, MAX_RANK, NUM_MATRICES, SPLIT_K,
+    )  # fmt: skip
+    if GATE is not None:
+        up = _updated(
+            tl.load(out + n_out + columns, mask, other=0.0), n_out + columns, in_bounds,
+            tile, slot, shrunk, b, ranks, owners, n, MAX_RANK, NUM_MATRICES, SPLIT_K,
+        )  # fmt: skip
+        values = apply_activation(values, GATE) * up.to(tl.float32)
+    tl.store(result + tokens * n_out + columns, values, mask)
+
+
+def add_lora(x: Tensor, out: Tensor, lora: LoRAWeights, plan: Tensor, gate: Activation | None) -> Tensor:
+    """Add each token's update to `out`, and apply any gate."""
+    (num_tokens, n), (_, max_rank, num_matrices, k) = out.shape, lora.a.shape
+    num_tiles = plan.numel() // (BLOCK_M.value + 1)
+    split_k = NUM_SEGMENTS.value if num_tiles <= MAX_SPLIT_TILES else 1
+    num_parts, options = num_tiles * num_matrices * (max_rank // BLOCK_R.value) * split_k, pdl_options()
+    shrunk = x.new_empty(num_parts * BLOCK_M.value * BLOCK_R.value, dtype=float32)
+    sizes = max_rank, num_matrices, split_k
+    _lora_shrink_kernel[(num_parts,)](x, lora.a, lora.ranks, plan, shrunk, num_tiles, k, *sizes, num_warps=2, **options)
+    n_out = n // 2 if gate else n
+    result = out.new_empty(num_tokens, n_out) if gate else out
+    _lora_expand_kernel[(num_tiles * cdiv(n_out, BLOCK_N.value),)](
+        out, result, shrunk, lora.b, lora.ranks, lora.owners, plan, num_tiles, n, n_out, *sizes, gate, **options
+    )
+    return result

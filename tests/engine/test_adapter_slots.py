@@ -1,0 +1,109 @@
+"""More adapters than slots take turns: the real scheduler, over a model of the device where a step takes a second."""
+
+import itertools
+import random
+
+import pytest
+
+from relight.core.record import BATCH_PRIORITY
+from relight.engine.scheduler.aging import MAX_WAIT
+from tests.support.engines import record
+from tests.support.simulation import Simulation, alone, made_up_adapter, random_records
+
+A, B, C = map(made_up_adapter, range(3))
+_numbers = itertools.count(1)
+
+
+def send(simulation, adapter, max_tokens=6, **settings):
+    return simulation.submit(record([next(_numbers)] * 3, max_tokens, adapter=adapter, **{"call": next(_numbers)} | settings))
+
+
+def steps_until_started(simulation, waiting, each_step=lambda: None, limit=100):
+    for count in range(limit):
+        if simulation.outputs[waiting.id]:
+            return count
+        each_step()
+        simulation.advance()
+    return None
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_sequence_finishes_with_its_own_adapter_whatever_happens(seed):
+    rng = random.Random(seed)
+    shape = {"num_blocks": rng.choice([6, 24]), "max_num_seqs": rng.choice([2, 8]), "budget": rng.choice([8, 32])}
+    shape |= rng.choice([{}, {"in_flight": 2}, {"stages": 2}, {"in_flight": 2, "drafter": "ngram"}, {"host_blocks": 8}])
+    simulation = Simulation(max_loras=rng.randint(1, 3), aging=seed % 2, **shape)
+    stems, aborted = [rng.choices([1, 2], k=24) for _ in range(2)], set()
+    for _ in range(80):
+        event = rng.random()
+        if event < 0.3:
+            for each in random_records(rng, min(simulation.longest, 24), stems, num_adapters=5):
+                simulation.submit(each)
+        elif event < 0.4 and simulation.records:
+            aborted.add(victim := rng.choice(list(simulation.records)))
+            simulation.scheduler.abort(victim)
+        elif event < 0.43:
+            simulation.run_out_of_memory(rng)
+        else:
+            simulation.advance()
+    simulation.drain()
+    for each in simulation.records.values():
+        assert each.id in aborted or simulation.outputs[each.id] == alone(each)
+
+
+def test_a_sequence_that_waits_for_a_slot_holds_up_no_other():
+    simulation = Simulation(max_loras=1)
+    running, waiting, *others = (send(simulation, adapter) for adapter in (A, B, None, A))
+    simulation.advance()
+    assert [bool(simulation.outputs[each.id]) for each in (running, waiting, *others)] == [True, False, True, True]
+
+
+def test_a_call_that_alternates_between_adapters_still_fills_the_batch():
+    simulation = Simulation(num_blocks=64, max_loras=1)
+    for adapter in [A, B, C] * 8:
+        send(simulation, adapter, call=0)
+    simulation.drain()
+    assert simulation.now == 3 * 6
+
+
+@pytest.mark.parametrize("max_loras", [1, 2])
+def test_a_steady_flow_for_the_loaded_adapters_starves_no_other(max_loras):
+    simulation, flow = (
+        Simulation(num_blocks=64, max_num_seqs=32, max_loras=max_loras),
+        itertools.cycle([A, B][:max_loras]),
+    )
+    for _ in range(4):
+        send(simulation, next(flow))
+        simulation.advance()
+    waiting = send(simulation, C)
+    assert steps_until_started(simulation, waiting, lambda: send(simulation, next(flow))) <= 8
+
+
+@pytest.mark.parametrize("aging", [True, False])
+def test_more_urgent_requests_keep_their_slot_until_the_one_that_waits_is_overdue(aging):
+    simulation = Simulation(num_blocks=64, max_num_seqs=32, max_loras=1, aging=aging)
+    send(simulation, A, priority=-1)
+    waiting = send(simulation, B)
+    waited = steps_until_started(simulation, waiting, lambda: send(simulation, A, priority=-1))
+    assert MAX_WAIT <= waited <= MAX_WAIT + 8 if aging else waited is None
+
+
+def test_a_slot_opens_again_when_the_sequence_that_claimed_it_is_aborted():
+    simulation = Simulation(max_loras=1)
+    _, claimant = send(simulation, A, 30), send(simulation, B)
+    simulation.advance()
+    later = send(simulation, A)
+    assert steps_until_started(simulation, later, limit=3) is None
+    simulation.scheduler.abort(claimant.id)
+    assert steps_until_started(simulation, later) == 1
+
+
+def test_a_batchs_lines_give_up_their_slot_to_a_request_and_never_take_one_from_it():
+    simulation = Simulation(num_blocks=64, max_loras=1)
+    lines = [send(simulation, adapter, 40, priority=BATCH_PRIORITY) for adapter in (A, A, C)]
+    simulation.advance()
+    assert steps_until_started(simulation, send(simulation, B)) == 2
+    assert steps_until_started(simulation, send(simulation, B)) == 1
+    simulation.drain()
+    assert [simulation.outputs[each.id] for each in lines] == list(map(alone, lines))
+    assert simulation.scheduler.num_preemptions == 2
