@@ -40,7 +40,7 @@ def test_flags_are_spelt_as_in_vllm():
     assert (parsed.enable_prefix_caching, parsed.dtype) == (False, "half")
 
 
-@pytest.mark.parametrize("flag", ["--lora-modules", "--max-model=5", "--max-num-seqs=1.5"])
+@pytest.mark.parametrize("flag", ["--colour", "--max-model=5", "--max-num-seqs=1.5"])
 def test_an_unknown_flag_or_a_malformed_count_is_refused_by_name(flag, capsys):
     with pytest.raises(SystemExit, match="2"):
         build_parser().parse_args(["serve", "m", flag])

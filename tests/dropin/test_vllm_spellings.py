@@ -78,11 +78,12 @@ def test_a_truncated_prompt_keeps_its_end(llm, keep, kept, repeats):
 
 def test_what_lm_eval_passes_is_taken_and_what_is_not_built_is_refused_by_name(tiny, llm):
     passed = {"enable_lora": False, "max_lora_rank": 16, "tokenizer_mode": "auto", "tensor_parallel_size": 1}
-    notice = "max_lora_rank has no effect and is safe to drop: LoRA is not supported"
-    assert resolve("m", passed) == (EngineOptions("m"), [notice])
+    options, notices = resolve("m", passed)
+    assert (options, notices) == (EngineOptions("m", max_lora_rank=16), [])
+    assert options.without_effect() == ["max_lora_rank has no effect: enable_lora is not set"]
     synonyms = {"use_dummy_weights": True, "kv_offloading_size": 2}
     assert resolve("m", synonyms) == (EngineOptions("m", load_format="dummy", swap_space=2), [])
-    for name, value in ("enable_lora", True), ("quantization", "bitsandbytes"), ("kv_cache_dtype", "fp8_e5m2"):
+    for name, value in ("quantization", "bitsandbytes"), ("kv_cache_dtype", "fp8_e5m2"):
         with pytest.raises(StartupError, match=f"{name} .*{value}"):
             LLM(tiny, **{name: value})
     with pytest.raises(InvalidRequestError, match="lora_request"):

@@ -8,6 +8,7 @@ import torch
 from relight.engine.runner import prefix_finder
 from relight.engine.runner.graphs import Graphs
 from relight.engine.startup import startup
+from tests.support.adapters import Reader, save_adapter
 from tests.support.checkpoints import ids
 from tests.support.engines import LocalEngine, record
 from tests.support.families import save_variant
@@ -126,3 +127,16 @@ def test_rounds_after_an_image_take_graphs(graphs, tmp_path, passes, name, draft
     check_same(engine.run(records), expected)
     assert all(bool(each.graph) != bool(each.images) for each in passes)
     assert sum(bool(each.graph and each.alternatives) for each in passes) > 2
+
+
+def test_steps_with_and_without_adapters_take_graphs_of_their_own(graphs, tiny, tmp_path, passes):
+    options = {"enable_lora": True, "max_loras": 2, "max_num_seqs": 3, "max_num_batched_tokens": 24}
+    options |= {"speculative_model": "ngram", "adaptive_drafting": False, "num_speculative_tokens": 2}
+    read, sampling = Reader(tiny), {"temperature": 6.0, "allowed_ids": (70, 71)}
+    adapters = [*(read(save_adapter(tiny, tmp_path / str(seed), seed)) for seed in range(3)), None]
+    records = [record(ids(9 + n), 6 if it else 20, adapter=it, seed=n, **sampling) for n, it in enumerate(adapters)]
+    expected = LocalEngine(tiny, platform={"steps_in_flight": 2}, **options).run(records)
+    engine = LocalEngine(tiny, platform={"steps_in_flight": 2, "ops": kernels, "graphs": True}, **options)
+    passes.clear()
+    check_same(engine.run(records), expected)
+    assert {each.graph.adapted for each in passes} == {False, True}

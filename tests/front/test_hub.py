@@ -263,3 +263,13 @@ def test_a_failed_download_names_its_cause(mirror, state, cause):
     vars(mirror).update(state)
     with pytest.raises(StartupError, match=f"cannot find model 'org/model'.*did not give it .*{cause}"):
         fetch()
+
+
+@pytest.mark.parametrize("kinds", [hub.ADAPTER_WEIGHTS, hub.ADAPTER_WEIGHTS[1:]])
+def test_an_adapter_comes_as_its_config_and_then_one_file_of_the_same_commit(mirror, kinds):
+    mirror.files = {"adapter_config.json", "optimizer.pt", "checkpoint-9/adapter_model.safetensors", *kinds}
+    folder = hub.adapter_folder("org/adapter", options := EngineOptions("org/model", revision="v1"))
+    assert names(folder) == {"adapter_config.json"}
+    mirror.branches["main"] = digest("newer")
+    assert digest("main") in hub.fetch_adapter_weights("org/adapter", folder, options).read_text()
+    assert names(folder) == {"adapter_config.json", kinds[0]}

@@ -109,8 +109,8 @@ def test_one_bad_prompt_is_named_and_none_runs(llm):
 
 
 def test_an_unknown_option_is_a_type_error(tiny):
-    with pytest.raises(TypeError, match="no option 'lora_modules'"):
-        LLM(tiny, lora_modules=[])
+    with pytest.raises(TypeError, match="no option 'colour'"):
+        LLM(tiny, colour=[])
 
 
 def test_a_bare_config_runs_on_token_ids_with_its_generation_defaults(tiny, tmp_path):

@@ -63,11 +63,13 @@ def read_command(arguments: argparse.Namespace) -> ServeCommand:
     for_server = {each.name: options.pop(each.name) for each in declared_options(ServerOptions) if each.name in options}
     server = ServerOptions(**variables.defaults | for_server)
     engine = resolve(model, options).options
-    _check_adapters(engine, server)
+    _check_adapter_names(engine, server)
+    if server.allow_runtime_lora_updating and not engine.enable_lora:
+        notices.append("allow_runtime_lora_updating has no effect: enable_lora is not set")
     return ServeCommand(model, server, options, engine.log_level, notices + variables.notices)
 
 
-def _check_adapters(engine: EngineOptions, server: ServerOptions) -> None:
+def _check_adapter_names(engine: EngineOptions, server: ServerOptions) -> None:
     if taken := {each.lora_name for each in engine.lora_requests} & set(server.served_model_name or [engine.model]):
         raise StartupError(f"lora_modules has {min(taken)!r}, which is a name of the model; choose another")
 

@@ -1,0 +1,232 @@
+"""Adapters from Python: what is refused, what a name stands for, and PEFT's logprobs through real processes."""
+
+import asyncio
+import gc
+import os
+import shutil
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from relight import LLM, AsyncLLM, InvalidRequestError, JournalError, LoRARequest, SamplingParams, StartupError
+from relight.front.adapters import copies
+from tests.support.adapters import PeftOracle, Reader, edited_adapter, request_for, save_adapter, save_kinds
+from tests.support.checkpoints import SMOL, byte_level_tokenizer, ids
+from tests.support.families import save_variant
+from tests.support.faults import hit
+from tests.support.oracle import NEAR_TIE
+from tests.support.processes import wait_until
+from tests.support.quantized import FORMATS, quantized_copy
+
+GREEDY = SamplingParams(temperature=0, logprobs=0, max_tokens=6, ignore_eos=True)
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+TEMPLATE = "{% for message in messages %}<<{{ message.content }}>>{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def folders(tiny, tmp_path_factory):
+    root = tmp_path_factory.mktemp("adapters")
+    return [save_adapter(tiny, root / name, seed) for seed, name in enumerate(["one", "two"])]
+
+
+@pytest.fixture(scope="module")
+def llm(tiny):
+    with LLM(tiny, device="cpu", kv_cache_tokens=4096, enable_lora=True, max_loras=1) as shared:
+        yield shared
+
+
+def generate(llm, lora_request, prompt=ids(40), **settings):  # noqa: B008
+    return llm.generate([prompt], GREEDY, use_tqdm=False, lora_request=lora_request, **settings)[0]
+
+
+def difference(base, folder, output):
+    """Return the largest difference of an output's logprobs from PEFT's."""
+    [sample] = output.outputs
+    found = [entries[token].logprob for token, entries in zip(sample.token_ids, sample.logprobs, strict=True)]
+    expected = PeftOracle(base, folder).chosen(output.prompt_token_ids, list(sample.token_ids))
+    return float((torch.tensor(found) - torch.as_tensor(expected)).abs().max())
+
+
+def with_tensor(name, *shape, value=1.0):
+    return {"tensors": lambda stored: stored.update({name: torch.full(shape, value)})}
+
+
+def with_update(module):
+    factors = {f"base_model.model.{module}.lora_{side}.weight": torch.ones(8, 8) for side in "AB"}
+    return {"tensors": lambda stored: stored.update(factors)}
+
+
+@pytest.mark.parametrize(
+    ("edits", "message"),
+    [
+        ({"use_dora": True}, "it has DoRA"),
+        ({"modules_to_save": ["lm_head"]}, r"whole saved modules \(modules_to_save\)"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, "adapters on experts"),
+        ({"trainable_token_indices": [1]}, "trained embeddings"),
+        ({"bias": "all"}, "trained biases"),
+        ({"peft_type": "IA3"}, "the peft_type 'IA3'"),
+        ({"init_lora_weights": "pissa"}, "changes the model's weights"),
+        ({"use_something_new": True}, "the setting 'use_something_new'"),
+        ({"r": "eight"}, r"cannot read .*adapter_config.json.*\$\.r"),
+        ({"rank_pattern": {"(": 1}}, "cannot read .*adapter_config.json"),
+        ({"r": 4}, "q_proj has rank 8, but the adapter's config says 4"),
+        (with_update("lm_head"), "it adapts the embeddings or the head"),
+        (with_tensor("base_model.model.model.embed_tokens.lora_embedding_A", 8, 8), "it adapts the embeddings"),
+        (with_update("model.layers.0.mlp.experts.0.up_proj"), "it adapts experts"),
+        (with_update("model.layers.99.mlp.up_proj"), "layers.99.*is it made for another one"),
+        (with_tensor(f"{Q}.lora_A.weight", 8, 65), r"q_proj.*65"),
+        (with_tensor(f"{Q}.lora_A.weight", 8, 96, value=torch.nan), "q_proj has values that are not finite"),
+        ({"tensors": lambda stored: stored.pop(f"{Q}.lora_B.weight")}, "q_proj.lora_"),
+        ({"tensors": dict.clear}, "it has no matrix for any projection"),
+    ],
+)
+def test_what_would_not_be_applied_is_refused_by_name(llm, folders, tmp_path, edits, message):
+    with pytest.raises(InvalidRequestError, match=f"cannot use the adapter 'bad': .*{message}") as caught:
+        generate(llm, request_for(edited_adapter(folders[0], tmp_path / "bad", **edits)))
+    assert caught.value.param == "lora_request"
+
+
+def test_what_is_no_adapter_is_refused_with_the_cause(llm, tiny, folders, tmp_path):
+    cut, bare = (edited_adapter(folders[0], tmp_path / name) for name in ("cut", "bare"))
+    os.truncate(cut / "adapter_model.safetensors", 3000)
+    (bare / "adapter_model.safetensors").unlink()
+    for folder, message in [
+        (cut, "adapter_model.safetensors"),
+        (bare, "has no adapter_model.safetensors or adapter_model.bin"),
+        (tiny, "has no adapter_config.json"),
+        (tmp_path / "absent", "absent"),
+        (save_adapter(tiny, tmp_path / "large", r=17), "its rank is 17, and max_lora_rank is 16"),
+    ]:
+        with pytest.raises(InvalidRequestError, match=message):
+            generate(llm, request_for(folder))
+    with pytest.raises(InvalidRequestError, match="no slots for adapters; start it with enable_lora"):
+        Reader(tiny, enable_lora=False)(folders[0])
+    with pytest.raises(StartupError, match="LoRA cannot be used with LlamaForCausalLM while it runs through"):
+        Reader(tiny, model_impl="transformers")
+
+
+def test_each_prompt_takes_its_own_adapter_and_no_cache_is_shared_between_them(llm, tiny, folders):
+    chosen, prompt = [*folders, None], ids(40, "shared")
+    for num_cached in 0, 32:
+        outputs = llm.generate([prompt] * 3, GREEDY, use_tqdm=False, lora_request=list(map(request_for, chosen)))
+        assert [each.lora_request for each in outputs] == list(map(request_for, chosen))
+        assert [each.num_cached_tokens for each in outputs] == [num_cached] * 3
+        assert max(difference(tiny, *pair) for pair in zip(chosen, outputs, strict=True)) < NEAR_TIE
+
+
+def test_an_adapter_is_its_content_and_not_its_name(llm, tiny, folders, tmp_path):
+    folder, prompt = edited_adapter(folders[0], tmp_path / "changing"), ids(40, "content")
+    generate(llm, request_for(folders[0]), prompt)
+    assert generate(llm, request_for(folder), prompt).num_cached_tokens == 32
+
+    shutil.copyfile(folders[1] / "adapter_model.safetensors", folder / "adapter_model.safetensors")
+    generate(llm, request_for(folders[1]))  # It takes the only slot, so that the engine reads the first again.
+    assert difference(tiny, folders[0], generate(llm, request_for(folder), prompt)) < NEAR_TIE
+
+    again = generate(llm, LoRARequest(folder.name, 1, folder, load_inplace=True), prompt)
+    assert (again.num_cached_tokens, difference(tiny, folders[1], again) < NEAR_TIE) == (0, True)
+    scaled = edited_adapter(folders[0], tmp_path / "scaled", lora_alpha=5)
+    assert difference(tiny, scaled, generate(llm, request_for(scaled), prompt)) < NEAR_TIE
+
+
+def test_weights_in_half_precision_and_in_torchs_own_format_are_read(llm, tiny, folders, tmp_path):
+    folder = edited_adapter(folders[0], tmp_path / "old")
+    stored = load_file(folder / "adapter_model.safetensors")
+    torch.save({name: each.bfloat16() for name, each in stored.items()}, folder / "adapter_model.bin")
+    (folder / "adapter_model.safetensors").unlink()
+    assert difference(tiny, folder, generate(llm, request_for(folder))) < NEAR_TIE
+
+
+def test_a_chat_takes_the_template_that_was_saved_with_its_adapter(llm, folders, tmp_path):
+    folder = edited_adapter(folders[0], tmp_path / "chatty")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    chats, loras = [[{"role": "user", "content": "Hi"}]] * 3, [request_for(folder), request_for(folders[0]), None]
+    own, *others = (each.prompt for each in llm.chat(chats, GREEDY, False, loras))
+    assert own == "<<Hi>>" != others[0] == others[1]
+
+
+def test_a_journal_belongs_to_its_adapters(llm, folders, tmp_path):
+    first = generate(llm, request_for(folders[0]), journal=tmp_path / "journal")
+    assert generate(llm, request_for(folders[0]), journal=tmp_path / "journal").outputs == first.outputs
+    for other in folders[1], None:
+        with pytest.raises(JournalError, match="other adapters: that of prompt 0 differs"):
+            generate(llm, request_for(other), journal=tmp_path / "journal")
+
+
+def test_a_copy_is_deleted_a_while_after_its_last_use(tiny, folders, monkeypatch):
+    read = Reader(tiny, max_cpu_loras=1)
+    held, count = read(folders[0]), lambda: read.adapters._copies.sweep() or len(read.adapters._copies._copies)
+    read(folders[1])
+    monkeypatch.setattr(copies, "GRACE", 0.01)
+    assert (count(), time.sleep(0.02), count()) == (2, None, 2)
+    del held
+    gc.collect()
+    assert (count(), time.sleep(0.02), count()) == (2, None, 1)
+
+
+def test_an_adapter_as_the_model_needs_its_base_model(folders, tmp_path):
+    for base, message in (None, "has no base_model_name_or_path"), (str(tmp_path / "gone"), "gone"):
+        with pytest.raises(StartupError, match=f"cannot serve the adapter .*{message}.*--lora-modules NAME=PATH"):
+            LLM(edited_adapter(folders[0], tmp_path / "orphan", base_model_name_or_path=base), device="cpu")
+
+
+@pytest.mark.slow
+def test_an_adapter_as_the_model_is_applied_to_every_request_that_names_none(tiny, folders, tmp_path):
+    async def last(llm, lora_request):
+        return [each async for each in llm.generate(ids(20), GREEDY, lora_request=lora_request)][-1]
+
+    large = save_adapter(tiny, tmp_path / "large", r=40)
+    with AsyncLLM(large, device="cpu", kv_cache_tokens=4096) as llm:
+        assert difference(tiny, large, asyncio.run(last(llm, None))) < NEAR_TIE
+        assert difference(tiny, folders[0], asyncio.run(last(llm, request_for(folders[0])))) < NEAR_TIE
+
+
+def check_alone_mixed_and_across_a_kill(base, twin, folders, **options):
+    chosen = [*folders, None]
+    prompts, loras = [ids(9 + 7 * number) for number in range(len(chosen))], list(map(request_for, chosen))
+    with LLM(base, device="cpu", kv_cache_tokens=4096, enable_lora=True, max_lora_rank=32, **options) as llm:
+        outputs = [generate(llm, loras[0], ids(12, "alone"))]
+        outputs += llm.generate(prompts, GREEDY, use_tqdm=False, lora_request=loras)
+        hit(llm, "active")
+        outputs += llm.generate(prompts, GREEDY, use_tqdm=False, lora_request=loras)
+        assert wait_until(lambda: llm.status()["restarts"]) == 1
+    worst = max(difference(twin, *pair) for pair in zip([folders[0], *chosen, *chosen], outputs, strict=True))
+    print(f"largest difference from PEFT: {worst:.1e}")
+    assert worst < NEAR_TIE < difference(twin, None, outputs[0]) / 10
+
+
+@pytest.fixture(scope="module")
+def smol_adapters(tmp_path_factory):
+    return save_kinds(SMOL, tmp_path_factory.mktemp("smol"), strength=0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("options", [{"max_loras": 8}, {"max_loras": 3, "tensor_parallel_size": 3}], ids=str)
+def test_a_real_model_equals_peft(smol_adapters, options):
+    check_alone_mixed_and_across_a_kill(SMOL, SMOL, smol_adapters, **options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_loras": 8, "standby": True},
+        {"max_loras": 3, "tensor_parallel_size": 2},
+        {"max_loras": 2, "pipeline_parallel_size": 2},
+    ],
+    ids=str,
+)
+def test_a_hybrid_model_equals_peft(tmp_path, options):
+    base = save_variant(tmp_path / "base", "qwen3.5")
+    byte_level_tokenizer().save_pretrained(base)
+    check_alone_mixed_and_across_a_kill(base, base, save_kinds(base, tmp_path), **options)
+
+
+@pytest.mark.slow
+def test_ranks_whose_weights_have_their_own_order_of_inputs_equal_peft(tiny, tmp_path):
+    packed, twin, options = quantized_copy(tiny, tmp_path, FORMATS["gptq-4-act-order"])
+    folders = [save_adapter(twin, tmp_path / "adapter")]
+    check_alone_mixed_and_across_a_kill(packed, twin, folders, tensor_parallel_size=2, tokenizer=tiny, **options)
