@@ -26,6 +26,7 @@ from tests.support import surface
 
 INTERNAL = {
     "identity",
+    "chat_template_for",
     "stats",
     "submit",
     "prepare",

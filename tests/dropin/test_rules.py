@@ -144,7 +144,7 @@ def test_a_config_file_takes_the_same_options(tmp_path):
         "return-tokens-as-token-ids: true\n"
     )
     engine, server, [notice] = checked(f"--config {file}")
-    assert engine == EngineOptions("m", **LOOKUP, **EAGER, limit_mm_per_prompt={"image": 0})
+    assert engine == EngineOptions("m", **LOOKUP, **EAGER, limit_mm_per_prompt={"image": 0}, lora_modules=[])
     assert (server.reasoning_parser, server.return_tokens_as_token_ids) == ("qwen3", True)
     assert notice.startswith("cudagraph_capture_sizes has no effect")
     file.write_text("port: 1\nport.number: 2")

@@ -111,7 +111,7 @@ def test_all_of_vllms_defaults_together_are_taken():
     defaults = {name: option["default"] for name, option in FLAGS.items() if "default" in option}
     found = checked(all_words(defaults))
     given = {"hf_overrides": {}, "override_generation_config": {}, "disable_log_stats": False}
-    assert found.engine == EngineOptions("m", **given, mm_processor_cache_gb=4)
+    assert found.engine == EngineOptions("m", **given, mm_processor_cache_gb=4, max_loras=1, max_lora_rank=16)
     assert found.server == ServerOptions(allowed_origins=[], shutdown_timeout=0)
     keywords = {name: option.get("default") for name, option in KEYWORDS.items()}
     assert resolve("m", keywords).options == found.engine

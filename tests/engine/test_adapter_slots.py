@@ -15,7 +15,9 @@ _numbers = itertools.count(1)
 
 
 def send(simulation, adapter, max_tokens=6, **settings):
-    return simulation.submit(record([next(_numbers)] * 3, max_tokens, adapter=adapter, **{"call": next(_numbers)} | settings))
+    return simulation.submit(
+        record([next(_numbers)] * 3, max_tokens, adapter=adapter, **{"call": next(_numbers)} | settings)
+    )
 
 
 def steps_until_started(simulation, waiting, each_step=lambda: None, limit=100):

@@ -109,7 +109,7 @@ def test_what_is_no_adapter_is_refused_with_the_cause(llm, tiny, folders, tmp_pa
 
 def test_each_prompt_takes_its_own_adapter_and_no_cache_is_shared_between_them(llm, tiny, folders):
     chosen, prompt = [*folders, None], ids(40, "shared")
-    for num_cached in 0, 32:
+    for num_cached in 0, 39:
         outputs = llm.generate([prompt] * 3, GREEDY, use_tqdm=False, lora_request=list(map(request_for, chosen)))
         assert [each.lora_request for each in outputs] == list(map(request_for, chosen))
         assert [each.num_cached_tokens for each in outputs] == [num_cached] * 3
@@ -119,7 +119,7 @@ def test_each_prompt_takes_its_own_adapter_and_no_cache_is_shared_between_them(l
 def test_an_adapter_is_its_content_and_not_its_name(llm, tiny, folders, tmp_path):
     folder, prompt = edited_adapter(folders[0], tmp_path / "changing"), ids(40, "content")
     generate(llm, request_for(folders[0]), prompt)
-    assert generate(llm, request_for(folder), prompt).num_cached_tokens == 32
+    assert generate(llm, request_for(folder), prompt).num_cached_tokens == 39
 
     shutil.copyfile(folders[1] / "adapter_model.safetensors", folder / "adapter_model.safetensors")
     generate(llm, request_for(folders[1]))  # It takes the only slot, so that the engine reads the first again.

@@ -21,7 +21,8 @@ KINDS = [
     {"r": 16, "lora_alpha": 4, "use_rslora": True},
     {"r": 17, "target_modules": MLP},
     {"r": 32, "lora_alpha": 64, "target_modules": ["k_proj", "up_proj", "in_proj_z", "in_proj_a"]},
-    {"rank_pattern": {"v_proj": 20, r"1\.mlp\.gate_proj": 3}, "alpha_pattern": {r"layers\.0\..*_proj": 3.5, "o_proj": 20}},
+    {"rank_pattern": {"v_proj": 20, r"1\.mlp\.gate_proj": 3},
+     "alpha_pattern": {r"layers\.0\..*_proj": 3.5, "o_proj": 20}},
     {"r": 4, "layers_to_transform": [1], "target_modules": [*ATTENTION, *MLP, "out_proj", "in_proj_b"]},
     {"r": 5, "use_rslora": True, "rank_pattern": {"down_proj": 24}, "alpha_pattern": {"up_proj": 2}},
 ]  # fmt: skip

@@ -75,10 +75,6 @@ class LoRARequest:
         checks.text("base_model_name", self.base_model_name or "")
         checks.flag("load_inplace", self.load_inplace)
 
-    @property
-    def key(self) -> tuple[str, int, str]:
-        return self.lora_name, self.lora_int_id, self.lora_path
-
 
 class _Module(msgspec.Struct, forbid_unknown_fields=True):
     name: str

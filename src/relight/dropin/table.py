@@ -599,7 +599,10 @@ VARIABLES: dict[str, Rule] = {
 SERVER_VARIABLES: dict[str, Rule] = {
     "API_KEY": Satisfied(),  # `ServerOptions` reads it.
     "HTTP_MAX_REQUEST_BODY_SIZE": Sets("max_body_bytes", values.positive_integer),
-    "ALLOW_RUNTIME_LORA_UPDATING": ByValue(each("0 false", Satisfied()), Implies("allow_runtime_lora_updating", True)),
+    "ALLOW_RUNTIME_LORA_UPDATING": ByValue(
+        each("0 false", Satisfied()) | each("1 true", Implies("allow_runtime_lora_updating", True)),
+        Notice("only 1 and true turn it on"),
+    ),
     "ENABLE_COHERE_API": Refused(COHERE, OFF),
     "SERVER_DEV_MODE": Refused("vLLM's routes for development, such as /sleep, are not served", OFF),
     "SKIP_MODEL_NAME_VALIDATION": Refused("a request's model is checked; list the names in --served-model-name", OFF),

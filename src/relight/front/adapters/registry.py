@@ -76,7 +76,7 @@ class Adapters:
         with self._reading:
             loaded = self._find_recent(request) or self._read_for(request, "lora_request")
             with self._looking:
-                self._recent[request.key] = loaded
+                self._recent[_key(request)] = loaded
                 if len(self._recent) > (self._options.max_cpu_loras or DEFAULT_CPU_LORAS):
                     self._recent.popitem(last=False)
         return loaded
@@ -86,10 +86,10 @@ class Adapters:
 
     def _find_recent(self, request: LoRARequest) -> LoadedAdapter | None:
         with self._looking:
-            if request.load_inplace or request.key not in self._recent:
+            if request.load_inplace or _key(request) not in self._recent:
                 return None
-            self._recent.move_to_end(request.key)
-            return self._recent[request.key]._replace(request=request)
+            self._recent.move_to_end(_key(request))
+            return self._recent[_key(request)]._replace(request=request)
 
     def _read_for(self, request: LoRARequest, param: str) -> LoadedAdapter:
         try:
@@ -111,6 +111,10 @@ class Adapters:
             return LoadedAdapter(request, adapter, rank, _read_chat_template(folder))
         except StartupError as error:
             raise StartupError(f"cannot use the adapter {reprlib.repr(request.lora_name)}: {error}") from None
+
+
+def _key(request: LoRARequest) -> tuple[str, int, str]:
+    return request.lora_name, request.lora_int_id, request.lora_path
 
 
 def _read_chat_template(folder: Path) -> str | None:
