@@ -59,12 +59,14 @@ def _entries(file: Path) -> list[tuple[int, str, Any]]:
             content = opened.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise StartupError(f"{file} is over the limit of {MAX_BYTES} bytes for a config file")
-        loader = yaml.SafeLoader(content)  # from bytes, it heeds a byte-order mark
-        if (root := loader.get_single_node()) is None:
+        # From bytes, PyYAML heeds a byte-order mark. Its types would make 1.10 a float, 0123 an octal and `no` false.
+        written, typed, root = yaml.load(content, yaml.BaseLoader), yaml.safe_load(content), yaml.compose(content)
+        if root is None or typed is None:
             return []
-        if not isinstance(root, yaml.MappingNode):
+        if not isinstance(typed, dict):
             raise StartupError(f"{file}, line {root.start_mark.line + 1}: each line must be `option: value`")
-        return [(key.start_mark.line + 1, str(key.value), _value(loader, value)) for key, value in root.value]
+        lines = {key.value: key.start_mark.line + 1 for key, _ in root.value}
+        return [(lines[key], key, _value(text, typed.get(key))) for key, text in written.items()]
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise StartupError(f"{file}{where}: {error.problem}") from None
@@ -76,10 +78,8 @@ def _entries(file: Path) -> list[tuple[int, str, Any]]:
         ) from None
 
 
-def _value(loader: Any, node: Any) -> Any:
-    """Return a node's value as it was written: YAML would make 1.10 a float, 0123 an octal and `no` false."""
-    if node.id == "sequence":
-        return [item.value if item.id == "scalar" else loader.construct_object(item) for item in node.value]
-    if node.id == "scalar" and not node.tag.endswith(":null"):
-        return node.value
-    return loader.construct_object(node, deep=True)
+def _value(written: Any, typed: Any) -> Any:
+    """Keep a scalar as it was written, also in a list. Only a null and what is within a mapping have YAML's types."""
+    if isinstance(written, list) and isinstance(typed, list):
+        return [text if isinstance(text, str) else item for text, item in zip(written, typed, strict=True)]
+    return written if isinstance(written, str) and typed is not None else typed
