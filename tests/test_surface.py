@@ -32,6 +32,7 @@ INTERNAL = {
     "prepare",
     "accept",
     "fatal_error",
+    "forget_prefixes",
     "randomize_seeds",
     "width",
     "as_sampling_params",
@@ -145,7 +146,10 @@ def reply_sections(server):
 
 def metric_sections(server):
     sections = {"Gauges": [], "Counters": [], "Histograms": []}
+    server.http.get("/health")  # The HTTP metrics have no series until a request has ended.
     for family in text_string_to_metric_families(server.http.get("/metrics").text):
+        if family.name.startswith(("process_", "python_")):  # These are the Prometheus client's own.
+            continue
         labels, usual = set(family.samples[0].labels) - {"le"}, {"model_name", "engine"}
         own = "" if labels == usual else "{" + ", ".join(sorted(labels)) + "}"
         sections[f"{family.type.title()}s"].append(family.name + "_total" * (family.type == "counter") + own)

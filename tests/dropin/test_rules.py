@@ -10,6 +10,7 @@ from relight import EngineArgs, FlexibleArgumentParser, StartupError
 from relight.core.options import EngineOptions
 from relight.dropin.log_level import apply_log_level
 from relight.dropin.options import resolve
+from relight.server.options import ServerOptions
 from tests.dropin.commands import checked, parser
 from tests.support.in_process import serving
 
@@ -209,12 +210,29 @@ def test_variables_with_no_effect_are_named_once_and_their_values_never(monkeypa
 
 def test_a_variable_is_refused_only_where_it_would_matter(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
-    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")
+    monkeypatch.setenv("VLLM_ENABLE_COHERE_API", "1")
     assert resolve(str(tmp_path), {}).notices == []
     with pytest.raises(StartupError, match="VLLM_USE_MODELSCOPE cannot be 'true': ModelScope is not supported"):
         resolve("a/b", {})
-    with pytest.raises(StartupError, match="VLLM_SERVER_DEV_MODE cannot be '1'"):
+    with pytest.raises(StartupError, match="VLLM_ENABLE_COHERE_API cannot be '1'"):
         checked(model=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "expected"),
+    [
+        ("--logging-config.formatter json", {}, {"log_format": "json"}),
+        ("--uvicorn-log-level warning", {}, {"disable_uvicorn_access_log": True}),
+        ("--disable-uvicorn-access-log --enable-request-id-headers", {}, {"disable_uvicorn_access_log": True}),
+        ("", {"VLLM_SERVER_DEV_MODE": "1"}, {"enable_reset_prefix_cache_endpoint": True}),
+        ("", {"VLLM_SERVER_DEV_MODE": "0", "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "75"}, {"timeout_keep_alive": 75}),
+        ("--timeout-keep-alive 9", {"VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "75"}, {"timeout_keep_alive": 9}),
+    ],
+)
+def test_vllms_settings_for_operating_a_server_are_honoured(monkeypatch, flags, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert checked(flags)[1:] == (ServerOptions(**expected), [])
 
 
 def test_the_log_level_hides_lesser_lines(caplog):

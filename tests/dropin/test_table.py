@@ -21,6 +21,7 @@ SAMPLES = {"int": 32, "float": 0.5, "str": "other", "list": ["3"], "json": {"oth
 # Where a sample of the type would be a mistake in vLLM too.
 VALUES = {
     "compilation_config": {"cudagraph_mode": "NONE"},
+    "disable_access_log_for_endpoints": "/load",
     "logging_config": {"log_level": "debug"},
     "optimization_level": "0",
     "reasoning_config": {"reasoning_parser": "qwen3"},
@@ -36,6 +37,8 @@ ALWAYS_SO = {
     ("convert", "none"),
     ("distributed_executor_backend", "mp"),
     ("enable_prefix_caching", True),
+    ("enable_request_id_headers", True),
+    ("enable_server_load_tracking", True),
     ("load_format", "hf"),
     ("mamba_ssm_cache_dtype", "float32"),
     ("model_impl", "vllm"),

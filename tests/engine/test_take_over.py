@@ -128,7 +128,7 @@ def test_that_damage_would_change_the_outputs_if_the_checksums_saw_nothing(tiny,
     assert largest_difference(outputs, LocalEngine(tiny).run(records)) > NEAR_TIE
 
 
-def test_a_prefix_hits_in_either_tier_after_a_take_over_unless_the_cache_is_emptied(model):
+def test_a_prefix_hits_in_either_tier_after_a_take_over_unless_the_cache_is_emptied_or_forgotten(model):
     folder, options = model
     keeper = Keeper(folder, **OPTIONS | options)
     prompts = [ids(200, seed) for seed in range(8)]
@@ -144,7 +144,18 @@ def test_a_prefix_hits_in_either_tier_after_a_take_over_unless_the_cache_is_empt
     assert hits(second, prompts[:1])[0] >= 160
     assert second.scheduler.cache.num_restored_pages
     assert keeper.take_over(empties_cache=True).activated.kept_tokens == 0
-    assert hits(keeper.take_over(), prompts[:2]) == [0, 0]
+    last = keeper.take_over()
+    assert hits(last, prompts) == [0] * 8
+
+    before = last.scheduler.load()
+    assert before.host_tokens
+    assert 192 <= sum(group.idle_tokens for group in before.groups) <= last.scheduler.cache.pool.num_pages * 32
+    last.scheduler.cache.forget()
+    after = last.scheduler.load()
+    assert (after.host_tokens, {(group.held_tokens, group.idle_tokens) for group in after.groups}) == (0, {(0, 0)})
+    heir = keeper.take_over()
+    assert (heir.activated.kept_tokens, heir.scheduler.load().host_tokens) == (0, 0)
+    assert hits(heir, [prompts[0], prompts[-1]]) == [0, 0]
 
 
 @pytest.mark.parametrize(("dtype", "is_shared"), [("bfloat16", True), ("float32", False)])

@@ -5,6 +5,7 @@ import torch
 
 from relight import BeamSearchParams, InvalidRequestError, SamplingParams
 from tests.support.checkpoints import EOS, ids
+from tests.support.metrics import observed
 
 PROMPTS = [ids(length) for length in (1, 15, 33)]
 ENDS = list(range(10, 300, 12))  # so many that some beams end early
@@ -61,9 +62,9 @@ def test_the_newer_spelling_gives_the_same_beams_with_their_prompt(llm):
 
 
 def test_a_step_computes_one_token_of_each_beam(llm):
-    before = llm.stats()[0].histograms["iteration_tokens_total"].total
+    before = observed(llm.stats()[0], "iteration_tokens_total")["sum"]
     llm.generate(ids(40, 7), SamplingParams(n=4, use_beam_search=True, max_tokens=11, ignore_eos=True), use_tqdm=False)
-    assert llm.stats()[0].histograms["iteration_tokens_total"].total - before == 40 + 4 * 10
+    assert observed(llm.stats()[0], "iteration_tokens_total")["sum"] - before == 40 + 4 * 10
 
 
 def test_a_stop_string_ends_a_beam(llm):

@@ -14,6 +14,7 @@ from relight.front.outputs.processor import OutputProcessor
 from relight.front.request import Request
 from relight.text.tokenizer import Tokenizer
 from tests.support.engines import made_up_ready
+from tests.support.metrics import observed
 
 READY = made_up_ready(max_model_len=64, max_num_seqs=4, cache_tokens=64)
 
@@ -61,8 +62,8 @@ def test_the_tokens_of_a_step_share_its_wait(monkeypatch, first, count):
     dispatcher, _, _ = serving(SamplingParams())
     for tokens in first, [7] * 4, [7]:
         dispatcher.apply(report(tokens))
-    gaps = dispatcher.stats().histograms["inter_token_latency_seconds"]
-    assert (gaps.total, gaps.counts.total(), gaps.counts[gaps.bounds.index(0.5)]) == (3, count, 4)
+    gaps = observed(dispatcher.stats(), "inter_token_latency_seconds")
+    assert (gaps["sum"], gaps["count"], gaps["0.5"] - gaps["0.4"]) == (3, count, 4)
 
 
 def test_the_counts_of_drafts_outlive_an_engine():
@@ -73,3 +74,17 @@ def test_the_counts_of_drafts_outlive_an_engine():
     dispatcher.attach(SimpleNamespace(send=sent.append), READY)
     dispatcher.apply(report([], drafts=1, draft_tokens=3, accepted_tokens=2))
     assert dispatcher.status()["speculation"] == {"drafts": 3, "draft_tokens": 11, "accepted_tokens": 7}
+
+
+def test_a_sample_that_waits_for_an_engine_or_a_grammar_is_deferred():
+    def deferred():
+        return dispatcher.status(0)["deferred"]
+
+    dispatcher, _, _ = serving(SamplingParams())
+    assert (dispatcher.status(0)["waiting"], deferred()) == (1, 0)
+    dispatcher.apply(report([], waiting=1, deferred=1))
+    assert deferred() == 1
+    dispatcher.detach(None)
+    assert deferred() == 1
+    dispatcher.attach(SimpleNamespace(send=lambda _: None), READY)
+    assert deferred() == 0

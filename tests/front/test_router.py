@@ -20,6 +20,7 @@ from relight.front.outputs.processor import OutputProcessor
 from relight.front.request import Request
 from tests.support.checkpoints import ids
 from tests.support.engines import made_up_ready, record
+from tests.support.metrics import observed
 from tests.support.simulation import plain_scheduler
 
 BLOCK, POISON = 16, 424242
@@ -387,14 +388,15 @@ def test_the_counts_are_those_of_all_replicas_and_outlive_their_engines():
     cluster.step()
     status = cluster.dispatcher.status()
     assert (status["running"], status["waiting"]) == (4, 2)
-    assert status["kv"] == {"total_tokens": 2048, "held_tokens": 4 * 48, "host_tokens": 0}
+    groups = [{"name": "full_attention", "held_tokens": 4 * 48, "idle_tokens": 0}]
+    assert status["kv"] == {"total_tokens": 2048, "held_tokens": 4 * 48, "host_tokens": 0, "groups": groups}
     assert [(each["running"], each["waiting"]) for each in status["replicas"]] == [(2, 1), (2, 1)]
     for replica, engine in cluster.engines.items():
         load = msgspec.structs.replace(engine.scheduler.load(), preemptions=3, drafts=5)
         cluster.dispatcher.apply([Report([], load)], replica)
     cluster.lose(0)
-    status, steps = cluster.dispatcher.status(), cluster.dispatcher.stats().histograms["iteration_tokens_total"]
-    assert (status["preemptions"], status["speculation"]["drafts"], steps.total) == (6, 10, 4 * 40)
+    status, steps = cluster.dispatcher.status(), observed(cluster.dispatcher.stats(), "iteration_tokens_total")
+    assert (status["preemptions"], status["speculation"]["drafts"], steps["sum"]) == (6, 10, 4 * 40)
     assert (status["running"], status["waiting"], status["kv"]["total_tokens"]) == (2, 4, 2048)
 
 

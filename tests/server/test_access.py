@@ -18,14 +18,14 @@ def stranger(scripted):
         yield client
 
 
-def test_every_route_but_health_and_metrics_needs_a_key(scripted, stranger):
+def test_every_route_but_the_probes_and_metrics_needs_a_key(scripted, stranger):
     assert scripted.url.startswith("https://")
     paths = scripted.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path, methods in paths.items() for method in methods]
     routes += [("get", "/openapi.json"), ("get", "/docs"), ("get", "/nothing"), ("get", "/health/../status")]
     for prefix in "", "/llm":
         unlocked = {path for method, path in routes if stranger.request(method, prefix + path).status_code != 401}
-        assert unlocked == {"/health", "/metrics"}
+        assert unlocked == {"/health", "/ping", "/metrics"}
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def test_models_health_and_status(server):
     assert server.http.get("/health").status_code == 200
     status = server.status()
     assert (status["ready"], status["restarts"]) == (True, 0)
-    assert status["kv"] == {"total_tokens": 4096, "held_tokens": 0, "host_tokens": 0}
+    assert status["kv"].items() > {"total_tokens": 4096, "held_tokens": 0, "host_tokens": 0}.items()
     assert [(each["role"], each["rank"], each["ready"]) for each in status["processes"]] == [
         ("engine", 0, True),
         ("keeper", 0, True),

@@ -2,6 +2,7 @@ import json
 
 from relight.bench.acceptance import read_counts
 from tests.support.checkpoints import ids
+from tests.support.metrics import scrape
 from tests.support.processes import Server
 
 
@@ -19,6 +20,8 @@ def test_a_drafted_stream_is_the_plain_one_and_its_drafts_are_counted(tiny, serv
         counts = drafting.status()["speculation"]
         assert counts == read_counts(drafting.http.get("/metrics").text)
         assert counts["draft_tokens"] >= counts["accepted_tokens"] > 2 * counts["drafts"] > 0
+        by_position = [scrape(drafting)[f"spec_decode_num_accepted_tokens_per_pos_total:{n}"] for n in range(3)]
+        assert (sum(by_position), by_position[0]) == (counts["accepted_tokens"], max(by_position))
         stopped = streamed(server, stop=text[20:23])
         assert (streamed(drafting, stop=text[20:23]), stopped[-1]) == (stopped, "stop")
         assert f"drafts of up to 3 tokens by {tiny}" in drafting.log

@@ -24,13 +24,14 @@ VALID = {
 OTHERS = "/v1/models", "/v1/models/{name}", "/tokenizer_info", "/health", "/status", "/load", "/version", "/metrics"
 OTHERS += "/v1/responses/{response_id}", "/v1/responses/{response_id}/input_items"
 OTHERS += "/v1/files", "/v1/files/{file_id}", "/v1/files/{file_id}/content", "/v1/batches", "/v1/batches/{batch_id}"
-CANCELS = "/v1/responses/{response_id}/cancel", "/v1/batches/{batch_id}/cancel"
+OTHERS += "/", "/ping"
+BODILESS = "/v1/responses/{response_id}/cancel", "/v1/batches/{batch_id}/cancel", "/reset_prefix_cache"
 
 
 @pytest.fixture(scope="module")
 def description(server):
     described = server.http.get("/openapi.json").json()
-    assert described["paths"].keys() == {*VALID, *OTHERS, *CANCELS}
+    assert described["paths"].keys() == {*VALID, *OTHERS, *BODILESS}
     return schemathesis.openapi.from_dict(described)
 
 
@@ -45,7 +46,7 @@ def check(server, route, response, body, outcomes):
         assert any(field[:150].encode(errors="backslashreplace").decode() in message for field in fields), message
 
 
-@pytest.mark.parametrize("route", [*VALID, *OTHERS, *CANCELS])
+@pytest.mark.parametrize("route", [*VALID, *OTHERS, *BODILESS])
 def test_no_request_gets_a_5xx_and_each_refusal_names_its_field(server, description, route):
     operation, outcomes = description[route]["GET" if route in OTHERS else "POST"], Counter()
     modes = list(schemathesis.GenerationMode) if route in VALID else [schemathesis.GenerationMode.POSITIVE]

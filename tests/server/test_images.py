@@ -20,6 +20,7 @@ from relight.server.openai.batches import runs
 from relight.server.options import ServerOptions
 from tests.support.durable import create_batch, current, jsonl, line, results, snapshot, sql
 from tests.support.in_process import serving_with
+from tests.support.metrics import scrape
 from tests.support.pictures import Site, anthropic_image, data_url, encoded, files_of_people, image_part, text_part
 from tests.support.processes import Server, wait_until
 from tests.support.vision import IMAGE, VisionOracle, draw, save_vision_variant
@@ -163,6 +164,18 @@ def test_a_stored_conversation_keeps_its_image_and_decodes_it_once(server, recor
     listed = server.http.get(f"{R}/{first['id']}/input_items")
     [item] = openai.types.responses.ResponseItemList.model_validate_json(listed.text, strict=True).data
     assert item.content[0].image_url == data_url(picture)
+
+
+def test_preprocessed_pictures_are_counted_and_forgotten_with_the_prefixes(server, model):
+    def lookups_and_hits():
+        before, messages = scrape(server), [{"role": "user", "content": [image_part(data_url(draw(30, 30, 7)))]}]
+        assert server.http.post(H, json={"messages": messages, "max_tokens": 1}).is_success
+        new = scrape(server) - before
+        return new["mm_cache_queries_total"], new["mm_cache_hits_total"]
+
+    assert [lookups_and_hits(), lookups_and_hits()] == [(1, 0), (1, 1)]
+    model.forget_prefixes()
+    assert lookups_and_hits() == (1, 0)
 
 
 def test_text_that_spells_image_tokens_is_in_no_span(server, model, records):

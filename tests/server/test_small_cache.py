@@ -8,6 +8,7 @@ import pytest
 from relight.bench.client import Reply, connect, fetch_status, stream
 from tests.support.checkpoints import ids
 from tests.support.faults import pid_of
+from tests.support.metrics import scrape
 from tests.support.processes import Server, wait_until
 from tests.support.streams import Streams
 
@@ -39,7 +40,11 @@ def test_many_samples_of_one_request_all_finish(server):
 
 def test_long_requests_that_fill_the_cache_all_finish_by_preemption(server):
     bodies, before = [LONG | {"prompt": ids(9, seed)} for seed in range(4)], server.status()
+    counted = scrape(server)
     together = Streams(server, bodies).outputs()
+    wait_until(server.idle)
+    new = scrape(server) - counted
+    assert 0 < new["request_num_preemptions_sum"] == pytest.approx(new["num_preemptions_total"], abs=2)  # the bystander
     assert all(server.status()[counter] > before[counter] for counter in ("preemptions", "restored_tokens"))
     assert together == [Streams(server, [body]).outputs()[0] for body in bodies]
 

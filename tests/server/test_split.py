@@ -39,6 +39,8 @@ def test_events_and_metrics_show_where_the_time_went(split):
     values = {sample.name: sample.value for family in families for sample in family.samples}
     assert (values["relight:hand_overs_total"], values["relight:failed_hand_overs_total"]) == (1, 0)
     assert values["relight:hand_over_tokens_total"] == values["vllm:prompt_tokens_total"]
+    for kind in "queries", "hits":
+        assert values[f"vllm:external_prefix_cache_{kind}_total"] == values["vllm:prompt_tokens_total"]
     for name, start, end in [("_wait", "context_end", "migration_begin"), ("", "migration_begin", "migration_end")]:
         seconds = values[f"relight:request_hand_over{name}_seconds_sum"]
         assert seconds == pytest.approx(events[end] - events[start], abs=1e-5)

@@ -97,7 +97,7 @@ class Server(Program):
         try:
             wait_until(lambda: "serving on" in self.log or self.process.poll() is not None, 240)
             assert "serving on" in self.log, self.log
-            self.url = re.search(r"serving on (\S+)", self.log)[1]
+            self.url = re.search(r'serving on ([^\s"]+)', self.log)[1]
         except BaseException:
             self.__exit__()
             raise

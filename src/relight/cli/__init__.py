@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from relight.cli import bench, chat, generate, plan, run_batch, serve
 from relight.cli.flags import Parser
 from relight.cli.signals import exit_on_signals
-from relight.core import logs
+from relight.core import log_format, logs
 from relight.core.errors import RelightError
 from relight.core.version import VERSION
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     if arguments.queues_stderr:
         logs.queue_stderr()
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    log_format.use_text()
     logging.getLogger("relight").setLevel(arguments.default_log_level)
     try:
         with exit_on_signals({signal.SIGINT: INTERRUPTED, signal.SIGTERM: arguments.sigterm_status}):

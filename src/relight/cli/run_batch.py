@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-# The server's options that apply to a line. The others concern HTTP.
+# The server's options that apply to a line. All others but the log's format concern HTTP.
 LINE_OPTIONS = *REPLY_OPTIONS, "served_model_name", "trust_request_chat_template", "max_body_bytes", "max_reply_bytes"
 
 
@@ -44,7 +44,7 @@ def register(commands: Commands) -> None:
     add("--host", "--url", metavar="HOST", help="Address of the metrics. Default: 127.0.0.1.")
     add("--port", type=int, metavar="N", help="Port of the metrics. Default: 8000.")
     add("--enable-force-include-usage", action=argparse.BooleanOptionalAction, help="Every result has usage anyway.")
-    others = {each.name for each in declared_options(ServerOptions)} - set(LINE_OPTIONS)
+    others = {each.name for each in declared_options(ServerOptions)} - {*LINE_OPTIONS, "log_format"}
     add_flags(parser, "requests", ServerOptions, SERVER_FLAGS, without=others)
     add_engine_options(parser)
     parser.set_defaults(run=run, parser=parser)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from relight.cli.config_file import read_flags
 from relight.cli.flags import Commands, Parser, add_model, given_model
+from relight.core import log_format
 from relight.core.declared import declared_options
 from relight.core.errors import StartupError
 from relight.core.options import EngineOptions
@@ -75,7 +76,9 @@ def _check_adapter_names(engine: EngineOptions, server: ServerOptions) -> None:
 
 
 def apply_logging(command: ServeCommand) -> None:
-    """Set the log's level, and log the notices."""
+    """Set the log's format and level, and log the notices."""
+    if command.server.log_format == "json":
+        log_format.use_json()
     if command.log_level:
         logging.getLogger("relight").setLevel(command.log_level)
     for notice in command.notices:

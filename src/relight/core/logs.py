@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 Item = TypeVar("Item")
@@ -93,10 +94,22 @@ class OutputQueue(ABC, Generic[Item]):
 class StderrQueue(OutputQueue[bytes]):
     """Writes bytes to the process's standard error."""
 
+    wrap_line: Callable[[str], str] | None = None  # puts a printed line into the log's format, if that is not text
+
     def write(self, data: bytes) -> None:
+        """Queue what a process has printed."""
+        self.write_formatted(self._formatted(data))
+
+    def write_formatted(self, data: bytes) -> None:
         # A process that started with no standard error may have given that descriptor to something else.
         if data and sys.__stderr__:
             self.put(data, len(data), data.count(b"\n"))
+
+    def _formatted(self, data: bytes) -> bytes:
+        if not self.wrap_line:
+            return data
+        lines = filter(str.strip, data.decode(errors="backslashreplace").splitlines())
+        return "".join(f"{self.wrap_line(line)}\n" for line in lines).encode()
 
     def _write(self, items: list[bytes]) -> None:
         unwritten = memoryview(b"".join(items))
@@ -113,7 +126,7 @@ class StderrQueue(OutputQueue[bytes]):
 
     def _announce(self, num_dropped: int) -> None:
         line = f"relight: {num_dropped} log lines were dropped, because standard error did not take them\n"
-        os.write(STDERR_FD, line.encode())
+        os.write(STDERR_FD, self._formatted(line.encode()))
 
 
 class RecordQueue(OutputQueue[logging.LogRecord]):
@@ -146,7 +159,7 @@ class _QueuedStderr(io.RawIOBase):
         return STDERR_FD
 
     def isatty(self) -> bool:
-        return os.isatty(STDERR_FD)
+        return os.isatty(STDERR_FD) and not stderr.wrap_line
 
 
 def start() -> None:

@@ -127,6 +127,10 @@ class Renew(msgspec.Struct, tag=True):
     ids: list[int]
 
 
+class Forget(msgspec.Struct, tag=True):
+    """No later record will have the salt of any block so far, so the idle ones are of no use to any engine."""
+
+
 class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     """The engine is warmed up. These are the sizes that it settled on."""
 
@@ -194,6 +198,16 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     error: str | None = None
     offer: Offer | None = None  # with the token of a record that hands over; the engine has let go of the sequence
     arrival: Arrival | None = None  # with the first token after a pull
+    num_cached_on_host: int = 0  # those of `num_cached` that follow the first block which came from the host tier
+    num_preemptions: int = 0  # since the sequence's last progress
+
+
+class GroupLoad(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """One cache group's share of the device's cache, counted as `Ready.cache_tokens` is."""
+
+    name: str
+    held_tokens: int
+    idle_tokens: int  # that later sequences can find, until they are evicted
 
 
 class Load(msgspec.Struct, array_like=True, frozen=True):
@@ -213,6 +227,8 @@ class Load(msgspec.Struct, array_like=True, frozen=True):
     draft_tokens: int = 0
     accepted_tokens: int = 0
     stalled: bool = False  # it has sequences and no step, because they wait for leases, pulls or grammars
+    deferred: int = 0  # waiting sequences that are not in the queue, since they wait for a grammar or a prefix
+    groups: tuple[GroupLoad, ...] = ()
 
 
 class Report(msgspec.Struct, tag=True):
@@ -222,7 +238,7 @@ class Report(msgspec.Struct, tag=True):
     load: Load
 
 
-Command = Start | Post | Activate | Submit | Abort | Renew
+Command = Start | Post | Activate | Submit | Abort | Renew | Forget
 Event = Post | Kept | Ready | Activated | Failed | Report
 
 

@@ -274,6 +274,9 @@ class EngineOptions:
     max_log_len: int | None = option(
         None, "Most characters or ids of a prompt that are logged. Default: all.", minimum=0
     )
+    otlp_traces_endpoint: str | None = option(
+        None, "Send a trace of each request to this OpenTelemetry collector, such as `http://localhost:4317`."
+    )
     # vLLM's method, if it names a kind of head. The front refuses a `speculative_model` of any other kind.
     spec_method: str | None = None
 

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -41,6 +41,7 @@ class AsyncLLM(PublicFront, AsyncFront):
         *,
         lora_request: LoRARequest | None = None,
         priority: int = 0,
+        trace_headers: Mapping[str, str] | None = None,
     ) -> AsyncGenerator[RequestOutput]:
         """Yield outputs as `sampling_params.output_kind` asks. Closing or cancelling this aborts the request."""
         self._require_owner()
@@ -51,7 +52,9 @@ class AsyncLLM(PublicFront, AsyncFront):
             raise InvalidRequestError(f"request_id {name!r} is in use by a running request", "request_id")
         self._running[name] = []
         try:
-            with await self.submit([given], params, name, priority=priority, lora_request=lora_request) as stream:
+            with await self.submit(
+                [given], params, name, priority=priority, lora_request=lora_request, trace_headers=trace_headers
+            ) as stream:
                 self._running[name] = stream.requests
                 if name in self._aborted_early:
                     self._outputs.abort(stream.requests)
@@ -72,7 +75,7 @@ class AsyncLLM(PublicFront, AsyncFront):
 
     async def reset_prefix_cache(self) -> bool:
         """Keep later requests from reusing anything that earlier ones computed."""
-        self._inputs.forget_prefixes()
+        self.forget_prefixes()
         return True
 
     async def get_model_config(self) -> SimpleNamespace:

@@ -59,7 +59,7 @@ class LLMEngine(PublicFront):
 
     def reset_prefix_cache(self) -> bool:
         """Keep later requests from reusing anything that earlier ones computed."""
-        self._inputs.forget_prefixes()
+        self.forget_prefixes()
         return True
 
     def has_unfinished_requests(self) -> bool:

@@ -39,6 +39,8 @@ METRIC_ALIASES = {
 
 # Those dashboards also read these gauges, which have no counterpart here. Each is always 0, and this is its help text.
 ZERO_GAUGES = {"vllm:num_requests_swapped": "Always 0: a preempted sequence counts as waiting."}
+# Routers read these values of `vllm:engine_sleep_state` to find the engines that are awake.
+SLEEP_STATES = {"awake": 1, "weights_offloaded": 0, "discard_all": 0}
 
 # The server reads its API key from this variable if `RELIGHT_API_KEY` has none.
 API_KEY_ALIAS = "VLLM_API_KEY"

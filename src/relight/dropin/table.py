@@ -41,7 +41,7 @@ FROM_THE_TEMPLATE = "leave the flag out, and the format is picked from the chat 
 GRAMMARS = "structured output always uses llguidance"
 KERNELS = "Relight picks among its own kernels"
 LOADING = "the weights are read by Relight's own loader"
-LOG_FORMAT = "the log has one format, and goes to standard error"
+LOG_FORMAT = "the log goes to standard error, as --log-format says"
 LORA = "adapters have one form on the device, and fit every projection of the language model but its experts"
 MACHINES = "one front runs all ranks and replicas; for several machines, use --distributed-executor-backend ray"
 METRICS = "the metrics and the line of statistics are fixed"
@@ -53,7 +53,6 @@ PROFILING = "there is no built-in profiler"
 PROXY = "put a proxy in front of the server"
 SLEEP = "there is no sleep mode"
 STATES = "recurrent states share the KV cache's pool, and no option says where they are kept"
-TRACING = "OpenTelemetry traces are not supported"
 VIDEO = "video and audio are not supported"
 WHITESPACE = "no setting holds for the whole server; give disable_any_whitespace in a request's structured_outputs"
 
@@ -64,6 +63,7 @@ IMAGE_LIMIT = ByKey(
     },
     expand=values.media_limit,
 )
+LOGGING_KEYS = {"log_level": SameAs("log_level"), **each("configure_logging pylogging_config_file", Notice(LOG_FORMAT))}
 MISTRAL_FILES = Notice("Relight reads the checkpoint's Hugging Face config and weights")
 NO_ADDITIONAL_PROPERTIES = Refused("a schema is enforced as it is written; set additionalProperties there", (False,))
 NO_GRAPHS = Implies("enforce_eager", True)
@@ -421,12 +421,9 @@ ENGINE_OPTIONS: dict[str, Row] = {
     # Logs, metrics and traces
     "log_level": Row(str, Sets("log_level", values.log_level)),
     "logging_config": Row(dict, ByKey({
-        "log_level": SameAs("log_level"),
-        "formatter": Refused("the log is plain text", ("text",)),
-        **each("configure_logging pylogging_config_file", Notice(LOG_FORMAT)),
+        **LOGGING_KEYS, "formatter": Refused("only `relight serve` and `run-batch` can log JSON", ("text",))
     })),
-    **refused(TRACING, otlp_traces_endpoint=str),
-    **noticed(TRACING, collect_detailed_traces=list),
+    **noticed("a trace always has spans for the queue, the prefill and the decode", collect_detailed_traces=list),
     **refused(PROFILING, profiler_config=dict, ray_workers_use_nsight=False),
     **noticed(PROFILING, enable_layerwise_nvtx_tracing=bool, jit_monitor_mode=str, jit_monitor_verbose=bool),
     **refused("a reply has no metrics of drafting; /metrics has the totals", per_request_spec_decode_metrics="none"),
@@ -438,8 +435,7 @@ ENGINE_OPTIONS: dict[str, Row] = {
     ),
     **noticed("an unknown VLLM_ variable is named in the log", fail_on_environ_validation=bool),
     **noticed("requests are logged only with enable_log_requests", disable_log_requests=bool),
-    **noticed("there is no access log", disable_uvicorn_access_log=bool),
-    **noticed("the HTTP server logs only its warnings", uvicorn_log_level=str),
+    **noticed("it concerns only the server", disable_uvicorn_access_log=bool, uvicorn_log_level=str),
     **noticed("tool calls always work", enable_auto_tool_choice=bool),
     **noticed("usage always has the cached tokens", enable_prompt_tokens_details=bool),
 }
@@ -479,11 +475,11 @@ SERVER_FLAGS: dict[str, Row] = {
         "vLLM's routes and fields for disaggregation are not served; /v1/completions takes token ids",
         tokens_only=False, enable_scale_out=False, enable_prompt_token_ids=False,
     ),
-    **refused("there is no /load; /status has the queue", enable_server_load_tracking=False),
+    "enable_server_load_tracking": Row(bool, ByValue({True: Satisfied()}, Notice("/load is always served"))),
     **refused("a reply has no timings; /metrics has them", enable_per_request_metrics=False),
     **refused("a reply has no system_fingerprint", fingerprint_value=str),
     **noticed("a reply has no system_fingerprint", fingerprint_mode=str),
-    **refused("a reply has no X-Request-Id header", enable_request_id_headers=False),
+    "enable_request_id_headers": Row(bool, ByValue({True: Satisfied()}, Notice("every reply has an X-Request-Id"))),
     **noticed("a silent stream always gets a comment every 10 s", sse_keep_alive_interval=int),
     **noticed(
         "the limits on a request's head and on /tokenize are fixed, and --max-body-bytes limits its body",
@@ -516,7 +512,12 @@ SERVER_FLAGS: dict[str, Row] = {
     ),
     **refused("replies are never logged", enable_log_outputs=False),
     **noticed("replies are never logged", enable_log_deltas=bool),
-    **noticed("there is no access log", disable_access_log_for_endpoints=str),
+    "logging_config": Row(dict, ByKey({**LOGGING_KEYS, "formatter": OneOf("log_format", "it has no other formats")})),
+    "disable_uvicorn_access_log": Row(bool, Sets("disable_uvicorn_access_log")),
+    "uvicorn_log_level": Row(str, ByValue(
+        each("warning error critical", Implies("disable_uvicorn_access_log", True)),
+        Notice("the HTTP server logs its warnings and the access log; --log-level DEBUG adds the probes"),
+    )),
     **noticed(LOG_FORMAT, log_error_stack=bool),
 }
 
@@ -604,11 +605,11 @@ SERVER_VARIABLES: dict[str, Rule] = {
         Notice("only 1 and true turn it on"),
     ),
     "ENABLE_COHERE_API": Refused(COHERE, OFF),
-    "SERVER_DEV_MODE": Refused("vLLM's routes for development, such as /sleep, are not served", OFF),
+    "SERVER_DEV_MODE": Sets("enable_reset_prefix_cache_endpoint", lambda _, text: text not in OFF),
     "SKIP_MODEL_NAME_VALIDATION": Refused("a request's model is checked; list the names in --served-model-name", OFF),
     "ENABLE_RESPONSES_API_STORE": Notice("a request's store says whether its response is kept"),
     "ENFORCE_STRICT_TOOL_CALLING": Notice("a request's tool_choice and each tool's strict say what is enforced"),
-    "HTTP_TIMEOUT_KEEP_ALIVE": Notice("an idle connection is always closed after 5 s"),
+    "HTTP_TIMEOUT_KEEP_ALIVE": Sets("timeout_keep_alive", values.positive_integer),
     **each(
         "MAX_N_SEQUENCES MAX_COMPLETION_PROMPTS MAX_STOP_* MAX_*BAD_WORDS* MAX_TOKENIZE_TOKENS CHAT_TEMPLATE_*",
         Notice("a request's limits are fixed, but for --max-body-bytes and --max-reply-bytes"),

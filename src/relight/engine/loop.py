@@ -10,7 +10,7 @@ import zmq
 from msgspec.structs import replace
 
 from relight.core.link import Link, wait_for_any
-from relight.core.messages import Abort, Activate, Command, Event, Post, Progress, Renew, Report, Submit
+from relight.core.messages import Abort, Activate, Command, Event, Forget, Post, Progress, Renew, Report, Submit
 from relight.core.packing import RecordUnpacker
 from relight.engine.errors import is_out_of_memory
 from relight.engine.runner.pending_step import PendingStep, UpstreamStep
@@ -101,6 +101,8 @@ class Engine:
             case Renew(ids):
                 for record_id in ids:
                     self.scheduler.connector.renew_lease(record_id)
+            case Forget():
+                self.scheduler.cache.forget()
             case Activate(failed_tokens):
                 activated = self.take_over.begin(command)
                 if failed_tokens:

@@ -2,7 +2,7 @@
 
 import asyncio
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from relight.core.lora import LoRARequest
@@ -13,6 +13,7 @@ from relight.front.base import Front
 from relight.front.inputs.processor import PendingRequest, cancelled_on_error
 from relight.front.inputs.prompts import Prompt
 from relight.front.outputs.stream import LoopWaker, Stream
+from relight.front.request import only_trace_headers
 
 
 class AsyncFront(Front):
@@ -42,12 +43,16 @@ class AsyncFront(Front):
         *,
         priority: int = 0,
         lora_request: LoRARequest | None = None,
+        trace_headers: Mapping[str, str] | None = None,
     ) -> Stream:
         """Accept all of the prompts or none. Use the result in a `with` block."""
         lora = await asyncio.to_thread(self.adapters.resolve, lora_request) if lora_request else self.adapters.default
         work = partial(self.prepare, prompts, params, request_id, priority, lora)
         started = await asyncio.to_thread(self.prompt_tokenizer.start, prompts, work)
-        return await self.accept(started.result() if started.done() else await asyncio.wrap_future(started))
+        pending = started.result() if started.done() else await asyncio.wrap_future(started)
+        for each in pending:
+            each.request.trace_headers = only_trace_headers(trace_headers or {})
+        return await self.accept(pending)
 
     def prepare(
         self,

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from msgspec.structs import replace
@@ -35,7 +35,7 @@ from relight.front.checkpoint.mtp import asks_for_mtp, with_mtp
 from relight.front.checkpoint.pictures import PictureProcessor
 from relight.front.checkpoint.weights import pin_weights
 from relight.front.dispatch.dispatcher import Dispatcher
-from relight.front.dispatch.stats import Stats
+from relight.front.dispatch.stats import Outcome, Snapshot
 from relight.front.dispatch.stats_log import StatsLog
 from relight.front.inputs.pictures.expansion import Vision
 from relight.front.inputs.pictures.loader import PictureLoader
@@ -90,13 +90,14 @@ class Front:
     def _start(self, options: EngineOptions, environment: dict[str, str]) -> list[str]:
         """Read the checkpoint and start the engines. Return the notices for the user."""
         self.options = options
+        tracer = self._start_tracer()
         log = StatsLog() if options.disable_log_stats is False else None
         roles = [replica.role for replica in options.replicas]
         self._dispatcher = Dispatcher(log, roles, by_prefix=options.data_parallel_routing == "prefix")
         self._replicas = Replicas(options, self._dispatcher, environment)
         self._children.callback(self._replicas.close)
         chat_template = options.chat_template and read_template(options.chat_template)
-        picture_loader = PictureLoader(options)
+        picture_loader = self._picture_loader = PictureLoader(options)
         self._children.callback(picture_loader.close)
         base = find_base_model(options)
         options, folder = base.options, base.folder
@@ -153,7 +154,7 @@ class Front:
             self.tokenizer, chat_template, spec.vocab_size, self.engine_info.max_model_len, vision, spec.why_no_vision
         )
         self._inputs = InputProcessor(options, self.prompt_tokenizer, checker, eos_ids)
-        self._outputs = OutputProcessor(self._dispatcher, self.tokenizer, spec.vocab_size)
+        self._outputs = OutputProcessor(self._dispatcher, self.tokenizer, spec.vocab_size, tracer)
         self._outputs.start()
         unused = [] if vision else options.image_options
         return [
@@ -163,6 +164,21 @@ class Front:
             *(draft.notices if draft else notices),
             *(f"{name} has no effect, since this model takes no images: {spec.why_no_vision}" for name in unused),
         ]
+
+    def _start_tracer(self) -> Callable[[Outcome], None] | None:
+        """Return what traces a finished request, if traces are asked for."""
+        if not self.options.otlp_traces_endpoint:
+            return None
+        try:
+            from relight.front.outputs.tracing import RequestTracer
+
+            tracer = RequestTracer(self.options.otlp_traces_endpoint, self.options.model)
+        except ModuleNotFoundError as error:
+            raise StartupError(
+                f"otlp_traces_endpoint needs {error.name}; install Relight with its extra: pip install '.[otel]'"
+            ) from None
+        self._children.callback(tracer.close)
+        return tracer.trace
 
     def _require_owner(self) -> None:
         """Refuse a call from a forked child. It has none of the threads that serve requests, so it would hang."""
@@ -188,10 +204,21 @@ class Front:
         self._require_owner()
         return self._replicas.status()
 
-    def stats(self) -> tuple[Stats, dict[str, Any]]:
+    def stats(self) -> tuple[Snapshot, dict[str, Any]]:
         """Return the statistics and the status, without waiting for the engine."""
         self._require_owner()
-        return self._dispatcher.stats(), self._replicas.status(patience=0)
+        stats, pictures = self._dispatcher.stats(), self._picture_loader
+        stats.counts.update(mm_cache_queries=pictures.num_lookups, mm_cache_hits=pictures.num_hits)
+        return stats, self._replicas.status(patience=0)
+
+    def forget_prefixes(self) -> None:
+        """Keep later requests from reusing anything that earlier ones computed, and free what is idle.
+
+        The first is done by a new salt in every key, so it holds in each tier and for each engine, present or future.
+        """
+        self._inputs.forget_prefixes()
+        self._picture_loader.forget()
+        self._dispatcher.forget_prefixes()
 
     def close(self) -> None:
         """End the engine and free its memory. This also happens when the object is collected, or the program ends."""

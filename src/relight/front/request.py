@@ -3,7 +3,7 @@
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -17,6 +17,22 @@ from relight.core.record import Record
 from relight.text.formats.reasoning import ReasoningSpan
 
 logger = supervisor_logger(__name__)
+
+TRACE_HEADERS = "traceparent", "tracestate"  # W3C's
+
+
+def only_trace_headers(headers: Mapping[str, str]) -> dict[str, str]:
+    return {name: headers[name] for name in TRACE_HEADERS if name in headers}
+
+
+@dataclass(slots=True)
+class Interruption:
+    """The loss of an engine that had a request. The times are in seconds since the epoch."""
+
+    cause: str
+    replica: int
+    began: float
+    resumed: float | None = None  # when another engine was given the request
 
 
 @dataclass(eq=False)
@@ -50,6 +66,12 @@ class Request:
         self.lora_request = lora_request
         self.metrics = RequestMetrics(time.time())
         self.num_cached_tokens = 0
+        self.num_cached_on_host = 0  # those of them that came from the host tier
+        self.num_generated = 0  # tokens in its outputs so far; the output thread counts them
+        self.num_preemptions = 0
+        self.interruptions: list[Interruption] = []
+        self.has_failed = False
+        self.trace_headers: Mapping[str, str] = {}  # they name the span that its trace belongs under
         self.num_scored = 0  # prompt positions whose logprobs have been received
         self.prompt_logprobs: deque[TokenLogprobs] = deque()  # the output thread takes them from here
         self.call = Call()
@@ -90,7 +112,7 @@ class Request:
         metrics = self.metrics
         if metrics.first_scheduled_time is None:
             metrics.first_scheduled_time = min(max(progress.started, metrics.arrival_time), now)
-            self.num_cached_tokens = progress.num_cached
+            self.num_cached_tokens, self.num_cached_on_host = progress.num_cached, progress.num_cached_on_host
         if progress.token is not None and metrics.first_token_time is None:
             metrics.first_token_time = now
 
@@ -121,6 +143,8 @@ class Sample:
     def resume(self, record_id: int) -> Record:
         """Give the sample a new id, and return the record from which any engine continues it."""
         self.record = replace(self.record, id=record_id, call=self.request.call.id)
+        if (interruptions := self.request.interruptions) and interruptions[-1].resumed is None:
+            interruptions[-1].resumed = time.time()
         num_scored = self.request.num_scored if self.index == 0 else 0
         return replace(self.record, output=self.tokens, num_prompt_logprobs=num_scored)
 
@@ -131,6 +155,7 @@ class Sample:
             self.on_progress(progress)
         if not self.tokens:
             request.note_start(progress, now)
+        request.num_preemptions += progress.num_preemptions
         if progress.prompt_logprobs and self.index == 0:
             request.prompt_logprobs.extend(progress.prompt_logprobs)
             request.num_scored += len(progress.prompt_logprobs)

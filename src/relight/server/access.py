@@ -9,7 +9,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from relight.server.errors import error_response, route_of
 
-OPEN_ROUTES = "/health", "/metrics"
+PROBES = "/health", "/ping"
+OPEN_ROUTES = *PROBES, "/metrics", "/"  # The page at / has no data in it, and makes its own 401.
 KEY_DIGEST = "relight.key_digest"
 
 

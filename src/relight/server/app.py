@@ -9,13 +9,16 @@ from starlette.middleware.cors import CORSMiddleware
 from relight.core.errors import RelightError
 from relight.core.version import VERSION
 from relight.front.async_front import AsyncFront
-from relight.server import adapters, generate, health, metrics, tokens
+from relight.server import adapters, generate, health, metrics, prefix_cache, status_page, tokens
 from relight.server.access import KeyMiddleware
+from relight.server.access_log import AccessLog
 from relight.server.anthropic import messages
 from relight.server.durable.state import StateFolder
 from relight.server.durable_work import DurableWork
 from relight.server.encoding import Json
 from relight.server.errors import error_response
+from relight.server.exchange import ExchangeMiddleware
+from relight.server.http_metrics import HttpMetrics
 from relight.server.limiter import LimiterMiddleware, RequestLimiter
 from relight.server.openai import chat, completions, models
 from relight.server.openai.batches import routes as batches
@@ -23,6 +26,24 @@ from relight.server.openai.files import routes as files
 from relight.server.openai.responses import routes as responses
 from relight.server.origins import OriginMiddleware
 from relight.server.served import ServedModel
+
+# The modules that have a router.
+ROUTES = [
+    completions,
+    chat,
+    responses,
+    messages,
+    generate,
+    files,
+    batches,
+    models,
+    tokens,
+    adapters,
+    health,
+    metrics,
+    prefix_cache,
+    status_page,
+]
 
 
 def create_app(llm: AsyncFront, names: list[str], limiter: RequestLimiter, state: StateFolder) -> FastAPI:
@@ -44,11 +65,17 @@ def create_app(llm: AsyncFront, names: list[str], limiter: RequestLimiter, state
     if options.api_key:
         app.add_middleware(KeyMiddleware, keys=options.api_key)
     origins = ["*"] if options.allowed_origins is None else options.allowed_origins
-    app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(
+        CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"], expose_headers=["x-request-id"]
+    )
     app.add_middleware(OriginMiddleware, options=options)
-    for module in completions, chat, responses, messages, generate, files, batches, models, tokens, health, metrics:
+    app.state.http_metrics = HttpMetrics(route.path for module in ROUTES for route in module.router.routes)
+    observers = [app.state.http_metrics.observe]
+    if not options.disable_uvicorn_access_log:
+        observers.append(AccessLog(options).write)
+    app.add_middleware(ExchangeMiddleware, limiter=limiter, observers=observers)
+    for module in ROUTES:
         app.include_router(module.router)
-    app.include_router(adapters.router)
     for kind in RelightError, RequestValidationError, ValidationError, HTTPException:
         app.add_exception_handler(kind, _handle)
     return app

@@ -65,6 +65,7 @@ class Acceptor:
         self._clock = RunningClock()
         self._opening: set[asyncio.Task[None]] = set()  # accepted, but not yet among the server's connections
         self._awaiting_head: dict[Connection, float] = {}  # since when, oldest first
+        self._kept_alive: dict[Connection, float] = {}  # likewise; nothing of their next request has come
         self._paused = True
         self._closed = False
         listener.setblocking(False)
@@ -72,11 +73,13 @@ class Acceptor:
 
     def tick(self) -> None:
         """Close the connections that have brought no request in time. Call this several times a second."""
-        while self._close_oldest_idle(HEAD_TIMEOUT):
+        while self._close_oldest(self._awaiting_head, HEAD_TIMEOUT):
+            pass
+        while self._close_oldest(self._kept_alive, self._server.config.timeout_keep_alive):
             pass
         self.resume()
         if self._paused:
-            self._close_oldest_idle(CROWDED_HEAD_TIMEOUT)
+            self._free_a_place()
 
     def resume(self) -> None:
         """Accept again, if there is a place."""
@@ -92,18 +95,28 @@ class Acceptor:
             task.cancel()
 
     def start_head_timer(self, connection: "Connection") -> None:
+        self._kept_alive.pop(connection, None)
         self._awaiting_head.setdefault(connection, self._clock.now())
 
-    def stop_head_timer(self, connection: "Connection") -> None:
+    def start_keep_alive_timer(self, connection: "Connection") -> None:
         self._awaiting_head.pop(connection, None)
+        self._kept_alive.setdefault(connection, self._clock.now())
 
-    def _close_oldest_idle(self, timeout: float) -> bool:
-        """Close the connection that has brought no request for longest, if that is over `timeout`, and say so."""
+    def stop_timers(self, connection: "Connection") -> None:
+        self._awaiting_head.pop(connection, None)
+        self._kept_alive.pop(connection, None)
+
+    def _free_a_place(self) -> None:
+        if not self._close_oldest(self._awaiting_head, CROWDED_HEAD_TIMEOUT):
+            self._close_oldest(self._kept_alive, CROWDED_HEAD_TIMEOUT)
+
+    def _close_oldest(self, waiting: "dict[Connection, float]", timeout: float) -> bool:
+        """Close the connection that has been in `waiting` for longest, if that is over `timeout`, and say so."""
         now = self._clock.now()
-        connection = next(iter(self._awaiting_head), None)
-        if not connection or now - self._awaiting_head[connection] <= timeout:
+        connection = next(iter(waiting), None)
+        if not connection or now - waiting[connection] <= timeout:
             return False
-        del self._awaiting_head[connection]
+        del waiting[connection]
         connection.close_idle()
         return True
 
@@ -119,7 +132,7 @@ class Acceptor:
         """Accept the connections that wait. If there is no place for the first, try to free one."""
         if not self._has_room():
             self._pause()
-            self._close_oldest_idle(CROWDED_HEAD_TIMEOUT)
+            self._free_a_place()
         for _ in range(ACCEPTS_PER_TURN):
             if not self._has_room():
                 return
@@ -164,6 +177,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(server.config, server.server_state, server.lifespan.state)
         self._acceptor = acceptor
         self._head_bytes = 0  # since the last piece of a body, so that trailers count too
+        self._is_mid_request = False  # whether some of a request has come, and some has not
 
     def close_idle(self) -> None:
         if self.cycle is None:
@@ -177,7 +191,7 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
-        self._acceptor.stop_head_timer(self)
+        self._acceptor.stop_timers(self)
         self._acceptor.resume()
 
     def data_received(self, data: bytes) -> None:
@@ -190,16 +204,34 @@ class Connection(HttpToolsProtocol):
             self._head_bytes += len(piece)
             super().data_received(piece)
 
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._is_mid_request = True
+        self._start_timer_if_idle()
+
     def on_headers_complete(self) -> None:
         self._head_bytes = 0
-        self._acceptor.stop_head_timer(self)
+        self._acceptor.stop_timers(self)
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
 
+    def on_message_complete(self) -> None:
+        super().on_message_complete()
+        self._is_mid_request = False
+        self._start_timer_if_idle()  # A refusal may have been sent before the body had come.
+
     def on_response_complete(self) -> None:
-        if not (self.pipeline or self.transport.is_closing()):
-            self._acceptor.start_head_timer(self)
         super().on_response_complete()
+        self._start_timer_if_idle()
+
+    def _start_timer_if_idle(self) -> None:
+        """If no reply is owed, limit the wait for the next request, or for the rest of one."""
+        if (self.cycle and not self.cycle.response_complete) or self.transport.is_closing():
+            return
+        if self._is_mid_request:
+            self._acceptor.start_head_timer(self)
+        else:
+            self._acceptor.start_keep_alive_timer(self)

@@ -40,18 +40,18 @@ def _inlined(schema: Json) -> Json:
 @router.post("/generate", openapi_extra=_inlined(GenerateBody.model_json_schema()))
 async def generate(request: Request, served: Served) -> Response:
     body = GenerateBody.model_validate_json(await request.body())  # its clients need not say that it is JSON
-    return await served.generate(make_job(body))
+    return await served.generate(make_job(body, served.new_id()))
 
 
-def make_job(body: GenerateBody) -> Job:
-    return Job(body, partial(_translate, body))
+def make_job(body: GenerateBody, request_id: str | None = None) -> Job:
+    return Job(body, partial(_translate, body, request_id or uuid.uuid4().hex))
 
 
-def _translate(body: GenerateBody) -> Translation:
+def _translate(body: GenerateBody, request_id: str) -> Translation:
     kind = RequestOutputKind.CUMULATIVE if body.stream else RequestOutputKind.FINAL_ONLY
     params = body.sampling_params({}, output_kind=kind)
     prompt = {"prompt": body.prompt} | body.prompt_settings()
-    return Translation(uuid.uuid4().hex, [prompt], params, GenerateWriter(), repeats_prompt=True)
+    return Translation(request_id, [prompt], params, GenerateWriter(), repeats_prompt=True)
 
 
 class GenerateWriter:

@@ -1,4 +1,4 @@
-"""`GET /health`, `/status`, `/load` and `/version`."""
+"""`GET /health`, `/ping`, `/status`, `/load` and `/version`."""
 
 from fastapi import APIRouter, Request, Response
 
@@ -13,6 +13,8 @@ router = APIRouter()
 
 
 @router.get("/health")
+@router.get("/ping")
+@router.post("/ping")
 async def health(request: Request, served: Served) -> Response:
     """Answer 200 while requests are accepted, and otherwise 503."""
     if served.limiter.draining:

@@ -9,6 +9,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from relight.server.access import PROBES
 from relight.server.errors import error_response, route_of
 from relight.server.options import ServerOptions
 
@@ -33,11 +34,13 @@ class Budget:
 
     def __init__(self, capacity: int, unit: str) -> None:
         self.held = 0
+        self.num_refusals = 0
         self._capacity = capacity
         self._unit = unit
 
     def check(self, amount: int) -> None:
         if self.held + amount > self._capacity:
+            self.num_refusals += 1
             raise HTTPException(503, f"the queue has no room for {amount} more {self._unit}; try again shortly")
 
     @contextmanager
@@ -57,6 +60,7 @@ class RequestLimiter:
         self.options = options
         self.draining = False
         self.num_requests = 0
+        self._num_refusals = 0
         self.extra_samples = Budget(MAX_EXTRA_SAMPLES, "samples")
         self.body_bytes = Budget(LARGEST_BODIES_HELD * options.max_body_bytes, "bytes of request bodies")
         self.upload_bytes = Budget(LARGEST_UPLOADS_HELD * (options.max_file_bytes + SMALL_BODY), "bytes of uploads")
@@ -74,12 +78,19 @@ class RequestLimiter:
         if self.draining:
             raise HTTPException(503, SHUTTING_DOWN)
         if self.num_requests >= self.options.max_num_queued_reqs:
+            self._num_refusals += 1
             raise HTTPException(503, f"the queue is full, with {self.num_requests} requests; try again shortly")
         self.num_requests += 1
         try:
             yield
         finally:
             self.num_requests -= 1
+
+    @property
+    def refusals(self) -> dict[str, int]:
+        """How many requests each limit has turned away."""
+        budgets = {name: each.num_refusals for name, each in vars(self).items() if isinstance(each, Budget)}
+        return {"max_num_queued_reqs": self._num_refusals} | budgets
 
     @property
     def in_burst(self) -> bool:
@@ -113,7 +124,7 @@ class RequestLimiter:
 
 
 class LimiterMiddleware:
-    """Applies the limits to every POST, and answers for a route that raises before it has replied.
+    """Applies the limits to every POST but a probe, and answers for a route that raises before it has replied.
 
     It is plain ASGI, because Starlette's `BaseHTTPMiddleware` would hide disconnects.
     """
@@ -123,7 +134,7 @@ class LimiterMiddleware:
         self._limiter = limiter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST":
+        if scope.get("method") != "POST" or route_of(scope) in PROBES:
             await self._app(scope, receive, send)
             return
         replying = False

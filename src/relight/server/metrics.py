@@ -1,29 +1,33 @@
 """`GET /metrics`, under vLLM's present and former names, and Relight's own."""
 
 import contextlib
-import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest, start_http_server
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from relight.core import logs
 from relight.core.errors import StartupError
-from relight.dropin.names import METRIC_ALIASES, ZERO_GAUGES
-from relight.front.dispatch.stats import Histogram
+from relight.dropin.names import METRIC_ALIASES, SLEEP_STATES, ZERO_GAUGES
+from relight.server import process_metrics
+from relight.server.http_metrics import HttpMetrics
 from relight.server.served import Served, ServedModel
 
 logger = logging.getLogger(__name__)
 
 router = APIRouter()
 
+Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
+
 
 @router.get("/metrics")
-async def metrics(served: Served) -> Response:
-    return Response(generate_latest(Scrape(served)), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+async def metrics(request: Request, served: Served) -> Response:
+    scrape = Scrape(served, request.app.state.http_metrics)
+    return Response(generate_latest(scrape), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
 
 @contextlib.contextmanager
@@ -55,8 +59,8 @@ class LiveMetrics(Collector):
 class Scrape(Collector):
     """The metrics at one moment."""
 
-    def __init__(self, served: ServedModel) -> None:
-        self._llm = served.llm
+    def __init__(self, served: ServedModel, http: HttpMetrics | None = None) -> None:
+        self._llm, self._limiter, self._http = served.llm, served.limiter, http
         self._stats, self._status = served.llm.stats()
         self._labels = {"model_name": served.names[0], "engine": "0"}
 
@@ -67,12 +71,16 @@ class Scrape(Collector):
                     family = kind(name, meaning, labels=list(self._labels))
                     family.add_metric(list(self._labels.values()), value)
                     yield family
-        for present, histogram in self._stats.histograms.items():
-            yield from (self._histogram(name, histogram) for name in _spellings(f"vllm:{present}"))
-        for name, histogram in self._stats.own_histograms.items():
-            yield self._histogram(f"relight:{name}", histogram)
-        yield self._finishes()
+        for histogram in self._stats.histograms.values():
+            yield from (self._labelled(histogram, name) for name in _spellings(histogram.name))
+        yield from self._gauges_by_label()
+        yield from self._counters_by_label()
+        yield self._refusals()
         yield self._cache_config()
+        yield from process_metrics.of_children(self._status["processes"], self._labels)
+        yield from process_metrics.of_the_front()
+        if self._http:
+            yield from self._http.collect()
 
     def _gauges(self) -> dict[str, tuple[float, str]]:
         status, kv, counts = self._status, self._status["kv"], self._stats.counts
@@ -103,10 +111,15 @@ class Scrape(Collector):
         status, counts = self._status, self._stats.counts
         return {
             "vllm:prompt_tokens": (counts["prompt_tokens"], "Prompt tokens, cached ones too."),
+            "vllm:prompt_tokens_cached": (counts["prefix_cache_hits"], "Prompt tokens found in the cache."),
             "vllm:generation_tokens": (counts["generation_tokens"], "Tokens generated."),
             "vllm:num_preemptions": (status["preemptions"], "Sequences sent back to wait."),
             "vllm:prefix_cache_queries": (counts["prompt_tokens"], "Prompt tokens looked up in the cache."),
             "vllm:prefix_cache_hits": (counts["prefix_cache_hits"], "Prompt tokens found in the cache."),
+            "vllm:external_prefix_cache_queries": (counts["tokens_to_pull"], "Tokens asked of a prefill engine."),
+            "vllm:external_prefix_cache_hits": (counts["pulled_tokens"], "Tokens that came from a prefill engine."),
+            "vllm:mm_cache_queries": (counts["mm_cache_queries"], "Pictures looked up among the preprocessed ones."),
+            "vllm:mm_cache_hits": (counts["mm_cache_hits"], "Pictures found among the preprocessed ones."),
             "vllm:spec_decode_num_drafts": (counts["drafts"], "Drafts verified; each is one sequence's in one step."),
             "vllm:spec_decode_num_draft_tokens": (counts["draft_tokens"], "Tokens drafted."),
             "vllm:spec_decode_num_accepted_tokens": (counts["accepted_tokens"], "Drafted tokens that were kept."),
@@ -121,18 +134,50 @@ class Scrape(Collector):
             "relight:dropped_log_lines": (logs.num_dropped_lines(), "Log lines that standard error did not take."),
         }
 
-    def _histogram(self, name: str, histogram: Histogram) -> Metric:
-        family = HistogramMetricFamily(name, histogram.meaning, labels=list(self._labels))
-        bounds = [*(str(float(bound)) for bound in histogram.bounds), "+Inf"]
-        counts = itertools.accumulate(histogram.counts[index] for index in range(len(bounds)))
-        family.add_metric(list(self._labels.values()), list(zip(bounds, counts, strict=True)), histogram.total)
+    def _gauges_by_label(self) -> Iterator[Metric]:
+        status, groups = self._status, self._status["kv"]["groups"]
+        waiting = {"capacity": status["waiting"] - status["deferred"], "deferred": status["deferred"]}
+        gauge = partial(self._by_label, GaugeMetricFamily)
+        yield gauge(
+            "vllm:num_requests_waiting_by_reason", "Waiting for room, or for something else.", "reason", waiting
+        )
+        yield gauge("vllm:engine_sleep_state", "There is no sleep mode.", "sleep_state", SLEEP_STATES)
+        for kind, meaning in ("held", "that requests hold"), ("idle", "that is cached for later requests"):
+            tokens = {group["name"]: group[f"{kind}_tokens"] for group in groups}
+            yield gauge(f"relight:kv_group_{kind}_tokens", f"A cache group's memory {meaning}.", "group", tokens)
+
+    def _counters_by_label(self) -> Iterator[Metric]:
+        stats, counter = self._stats, partial(self._by_label, CounterMetricFamily)
+        total, cached, on_host = (
+            stats.counts[key] for key in ("prompt_tokens", "prefix_cache_hits", "host_cache_hits")
+        )
+        yield counter("vllm:request_success", "Outputs that have ended, by reason.", "finished_reason", stats.finishes)
+        sources = {"local_compute": total - cached, "local_cache_hit": cached}
+        yield counter("vllm:prompt_tokens_by_source", "Prompt tokens, computed or cached.", "source", sources)
+        tiers = {"device": cached - on_host, "host": on_host}
+        yield counter("vllm:prompt_tokens_cached_by_source", "Cached prompt tokens, by tier.", "source", tiers)
+        if accepted := {str(position): stats.accepted_at[position] for position in range(self._llm.options.max_drafts)}:
+            yield counter("vllm:spec_decode_num_accepted_tokens_per_pos", "Drafted tokens kept.", "position", accepted)
+
+    def _by_label(self, kind: Family, name: str, meaning: str, label: str, values: Mapping[str, float]) -> Metric:
+        family = kind(name, meaning, labels=[*self._labels, label])
+        for key, value in values.items():
+            family.add_metric([*self._labels.values(), key], value)
         return family
 
-    def _finishes(self) -> Metric:
-        labels = [*self._labels, "finished_reason"]
-        family = CounterMetricFamily("vllm:request_success", "Outputs that have ended, by reason.", labels=labels)
-        for reason, count in self._stats.finishes.items():
-            family.add_metric([*self._labels.values(), reason], count)
+    def _labelled(self, histogram: Metric, name: str) -> Metric:
+        """Copy a histogram under this name, with the labels that every series has."""
+        family = Metric(name, histogram.documentation, histogram.type)
+        for sample in histogram.samples:
+            if (suffix := sample.name.removeprefix(histogram.name)) != "_created":
+                family.add_sample(name + suffix, self._labels | sample.labels, sample.value)
+        return family
+
+    def _refusals(self) -> Metric:
+        labels = "model_name", "reason"
+        family = CounterMetricFamily("vllm:admission_rejections", "Requests that found no room.", labels=labels)
+        for reason, count in self._limiter.refusals.items():
+            family.add_metric([self._labels["model_name"], reason], count)
         return family
 
     def _cache_config(self) -> Metric:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from relight.core.declared import check_options, option
 from relight.core.errors import StartupError
+from relight.core.log_format import LogFormat
 from relight.dropin.names import API_KEY_ALIAS
 
 # These are vLLM's names. `text/formats` has a format for each.
@@ -68,6 +69,7 @@ class ServerOptions:
     allow_runtime_lora_updating: bool = option(
         False, "Serve the routes that load and unload adapters, by which a client may name any folder or hub id."
     )
+    enable_reset_prefix_cache_endpoint: bool = option(False, "Serve `/reset_prefix_cache`, which any client may call.")
     max_num_queued_reqs: int = option(4096, "Most requests at once, running or waiting; more get a 503.")
     max_body_bytes: int = option(16 * 2**20, "Largest body of a request; a larger one gets a 413.")
     max_reply_bytes: int = option(512 * 2**20, "Most memory that one request's outputs may take; more gets a 400.")
@@ -87,6 +89,14 @@ class ServerOptions:
     )
     max_file_bytes: int = option(512 * 2**20, "Largest file that can be uploaded; a larger one gets a 413.")
     shutdown_timeout: float = option(30, "Seconds that running requests get to finish after a SIGTERM.")
+    timeout_keep_alive: int = option(
+        620, "Seconds for which an idle connection stays open. Keep it above the load balancer's own limit."
+    )
+    log_format: LogFormat = option("text", "`json` makes each line of the log a JSON object.")  # noqa: RUF009
+    disable_uvicorn_access_log: bool = option(False, "Log no line for each HTTP request.")
+    disable_access_log_for_endpoints: str | None = option(
+        None, "Routes that the access log leaves out, with commas between them, such as `/load,/v1/models`."
+    )
 
     def __post_init__(self) -> None:
         if self.api_key is None:
@@ -105,8 +115,15 @@ class ServerOptions:
             raise StartupError("state_dir cannot be used with a max_state_bytes of 0, which keeps nothing")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise StartupError("ssl_keyfile needs ssl_certfile")
+        for route in self.unlogged_routes:
+            if not route.startswith("/"):
+                raise StartupError(f"disable_access_log_for_endpoints takes routes that begin with /, got {route!r}")
         if self.root_path:
             object.__setattr__(self, "root_path", f"/{self.root_path.strip('/')}".rstrip("/"))
+
+    @property
+    def unlogged_routes(self) -> set[str]:
+        return {route.strip() for route in (self.disable_access_log_for_endpoints or "").split(",")} - {""}
 
     def share_per_key(self, total_bytes: int) -> int:
         """Divide a limit equally among the API keys. A server without keys has one share."""

@@ -15,6 +15,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from relight.server.access import PROBES
 from relight.server.errors import error_response, route_of
 from relight.server.once_log import OnceLog, quoted
 from relight.server.options import ServerOptions
@@ -56,7 +57,7 @@ class OriginMiddleware:
     def _reason_to_refuse(self, scope: Scope) -> str | None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", ""), headers.get("origin")
-        is_probe = route_of(scope) == "/health"
+        is_probe = route_of(scope) in PROBES
         if self._checks_host and host and not is_probe and not self._allows_host(host):
             return (
                 f"the Host {quoted(host)} is not a name of this server; "

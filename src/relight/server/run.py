@@ -109,6 +109,7 @@ def serve(model: str, server: ServerOptions, engine: dict[str, Any]) -> None:
             app,
             log_config=None,
             access_log=False,
+            timeout_keep_alive=server.timeout_keep_alive,
             lifespan="off",
             http="httptools",
             ws="none",

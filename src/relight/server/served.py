@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import reprlib
 import time
+import uuid
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
@@ -23,18 +24,18 @@ from relight.front.async_front import AsyncFront
 from relight.front.inputs.processor import PendingRequest, cancelled_on_error
 from relight.front.inputs.tokenization import TokenizedPrompt
 from relight.front.outputs.stream import Stream
-from relight.front.request import Request
+from relight.front.request import Request, only_trace_headers
 from relight.server import reply_size
 from relight.server.access import KEY_DIGEST
 from relight.server.body import SamplingBody
 from relight.server.errors import respelled
+from relight.server.exchange import EXCHANGE, MAX_ID_CHARS, Exchange
 from relight.server.limiter import PREPARATION, RequestLimiter
 from relight.server.options import ServerOptions
 from relight.server.replies import Generation, Writer, wait_for_disconnect
 
 T = TypeVar("T")
 
-MAX_ID_CHARS = 1024
 MAX_SHOWN_ADAPTERS = 16
 
 
@@ -74,10 +75,15 @@ class ServedModel:
     created: int = field(default_factory=lambda: int(time.time()))
     key_digest: str = ""  # of the API key that the request in hand came with
     http_request: fastapi.Request | None = None  # that request, unless it comes from a journal
+    exchange: Exchange | None = None  # what is noted of it
 
     @property
     def options(self) -> ServerOptions:
         return self.limiter.options
+
+    def new_id(self) -> str:
+        """Return the id of the request in hand, as the access log has it. One from a journal gets a random id."""
+        return self.exchange.id if self.exchange else uuid.uuid4().hex
 
     def name_for(self, requested: str) -> str:
         """Return the name that replies carry. A request may leave the model out."""
@@ -191,9 +197,19 @@ class ServedModel:
             max_tokens = reply_size.fitting_max_tokens(params, *sizes)
         return max_tokens if cap is None else min(max_tokens, cap)
 
+    def note_requests(self, requests: list[Request]) -> None:
+        """Tie requests that are about to be submitted to the HTTP request in hand, for its log line and its trace."""
+        if self.exchange:
+            self.exchange.requests = requests
+        if self.http_request:
+            trace_headers = only_trace_headers(self.http_request.headers)
+            for request in requests:
+                request.trace_headers = trace_headers
+
     @asynccontextmanager
     async def _submit(self, pending: list[PendingRequest], names: Mapping[str, str]) -> AsyncIterator[Stream]:
         requests = [each.request for each in pending]
+        self.note_requests(requests)
         with (
             cancelled_on_error(pending),
             self.limiter.extra_samples.hold(len(requests) * requests[0].params.width - 1),
@@ -207,7 +223,8 @@ class ServedModel:
 
 async def _served(request: fastapi.Request) -> ServedModel:
     served: ServedModel = request.app.state.served
-    return dataclasses.replace(served, key_digest=request.scope.get(KEY_DIGEST, ""), http_request=request)
+    key_digest, exchange = request.scope.get(KEY_DIGEST, ""), request.scope[EXCHANGE]
+    return dataclasses.replace(served, key_digest=key_digest, http_request=request, exchange=exchange)
 
 
 Served = Annotated[ServedModel, Depends(_served)]

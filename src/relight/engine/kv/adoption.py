@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from relight.core.collector import collector_paused
 from relight.engine.kv.groups import CacheConfig
 from relight.engine.kv.headers import HeaderTable
-from relight.engine.kv.pool import HELD, Block, BlockPool
+from relight.engine.kv.pool import FORGOTTEN, HELD, Block, BlockPool
 
 
 class Verified(NamedTuple):
@@ -55,6 +55,7 @@ def adopt(pool: BlockPool, config: CacheConfig, table: HeaderTable, verified: Ve
         each
         for group in np.flatnonzero(np.bincount(headers["group"])).tolist()
         for each in _rebuild_group(group, pool, config, headers, table.standing, verified)
+        if each[0] != FORGOTTEN
     ]
     # The sort is stable, so among those that were held the newest, which end their sequences, are evicted first.
     found.sort(key=lambda each: each[1].serial, reverse=True)

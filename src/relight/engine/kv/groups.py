@@ -38,6 +38,8 @@ class CacheConfig:
         self.pages_per_block = total  # in all groups together, which is also the number of block tables
         self.recurrent = recurrent or StatePages()
         self.state_group, self.tail_group = len(self.groups), len(self.groups) + 1
+        self.group_names = [group.policy.name for group in self.groups]
+        self.group_names += ["recurrent_states", "recurrent_tails"] if self.recurrent.state else []
         # To advance, a sequence reads one state and writes another. It may have to copy the block in which it resumes.
         self.pages_for_states = 2 * self.recurrent.state + self.recurrent.tail + total if self.recurrent.state else 0
 

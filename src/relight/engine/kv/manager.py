@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from relight.core.messages import GroupLoad
 from relight.engine.kv.groups import CacheConfig
 from relight.engine.kv.headers import Headers
 from relight.engine.kv.host_tier import HostTier, defer_saves
@@ -217,6 +218,16 @@ class KVCacheManager:
         Without its start, the end of a sequence is of no use.
         """
         self.pool.release(block for _, block in sorted(indexed, key=lambda pair: -pair[0]))
+
+    def forget(self) -> None:
+        """Evict all that no sequence holds, from both tiers."""
+        self.pool.forget()
+        self.host.pool.forget()
+
+    def group_loads(self) -> tuple[GroupLoad, ...]:
+        as_tokens, count_pages = self.config.as_tokens, self.pool.count_pages
+        names = enumerate(self.config.group_names)
+        return tuple(GroupLoad(name, *map(as_tokens, count_pages(group))) for group, name in names)
 
     def fill_step(self, step: Step) -> None:
         """Give a step, whose chunks and pulls are settled, the copies and table entries that it needs."""

@@ -16,6 +16,10 @@ class CachePolicy(Protocol):
     frees_blocks: ClassVar[bool]  # whether `first_needed` ever rises above 0
     lags: ClassVar[bool]  # whether a block may lack the KV of its tokens; `Block.num_written` then says what it has
 
+    @property
+    def name(self) -> str:
+        """What `/status` and the metrics call the group."""
+
     def first_needed(self, position: int) -> int:
         """Return the index of the first block that the token at `position`, or any later one, reads."""
 
@@ -44,6 +48,7 @@ class FullAttention:
     """Keeps every block. A prompt takes all of its blocks at once, so it never runs out of room halfway."""
 
     block_size: int
+    name: ClassVar[str] = "full_attention"
     frees_blocks: ClassVar[bool] = False
     lags: ClassVar[bool] = False
 
@@ -68,6 +73,7 @@ class FullAttention:
 class LaggingAttention(FullAttention):
     """Keeps every block for a model that fills them late or never, as a draft model does. It never limits a hit."""
 
+    name: ClassVar[str] = "draft_model"
     lags: ClassVar[bool] = True
 
     def longest_hit(self, found: Sequence[object], max_position: int) -> int:
@@ -83,6 +89,10 @@ class SlidingWindow:
     min_chunk: int = 1  # the most tokens that a chunk may be forced to have, as by an image
     frees_blocks: ClassVar[bool] = True
     lags: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        return f"sliding_window_{self.window}"
 
     def first_needed(self, position: int) -> int:
         # The newest computed token is kept whatever the window, so that its partly filled block can be published.

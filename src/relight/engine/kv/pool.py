@@ -10,6 +10,7 @@ from relight.engine.kv.headers import HeaderTable
 SCRATCH_PAGE = 0  # takes the writes of padding, and is never handed out
 # A block's standing, for the next engine. Between these two lie the blocks that are kept, in the order of eviction.
 SPARE, HELD = 0, 2**62
+FORGOTTEN = -1  # the standing of a page whose block the next engine is not to adopt
 
 
 class Block:
@@ -59,6 +60,8 @@ class BlockPool:
         self._spare: OrderedDict[Block, None] = OrderedDict()  # these two have the idle blocks, the oldest first
         self._kept: OrderedDict[Block, None] = OrderedDict()
         self._num_idle_pages = 0
+        self._num_blocks = [0] * len(self.pages_per_block)  # these two are by group
+        self._num_idle_blocks = [0] * len(self.pages_per_block)
         self._index: list[dict[bytes, Block]] = [{} for _ in self.pages_per_block]
 
     @property
@@ -73,6 +76,11 @@ class BlockPool:
     def num_held(self) -> int:
         return self.num_pages - self.num_free
 
+    def count_pages(self, group: int) -> tuple[int, int]:
+        """Count the pages of a group's blocks that are held, and of those that are idle."""
+        num_idle, size = self._num_idle_blocks[group], self.pages_per_block[group]
+        return (self._num_blocks[group] - num_idle) * size, num_idle * size
+
     def grow(self, num_pages: int) -> None:
         if num_pages > self.num_pages:
             self._blank += range(num_pages, self.num_pages, -1)
@@ -84,6 +92,7 @@ class BlockPool:
         taken = {page for block, _, _ in found for page in block.pages}
         self._blank = [page for page in self._blank if page not in taken]
         for block, keys, _ in reversed(found):  # Where several have one key, it goes to the one that will stay longest.
+            self._num_blocks[block.group] += 1
             for key in keys:
                 self.publish(key, block)
         for keep in False, True:
@@ -109,6 +118,7 @@ class BlockPool:
             self.evict(victim)
         pages = tuple(self._blank.pop() for _ in range(count))
         self._standing[pages[0]] = HELD
+        self._num_blocks[group] += 1
         return Block(group, pages, self.on_host)
 
     def hold(self, blocks: Iterable[Block]) -> None:
@@ -129,8 +139,9 @@ class BlockPool:
             if block.keys:
                 (self._kept if block.is_kept else self._spare)[block] = None
                 self._num_idle_pages += len(block.pages)
+                self._num_idle_blocks[block.group] += 1
             else:
-                self._blank += block.pages
+                self._make_blank(block)
 
     def renew(self, block: Block) -> None:
         """Make an idle block that is kept the last to be evicted."""
@@ -154,8 +165,20 @@ class BlockPool:
             self._standing[block.pages[0]] = SPARE
             for key in block.keys:
                 del self._index[block.group][key]
-            self._blank += block.pages
+            self._make_blank(block)
+
+    def forget(self) -> None:
+        """Evict every idle block, and keep the next engine from adopting what the blank pages still hold."""
+        for block in [*self._spare, *self._kept]:
+            self.evict(block)
+        for page in self._blank:
+            self._standing[page] = FORGOTTEN
+
+    def _make_blank(self, block: Block) -> None:
+        self._blank += block.pages
+        self._num_blocks[block.group] -= 1
 
     def _leave_queue(self, block: Block) -> None:
         del (self._kept if block.is_kept else self._spare)[block]
         self._num_idle_pages -= len(block.pages)
+        self._num_idle_blocks[block.group] -= 1

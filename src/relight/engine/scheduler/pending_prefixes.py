@@ -30,6 +30,11 @@ class PendingPrefixes:
         self._promises: dict[Sequence, Promise] = {}
         self.owners = self._promises.keys()
 
+    @property
+    def num_waiters(self) -> int:
+        """How many sequences wait for an owner. One that was aborted counts until its owner has got that far."""
+        return sum(len(promise.waiters) for promise in self._promises.values())
+
     def promise(self, owner: Sequence, hit: Hit) -> None:
         """Note that a sequence which has just been placed will compute the blocks that its hit lacks."""
         lacking = enumerate(hit.keys[hit.num_on_device :], hit.num_on_device)

@@ -55,6 +55,7 @@ class Scheduler:
         self._num_stages = num_stages
         self._batch_share = batch_share
         self._grammars = grammars
+        self._awaiting_grammar: set[int] = set()  # ids
         self._sequences: dict[int, Sequence] = {}  # by id
         self._admitter = Admitter(cache, self.connector, aging, max_loras)
         self._running: list[Sequence] = []  # the most urgent first, and among equals the oldest
@@ -80,6 +81,8 @@ class Scheduler:
             retried_steps=self.num_retried_steps,
             restored_tokens=as_tokens(self.cache.num_restored_pages),
             peak_memory=peak_memory,
+            deferred=len(self._awaiting_grammar) + self._admitter.pending_prefixes.num_waiters,
+            groups=self.cache.group_loads(),
             **vars(self.speculation.counts),
         )
 
@@ -93,8 +96,11 @@ class Scheduler:
         self._sequences[record.id] = sequence
         if not (self._grammars and record.sampling.grammar) or self._grammars.prepare(sequence):
             self._admitter.enter(sequence)
+        else:
+            self._awaiting_grammar.add(record.id)
 
     def abort(self, sequence_id: int) -> None:
+        self._awaiting_grammar.discard(sequence_id)
         if sequence := self._sequences.get(sequence_id):
             self._retire(sequence)
         self.connector.end_lease(sequence_id)
@@ -104,6 +110,7 @@ class Scheduler:
         for sequence in self.connector.poll():
             self._send_back(sequence)
         for sequence in self._grammars.poll() if self._grammars else ():
+            self._awaiting_grammar.discard(sequence.id)
             self._admitter.enter(sequence)
         for line in self._admitter.adapter_slots.lines_in_the_way():
             self._preempt(line)
@@ -310,6 +317,7 @@ class Scheduler:
         """Add a sequence, which has just been given its blocks, to the running ones."""
         if sequence.num_cached is None:
             sequence.num_cached, sequence.started = min(hit.num_cached, sequence.prompt_len), time.time()
+            sequence.num_cached_on_host = max(sequence.num_cached - hit.num_on_device * self.cache.config.block_size, 0)
         if sequence.kv.has_output:
             self.num_recomputed_tokens += len(sequence.tokens) - 1 - hit.position
         sequence.placement = next(self._placements)
@@ -366,6 +374,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._send_back(sequence)
         self.num_preemptions += 1
+        sequence.num_preemptions += 1
 
     def _send_back(self, sequence: Sequence) -> None:
         """Make a sequence wait again. Whatever of its KV is still cached when its turn comes is found again."""
@@ -410,4 +419,6 @@ def _advance(sequence: Sequence, end: int, result: Result) -> Progress | None:
         progress.finish = "length"
     elif not result.prompt_logprobs:
         return None
+    progress.num_cached_on_host = sequence.num_cached_on_host
+    progress.num_preemptions, sequence.num_preemptions = sequence.num_preemptions, 0
     return progress

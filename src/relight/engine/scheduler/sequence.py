@@ -22,11 +22,12 @@ class Sequence:
 
     # Without slots, CPython reads the attributes of an object that has 30 or more by a slower path.
     __slots__ = (
-        "__weakref__", "_block_size", "_max_fed", "_max_scheduled", "_rope", "_salt", "_spans", "adapter",
-        "awaits_kv", "awaits_mask", "call", "done", "hands_over", "id", "is_split", "kv", "len_at_wait", "lora_slot",
-        "max_len", "may_draft", "needs_history", "next_scored", "num_cached", "num_history_sent", "num_pending",
-        "num_scheduled", "num_to_compute", "num_unverified", "offer", "placement", "priority", "prompt_len",
-        "retunes_after", "rope_length", "sampling", "seed", "started", "tokens", "waiting_since", "was_raised",
+        "__weakref__", "_block_size", "_max_fed", "_max_scheduled", "_rope", "_salt", "_spans", "adapter", "awaits_kv",
+        "awaits_mask", "call", "done", "hands_over", "id", "is_split", "kv", "len_at_wait", "lora_slot", "max_len",
+        "may_draft", "needs_history", "next_scored", "num_cached", "num_cached_on_host", "num_history_sent",
+        "num_pending", "num_preemptions", "num_scheduled", "num_to_compute", "num_unverified", "offer", "placement",
+        "priority", "prompt_len", "retunes_after", "rope_length", "sampling", "seed", "started", "tokens",
+        "waiting_since", "was_raised",
     )  # fmt: skip
 
     def __init__(self, record: Record, block_size: int, rope: Rope | None = None) -> None:
@@ -56,6 +57,8 @@ class Sequence:
         self.num_unverified = 0  # drafts in those steps
         self.num_history_sent = 0  # tokens that its row has been sent, if it `needs_history`
         self.num_cached: int | None = None  # prompt tokens that were found in the cache when it first ran
+        self.num_cached_on_host = 0  # those of them that follow the first block which came from the host tier
+        self.num_preemptions = 0  # that have not been reported yet
         self.started = 0.0  # when it first ran, in seconds since the epoch
         self.awaits_kv = False  # whether it sits steps out while another engine's KV is copied into its blocks
         self.awaits_mask = False  # whether it sits steps out until a costly grammar's next mask is made

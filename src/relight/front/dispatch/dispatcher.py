@@ -1,7 +1,6 @@
 """Submits the unfinished samples' records to the engines that serve, and stores the ids that they report."""
 
 import contextlib
-import copy
 import itertools
 import queue
 import threading
@@ -13,16 +12,16 @@ from typing import Any
 from relight.core.errors import EngineUnavailableError
 from relight.core.handover import Role
 from relight.core.logs import supervisor_logger
-from relight.core.messages import Load, Progress, Ready, Report
+from relight.core.messages import Forget, Load, Progress, Ready, Report
 from relight.front.dispatch.backlog import Backlog
 from relight.front.dispatch.disagg import DisaggRouter, by_stage
 from relight.front.dispatch.quarantine import Quarantine
-from relight.front.dispatch.replica import COUNTERS, Engine, ReplicaState
+from relight.front.dispatch.replica import COUNTERS, Engine, ReplicaState, sum_groups
 from relight.front.dispatch.router import Router
-from relight.front.dispatch.stats import Outcome, Stats
+from relight.front.dispatch.stats import Outcome, Snapshot, Stats
 from relight.front.dispatch.stats_log import StatsLog
 from relight.front.launch.failure import Failure
-from relight.front.request import Request, Sample, internal_error
+from relight.front.request import Interruption, Request, Sample, internal_error
 
 logger = supervisor_logger(__name__)
 
@@ -79,9 +78,16 @@ class Dispatcher:
                 samples += request.samples
             self._end(samples, "abort")
 
-    def stats(self) -> Stats:
+    def forget_prefixes(self) -> None:
+        """Have the engines empty their caches of all that no sequence holds."""
         with self._changed:
-            return copy.deepcopy(self._stats)
+            for replica in self._replicas:
+                if replica.engine:
+                    replica.engine.send(Forget())
+
+    def stats(self) -> Snapshot:
+        with self._changed:
+            return self._stats.snapshot()
 
     def status(self, patience: float = SETTLE_TIMEOUT) -> dict[str, Any]:
         with self._changed:
@@ -90,6 +96,8 @@ class Dispatcher:
             return {
                 "running": load.running,
                 "waiting": len(self._backlog) - load.running,
+                "deferred": self._count_deferred(len(self._backlog) - load.running),
+                **{name: self._stats.counts[name] for name in ("prompt_tokens", "generation_tokens")},
                 **{name: sum(replica.count(name) for replica in replicas) for name in COUNTERS},
                 "quarantined": self._num_quarantined,
                 "speculation": {name: self._stats.counts[name] for name in DRAFT_COUNTERS},
@@ -98,6 +106,7 @@ class Dispatcher:
                     "total_tokens": self._cache_tokens,
                     "held_tokens": load.held_tokens,
                     "host_tokens": sum(replica.load.host_tokens for replica in replicas),
+                    "groups": sum_groups(replicas),
                 },
                 "peak_memory_bytes": sum(replica.load.peak_memory for replica in replicas),
                 "replicas": [replica.status() for replica in replicas],
@@ -148,10 +157,14 @@ class Dispatcher:
         """Say whether this replica's engine has been given a record that it has not finished."""
         return bool(self._replicas[index].samples)
 
-    def request_ids(self, index: int = 0) -> list[str]:
-        """List the requests that have a sample on this replica's engine, oldest first."""
+    def note_interruption(self, failure: Failure, index: int = 0) -> list[str]:
+        """Note a lost engine in each request that has a sample on it. Return their ids, oldest first."""
+        began = time.time() - (time.monotonic() - failure.noticed)
         with self._changed:
-            return list(dict.fromkeys(sample.request.id for sample in self._replicas[index].samples.values()))
+            requests = dict.fromkeys(sample.request for sample in self._replicas[index].samples.values())
+            for request in requests:
+                request.interruptions.append(Interruption(failure.cause, index, began))
+            return list(dict.fromkeys(request.id for request in requests))
 
     def attach(self, engine: Engine, ready: Ready, index: int = 0, *, has_cache: bool = False) -> None:
         """Let an engine serve this replica, and give it whatever has been waiting. It may have the last one's cache."""
@@ -383,6 +396,12 @@ class Dispatcher:
     def _serving(self) -> list[ReplicaState]:
         """List the replicas that take ordinary work."""
         return [replica for replica in self._replicas if replica.engine and replica is not self._isolated]
+
+    def _count_deferred(self, num_waiting: int) -> int:
+        """Count the waiting samples that wait for something other than room: an engine, a grammar or a prefix."""
+        if not self._serving():
+            return num_waiting
+        return min(sum(replica.load.deferred + len(replica.parked) for replica in self._replicas), num_waiting)
 
     def _total_load(self) -> Load:
         return Load(

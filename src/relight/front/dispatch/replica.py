@@ -106,3 +106,13 @@ class ReplicaState:
             "kv": {"total_tokens": self.cache_tokens, "held_tokens": self.load.held_tokens},
             "failure": self.failure,
         }
+
+
+def sum_groups(replicas: Iterable[ReplicaState]) -> list[dict[str, Any]]:
+    """Add up what each kind of cache group takes of the replicas' caches."""
+    held: Counter[str] = Counter()
+    idle: Counter[str] = Counter()
+    for group in (group for replica in replicas for group in replica.load.groups):
+        held[group.name] += group.held_tokens
+        idle[group.name] += group.idle_tokens
+    return [{"name": name, "held_tokens": held[name], "idle_tokens": idle[name]} for name in held]

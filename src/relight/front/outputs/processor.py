@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from relight.front.dispatch.dispatcher import Dispatcher
+from relight.front.dispatch.stats import Outcome
 from relight.front.outputs.beams import BeamSearchState
 from relight.front.outputs.state import Effects, RequestState
 from relight.front.request import Call, Request, Sample, internal_error
@@ -23,7 +24,14 @@ class OutputProcessor:
     An exception in the work for one request fails that request alone.
     """
 
-    def __init__(self, dispatcher: Dispatcher, tokenizer: Tokenizer | None, vocab_size: int) -> None:
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        tokenizer: Tokenizer | None,
+        vocab_size: int,
+        trace: Callable[[Outcome], None] | None = None,  # gets each finished request
+    ) -> None:
+        self._trace = trace
         self._dispatcher = dispatcher
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
@@ -126,8 +134,10 @@ class OutputProcessor:
         for state in finished:
             try:
                 outcomes.append(state.conclude())
+                if self._trace:
+                    self._trace(outcomes[-1])
             except Exception:
-                logger.exception("request %r is left out of the statistics", state.request.id)
+                logger.exception("request %r is left out of the statistics or the traces", state.request.id)
         self._dispatcher.continue_with(effects.successors)
         self._dispatcher.note_outputs(effects.stopped, effects.num_tokens, outcomes)
         for state in finished:

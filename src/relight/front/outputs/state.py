@@ -129,6 +129,7 @@ class RequestState:
         if state.finish_reason or state.num_tokens > before:
             self._unread[sample.index] = state
         effects.num_tokens += max(state.num_tokens - max(before, sample.num_restored), 0)
+        self.request.num_generated += state.num_tokens - before
         return state.num_tokens - before
 
     def fail(self, error: str) -> None:
@@ -147,6 +148,7 @@ class RequestState:
         metrics.token_times = returned[0].sample.times[: returned[0].num_tokens]
         reasons = [str(state.finish_reason) for state in returned]
         lengths = [state.num_tokens for state in returned]
+        self.request.num_generated, self.request.has_failed = sum(lengths), "error" in reasons
         return Outcome(self.request, reasons, lengths, returned[0].sample.record.sampling.max_tokens)
 
     def announce(self) -> None:

@@ -49,12 +49,14 @@ class Replicas:
         processes = [process for replica in replicas for process in replica.pop("processes")]
         crashes = [crash for replica in replicas for crash in replica.pop("crashes")]
         are_invariant = [replica.pop("batch_invariant") for replica in replicas]
-        recoveries = [replica["last_recovery"] for replica in replicas if replica["last_recovery"]]
+        recoveries = [recovery for replica in replicas for recovery in replica.pop("recoveries")]
+        recoveries.sort(key=lambda recovery: recovery["ended"])
         return {
             "ready": any(replica["ready"] for replica in replicas),
             "batch_invariant": all(are_invariant),
             "restarts": sum(replica["restarts"] for replica in replicas),
-            "last_recovery": max(recoveries, key=lambda recovery: recovery["ended"], default=None),
+            "last_recovery": recoveries[-1] if recoveries else None,
+            "recoveries": recoveries[-MAX_CRASHES:],
             "crashes": sorted(crashes, key=lambda crash: crash["time"])[-MAX_CRASHES:],
             "processes": processes,
             **requests,

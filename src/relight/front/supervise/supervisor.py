@@ -65,7 +65,7 @@ class Supervisor:
         self._gave_up = False
         self._progress = ProgressWatchdog(self._clock)
         self._recovering_from: Failure | None = None
-        self._history: dict[str, Any] = {"restarts": 0, "last_recovery": None, "crashes": []}
+        self._history: dict[str, Any] = {"restarts": 0, "last_recovery": None, "recoveries": [], "crashes": []}
         self._started: Future[Ready] = Future()
         self._closing = False
         self._thread = threading.Thread(target=self._run, name=logs.SUPERVISOR_THREAD, daemon=True)
@@ -261,7 +261,8 @@ class Supervisor:
             self._recovering_from = None
             seconds = time.monotonic() - failure.noticed
             recovery = {"cause": failure.cause, "seconds": round(seconds, 3), "ended": time.time()}
-            self._history["last_recovery"] = recovery | {"kept_tokens": kept_tokens}
+            self._history["last_recovery"] = recovery = recovery | {"kept_tokens": kept_tokens}
+            self._history["recoveries"] = [*self._history["recoveries"], recovery][-MAX_CRASHES:]
             logger.warning("%srecovered in %.2f s after %s", self._label, seconds, failure.cause)
         self._serving = True
 
@@ -301,7 +302,7 @@ class Supervisor:
         self._failed_tokens = failure.failed_tokens
         request_ids: list[str] = []
         with self._errors.survive("listing the requests in flight"):
-            request_ids = self._dispatcher.request_ids(self._replica)
+            request_ids = self._dispatcher.note_interruption(failure, self._replica)
         # A step that was too large is no request's fault, unless it cannot be made smaller.
         may_blame_a_request = role == "engine" and failure.failed_tokens <= 1 and not failure.in_front
         standby = self._groups.get("standby")

@@ -1,7 +1,6 @@
 """`POST /v1/messages` and `POST /v1/messages/count_tokens`."""
 
 import json
-import uuid
 from collections.abc import Iterator
 from functools import partial
 from typing import Annotated
@@ -34,7 +33,7 @@ def make_job(body: MessagesBody, served: ServedModel, request_id: str | None = N
 
 
 def _translate(body: MessagesBody, served: ServedModel, request_id: str | None) -> Translation:
-    head = {"id": f"msg_{request_id or uuid.uuid4().hex}", "model": served.name_for(body.model)}
+    head = {"id": f"msg_{request_id or served.new_id()}", "model": served.name_for(body.model)}
     params = body.sampling_params(served.llm.generation_config.sampling, stop=body.stop_sequences or body.stop)
     conversation = body.chat_request().conversation(served, body.model)
     prompt = conversation.as_prompt(**body.prompt_settings())

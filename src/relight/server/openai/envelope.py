@@ -1,7 +1,6 @@
 """What surrounds the choices of a reply or a chunk: its id, the model's name, and usage."""
 
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import ClassVar
@@ -30,7 +29,7 @@ class Envelope:
     framing = DATA_EVENTS
 
     def __init__(self, body: ChoicesBody, served: ServedModel, request_id: str | None) -> None:
-        self.id = f"{self.PREFIX}-{request_id or body.request_id or uuid.uuid4().hex}"
+        self.id = f"{self.PREFIX}-{request_id or body.request_id or served.new_id()}"
         self._body = body
         as_ids = served.options.return_tokens_as_token_ids
         if "return_tokens_as_token_ids" in body.model_fields_set:

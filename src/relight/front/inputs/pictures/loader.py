@@ -39,6 +39,7 @@ class PictureLoader:
         self._folder = LocalFolder(options.allowed_local_media_path)
         cache_gb = DEFAULT_IMAGE_CACHE_GB if options.mm_processor_cache_gb is None else options.mm_processor_cache_gb
         self._cache = PictureCache(int(cache_gb * 2**30))
+        self.num_lookups = self.num_hits = 0  # of pictures, in that cache
         self._is_closed = False
         self._preprocessing = threading.Semaphore(PROMPTS_AT_ONCE)  # each may gather a whole context of images
         self._decoding = threading.Semaphore(DECODED_AT_ONCE)
@@ -48,6 +49,10 @@ class PictureLoader:
     def close(self) -> None:
         """End the work on every prompt, so that no slow host delays the end of the program."""
         self._is_closed = True
+        self._cache.clear()
+
+    def forget(self) -> None:
+        """Empty the cache of preprocessed pictures."""
         self._cache.clear()
 
     def _check_open(self) -> None:
@@ -115,17 +120,22 @@ class PictureLoader:
 
     def _preprocess(self, content: Content, process: Process, salt: bytes) -> Picture:
         """Preprocess a picture, unless it is cached. A file is known by its bytes, and an object by its pixels."""
+        self.num_lookups += 1
         if isinstance(content, bytes):
             key = b"file" + hashlib.sha256(content).digest() + salt
             if cached := self._cache.get(key):
+                self.num_hits += 1
                 return cached
         with self._decoding:
             self._check_open()
             decoded = decode(content)
             if not isinstance(content, bytes):
                 key = repr(decoded.size).encode() + hashlib.sha256(decoded.tobytes()).digest() + salt
+            if cached := self._cache.get(key):
+                self.num_hits += 1
+                return cached
             try:
-                picture = self._cache.get(key) or process(decoded)
+                picture = process(decoded)
             except InvalidRequestError as error:
                 raise PictureError(f"cannot be used: {brief(error)}") from None
         self._cache.put(key, picture)

@@ -26,13 +26,13 @@ def _translate(body: ResponsesBody, served: ServedModel, store: KeptResponses, r
     served.name_for(body.model)
     history = whole_history(body, store, served.options.max_body_bytes)
     keeping = NOT_KEPT
-    logged_id = reply_id = f"resp_{request_id or uuid.uuid4().hex}"
+    logged_id = reply_id = f"resp_{request_id or served.new_id()}"
     if body.store and store.is_on:
         # Whoever knows a stored id can read the conversation, so no client may choose it.
         keeping = Keeping(store.new_id, partial(_save, store, history.encoded), store.journals_all)
         reply_id = store.new_id("resp")
     translation = translate(body, history.items, served, reply_id, int(time.time()), keeping)
-    return translation._replace(request_id=logged_id) if request_id else translation
+    return translation._replace(request_id=logged_id)
 
 
 def translate(
