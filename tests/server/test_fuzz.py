@@ -25,13 +25,14 @@ OTHERS = "/v1/models", "/v1/models/{name}", "/tokenizer_info", "/health", "/stat
 OTHERS += "/v1/responses/{response_id}", "/v1/responses/{response_id}/input_items"
 OTHERS += "/v1/files", "/v1/files/{file_id}", "/v1/files/{file_id}/content", "/v1/batches", "/v1/batches/{batch_id}"
 OTHERS += "/", "/ping"
-BODILESS = "/v1/responses/{response_id}/cancel", "/v1/batches/{batch_id}/cancel", "/reset_prefix_cache"
+ACTIONS = "/v1/responses/{response_id}/cancel", "/v1/batches/{batch_id}/cancel", "/reset_prefix_cache"
+ACTIONS += "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
 
 @pytest.fixture(scope="module")
 def description(server):
     described = server.http.get("/openapi.json").json()
-    assert described["paths"].keys() == {*VALID, *OTHERS, *BODILESS}
+    assert described["paths"].keys() == {*VALID, *OTHERS, *ACTIONS}
     return schemathesis.openapi.from_dict(described)
 
 
@@ -46,7 +47,7 @@ def check(server, route, response, body, outcomes):
         assert any(field[:150].encode(errors="backslashreplace").decode() in message for field in fields), message
 
 
-@pytest.mark.parametrize("route", [*VALID, *OTHERS, *BODILESS])
+@pytest.mark.parametrize("route", [*VALID, *OTHERS, *ACTIONS])
 def test_no_request_gets_a_5xx_and_each_refusal_names_its_field(server, description, route):
     operation, outcomes = description[route]["GET" if route in OTHERS else "POST"], Counter()
     modes = list(schemathesis.GenerationMode) if route in VALID else [schemathesis.GenerationMode.POSITIVE]
