@@ -189,7 +189,7 @@ def check_alone_mixed_and_across_a_kill(base, twin, folders, **options):
     with LLM(base, device="cpu", kv_cache_tokens=4096, enable_lora=True, max_lora_rank=32, **options) as llm:
         outputs = [generate(llm, loras[0], ids(12, "alone"))]
         outputs += llm.generate(prompts, GREEDY, use_tqdm=False, lora_request=loras)
-        hit(llm, "active")
+        hit(llm, "engine")
         outputs += llm.generate(prompts, GREEDY, use_tqdm=False, lora_request=loras)
         assert wait_until(lambda: llm.status()["restarts"]) == 1
     worst = max(difference(twin, *pair) for pair in zip([folders[0], *chosen, *chosen], outputs, strict=True))

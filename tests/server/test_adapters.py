@@ -163,6 +163,6 @@ def test_a_replacement_engine_gets_an_adapter_whose_folder_is_gone(tmp_path, mod
         shutil.rmtree(tmp_path / "gone")
         for num_kills in 1, 2:
             with checked_stream(server, "new", base, kept, 100):
-                hit(server, "active")
+                hit(server, "engine")
                 assert not server.idle()
             assert server.status()["restarts"] == num_kills
