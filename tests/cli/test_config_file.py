@@ -53,6 +53,12 @@ def test_a_file_loads_however_it_was_saved(tmp_path, encoding, newline):
     assert parse(tmp_path, CLEAN.replace("\n", newline).encode(encoding)) == ("my/model", SERVER, ENGINE)
 
 
+@pytest.mark.parametrize("text", ["2025-31-01", "2025-01-31", "="])
+def test_text_that_yaml_has_a_type_for_stays_text(tmp_path, text):
+    found = parse(tmp_path, f"api-key: {text}\nhf-overrides:\n  note: {text}".encode(), "m")
+    assert found == ("m", {"api_key": [text]}, {"hf_overrides": {"note": text}})
+
+
 def test_the_command_line_wins(tmp_path):
     found = parse(tmp_path, CLEAN.encode(), "other", "--port=9", "--no-enforce-eager")
     assert found == ("other", SERVER | {"port": 9}, ENGINE | {"enforce_eager": False})

@@ -54,15 +54,21 @@ def _entries(file: Path) -> list[tuple[int, str, Any]]:
     """Return the line number, key and value of each entry of a config file."""
     import yaml
 
+    class JsonLoader(yaml.SafeLoader):
+        """Reads as text what JSON has no type for, such as a date."""
+
+    for kind in "timestamp", "value":
+        JsonLoader.add_constructor(f"tag:yaml.org,2002:{kind}", lambda _, node: node.value)
     try:
         with file.expanduser().open("rb") as opened:
             content = opened.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise StartupError(f"{file} is over the limit of {MAX_BYTES} bytes for a config file")
         # From bytes, PyYAML heeds a byte-order mark. Its types would make 1.10 a float, 0123 an octal and `no` false.
-        written, typed, root = yaml.load(content, yaml.BaseLoader), yaml.safe_load(content), yaml.compose(content)
-        if root is None or typed is None:
+        written, typed = yaml.load(content, yaml.BaseLoader), yaml.load(content, JsonLoader)
+        if typed is None:
             return []
+        root: Any = yaml.compose(content)  # Only nodes know their lines.
         if not isinstance(typed, dict):
             raise StartupError(f"{file}, line {root.start_mark.line + 1}: each line must be `option: value`")
         lines = {key.value: key.start_mark.line + 1 for key, _ in root.value}
