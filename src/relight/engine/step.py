@@ -97,6 +97,11 @@ class Chunk(msgspec.Struct, gc=False):
         return self.tokens[0] < 0
 
     @property
+    def is_in_round(self) -> bool:
+        """Whether it verifies drafts, follows some that are still in flight, or has new ones made after it."""
+        return bool(self.drafts or self.slack or self.num_proposed)
+
+    @property
     def known_end(self) -> int:
         """The position up to which the sequence's tokens are computed once it is, whatever becomes of any drafts."""
         return self.end - len(self.drafts) - self.slack

@@ -150,7 +150,7 @@ class Runner:
         """
         settled, before = chunks.copy(), dict[int, Result]()
         for index, chunk in enumerate(chunks):
-            if (chunk.drafts or chunk.slack or chunk.num_proposed) and chunk.follows_in_flight:
+            if chunk.is_in_round and chunk.follows_in_flight:
                 if not before:
                     assert self._previous, "a token is in flight only in the step before"
                     rows = (each.row for each in self._previous.chunks)

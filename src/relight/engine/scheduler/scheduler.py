@@ -141,7 +141,7 @@ class Scheduler:
             sequence = self._placed.get(chunk.placement)
             if sequence is None:
                 continue
-            if chunk.drafts or chunk.slack or chunk.num_proposed:
+            if chunk.is_in_round:
                 progress += self._commit_round(sequence, chunk, result)
             else:
                 progress.append(self._commit(sequence, chunk.end, chunk.end, result))
