@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import json
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, StrictInt, create_model, model_validator
 
 from relight.core import checks
 from relight.core.errors import InvalidRequestError
@@ -21,6 +21,8 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 
 MAX_BIAS = 100
 PARAMS_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}
+NOT_SHARED = {"n", "best_of", "use_beam_search", "length_penalty", "logprobs", "prompt_logprobs"}  # by all routes
+NOT_SHARED |= {"flat_logprobs", "detokenize"}  # which the server sets
 ONE_SAMPLE = "this route generates one sample"
 
 
@@ -101,7 +103,20 @@ class Format(Schema):
         return {"json": schema}
 
 
-class SamplingBody(JsonObject, GuidedFields):
+def _scalar_fields() -> dict[str, Any]:
+    """Make an optional field of each number and switch of `SamplingParams` that all routes share."""
+    hints = get_type_hints(SamplingParams).items()
+    scalars = {name: kind for name, kind in hints if kind in (int, float, bool, int | None)}
+    return {name: (kind | None, None) for name, kind in scalars.items() if name not in NOT_SHARED}
+
+
+if TYPE_CHECKING:
+    ScalarFields = JsonObject
+else:
+    ScalarFields = create_model("ScalarFields", __base__=JsonObject, **_scalar_fields())
+
+
+class SamplingBody(ScalarFields, GuidedFields):
     """The fields of every route that generates.
 
     Types are checked here, and values by `SamplingParams` and the input processor. A sampling field that is absent
@@ -120,26 +135,12 @@ class SamplingBody(JsonObject, GuidedFields):
     model: str = ""
     stream: bool = False
     max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
     stop: str | Items[str] | None = None
     stop_token_ids: Items[StrictInt] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    spaces_between_special_tokens: bool | None = None
-    logit_bias: dict[int, float] = {}
+    logit_bias: dict[int, float] = Field({})
     allowed_token_ids: Items[StrictInt] | None = None
     bad_words: Items[str] | None = None
     thinking_token_budget: StrictInt | None = None
-    truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] | None = None
     structured_outputs: StructuredOutputs | None = None
     add_special_tokens: bool | None = None
