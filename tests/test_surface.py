@@ -30,6 +30,7 @@ INTERNAL = {
     "stats",
     "submit",
     "prepare",
+    "pooling_processor",
     "accept",
     "fatal_error",
     "forget_prefixes",

@@ -16,6 +16,17 @@ if TYPE_CHECKING:
     from relight.core.lora import LoRARequest
     from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
     from relight.core.params import RequestOutputKind, SamplingParams
+    from relight.core.pooling import (
+        ClassificationOutput,
+        ClassificationRequestOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        PoolingOutput,
+        PoolingParams,
+        PoolingRequestOutput,
+        ScoringOutput,
+        ScoringRequestOutput,
+    )
     from relight.core.structured import StructuredOutputsParams
     from relight.dropin.argument_parser import FlexibleArgumentParser
     from relight.dropin.async_llm import AsyncLLM, random_uuid
@@ -33,7 +44,11 @@ __all__ = [
     "AsyncLLM",
     "AsyncLLMEngine",
     "BeamSearchParams",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "EngineError",
     "FlexibleArgumentParser",
@@ -43,10 +58,15 @@ __all__ = [
     "LLMEngine",
     "LoRARequest",
     "Logprob",
+    "PoolingOutput",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RelightError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "ScoringOutput",
+    "ScoringRequestOutput",
     "StartupError",
     "StructuredOutputsParams",
     "TextPrompt",
@@ -59,6 +79,17 @@ _HOMES = {
     "core.lora": ("LoRARequest",),
     "core.outputs": ("CompletionOutput", "Logprob", "RequestOutput"),
     "core.params": ("RequestOutputKind", "SamplingParams"),
+    "core.pooling": (
+        "ClassificationOutput",
+        "ClassificationRequestOutput",
+        "EmbeddingOutput",
+        "EmbeddingRequestOutput",
+        "PoolingOutput",
+        "PoolingParams",
+        "PoolingRequestOutput",
+        "ScoringOutput",
+        "ScoringRequestOutput",
+    ),
     "core.structured": ("StructuredOutputsParams",),
     "dropin.argument_parser": ("FlexibleArgumentParser",),
     "dropin.async_llm": ("AsyncLLM", "random_uuid"),

@@ -63,7 +63,7 @@ def test_results_have_the_form_and_the_order_of_vllm_with_the_errors_among_them(
     )
     assert (chat["error"], chat["response"]["body"]["choices"][0]["message"]["role"]) == (None, "helper")
     assert broken["error"]["error"]["message"].startswith("line 3: it is not valid JSON")
-    assert (embed["response"]["status_code"], embed["error"]["line"], embed["error"]["param"]) == (400, 4, "url")
+    assert (embed["response"]["status_code"], embed["error"]["line"], embed["error"]["param"]) == (400, 4, "model")
     assert "23/23 requests done (100%)" in said
     assert "2 of the requests failed" in said
 

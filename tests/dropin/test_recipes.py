@@ -70,7 +70,9 @@ def stand_in(tmp_path_factory):
             edit_text_config(save(folder, variant), max_position_embeddings=POSITIONS)
         else:
             folder, _, _ = quantized_copy(make(variant, None), folder, PACKED[weights])
-        byte_level_tokenizer().save_pretrained(folder)
+        tokenizer = byte_level_tokenizer()
+        tokenizer.add_tokens(["no", "yes"])  # a reranker's line names these
+        tokenizer.save_pretrained(folder)
         return folder
 
     return make
@@ -93,6 +95,9 @@ def test_a_line_starts_a_server_or_is_refused_by_name(recipe, stand_in, tmp_path
         assert recipe.refused in log.splitlines()[-1]
         return
     with Server(command=command, env=dict(recipe.variables)) as server:
+        if "pooling" in flags:
+            assert len(server.post("/score", queries="a", documents=["b", "c"])["data"]) == 2
+            return
         assert server.chat(max_tokens=4, ignore_eos=True)["usage"]["completion_tokens"] == 4
         assert "--speculative-config" not in flags or "drafts of up to" in server.log
         for name, _ in recipe.variables:

@@ -83,7 +83,7 @@ def test_options_with_one_reason_share_one_notice(flags, start):
         ("--lora-modules a=b --served-model-name a", "lora_modules has 'a', which is a name of the model"),
         ("--enable-lora --max-lora-rank 513", "max_lora_rank must be at most 512"),
         ("-q modelopt_mxfp8", "quantization cannot be 'modelopt_mxfp8': Relight has fp8, .* MXFP8"),
-        ("--runner pooling", "runner cannot be 'pooling': embedding"),
+        ("--task reward", "task cannot be 'reward': the tasks are"),
         ("--ssl-cert-reqs 2", "client certificates are not checked"),
         ("--data-parallel-rank 0", "data_parallel_rank cannot be 0: .* --distributed-executor-backend ray"),
         ("--kv-cache-dtype bfloat16 --dtype half", "another way to say dtype 'bfloat16', but dtype is 'half'"),

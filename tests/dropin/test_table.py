@@ -34,7 +34,6 @@ COMPANIONS = {"spec_tokens": {"spec_method": "ngram"}, "ssl_keyfile": {"ssl_cert
 # These ask for what Relight does with no option.
 ALWAYS_SO = {
     ("chat_template_content_format", "string"),
-    ("convert", "none"),
     ("distributed_executor_backend", "mp"),
     ("enable_prefix_caching", True),
     ("enable_request_id_headers", True),
@@ -42,7 +41,6 @@ ALWAYS_SO = {
     ("load_format", "hf"),
     ("mamba_ssm_cache_dtype", "float32"),
     ("model_impl", "vllm"),
-    ("runner", "generate"),
     ("tokenizer_mode", "hf"),
     ("tool_strict_level", "auto"),
 }

@@ -133,6 +133,9 @@ lora = LoRAWeights(x.new_zeros(2, 32, 2, 512), x.new_zeros(2, 32, 1024), integer
 for tokens, gate in (6, "silu"), (2000, None):
     plan = torch.from_numpy(kernels.plan_lora(np.zeros(tokens, np.int64), 2))
     kernels.add_lora(x.new_zeros(tokens, 512), x.new_zeros(tokens, 1024), lora, plan, gate)
+plan = torch.from_numpy(kernels.plan_encoder_attention(np.array([6])))
+for dtype, head_dim in (torch.float16, 64), (torch.bfloat16, 26), (torch.float32, 64):
+    kernels.encoder_attention(*torch.zeros(6, 3, 16, head_dim, dtype=dtype).unbind(1), plan, 0.125)
 kernels.sigmoid_gate(x, x[:, :1], x)
 kernels.find_cutoffs(x, floats, integers, floats, floats)
 kernels.sample(x, x, floats, floats, integers, (integers, integers))

@@ -155,7 +155,7 @@ def test_an_upload_in_many_pieces_takes_no_memory_for_each():
 
 @pytest.mark.parametrize(
     "field",
-    [{"endpoint": "/v1/embeddings"}, {"completion_window": "31d"}, {"metadata": {"a": 1}}, {"input_file_id": "x"}],
+    [{"endpoint": "/v1/moderations"}, {"completion_window": "31d"}, {"metadata": {"a": 1}}, {"input_file_id": "x"}],
 )
 def test_a_bad_batch_is_refused_by_name(shared, field):
     body = {"input_file_id": post_file(shared, b"x").json()["id"], "endpoint": C, "completion_window": "24h"}

@@ -21,6 +21,11 @@ VALID = {
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [5]},
 }
+POOLING = {
+    **dict.fromkeys(["/v1/embeddings", "/classify"], {"input": "a"}),
+    **dict.fromkeys(["/score", "/v1/score"], {"queries": "a", "documents": ["b"]}),
+    **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], {"query": "a", "documents": ["b"]}),
+}
 OTHERS = "/v1/models", "/v1/models/{name}", "/tokenizer_info", "/health", "/status", "/load", "/version", "/metrics"
 OTHERS += "/v1/responses/{response_id}", "/v1/responses/{response_id}/input_items"
 OTHERS += "/v1/files", "/v1/files/{file_id}", "/v1/files/{file_id}/content", "/v1/batches", "/v1/batches/{batch_id}"
@@ -32,7 +37,7 @@ ACTIONS += "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 @pytest.fixture(scope="module")
 def description(server):
     described = server.http.get("/openapi.json").json()
-    assert described["paths"].keys() == {*VALID, *OTHERS, *ACTIONS}
+    assert described["paths"].keys() == {*VALID, *POOLING, *OTHERS, *ACTIONS}
     return schemathesis.openapi.from_dict(described)
 
 

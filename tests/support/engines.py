@@ -15,6 +15,7 @@ from relight.engine.startup.startup import start_engine
 from relight.front.checkpoint.config import describe_served
 from relight.front.checkpoint.heads import read_head, with_draft
 from relight.front.checkpoint.mtp import asks_for_mtp, with_mtp
+from relight.front.checkpoint.pooling import describe_pooling
 
 MODES = {
     "cpu": {},
@@ -54,7 +55,7 @@ def made_up_ready(**sizes):
 def describe(folder, options):
     """Resolve the options and the spec as the front does, except that only a drafter that is asked for drafts."""
     options = EngineOptions(str(folder), **{"device": "cpu", "kv_cache_tokens": 2048} | options)
-    spec = describe_served(folder, options)
+    spec = describe_pooling(folder, options) or describe_served(folder, options)
     if asks_for_mtp(options):
         return with_mtp(options, spec)
     if draft := options.for_draft():

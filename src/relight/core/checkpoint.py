@@ -7,6 +7,7 @@ from typing import Annotated
 import msgspec
 
 from relight.core.errors import StartupError
+from relight.core.model import ModelSpec
 
 SAFETENSORS, PICKLE = "model.safetensors", "pytorch_model.bin"
 ANY_NAME = "*.safetensors"  # early quantizers put their settings in the name
@@ -63,6 +64,17 @@ def _weight_map(index: Path) -> dict[str, str]:
         return msgspec.json.decode(index.read_text("utf-8-sig"), type=_Index).weight_map
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise StartupError(f"cannot read {index}: {error}") from None
+
+
+def weight_folders(spec: ModelSpec) -> list[str]:
+    """Name the folders that have a model's weight files, relative to its own."""
+    layers = spec.pooler.layers if spec.pooler else ()
+    return ["", *(layer.folder for layer in layers if layer.folder)]
+
+
+def model_files(spec: ModelSpec, load_format: str) -> list[Path]:
+    """Return a model's own weight files, and then those that its pooling head's layers have in folders below."""
+    return [file for below in weight_folders(spec) for file in weight_files(Path(spec.folder, below), load_format)]
 
 
 def weight_files(folder: Path, load_format: str) -> list[Path]:

@@ -200,6 +200,7 @@ class Progress(msgspec.Struct, array_like=True, gc=False):
     arrival: Arrival | None = None  # with the first token after a pull
     num_cached_on_host: int = 0  # those of `num_cached` that follow the first block which came from the host tier
     num_preemptions: int = 0  # since the sequence's last progress
+    pooled: bytes = b""  # in float32: a pooling model's vector, with which the sequence finishes
 
 
 class GroupLoad(msgspec.Struct, array_like=True, frozen=True, gc=False):

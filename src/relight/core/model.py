@@ -10,6 +10,7 @@ from relight.core.errors import StartupError
 from relight.core.fallback import Fallback
 from relight.core.images import VisionSpec
 from relight.core.pinned import PinnedFile
+from relight.core.pooler import PoolerSpec
 from relight.core.quantization import Quantization
 from relight.core.rope import AnyRope, Rope, Scaled, Trained
 
@@ -140,10 +141,18 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     fallback: Fallback | None = None  # if the model is transformers' own
     vision: VisionSpec | None = None  # if it is served with its tower
     why_no_vision: str = "it is not a vision model that Relight knows"  # ends the refusal of an image
+    pooler: PoolerSpec | None = None  # if it is a pooling model, which has this in place of its head
+    is_encoder: bool = False  # whether tokens see each other in both directions; its cache then gets no pages
 
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def output_size(self) -> int:
+        """The width of the last hidden states. OPT may project them to that of its embeddings."""
+        size: int = self.config.get("word_embed_proj_dim") or self.hidden_size
+        return size
 
     @property
     def draft_model(self) -> "ModelSpec | None":

@@ -81,6 +81,15 @@ class EngineOptions:
         "Whose code runs the model. `auto` takes Relight's if it has a file for the architecture, and otherwise "
         "transformers'.",
     )
+    runner: Literal["auto", "generate", "pooling"] = option(
+        "auto", "Whether the model generates text, or pools each prompt into a vector. `auto` goes by the checkpoint."
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = option(
+        "auto", "Serve the model as one that embeds or classifies. `auto` goes by the checkpoint."
+    )
+    pooler_config: dict[str, Any] | None = option(  # noqa: RUF009
+        None, 'JSON with settings that replace a pooling model\'s own, such as `{"pooling_type": "MEAN"}`.'
+    )
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts are token ids, and outputs have no text.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file with one, instead of the tokenizer's.")
     hf_overrides: dict[str, Any] | None = option(None, "JSON with values that replace those of `config.json`.")  # noqa: RUF009
@@ -136,7 +145,9 @@ class EngineOptions:
         None, "Tokens in a block of the KV cache. Default: 64 on a GPU, 16 on the CPU."
     )
     max_num_batched_tokens: int | None = option(
-        None, "Most tokens in a step; the memory plan may lower it. Default: 8192 on a GPU, 512 on the CPU."
+        None,
+        "Most tokens in a step; the memory plan may lower it. Default: 8192 on a GPU (16384 for an encoder), 512 on "
+        "the CPU.",
     )
     interactive: bool | None = option(
         None,
@@ -368,6 +379,7 @@ class EngineOptions:
             tokenizer=None,
             tokenizer_revision=None,
             hf_overrides=None,
+            runner="generate",
             language_model_only=True,
             limit_mm_per_prompt=None,
             mm_processor_kwargs=None,
@@ -426,6 +438,9 @@ class EngineOptions:
             object.__setattr__(self, "enable_lora", True)
         if self.max_lora_rank and self.max_lora_rank > MAX_LORA_RANK:
             raise StartupError(f"max_lora_rank must be at most {MAX_LORA_RANK}, got {self.max_lora_rank}")
+        if self.runner == "generate" and (self.convert in ("embed", "classify") or self.pooler_config):
+            name = "pooler_config" if self.pooler_config else f"convert {self.convert!r}"
+            raise StartupError(f"{name} is for a pooling model, so it cannot be used with runner 'generate'")
         self._check_layout()
         self._check_drafting()
         self._check_image_limit()

@@ -51,7 +51,8 @@ class Record(msgspec.Struct, frozen=True, kw_only=True):
     prompt: list[int]
     images: tuple[ImageSpan, ...] = ()  # in the order of the prompt
     adapter: Adapter | None = None
-    sampling: Sampling
+    pair_start: int = 0  # in a pair of texts for an encoder: where the tokens of the second type begin
+    sampling: Sampling  # a pooled prompt has `max_tokens` 0
     seed: int = 0  # unsigned, 64 bits
     priority: int = 0  # lower runs first
     salt: bytes = b""  # only sequences with the same salt share blocks

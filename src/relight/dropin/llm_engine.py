@@ -12,6 +12,7 @@ from relight.core.params import SamplingParams
 from relight.dropin.base import PublicFront
 from relight.front.inputs.prompts import Prompt
 from relight.front.outputs.state import RequestState
+from relight.front.pooling.processor import require_use
 
 
 class LLMEngine(PublicFront):
@@ -31,6 +32,7 @@ class LLMEngine(PublicFront):
         priority: int = 0,
     ) -> None:
         self._require_owner()
+        require_use(self.spec, "generate")
         if request_id in self._added:
             raise InvalidRequestError(f"request_id {request_id!r} is in use by a running request", "request_id")
         params = params or sampling_params or self.get_default_sampling_params()

@@ -12,6 +12,7 @@ CLASS_ALIASES = {
 # Scripts written for vLLM import the public names from these submodules. `dropin/modules.py` makes them.
 MODULE_ALIASES = (
     "sampling_params",
+    "pooling_params",
     "outputs",
     "logprobs",
     "inputs",

@@ -1,4 +1,4 @@
-"""The progress bar of `LLM.generate`."""
+"""The progress bar of the calls of `LLM`."""
 
 from typing import Self
 
@@ -19,6 +19,7 @@ class _TokenRate(ProgressColumn):
     def render(self, task: Task) -> Text:
         samples = (each for request in self._requests for each in request.samples)
         tokens = sum(max(each.num_tokens - each.sample.num_restored, 0) for each in samples)
+        tokens += sum(len(each.request.prompt_ids) for each in self._requests if each.request.pooled)
         return Text(f"{tokens:,} tokens, {tokens / max(task.finished_time or task.elapsed or 0, 1e-3):,.0f}/s")
 
 

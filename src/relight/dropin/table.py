@@ -47,7 +47,6 @@ MACHINES = "one front runs all ranks and replicas; for several machines, use --d
 METRICS = "the metrics and the line of statistics are fixed"
 OFFLOADING = "the weights stay on the device"
 PARSER_PLUGINS = f"there are no plugins; {FROM_THE_TEMPLATE}"
-POOLING = "embedding, classification and reranking are not supported; Relight only generates text"
 PREPROCESSING = "the front preprocesses images on the CPU, and sends each to an engine once"
 PROFILING = "there is no built-in profiler"
 PROXY = "put a proxy in front of the server"
@@ -189,10 +188,17 @@ ENGINE_OPTIONS: dict[str, Row] = {
     ),
 
     # Pooling
-    "task": Row(str, Refused(POOLING, ("auto", "generate")), "auto"),
-    "runner": Row(str, Refused(POOLING, ("auto", "generate")), "auto"),
-    "convert": Row(str, Refused(POOLING, ("auto", "none")), "auto"),
-    **refused(POOLING, pooler_config=dict, override_pooler_config=dict),
+    "task": Row(str, ByValue(
+        {
+            "generate": Implies("runner", "generate"),
+            **each("embed embedding", Implies("convert", "embed")),
+            "classify": Implies("convert", "classify"),
+            "score": Implies("runner", "pooling"),
+        },
+        Refused("the tasks are generate, embed, classify and score", ("auto",)),
+    ), "auto"),
+    "runner": Row(str, OneOf("runner", "a draft model is given as speculative_model"), "auto"),
+    "override_pooler_config": Row(dict, Sets("pooler_config")),
 
     # Images, video and audio
     "limit_mm_per_prompt": Row(object, ByKey(
@@ -469,7 +475,7 @@ SERVER_FLAGS: dict[str, Row] = {
     **noticed("reasoning is always split off a reply", enable_reasoning=bool),
     **refused(PREPROCESSING, mm_tensor_refs_config=dict),
     **refused("--mm-processor-kwargs holds for every request", trust_request_mm_kwargs=False),
-    **noticed(POOLING, enable_flash_late_interaction=bool),
+    **noticed("no model with a vector for each token is supported", enable_flash_late_interaction=bool),
     **noticed(COHERE, cohere_is_reasoning_model=bool, cohere_format=str),
     **refused(
         "vLLM's routes and fields for disaggregation are not served; /v1/completions takes token ids",

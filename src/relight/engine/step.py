@@ -90,6 +90,7 @@ class Chunk(msgspec.Struct, gc=False):
     images: ChunkImages | None = None  # if its sequence has any
     adapter: Adapter | None = None
     lora_slot: int = NO_SLOT  # which is to hold that adapter. A warm-up's chunks name an empty slot.
+    pair_start: int = 0  # its record's
 
     @property
     def follows_in_flight(self) -> bool:
@@ -213,6 +214,7 @@ class Result(msgspec.Struct, gc=False):
     error: str | None = None
     after_drafts: "Sequence[Result]" = ()  # what was sampled after each draft that stands
     proposed: Sequence[int] = ()  # the drafts that the device has made for the sequence's next chunk
+    pooled: bytes = b""  # from a pooling model: the vector of the prompt up to the chunk's end
 
     @property
     def new_tokens(self) -> list[int]:

@@ -13,6 +13,7 @@ from relight.front.base import Front
 from relight.front.inputs.processor import PendingRequest, cancelled_on_error
 from relight.front.inputs.prompts import Prompt
 from relight.front.outputs.stream import LoopWaker, Stream
+from relight.front.pooling.processor import require_use
 from relight.front.request import only_trace_headers
 
 
@@ -63,6 +64,7 @@ class AsyncFront(Front):
         lora: LoadedAdapter | None,
     ) -> list[PendingRequest]:
         """Check and tokenize prompts for `accept`. It may take long, so call it in a thread."""
+        require_use(self.spec, "generate")
         checked = self._inputs.check_params(params)
         pending: list[PendingRequest] = []
         with cancelled_on_error(pending):

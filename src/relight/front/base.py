@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from msgspec.structs import replace
 
+from relight.core.checkpoint import weight_folders
 from relight.core.errors import EngineUnavailableError, StartupError
 from relight.core.messages import Ready
 from relight.core.model import ModelSpec, check_dtype, length_limit
@@ -33,6 +34,7 @@ from relight.front.checkpoint.generation import read_generation_config
 from relight.front.checkpoint.heads import with_draft
 from relight.front.checkpoint.mtp import asks_for_mtp, with_mtp
 from relight.front.checkpoint.pictures import PictureProcessor
+from relight.front.checkpoint.pooling import describe_pooling, pooling_notices, with_tokenizer
 from relight.front.checkpoint.weights import pin_weights
 from relight.front.dispatch.dispatcher import Dispatcher
 from relight.front.dispatch.stats import Outcome, Snapshot
@@ -43,6 +45,7 @@ from relight.front.inputs.processor import InputProcessor
 from relight.front.inputs.tokenization import PromptTokenizer
 from relight.front.journal.identity import Identity, describe
 from relight.front.outputs.processor import OutputProcessor
+from relight.front.pooling.processor import PoolingProcessor, Use, require_use
 from relight.front.supervise.replicas import Replicas
 from relight.text.chat import find_end_ids, read_template
 from relight.text.grammar.checker import Checker
@@ -70,9 +73,9 @@ class Front:
         for notice in *notices, *info.notices, *cost_of_default_head(options, self.spec, info):
             logger.warning("%s", notice)
         logger.info(
-            "loaded %s in %.1f s: %s on %s, a KV cache of %d tokens%s, sequences of up to %d%s",
-            *(options.model, time.monotonic() - began, info.types, _devices(self.options, info), info.cache_tokens),
-            *(_replicated(self.options), info.max_model_len, _drafting(self.options)),
+            "loaded %s in %.1f s: %s on %s, %s%s, sequences of up to %d%s%s",
+            *(options.model, time.monotonic() - began, info.types, _devices(self.options, info), _cache(info)),
+            *(_replicated(self.options), info.max_model_len, _drafting(self.options), _pooling(self.spec)),
         )
 
     def _start_with_or_without_head(self, options: EngineOptions, environment: dict[str, str]) -> list[str]:
@@ -101,7 +104,7 @@ class Front:
         self._children.callback(picture_loader.close)
         base = find_base_model(options)
         options, folder = base.options, base.folder
-        spec = self.spec = describe_served(folder, options)
+        spec = self.spec = describe_pooling(folder, options) or describe_served(folder, options)
         self._config_file = hub.read_json(folder / "config.json")
         self.generation_config = read_generation_config(
             spec, options.generation_config, options.override_generation_config
@@ -121,13 +124,14 @@ class Front:
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer(hub.tokenizer_folder(options, folder), options.trust_remote_code)
             eos_ids |= find_end_ids(self.tokenizer)
+        spec = with_tokenizer(spec, self.tokenizer)
         draft = None
         if options.for_draft():
             draft = Draft(options, spec, self.tokenizer)
         elif asks_for_mtp(options):
             with_mtp(options, spec)  # refuse now what the index and the config can tell
         eos_ids = frozenset(token for token in eos_ids if token < spec.vocab_size)
-        vocabulary = self.tokenizer.vocabulary(spec.vocab_size, eos_ids) if self.tokenizer else None
+        vocabulary = self.tokenizer.vocabulary(spec.vocab_size, eos_ids) if self.tokenizer and not spec.pooler else None
         checker = None
         if vocabulary:
             checker = Checker(vocabulary, environment)
@@ -136,7 +140,8 @@ class Front:
         if options.load_format != "dummy":
             if draft:
                 draft.fetch_weights()
-            hub.fetch_weights(options, folder)
+            for below in weight_folders(spec):
+                hub.fetch_weights(options, folder, below)
         if draft:
             options, spec = with_draft(options, spec, draft.spec)
         elif asks_for_mtp(options):
@@ -154,12 +159,16 @@ class Front:
             self.tokenizer, chat_template, spec.vocab_size, self.engine_info.max_model_len, vision, spec.why_no_vision
         )
         self._inputs = InputProcessor(options, self.prompt_tokenizer, checker, eos_ids)
+        self._pooling = None
+        if spec.pooler:
+            self._pooling = PoolingProcessor(options, spec, spec.pooler, self.prompt_tokenizer, self._inputs.salt_for)
         self._outputs = OutputProcessor(self._dispatcher, self.tokenizer, spec.vocab_size, tracer)
         self._outputs.start()
         unused = [] if vision else options.image_options
         return [
             *base.options.without_effect(),
             *base.notices,
+            *pooling_notices(spec, base.options),
             *_fallback_notices(spec, options),
             *(draft.notices if draft else notices),
             *(f"{name} has no effect, since this model takes no images: {spec.why_no_vision}" for name in unused),
@@ -199,6 +208,13 @@ class Front:
         own = lora.chat_template if lora else None
         is_the_tokenizers = self.tokenizer and own == self.tokenizer.hf.chat_template
         return self.prompt_tokenizer.chat_template or (None if is_the_tokenizers else own)
+
+    def pooling_processor(self, use: Use) -> PoolingProcessor:
+        """Return what makes the requests for this use of a pooling model, or refuse the use."""
+        self._require_owner()
+        require_use(self.spec, use)
+        assert self._pooling
+        return self._pooling
 
     def status(self) -> dict[str, Any]:
         self._require_owner()
@@ -258,6 +274,17 @@ def _fallback_notices(spec: ModelSpec, options: EngineOptions) -> list[str]:
 def _devices(options: EngineOptions, info: Ready) -> str:
     ranks = options.total_ranks if options.is_split else options.num_ranks
     return f"{info.device_name} for each of {ranks} ranks" if ranks > 1 else info.device_name
+
+
+def _cache(info: Ready) -> str:
+    return f"a KV cache of {info.cache_tokens} tokens" if info.cache_tokens else "no KV cache"
+
+
+def _pooling(spec: ModelSpec) -> str:
+    if not (pooler := spec.pooler):
+        return ""
+    result = f"embeddings of {pooler.dimensions or pooler.size}" if pooler.task == "embed" else f"{pooler.size} labels"
+    return f", {' and '.join(pooler.modes)} pooling to {result}"
 
 
 def _replicated(options: EngineOptions) -> str:

@@ -72,6 +72,7 @@ class Request:
         self.interruptions: list[Interruption] = []
         self.has_failed = False
         self.trace_headers: Mapping[str, str] = {}  # they name the span that its trace belongs under
+        self.pooled = b""  # in float32: a pooling model's vector, once it has come
         self.num_scored = 0  # prompt positions whose logprobs have been received
         self.prompt_logprobs: deque[TokenLogprobs] = deque()  # the output thread takes them from here
         self.call = Call()
@@ -113,7 +114,7 @@ class Request:
         if metrics.first_scheduled_time is None:
             metrics.first_scheduled_time = min(max(progress.started, metrics.arrival_time), now)
             self.num_cached_tokens, self.num_cached_on_host = progress.num_cached, progress.num_cached_on_host
-        if progress.token is not None and metrics.first_token_time is None:
+        if (progress.token is not None or progress.pooled) and metrics.first_token_time is None:
             metrics.first_token_time = now
 
 
@@ -165,6 +166,8 @@ class Sample:
             self.logprobs.append(progress.logprob)
             if progress.token_logprobs:
                 self.token_logprobs.append(progress.token_logprobs)
+        elif progress.pooled:
+            request.pooled = progress.pooled
         self.finish_reason, self.error = progress.finish, progress.error
         self.received = len(self.tokens), progress.finish
 

@@ -53,6 +53,12 @@ FAMILIES = {
     "GPT2LMHeadModel": Family("gpt2", ".gpt2", "GPT2"),
     "GPTBigCodeForCausalLM": Family("gpt_bigcode", ".gpt_bigcode", "GPTBigCode"),
 }
+# Encoders, which are always pooling models. A checkpoint may name one with any head, as in `BertForMaskedLM`.
+ENCODERS = {
+    "BertModel": Family("bert", ".bert", "Bert"),
+    "RobertaModel": Family("roberta", ".roberta", "Roberta"),
+    "XLMRobertaModel": Family("xlm-roberta", ".roberta", "Roberta"),
+}
 # Draft heads. An MTP head lies in the checkpoint of its target, and the others have an `architectures` entry.
 MTP_HEAD = "MTP"
 HEADS = {

@@ -14,6 +14,7 @@ from relight.models.config.family import FamilyConfig
 from relight.models.layers.embedding import Embedding
 from relight.models.layers.linear import ParallelLMHead
 from relight.models.layers.rope import LayerRotaries
+from relight.models.pooler import Pooler
 from relight.models.vision.base import Tower
 from relight.models.wanted_rows import RowFilter
 from relight.ops import Ops
@@ -45,6 +46,16 @@ class RecurrentInput:
 
 
 @dataclass(frozen=True, slots=True)
+class EncoderInput:
+    """What the attention of every layer of an encoder needs of a step."""
+
+    plan: Tensor  # from `plan_encoder_attention`
+
+
+LayerInput = AttentionInput | RecurrentInput | EncoderInput
+
+
+@dataclass(frozen=True, slots=True)
 class ImageInput:
     """The tokens of a step that belong to images. A step that has any wants every token's row."""
 
@@ -66,7 +77,7 @@ class ModelInput:
 
     tokens: Tensor  # [tokens], int32
     positions: Tensor  # [tokens], int32; with M-RoPE, an image takes fewer positions than it has tokens
-    attention: Mapping[int, AttentionInput | RecurrentInput]  # for the shard's layers that keep a state, by number
+    attention: Mapping[int, LayerInput]  # for the shard's layers that keep a state, by number
     # If only each sequence's last token is wanted: where those are, ascending. The others have nothing more to give
     # once the last layer has their keys and values.
     wanted_rows: Tensor | None = None
@@ -75,6 +86,7 @@ class ModelInput:
     hidden_states: Tensor | None = None  # [tokens, features]: for a draft head, what goes with each token
     images: ImageInput | None = None
     lora_plans: Mapping[int, Tensor] | None = None  # if any token takes an adapter; see `LoRASlots.applied`
+    token_types: Tensor | None = None  # [tokens], int32, for an encoder: 1 in the second text of a pair
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +102,7 @@ class ModelOutput:
 class LayerContext(NamedTuple):
     """One layer's part of a forward pass. A family hands it on to its attention, and need not look inside."""
 
-    attention: AttentionInput | RecurrentInput
+    attention: LayerInput
     angles: Angles | None
     row_filter: RowFilter | None = None  # for the last layer, when only some rows are wanted
     embedding: Tensor | None = None  # [tokens, the layer's `embedding_size`]
@@ -102,6 +114,8 @@ class CausalLM(nn.Module):
     CONFIG: ClassVar[type[FamilyConfig]] = FamilyConfig  # reads the family's config, in the front
     BASE: ClassVar[str]  # the attribute that holds all but the head
     TOWER: ClassVar[type[Tower] | None] = None  # if the family sees
+    # The linear layers of its sequence classifier, by their stored names. Each but the last is followed by tanh.
+    CLASSIFIER: ClassVar[tuple[str, ...]] = ("score",)
 
     def __init__(self, spec: ModelSpec, ops: Ops, output_size: int | None = None) -> None:
         """`output_size` is the width that the head takes, if that is not the hidden size."""
@@ -115,6 +129,12 @@ class CausalLM(nn.Module):
         self.lm_head = ParallelLMHead(self.output_size, spec.vocab_size, ops)
         self.rotaries = LayerRotaries(spec.layers)
         self.tower: Tower | None = None  # if it is served with one, and this rank's layers need it
+        self.pooler: Pooler | None = None  # in a pooling model's last stage
+
+    def set_pooler(self, pooler: Pooler) -> None:
+        """Put a pooling head in place of the language model's. Call it before the weights are allocated."""
+        self.pooler = pooler
+        self.register_module("lm_head", None)
 
     @property
     def dtype(self) -> torch.dtype:

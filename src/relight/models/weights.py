@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from relight.core.model import ModelSpec
 from relight.core.quantization import Storage
 from relight.core.shard import Shard
-from relight.models import FAMILIES, HEADS
+from relight.models import ENCODERS, FAMILIES, HEADS
 from relight.models.base import CausalLM
 from relight.models.layers.attention import PagedAttention
 from relight.models.layers.embedding import IndexTable
@@ -23,6 +23,7 @@ from relight.models.layers.per_feature import PerFeatureModule
 from relight.models.parallel.pipeline import keep_stage
 from relight.models.parallel.tensor import divide_layers, fit_to_schemes
 from relight.models.parallel.vocabulary import divide_vocabulary
+from relight.models.pooler import STORED_HEADS, Pooler
 from relight.ops import Ops
 from relight.ops.collectives import ProcessGroups
 
@@ -33,7 +34,9 @@ def build(spec: ModelSpec, ops: Ops, shard: Shard | None = None, groups: Process
     A draft head's shard is given the `groups` of its target's.
     """
     with torch.device("meta"):
-        model = (HEADS if spec.as_head else FAMILIES)[spec.architecture].load()(spec, ops)
+        model = (HEADS if spec.as_head else FAMILIES | ENCODERS)[spec.architecture].load()(spec, ops)
+        if spec.pooler:
+            model.set_pooler(Pooler(spec.pooler))
         if spec.vision and model.TOWER:  # last, so that a seed gives the language model the same dummy weights
             model.tower = model.TOWER(spec, ops)
     if shard:
@@ -51,6 +54,13 @@ def build(spec: ModelSpec, ops: Ops, shard: Shard | None = None, groups: Process
 
 def rename(model: CausalLM, stored: str) -> str | None:
     """Return the name that the undivided `model` or its tower has for a stored tensor, or None if it is not used."""
+    if model.pooler:
+        if in_pooler := model.pooler.rename(stored):
+            return f"pooler.{in_pooler}"
+        name = model.rename(stored)
+        if name and name.startswith("lm_head.") and model.pooler.spec.label_tokens:
+            return name
+        return None if name and name.startswith(STORED_HEADS) else name
     in_tower = model.tower.rename(stored) if model.tower else None
     return f"tower.{in_tower}" if in_tower else model.rename(stored)
 

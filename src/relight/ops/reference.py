@@ -22,6 +22,8 @@ from relight.ops.reference_delta_rule import find_delta_rule_positions as find_d
 from relight.ops.reference_delta_rule import gated_delta_rule as gated_delta_rule
 from relight.ops.reference_delta_rule import plan_delta_rule as plan_delta_rule
 from relight.ops.reference_delta_rule import shift_tokens as shift_tokens
+from relight.ops.reference_encoder import encoder_attention as encoder_attention
+from relight.ops.reference_encoder import plan_encoder_attention as plan_encoder_attention
 from relight.ops.settings import (
     PLAIN_EXPERTS,
     Activation,

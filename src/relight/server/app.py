@@ -25,6 +25,7 @@ from relight.server.openai.batches import routes as batches
 from relight.server.openai.files import routes as files
 from relight.server.openai.responses import routes as responses
 from relight.server.origins import OriginMiddleware
+from relight.server.pooling import classify, embeddings, scores
 from relight.server.served import ServedModel
 
 # The modules that have a router.
@@ -34,6 +35,9 @@ ROUTES = [
     responses,
     messages,
     generate,
+    embeddings,
+    classify,
+    scores,
     files,
     batches,
     models,

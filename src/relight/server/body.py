@@ -12,6 +12,7 @@ from relight.core.errors import InvalidRequestError
 from relight.core.params import RequestOutputKind, SamplingParams
 from relight.core.structured import StructuredOutputsParams
 from relight.dropin.guided import GuidedFields
+from relight.front.pooling.processor import Use
 from relight.server.field_rules import Noticed, Refused, Rules, apply_rules, harmless
 from relight.server.shared_rules import VLLM_RULES
 
@@ -129,6 +130,7 @@ class SamplingBody(ScalarFields, GuidedFields):
         "best_of": Refused(ONE_SAMPLE, (1,)),
         "use_beam_search": Refused(ONE_SAMPLE, (False,)),
     }
+    USE: ClassVar[Use] = "generate"
     # Maps the input processor's name for a field to this protocol's name for it.
     NAMES: ClassVar[dict[str, str]] = {}
 

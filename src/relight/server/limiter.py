@@ -65,6 +65,7 @@ class RequestLimiter:
         self.body_bytes = Budget(LARGEST_BODIES_HELD * options.max_body_bytes, "bytes of request bodies")
         self.upload_bytes = Budget(LARGEST_UPLOADS_HELD * (options.max_file_bytes + SMALL_BODY), "bytes of uploads")
         self.score_bytes = Budget(2 * options.max_reply_bytes, "bytes of prompt logprobs")
+        self.pooled_bytes = Budget(2 * options.max_reply_bytes, "bytes of inputs and their vectors")
         self.image_bytes = Budget(options.max_queued_image_bytes, "bytes of images")
         self._num_starting = 0
         self._next_to_start = asyncio.Semaphore(STARTS_PER_TURN)

@@ -90,7 +90,10 @@ class Scrape(Collector):
             "vllm:num_requests_running": (status["running"], "Sequences in the batch."),
             "vllm:num_requests_waiting": (status["waiting"], "Sequences not in the batch, preempted ones too."),
             **{name: (0, meaning) for name, meaning in ZERO_GAUGES.items()},
-            "vllm:kv_cache_usage_perc": (kv["held_tokens"] / kv["total_tokens"], "Share of the cache that is held."),
+            "vllm:kv_cache_usage_perc": (
+                kv["held_tokens"] / max(kv["total_tokens"], 1),
+                "Share of the cache that is held.",
+            ),
             "vllm:cpu_cache_usage_perc": (
                 kv["host_tokens"] / max(self._llm.engine_info.host_tokens, 1),
                 "Share of the swap space that is filled.",

@@ -23,6 +23,7 @@ BURST_PAUSE = 0.1  # seconds between a stream's chunks while a burst of requests
 WRITE_BYTES = 2**16  # other streams get a turn after each write of this size
 WHOLE_BYTES = 2**20  # a plain reply up to this size is sent with its length, and a larger one in chunks
 LONG_REPLY_TOKENS = 4096  # wording more than this at once is left to a thread
+LONG_REPLY_PROMPTS = 256
 
 
 class Framing(NamedTuple):
@@ -203,5 +204,6 @@ class Generation(Response):
 
     async def _word(self, stream: Stream, make: Callable[[], T]) -> T:
         """Make what covers a whole reply: in a thread if that waits for a disk, or may parse a long text."""
-        is_slow = self._waits_for_disk or stream.num_tokens > LONG_REPLY_TOKENS
+        is_long = stream.num_tokens > LONG_REPLY_TOKENS or len(stream.requests) > LONG_REPLY_PROMPTS
+        is_slow = self._waits_for_disk or is_long
         return await asyncio.to_thread(make) if is_slow else make()

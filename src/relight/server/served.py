@@ -19,11 +19,13 @@ from fastapi import Depends, HTTPException
 from relight.core import checks
 from relight.core.errors import InvalidRequestError
 from relight.core.params import SamplingParams
+from relight.core.pooling import PoolingParams
 from relight.front.adapters.registry import LoadedAdapter
 from relight.front.async_front import AsyncFront
 from relight.front.inputs.processor import PendingRequest, cancelled_on_error
 from relight.front.inputs.tokenization import TokenizedPrompt
 from relight.front.outputs.stream import Stream
+from relight.front.pooling.processor import require_use
 from relight.front.request import Request, only_trace_headers
 from relight.server import reply_size
 from relight.server.access import KEY_DIGEST
@@ -32,6 +34,7 @@ from relight.server.errors import respelled
 from relight.server.exchange import EXCHANGE, MAX_ID_CHARS, Exchange
 from relight.server.limiter import PREPARATION, RequestLimiter
 from relight.server.options import ServerOptions
+from relight.server.pooling.body import PoolingBody
 from relight.server.replies import Generation, Writer, wait_for_disconnect
 
 T = TypeVar("T")
@@ -43,8 +46,8 @@ class Translation(NamedTuple):
     """A request's body in the front's terms, and the writer of its reply."""
 
     request_id: str
-    prompts: list[Any]  # each a dict
-    params: SamplingParams
+    prompts: list[Any]  # each a dict, or with `PoolingParams` a `PoolingPrompt`
+    params: SamplingParams | PoolingParams
     writer: Writer
     repeats_prompt: bool = False  # whether each choice of the reply holds the prompt
     note_prompts: Callable[[list[Request]], None] | None = None  # gets the tokenized prompts, in the worker thread
@@ -56,9 +59,9 @@ Resume = Callable[[list[Request]], None]
 
 
 class Job(NamedTuple):
-    """A request to a generating route, whether a client waits for it or it comes from a journal."""
+    """A request that runs the model, whether a client waits for it or it comes from a journal."""
 
-    body: SamplingBody
+    body: SamplingBody | PoolingBody
     translate: Callable[[], Translation]
     own_names: Mapping[str, str] | None = None  # the protocol's names for the front's fields, besides the body's
 
@@ -151,7 +154,9 @@ class ServedModel:
 
         Call it in a thread, and pass its result to `wait_for`.
         """
-        lora, translation = self.adapter_for(job.body.model), job.translate()
+        lora = self.adapter_for(job.body.model)
+        require_use(self.llm.spec, job.body.USE)
+        translation = job.translate()
         work = partial(self._make_records, translation, job.body.priority, lora, resume)
         return self.llm.prompt_tokenizer.start(translation.prompts, work)
 
@@ -160,9 +165,13 @@ class ServedModel:
     ) -> Prepared:
         if len(translation.request_id) > MAX_ID_CHARS:  # every chunk repeats it
             raise InvalidRequestError(f"X-Request-Id makes an id of over {MAX_ID_CHARS} characters", "X-Request-Id")
-        prompts, params = list(map(self._salted, translation.prompts)), translation.params
+        params = translation.params
         if not resume:  # before the work of making their records; a journal's requests have a window of their own
-            self.limiter.extra_samples.check(len(prompts) * params.width - 1)
+            width = 1 if isinstance(params, PoolingParams) else params.width
+            self.limiter.extra_samples.check(len(translation.prompts) * width - 1)
+        if isinstance(params, PoolingParams):
+            return translation, self._make_pooled(translation, priority, lora, resume)
+        prompts = list(map(self._salted, translation.prompts))
         params.max_tokens = self._max_tokens(params)
         params.flat_logprobs = True
         pending = self.llm.prepare(prompts, params, translation.request_id, priority, lora)
@@ -177,6 +186,20 @@ class ServedModel:
             if translation.note_prompts:
                 translation.note_prompts(requests)
         return translation, pending
+
+    def _make_pooled(
+        self, translation: Translation, priority: int, lora: LoadedAdapter | None, resume: Resume | None
+    ) -> list[PendingRequest]:
+        pooler = self.llm.spec.pooler
+        assert pooler
+        ids, loras = itertools.repeat(translation.request_id), itertools.repeat(lora)
+        made = self.llm.pooling_processor(pooler.task).process("input", translation.prompts, ids, loras, priority)
+        requests = reply_size.take_pooled(made, pooler, self.options.max_reply_bytes)
+        if resume:
+            resume(requests)
+        if translation.note_prompts:
+            translation.note_prompts(requests)
+        return [PendingRequest(request, []) for request in requests]
 
     def _check_image_bytes(self, requests: list[Request]) -> None:
         size, limit = sum(request.image_bytes for request in requests), self.options.max_queued_image_bytes
@@ -214,6 +237,7 @@ class ServedModel:
             cancelled_on_error(pending),
             self.limiter.extra_samples.hold(len(requests) * requests[0].params.width - 1),
             self.limiter.score_bytes.hold(reply_size.score_bytes(requests)),
+            self.limiter.pooled_bytes.hold(reply_size.pooled_bytes(requests[1:], self.llm.spec.pooler)),
             self.limiter.image_bytes.hold(sum(request.image_bytes for request in requests)),
             respelled(names),
             await self.llm.accept(pending) as stream,

@@ -16,7 +16,14 @@ from relight.models import FAMILIES
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "tekken.json",
+    "vocab.txt",
+    "sentencepiece.bpe.model",
+)
 PROCESSOR_TEMPLATE = "chat_template.json"
 TEXT_SUFFIXES = ".json", ".txt", ".jinja"
 

@@ -107,9 +107,7 @@ class Forward:
 
     def run(self, host_input: HostInput) -> Tensor:
         """Queue a forward pass, and return its hidden states."""
-        if self._slots:
-            for slot, adapter in host_input.adapters.items():
-                self._slots.load(slot, adapter)
+        self._load_adapters(host_input)
         if self._graphs and host_input.graph:
             self._correct(self._graphs.send(host_input.packets), host_input.alternatives)
             return self._graphs.replay(host_input.graph)
@@ -127,6 +125,11 @@ class Forward:
         """Launch the kernels of a pass, which is what a graph captures."""
         output: ModelOutput = self.model(inputs)
         return output.hidden_states
+
+    def _load_adapters(self, host_input: HostInput) -> None:
+        if self._slots:
+            for slot, adapter in host_input.adapters.items():
+                self._slots.load(slot, adapter)
 
     def _compute_with_adapters(self, inputs: ModelInput) -> Tensor:
         if not (self._slots and inputs.lora_plans):

@@ -97,12 +97,15 @@ class Runner:
     def _prepare(self, step: Step) -> PreparedPass:
         """Make the input of a step's forward pass, and send it to the earlier stages."""
         chunks = step.chunks
-        every_token = any(chunk.scored or chunk.drafts or chunk.slack for chunk in chunks)
+        every_token = self._wants_every_token(chunks)
         host_input, ends = self.forward.prepare(chunks, every_token=every_token) if chunks else (None, [])
         command = RunStep(step.kv, self.shard.host.num_pages, host_input)
         self._upstream.send(command)
         catch_up = self.draft.forward.prepare(step.draft_chunks)[0] if self.draft and step.draft_chunks else None
         return PreparedPass(command, ends, catch_up)
+
+    def _wants_every_token(self, chunks: list[Chunk]) -> bool:
+        return any(chunk.scored or chunk.drafts or chunk.slack for chunk in chunks)
 
     def _try_run(
         self, step: Step, prepared: PreparedPass | None = None, proposal: Proposal | None = None

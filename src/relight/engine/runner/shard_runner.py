@@ -7,6 +7,7 @@ from relight.engine.kv.host_store import HostStore
 from relight.engine.kv.store import KVStore
 from relight.engine.kv_transfer.base import KVTransfer
 from relight.engine.runner.commands import RunStep
+from relight.engine.runner.encoder_forward import EncoderForward
 from relight.engine.runner.forward import Forward
 from relight.engine.runner.head_forward import HeadForward, TargetForward
 from relight.engine.runner.tables import Tables
@@ -37,7 +38,7 @@ class ShardRunner:
         if head and any(layer.stores_kv for layer in head.spec.layers):
             self.forward: Forward = TargetForward(model, head, store, tables, slots)
         else:
-            self.forward = Forward(model, store, tables, slots)
+            self.forward = (EncoderForward if model.spec.is_encoder else Forward)(model, store, tables, slots)
         self.head = HeadForward(head, store, tables) if head else None
 
     def prepare_cache(self, ops: KVOps) -> None:

@@ -35,6 +35,7 @@ class Scheduler:
         max_num_batched_tokens: int,
         rope: Rope | None = None,
         vision: VisionSpec | None = None,
+        sequence_class: type[Sequence] = Sequence,  # for records without images
         num_stages: int = 1,
         max_loras: int = 0,
         aging: Aging | None = None,  # without it, the order of priorities is strict
@@ -51,7 +52,7 @@ class Scheduler:
         self.num_computed_tokens = 0
         self.num_recomputed_tokens = 0
         self.num_retried_steps = 0
-        self._rope, self._vision = rope, vision
+        self._rope, self._vision, self._sequence_class = rope, vision, sequence_class
         self._num_stages = num_stages
         self._batch_share = batch_share
         self._grammars = grammars
@@ -92,7 +93,7 @@ class Scheduler:
             assert self._vision, "the front sends images only to a model that sees"
             sequence = ImageSequence(record, self.cache.config.block_size, self._rope, self._vision)
         else:
-            sequence = Sequence(record, self.cache.config.block_size, self._rope)
+            sequence = self._sequence_class(record, self.cache.config.block_size, self._rope)
         self._sequences[record.id] = sequence
         if not (self._grammars and record.sampling.grammar) or self._grammars.prepare(sequence):
             self._admitter.enter(sequence)
@@ -415,8 +416,8 @@ def _advance(sequence: Sequence, end: int, result: Result) -> Progress | None:
     if result.token is not None:
         progress.token, progress.logprob, progress.token_logprobs = result.token, result.logprob, result.token_logprobs
         progress.finish = sequence.append(result.token)
-    elif end == sequence.max_len:  # a prompt that was only scored
-        progress.finish = "length"
+    elif end == sequence.max_len:  # a prompt that was only scored, or pooled
+        progress.finish, progress.pooled = "stop" if result.pooled else "length", result.pooled
     elif not result.prompt_logprobs:
         return None
     progress.num_cached_on_host = sequence.num_cached_on_host

@@ -147,7 +147,16 @@ def _gpu_dtype(options: EngineOptions, spec: ModelSpec, card_name: str, has_bflo
         return DTYPES[options.dtype]
     if not has_bfloat16:
         return DTYPES[without_bfloat16]
-    return torch.float16 if spec.stored_dtype == "float16" and fits_float16 else torch.bfloat16
+    # An encoder normalizes after every block, so it needs the precision of float16 more than the range of bfloat16.
+    prefers_float16 = spec.stored_dtype == "float16" or (spec.is_encoder and spec.stored_dtype != "bfloat16")
+    return torch.float16 if prefers_float16 and fits_float16 else torch.bfloat16
+
+
+def _gpu_step_tokens(options: EngineOptions, spec: ModelSpec) -> int:
+    """Choose the default size of a step. A pooling model has no streams to keep steady, and encoders are small."""
+    if spec.is_encoder:
+        return 16384
+    return 2048 if options.interactive and not spec.pooler else 8192
 
 
 def _create_context(device: torch.device) -> None:
@@ -200,7 +209,7 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str], rendezvou
         steps_in_flight=2,
         block_size=block_size,
         max_num_seqs=options.max_num_seqs or (512 if card.total_memory >= 40e9 else 128),
-        max_num_batched_tokens=options.max_num_batched_tokens or (2048 if options.interactive else 8192),
+        max_num_batched_tokens=options.max_num_batched_tokens or _gpu_step_tokens(options, spec),
         swap_space=4 if options.swap_space is None else options.swap_space,
         step_timeout=options.step_timeout or 30,
         rendezvous=rendezvous,

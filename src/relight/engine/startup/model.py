@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from relight.core.checkpoint import weight_files
+from relight.core.checkpoint import model_files
 from relight.core.errors import ShortageError
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
@@ -55,7 +55,7 @@ class BlankModel:
         if storage is None and options.load_format != "dummy":
             self._verified = [verify(file) for file in spec.weight_files]
             sources = {Path(file.pinned.path): file.path for file in self._verified}
-            files = list(sources) or weight_files(Path(spec.folder), options.load_format)
+            files = list(sources) or model_files(spec, options.load_format)
             self._stored = self._open(files, sources)
         self.storage = storage or self._choose_storage()
         self._settle()

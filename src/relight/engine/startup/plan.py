@@ -12,6 +12,7 @@ from relight.core.model import ModelSpec, length_limit
 from relight.core.options import EngineOptions
 from relight.engine.kv.layout import CacheLayout
 from relight.engine.kv.store import KVStore, blank_buffer
+from relight.engine.runner.pooling_runner import PoolingRunner
 from relight.engine.runner.runner import Runner
 from relight.engine.runner.shard_runner import ShardRunner
 from relight.engine.runner.tables import Tables
@@ -51,6 +52,8 @@ def make_plan(
     """Size the cache, the host tier and the steps."""
     spec, config, minimum = models[0].spec, layout.config, platform.rendezvous.minimum
     asked_len = length_limit(spec, options.max_model_len)
+    if spec.is_encoder:
+        return _plan_encoder(options, platform, spec, notices)
     costs = memory.CacheCosts.of(layout)
     free_on_host = memory.free_memory(torch.device("cpu")) // platform.rendezvous.seat.slots - unloaded_bytes
     if platform.device.type == "cuda":
@@ -67,11 +70,8 @@ def make_plan(
         max_model_len = length_limit(spec, options.max_model_len, config.longest_sequence(num_pages, asked_len))
     except StartupError as error:  # A later engine must meet the first one's limit, for which there was memory then.
         raise ShortageError(f"{error}{hint}") from None
-    if options.max_model_len is None and spec.safe_length and max_model_len == asked_len:
-        notices.append(
-            f"max_model_len is {asked_len}, because {spec.safe_length.reason}; "
-            f"--max-model-len raises it, up to {spec.max_positions}"
-        )
+    if max_model_len == asked_len:
+        notices += _default_length_notices(options, spec)
     if max_model_len < asked_len:
         notices.append(
             f"max_model_len is lowered from {asked_len} to {max_model_len}, the most that the KV cache holds{hint}"
@@ -88,6 +88,32 @@ def make_plan(
         max_num_batched_tokens=max_tokens,
         standby=bool(minimum("standby", int(standby))),
     )
+
+
+def _plan_encoder(options: EngineOptions, platform: Platform, spec: ModelSpec, notices: list[str]) -> Plan:
+    """Plan for a model without a cache, which takes only the memory of its weights and its steps."""
+    notices += _default_length_notices(options, spec)
+    return Plan(
+        num_pages=0,
+        num_host_pages=0,
+        max_model_len=length_limit(spec, options.max_model_len),
+        max_num_seqs=min(platform.max_num_seqs, platform.max_num_batched_tokens),
+        max_num_batched_tokens=platform.max_num_batched_tokens,
+        standby=bool(options.standby),
+    )
+
+
+def _default_length_notices(options: EngineOptions, spec: ModelSpec) -> list[str]:
+    if options.max_model_len is not None or not spec.safe_length:
+        return []
+    return [
+        f"max_model_len is {spec.safe_length.tokens}, because {spec.safe_length.reason}; "
+        f"--max-model-len raises it, up to {spec.max_positions}"
+    ]
+
+
+def runner_class(spec: ModelSpec) -> type[Runner]:
+    return PoolingRunner if spec.pooler else Runner
 
 
 def max_logprobs(options: EngineOptions, spec: ModelSpec) -> int:
@@ -179,6 +205,6 @@ def _profile(
     if model.shard.rank:
         profile_forward(shard.forward, max_tokens=max_tokens, max_num_seqs=max_num_seqs, max_model_len=max_model_len)
     else:
-        runner = Runner(shard, draft_model=models[1] if model.spec.draft_model else None)
+        runner = runner_class(model.spec)(shard, draft_model=models[1] if model.spec.draft_model else None)
         num_logprobs = max_logprobs(options, model.spec)
         profile_run(runner, max_tokens=max_tokens, max_model_len=max_model_len, max_logprobs=num_logprobs)

@@ -17,6 +17,7 @@ from relight.engine.errors import is_out_of_memory
 from relight.engine.kv.host_store import HostStore
 from relight.engine.kv.hybrid import make_cache_manager
 from relight.engine.kv.manager import KVCacheManager
+from relight.engine.kv.no_cache import NoCache
 from relight.engine.kv_transfer.base import KVTransfer
 from relight.engine.kv_transfer.connector import HandOverConnector
 from relight.engine.kv_transfer.receiver import KVReceiver, Outcomes
@@ -31,7 +32,9 @@ from relight.engine.runner.shard_runner import ShardRunner
 from relight.engine.runner.tables import Tables
 from relight.engine.runner.worker import Worker
 from relight.engine.scheduler.aging import Aging
+from relight.engine.scheduler.pooled_sequence import EncoderSequence, EveryTokenSequence
 from relight.engine.scheduler.scheduler import Scheduler
+from relight.engine.scheduler.sequence import Sequence
 from relight.engine.spec_decode.draft_length import FREE_TOKENS, DraftLength
 from relight.engine.spec_decode.draft_model import DraftModelProposer
 from relight.engine.spec_decode.ngram import NgramProposer
@@ -41,7 +44,7 @@ from relight.engine.spec_decode.rounds import Rounds
 from relight.engine.startup import memory
 from relight.engine.startup.device import Platform
 from relight.engine.startup.model import BlankModel
-from relight.engine.startup.plan import find_head, max_logprobs
+from relight.engine.startup.plan import find_head, max_logprobs, runner_class
 from relight.engine.startup.rank_memory import RankMemory
 from relight.engine.startup.warm_up import profile_run, warm_up_small_steps
 from relight.engine.take_over import TakeOver
@@ -71,7 +74,7 @@ def start_engine(
     held, rendezvous = RankMemory(options, spec, platform, notices, kept), platform.rendezvous
     plan, tensor_size = held.plan, options.tensor_parallel_size
     outcomes = Outcomes(rendezvous) if rendezvous.seat.role == "decode" else None
-    runner = Runner(
+    runner = runner_class(spec)(
         _start_shard(options, platform, held, functools.partial(memory.free_memory, torch.device("cpu"))),
         draft_model=held.models[1] if spec.draft_model else None,
         vocabulary=vocabulary,
@@ -79,8 +82,8 @@ def start_engine(
         upstream=WorkerChannel(rendezvous, range(tensor_size, options.num_ranks)),
     )
     max_tokens = plan.max_num_batched_tokens
-    if kept and platform.device.type == "cuda":
-        # It was the keeper that loaded the kernels of a large step, while it planned.
+    if (kept or spec.is_encoder) and platform.device.type == "cuda":
+        # It was the keeper that loaded the kernels of a large step, while it planned. An encoder's plan runs no step.
         num_logprobs = max_logprobs(options, spec)
         profile_run(runner, max_tokens=max_tokens, max_model_len=plan.max_model_len, max_logprobs=num_logprobs)
     # This also keeps an engine that can run no step at all from blaming that on a request.
@@ -89,13 +92,19 @@ def start_engine(
     runner.end_warm_up()
     torch.cuda.empty_cache()
 
-    cache = make_cache_manager(held.store.layout.config, plan.num_pages, max_tokens, held.headers)
+    config = held.store.layout.config
+    cache = (
+        NoCache(config, 0, 0)
+        if spec.is_encoder
+        else make_cache_manager(config, plan.num_pages, max_tokens, held.headers)
+    )
     scheduler = Scheduler(
         cache,
         max_num_seqs=plan.max_num_seqs,
         max_num_batched_tokens=max_tokens,
         rope=spec.rope,
         vision=spec.vision,
+        sequence_class=_sequence_class(spec),
         num_stages=options.pipeline_parallel_size,
         max_loras=runner.forward.inputs.max_loras,
         aging=Aging() if options.interactive else None,
@@ -114,6 +123,12 @@ def start_engine(
         wake_sockets=[outcomes.socket] if outcomes else [],
     )
     return engine, _ready(held, platform, num_graphs)
+
+
+def _sequence_class(spec: ModelSpec) -> type[Sequence]:
+    if spec.is_encoder:
+        return EncoderSequence
+    return EveryTokenSequence if spec.pooler and spec.pooler.reads_every_token else Sequence
 
 
 def _capture_graphs(runner: Runner, max_tokens: int, notices: list[str]) -> int:
@@ -160,6 +175,7 @@ def _start_shard(
     slots = LoRASlots(model, options.lora_limits) if options.enable_lora else None
     if platform.device.type == "cuda":
         overrun = 2 * (model.spec.vision.min_chunk - 1) if model.spec.vision else 0
+        overrun += plan.max_model_len if model.spec.is_encoder else 0
         for blank in held.blanks:
             blank.warm_up(plan.max_num_batched_tokens + overrun, LOGIT_ROWS)
         if slots:

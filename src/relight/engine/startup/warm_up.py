@@ -48,7 +48,7 @@ def profile_forward(forward: Forward, *, max_tokens: int, max_num_seqs: int, max
     _add_images(step, forward.model.spec.vision, max_model_len)
     host_input, _ = forward.prepare(step.chunks, every_token=True)
     hidden = forward.run(host_input)
-    if forward.model.shard.is_last:
+    if forward.model.shard.is_last and not forward.model.pooler:
         forward.compute_logits(hidden[:LOGIT_ROWS])
 
 

@@ -57,6 +57,6 @@ def _check_left_over(stored: Stored, name: str) -> None:
         raise StartupError(f"it adapts the vision tower ({spelled}); serve with --language-model-only, or {MERGE}")
     if ".experts." in name:
         raise StartupError(f"it adapts experts ({spelled}), which Relight does not apply; {MERGE}")
-    if "embed" in name or name.startswith("lm_head."):
+    if "embed" in name or name.startswith(("lm_head.", "pooler.")):
         raise StartupError(f"it adapts the embeddings or the head ({spelled}), which Relight does not apply; {MERGE}")
     raise StartupError(f"it has {spelled}, which is no matrix of LoRA's for this model; is it made for another one?")

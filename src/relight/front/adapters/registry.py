@@ -15,6 +15,7 @@ from relight.core.options import DEFAULT_CPU_LORAS, DEFAULT_LORA_RANK, MAX_LORA_
 from relight.front.adapters.check import AdapterChecker
 from relight.front.adapters.config import read_config
 from relight.front.adapters.copies import Copies
+from relight.front.adapters.pooling import check_pooling
 from relight.front.checkpoint import hub
 
 
@@ -32,7 +33,7 @@ class Adapters:
         self.default: LoadedAdapter | None = None  # of requests that name none
         self.named: dict[str, LoadedAdapter] = {}  # It is replaced and never changed, so readers need no lock.
         self.named_at_start = self.named
-        self._options = options
+        self._options, self._pooler = options, spec.pooler
         self._checker = AdapterChecker(spec) if options.enable_lora else None
         self._max_rank = options.max_lora_rank or MAX_LORA_RANK
         self._copies = Copies()
@@ -103,6 +104,7 @@ class Adapters:
                 raise StartupError("the engine has no slots for adapters; start it with enable_lora")
             folder = hub.adapter_folder(request.lora_path, self._options)
             config = read_config(folder)
+            check_pooling(request.lora_path, folder, self._pooler, self._options)
             weights = hub.fetch_adapter_weights(request.lora_path, folder, self._options)
             adapter = self._copies.make(weights, config.scaling)
             rank = self._checker.check(adapter, config)

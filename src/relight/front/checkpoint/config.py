@@ -215,6 +215,7 @@ def _spec(folder: Path, architecture: str, config: "FamilyConfig") -> ModelSpec:
         tied_head=bool(config.values[TIE]),
         stored_dtype=config.values.get("dtype"),
         overflows_float16=config.OVERFLOWS_FLOAT16,
+        is_encoder=config.IS_ENCODER,
         rope=config.rope,
         config=config.values,
     )

@@ -16,7 +16,7 @@ def leaves_drafter_open(options: EngineOptions) -> bool:
 def with_default_head(options: EngineOptions, spec: ModelSpec) -> tuple[EngineOptions, ModelSpec, list[str]]:
     """Return the options and the spec with the model's head, if it has one that can draft, and any notice."""
     is_undeclared = options.load_format == "dummy" and not spec.config.get("mtp_num_hidden_layers")
-    if not leaves_drafter_open(options) or is_undeclared or why_no_mtp(options, spec):
+    if spec.pooler or not leaves_drafter_open(options) or is_undeclared or why_no_mtp(options, spec):
         return options, spec, []
     try:
         return *with_mtp(options, spec), []

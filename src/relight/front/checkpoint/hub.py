@@ -25,8 +25,11 @@ COMMIT = re.compile("[0-9a-f]{40}")
 # files of vocabularies and weights only one kind is read, and their readers name what is missing.
 CONFIG_FILE = "config.json"
 ADAPTER_CONFIG_FILE, ADAPTER_WEIGHTS = "adapter_config.json", ["adapter_model.safetensors", "adapter_model.bin"]
-ADAPTER_FILES = [ADAPTER_CONFIG_FILE, "chat_template.jinja", "tokenizer_config.json"]
 IMAGE_PROCESSOR_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_config.json"
+# The files of sentence-transformers. Its first releases named the Transformer module's after the architecture.
+MODULES_FILE, MODEL_SETTINGS_FILE = "modules.json", "config_sentence_transformers.json"
+TRANSFORMER_FILES = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]
+ADAPTER_FILES = [ADAPTER_CONFIG_FILE, "chat_template.jinja", "tokenizer_config.json", MODULES_FILE, MODEL_SETTINGS_FILE]
 # These are needed only if the config has no such settings.
 QUANTIZATION_FILES = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"]
 TOKENIZER_FILES = [
@@ -41,7 +44,7 @@ TOKENIZER_FILES = [
 
 def model_folder(options: EngineOptions) -> Path:
     """Return a folder with the model's configs and tokenizer. Weights are fetched once the model proves supported."""
-    needed = [CONFIG_FILE, "generation_config.json"]
+    needed = [CONFIG_FILE, "generation_config.json", MODULES_FILE, MODEL_SETTINGS_FILE, *TRANSFORMER_FILES]
     if _has_own_tokenizer(options) and not options.skip_tokenizer_init:
         needed += TOKENIZER_FILES
     return _fetch("model", options.model, options.revision, options, _small_files(options), needed)
@@ -59,16 +62,13 @@ def tokenizer_folder(options: EngineOptions, model: Path) -> Path:
     return _fetch("tokenizer", name, options.tokenizer_revision, options, _small_files(options), TOKENIZER_FILES)
 
 
-def fetch_weights(options: EngineOptions, folder: Path) -> None:
-    """Download the first kind of file that the hub has."""
+def fetch_weights(options: EngineOptions, folder: Path, below: str = "") -> None:
+    """Download the first kind of file that the hub has: in the model's folder, or in one `below` it."""
     if Path(options.model).expanduser().is_dir():
         return
     for kind in KINDS[options.load_format]:
-        if missing := [name for name in file_names(folder, kind) if not (folder / name).exists()]:
-            # A snapshot's folder is named after its commit. Asking for that gives the weights of the config just read.
-            # The config is cached. Naming it keeps a repository with another kind of weights from counting as empty.
-            _fetch("model", options.model, folder.name, options, wanted=[CONFIG_FILE, *missing], needed=[])
-        if any((folder / name).exists() for name in file_names(folder, kind)):
+        fetch_files(options, folder, [str(Path(below, name)) for name in file_names(folder / below, kind)])
+        if any((folder / below / name).exists() for name in file_names(folder / below, kind)):
             return
 
 
@@ -85,6 +85,15 @@ def fetch_adapter_weights(name: str, folder: Path, options: EngineOptions) -> Pa
         if file.is_file():
             return file
     raise StartupError(f"{folder} has no {' or '.join(ADAPTER_WEIGHTS)}")
+
+
+def fetch_files(options: EngineOptions, folder: Path, names: list[str]) -> None:
+    """Download those of these files that the model's folder lacks and the hub has."""
+    missing = [name for name in names if not (folder / name).exists()]
+    if missing and not Path(options.model).expanduser().is_dir():
+        # A snapshot's folder is named after its commit. Asking for that gives the files of the config just read.
+        # The config is cached. Naming it keeps a repository that has none of these from counting as empty.
+        _fetch("model", options.model, folder.name, options, wanted=[CONFIG_FILE, *missing], needed=[])
 
 
 def read_json(file: Path) -> dict[str, Any]:

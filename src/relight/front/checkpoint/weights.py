@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from relight.core.checkpoint import weight_files
+from relight.core.checkpoint import model_files
 from relight.core.errors import concerning_the_draft
 from relight.core.model import ModelSpec
 from relight.core.options import MTP, EngineOptions
@@ -16,7 +16,7 @@ from relight.front.checkpoint.vision import check_tower_weights
 
 def pin_weights(spec: ModelSpec, options: EngineOptions, open_files: contextlib.ExitStack) -> ModelSpec:
     """Return `spec` with the model's and its drafter's weight files, which stay open until `open_files` closes."""
-    files = [pin(file, open_files) for file in weight_files(Path(spec.folder), options.load_format)]
+    files = [pin(file, open_files) for file in model_files(spec, options.load_format)]
     draft = spec.draft
     if draft and options.speculative_model == MTP:
         draft = replace(draft, weight_files=[file for file in files if holds_mtp(Path(file.path))])

@@ -270,7 +270,7 @@ class Dispatcher:
                 continue
             finally:
                 advanced.append(sample)
-            if progress.token is not None:
+            if progress.token is not None or progress.pooled:
                 sampled.append(sample)
             if progress.offer and not progress.finish:
                 offered.append(sample)

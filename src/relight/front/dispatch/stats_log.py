@@ -30,7 +30,7 @@ class StatsLog:
                 "%.0f prompt tokens/s, %.0f output tokens/s, %d running, %d waiting, KV cache %.0f%% held, "
                 "%.0f%% of prompt tokens cached%s",
                 *(new["prompt_tokens"] / seconds, new["generation_tokens"] / seconds),
-                *(running, num_unfinished - running, 100 * load.held_tokens / cache_tokens),
+                *(running, num_unfinished - running, 100 * load.held_tokens / max(cache_tokens, 1)),
                 100 * new["prefix_cache_hits"] / max(new["prompt_tokens"], 1),
                 f", {new['accepted_tokens'] / drafted:.0%} of drafted tokens accepted" if drafted else "",
             )

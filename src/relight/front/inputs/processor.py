@@ -87,6 +87,11 @@ class InputProcessor:
         """Draw later requests' seeds from the system's randomness, in place of the engine's `seed`."""
         self._seeds.seed()
 
+    def salt_for(self, own: bytes) -> bytes:
+        """Return the salt of a request's records, given its prompt's `own`."""
+        # Without prefix caching its own samples still share blocks, and it finds them again after preemption.
+        return self._salt + own if self._options.enable_prefix_caching else uuid.uuid4().bytes
+
     def check_params(self, params: SamplingParams) -> CheckedParams:
         if not isinstance(params, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", params)
@@ -105,8 +110,6 @@ class InputProcessor:
         frame = self._frame(tokenized, params)
         if params.thinking_token_budget is not None:
             sampling = self._with_thinking_budget(sampling, params.thinking_token_budget, tokenized, frame)
-        # Without prefix caching its own samples still share blocks, and it finds them again after preemption.
-        salt = self._salt + tokenized.salt if self._options.enable_prefix_caching else uuid.uuid4().bytes
         with self._lock:
             seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         first = Record(
@@ -116,7 +119,7 @@ class InputProcessor:
             sampling=sampling,
             seed=seed % 2**64,
             priority=priority,
-            salt=salt,
+            salt=self.salt_for(tokenized.salt),
         )
         records = [first] if params.use_beam_search else _samples_of(first, params.width)
         conversation = tokenized.conversation

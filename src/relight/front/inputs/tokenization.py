@@ -79,6 +79,12 @@ class PromptTokenizer:
             raise InvalidRequestError(f"{param} needs a tokenizer, and skip_tokenizer_init loaded none", param)
         return self.tokenizer
 
+    def share_ids(self, param: str, ids: list[int]) -> list[int]:
+        """Return the tokenizer's ids as the objects that all prompts share, or refuse one that the model lacks."""
+        if max(ids, default=0) >= self.vocab_size:
+            checks.token_ids(param, ids, self.vocab_size)
+        return list(map(self._shared_ids.__getitem__, ids))
+
     def start(self, prompts: Sequence[object], work: Callable[[], T]) -> Future[T]:
         """Do `work`, which encodes these prompts: at once if they are text, and otherwise in a thread for pictures.
 
@@ -92,9 +98,9 @@ class PromptTokenizer:
 
     def encode(self, prompt: object, truncate_to: int | None = None, *, must_fit: bool = True) -> TokenizedPrompt:
         """Check and tokenize a prompt. With `truncate_to`, only that many tokens stay; -1 is as many as fit."""
-        fields = _prompt_fields(prompt)
+        fields = prompt_fields(prompt)
         truncation = self._truncation(truncate_to, fields.get("truncation_side", "left"))
-        salt = _digest(checks.text("cache_salt", fields.get("cache_salt", "")).encode())
+        salt = digest_salt(checks.text("cache_salt", fields.get("cache_salt", "")).encode())
         chat = fields["conversation"] if isinstance(fields.get("conversation"), Conversation) else None
         param = "messages" if chat else "prompt"
         special = checks.flag("add_special_tokens", fields.get("add_special_tokens", chat is None))
@@ -241,12 +247,12 @@ def _added_tokens(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     return full[:start], full[start + len(bare) :]
 
 
-def _digest(salt: bytes) -> bytes:
+def digest_salt(salt: bytes) -> bytes:
     """Shorten a salt of any length, since every record carries it."""
     return hashlib.sha256(salt).digest() if salt else b""
 
 
-def _prompt_fields(prompt: object) -> dict[str, Any]:
+def prompt_fields(prompt: object) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"prompt": prompt}
     if isinstance(prompt, list):

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from relight.core.errors import JournalRefusedError
 from relight.core.messages import Ready
 from relight.core.model import ModelSpec
@@ -72,6 +74,7 @@ def describe(
         mm_processor_kwargs=dict(sorted((options.mm_processor_kwargs or {}).items())),
         max_model_len=options.max_model_len,
         chat_template=prompts.chat_template or (tokenizer and tokenizer.hf.chat_template),
+        pooling=msgspec.to_builtins(spec.pooler),
         eos_token_id=sorted(generation.eos_ids),
         generation_config=generation.sampling | {"max_new_tokens": [generation.max_tokens, generation.max_tokens_cap]},
     )

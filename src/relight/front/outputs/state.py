@@ -68,7 +68,7 @@ class SampleState:
         if finish_reason:
             self._text += maker.flush().encode() if maker else b""
             self.finish_reason, self.stop_reason = finish_reason, sample.error
-            if finish_reason == "stop" and sample.tokens[-1] in (self._params.stop_token_ids or ()):
+            if finish_reason == "stop" and sample.tokens and sample.tokens[-1] in (self._params.stop_token_ids or ()):
                 self.stop_reason = sample.tokens[-1]
         return False
 

@@ -31,6 +31,7 @@ class FamilyConfig:
     PARTIAL_ROPE: ClassVar[bool] = False  # whether `partial_rotary_factor` is honoured
     SCALES_QUERIES: ClassVar[bool] = False  # whether YaRN's `llama_4_scaling_beta` is honoured
     OVERFLOWS_FLOAT16: ClassVar[bool] = False  # whether activations can exceed 65,504
+    IS_ENCODER: ClassVar[bool] = False
 
     def __init__(self, sources: ConfigSources) -> None:
         self.sources = sources

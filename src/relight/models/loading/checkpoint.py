@@ -13,12 +13,12 @@ from relight.models.layers.embedding import Embedding, IndexTable
 from relight.models.layers.experts import Experts
 from relight.models.layers.linear import ColumnParallelLinear, Linear, RowParallelLinear
 from relight.models.layers.per_feature import PerFeatureModule
+from relight.models.loading.label_tokens import HEAD, derive_classifier
 from relight.models.loading.linears import fill_linear
 from relight.models.loading.stored import Stored
 from relight.models.quantized.formats import INDICES, MARKS, SCALARS
 from relight.models.quantized.parameters import IntParameters, Quantized
 
-HEAD = "lm_head.weight"
 # The tensors that stack all of a layer's experts: the end of the name, one expert's name for it, and its dimensions.
 # gpt-oss has its MXFP4 in `_blocks` and `_scales`.
 STACKED = [
@@ -44,6 +44,7 @@ def fill_from_checkpoint(model: CausalLM, stored: Stored) -> None:
     paths = {module: path for path, module in model.named_modules()}
     filled: set[nn.Module] = set()
     table = f"{paths[model.embedding]}.weight"
+    derive_classifier(model, table, stored)
     if not any(f"lm_head.{mark}" in stored for mark in MARKS):
         if model.spec.tied_head:
             _fill_tied(model, table, stored)

@@ -28,7 +28,8 @@ class _Entry(NamedTuple):
 class Stored:
     """The tensors of `files`, under the names that `rename` gives them. Those for which it gives None are left out.
 
-    `sources` has the path to open for a file, where that is not the file's own.
+    `sources` has the path to open for a file, where that is not the file's own. A tensor of a file in a folder below
+    the first file's is called "folder/name".
     """
 
     def __init__(
@@ -38,8 +39,9 @@ class Stored:
         self._entries: dict[str, _Entry] = {}
         self._places: dict[str, str] = {}  # outlive the entries, for errors about a tensor's values
         for file in files:
+            below = f"{file.parent.name}/" if file.parent.parent == self._folder else ""
             for entry in _entries(file, sources[file] if sources else str(file)):
-                name = rename(entry.name)
+                name = rename(below + entry.name)
                 if name is not None:
                     self._add(name, entry)
 
@@ -113,6 +115,10 @@ class Stored:
         """Offer a tensor under the name `other` too."""
         self.peek(name)
         self._add(other, self._entries[name])
+
+    def offer(self, name: str, tensor: Tensor) -> None:
+        """Add a tensor that was computed from stored ones."""
+        self._add(name, _Entry(name, self._folder, lambda: tensor))
 
     def lend(self, modules: list[str]) -> Self:
         """Return a second set of the tensors of `modules`, whose taking leaves them in this one."""

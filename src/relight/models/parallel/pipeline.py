@@ -13,7 +13,7 @@ def keep_stage(model: CausalLM) -> None:
         model.embedding.keep_rows(range(0))  # its empty weight still tells the model's type and device
         model.elsewhere.append(paths[model.embedding])
     if not shard.is_last:
-        dropped += [*model.last_stage_modules(), model.lm_head]
+        dropped += [*model.last_stage_modules(), model.pooler or model.lm_head]
     if model.tower and not shard.needs_tower:
         dropped.append(model.tower)
     for module in dropped:

@@ -46,6 +46,6 @@ def divide_vocabulary(model: CausalLM) -> None:
     if shard.is_first:
         path = next(path for path, module in model.named_modules() if module is model.embedding)
         model.set_submodule(path, VocabParallelEmbedding(model.embedding, rows, firsts[shard.tensor_rank], groups))
-    if shard.is_last:
+    if shard.is_last and not model.pooler:
         model.lm_head.keep_outputs([rows])
         model.lm_head.register_forward_hook(all_gather)

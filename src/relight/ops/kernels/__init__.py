@@ -7,6 +7,7 @@ marked `do_not_specialize`, so that nothing compiles after the warm-up.
 from relight.ops.kernels.activation import activate, sigmoid_gate
 from relight.ops.kernels.checksum import checksum_spans
 from relight.ops.kernels.cutoffs import find_cutoffs
+from relight.ops.kernels.encoder_attention import encoder_attention
 from relight.ops.kernels.gemm import linear
 from relight.ops.kernels.lora import add_lora, plan_lora
 from relight.ops.kernels.moe import expert_linear, experts
@@ -18,6 +19,7 @@ from relight.ops.kernels.recurrent import gated_delta_rule, shift_tokens
 from relight.ops.kernels.recurrent.plan import find_delta_rule_positions, plan_delta_rule
 from relight.ops.kernels.rope import rope_and_store
 from relight.ops.kernels.sampling import sample, verify_drafts
+from relight.ops.reference_encoder import plan_encoder_attention
 
 __all__ = [
     "DECODE_TOKENS",
@@ -26,6 +28,7 @@ __all__ = [
     "add_lora",
     "attention",
     "checksum_spans",
+    "encoder_attention",
     "expert_linear",
     "experts",
     "find_attention_lengths",
@@ -37,6 +40,7 @@ __all__ = [
     "norm",
     "plan_attention",
     "plan_delta_rule",
+    "plan_encoder_attention",
     "plan_lora",
     "rope_and_store",
     "sample",

@@ -9,6 +9,7 @@ from functools import partial
 
 from relight.core.errors import EngineError, EngineUnavailableError, JournalError
 from relight.core.record import BATCH_PRIORITY
+from relight.front.async_front import AsyncFront
 from relight.front.journal.journal import Journal
 from relight.front.journal.objects import derive_seed
 from relight.front.outputs.stream import Stream
@@ -128,16 +129,17 @@ class Runner:
 def _prepare(served: ServedModel, entry: Entry, read: Callable[[], Job], seed: int) -> tuple[Job, Future[Prepared]]:
     job = read()
     with respelled(job.names):
-        return job, served.prepare(job, partial(_resume, entry, seed, served.llm.engine_info.max_model_len))
+        return job, served.prepare(job, partial(_resume, entry, seed, served.llm))
 
 
-def _resume(entry: Entry, seed: int, max_len: int, requests: list[Request]) -> None:
+def _resume(entry: Entry, seed: int, llm: AsyncFront, requests: list[Request]) -> None:
     for index, request in enumerate(requests):
         if request.params.seed is None:
             request.set_seed(derive_seed(seed, entry.custom_id, index))
         if entry.custom_id is not None:  # it is a batch's line
             request.set_priority(BATCH_PRIORITY)
-    entry.trail.attach(requests, max_len)
+    if not llm.spec.pooler:  # A pooled prompt has no tokens to go on from, so an unfinished line runs again.
+        entry.trail.attach(requests, llm.engine_info.max_model_len)
 
 
 def _num_places(entry: Entry, requests: list[Request]) -> int:

@@ -26,7 +26,7 @@ MAX_RESULT_BYTES = 512 * 2**20
 PAGE_LINES = 512
 PEEK_BYTES = 64
 # A request's fields that its prompt is made from, in the order in which templates write them.
-PROMPT_FIELDS = "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt"
+PROMPT_FIELDS = "cache_salt", "tools", "system", "instructions", "messages", "input", "prompt", "query"
 FIRST_PREFIX_BYTES, PREFIX_GROWTH = 32, math.sqrt(2)
 
 

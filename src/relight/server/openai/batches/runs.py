@@ -26,6 +26,10 @@ from relight.server.openai.completions_body import CompletionBody
 from relight.server.openai.responses import translation as responses
 from relight.server.openai.responses.body import ResponsesBody
 from relight.server.openai.responses.kept import KeptResponses
+from relight.server.pooling import classify, embeddings, scores
+from relight.server.pooling.classify import ClassifyBody
+from relight.server.pooling.embeddings import EmbeddingsBody
+from relight.server.pooling.scores import RerankBody, ScoreBody
 from relight.server.replies import Writer
 from relight.server.served import Job, ServedModel
 
@@ -38,6 +42,15 @@ ROUTES: dict[str, Callable[[Json, ServedModel, KeptResponses], Job]] = {
     ),
     "/v1/messages": lambda body, served, _: messages.make_job(MessagesBody.model_validate(body), served),
     "/generate": lambda body, *_: generate.make_job(generate.GenerateBody.model_validate(body)),
+    "/v1/embeddings": lambda body, served, _: embeddings.make_job(EmbeddingsBody.model_validate(body), served),
+    "/classify": lambda body, served, _: classify.make_job(ClassifyBody.model_validate(body), served),
+    **dict.fromkeys(
+        ("/score", "/v1/score"), lambda body, served, _: scores.make_job(ScoreBody.model_validate(body), served)
+    ),
+    **dict.fromkeys(
+        ("/rerank", "/v1/rerank", "/v2/rerank"),
+        lambda body, served, _: scores.make_job(RerankBody.model_validate(body), served),
+    ),
 }
 
 
