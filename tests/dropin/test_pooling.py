@@ -75,7 +75,7 @@ def test_a_call_that_fails_has_its_finished_outputs(decoder):
     assert caught.value.unfinished == [1]
     check_close(vectors(caught.value.outputs), [unit(reference.hidden(ids(count))[-1]) for count in (5, 6)])
     many = [ids(40, seed) for seed in range(60)]  # They take every block, the one with NaN too.
-    check_close(vectors(llm.embed(many))[-20:], [unit(reference.hidden(prompt)[-1]) for prompt in many[-20:]])
+    check_close(vectors(llm.embed(many)), [unit(reference.hidden(prompt)[-1]) for prompt in many])
 
 
 def test_a_call_that_the_model_cannot_serve_says_so(decoder, llm):

@@ -2,10 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 
+from relight.engine.startup.warm_up import profile_forward, profile_run
+from relight.engine.step import Step
+from relight.models.warm_up import warm_up_gemms
 from tests.support.checkpoints import edited_copy, ids
 from tests.support.engines import LocalEngine, record
 from tests.support.pooling import POSITIONS, Reference, add_modules, check_close, pool, pooled_by, save_model
+from tests.support.tensors import DEVICE
 
 PROMPTS = [ids(length) for length in (1, 2, 17, 64, 65, 130, POSITIONS - 1)]
 SMALL_STEPS = {"max_num_batched_tokens": 48, "max_num_seqs": 3}
@@ -90,3 +95,25 @@ def test_a_vector_that_is_not_finite_fails_its_prompt_alone(tmp_path):
     bad, good = engine.run([record([5, 4, 6], 0), record([5, 6, 7], 0)])
     assert (bad.progress[-1].finish, "not finite" in bad.progress[-1].error) == ("error", True)
     check_close(np.frombuffer(good.progress[-1].pooled, np.float32), reference.hidden([5, 6, 7])[0])
+
+
+@pytest.mark.parametrize("architecture", ["XLMRobertaModel", "Qwen3ForSequenceClassification"])
+@torch.inference_mode()
+def test_the_warm_up_of_a_gpu_runs_without_a_language_models_head(tmp_path, architecture):
+    engine = LocalEngine(save_model(tmp_path, architecture), **SMALL_STEPS)
+    runner, before = engine.engine.runner, pool(engine, PROMPTS)
+    warm_up_gemms(runner.model, 48, 8)
+    profile_run(runner, max_tokens=48, max_model_len=20, max_logprobs=5)
+    profile_forward(runner.forward, max_tokens=48, max_num_seqs=3, max_model_len=20)
+    assert runner.launch(Step()).wait_results() == []
+    check_close(pool(engine, [ids(1)]), before[:1])
+
+
+@pytest.mark.slow
+def test_an_encoder_runs_on_the_kernels(tmp_path):
+    from relight.ops import kernels
+
+    reference = Reference(save_model(tmp_path, "BertModel"))
+    options = {"device": DEVICE, "dtype": "float16", "pooler_config": {"pooling_type": "MEAN"}}
+    engine = LocalEngine(tmp_path, platform={"ops": kernels}, **options)
+    check_close(pool(engine, PROMPTS[:5]), [reference.hidden(prompt).mean(0) for prompt in PROMPTS[:5]], 2e-2)

@@ -9,6 +9,9 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+from tests.support.pooling import save_model
+from tests.support.processes import Server
+
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "12"))  # for each route, and each of the two modes
 ASK = [{"role": "user", "content": "Hello"}]
 VALID = {
@@ -26,6 +29,7 @@ POOLING = {
     **dict.fromkeys(["/score", "/v1/score"], {"queries": "a", "documents": ["b"]}),
     **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], {"query": "a", "documents": ["b"]}),
 }
+BODIES = VALID | POOLING
 OTHERS = "/v1/models", "/v1/models/{name}", "/tokenizer_info", "/health", "/status", "/load", "/version", "/metrics"
 OTHERS += "/v1/responses/{response_id}", "/v1/responses/{response_id}/input_items"
 OTHERS += "/v1/files", "/v1/files/{file_id}", "/v1/files/{file_id}/content", "/v1/batches", "/v1/batches/{batch_id}"
@@ -37,7 +41,7 @@ ACTIONS += "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 @pytest.fixture(scope="module")
 def description(server):
     described = server.http.get("/openapi.json").json()
-    assert described["paths"].keys() == {*VALID, *POOLING, *OTHERS, *ACTIONS}
+    assert described["paths"].keys() == {*BODIES, *OTHERS, *ACTIONS}
     return schemathesis.openapi.from_dict(described)
 
 
@@ -45,17 +49,32 @@ def check(server, route, response, body, outcomes):
     outcomes[response.status_code] += 1
     assert response.status_code < 500, response.text
     assert not re.search(r'^(event: error|data: {"error")|\0{"detail"', response.text, re.MULTILINE)
-    if response.status_code >= 400 and route in VALID:
+    if response.status_code >= 400 and route in BODIES:
         refusal = response.json()
         message = refusal.get("detail") or refusal["error"]["message"]
-        fields = {*body, *VALID[route]} if isinstance(body, dict) else {"body"}
+        fields = {*body, *BODIES[route]} if isinstance(body, dict) else {"body"}
         assert any(field[:150].encode(errors="backslashreplace").decode() in message for field in fields), message
 
 
 @pytest.mark.parametrize("route", [*VALID, *OTHERS, *ACTIONS])
 def test_no_request_gets_a_5xx_and_each_refusal_names_its_field(server, description, route):
+    fuzz_route(server, description, route)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("architecture", "routes"),
+    [("BertModel", ["/v1/embeddings", "/score"]), ("BertForSequenceClassification", ["/classify", "/v2/rerank"])],
+)
+def test_nor_does_one_to_a_pooling_model(tmp_path, description, architecture, routes):
+    with Server(save_model(tmp_path, architecture, num_labels=1), "--no-standby") as server:
+        for route in routes:
+            fuzz_route(server, description, route)
+
+
+def fuzz_route(server, description, route):
     operation, outcomes = description[route]["GET" if route in OTHERS else "POST"], Counter()
-    modes = list(schemathesis.GenerationMode) if route in VALID else [schemathesis.GenerationMode.POSITIVE]
+    modes = list(schemathesis.GenerationMode) if route in BODIES else [schemathesis.GenerationMode.POSITIVE]
 
     def send(case, body):
         case.body = body
@@ -71,11 +90,11 @@ def test_no_request_gets_a_5xx_and_each_refusal_names_its_field(server, descript
         def fuzz(case, rng):
             send(case, body := case.body)
             # A body of random fields is nearly always refused for its first, so some are tried in a valid one too.
-            if route in VALID and isinstance(body, dict):
+            if route in BODIES and isinstance(body, dict):
                 for names in [[name] for name in body] + [rng.sample(sorted(body), min(len(body), 3))]:
-                    send(case, VALID[route] | {name: body[name] for name in names})
+                    send(case, BODIES[route] | {name: body[name] for name in names})
 
         fuzz()
     print(route, dict(outcomes))
-    assert route not in VALID or (outcomes[200] and outcomes[400])
+    assert route not in BODIES or (outcomes[200] and outcomes[400])
     assert server.status()["restarts"] == 0

@@ -1,5 +1,6 @@
 """An encoder keeps nothing between steps, so its sequences take rows and no blocks."""
 
+from relight.core.messages import GroupLoad
 from relight.engine.kv.manager import Hit, KVCacheManager
 from relight.engine.kv.sequence_kv import SequenceKV
 
@@ -22,6 +23,9 @@ class NoCache(KVCacheManager):
 
     def publish_tail(self, kv: SequenceKV, end: int) -> None:
         """Publish nothing."""
+
+    def group_loads(self) -> tuple[GroupLoad, ...]:
+        return ()
 
     def release(self, kv: SequenceKV) -> None:
         kv.row = -1

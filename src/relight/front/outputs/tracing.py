@@ -69,12 +69,12 @@ class RequestTracer:
     def _describe(self, outcome: Outcome) -> dict[str, Any]:
         """Return the attributes of a request's span. Those under `gen_ai` have vLLM's names."""
         request, params = outcome.request, outcome.request.params
+        sampling = {"gen_ai.request.temperature": params.temperature, "gen_ai.request.top_p": params.top_p}
         return {
             "gen_ai.request.id": str(request.id)[:MAX_ID_CHARS].encode(errors="backslashreplace").decode(),
             "gen_ai.request.max_tokens": outcome.max_tokens,
             "gen_ai.request.n": params.n,
-            "gen_ai.request.temperature": params.temperature,
-            "gen_ai.request.top_p": params.top_p,
+            **(sampling if outcome.max_tokens else {}),
             "gen_ai.response.model": self._model,
             "gen_ai.response.finish_reasons": sorted(set(outcome.finish_reasons)),
             "gen_ai.usage.prompt_tokens": len(request.prompt_ids),

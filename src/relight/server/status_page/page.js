@@ -185,9 +185,10 @@ function showCache(kv) {
     count(group.idle_tokens),
   ];
   fillTable("groups", kv.groups.map(row));
-  byId("cache-note").textContent =
+  const note =
     `The groups share room for ${count(kv.total_tokens)} tokens. Idle blocks stay for later requests until the room ` +
     `is needed.${kv.host_tokens ? ` The host tier has ${count(kv.host_tokens)} more.` : ""}`;
+  byId("cache-note").textContent = kv.total_tokens ? note : "This model has no KV cache.";
 }
 
 function showProcesses(processes) {
