@@ -100,7 +100,7 @@ def test_a_vector_that_is_not_finite_fails_its_prompt_alone(tmp_path):
 @pytest.mark.parametrize("architecture", ["XLMRobertaModel", "Qwen3ForSequenceClassification"])
 @torch.inference_mode()
 def test_the_warm_up_of_a_gpu_runs_without_a_language_models_head(tmp_path, architecture):
-    engine = LocalEngine(save_model(tmp_path, architecture), **SMALL_STEPS)
+    engine = LocalEngine(save_model(tmp_path, architecture), platform={"packs_for_cpu": False}, **SMALL_STEPS)
     runner, before = engine.engine.runner, pool(engine, PROMPTS)
     warm_up_gemms(runner.model, 48, 8)
     profile_run(runner, max_tokens=48, max_model_len=20, max_logprobs=5)

@@ -25,9 +25,9 @@ VALID = {
     "/detokenize": {"tokens": [5]},
 }
 POOLING = {
-    **dict.fromkeys(["/v1/embeddings", "/classify"], {"input": "a"}),
-    **dict.fromkeys(["/score", "/v1/score"], {"queries": "a", "documents": ["b"]}),
-    **dict.fromkeys(["/rerank", "/v1/rerank", "/v2/rerank"], {"query": "a", "documents": ["b"]}),
+    **{key: {"input": "a"} for key in ["/v1/embeddings", "/classify"]},
+    **{key: {"queries": "a", "documents": ["b"]} for key in ["/score", "/v1/score"]},
+    **{key: {"query": "a", "documents": ["b"]} for key in ["/rerank", "/v1/rerank", "/v2/rerank"]},
 }
 BODIES = VALID | POOLING
 OTHERS = "/v1/models", "/v1/models/{name}", "/tokenizer_info", "/health", "/status", "/load", "/version", "/metrics"
