@@ -1,10 +1,7 @@
 """An engine finds the prefixes that its decodes share, whatever else happens, and that changes no output."""
 
-import dataclasses
 import functools
 import json
-import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,52 +10,16 @@ import torch
 from relight.bench.workloads import SHAPES
 from relight.engine.runner import prefix_finder
 from relight.engine.runner.attention_planner import MAX_TUNED_STEP
-from relight.ops import reference
 from tests.support.checkpoints import ids, save_llama
 from tests.support.engines import LocalEngine, record
 from tests.support.families import save_variant
 from tests.support.heads import save_pair
-from tests.support.paging import attention_kernels, list_members, multiply_in_order
+from tests.support.paging import attention_kernels, multiply_in_order
 from tests.support.samplings import FEW, blurred_copy, check_same
+from tests.support.sharing import checking_ops
 from tests.support.split_engine import split_engine
 from tests.support.tensors import DEVICE, on_hopper
 from tests.support.windows import save_windowed
-
-
-def checking_ops(checked, launched=None):
-    """Return the references with the kernels' kind of decode, and an attention that checks what it is told is shared.
-
-    It compares that with its layer's block table, and with where the sequences lie once they have moved back.
-    """
-    planned = []
-
-    def plan_attention(rows, counts, ends, heads, cache, tuned_tokens=1, prefixes=None):
-        planned.append((prefixes, tuned_tokens))
-        return np.append(reference.plan_attention(rows, counts, ends, heads, cache), np.int32(len(planned) - 1))
-
-    def attention(q, cache, metadata, scoring):
-        (prefixes, tuned_tokens), plan = planned[metadata.plan[-1]], metadata.plan[:-1]
-        rows, counts, ends = plan.view(3, -1)
-        assert (prefixes is None, tuned_tokens) == (metadata.prefix_states is None, metadata.tuned_tokens)
-        if launched is not None and metadata.num_decodes:
-            launched.add((prefixes is not None, tuned_tokens, scoring.window))
-        if not len(rows):  # the warm-up's padding
-            return torch.zeros_like(q)
-        pending = [(prefix, 1) for prefix in prefixes or ()]
-        for prefix, depth in pending:
-            members = list_members(prefix)
-            blocks = metadata.block_table[rows[members], : prefix.length // cache.keys.shape[2]]
-            assert not any((scoring.window, scoring.hides_first_key, scoring.bidirectional_tokens))
-            assert (blocks == blocks[0]).all()
-            assert prefix.length <= (ends - counts)[members].min()
-            checked.append((threading.get_ident(), depth))
-            pending += [(child, depth + 1) for child in prefix.children]
-        metadata = dataclasses.replace(metadata, plan=plan, num_decodes=int((counts == 1).sum()))
-        return reference.attention(q, cache, metadata, scoring)
-
-    changed = {"plan_attention": plan_attention, "attention": attention, "min_saved_keys": lambda *_: 16}
-    changed["find_attention_lengths"] = lambda plan, cache: reference.find_attention_lengths(plan[:-1], cache)
-    return SimpleNamespace(**vars(reference) | changed | {"DECODE_TOKENS": 16, "PREFIX_STATE_FLOATS": 1})
 
 
 def nested_records(system, document, count, max_tokens, vocab=256, temperature=0.9, **settings):

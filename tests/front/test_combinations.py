@@ -5,23 +5,29 @@ import os
 
 import pytest
 
-from relight import InvalidRequestError, SamplingParams
-from tests.support.features import AT_THE_START, FEATURES, OF_A_REQUEST, Models, Subject
+from relight import InvalidRequestError, SamplingParams, StartupError
+from tests.support.feature_models import Models
+from tests.support.features import AT_THE_START, FEATURES, OF_A_REQUEST, Subject
 
 SEED = os.environ.get("COMBINATIONS_SEED", "0")
-# No family has both of the last two.
-REFUSED = [("beams", "grammar"), ("beams", "thinking budget"), ("sliding window", "recurrent layers")]
-OWN_CODE_ONLY = ["recurrent layers", "tensor parallelism", "pipeline parallelism"]
-REFUSED += [(name, "the fallback") for name in OWN_CODE_ONLY]
-WITH_OWN_CODE = [name for name in AT_THE_START if name != "the fallback"]
-ONE_RANK = [name for name in WITH_OWN_CODE if "parallelism" not in name]
-# Between them, these have every pair of the other features, but for the thinking budget's.
-REQUESTS = [["n", "grammar", "logprobs", "kill"], ["n", "beams", "logprobs", "kill"]]
-EITHER = ["sliding window", "recurrent layers"]
-
-
-def with_one_of_the_two(features, layers):
-    return [name for name in features if name == layers or name not in EITHER]
+# No family has both of the first two, and one option chooses between the second two.
+EXCLUSIVE = [("sliding window", "recurrent layers"), ("drafting", "a draft head")]
+# What the fallback says of each. It reads a model that has a tower as one of text alone.
+OWN_CODE_ONLY = {
+    "recurrent layers": "cannot run through transformers|transformers",
+    "images": "takes no images|transformers",
+    "a draft head": "transformers",
+    "adapters": "LoRA cannot be used with .* while it runs through transformers",
+    "tensor parallelism": "tensor_parallel_size 2 cannot be used with",
+    "pipeline parallelism": "pipeline_parallel_size 2 cannot be used with",
+}
+REFUSED = [("beams", "grammar"), ("beams", "thinking budget"), *((name, "the fallback") for name in OWN_CODE_ONLY)]
+# Between them, these have most pairs of the features that run on Relight's own model code.
+WINDOWED = ["sliding window", "drafting", "adapters"]
+HYBRID = ["recurrent layers", "images", "a draft head", "adapters", "shared prefixes"]
+COMMON = ["RoPE scaling", "quantization", "prefix cache", "chunking", "host tier", "tiny cache", "split serving"]
+ON_RANKS = ["tensor parallelism", "pipeline parallelism"]
+REQUESTS = [["n", "grammar", "logprobs", "kill", "the journal"], ["n", "beams", "logprobs", "kill"]]
 
 
 def at_the_start(features):
@@ -49,7 +55,9 @@ def check(tiny, tmp_path_factory, hook):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "pair",
-    sorted(set(itertools.combinations(FEATURES, 2)) - set(REFUSED), key=lambda pair: (at_the_start(pair), pair)),
+    sorted(
+        set(itertools.combinations(FEATURES, 2)) - {*REFUSED, *EXCLUSIVE}, key=lambda pair: (at_the_start(pair), pair)
+    ),
     ids=" + ".join,
 )
 def test_a_pair_alone(check, pair):
@@ -57,16 +65,16 @@ def test_a_pair_alone(check, pair):
 
 
 @pytest.mark.parametrize("requests", REQUESTS, ids=" + ".join)
-@pytest.mark.parametrize("layers", EITHER)
-def test_all_that_needs_one_rank_at_once(check, layers, requests):
-    check(with_one_of_the_two(ONE_RANK, layers) + requests)
+@pytest.mark.parametrize("own", [WINDOWED, HYBRID], ids=" + ".join)
+def test_all_that_needs_one_rank_at_once(check, own, requests):
+    check(own + COMMON + requests)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("requests", REQUESTS, ids=" + ".join)
-@pytest.mark.parametrize("layers", EITHER)
-def test_all_at_once(check, layers, requests):
-    check(with_one_of_the_two(WITH_OWN_CODE, layers) + requests)
+@pytest.mark.parametrize("own", [WINDOWED, HYBRID], ids=" + ".join)
+def test_all_at_once(check, own, requests):
+    check(own + COMMON + ON_RANKS + requests)
 
 
 @pytest.mark.parametrize(
@@ -76,3 +84,11 @@ def test_all_at_once(check, layers, requests):
 def test_what_beams_cannot_have_is_refused_by_name_before_anything_runs(other, name):
     with pytest.raises(InvalidRequestError, match=f"{name} cannot be used with use_beam_search"):
         SamplingParams(**OF_A_REQUEST["beams"][0] | OF_A_REQUEST[other][0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OWN_CODE_ONLY)
+def test_what_the_fallback_cannot_have_is_refused_by_name(check, name):
+    with pytest.raises((StartupError, InvalidRequestError), match=OWN_CODE_ONLY[name]) as caught:
+        check([name, "the fallback"])
+    print(caught.value)

@@ -126,10 +126,11 @@ PROCESSORS = {
 
 
 @torch.no_grad()
-def save_vision_variant(folder, name, dtype=torch.float32):
-    """Save a model with its tokenizer, a chat template and its image processor's settings."""
-    model_type, text, tower, sight = VISION_VARIANTS[name]
-    settings = copy.deepcopy({"text_config": text, "vision_config": tower} | sight.config)
+def save_vision_variant(folder, name, dtype=torch.float32, *, text=(), tower=()):
+    """Save a model with its tokenizer, a chat template and its image processor's settings. The keywords are changes."""
+    model_type, own_text, own_tower, sight = VISION_VARIANTS[name]
+    parts = {"text_config": own_text | dict(text), "vision_config": own_tower | dict(tower)}
+    settings = copy.deepcopy(parts | sight.config)
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **settings))
     families.randomize(model, model_type)

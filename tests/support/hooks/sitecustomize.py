@@ -28,4 +28,8 @@ if "relight.engine" in sys.orig_argv:
 
     if os.environ.get("RELIGHT_TEST_SMALL_MACHINE"):  # its cache then holds one sequence of the full length
         memory.CPU_CACHE = 0
+    if sign := os.environ.get("RELIGHT_TEST_SHARING"):
+        from tests.support.sharing import share_in_this_process
+
+        share_in_this_process(Path(sign))
     Runner.launch, Engine.serve = launch_after_hook, note_serving
