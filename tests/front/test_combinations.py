@@ -26,7 +26,7 @@ REFUSED = [("beams", "grammar"), ("beams", "thinking budget"), *((name, "the fal
 WINDOWED = ["sliding window", "drafting", "adapters"]
 HYBRID = ["recurrent layers", "images", "a draft head", "adapters", "shared prefixes"]
 COMMON = ["RoPE scaling", "quantization", "prefix cache", "chunking", "host tier", "tiny cache", "split serving"]
-ON_RANKS = ["tensor parallelism", "pipeline parallelism"]
+WITH_MORE_PROCESSES = ["tensor parallelism", "pipeline parallelism", "the surviving cache"]
 REQUESTS = [["n", "grammar", "logprobs", "kill", "the journal"], ["n", "beams", "logprobs", "kill"]]
 
 
@@ -74,7 +74,7 @@ def test_all_that_needs_one_rank_at_once(check, own, requests):
 @pytest.mark.parametrize("requests", REQUESTS, ids=" + ".join)
 @pytest.mark.parametrize("own", [WINDOWED, HYBRID], ids=" + ".join)
 def test_all_at_once(check, own, requests):
-    check(own + COMMON + ON_RANKS + requests)
+    check(own + COMMON + WITH_MORE_PROCESSES + requests)
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ class Subject:
         processes = self.llm.status()["processes"]
         if "the surviving cache" in self.features:  # The last replica decodes, and so has the most to keep.
             last = max(each["replica"] for each in processes)
-            processes = [each for each in processes if (each["role"], each["replica"]) == ("active", last)]
+            processes = [each for each in processes if (each["role"], each["replica"]) == ("engine", last)]
         return rng.choice(processes)["pid"]
 
     def _await_engines(self):
@@ -203,7 +203,7 @@ def _counts(llm):
 def _signs(llm, counts, outputs):
     """Say of each feature whether it has taken part."""
     status, info = llm.status(), llm.engine_info
-    ranks = Counter(each["replica"] for each in status["processes"] if each["role"] == "active")
+    ranks = Counter(each["replica"] for each in status["processes"] if each["role"] == "engine")
     return {
         "images": any(IMAGE in output.prompt_token_ids for output in outputs) and llm.spec.vision,
         "a draft head": counts["draft_tokens"],
