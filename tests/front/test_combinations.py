@@ -12,11 +12,11 @@ from tests.support.features import AT_THE_START, FEATURES, OF_A_REQUEST, Subject
 SEED = os.environ.get("COMBINATIONS_SEED", "0")
 # No family has both of the first two, and one option chooses between the second two.
 EXCLUSIVE = [("sliding window", "recurrent layers"), ("drafting", "a draft head")]
-# What the fallback says of each. It reads a model that has a tower as one of text alone.
+# The fallback refuses each with these words.
 OWN_CODE_ONLY = {
-    "recurrent layers": "cannot run through transformers|transformers",
-    "images": "takes no images|transformers",
-    "a draft head": "transformers",
+    "recurrent layers": "not supported through transformers: it mixes tokens outside the attention interface",
+    "images": "this model takes none: it runs through transformers",
+    "a draft head": "a head cannot draft for .* which runs through transformers",
     "adapters": "LoRA cannot be used with .* while it runs through transformers",
     "tensor parallelism": "tensor_parallel_size 2 cannot be used with",
     "pipeline parallelism": "pipeline_parallel_size 2 cannot be used with",
@@ -89,6 +89,5 @@ def test_what_beams_cannot_have_is_refused_by_name_before_anything_runs(other, n
 @pytest.mark.slow
 @pytest.mark.parametrize("name", OWN_CODE_ONLY)
 def test_what_the_fallback_cannot_have_is_refused_by_name(check, name):
-    with pytest.raises((StartupError, InvalidRequestError), match=OWN_CODE_ONLY[name]) as caught:
+    with pytest.raises((StartupError, InvalidRequestError), match=OWN_CODE_ONLY[name]):
         check([name, "the fallback"])
-    print(caught.value)

@@ -139,6 +139,7 @@ def _describe(folder: Path, config: dict[str, Any], model: PreTrainedModel, runs
         rope=None,
         config=json.loads(json.dumps(text.to_dict(), default=str)) | outer_eos,
         fallback=plan,
+        why_no_vision="it runs through transformers, where only text is served",
     )
 
 
