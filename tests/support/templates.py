@@ -87,7 +87,7 @@ def published():
 
 def conversation(tokenizer, source, messages, options=None, **request):
     """Make the conversation that a server with this template and these options would make of a chat request."""
-    llm = SimpleNamespace(prompt_tokenizer=PromptTokenizer(tokenizer, source, 512, 4096))
-    return ChatRequest(messages, **request).conversation(
-        SimpleNamespace(llm=llm, options=ServerOptions(**options or {}))
-    )
+    prompt_tokenizer = PromptTokenizer(tokenizer, source, 512, 4096)
+    llm = SimpleNamespace(prompt_tokenizer=prompt_tokenizer, chat_template_for=lambda adapter: source)
+    served = SimpleNamespace(llm=llm, options=ServerOptions(**options or {}), adapter_for=lambda model: None)
+    return ChatRequest(messages, **request).conversation(served, "")
