@@ -109,3 +109,16 @@ def test_a_batchs_lines_give_up_their_slot_to_a_request_and_never_take_one_from_
     simulation.drain()
     assert [simulation.outputs[each.id] for each in lines] == list(map(alone, lines))
     assert simulation.scheduler.num_preemptions == 2
+
+
+@pytest.mark.parametrize("urgent", [[A], [A, C]], ids=["one adapter", "two that take the claim from it"])
+def test_a_crowd_of_more_urgent_requests_does_not_starve_one_that_is_overdue(urgent):
+    simulation = Simulation(num_blocks=1024, max_num_seqs=256, budget=512, max_loras=1, aging=True)
+
+    def crowd():
+        for adapter in urgent * 4:
+            send(simulation, adapter, priority=-1)
+
+    crowd()
+    waiting = send(simulation, B)
+    assert MAX_WAIT <= (steps_until_started(simulation, waiting, crowd) or 0) <= MAX_WAIT + 20

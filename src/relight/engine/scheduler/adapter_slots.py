@@ -110,5 +110,9 @@ class AdapterSlots:
         """Open these slots, and give the sequences that were set aside their places in the queue back."""
         for slot in slots:
             slot.claimant = None
-        while slots and self._set_aside:
+        if not (slots and self._set_aside):
+            return
+        if self._aging:  # Or else the more urgent ones would take the slot again.
+            self._aging.raise_oldest(self._set_aside)
+        while self._set_aside:
             self._waiting.push(self._set_aside.pop())

@@ -37,6 +37,12 @@ class Aging:
     def is_overdue(self, sequence: Sequence) -> bool:
         return sequence.priority < BATCH_PRIORITY and self._clock() - sequence.waiting_since >= MAX_WAIT
 
+    def raise_oldest(self, set_aside: list[Sequence]) -> None:
+        """Among sequences that are out of the queue, make the one that is longest overdue the most urgent's equal."""
+        priority = min(each.priority for each in set_aside)
+        if overdue := [each for each in set_aside if each.priority > priority and self.is_overdue(each)]:
+            min(overdue, key=lambda each: each.waiting_since).priority = priority
+
     def raise_overdue(self, waiting: Queue) -> None:
         """Raise the priority of at most one waiting sequence."""
         first = waiting.first()
