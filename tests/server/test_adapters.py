@@ -3,10 +3,15 @@
 import contextlib
 import json
 import shutil
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from relight import AsyncLLM
+from relight.front.checkpoint import hub
 from relight.server.options import ServerOptions
 from tests.support.adapters import PeftOracle, edited_adapter, save_adapter
 from tests.support.checkpoints import SMOL, byte_level_tokenizer, ids
@@ -131,6 +136,27 @@ def test_a_load_that_fails_names_the_cause_and_changes_nothing(start, tiny, fold
             assert (response.status_code, message in refusal(response)[1]) == (status, True), response.text
         assert names(server) == ["tiny", "sql"]
         check(server, "sql", tiny, folders[0])
+
+
+def test_loads_that_wait_for_a_slow_one_hold_up_no_request(start, folders, monkeypatch):
+    began, may_end, count = threading.Event(), threading.Event(), 40  # more than asyncio has threads
+
+    def slow_folder(name, _):
+        began.set()
+        may_end.wait(30)
+        return Path(name)
+
+    monkeypatch.setattr(hub, "adapter_folder", slow_folder)
+    with start() as server, ThreadPoolExecutor(count) as pool:
+        loads = [pool.submit(load, server, str(number), folders[1]) for number in range(count)]
+        try:
+            assert began.wait(30)
+            time.sleep(0.5)  # for the others to arrive
+            assert server.http.post(C, json=BODIES[C] | {"model": "sql"}, timeout=10).status_code == 200
+        finally:
+            may_end.set()
+        assert [each.result().status_code for each in loads] == [200] * count
+        assert len(names(server)) == 2 + count
 
 
 def test_unfinished_work_brings_its_adapter_back_after_the_death_of_the_server(start, folders, tmp_path):

@@ -42,10 +42,11 @@ async def load_adapter(body: LoadBody, served: Served, state: State) -> Response
     name = body.lora_name
     if name in served.names:
         raise InvalidRequestError(f"lora_name {name!r} is the name of the model; choose another", "lora_name")
-    # A client does not know of an adapter that came back with unfinished work, and may well load it again.
-    replaces = body.load_inplace or name in state.restored_adapters
-    await asyncio.to_thread(served.llm.adapters.load, LoRARequest(name, 1, body.lora_path, load_inplace=replaces))
-    await _remember(state, name, body.lora_path)
+    async with served.adapter_lock:
+        # A client does not know of an adapter that came back with unfinished work, and may well load it again.
+        replaces = body.load_inplace or name in state.restored_adapters
+        await asyncio.to_thread(served.llm.adapters.load, LoRARequest(name, 1, body.lora_path, load_inplace=replaces))
+        await _remember(state, name, body.lora_path)
     logger.info("loaded the adapter %r from %r", name, body.lora_path)
     return PlainTextResponse(f"Success: LoRA adapter '{name}' added successfully.")
 
@@ -54,9 +55,10 @@ async def load_adapter(body: LoadBody, served: Served, state: State) -> Response
 async def unload_adapter(body: UnloadBody, served: Served, state: State) -> Response:
     _check_allowed(served)
     name = body.lora_name
-    if not await asyncio.to_thread(served.llm.adapters.unload, name):
-        raise HTTPException(404, f"the adapter {reprlib.repr(name)} is not loaded")
-    await _remember(state, name, None)
+    async with served.adapter_lock:
+        if not await asyncio.to_thread(served.llm.adapters.unload, name):
+            raise HTTPException(404, f"the adapter {reprlib.repr(name)} is not loaded")
+        await _remember(state, name, None)
     logger.info("unloaded the adapter %r", name)
     return PlainTextResponse(f"Success: LoRA adapter '{name}' removed successfully.")
 

@@ -76,6 +76,8 @@ class ServedModel:
     names: list[str]
     limiter: RequestLimiter
     created: int = field(default_factory=lambda: int(time.time()))
+    # Held while an adapter is loaded or unloaded. Those that waited in threads would leave none for requests.
+    adapter_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     key_digest: str = ""  # of the API key that the request in hand came with
     http_request: fastapi.Request | None = None  # that request, unless it comes from a journal
     exchange: Exchange | None = None  # what is noted of it
