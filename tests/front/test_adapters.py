@@ -11,7 +11,9 @@ import torch
 from safetensors.torch import load_file
 
 from relight import LLM, AsyncLLM, InvalidRequestError, JournalError, LoRARequest, SamplingParams, StartupError
+from relight.core.options import EngineOptions
 from relight.front.adapters import copies
+from relight.front.adapters.base_model import find_base_model
 from tests.support.adapters import PeftOracle, Reader, edited_adapter, request_for, save_adapter, save_kinds
 from tests.support.checkpoints import SMOL, byte_level_tokenizer, ids
 from tests.support.families import save_variant
@@ -65,7 +67,7 @@ def with_update(module):
         ({"modules_to_save": ["lm_head"]}, r"whole saved modules \(modules_to_save\)"),
         ({"target_parameters": ["mlp.experts.down_proj"]}, "adapters on experts"),
         ({"trainable_token_indices": [1]}, "trained embeddings"),
-        ({"bias": "all"}, "trained biases"),
+        ({"bias": "all"} | with_tensor(f"{Q}.base_layer.bias", 96), "trained biases"),
         ({"peft_type": "IA3"}, "the peft_type 'IA3'"),
         ({"init_lora_weights": "pissa"}, "changes the model's weights"),
         ({"use_something_new": True}, "the setting 'use_something_new'"),
@@ -86,6 +88,27 @@ def test_what_would_not_be_applied_is_refused_by_name(llm, folders, tmp_path, ed
     with pytest.raises(InvalidRequestError, match=f"cannot use the adapter 'bad': .*{message}") as caught:
         generate(llm, request_for(edited_adapter(folders[0], tmp_path / "bad", **edits)))
     assert caught.value.param == "lora_request"
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"bias": "all"},  # The model has no biases, so none were trained.
+        {"corda_config": {"corda_method": "ipm"}},  # PEFT keeps these when it converts an adapter to plain LoRA.
+        {"lora_ga_config": {"direction": "ArB2r"}},
+        {"enable_lora": None, "merge_weights": False},  # as the first releases of PEFT wrote
+    ],
+    ids=str,
+)
+def test_a_setting_that_changes_nothing_is_no_cause_to_refuse(llm, folders, tmp_path, edits):
+    edited = edited_adapter(folders[0], tmp_path / "edited", **edits)
+    assert llm.adapters.resolve(request_for(edited)).adapter is llm.adapters.resolve(request_for(folders[0])).adapter
+
+
+def test_the_revision_that_unsloth_wrote_is_no_revision_of_the_base_model(folders, tmp_path):
+    for written, taken in ("unsloth", None), ("v2", "v2"):
+        folder = edited_adapter(folders[0], tmp_path / written, revision=written)
+        assert find_base_model(EngineOptions(str(folder))).options.revision == taken
 
 
 def test_what_is_no_adapter_is_refused_with_the_cause(llm, tiny, folders, tmp_path):

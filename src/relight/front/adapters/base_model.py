@@ -36,7 +36,7 @@ def find_base_model(options: EngineOptions) -> BaseModel:
         base = dataclasses.replace(
             options,
             model=config.base_model_name_or_path,
-            revision=config.revision,
+            revision=None if config.revision == "unsloth" else config.revision,  # a mark that Unsloth used to leave
             tokenizer=str(folder) if own_tokenizer else options.tokenizer,
             enable_lora=True,
             max_loras=options.max_loras or (None if options.enable_lora else 1),

@@ -55,6 +55,8 @@ def _check_left_over(stored: Stored, name: str) -> None:
     spelled = stored.spelling(name)
     if name.startswith("tower."):
         raise StartupError(f"it adapts the vision tower ({spelled}); serve with --language-model-only, or {MERGE}")
+    if name.endswith(".bias"):
+        raise StartupError(f"it has trained biases ({spelled}), which Relight does not apply; {MERGE}")
     if ".experts." in name:
         raise StartupError(f"it adapts experts ({spelled}), which Relight does not apply; {MERGE}")
     if "embed" in name or name.startswith(("lm_head.", "pooler.")):

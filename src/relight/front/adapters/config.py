@@ -11,11 +11,11 @@ from relight.core.lora import Scaling, by_pattern
 from relight.front.checkpoint import hub
 
 MERGE = "merge the adapter into its model, and serve that"
-# The settings that shape only the training, or that say which modules have matrices, which the tensors tell anyway.
+# The settings that shape only the training, or that say which modules were trained, which the tensors tell anyway.
 HARMLESS = {
-    "auto_mapping", "ensure_weight_tying", "eva_config", "exclude_modules", "fan_in_fan_out", "inference_mode",
-    "layers_pattern", "layers_to_transform", "lora_dropout", "megatron_core", "peft_version", "qalora_group_size",
-    "runtime_config", "target_modules", "task_type", "unsloth_fixed",
+    "auto_mapping", "bias", "corda_config", "ensure_weight_tying", "eva_config", "exclude_modules", "fan_in_fan_out",
+    "inference_mode", "layers_pattern", "layers_to_transform", "lora_dropout", "lora_ga_config", "megatron_core",
+    "peft_version", "qalora_group_size", "runtime_config", "target_modules", "task_type", "unsloth_fixed",
 }  # fmt: skip
 # Any other initialization, such as PiSSA, changes the model's own weights, which the adapter does not hold.
 PLAIN_INITS = True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora"
@@ -41,7 +41,6 @@ class AdapterConfig(msgspec.Struct, frozen=True):
     lora_alpha: float = 8
     alpha_pattern: dict[str, float] | None = None
     use_rslora: bool | None = False
-    bias: str = "none"
     init_lora_weights: bool | str | None = True
 
     @property
@@ -71,8 +70,6 @@ def read_config(folder: Path) -> AdapterConfig:
 def _find_unsupported(config: AdapterConfig, settings: dict[str, Any]) -> str | None:
     if config.peft_type != "LORA":
         return f"the peft_type {config.peft_type!r}"
-    if config.bias != "none":
-        return f"trained biases (bias is {config.bias!r})"
     if config.init_lora_weights not in PLAIN_INITS:
         return f"an initialization that changes the model's weights (init_lora_weights is {config.init_lora_weights!r})"
     for name, value in settings.items():
