@@ -3,6 +3,9 @@
 With programmatic dependent launch, kernels overlap, so each is charged with the time from the end of the one before, or
 from its own start if that is later, to its own end. The workload runs without the front, and a long one is sampled.
 Idle time is overstated, since the device drains each time that the profiler starts.
+
+A card at its power limit lowers its clock, so a kernel that moves fewer bytes can be faster in a workload although it
+is no faster alone.
 """
 
 import itertools
