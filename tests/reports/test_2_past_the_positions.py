@@ -1,4 +1,7 @@
-"""From a user of vLLM: an illegal memory access past the model's positions. Lengths are scaled by 1/16."""
+"""From a user of vLLM: an illegal memory access past the model's positions. Lengths are scaled by 1/16.
+
+The access was most likely past the end of the rotary table. A second user met it with Falcon-7B and dynamic scaling.
+"""
 
 import json
 import re

@@ -1,4 +1,7 @@
-"""From a user of vLLM: out of memory under load, with GPTQ, a draft, tensor parallelism and prefix caching."""
+"""From a user of vLLM: out of memory under load, with GPTQ, a draft, tensor parallelism and prefix caching.
+
+The memory plan had probably left out the draft. The user had also patched a kernel that refused a shard's width.
+"""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
