@@ -1,4 +1,8 @@
-"""What a plan's figures rest on besides the profile's measurements."""
+"""What a plan's figures rest on besides the profile's measurements.
+
+A figure is extrapolated if an instance has several GPUs, if KV is handed over, if the model is not the profile's, or if
+more than 5% of the time goes to steps larger than any in the profile.
+"""
 
 from relight.planner.scenario import Scenario
 from relight.planner.search.bracket import Bracket
