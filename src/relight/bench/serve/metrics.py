@@ -1,4 +1,10 @@
-"""From the times of chunks to the figures of a result."""
+"""From the times of chunks to the figures of a result.
+
+The duration runs from the start of the schedule to the end of the last reply. Throughput counts completed requests.
+
+The *send lag* is how long after it was due a request left the client, and the *read lag* is how long a ready event
+waits in a sending process.
+"""
 
 from collections import Counter
 from dataclasses import dataclass
