@@ -1,4 +1,24 @@
-"""Rank 0's part when its engine begins to serve: it adopts the blocks that every rank has found intact."""
+"""Rank 0's part when its engine begins to serve: it adopts the blocks that every rank has found intact.
+
+A keeper's cache outlives its engine, but the index does not. The next engine rebuilds it and trusts nothing, since a
+dying engine may have written anywhere.
+
+- Sealing. A block gets a *serial number* that is never used again. In the step that completes a *span* of 16 tokens,
+  every rank stores the span's checksum plus that number (`PageChecksums`). When the step commits, rank 0 writes a
+  *header* that gives the number a key (`Sealer`). Nothing waits for the device.
+- Verifying. Each rank of the new engine sums its pages again and subtracts (`Inspection`). An intact page gives its
+  serial number back, and any other gives noise. A block is adopted as far as every rank finds all of its pages, and a
+  header with a good CRC names them. No header is ever cleared, so a kill at any moment can cause only a miss.
+- Resuming is an ordinary lookup. A running sequence's partly filled blocks, and its newest state, have the key of their
+  last whole span. The keys of earlier spans stay, for a front that had not received the last tokens. Tails are not
+  sealed. The first sequence to resume in a partly filled block goes on in it, so a full cache needs no room for copies.
+  Such sequences start ahead of the queue, which would evict their blocks. The order of eviction is kept too.
+- A block in the host tier has its checksums and headers with it. Host memory is slow to read, so a thread verifies it
+  on the device, a slab at a time, while the steps go on. The tier is not used until then.
+- The old engine must be reaped first, since nothing else shows that its copies have ended, even after a CUDA fault. If
+  it reported its own failure, the standby reads the running sequences' prompts meanwhile. `kv/slab_server.py` says how
+  reaping is kept short. On the CPU, and where the driver refuses such slabs, the host tier is a memfd.
+"""
 
 import functools
 

@@ -1,4 +1,13 @@
-"""Model families over shared layers. This file imports no torch, and a family's module only once it is asked for."""
+"""Model families over shared layers. This file imports no torch, and a family's module only once it is asked for.
+
+A family is one file in `families`, whose docstring says how to write one. No other code has a branch by family.
+
+- Its `FamilyConfig` turns the checkpoint's config into a `LayerSpec` for each layer: the heads, the RoPE and the cache,
+  which is `Paged` or `Recurrent`. The front reads these into a `ModelSpec`, from which all else follows.
+- Its `CausalLM` takes a `ModelInput` and returns a `ModelOutput`.
+- Each linear layer declares how it shards. `parallel` and `quantized` then reduce a model that has no memory yet, so a
+  family knows nothing of ranks or formats.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple

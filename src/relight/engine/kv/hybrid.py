@@ -3,6 +3,11 @@
 A state is never overwritten. Each step starts from the sequence's newest state, and writes a new one only if it
 completes an interval of `STATE_INTERVAL` known tokens. The tokens since then, drafts included, lie in the sequence's
 tail. So nothing is ever rewound: not for a rejected draft, a preemption, an undone step or another sample.
+
+States and tails are pages of the one pool, so there are no slots to run out of. A sequence is admitted if there is room
+for a tail and two states. One that finds no room for its next state stops a token short of it, and then waits or
+preempts as it would for a block. The host tier and the hand-over move states as they move blocks. A tail is never
+moved: whoever resumes computes the tokens after the state again.
 """
 
 from collections.abc import Iterator

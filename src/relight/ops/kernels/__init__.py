@@ -2,6 +2,12 @@
 
 Every offset that grows with the batch or the cache is computed in 64 bits. Integers that change from step to step are
 marked `do_not_specialize`, so that nothing compiles after the warm-up.
+
+A kernel also fixes the order of each sum by position, and reads nothing back to the host, so that it can run in a CUDA
+graph. `pdl` says when it may touch its inputs.
+
+A decoder layer runs two norms, four GEMMs (`gemm`), RoPE fused with the KV cache write, and `paged_attention`. The SiLU
+gate is fused into its GEMM's epilogue, unless cuBLAS runs that GEMM. `moe`, `lora` and `recurrent` describe the rest.
 """
 
 from relight.ops.kernels.activation import activate, sigmoid_gate

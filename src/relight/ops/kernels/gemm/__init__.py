@@ -7,6 +7,15 @@ With 16-bit inputs on compute capability 9.0 a GEMM is batch invariant, as the o
 alone. Every kernel there, cuBLAS's included, accumulates along K from first to last, whatever its tile: in one pass, in
 the `segments` of a packed or narrow weight, or in the blocks of an FP8 weight's scales. Other GPUs and float32 have no
 measured table, and use cuBLAS with its defaults for dense weights and for those that are dequantized first.
+
+By M and N, `table` picks the `streamed` kernel, the `tma` kernel, or cuBLAS with split-K turned off. The warm-up
+compiles the entries that the model can reach, and `python -m benchmarks.tiles` measures candidates for them. An engine
+sets `TORCH_BLAS_PREFER_CUBLASLT=1`, unless that variable is already set.
+
+Integer, FP4 and W8A16 weights are dequantized in registers, or for large M into a temporary dense weight. An FP4
+group's scale is a byte that is relative to a float32 scale of its output feature: the first is applied exactly to each
+weight, and the second to the whole sum. A *narrow* weight, such as a router's, gives too few programs to hide a long
+sum, so it is cut into segments too.
 """
 
 import functools

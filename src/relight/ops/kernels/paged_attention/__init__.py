@@ -6,6 +6,12 @@ computed. `hopper` has faster kernels for compute capability 9.0.
 
 The query heads that share a KV head are a GQA group. A query tile has `BLOCK_M` rows, one for each token and head of a
 group, and a KV tile has `TILE_SIZE` keys from one cache block.
+
+Both kernels support a sliding window, a soft cap, ALiBi and sinks. A sink joins the softmax once, after the last
+partition is merged. An FP8 cache always takes the general kernel.
+
+Steps with shared prefixes have CUDA graphs of their own, so other steps launch nothing for them. Prefills, draft heads,
+layers with a window, and layers whose query tile holds a single token's heads read their keys for each sequence.
 """
 
 import math

@@ -4,6 +4,9 @@ One producer warp loads KV tiles with TMA into a ring buffer in shared memory. T
 each through every tile, at their own pace, so that one runs its WGMMAs while the other computes its softmax. The kernel
 is written in Gluon, Triton's lower layer, because Triton's own pipelining keeps the warp groups in step and spills the
 second softmax state.
+
+compute-sanitizer's racecheck reports the bytes by which `warp_specialize` starts its warps. A barrier of all threads
+lies between their write and their read, and a kernel of one store and one barrier per partition draws the same report.
 """
 
 import functools
