@@ -1,6 +1,8 @@
 """M-RoPE, which divides RoPE's frequencies among an image's time, rows and columns.
 
 A text token has one position for all three, so the settings matter only where there are images.
+
+Length limits and `dynamic` scaling count an image's tokens, whereas transformers' `dynamic` counts its fewer positions.
 """
 
 from typing import Annotated, Any, ClassVar

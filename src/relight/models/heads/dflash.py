@@ -1,6 +1,8 @@
 """DFlash: layers of Qwen3 that fill in a block of masked tokens in one pass.
 
 The keys and values before the block come from several of the target's layers, and never pass through the head's.
+
+Gemma's embedding is taken with its scale, as in the MLX backend of `dflash`. The PyTorch backend leaves that out.
 """
 
 from typing import Any, ClassVar

@@ -1,4 +1,9 @@
-"""Gemma 4's assistant: a few narrow layers of Gemma 4 that attend to the keys and values of their target."""
+"""Gemma 4's assistant: a few narrow layers of Gemma 4 that attend to the keys and values of their target.
+
+It differs from transformers' on purpose in two ways. It sees exactly the keys of its target's window, where that one
+can see one more, and a rejected draft's. And it never drafts a token outside the nearest clusters, to which that one
+gives a low logit.
+"""
 
 import dataclasses
 import functools

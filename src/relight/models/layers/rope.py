@@ -1,4 +1,9 @@
-"""Rotary position embedding. Angles are computed from the positions in each step, so there is no table to overrun."""
+"""Rotary position embedding. Angles are computed from the positions in each step, so there is no table to overrun.
+
+With `dynamic`, position p has the frequencies for the length max(prompt length, p + 1), as in transformers' `generate`
+on a freshly loaded model. With `longrope`, all positions have the short factors until the sequence passes the native
+length, and then all have the long ones. Both follow from the record, so chunks, preemption and restarts change nothing.
+"""
 
 import math
 from collections.abc import Sequence
