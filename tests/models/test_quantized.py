@@ -1,4 +1,9 @@
-"""Quantized checkpoints give the logprobs of their dequantized twins under transformers."""
+"""Quantized checkpoints give the logprobs of their dequantized twins under transformers.
+
+The suite packs two layers of SmolLM2. This runs all of them:
+
+    RELIGHT_TEST_SMOL_LAYERS=30 pytest -s tests/models/test_quantized.py -k smollm2
+"""
 
 import dataclasses
 import itertools
