@@ -1,4 +1,7 @@
-"""Fetches, checks, decodes and preprocesses the pictures of a prompt."""
+"""Fetches, checks, decodes and preprocesses the pictures of a prompt.
+
+Prompts with pictures have threads of their own, so neither a slow host nor a large picture holds up a request for text.
+"""
 
 import contextlib
 import hashlib
