@@ -1,4 +1,4 @@
-"""`POST /reset_prefix_cache`."""
+"""`POST /reset_prefix_cache`. It needs a flag, since any client can slow the others down with it."""
 
 import logging
 

@@ -1,4 +1,8 @@
-"""Bounds the memory that one request's outputs can take. It is decided before the request is accepted."""
+"""Bounds the memory that one request's outputs can take. It is decided before the request is accepted.
+
+Each token that `max_tokens` allows counts in each sample, at an estimate for ordinary text. A position with k top
+logprobs counts 20 + 8k bytes more, in the prompt too.
+"""
 
 from collections.abc import Iterable
 
