@@ -1,4 +1,8 @@
-"""Runs the lines of batches, straight from the journal, through the routes' own translations and writers."""
+"""Runs the lines of batches, straight from the journal, through the routes' own translations and writers.
+
+Lines run in the order of their `priority`, and then beside those whose prompts start alike, so that they find that
+start in the cache. Batches that run together take turns.
+"""
 
 import asyncio
 from collections.abc import Callable
