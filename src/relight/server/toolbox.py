@@ -2,7 +2,8 @@
 
 A chat template lists its tools at the top of the prompt, so a change to that list would miss the prefix cache for the
 whole conversation. The list therefore holds only the tools that are there from the start. Any other tool is described
-to the model at the place in the history where it arrives.
+to the model at the place in the history where it arrives. A removed tool stays in the list, and the model is told that
+it is gone. An empty list takes the first tools that arrive, so that the template explains how to write a call.
 """
 
 from collections.abc import Iterable
