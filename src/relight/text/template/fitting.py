@@ -2,6 +2,16 @@
 
 A message is changed only where the template needs that, and only by what precedes it. So the prompt of a conversation
 that has grown still begins with the earlier one, unless the template itself rewrites that.
+
+Where the template:
+- shows no tools, or fails on one's schema, they are described in the first message;
+- shows no past calls or results, the calls go into the assistant's text, and the results into a user's turn;
+- takes one call in a message, the calls are shown one by one, each with its result;
+- drops the text beside a call, that text becomes a message of its own;
+- has no role `developer`, the message gets the role `system`;
+- has no place for a later system message, that stays where it is, as the user's;
+- drops or refuses the first system message, that goes before the user's first message;
+- wants the roles to alternate, adjacent turns are merged, and so is a user's text with the result before it.
 """
 
 import hashlib
