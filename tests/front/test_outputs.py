@@ -174,7 +174,8 @@ def test_the_prompts_of_a_call_share_one_grammar_check_which_a_refusal_withdraws
     checks = []
     checker = SimpleNamespace(submit=lambda source, param: checks.append(Future()) or checks[-1])
     llm = SimpleNamespace(
-        _inputs=InputProcessor(EngineOptions("m"), PromptTokenizer(None, None, 9, 9), checker, frozenset())
+        _inputs=InputProcessor(EngineOptions("m"), PromptTokenizer(None, None, 9, 9), checker, frozenset()),
+        spec=SimpleNamespace(pooler=None),
     )
     params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="a+"))
     with pytest.raises(InvalidRequestError, match="token ids from 0 to 8"):

@@ -68,7 +68,8 @@ def test_the_standby_takes_over_and_is_refilled(server, hook, sent, cause):
     surface.check("Fields of a crash", crash)
     assert (crash["pid"], crash["num_requests"], len(crash["request_ids"])) == (lost, 4, 4)
     assert ("in serve" in crash["stack"]) == (sent == signal.SIGSTOP)
-    first, requests, *stack, last = server.log[server.logged :].splitlines()
+    lines = server.log[server.logged :].splitlines()
+    first, requests, *stack, last = (line for line in lines if " request_id=" not in line)  # without the access log
     assert re.fullmatch(rf"\S+ ERROR lost the engine: {cause}.* \(pid {lost} on \S+\)", first)
     assert requests == f"requests in flight: {', '.join(map(repr, crash['request_ids']))}"
     none = ["no stack: SIGKILL ends a process before it can write one"]

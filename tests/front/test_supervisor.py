@@ -67,7 +67,7 @@ def test_an_exception_in_listening_loses_the_engine_and_blames_no_request(start,
     assert (engine.closed, secret in caplog.text + str(crash), dispatcher.give_up.called) == (True, False, False)
 
 
-@pytest.mark.parametrize("method", ["request_ids", "detach", "attach", "close"])
+@pytest.mark.parametrize("method", ["note_interruption", "detach", "attach", "close"])
 def test_an_exception_during_a_recovery_is_retried(start, monkeypatch, method):
     supervisor, dispatcher, launcher, [engine] = start()
     if method == "close":
@@ -195,7 +195,7 @@ def test_an_engine_is_replaced_if_it_has_work_and_its_reports_show_no_progress(s
 
 def test_a_crash_is_one_record_before_any_recovery_and_asks_no_rank_for_its_stack(start, caplog):
     _, dispatcher, _, ranks = start(num_ranks=2)
-    dispatcher.request_ids.return_value = ["two\nlines", "x" * 5000, *map(str, range(200))]
+    dispatcher.note_interruption.return_value = ["two\nlines", "x" * 5000, *map(str, range(200))]
     ranks[1].say(Failed("bad index", stack="  File here"))
     [record] = wait_until(lambda: caplog.messages, 10)
     first, requests, *stack = record.splitlines()

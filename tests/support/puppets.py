@@ -93,7 +93,7 @@ def supervised(num_ranks, **given):
     """Yields the started supervisor of replica 1, its mock dispatcher, and the launcher of its puppets."""
     options = EngineOptions("model", tensor_parallel_size=num_ranks, data_parallel_size=2, **given)
     dispatcher = mock.create_autospec(Dispatcher, instance=True)
-    dispatcher.has_work.return_value, dispatcher.request_ids.return_value = False, []
+    dispatcher.has_work.return_value, dispatcher.note_interruption.return_value = False, []
     with (
         contextlib.closing(PuppetLauncher(num_ranks)) as launcher,
         contextlib.closing(Supervisor(options, dispatcher, launcher, 1)) as supervisor,
