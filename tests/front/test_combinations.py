@@ -21,7 +21,10 @@ OWN_CODE_ONLY = {
     "tensor parallelism": "tensor_parallel_size 2 cannot be used with",
     "pipeline parallelism": "pipeline_parallel_size 2 cannot be used with",
 }
-REFUSED = [("beams", "grammar"), ("beams", "thinking budget"), *((name, "the fallback") for name in OWN_CODE_ONLY)]
+REFUSED_WITH = {(name, "the fallback"): words for name, words in OWN_CODE_ONLY.items()} | {
+    ("a draft head", "pipeline parallelism"): "a head does not work with pipeline_parallel_size 2"
+}
+REFUSED = [("beams", "grammar"), ("beams", "thinking budget"), *REFUSED_WITH]
 # Between them, these have most pairs of the features that run on Relight's own model code.
 WINDOWED = ["sliding window", "drafting", "adapters"]
 HYBRID = ["recurrent layers", "images", "a draft head", "adapters", "shared prefixes"]
@@ -74,7 +77,8 @@ def test_all_that_needs_one_rank_at_once(check, own, requests):
 @pytest.mark.parametrize("requests", REQUESTS, ids=" + ".join)
 @pytest.mark.parametrize("own", [WINDOWED, HYBRID], ids=" + ".join)
 def test_all_at_once(check, own, requests):
-    check(own + COMMON + WITH_MORE_PROCESSES + requests)
+    more = [name for name in WITH_MORE_PROCESSES if not any((each, name) in REFUSED for each in own)]
+    check(own + COMMON + more + requests)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +91,7 @@ def test_what_beams_cannot_have_is_refused_by_name_before_anything_runs(other, n
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", OWN_CODE_ONLY)
-def test_what_the_fallback_cannot_have_is_refused_by_name(check, name):
-    with pytest.raises((StartupError, InvalidRequestError), match=OWN_CODE_ONLY[name]):
-        check([name, "the fallback"])
+@pytest.mark.parametrize("pair", REFUSED_WITH, ids=" + ".join)
+def test_a_pair_that_cannot_work_is_refused_by_name(check, pair):
+    with pytest.raises((StartupError, InvalidRequestError), match=REFUSED_WITH[pair]):
+        check(pair)

@@ -159,6 +159,7 @@ def _check_against_transformers(llm, twin):
         GeneratingOracle(twin).check_outputs(outputs)
         return
     oracle = VisionOracle(twin)
+    params.allowed_token_ids = list(range(IMAGE))  # transformers would look for an image behind a sampled placeholder
     [sight] = {each[-1].placeholder for each in VISION_VARIANTS.values() if each[0] == oracle.model.config.model_type}
     prompt = ids(NATIVE, vocab=IMAGE) + llm.get_tokenizer().encode(sight, add_special_tokens=False) + [7]
     [output] = llm.generate(

@@ -55,6 +55,7 @@ BYSTANDERS = [ids(length, "bystander") for length in (9, 30, 45, 60, 75, 90)]
 BYSTANDING = {"ignore_eos": True, "allowed_token_ids": list(FEW), "max_tokens": 2 * LENGTH}
 # Whatever a kill has done, the first is handed over, the second finds its prompt, and the last finds it pushed out.
 AFTERWARDS = [ids(40, "again"), ids(40, "again"), ids(POSITIONS - 2, "filler"), ids(40, "again")]
+SERVING = "engine", "prefill", "decode"  # the roles of the processes that run steps
 MIDWAY = "serving and any(chunk.end > sequence_of(chunk).prompt_len + 4 for chunk in step.chunks)"
 
 
@@ -67,6 +68,8 @@ class Subject:
         kinds = {name: rng.randrange(len(kinds)) if name in features else None for name, kinds in OF_THE_MODEL.items()}
         if "RoPE scaling" in features and {"the fallback", "images"} & set(features):
             kinds["RoPE scaling"] = -1  # YaRN, since they refuse the scalings that depend on a length
+        if {"sliding window", "shared prefixes"} <= set(features):
+            kinds["images"] = 0  # Gemma 3, since only layers without a window share, and it has both kinds
         folder, self._twin, options, draft, heads, self._placeholder = models.save(*kinds.values())
         options = PLAIN | options | ({"speculative_model": draft} if "drafting" in features else {})
         options |= {"speculative_model": str(rng.choice(heads))} if "a draft head" in features else {}
@@ -112,10 +115,10 @@ class Subject:
             signs["the journal"] = 0 < (_counts(llm) - before - first)["generation_tokens"] < first["generation_tokens"]
         self._await_engines()
         for prompt in map(self._as_text, AFTERWARDS):
-            prompts.append(prompt)
+            prompts.append(prompt[: llm.engine_info.max_model_len - 2])
             params.append(SamplingParams(temperature=0, max_tokens=2))
             twins.append(self._twin)
-            outputs += llm.generate([prompt], params[-1], use_tqdm=False)
+            outputs += llm.generate(prompts[-1:], params[-1], use_tqdm=False)
 
         signs |= _signs(llm, _counts(llm) - before, outputs)
         assert {name for name in features - WITH_NO_SIGN if not signs[name]} == set()
@@ -128,7 +131,8 @@ class Subject:
 
     def _make_requests(self, features, rng):
         own = {"max_tokens": LENGTH} | _chosen(OF_A_REQUEST, features, rng)
-        if "beams" in features:
+        # A prompt that is scored takes no cached blocks, so only its own samples would share it.
+        if "beams" in features or ("shared prefixes" in features and "n" not in features):
             own.pop("prompt_logprobs", None)
         encode = functools.partial(self.llm.get_tokenizer().encode, add_special_tokens=False)
         opener = encode("<think>") * ("thinking budget" in features)
@@ -153,7 +157,7 @@ class Subject:
         processes = self.llm.status()["processes"]
         if "the surviving cache" in self.features:  # The last replica decodes, and so has the most to keep.
             last = max(each["replica"] for each in processes)
-            processes = [each for each in processes if (each["role"], each["replica"]) == ("engine", last)]
+            processes = [each for each in processes if each["replica"] == last and each["role"] in SERVING]
         return rng.choice(processes)["pid"]
 
     def _await_engines(self):
@@ -203,7 +207,7 @@ def _counts(llm):
 def _signs(llm, counts, outputs):
     """Say of each feature whether it has taken part."""
     status, info = llm.status(), llm.engine_info
-    ranks = Counter(each["replica"] for each in status["processes"] if each["role"] == "engine")
+    ranks = Counter(each["replica"] for each in status["processes"] if each["role"] in SERVING)
     return {
         "images": any(IMAGE in output.prompt_token_ids for output in outputs) and llm.spec.vision,
         "a draft head": counts["draft_tokens"],

@@ -25,9 +25,11 @@ def checking_ops(checked, launched=None):
         return np.append(reference.plan_attention(rows, counts, ends, heads, cache), np.int32(len(planned) - 1))
 
     def attention(q, cache, metadata, scoring):
-        (prefixes, tuned_tokens), plan = planned[metadata.plan[-1]], metadata.plan[:-1]
+        plan, prefixes, tuned_tokens = metadata.plan[:-1], None, metadata.tuned_tokens
         rows, counts, ends = plan.view(3, -1)
-        assert (prefixes is None, tuned_tokens) == (metadata.prefix_states is None, metadata.tuned_tokens)
+        if planned:  # Only the first rank plans, so only it can check.
+            prefixes, tuned_tokens = planned[metadata.plan[-1]]
+            assert (prefixes is None, tuned_tokens) == (metadata.prefix_states is None, metadata.tuned_tokens)
         if launched is not None and metadata.num_decodes:
             launched.add((prefixes is not None, tuned_tokens, scoring.window))
         if not len(rows):  # the warm-up's padding
