@@ -57,6 +57,8 @@ BYSTANDING = {"ignore_eos": True, "allowed_token_ids": list(FEW), "max_tokens": 
 AFTERWARDS = [ids(40, "again"), ids(40, "again"), ids(POSITIONS - 2, "filler"), ids(40, "again")]
 SERVING = "engine", "prefill", "decode"  # the roles of the processes that run steps
 MIDWAY = "serving and any(chunk.end > sequence_of(chunk).prompt_len + 4 for chunk in step.chunks)"
+# Only whole blocks survive.
+PAST_A_BLOCK = "serving and any(chunk.start > max(sequence_of(chunk).prompt_len + 4, 32) for chunk in step.chunks)"
 
 
 class Subject:
@@ -103,7 +105,8 @@ class Subject:
         self._has_shared.unlink(missing_ok=True)
         before = _counts(llm)
         if "kill" in features:
-            self._hook.arm(f"disarm(); os.kill({self._choose_victim(rng)}, {signal.SIGKILL.value})", when=MIDWAY)
+            when = PAST_A_BLOCK if "the surviving cache" in features else MIDWAY
+            self._hook.arm(f"disarm(); os.kill({self._choose_victim(rng)}, {signal.SIGKILL.value})", when=when)
         journal = self._models.new_folder() / "journal" if "the journal" in features else None
         call = functools.partial(llm.generate, prompts, params, use_tqdm=False, lora_request=loras, journal=journal)
         with dying_after(SAVED_REPORTS):
