@@ -60,6 +60,11 @@ def concerning_the_draft(name: str | None) -> Iterator[None]:
         raise type(error)(f"cannot use {drafter}: {error}") from None
 
 
+def of_entry(error: InvalidRequestError, name: str, index: int, count: int) -> InvalidRequestError:
+    """Return a refusal with the number of the entry that it is about, if there are several."""
+    return InvalidRequestError(f"{name} {index}: {error}" if count > 1 else str(error), error.param, error.code)
+
+
 def brief(error: BaseException) -> str:
     """Return the first line of a library's error, for quoting inside one of Relight's."""
     lines = str(error).strip().splitlines()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from relight.core import checks
-from relight.core.errors import InvalidRequestError
+from relight.core.errors import InvalidRequestError, of_entry
 from relight.core.outputs import RequestOutput
 from relight.core.params import RequestOutputKind, SamplingParams
 from relight.dropin.beam_search import BeamSearchOutput, BeamSearchParams, BeamSearchSequence
@@ -156,8 +156,7 @@ class LLM(PoolingLLM):
                 pending = self._inputs.process(prompt, checked[id(own)], name, priorities[index], loras[index])
                 requests.append(pending.result())
             except InvalidRequestError as error:
-                where = f"prompt {index}: " if len(prompts) > 1 else ""
-                raise InvalidRequestError(f"{where}{error}", error.param, error.code) from None
+                raise of_entry(error, "prompt", index, len(prompts)) from None
         return requests
 
 

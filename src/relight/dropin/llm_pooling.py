@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from relight.core import checks
-from relight.core.errors import EngineError, InvalidRequestError
+from relight.core.errors import EngineError, InvalidRequestError, of_entry
 from relight.core.lora import LoRARequest
 from relight.core.pooling import (
     ClassificationOutput,
@@ -143,8 +143,7 @@ class PoolingLLM(LLMEngine):
             try:
                 read.append(read_prompt("prompt", prompt, settings[id(own)]))
             except InvalidRequestError as error:
-                where = f"prompt {index}: " if len(listed) > 1 else ""
-                raise InvalidRequestError(f"{where}{error}", error.param, error.code) from None
+                raise of_entry(error, "prompt", index, len(listed)) from None
         loras = iter(resolve_adapters(self.adapters, lora_request, len(listed)))
         requests = list(processor.process("prompt", read, self._request_ids, loras))
 

@@ -148,9 +148,8 @@ def _for_family(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_options(options: EngineOptions) -> None:
-    reasons = dict.fromkeys(options.drafting_options, "it generates no tokens, so there are none to draft")
-    if options.max_drafts:
-        reasons = {"speculative_model": "it generates no tokens, so there are none to draft"}
+    drafting = ["speculative_model"] if options.max_drafts else options.drafting_options
+    reasons = dict.fromkeys(drafting, "it generates no tokens, so there are none to draft")
     for name in SPLIT_OPTIONS:
         if getattr(options, name):
             reasons[name] = "it has no decodes to split from its prompts; use data_parallel_size"

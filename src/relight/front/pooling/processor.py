@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from relight.core import checks
-from relight.core.errors import InvalidRequestError, StartupError
+from relight.core.errors import InvalidRequestError, StartupError, of_entry
 from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.params import RequestOutputKind, SamplingParams
@@ -100,8 +100,9 @@ class PoolingProcessor:
             try:
                 ids, pair_start = next(encoded)
             except InvalidRequestError as error:
-                where = f"{param} {index}: " if len(prompts) > 1 and error.param == param else ""
-                raise InvalidRequestError(f"{where}{error}", error.param, error.code) from None
+                if error.param != param:  # It is about a setting that all prompts share.
+                    raise
+                raise of_entry(error, param, index, len(prompts)) from None
             salt = self._salt_for(digest_salt(prompt.settings.cache_salt.encode()))
             lora = next(loras)
             adapter, lora_request = (lora.adapter, lora.request) if lora else (None, None)
