@@ -124,6 +124,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
     architecture: str
     vocab_size: int
     hidden_size: int
+    projected_size: int | None = None  # if the family projects its last hidden states to another width
     layers: tuple[LayerSpec, ...]
     mlps: tuple[MLPSpec, ...] = ()  # one for each layer; the cache and the scheduler need none of them
     max_positions: int  # with RoPE scaling
@@ -150,9 +151,8 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def output_size(self) -> int:
-        """The width of the last hidden states. OPT may project them to that of its embeddings."""
-        size: int = self.config.get("word_embed_proj_dim") or self.hidden_size
-        return size
+        """The width of the last hidden states, which the head takes."""
+        return self.projected_size or self.hidden_size
 
     @property
     def draft_model(self) -> "ModelSpec | None":

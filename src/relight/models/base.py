@@ -117,12 +117,11 @@ class CausalLM(nn.Module):
     # The linear layers of its sequence classifier, by their stored names. Each but the last is followed by tanh.
     CLASSIFIER: ClassVar[tuple[str, ...]] = ("score",)
 
-    def __init__(self, spec: ModelSpec, ops: Ops, output_size: int | None = None) -> None:
-        """`output_size` is the width that the head takes, if that is not the hidden size."""
+    def __init__(self, spec: ModelSpec, ops: Ops) -> None:
         super().__init__()
         self.spec = spec
         self.ops = ops
-        self.output_size = output_size or spec.hidden_size
+        self.output_size = spec.output_size
         self.shard = Shard(spec)
         self.groups = ProcessGroups()
         self.elsewhere: list[str] = []  # the paths of modules and parameters that are left to other ranks

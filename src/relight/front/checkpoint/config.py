@@ -208,6 +208,7 @@ def _spec(folder: Path, architecture: str, config: "FamilyConfig") -> ModelSpec:
         architecture=architecture,
         vocab_size=config.size("vocab_size"),
         hidden_size=config.size("hidden_size"),
+        projected_size=config.projected_size(),
         layers=tuple(map(config.layer, numbers)),
         mlps=tuple(map(config.mlp, numbers)),
         max_positions=config.max_positions,

@@ -56,6 +56,10 @@ class FamilyConfig:
     def size(self, key: str) -> int:
         return checks.integer(key, self.values.get(key), 1, self.MAX_SIZES[key])
 
+    def projected_size(self) -> int | None:
+        """Return the width to which the last hidden states are projected, if they are."""
+        return None
+
     def activation(self, key: str) -> str:
         """Return the name of the activation under `key`, which must be a supported one."""
         name: str = self.values[key]

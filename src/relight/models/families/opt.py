@@ -21,6 +21,9 @@ FIRST_POSITION = 2  # the table's first rows are not used
 class OPTConfig(MultiHeadConfig):
     MAX_SIZES = MultiHeadConfig.MAX_SIZES | {"ffn_dim": MAX_WIDTH, "word_embed_proj_dim": MAX_WIDTH}
 
+    def projected_size(self) -> int:
+        return self.size("word_embed_proj_dim")
+
     def mlp(self, number: int) -> MLPSpec:
         size = self.size("ffn_dim")
         return MLPSpec(activation=self.activation("activation_function"), gated=False, intermediate_size=size)
@@ -93,7 +96,7 @@ class OPT(CausalLM):
     BASE = "model"
 
     def __init__(self, spec: ModelSpec, ops: Ops) -> None:
-        super().__init__(spec, ops, output_size=spec.config["word_embed_proj_dim"])
+        super().__init__(spec, ops)
         self.model = nn.ModuleDict({"decoder": Decoder(spec, ops)})
 
     @property
