@@ -21,6 +21,7 @@ IN_CI = {
     "bert": "learned positions, and a head with a tied bias",
     "gemma3": "a vision tower that is left out",
 }
+DRAFT_HEADS = "gemma4_assistant", "gemma4_unified_assistant"
 PYTHIA = "EleutherAI/pythia-160m"
 
 
@@ -32,7 +33,9 @@ def test_it_equals_transformers_or_is_refused_by_name(tmp_path, model_type):
     print(refusal or f"the largest error is {error:.1e}")
     if refusal:
         assert model_type not in IN_CI
-        assert "is not supported through transformers: " in refusal
+        is_head = model_type in DRAFT_HEADS
+        words = "is a draft head and cannot run by itself" if is_head else "is not supported through transformers: "
+        assert words in refusal
         assert "cannot be checked" not in refusal
     else:
         assert error < NEAR_TIE

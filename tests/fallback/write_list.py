@@ -21,6 +21,7 @@ REASONS = {
     "It asks more of attention than a causal mask or a window": r"to attention|attention mask|a mask of",
     "Its head is not a plain linear layer": r"its logits come from",
     "A pass depends on its size, on earlier passes, or on numbers that the host reads": r"depends on|on the host",
+    "It is a draft head, which cannot run by itself": r"is a draft head",
     "It could not be built or followed without weights, or its config states no length": r"",
 }
 
