@@ -78,6 +78,19 @@ def test_a_call_that_fails_has_its_finished_outputs(decoder):
     check_close(vectors(llm.embed(many)), [unit(reference.hidden(prompt)[-1]) for prompt in many])
 
 
+def test_a_call_in_several_groups_keeps_its_order_and_ends_at_a_refused_prompt(decoder, monkeypatch):
+    llm, reference = decoder
+    monkeypatch.setattr("relight.dropin.llm_pooling.FIRST_GROUP", 2)
+    prompts = [ids(3 + seed, seed) for seed in range(20)]
+    expected = [unit(reference.hidden(prompt)[-1]) for prompt in prompts]
+    check_close(vectors(llm.embed(prompts)), expected)
+    with pytest.raises(InvalidRequestError, match="prompt 20: ") as caught:
+        llm.embed([*prompts, ids(101)])
+    finished = [index for index in range(21) if index not in caught.value.unfinished]
+    assert [each.prompt_token_ids for each in caught.value.outputs] == [prompts[index] for index in finished]
+    assert (llm.status()["running"], llm.status()["waiting"]) == (0, 0)
+
+
 def test_a_call_that_the_model_cannot_serve_says_so(decoder, llm):
     pooling, _ = decoder
     for call, words in [
@@ -192,6 +205,8 @@ def test_on_an_h100_a_vectors_bits_do_not_depend_on_the_batch_or_a_crash(tmp_pat
     rng = random.Random(0)
     prompts = [ids(rng.choice([1, 7, 64, 65, 300, 2048]), seed) for seed in range(200)]
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "pooler_config": {"pooling_type": pooling}}
+    if config["model_type"] != "bert":  # an encoder has no cache
+        options["kv_cache_tokens"] = 30_000
     with LLM(tmp_path, device="cuda", max_model_len=2048, max_num_batched_tokens=3000, **options) as llm:
         alone = np.concatenate([vectors(llm.embed(prompt, use_tqdm=False)) for prompt in prompts])
         llm.reset_prefix_cache()

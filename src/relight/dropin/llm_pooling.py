@@ -3,10 +3,11 @@
 import itertools
 import os
 import queue
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from relight.core import checks
+from relight.core.collector import collector_paused
 from relight.core.errors import EngineError, InvalidRequestError, of_entry
 from relight.core.lora import LoRARequest
 from relight.core.pooling import (
@@ -33,9 +34,12 @@ from relight.text.chat import read_template
 
 Params = PoolingParams | Sequence[PoolingParams] | None  # for all prompts, or for each
 
+# A large call is submitted in groups that grow, so that the engine runs one group while the next is tokenized.
+FIRST_GROUP, GROUP_GROWTH = 1024, 3
+
 
 class PoolingLLM(LLMEngine):
-    """Each call returns one output for each prompt, in order. If any prompt is refused, none runs.
+    """Each call returns one output for each prompt, in order. A prompt that is refused ends the whole call.
 
     Whatever ends a call early has the finished outputs as `outputs`, and the indices of the others as `unfinished`.
     """
@@ -113,15 +117,17 @@ class PoolingLLM(LLMEngine):
         texts = read_texts("data_1", data_1), read_texts("data_2", data_2)
         scoring = Scoring(processor, *texts, settings, (per_query, per_document))
         loras = itertools.repeat(self.adapters.resolve(lora_request))
-        requests = list(processor.process("data_2", scoring.prompts, self._request_ids, loras))
+        made = processor.process("data_2", scoring.prompts, self._request_ids, loras)
 
-        def output_of(index: int) -> object:
+        def output_of(requests: list[Request], index: int) -> object:
+            if len(requests) < len(scoring.prompts):
+                return None
             own = scoring.requests_of(requests, index)
             if not all(request.pooled for request in own):
                 return None
             return make_output((ScoringRequestOutput, ScoringOutput), scoring.score(requests, index, params), own)
 
-        return self._run_pooled(requests, scoring.num_pairs, output_of, use_tqdm)
+        return self._run_pooled(made, scoring.num_pairs, output_of, use_tqdm)
 
     def _pool(
         self,
@@ -145,24 +151,27 @@ class PoolingLLM(LLMEngine):
             except InvalidRequestError as error:
                 raise of_entry(error, "prompt", index, len(listed)) from None
         loras = iter(resolve_adapters(self.adapters, lora_request, len(listed)))
-        requests = list(processor.process("prompt", read, self._request_ids, loras))
+        made = processor.process("prompt", read, self._request_ids, loras)
 
-        def output_of(index: int) -> object:
-            request = requests[index]
-            if not request.pooled:
+        def output_of(requests: list[Request], index: int) -> object:
+            if index >= len(requests) or not requests[index].pooled:
                 return None
-            return make_output(kind, processor.finish(request, params[id(given[index])]), [request])
+            return make_output(kind, processor.finish(requests[index], params[id(given[index])]), [requests[index]])
 
-        return self._run_pooled(requests, len(requests), output_of, use_tqdm)
+        return self._run_pooled(made, len(listed), output_of, use_tqdm)
 
     def _run_pooled(
-        self, requests: list[Request], num_outputs: int, output_of: Callable[[int], Any], use_tqdm: bool
+        self, made: Iterator[Request], num_outputs: int, output_of: Callable[[list[Request], int], Any], use_tqdm: bool
     ) -> list[Any]:
-        """Run a call's requests. `output_of` makes one of its outputs, or returns None if that is unfinished."""
+        """Run a call's requests. `output_of` makes one output from those made so far, or None if it is unfinished."""
         finished: queue.SimpleQueue[int] = queue.SimpleQueue()
+        requests: list[Request] = []
         states: list[RequestState] = []
         try:
-            states = self._outputs.submit(requests, finished.put)
+            with collector_paused():  # Its full collections would take as long as all the rest.
+                while group := list(itertools.islice(made, max(FIRST_GROUP, (GROUP_GROWTH - 1) * len(requests)))):
+                    requests += group
+                    states += self._outputs.submit(group, finished.put)
             wait_for_all(states, finished, use_tqdm)
             for index, state in enumerate(states):
                 if not state.request.pooled:  # A vector has no finish reason that could tell of a failure.
@@ -170,7 +179,8 @@ class PoolingLLM(LLMEngine):
         except BaseException as error:
             if states:  # after Ctrl-C the engine is idle again, and usable
                 self._outputs.abort(requests)
-            made = enumerate(map(output_of, range(num_outputs)))
-            attach_outputs(error, {index: output for index, output in made if output}, num_outputs)
+            outputs = ((index, output_of(requests, index)) for index in range(num_outputs))
+            attach_outputs(error, {index: output for index, output in outputs if output}, num_outputs)
             raise
-        return list(map(output_of, range(num_outputs)))
+        with collector_paused():
+            return [output_of(requests, index) for index in range(num_outputs)]
