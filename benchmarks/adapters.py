@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from relight import LLM, LoRARequest, SamplingParams
 from relight.bench.workloads import SHAPES, WORKLOADS
 
-NUM_ADAPTERS, RANK, RUNS = 16, 16, 3
+NUM_ADAPTERS, RANK = 16, 16
 NOT_ADAPTED = "lm_head", "experts", "shared_expert_gate", "mlp.gate"
 
 
@@ -41,13 +41,13 @@ def save_random_adapter(model: Path, folder: Path, rank: int, seed: int) -> LoRA
     return LoRARequest(folder.name, 1 + seed, str(folder))
 
 
-def rate(llm: LLM, loras: list[LoRARequest | None], first_run: int) -> float:
+def rate(llm: LLM, loras: list[LoRARequest | None], runs: range) -> float:
     workload = WORKLOADS["batch"]
     llm.generate([[1]] * len(loras), SamplingParams(max_tokens=8), use_tqdm=False, lora_request=loras)
     settings: dict[str, Any] = {"temperature": workload.temperature, "ignore_eos": True}
     params = [SamplingParams(max_tokens=length, **settings) for _, length in workload.lengths()]
     chosen, rates = [loras[number % len(loras)] for number in range(len(params))], []
-    for run in range(first_run, first_run + RUNS):
+    for run in runs:
         prompts, began = workload.prompts(run, llm.spec.vocab_size), time.perf_counter()
         outputs = llm.generate(prompts, params, use_tqdm=False, lora_request=chosen)
         rates.append(workload.score(time.perf_counter() - began))
@@ -58,15 +58,18 @@ def rate(llm: LLM, loras: list[LoRARequest | None], first_run: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("--runs", type=int, default=3, metavar="N", help="Take the median of N runs. Default: 3.")
+    arguments = parser.parse_args()
+    first, later = range(arguments.runs), range(arguments.runs, 2 * arguments.runs)
     options: dict[str, Any] = {"load_format": "dummy", "skip_tokenizer_init": True}
     with tempfile.TemporaryDirectory() as name:
-        (folder := Path(name)).joinpath("config.json").write_text(json.dumps(SHAPES[parser.parse_args().shape]))
+        (folder := Path(name)).joinpath("config.json").write_text(json.dumps(SHAPES[arguments.shape]))
         loras = [save_random_adapter(folder, folder / str(seed), RANK, seed) for seed in range(NUM_ADAPTERS)]
         with LLM(folder, **options) as llm:
-            base = rate(llm, [None], 0)
+            base = rate(llm, [None], first)
             print(f"without LoRA: {base:,.0f} tokens/s, on {llm.engine_info.device_name}")
         with LLM(folder, enable_lora=True, max_loras=NUM_ADAPTERS, max_lora_rank=RANK, **options) as llm:
-            for label, found in ("unused", rate(llm, [None], 0)), ("in use", rate(llm, [*loras], RUNS)):
+            for label, found in ("unused", rate(llm, [None], first)), ("in use", rate(llm, [*loras], later)):
                 print(f"{NUM_ADAPTERS} slots {label}: {found:,.0f} tokens/s, which is {found / base:.1%}")
 
 

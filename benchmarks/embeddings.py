@@ -31,7 +31,7 @@ from relight import LLM
 WIDTH, MIN_TOKENS, MAX_TOKENS = 1024, 8, 512
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 WORDS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase[:13], repeat=4)]  # a token each
-BATCH_SIZES, RUNS = (32, 128, 512), 3
+BATCH_SIZES, WARM_UP_TEXTS = (32, 128, 512), 2048
 MIN_COSINE = 0.999  # between the two libraries' vectors; below it, the times would not be of the same work
 
 
@@ -51,12 +51,16 @@ def make_texts(count: int) -> list[str]:
     return [" ".join(rng.choices(WORDS, k=length - 2)) for length in lengths]
 
 
-def measure(embed: Callable[[], np.ndarray]) -> tuple[float, np.ndarray]:
-    """Return the median seconds of a call, and the vectors of the one before those, which warms it up."""
-    vectors, seconds = embed(), []
-    for _ in range(RUNS):
+def embed(llm: LLM, texts: list[str]) -> np.ndarray:
+    return np.stack([each.outputs.data for each in llm.embed(texts, use_tqdm=False)])
+
+
+def measure(embed: Callable[[list[str]], np.ndarray], texts: list[str], runs: int) -> tuple[float, np.ndarray]:
+    """Return the median seconds of a call, and its vectors."""
+    vectors, seconds = embed(texts[:WARM_UP_TEXTS]), []
+    for _ in range(runs):
         began = time.perf_counter()
-        embed()
+        vectors = embed(texts)
         seconds.append(time.perf_counter() - began)
     return statistics.median(seconds), vectors
 
@@ -66,15 +70,16 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--texts", type=int, default=16384)
+    parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
     texts, dtype = make_texts(args.texts), "float16" if args.device == "cuda" else "float32"
     with tempfile.TemporaryDirectory() as root:
         model = save_model(Path(root), args.layers)
         with LLM(model, device=args.device, dtype=dtype) as llm:
-            own, found = measure(lambda: np.stack([each.outputs.data for each in llm.embed(texts, use_tqdm=False)]))
+            own, found = measure(partial(embed, llm), texts, args.runs)
             device_name = llm.engine_info.device_name
         other = SentenceTransformer(model, device=args.device, model_kwargs={"dtype": getattr(torch, dtype)})
-        by_size = {size: measure(partial(other.encode, texts, batch_size=size)) for size in BATCH_SIZES}
+        by_size = {size: measure(partial(other.encode, batch_size=size), texts, args.runs) for size in BATCH_SIZES}
     best, expected = min(by_size.values(), key=lambda measured: measured[0])
     cosine = float((found * expected / np.linalg.norm(expected.astype(np.float32), axis=1)[:, None]).sum(1).min())
     result = {
