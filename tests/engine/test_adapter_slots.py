@@ -10,7 +10,7 @@ from relight.engine.scheduler.aging import MAX_WAIT
 from tests.support.engines import record
 from tests.support.simulation import Simulation, alone, made_up_adapter, random_records
 
-A, B, C = map(made_up_adapter, range(3))
+A, B, C, D = map(made_up_adapter, range(4))
 _numbers = itertools.count(1)
 
 
@@ -122,3 +122,78 @@ def test_a_crowd_of_more_urgent_requests_does_not_starve_one_that_is_overdue(urg
     crowd()
     waiting = send(simulation, B)
     assert MAX_WAIT <= (steps_until_started(simulation, waiting, crowd) or 0) <= MAX_WAIT + 20
+
+
+def test_a_claim_ends_when_its_sequence_is_aborted_after_it_has_returned_to_the_queue():
+    simulation = Simulation(num_blocks=64, max_loras=2)
+    for adapter in A, B:
+        send(simulation, adapter, 40)
+    simulation.advance()
+    simulation.advance()
+    claimants = [send(simulation, adapter) for adapter in (C, D)]
+    simulation.advance()
+    for each in claimants:  # The end of the first claim puts the second sequence back into the queue.
+        simulation.scheduler.abort(each.id)
+    later = [send(simulation, adapter) for adapter in (A, B)]
+    simulation.advance()
+    assert all(simulation.outputs[each.id] for each in later)
+
+
+def test_an_aborted_sequence_does_not_take_the_turn_of_one_that_is_overdue():
+    simulation = Simulation(num_blocks=64, max_loras=1, aging=True)
+    running = send(simulation, A, 40, priority=-1)
+    urgent, aborted, overdue = send(simulation, C, priority=-1), send(simulation, D), send(simulation, B)
+    for _ in range(int(MAX_WAIT) + 1):
+        simulation.advance()
+    simulation.scheduler.abort(aborted.id)
+    simulation.scheduler.abort(running.id)
+    sequences = simulation.scheduler._sequences
+    assert sequences[overdue.id].priority == sequences[urgent.id].priority
+
+
+def started(simulation, records):
+    return [len(simulation.outputs[each.id]) > len(each.output) for each in records]
+
+
+def test_a_step_loads_one_adapter_and_starts_all_sequences_that_need_no_other():
+    simulation = Simulation(num_blocks=64, max_loras=3)
+    records = [send(simulation, adapter) for adapter in (A, B, C, None, A, B)]
+    for loaded in [A], [A, B], [A, B, C]:
+        simulation.advance()
+        assert started(simulation, records) == [each.adapter in (None, *loaded) for each in records]
+    simulation.drain()
+    again = [send(simulation, adapter) for adapter in (A, B, C)]
+    simulation.advance()
+    assert all(started(simulation, again))
+
+
+def test_sequences_that_resume_load_one_adapter_in_a_step_and_stay_ahead_of_the_queue():
+    simulation = Simulation(num_blocks=64, max_loras=2)
+
+    def resume(adapter):
+        each = record([1] * 9, 6, adapter=adapter)
+        return simulation.submit(record(each.prompt, 6, adapter=adapter, output=alone(each)[:2]))
+
+    for adapter in A, B, C, D:  # This leaves blocks of A and B in the cache, and other adapters in the slots.
+        resume(adapter)
+        while len(simulation.scheduler):
+            simulation.advance()
+    records = [send(simulation, None), resume(A), resume(B)]
+    simulation.advance()
+    assert started(simulation, records) == [False, True, False]
+    simulation.advance()
+    assert all(started(simulation, records))
+
+
+def test_a_steady_flow_does_not_starve_two_adapters_whose_slots_drain_in_one_step():
+    simulation = Simulation(num_blocks=256, max_num_seqs=64, max_loras=2)
+
+    def flow():
+        for adapter in A, B:
+            send(simulation, adapter)
+
+    for _ in range(4):
+        flow()
+        simulation.advance()
+    _, second = send(simulation, C), send(simulation, D)
+    assert steps_until_started(simulation, second, flow) <= 16

@@ -28,13 +28,24 @@ class AdapterSlots:
 
     A claimed slot is closed to later arrivals, so it drains. Sequences that had already arrived still use it, since
     taking turns one sequence at a time would leave the batch nearly empty.
+
+    All streams pause while an adapter is loaded, so a step loads only one. A sequence that needs a second is
+    *postponed* to the next step, and holds up no other either.
     """
 
     def __init__(self, num_slots: int, waiting: Queue, aging: Aging | None) -> None:
         self._slots = [Slot(number) for number in range(num_slots)]
         self._waiting, self._aging = waiting, aging
         self._set_aside: list[Sequence] = []
+        self._postponed: list[Sequence] = []
+        self._step_has_load = False
         self._last_id = 0
+
+    def begin_step(self) -> None:
+        """Allow another load, and give the sequences that were postponed their places in the queue back."""
+        self._step_has_load = False
+        while self._postponed:
+            self._waiting.push(self._postponed.pop())
 
     def note_arrival(self, sequence: Sequence) -> None:
         self._last_id = max(self._last_id, sequence.id)
@@ -59,6 +70,17 @@ class AdapterSlots:
             slot = min(candidates, key=lambda it: (it.claimant is not None, it.num_requests, len(it.running)))
             slot.claimant, slot.last_id = first, slot.last_id if slot.claimant else self._last_id
 
+    def needs_second_load(self, sequence: Sequence) -> bool:
+        """Say whether no slot has a sequence's adapter, in a step that already loads another."""
+        if not (self._step_has_load and sequence.adapter):
+            return False
+        return all(slot.adapter_hash != sequence.adapter.hash for slot in self._slots)
+
+    def postpone(self, first: Sequence) -> None:
+        """Take the queue's first sequence out of it, until the next step."""
+        self._waiting.pop(first)
+        self._postponed.append(first)
+
     def lines_in_the_way(self) -> list[Sequence]:
         """List the batch's lines that alone keep a request from the slot that it has claimed."""
         if not self._set_aside:
@@ -71,6 +93,7 @@ class AdapterSlots:
         if sequence.adapter:
             slot = self._find(sequence)
             assert slot, "it was allowed to start"
+            self._step_has_load |= slot.adapter_hash != sequence.adapter.hash
             slot.adapter_hash, slot.last_placement = sequence.adapter.hash, sequence.placement
             slot.running.add(sequence)
             sequence.lora_slot = slot.number
@@ -85,7 +108,7 @@ class AdapterSlots:
 
     def note_end(self, sequence: Sequence) -> None:
         """Note that a sequence has left the engine, perhaps while it waited."""
-        if self._set_aside:
+        if sequence.adapter:
             self._end_claims([slot for slot in self._slots if slot.claimant is sequence])
 
     def _find(self, sequence: Sequence) -> Slot | None:
@@ -110,9 +133,10 @@ class AdapterSlots:
         """Open these slots, and give the sequences that were set aside their places in the queue back."""
         for slot in slots:
             slot.claimant = None
-        if not (slots and self._set_aside):
+        if not slots:
             return
-        if self._aging:  # Or else the more urgent ones would take the slot again.
+        self._set_aside = [each for each in self._set_aside if not each.done]
+        if self._aging and self._set_aside:  # Or else the more urgent ones would take the slot again.
             self._aging.raise_oldest(self._set_aside)
         while self._set_aside:
             self._waiting.push(self._set_aside.pop())

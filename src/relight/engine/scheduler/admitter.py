@@ -50,8 +50,10 @@ class Admitter:
 
         Those that have more than `max_tokens` to compute are set aside.
         """
-        if free_rows and (resumed := self._resume_next(free_rows[-1])):
-            return resumed
+        if free_rows and self._resuming:
+            resumed = self._resume_next(free_rows[-1])
+            if resumed or self._resuming:
+                return resumed
         # Once enough sequences wait for a pending prefix to fill the batch, the rest need no lookup yet.
         max_skips = MAX_SKIPS if max_tokens < math.inf else len(free_rows)
         num_skips = 0
@@ -60,6 +62,9 @@ class Admitter:
                 return None
             if not self.adapter_slots.allows(sequence):
                 self.adapter_slots.set_aside(sequence)
+                continue
+            if self.adapter_slots.needs_second_load(sequence):
+                self.adapter_slots.postpone(sequence)
                 continue
             if self._cache.still_refuses(sequence.kv):
                 break
@@ -112,8 +117,11 @@ class Admitter:
             self.queue.push(waiter)
 
     def _resume_next(self, row: int) -> tuple[Sequence, Hit] | None:
-        """Place a sequence whose blocks an earlier engine has left, ahead of the queue, which would evict them."""
-        while self._resuming:
+        """Place a sequence whose blocks an earlier engine has left, ahead of the queue, which would evict them.
+
+        One whose adapter has to be loaded in the next step stays first, and so keeps the queue waiting too.
+        """
+        while self._resuming and not self.adapter_slots.needs_second_load(self._resuming[0]):
             sequence = self._resuming.popleft()
             if sequence.done:
                 continue

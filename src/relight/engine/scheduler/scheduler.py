@@ -113,6 +113,7 @@ class Scheduler:
         for sequence in self._grammars.poll() if self._grammars else ():
             self._awaiting_grammar.discard(sequence.id)
             self._admitter.enter(sequence)
+        self._admitter.adapter_slots.begin_step()
         for line in self._admitter.adapter_slots.lines_in_the_way():
             self._preempt(line)
         self._admitter.raise_overdue()
