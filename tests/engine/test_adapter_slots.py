@@ -108,7 +108,7 @@ def test_a_batchs_lines_give_up_their_slot_to_a_request_and_never_take_one_from_
     assert steps_until_started(simulation, send(simulation, B)) == 1
     simulation.drain()
     assert [simulation.outputs[each.id] for each in lines] == list(map(alone, lines))
-    assert simulation.scheduler.num_preemptions == 2
+    assert simulation.scheduler.load().preemptions == 2
 
 
 @pytest.mark.parametrize("urgent", [[A], [A, C]], ids=["one adapter", "two that take the claim from it"])

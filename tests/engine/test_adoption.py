@@ -82,7 +82,7 @@ def test_a_stream_computes_at_most_a_span_again_and_another_if_the_front_is_behi
         num_received, caught_up = len(simulation.outputs[stream.id]), simulation.caught_up
         while len(simulation.outputs[stream.id]) == num_received:
             simulation.advance()
-        assert simulation.scheduler.num_recomputed_tokens < 16 + 4 * loses_report
+        assert simulation.scheduler.load().recomputed_tokens < 16 + 4 * loses_report
         assert simulation.caught_up - caught_up < (40 if num_received else 150)
         simulation.crash(loses_report=loses_report)
     check_outputs(simulation)
@@ -106,7 +106,7 @@ def test_streams_that_fill_the_cache_do_not_evict_each_other_when_they_come_back
     for _ in range(2):  # Those that complete a state in the first step give their old one back for the second.
         smallest.advance()
     assert smallest.scheduler.load().running >= num_running == 8
-    assert smallest.scheduler.num_recomputed_tokens < 8 * 16
+    assert smallest.scheduler.load().recomputed_tokens < 8 * 16
     check_outputs(smallest)
 
 

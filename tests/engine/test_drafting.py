@@ -60,7 +60,7 @@ def test_every_kind_of_sampling_gives_the_same_output(start, similar, expected, 
     engine = start(similar if drafter == "model" else drafter, **options)
     check_same(engine.run(records()), expected)
     assert 0 < acceptance(engine) < 1
-    assert bool(engine.scheduler.num_preemptions) == ("kv_cache_tokens" in options)
+    assert bool(engine.scheduler.load().preemptions) == ("kv_cache_tokens" in options)
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_wherever_its_blocks_have_been(start, tiny, tiny_oracle):

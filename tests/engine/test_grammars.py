@@ -356,7 +356,7 @@ def test_outputs_are_the_same_wherever_masks_are_made(tiny, expected, mode, draf
         engine = LocalEngine(tiny, vocabulary=vocabulary_of(tiny), kv_cache_tokens=240, **MODES[mode], **drafts)
         for salt in b"a", b"b", b"c":
             check_same(engine.run(records(salt)[-8:]), expected)
-        assert engine.scheduler.num_preemptions
+        assert engine.scheduler.load().preemptions
         if deferred:
             break
     assert deferred

@@ -163,7 +163,7 @@ def test_across_kills_that_damage_the_cache(subject):
             outputs[progress.id].append(progress.token)
             if progress.finish:
                 del running[progress.id]
-        recomputed.append(local.scheduler.num_recomputed_tokens)
+        recomputed.append(local.scheduler.load().recomputed_tokens)
         if len(recomputed) > 1:
             keeper.damage(rng)
     assert list(outputs.values()) == [outcome.tokens for outcome in subject.expected[0]]

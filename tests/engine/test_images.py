@@ -168,7 +168,7 @@ def test_under_preemption(subject, mode):
     engine = LocalEngine(subject.folder, **mode, kv_cache_tokens=208, swap_space=0)
     records = [subject.prompts.record([words(3, seed), draw(60, 30, seed), words(3)], 40) for seed in range(5)]
     check_same(engine.run(records), subject.alone(records))
-    assert engine.scheduler.num_preemptions > 0
+    assert engine.scheduler.load().preemptions > 0
 
 
 def test_an_images_blocks_come_back_from_the_host_tier_and_serve_no_other_image(subjects):

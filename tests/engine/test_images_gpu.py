@@ -73,11 +73,11 @@ def test_the_same_bits_alone_in_a_batch_in_chunks_from_the_cache_with_drafts_and
     advance, scheduler, turns = engine.engine.advance, engine.scheduler, iter(range(10**9))
 
     def advance_and_preempt():
-        if next(turns) % 11 == 10 and scheduler._running:
-            scheduler._preempt(scheduler._running[-1])
+        if next(turns) % 11 == 10 and scheduler._running.sequences:
+            scheduler._running.preempt(scheduler._running.sequences[-1])
         return advance()
 
     engine.engine.advance = advance_and_preempt
     assert bits(engine.run(records)) == expected
-    assert scheduler.num_preemptions > 3
+    assert scheduler.load().preemptions > 3
     assert scheduler.load().draft_tokens > 0 or shape.startswith("gemma")

@@ -178,7 +178,7 @@ def test_a_full_cache_evicts_the_least_urgent_sequence(aging):
     run(simulation, 2)
     urgent = simulation.submit(record([1] * 4, 20, priority=-100))
     run(simulation, 20)
-    assert simulation.scheduler.num_preemptions
+    assert simulation.scheduler.load().preemptions
     assert simulation.finished == [urgent.id]  # with a token in every step
     simulation.drain()
 

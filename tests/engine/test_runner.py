@@ -47,7 +47,7 @@ def test_output_is_the_same_under_preemption_and_from_any_point_of_the_record(st
     roomy, cramped = start(), start(kv_cache_tokens=96)
     expected = [outcome.tokens for outcome in roomy.run(records())]
     assert [outcome.tokens for outcome in cramped.run(records())] == expected
-    assert cramped.scheduler.num_preemptions > 0
+    assert cramped.scheduler.load().preemptions > 0
     resumed = start().run(records([tokens[:23] for tokens in expected]))
     assert [outcome.tokens for outcome in resumed] == [tokens[23:] for tokens in expected]
 
@@ -193,5 +193,5 @@ def test_a_grammar_is_followed_under_preemption_and_from_any_point_of_the_record
     expected = run(roomy)
     assert [bool(re.fullmatch(pattern + "</s>", tokenizer.decode(each))) for each in expected] == [False] + [True] * 4
     assert run(cramped) == expected
-    assert cramped.scheduler.num_preemptions
+    assert cramped.scheduler.load().preemptions
     assert run(roomy, [tokens[: 9 * n] for n, tokens in enumerate(expected)]) == expected

@@ -154,14 +154,14 @@ def test_a_longrope_sequence_past_the_native_length_is_computed_again_once(in_fl
     simulation = Simulation(rope=LONGROPE, in_flight=in_flight)
     simulation.submit(record([1] * 4, max_tokens))
     simulation.drain()
-    assert (simulation.computed, simulation.scheduler.num_preemptions) == (computed, 0)
+    assert (simulation.computed, simulation.scheduler.load().preemptions) == (computed, 0)
 
 
 def test_a_full_cache_preempts_the_newest_sequence():
     simulation = Simulation(num_blocks=4)
     oldest, newest = (simulation.submit(record([token] * 4, 12)) for token in (1, 2))
     simulation.drain()
-    assert simulation.scheduler.num_preemptions == 1
+    assert simulation.scheduler.load().preemptions == 1
     assert simulation.finished == [oldest.id, newest.id]
 
 

@@ -101,7 +101,7 @@ def test_the_host_tier_gives_a_state_back():
 def test_short_requests_copy_no_state_to_the_host_but_that_of_their_shared_prefix():
     simulation = Simulation(num_blocks=300, host_blocks=2000, **SIZES)
     run(simulation, *(record(text(2560, "system") + text(100, number), 70) for number in range(30)))
-    assert simulation.scheduler.num_preemptions == 0
+    assert simulation.scheduler.load().preemptions == 0
     assert 0 < len(simulation.host) < 40 + 30 * 3 + 4 * STATE  # The first found no shared state, and has three.
 
 
@@ -114,7 +114,7 @@ def test_shared_prefixes_are_found_in_a_cache_that_is_always_full():
 def test_a_sequence_that_is_alone_lets_go_of_a_shared_state_that_it_has_no_room_for():
     simulation = Simulation(num_blocks=8, **SIZES)
     run(simulation, *(record(text(128, "system") + text(200, number), 100) for number in range(3)))
-    assert simulation.scheduler.num_preemptions == 0
+    assert simulation.scheduler.load().preemptions == 0
 
 
 def test_the_state_before_a_generation_prompt_outlasts_the_states_of_many_replies():

@@ -153,7 +153,7 @@ def test_overlap_preemption_and_drafts_change_nothing(tiny, tmp_path, vocabulary
         options |= {"speculative_model": str(model), "adaptive_drafting": False}
     engine = LocalEngine(tiny, vocabulary=vocabulary, **options)
     check_same(engine.run(records()), expected)
-    assert engine.scheduler.num_preemptions
+    assert engine.scheduler.load().preemptions
     assert bool(engine.scheduler.load().accepted_tokens) == bool(drafter)
 
 

@@ -57,7 +57,7 @@ def run(config, num_pages, budget, records):
         if len(in_flight) == 2 or not step:
             oldest = in_flight.popleft()
             scheduler.commit(oldest, [Result(2 if chunk.samples else None) for chunk in oldest.chunks])
-        assert scheduler.num_preemptions < 1000, "a sequence never finds room"
+        assert scheduler.load().preemptions < 1000, "a sequence never finds room"
     assert cache.pool.num_held == 0
     return num_resumed_within
 
@@ -85,7 +85,7 @@ def test_a_sequence_preempts_for_an_image_whose_room_others_took_while_its_windo
         progress = scheduler.commit(step, [Result(2 if chunk.samples else None) for chunk in step.chunks])
         finished += [each.id for each in progress if each.finish]
     assert finished == [first.id]
-    assert scheduler.num_preemptions > 0
+    assert scheduler.load().preemptions > 0
 
 
 @pytest.mark.parametrize(("num_images", "num_admitted"), [(12, 3), (1, 12)])

@@ -68,7 +68,7 @@ def test_the_host_tier_keeps_a_preempted_sequence_although_the_other_goes_on_for
     for seed in range(2):
         simulation.submit(record(text(560, seed), 300))
     simulation.drain()
-    assert simulation.scheduler.num_preemptions > 0
+    assert simulation.scheduler.load().preemptions > 0
     assert simulation.computed < 2 * (560 + 300) + 10
 
 

@@ -48,7 +48,7 @@ def test_chunks_and_preemption_in_a_cache_too_small_for_every_layer(model, optio
     engine = LocalEngine(model.folder, **options)
     assert engine.ready.cache_tokens < engine.ready.max_model_len == LONGEST > 10 * WINDOW
     model.check(engine, [*PROMPTS, *(ids(30, seed) for seed in range(4, 12))])
-    assert engine.scheduler.num_preemptions > 0
+    assert engine.scheduler.load().preemptions > 0
 
 
 def test_a_prompt_is_scored_through_its_windows(model, options):

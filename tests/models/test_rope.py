@@ -78,7 +78,7 @@ def test_a_scaling_equals_transformers_with_chunks_shared_prefixes_and_preemptio
     outcomes = engine.run(records)
     print(f"{kind}: worst logprob error {(error := worst_error(oracle, records, outcomes)):.1e}")
     assert error < NEAR_TIE
-    assert engine.scheduler.num_preemptions > 0
+    assert engine.scheduler.load().preemptions > 0
     assert any(outcome.progress[0].num_cached for outcome in outcomes)
     assert engine.engine.runner.model.spec.max_positions == 4 * NATIVE
 

@@ -21,7 +21,8 @@ with open({file!r}, "a") as file:
 DAMAGE = """\
 disarm()
 pages = runner.shard.store.as_pages()
-held = [block.pages[-1] for each in engine.scheduler._running for block in each.kv.groups[0].blocks[:3:2]]
+running = engine.scheduler._running.sequences
+held = [block.pages[-1] for each in running for block in each.kv.groups[0].blocks[:3:2]]
 pages[held[0]] = 0
 pages[held[3], -1, 5] += 1 << 14
 pages[held[4]], pages[held[6]] = pages[held[6]].clone(), pages[held[4]].clone()

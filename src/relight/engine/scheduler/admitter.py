@@ -3,6 +3,7 @@
 import math
 from collections import deque
 
+from relight.core.record import BATCH_PRIORITY
 from relight.engine.kv.manager import Hit, KVCacheManager
 from relight.engine.scheduler.adapter_slots import AdapterSlots
 from relight.engine.scheduler.aging import Aging
@@ -37,6 +38,11 @@ class Admitter:
         if self._aging:
             self._aging.note_waiting(sequence)
         self.queue.push(sequence)
+
+    def request_waits(self) -> bool:
+        """Say whether any sequence in the queue is not a batch's line."""
+        first = self.queue.first()
+        return first is not None and first.priority < BATCH_PRIORITY
 
     def raise_overdue(self) -> None:
         if self._aging:

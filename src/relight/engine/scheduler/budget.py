@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 MIN_DOUBLING_INTERVAL, MAX_DOUBLING_INTERVAL = 1.0, 60.0  # seconds before the budget doubles
-EASE_IN_SECONDS = 0.1  # seconds
+EASE_IN_SECONDS = 0.1
 
 
 class Budget:
