@@ -1,4 +1,4 @@
-"""The type that a model computes in, on cards that are made up."""
+"""The type that a model computes in and the size of its steps, on cards that are made up."""
 
 import json
 from types import SimpleNamespace
@@ -25,16 +25,39 @@ def folder_of(tmp_path):
 
 
 @pytest.fixture
-def choose(monkeypatch):
+def platform_on(monkeypatch):
     def chosen(folder, major, **options):
         card = SimpleNamespace(name="the card", major=major, minor=0, total_memory=16e9)
         answers = {"is_available": True, "device_count": 1, "get_device_properties": card}
         for name, answer in (answers | dict.fromkeys(["set_device", "synchronize"])).items():
             monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
         notices = []
-        return choose_platform(*describe(folder, {"device": "cuda"} | options), notices).dtype, " ".join(notices)
+        return choose_platform(*describe(folder, {"device": "cuda"} | options), notices), " ".join(notices)
 
     return chosen
+
+
+@pytest.fixture
+def choose(platform_on):
+    def chosen(folder, major, **options):
+        platform, notices = platform_on(folder, major, **options)
+        return platform.dtype, notices
+
+    return chosen
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "dtype", "step_tokens"),
+    [
+        (LLAMA, {"interactive": True}, torch.bfloat16, 2048),
+        (LLAMA, {"interactive": False}, torch.bfloat16, 8192),
+        (LLAMA, {"interactive": True, "convert": "embed"}, torch.bfloat16, 8192),
+        ("BertModel", {"interactive": True}, torch.float16, 16384),
+    ],
+)
+def test_each_kind_of_model_has_its_defaults(folder_of, platform_on, architecture, options, dtype, step_tokens):
+    platform, _ = platform_on(folder_of(architecture, "float32"), 8, **options)
+    assert (platform.dtype, platform.max_num_batched_tokens) == (dtype, step_tokens)
 
 
 @pytest.mark.parametrize("architecture", GEMMAS)

@@ -22,7 +22,7 @@ hidden state before its first token, which is kept in the recurrent state and it
 To add a drafter:
 
 1. For one on the host, subclass `Proposer` as `ngram` does, and make it in `_make_rounds` in
-   `engine/startup/startup.py`. Give it a value of `--speculative-model` in `core/options.py` and `dropin/table.py`.
+   `engine/startup/scheduling.py`. Give it a value of `--speculative-model` in `core/options.py` and `dropin/table.py`.
 2. For a draft head, subclass `DraftHead` in `models/heads`, and enter it in `HEADS` in `models/__init__.py` and in
    `tests/support/heads.py`. If its passes are of a new kind, describe them in `passes`.
 3. Add it to the kinds of drafting in `tests/support/features.py`, and run `pytest -m ''

@@ -12,6 +12,7 @@ from relight.core.shortages import is_shortage
 from relight.engine.distributed.process_groups import Backend
 from relight.engine.distributed.rendezvous import Rendezvous
 from relight.engine.kv.layout import Itemsizes, segment_bytes
+from relight.engine.startup.model_kind import model_kind
 from relight.ops import Ops, reference
 from relight.ops.weights import FP8
 
@@ -147,16 +148,7 @@ def _gpu_dtype(options: EngineOptions, spec: ModelSpec, card_name: str, has_bflo
         return DTYPES[options.dtype]
     if not has_bfloat16:
         return DTYPES[without_bfloat16]
-    # An encoder normalizes after every block, so it needs the precision of float16 more than the range of bfloat16.
-    prefers_float16 = spec.stored_dtype == "float16" or (spec.is_encoder and spec.stored_dtype != "bfloat16")
-    return torch.float16 if prefers_float16 and fits_float16 else torch.bfloat16
-
-
-def _gpu_step_tokens(options: EngineOptions, spec: ModelSpec) -> int:
-    """Choose the default size of a step. A pooling model has no streams to keep steady, and encoders are small."""
-    if spec.is_encoder:
-        return 16384
-    return 2048 if options.interactive and not spec.pooler else 8192
+    return torch.float16 if model_kind(spec).prefers_float16 and fits_float16 else torch.bfloat16
 
 
 def _create_context(device: torch.device) -> None:
@@ -196,6 +188,7 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str], rendezvou
     block_size = options.block_size or 64
     if ops is not reference:
         _check_recurrent_layers(spec, block_size, 1 if fp8_cache else dtype.itemsize)
+    step_tokens = model_kind(spec).gpu_step_tokens(interactive=bool(options.interactive))
     return Platform(
         device=device,
         name=card.name,
@@ -209,7 +202,7 @@ def _cuda(options: EngineOptions, spec: ModelSpec, notices: list[str], rendezvou
         steps_in_flight=2,
         block_size=block_size,
         max_num_seqs=options.max_num_seqs or (512 if card.total_memory >= 40e9 else 128),
-        max_num_batched_tokens=options.max_num_batched_tokens or _gpu_step_tokens(options, spec),
+        max_num_batched_tokens=options.max_num_batched_tokens or step_tokens,
         swap_space=4 if options.swap_space is None else options.swap_space,
         step_timeout=options.step_timeout or 30,
         rendezvous=rendezvous,

@@ -131,3 +131,17 @@ class BlankModel:
         promised = quantization is not None and quantization.cache_scales and not model.spec.as_head
         scaled = stored is not None and (promised or checkpoint.has_cache_scales(model, stored))
         return Storage(schemes, cache_scales=scaled and self._platform.fp8_cache)
+
+
+def rounding_notices(blanks: list[BlankModel], platform: Platform) -> list[str]:
+    """Return a notice for each way in which these models' checkpoints round activations, and the kernels do not."""
+    quantizations = [blank.quantization for blank in blanks if blank.quantization]
+    schemes = [rule.scheme for each in quantizations for rule in each.rules if rule.scheme]
+    notices = []
+    if not platform.fp8_gemms and any(scheme.activations for scheme in schemes):
+        notices.append("only the weights are rounded to FP8: activations need a GPU of compute capability 8.9 or more")
+    if any(scheme.format == "int-quantized" for scheme in schemes):
+        notices.append("only the weights are 8-bit integers: the kernels round no activations to integers")
+    if any(each.fp4_inputs_rounded for each in quantizations):
+        notices.append("only the weights are 4-bit floats: the kernels leave their activations unrounded")
+    return notices

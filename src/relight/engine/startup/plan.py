@@ -12,12 +12,11 @@ from relight.core.model import ModelSpec, length_limit
 from relight.core.options import EngineOptions
 from relight.engine.kv.layout import CacheLayout
 from relight.engine.kv.store import KVStore, blank_buffer
-from relight.engine.runner.pooling_runner import PoolingRunner
-from relight.engine.runner.runner import Runner
 from relight.engine.runner.shard_runner import ShardRunner
 from relight.engine.runner.tables import Tables
 from relight.engine.startup import memory
 from relight.engine.startup.device import Platform
+from relight.engine.startup.model_kind import model_kind
 from relight.engine.startup.warm_up import profile_forward, profile_run
 from relight.models.base import CausalLM
 from relight.models.heads.base import DraftHead
@@ -52,8 +51,8 @@ def make_plan(
     """Size the cache, the host tier and the steps."""
     spec, config, minimum = models[0].spec, layout.config, platform.rendezvous.minimum
     asked_len = length_limit(spec, options.max_model_len)
-    if spec.is_encoder:
-        return _plan_encoder(options, platform, spec, notices)
+    if not model_kind(spec).has_cache:
+        return _plan_without_cache(options, platform, spec, notices)
     costs = memory.CacheCosts.of(layout)
     free_on_host = memory.free_memory(torch.device("cpu")) // platform.rendezvous.seat.slots - unloaded_bytes
     if platform.device.type == "cuda":
@@ -90,7 +89,7 @@ def make_plan(
     )
 
 
-def _plan_encoder(options: EngineOptions, platform: Platform, spec: ModelSpec, notices: list[str]) -> Plan:
+def _plan_without_cache(options: EngineOptions, platform: Platform, spec: ModelSpec, notices: list[str]) -> Plan:
     """Plan for a model without a cache, which takes only the memory of its weights and its steps."""
     notices += _default_length_notices(options, spec)
     return Plan(
@@ -110,10 +109,6 @@ def _default_length_notices(options: EngineOptions, spec: ModelSpec) -> list[str
         f"max_model_len is {spec.safe_length.tokens}, because {spec.safe_length.reason}; "
         f"--max-model-len raises it, up to {spec.max_positions}"
     ]
-
-
-def runner_class(spec: ModelSpec) -> type[Runner]:
-    return PoolingRunner if spec.pooler else Runner
 
 
 def max_logprobs(options: EngineOptions, spec: ModelSpec) -> int:
@@ -205,6 +200,7 @@ def _profile(
     if model.shard.rank:
         profile_forward(shard.forward, max_tokens=max_tokens, max_num_seqs=max_num_seqs, max_model_len=max_model_len)
     else:
-        runner = runner_class(model.spec)(shard, draft_model=models[1] if model.spec.draft_model else None)
+        draft_model = models[1] if model.spec.draft_model else None
+        runner = model_kind(model.spec).runner_class(shard, draft_model=draft_model)
         num_logprobs = max_logprobs(options, model.spec)
         profile_run(runner, max_tokens=max_tokens, max_model_len=max_model_len, max_logprobs=num_logprobs)

@@ -19,7 +19,7 @@ from relight.engine.kv.slab_server import ServedMemory, offer_slabs
 from relight.engine.kv.store import KVStore, blank_buffer
 from relight.engine.shared_memory import SharedHostMemory, SharedMemory, shared_memory
 from relight.engine.startup.device import Platform
-from relight.engine.startup.model import Allocate, BlankModel
+from relight.engine.startup.model import Allocate, BlankModel, rounding_notices
 from relight.engine.startup.plan import make_plan
 from relight.models.heads.base import DraftHead
 from relight.models.weights import materialize
@@ -63,7 +63,7 @@ class RankMemory:
         self.host_memory: HostMemory | None = None
         self._slab_socket = kept.slab_socket if kept else ""
         if outlives_engines:
-            self._get_books(layout)
+            self._get_checksums_and_headers(layout)
             self.host_memory = self._get_host_memory(self.plan.num_host_pages * layout.page_bytes)
 
     @property
@@ -104,19 +104,11 @@ class RankMemory:
         return 0
 
     def _make_plan(self, layout: CacheLayout, unloaded_bytes: int) -> Plan:
-        rules = [rule for blank in self.blanks if blank.quantization for rule in blank.quantization.rules]
-        if not self._platform.fp8_gemms and any(rule.scheme and rule.scheme.activations for rule in rules):
-            self.notices.append(
-                "only the weights are rounded to FP8: activations need a GPU of compute capability 8.9 or more"
-            )
-        if any(rule.scheme and rule.scheme.format == "int-quantized" for rule in rules):
-            self.notices.append("only the weights are 8-bit integers: the kernels round no activations to integers")
-        if any(blank.quantization and blank.quantization.fp4_inputs_rounded for blank in self.blanks):
-            self.notices.append("only the weights are 4-bit floats: the kernels leave their activations unrounded")
+        self.notices += rounding_notices(self.blanks, self._platform)
         sizes = {"kept_bytes": self.weights.nbytes, "unloaded_bytes": unloaded_bytes}
         return make_plan(self._options, self._platform, self.models, layout, self.notices, **sizes)
 
-    def _get_books(self, layout: CacheLayout) -> None:
+    def _get_checksums_and_headers(self, layout: CacheLayout) -> None:
         """Allocate or map the checksums and the headers of both tiers."""
         num_pages, num_host_pages = self.plan.num_pages, self.plan.num_host_pages
         [table] = self._allocator(self.cache)([blank_table(layout, num_pages, num_host_pages)])
@@ -155,17 +147,17 @@ def blank_models(
     options: EngineOptions, spec: ModelSpec, platform: Platform, storages: list[Storage] | None = None, rank: int = 0
 ) -> list[BlankModel]:
     """Return the model, and then any drafter: this rank's shard of a head, or on rank 0 a whole draft model."""
-    blanks = [_kind(spec)(options, spec, platform, storages[0] if storages else None, rank)]
+    blanks = [_blank_class(spec)(options, spec, platform, storages[0] if storages else None, rank)]
     storage = storages[1] if storages and len(storages) > 1 else None
     with concerning_the_draft(options.speculative_model):
         if head := spec.draft_head:
             blanks.append(BlankModel(options.for_head(), head, platform, storage, rank, blanks[0].model.groups))
         elif rank == 0 and spec.draft and (draft_options := options.for_draft()):
-            blanks.append(_kind(spec.draft)(draft_options, spec.draft, platform, storage))
+            blanks.append(_blank_class(spec.draft)(draft_options, spec.draft, platform, storage))
     return blanks
 
 
-def _kind(spec: ModelSpec) -> type[BlankModel]:
+def _blank_class(spec: ModelSpec) -> type[BlankModel]:
     if spec.fallback:
         from relight.engine.startup.fallback_model import BlankFallback  # importing transformers takes seconds
 
