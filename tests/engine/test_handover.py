@@ -136,6 +136,20 @@ def test_a_stranger_gets_a_random_number_and_holds_up_nobody(pair):
         assert pair.finish(replace(handed, offer=replace(handed.offer, source=new_to_it))).error is None
 
 
+def test_a_sender_that_had_no_thread_for_one_reader_serves_the_next(pair, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    handed = pair.offer(record(ids(40, "no thread")))
+    [sender] = handed.offer.source.ranks
+    with monkeypatch.context() as shortage:
+        shortage.setattr(threading.Thread, "start", refuse)
+        with socket.create_connection(sender.address, 5) as turned_away:
+            assert turned_away.recv(1) == b""
+    new_to_it = replace(handed.offer.source, ranks=(replace(sender, node="after the shortage"),))
+    assert pair.finish(replace(handed, offer=replace(handed.offer, source=new_to_it))).error is None
+
+
 def test_a_sender_without_the_secret_is_not_believed():
     with (
         socket.create_server((sockets.LOOPBACK, 0)) as listener,

@@ -75,7 +75,7 @@ class KVSender(KVTransfer):
             self._free_connections.acquire()
             try:
                 threading.Thread(target=self._serve, args=listener.accept()[:1], daemon=True).start()
-            except OSError:  # as when the process is out of descriptors
+            except (OSError, RuntimeError):  # as when the process is out of descriptors, or of threads
                 self._free_connections.release()
                 time.sleep(0.1)
 
