@@ -12,7 +12,7 @@ from relight.engine.sampling.grammar.manager import GrammarManager
 from relight.engine.sampling.grammar.masks import Masks
 from relight.engine.sampling.logits_processor import LogitsProcessor
 from relight.engine.sampling.logprobs import PendingLogprobs
-from relight.engine.sampling.rows import RowState
+from relight.engine.sampling.rows import PendingToken, RowState
 from relight.engine.sampling.thinking_budgets import ThinkingBudgets
 from relight.engine.step import Chunk, Result, Step
 from relight.ops import Ops
@@ -110,10 +110,10 @@ class Sampler:
         tokens, logprobs = self._draw(logits, scores, rows, np.array([len(chunk.drafts) for chunk in chunks]), keys)
         self._processor.count_sampled(chunks, rows)
         host_tokens = download(tokens)
-        if constrained:
-            self._masks.expect(host_tokens, Fence(logits.device), chunks, constrained)
-        if budgeted:
-            self._budgets.expect(host_tokens, Fence(logits.device), chunks, budgeted)
+        if constrained or budgeted:
+            fence, array = Fence(logits.device), host_tokens.numpy()  # the same memory, and far quicker to index
+            for index in constrained + budgeted:
+                self._states[chunks[index].row].newest = PendingToken(fence, array, index)
 
         detailed, details = np.flatnonzero(self._num_logprobs[rows] >= 0), None
         if len(detailed):

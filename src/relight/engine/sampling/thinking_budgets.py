@@ -11,7 +11,7 @@ import torch
 from llguidance import LLTokenizer
 from torch import Tensor
 
-from relight.engine.copies import Fence, upload
+from relight.engine.copies import upload
 from relight.engine.sampling.reasoning import Position, ReasoningTracker
 from relight.engine.sampling.rows import RowState
 from relight.engine.step import Chunk
@@ -28,7 +28,6 @@ class _Reply:
     tracker: ReasoningTracker
     position: Position
     length: int  # of the sequence, as far as `position` takes it in
-    newest: tuple[Fence, np.ndarray, int] | None = None  # when, and where, the host gets the token sampled last
 
 
 class ThinkingBudgets:
@@ -77,33 +76,25 @@ class ThinkingBudgets:
             scores[indices, tokens] = torch.where(holds, 0.0, -torch.inf)
         return {}
 
-    def expect(self, tokens: Tensor, fence: Fence, chunks: list[Chunk], due: list[int]) -> None:
-        """Note where the tokens just sampled will be on the host, once `fence` is passed."""
-        host_tokens = tokens.numpy()
-        for index in due:
-            if reply := self._replies.get(chunks[index].row):
-                reply.newest = fence, host_tokens, index
-
     def _forced_token(self, chunk: Chunk) -> int | None:
         reply = self._replies.get(chunk.row)
         if reply is None:
             return None
-        tracker, history = reply.tracker, self._states[chunk.row].history
-        reply.position, reply.length = tracker.advance(reply.position, history[reply.length :]), len(history)
+        tracker, state = reply.tracker, self._states[chunk.row]
+        reply.position = tracker.advance(reply.position, state.history[reply.length :])
+        reply.length = len(state.history)
         if tracker.is_final(reply.position):
             self._forget(chunk.row)
             return None
         tokens_left = tracker.tokens_left(reply.position)
-        # One step early, so that `expect` hears of the token before the first that may be forced.
+        # One step early, so that the row gets as its `newest` the token before the first that may be forced.
         self._due[chunk.row] = reply.length + min(tokens_left, MAX_UNREAD_TOKENS) - 1
         if chunk.end - reply.length < tokens_left:
             return None
         unconfirmed = chunk.drafts
         if chunk.end > reply.length + len(chunk.drafts):
-            assert reply.newest, "the step that sampled the token in flight has looked at this row"
-            fence, host_tokens, index = reply.newest
-            fence.wait()
-            unconfirmed = [host_tokens.item(index)]
+            assert state.newest, "the step that sampled the token in flight has looked at this row"
+            unconfirmed = [state.newest.wait()]
         return tracker.forced_token(tracker.advance(reply.position, unconfirmed))
 
     def _forget(self, row: int) -> None:

@@ -18,7 +18,7 @@ from llguidance.numpy import fill_next_token_bitmask_par
 from torch import Tensor
 
 from relight.core.grammar import DEAD_END, problem
-from relight.engine.copies import Fence, upload
+from relight.engine.copies import upload
 from relight.engine.sampling.grammar.manager import MAX_EXCESS, GrammarManager
 from relight.engine.sampling.grammar.matchers import Cursor, Grammar
 from relight.engine.sampling.logits_processor import LARGEST_SCORE
@@ -69,13 +69,6 @@ class Masks:
         scores[indices] = kept.masked_fill_(banned[:, : scores.shape[1]], -torch.inf)
         return {constrained[row]: why for row, why in problems.items()}
 
-    def expect(self, tokens: Tensor, fence: Fence, chunks: list[Chunk], constrained: list[int]) -> None:
-        """Tell each cursor where the token just sampled will be on the host, once `fence` is passed."""
-        host_tokens = tokens.numpy()  # the same memory, and far quicker to index
-        for index in constrained:
-            if cursor := self._grammars.find_cursor(chunks[index]):
-                cursor.newest = fence, host_tokens, index
-
     def _allowed(self, chunks: list[Chunk]) -> tuple[np.ndarray, dict[int, str]]:
         """Make a row of bits for each chunk. Where no sample will stand, as past a drafted stop, all are set."""
         words = np.full((len(chunks), self._grammars.mask_words), -1, np.int32)
@@ -92,7 +85,7 @@ class Masks:
                 problems[row] = f"{DEAD_END}: {cursor.failure}"
                 continue
             assert cursor.matcher, "a sequence is queued once it has a matcher"
-            task = _Task(row, cursor, cursor.matcher, _new_tokens(cursor, chunk, self._states[chunk.row].history))
+            task = _Task(row, cursor, cursor.matcher, _new_tokens(cursor, chunk, self._states[chunk.row]))
             if not cursor.sequence.sampling.stop_ids.isdisjoint(task.tokens):  # The step before has ended it.
                 continue
             if cursor.mask is not None and not task.tokens:
@@ -175,13 +168,11 @@ def _may_go_on(cursor: Cursor, mask: np.ndarray, draft: int) -> bool:
     return bool(mask[draft // 32] >> draft % 32 & 1) and draft not in cursor.sequence.sampling.stop_ids
 
 
-def _new_tokens(cursor: Cursor, chunk: Chunk, history: list[int]) -> list[int]:
+def _new_tokens(cursor: Cursor, chunk: Chunk, state: RowState) -> list[int]:
     """Return the tokens that a sequence has gained since its last mask, and wait for the newest if need be."""
     if cursor.length >= chunk.end:
         return []
-    tokens = history[cursor.length :]
-    if cursor.newest and chunk.end > len(history):
-        fence, host_tokens, index = cursor.newest
-        fence.wait()
-        tokens.append(host_tokens.item(index))
+    tokens = state.history[cursor.length :]
+    if state.newest and chunk.end > len(state.history):
+        tokens.append(state.newest.wait())
     return tokens

@@ -11,7 +11,6 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask
 
 from relight.core.grammar import compile_grammar
-from relight.engine.copies import Fence
 from relight.engine.scheduler.sequence import Sequence
 
 GIL_SECONDS = 0.005  # for which a sequence's output is consumed the quick way; most need far less
@@ -45,7 +44,6 @@ class Cursor:
     length: int  # of the sequence, as far as the matcher has consumed it
     matcher: LLMatcher | None = None
     mask: np.ndarray | None = None  # for the token at `length`, if a job has made it
-    newest: tuple[Fence, np.ndarray, int] | None = None  # when, and where, the host gets the token sampled last
     failure: str | None = None  # of a job; the sequence ends with it, and nothing touches the matcher again
     is_queued: bool = False  # whether the scheduler has been told that the sequence may start
     is_away: bool = False  # whether it is in its grammar's backlog or in a job
