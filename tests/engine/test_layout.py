@@ -9,7 +9,8 @@ import torch
 from relight.core.model import LayerSpec, ModelSpec, Paged, Recurrent
 from relight.core.shard import Shard
 from relight.engine.kv.layout import CacheLayout, Itemsizes
-from relight.engine.kv.store import KVStore, SegmentIndex, blank_buffer, held_heads
+from relight.engine.kv.store import KVStore, blank_buffer
+from relight.engine.kv_transfer.segments import SegmentIndex, held_heads
 from relight.engine.step import KeyedBlock
 
 BLOCK = 4

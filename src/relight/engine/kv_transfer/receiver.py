@@ -20,12 +20,13 @@ from relight.core.shard import Shard
 from relight.engine.copies import Fence, upload_int64
 from relight.engine.distributed.rendezvous import Rendezvous
 from relight.engine.kv.layout import CacheLayout
-from relight.engine.kv.store import Int64s, KVStore, SegmentIndex, held_heads
+from relight.engine.kv.store import Int64s, KVStore
 from relight.engine.kv_transfer import wire
 from relight.engine.kv_transfer.base import FAILURES, KVTransfer
 from relight.engine.kv_transfer.checksums import compute_checksums, split_into_pieces
 from relight.engine.kv_transfer.connector import Outcome
 from relight.engine.kv_transfer.reader import Reader
+from relight.engine.kv_transfer.segments import SegmentIndex, held_heads
 from relight.engine.step import Pull
 
 POLL_SECONDS = 0.1  # between looks for prefill engines that are gone

@@ -17,11 +17,12 @@ from relight.core.sockets import LOOPBACK
 from relight.engine.copies import Fence, download, upload_int64
 from relight.engine.distributed.rendezvous import Rendezvous
 from relight.engine.kv.pool import SCRATCH_PAGE
-from relight.engine.kv.store import Int64s, KVStore, SegmentIndex, held_heads
+from relight.engine.kv.store import Int64s, KVStore
 from relight.engine.kv_transfer import wire
 from relight.engine.kv_transfer.base import FAILURES, KVTransfer
 from relight.engine.kv_transfer.channels import open_channel
 from relight.engine.kv_transfer.checksums import compute_checksums, split_into_pieces
+from relight.engine.kv_transfer.segments import SegmentIndex, held_heads
 from relight.engine.shared_memory import shared_memory
 from relight.engine.step import KeyedBlock
 

@@ -13,14 +13,13 @@ from torch import Tensor
 from relight.core.model import LayerSpec, ModelSpec, Paged
 from relight.engine.kv.groups import CacheConfig
 from relight.engine.kv.layout import CacheLayout, LayerPlace
-from relight.engine.kv.store import KVStore
+from relight.engine.kv.store import Int64s, KVStore
 from relight.engine.runner.prefix_finder import PrefixFinder
 from relight.engine.runner.tables import Tables
 from relight.engine.step import Chunk
 from relight.models.base import CausalLM
 from relight.ops.layout import AttentionMetadata, KVCache, PlanWords, SharedPrefix
 
-Int64s = NDArray[np.int64]
 MAX_TUNED_STEP = 128  # tokens; a larger step has so many tasks that it gains little from attention tuned for drafts
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from relight.core.lora import NO_SLOT
 from relight.core.model import MAX_STATE_WRITES
 from relight.engine.alternatives import Alternatives
-from relight.engine.kv.store import KVStore
-from relight.engine.runner.attention_planner import AttentionPlanner, Int64s
+from relight.engine.kv.store import Int64s, KVStore
+from relight.engine.runner.attention_planner import AttentionPlanner
 from relight.engine.runner.mrope import rope_shifts
 from relight.engine.runner.tables import Tables
 from relight.engine.scheduler.frequencies import depend_on_length
