@@ -21,6 +21,7 @@ class Sealer:
         self._headers = headers
         self._block_size, self._span, self._spans_per_block = config.block_size, config.span, config.spans_per_block
         self._lags = [group.policy.lags for group in config.groups]
+        self._has_draft_model = any(self._lags)
         self._next_serial = 1 + secrets.randbits(62)  # far from those of earlier engines
 
     def list_completed(self, step: Step, placed: Mapping[int, SequenceKV]) -> list[Spans]:
@@ -34,7 +35,7 @@ class Sealer:
             if kv.num_summed // span < chunk.end // span:
                 completed += self._list_blocks(kv, kv.num_summed, chunk.end)
             kv.num_summed = chunk.known_end
-            if chunk.num_proposed:  # What a draft model writes counts once its round has been committed.
+            if self._has_draft_model and chunk.num_proposed:  # What that writes counts once its round is committed.
                 completed += self._list_blocks(kv, chunk.known_end - 2 * (1 + MAX_DRAFTS), chunk.end, lagging=True)
             for _, block in kv.states.pending if kv.states else ():
                 if not block.serial:
