@@ -17,9 +17,8 @@ from torch import Tensor
 from relight.core.errors import ShortageError, StartupError
 
 ALIGNMENT = 512
-GPU_PAGE_BYTES = (
-    2 * 2**20
-)  # an H100 reads a mapped buffer at little over half its speed unless it is made of whole pages
+# An H100 reads a mapped buffer at little over half its speed unless it is made of whole pages.
+GPU_PAGE_BYTES = 2 * 2**20
 LAZY_PEER_ACCESS = 1  # the one flag that cuIpcOpenMemHandle takes
 CUDA_ERROR_OUT_OF_MEMORY = 2
 

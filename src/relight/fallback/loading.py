@@ -67,8 +67,8 @@ def _convert(names: TensorNames, first: str, sources: dict[str, str], stored: St
     pattern = next(iter(sources.values()))
     converter: Any = copy.deepcopy(next(each for each in names.converters if pattern in each.source_patterns))
     for name in sorted(sources, key=dot_natural_key):
-        shape = getattr(stored.peek(name), "shape", ())
-        converter.add_tensor(first, name, sources[name], stored.take(name, shape, types=_types(names.blanks[first])))
+        tensor = stored.take(name, stored.shape(name), types=_types(names.blanks[first]))
+        converter.add_tensor(first, name, sources[name], tensor)
     try:
         converted = converter.convert(first, model=names.skeleton, config=names.skeleton.config)
     except Exception as error:  # transformers' conversions fail in many ways

@@ -1,4 +1,4 @@
-"""The host tier's books: which evicted blocks have a copy in host memory, and the copies that keep that true.
+"""The host tier's index: which evicted blocks have a copy in host memory, and the copies that keep that true.
 
 A block that finds no room there is computed again when it is next needed.
 """

@@ -21,7 +21,7 @@ MADE_UP_KEYS = 256  # see `Pixels.max_keys`
 class Piece(msgspec.Struct, array_like=True):
     """Consecutive tokens of one image."""
 
-    slot: int  # the row of the kept features at which the image begins
+    offset: int  # at which the image begins among the kept features
     first: int  # among the image's tokens
     count: int
     image: Image | None  # if it has to be encoded first
@@ -88,8 +88,8 @@ class ImageRunner:
                 continue
             for span in chunk.images.spans:
                 start, end, image = max(span.start, chunk.start), min(span.end, chunk.end), span.image
-                slot, is_new = self.ring.place(chunk.images.salt, image)
-                pieces.append(Piece(slot, start - span.start, end - start, image if is_new else None))
+                offset, is_new = self.ring.place(chunk.images.salt, image)
+                pieces.append(Piece(offset, start - span.start, end - start, image if is_new else None))
                 positions, to_step = np.arange(start, end), chunk_end - chunk.end
                 tokens.append(positions + to_step)
                 cells[tokens[-1], 1], cells[tokens[-1], 2] = np.divmod(positions - span.start, image.columns)
@@ -112,7 +112,7 @@ class ImageRunner:
         """Return the features of the pieces' tokens. Each is copied before a later image can overwrite it."""
         gathered = self._features.new_empty(len(plan.tokens), self._features.shape[1])
         for piece, target in zip(plan.pieces, gathered.split([each.count for each in plan.pieces]), strict=True):
-            kept = self._features[piece.slot :]
+            kept = self._features[piece.offset :]
             if piece.image:
                 features = self._encode(piece.image)
                 kept[: len(features)] = features

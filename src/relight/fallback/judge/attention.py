@@ -37,10 +37,8 @@ def read_attention(trace: Trace, max_positions: int) -> list[tuple[LayerSpec, At
             raise UnfitError(f"it gives attention a mask of its own making, or none, in {place}")
         if id(call.mask) not in windows:
             windows[id(call.mask)] = _find_window(call.mask["mask_function"], max_positions, place)
-        (_, heads, _, head_dim), kv_heads = (
-            call.value.arguments["q"].tensor.shape,
-            call.value.arguments["k"].tensor.shape[1],
-        )
+        _, heads, _, head_dim = call.value.arguments["q"].tensor.shape
+        kv_heads = call.value.arguments["k"].tensor.shape[1]
         scale = call.settings.get("scaling")
         settings = AttentionCall(
             float(head_dim**-0.5 if scale is None else scale), float(call.settings.get("softcap") or 0)

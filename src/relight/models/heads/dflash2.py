@@ -44,10 +44,8 @@ class ConvolutionPair(nn.Module):
         super().__init__()
         assert spec.as_head
         self.block_size = spec.as_head.block_size
-        self.width, self.group_size = (
-            spec.config[SETTINGS]["conv_kernel_size"],
-            spec.config[SETTINGS]["conv_group_size"],
-        )
+        self.width = spec.config[SETTINGS]["conv_kernel_size"]
+        self.group_size = spec.config[SETTINGS]["conv_group_size"]
         self.base_kernel = nn.Parameter(torch.empty(2, self.width, spec.hidden_size))
         num_outputs = 2 * self.width * spec.hidden_size // self.group_size
         self.kernel_projection = ReplicatedLinear(spec.hidden_size, num_outputs, ops, usually_dense=True)

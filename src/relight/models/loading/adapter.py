@@ -55,6 +55,7 @@ class StoredAdapter:
         if a_name not in stored:
             return None
         peft_name = stored.spelling(a_name).removeprefix(PREFIX).removesuffix(".lora_A.weight")
-        rank, *_ = getattr(stored.peek(a_name), "shape", ()) or (1,)
-        a, b = stored.take(a_name, (rank or 1, in_features)), stored.take(b_name, (out_features, rank))
+        shape = stored.shape(a_name)
+        rank = max(shape[0], 1) if shape else 1  # so that `take` refuses a scalar, and a matrix without rows
+        a, b = stored.take(a_name, (rank, in_features)), stored.take(b_name, (out_features, rank))
         return Update(a, b, self._scaling.of(peft_name, rank), peft_name)

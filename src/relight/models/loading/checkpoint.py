@@ -182,7 +182,7 @@ def _unstack_experts(experts: Experts, path: str, stored: Stored) -> None:
         for kind in MODELOPT_SCALES:
             if (whole := f"{path}.{name}_{kind}") in stored:
                 parts = [f"{path}.{part}.{kind}" for part in weights.stored_names]
-                if getattr(stored.peek(whole), "shape", None) in SCALARS:
+                if stored.shape(whole) in SCALARS:
                     stored.repeat(whole, parts)
                 else:
                     stored.unstack(whole, parts, transposed=is_transposed, interleaved=experts.names.interleaved)
@@ -194,7 +194,7 @@ def _is_transposed(experts: Experts, path: str, stored: Stored) -> bool:
         return experts.names.transposed
     hidden, size = experts.hidden_size, experts.expert_size
     usual = {f"{path}.gate_up_proj": (2 * size, hidden), f"{path}.down_proj": (hidden, size)}
-    return any(name in stored and getattr(stored.peek(name), "shape", ())[1:] != usual[name] for name in usual)
+    return any(name in stored and stored.shape(name)[1:] != usual[name] for name in usual)
 
 
 def _check_orders(experts: Experts, path: str, stored: Stored) -> None:

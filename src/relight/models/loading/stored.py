@@ -62,6 +62,11 @@ class Stored:
         self._entries[name] = entry._replace(read=lambda: content)
         return content
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Return the shape of a tensor without taking it. Anything else has that of a scalar, and `take` refuses it."""
+        content = self.peek(name)
+        return tuple(content.shape) if isinstance(content, Tensor) else ()
+
     def take(self, name: str, *shapes: Sequence[int], types: Sequence[torch.dtype] = FLOATS) -> Tensor:
         """Hand out a tensor, which must have one of `shapes` and one of `types`."""
         if name not in self:
