@@ -3,6 +3,7 @@
 import math
 from collections import deque
 
+from relight.core.record import BATCH_PRIORITY
 from relight.engine.kv.manager import Hit, KVCacheManager
 from relight.engine.scheduler.adapter_slots import AdapterSlots
 from relight.engine.scheduler.aging import Aging
@@ -38,6 +39,11 @@ class Admitter:
             self._aging.note_waiting(sequence)
         self.queue.push(sequence)
 
+    def request_waits(self) -> bool:
+        """Say whether any sequence in the queue is not a batch's line."""
+        first = self.queue.first()
+        return first is not None and first.priority < BATCH_PRIORITY
+
     def raise_overdue(self) -> None:
         if self._aging:
             self._aging.raise_overdue(self.queue)
@@ -50,8 +56,10 @@ class Admitter:
 
         Those that have more than `max_tokens` to compute are set aside.
         """
-        if free_rows and (resumed := self._resume_next(free_rows[-1])):
-            return resumed
+        if free_rows and self._resuming:
+            resumed = self._resume_next(free_rows[-1])
+            if resumed or self._resuming:
+                return resumed
         # Once enough sequences wait for a pending prefix to fill the batch, the rest need no lookup yet.
         max_skips = MAX_SKIPS if max_tokens < math.inf else len(free_rows)
         num_skips = 0
@@ -60,6 +68,9 @@ class Admitter:
                 return None
             if not self.adapter_slots.allows(sequence):
                 self.adapter_slots.set_aside(sequence)
+                continue
+            if self.adapter_slots.needs_second_load(sequence):
+                self.adapter_slots.postpone(sequence)
                 continue
             if self._cache.still_refuses(sequence.kv):
                 break
@@ -112,8 +123,11 @@ class Admitter:
             self.queue.push(waiter)
 
     def _resume_next(self, row: int) -> tuple[Sequence, Hit] | None:
-        """Place a sequence whose blocks an earlier engine has left, ahead of the queue, which would evict them."""
-        while self._resuming:
+        """Place a sequence whose blocks an earlier engine has left, ahead of the queue, which would evict them.
+
+        One whose adapter has to be loaded in the next step stays first, and so keeps the queue waiting too.
+        """
+        while self._resuming and not self.adapter_slots.needs_second_load(self._resuming[0]):
             sequence = self._resuming.popleft()
             if sequence.done:
                 continue
