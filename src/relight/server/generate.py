@@ -13,6 +13,7 @@ from relight.core.outputs import RequestOutput
 from relight.core.params import RequestOutputKind
 from relight.server.body import SamplesBody
 from relight.server.encoding import Json
+from relight.server.inputs import GenerationInputs
 from relight.server.replies import NUL_DELIMITED
 from relight.server.served import Job, Served, Translation
 
@@ -51,7 +52,7 @@ def _translate(body: GenerateBody, request_id: str) -> Translation:
     kind = RequestOutputKind.CUMULATIVE if body.stream else RequestOutputKind.FINAL_ONLY
     params = body.sampling_params({}, output_kind=kind)
     prompt = {"prompt": body.prompt} | body.prompt_settings()
-    return Translation(request_id, [prompt], params, GenerateWriter(), repeats_prompt=True)
+    return Translation(request_id, GenerationInputs([prompt], params, repeats_prompt=True), GenerateWriter())
 
 
 class GenerateWriter:

@@ -4,16 +4,12 @@ Each token that `max_tokens` allows counts in each sample, at an estimate for or
 logprobs counts 20 + 8k bytes more, in the prompt too.
 """
 
-from collections.abc import Iterable
-
 from relight.core.errors import InvalidRequestError
 from relight.core.params import SamplingParams
-from relight.core.pooler import PoolerSpec
 from relight.front.outputs.logprobs import FLAT_BYTES_PER_LOGPROB, FLAT_BYTES_PER_POSITION
 from relight.front.request import Request
 
 BYTES_PER_TOKEN = 80  # its id, time, logprob and text, and their copies in the last output
-BYTES_PER_ID = 8  # in a prompt
 MAX_REPEATED = 2**22
 
 
@@ -48,26 +44,6 @@ def check_reply_size(requests: list[Request], max_bytes: int) -> None:
         "MiB; split the request, or raise --max-reply-bytes",
         param,
     )
-
-
-def pooled_bytes(requests: list[Request], pooler: PoolerSpec | None) -> int:
-    """Measure the memory of a pooling model's prompts and vectors. Each pair has its own copy of the query."""
-    return sum(BYTES_PER_ID * len(each.prompt_ids) + 4 * pooler.size for each in requests) if pooler else 0
-
-
-def take_pooled(made: Iterable[Request], pooler: PoolerSpec, max_bytes: int) -> list[Request]:
-    """List a pooling model's requests as they are made, and refuse them as soon as they take too much memory."""
-    requests, size = [], 0
-    for request in made:
-        requests.append(request)
-        size += pooled_bytes([request], pooler)
-        if size > max_bytes:
-            raise InvalidRequestError(
-                f"input has {len(requests)} or more entries, whose tokens and vectors would take over the limit of "
-                f"{max_bytes} bytes; split the request, or raise --max-reply-bytes",
-                "input",
-            )
-    return requests
 
 
 def check_repeats(requests: list[Request]) -> None:

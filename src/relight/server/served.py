@@ -16,10 +16,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import fastapi
 from fastapi import Depends, HTTPException
 
-from relight.core import checks
 from relight.core.errors import InvalidRequestError
-from relight.core.params import SamplingParams
-from relight.core.pooling import PoolingParams
 from relight.front.adapters.registry import LoadedAdapter
 from relight.front.async_front import AsyncFront
 from relight.front.inputs.processor import PendingRequest, cancelled_on_error
@@ -27,11 +24,11 @@ from relight.front.inputs.tokenization import TokenizedPrompt
 from relight.front.outputs.stream import Stream
 from relight.front.pooling.processor import require_use
 from relight.front.request import Request, only_trace_headers
-from relight.server import reply_size
 from relight.server.access import KEY_DIGEST
 from relight.server.body import SamplingBody
 from relight.server.errors import respelled
 from relight.server.exchange import EXCHANGE, MAX_ID_CHARS, Exchange
+from relight.server.inputs import Inputs, RequestContext, salted
 from relight.server.limiter import PREPARATION, RequestLimiter
 from relight.server.options import ServerOptions
 from relight.server.pooling.body import PoolingBody
@@ -46,10 +43,8 @@ class Translation(NamedTuple):
     """A request's body in the front's terms, and the writer of its reply."""
 
     request_id: str
-    prompts: list[Any]  # each a dict, or with `PoolingParams` a `PoolingPrompt`
-    params: SamplingParams | PoolingParams
+    inputs: Inputs
     writer: Writer
-    repeats_prompt: bool = False  # whether each choice of the reply holds the prompt
     note_prompts: Callable[[list[Request]], None] | None = None  # gets the tokenized prompts, in the worker thread
     waits_for_disk: bool = False  # whether the writer stores the finished reply in a journal
 
@@ -113,7 +108,7 @@ class ServedModel:
         with respelled(names):
             translation, pending = await self.wait_for(await asyncio.to_thread(self.prepare, job))
         return Generation(
-            self._submit(pending, names),
+            self._submit(translation.inputs, pending, names),
             translation.writer,
             self.limiter,
             streamed=job.body.stream,
@@ -125,7 +120,7 @@ class ServedModel:
         prompt_tokenizer = self.llm.prompt_tokenizer
 
         def start() -> Future[TokenizedPrompt]:
-            prompt = self._salted(translate())
+            prompt = salted(translate(), self.key_digest)
             return prompt_tokenizer.start([prompt], partial(prompt_tokenizer.encode, prompt, must_fit=False))
 
         return (await self.wait_for(await asyncio.to_thread(start))).ids
@@ -159,70 +154,29 @@ class ServedModel:
         lora = self.adapter_for(job.body.model)
         require_use(self.llm.spec, job.body.USE)
         translation = job.translate()
-        work = partial(self._make_records, translation, job.body.priority, lora, resume)
-        return self.llm.prompt_tokenizer.start(translation.prompts, work)
+        context = RequestContext(
+            self.llm, self.options, translation.request_id, job.body.priority, lora, self.key_digest
+        )
+        work = partial(self._make_requests, translation, context, resume)
+        return self.llm.prompt_tokenizer.start(translation.inputs.prompts, work)
 
-    def _make_records(
-        self, translation: Translation, priority: int, lora: LoadedAdapter | None, resume: Resume | None
-    ) -> Prepared:
+    def _make_requests(self, translation: Translation, context: RequestContext, resume: Resume | None) -> Prepared:
         if len(translation.request_id) > MAX_ID_CHARS:  # every chunk repeats it
             raise InvalidRequestError(f"X-Request-Id makes an id of over {MAX_ID_CHARS} characters", "X-Request-Id")
-        params = translation.params
+        inputs = translation.inputs
         if not resume:  # before the work of making their records; a journal's requests have a window of their own
-            width = 1 if isinstance(params, PoolingParams) else params.width
-            self.limiter.extra_samples.check(len(translation.prompts) * width - 1)
-        if isinstance(params, PoolingParams):
-            return translation, self._make_pooled(translation, priority, lora, resume)
-        prompts = list(map(self._salted, translation.prompts))
-        params.max_tokens = self._max_tokens(params)
-        params.flat_logprobs = True
-        pending = self.llm.prepare(prompts, params, translation.request_id, priority, lora)
+            self.limiter.extra_samples.check(inputs.num_samples - 1)
+        pending = inputs.make_requests(context)
         requests = [each.request for each in pending]
         with cancelled_on_error(pending):
             if resume:
                 resume(requests)
-            self._check_image_bytes(requests)
-            if translation.repeats_prompt:
-                reply_size.check_repeats(requests)
-            reply_size.check_reply_size(requests, self.options.max_reply_bytes)
+            inputs.check_size(requests, self.options)
             if translation.note_prompts:
                 translation.note_prompts(requests)
         return translation, pending
 
-    def _make_pooled(
-        self, translation: Translation, priority: int, lora: LoadedAdapter | None, resume: Resume | None
-    ) -> list[PendingRequest]:
-        pooler = self.llm.spec.pooler
-        assert pooler
-        ids, loras = itertools.repeat(translation.request_id), itertools.repeat(lora)
-        made = self.llm.pooling_processor(pooler.task).process("input", translation.prompts, ids, loras, priority)
-        requests = reply_size.take_pooled(made, pooler, self.options.max_reply_bytes)
-        if resume:
-            resume(requests)
-        if translation.note_prompts:
-            translation.note_prompts(requests)
-        return [PendingRequest(request, []) for request in requests]
-
-    def _check_image_bytes(self, requests: list[Request]) -> None:
-        size, limit = sum(request.image_bytes for request in requests), self.options.max_queued_image_bytes
-        if size > limit:
-            message = f"the images take {size} bytes, and the limit is {limit}; --max-queued-image-bytes raises it"
-            raise InvalidRequestError(message, "messages")
-
-    def _salted(self, prompt: dict[str, Any]) -> Any:
-        """Keep API keys from sharing cached blocks, whose hits would tell one key's holder what another has sent."""
-        if not self.key_digest:
-            return prompt
-        return prompt | {"cache_salt": self.key_digest + checks.text("cache_salt", prompt.get("cache_salt") or "")}
-
-    def _max_tokens(self, params: SamplingParams) -> int:
-        max_tokens, cap = params.max_tokens, self.llm.generation_config.max_tokens_cap
-        if max_tokens is None:
-            sizes = self.llm.engine_info.max_model_len, self.llm.spec.vocab_size, self.options.max_reply_bytes
-            max_tokens = reply_size.fitting_max_tokens(params, *sizes)
-        return max_tokens if cap is None else min(max_tokens, cap)
-
-    def note_requests(self, requests: list[Request]) -> None:
+    def _note_requests(self, requests: list[Request]) -> None:
         """Tie requests that are about to be submitted to the HTTP request in hand, for its log line and its trace."""
         if self.exchange:
             self.exchange.requests = requests
@@ -232,15 +186,15 @@ class ServedModel:
                 request.trace_headers = trace_headers
 
     @asynccontextmanager
-    async def _submit(self, pending: list[PendingRequest], names: Mapping[str, str]) -> AsyncIterator[Stream]:
+    async def _submit(
+        self, inputs: Inputs, pending: list[PendingRequest], names: Mapping[str, str]
+    ) -> AsyncIterator[Stream]:
         requests = [each.request for each in pending]
-        self.note_requests(requests)
+        self._note_requests(requests)
         with (
             cancelled_on_error(pending),
-            self.limiter.extra_samples.hold(len(requests) * requests[0].params.width - 1),
-            self.limiter.score_bytes.hold(reply_size.score_bytes(requests)),
-            self.limiter.pooled_bytes.hold(reply_size.pooled_bytes(requests[1:], self.llm.spec.pooler)),
-            self.limiter.image_bytes.hold(sum(request.image_bytes for request in requests)),
+            self.limiter.extra_samples.hold(inputs.num_samples - 1),
+            inputs.hold_memory(requests, self.limiter),
             respelled(names),
             await self.llm.accept(pending) as stream,
         ):

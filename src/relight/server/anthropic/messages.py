@@ -10,6 +10,7 @@ from fastapi import APIRouter, Header, Response
 from relight.server.anthropic.body import CountBody, MessagesBody
 from relight.server.blocks import Block, BlockWriter
 from relight.server.encoding import Json, json_response
+from relight.server.inputs import GenerationInputs
 from relight.server.served import Job, Served, ServedModel, Translation
 from relight.text.chat import Conversation
 
@@ -37,7 +38,7 @@ def _translate(body: MessagesBody, served: ServedModel, request_id: str | None) 
     params = body.sampling_params(served.llm.generation_config.sampling, stop=body.stop_sequences or body.stop)
     conversation = body.chat_request().conversation(served, body.model)
     prompt = conversation.as_prompt(**body.prompt_settings())
-    return Translation(head["id"], [prompt], params, MessagesWriter(conversation, head))
+    return Translation(head["id"], GenerationInputs([prompt], params), MessagesWriter(conversation, head))
 
 
 @router.post("/v1/messages/count_tokens")

@@ -10,6 +10,7 @@ from fastapi import APIRouter, Header, Response
 
 from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
 from relight.server.encoding import Json
+from relight.server.inputs import GenerationInputs
 from relight.server.openai.chat_body import ChatBody
 from relight.server.openai.chat_tools import NamedCustom, NamedFunction
 from relight.server.openai.custom_tools import unwrap_input
@@ -39,7 +40,8 @@ def _translate(body: ChatBody, served: ServedModel, request_id: str | None) -> T
         max_tokens=body.output_limit() or config.max_tokens,
         logprobs=body.num_top_logprobs(served.llm.options.max_logprobs),
     )
-    return Translation(writer.id, [conversation.as_prompt(**body.prompt_settings())], params, writer)
+    prompt = conversation.as_prompt(**body.prompt_settings())
+    return Translation(writer.id, GenerationInputs([prompt], params), writer)
 
 
 class ChatWriter(Envelope):

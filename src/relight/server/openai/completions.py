@@ -12,6 +12,7 @@ from relight.core.params import SamplingParams
 from relight.front.outputs.sample_text import make_detokenizer
 from relight.front.request import Request
 from relight.server.encoding import Json
+from relight.server.inputs import GenerationInputs
 from relight.server.openai.completion_logprobs import ChoiceLogprobs, prompt_offsets
 from relight.server.openai.completions_body import CompletionBody
 from relight.server.openai.envelope import Envelope
@@ -46,7 +47,8 @@ def _translate(body: CompletionBody, served: ServedModel, request_id: str | None
     params = body.sampling_params(defaults, max_tokens=body.max_tokens, prompt_logprobs=scored)
     writer = CompletionWriter(body, served, request_id, params)
     repeats_prompt = body.echo or body.return_token_ids or scored is not None
-    return Translation(writer.id, body.prompts(), params, writer, repeats_prompt, writer.note_prompts)
+    inputs = GenerationInputs(body.prompts(), params, repeats_prompt)
+    return Translation(writer.id, inputs, writer, note_prompts=writer.note_prompts)
 
 
 class CompletionWriter(Envelope):

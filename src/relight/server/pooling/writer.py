@@ -10,6 +10,7 @@ from relight.front.pooling.prompts import PoolingPrompt
 from relight.front.request import Request
 from relight.server.encoding import Json
 from relight.server.pooling.body import PoolingBody
+from relight.server.pooling.inputs import PoolingInputs
 from relight.server.replies import DATA_EVENTS
 from relight.server.served import ServedModel, Translation
 
@@ -33,7 +34,7 @@ class PoolingWriter:
         }
 
     def translation(self, prompts: list[PoolingPrompt]) -> Translation:
-        return Translation(self._id, prompts, self.params, self, note_prompts=self.requests.extend)
+        return Translation(self._id, PoolingInputs(prompts, self.processor), self, note_prompts=self.requests.extend)
 
     def results(self) -> Json:
         """Make the part of the reply that differs between the routes."""

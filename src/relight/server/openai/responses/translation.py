@@ -7,6 +7,7 @@ from functools import partial
 from relight.core import checks
 from relight.server.encoding import Json
 from relight.server.field_rules import notices
+from relight.server.inputs import GenerationInputs
 from relight.server.openai.responses.body import ResponsesBody
 from relight.server.openai.responses.items import Item
 from relight.server.openai.responses.kept import KeptResponses
@@ -50,8 +51,10 @@ def translate(
     head: Json = {"id": reply_id, "object": "response", "created_at": created_at, "model": name}
     head |= {"temperature": params.temperature, "top_p": params.top_p, "store": keeping is not NOT_KEPT}
     writer = ResponsesWriter(conversation, served, head | _echoed(body), transcript.origins, keeping)
-    prompt = conversation.as_prompt(**body.prompt_settings())
-    return Translation(reply_id, [prompt], params, writer, False, writer.note_prompts, keeping.waits_for_disk)
+    inputs = GenerationInputs([conversation.as_prompt(**body.prompt_settings())], params)
+    return Translation(
+        reply_id, inputs, writer, note_prompts=writer.note_prompts, waits_for_disk=keeping.waits_for_disk
+    )
 
 
 def _echoed(body: ResponsesBody) -> Json:
