@@ -160,7 +160,7 @@ def test_an_iterator_is_encoded_as_a_list_and_only_as_it_is_read():
 
 def test_echoed_prompts_are_made_only_as_they_are_sent(server):
     body, prompt = CompletionBody(prompt="a", n=1000, echo=True), "😀" + "7" * 100_000
-    writer = CompletionWriter(body, ServedModel(server.llm, ["tiny"], server.limiter), None, SamplingParams())
+    writer = CompletionWriter(body, ServedModel(server.llm, ["tiny"], server.limiter), SamplingParams())
     writer.note_prompts([SimpleNamespace(prompt=prompt, prompt_ids=[5])])
     samples = [CompletionOutput(index, "x", [5], 0.0, None, "length") for index in range(1000)]
     output = RequestOutput("r", prompt, [5], None, samples, True, None, 0)

@@ -155,8 +155,10 @@ class SamplingBody(ScalarFields, GuidedFields):
 
     def names(self) -> dict[str, str]:
         """Map the input processor's field names to those that the client sent, for use in error messages."""
-        shaping = set(self._shaping_fields()[:1]) - {"structured_outputs"}
-        return self.NAMES | ({"structured_outputs": shaping.pop()} if shaping else {})
+        shaping = self._shaping_fields()
+        if not shaping or shaping[0] == "structured_outputs":
+            return self.NAMES
+        return self.NAMES | {"structured_outputs": shaping[0]}
 
     def sampling_params(self, defaults: dict[str, Any], **settled: Any) -> SamplingParams:
         """Build the sampling parameters from the model's `defaults` and the fields that the request gives.

@@ -1,9 +1,7 @@
 """`POST /generate`: the route of vLLM's first server, with what DistServe's adds to it."""
 
 import time
-import uuid
 from collections.abc import Iterator
-from functools import partial
 from typing import Literal
 
 from fastapi import APIRouter, Request, Response
@@ -15,7 +13,7 @@ from relight.server.body import SamplesBody
 from relight.server.encoding import Json
 from relight.server.inputs import GenerationInputs
 from relight.server.replies import NUL_DELIMITED
-from relight.server.served import Job, Served, Translation
+from relight.server.served import Served, ServedModel, Translation
 
 router = APIRouter()
 
@@ -41,18 +39,14 @@ def _inlined(schema: Json) -> Json:
 @router.post("/generate", openapi_extra=_inlined(GenerateBody.model_json_schema()))
 async def generate(request: Request, served: Served) -> Response:
     body = GenerateBody.model_validate_json(await request.body())  # its clients need not say that it is JSON
-    return await served.generate(make_job(body, served.new_id()))
+    return await served.generate(body, translate)
 
 
-def make_job(body: GenerateBody, request_id: str | None = None) -> Job:
-    return Job(body, partial(_translate, body, request_id or uuid.uuid4().hex))
-
-
-def _translate(body: GenerateBody, request_id: str) -> Translation:
+def translate(body: GenerateBody, served: ServedModel) -> Translation:
     kind = RequestOutputKind.CUMULATIVE if body.stream else RequestOutputKind.FINAL_ONLY
     params = body.sampling_params({}, output_kind=kind)
     prompt = {"prompt": body.prompt} | body.prompt_settings()
-    return Translation(request_id, GenerationInputs([prompt], params, repeats_prompt=True), GenerateWriter())
+    return Translation(served.new_id(), GenerationInputs([prompt], params, repeats_prompt=True), GenerateWriter())
 
 
 class GenerateWriter:

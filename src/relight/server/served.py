@@ -35,6 +35,7 @@ from relight.server.pooling.body import PoolingBody
 from relight.server.replies import Generation, Writer, wait_for_disconnect
 
 T = TypeVar("T")
+B = TypeVar("B", bound=SamplingBody | PoolingBody)
 
 MAX_SHOWN_ADAPTERS = 16
 
@@ -58,11 +59,6 @@ class Job(NamedTuple):
 
     body: SamplingBody | PoolingBody
     translate: Callable[[], Translation]
-    own_names: Mapping[str, str] | None = None  # the protocol's names for the front's fields, besides the body's
-
-    @property
-    def names(self) -> Mapping[str, str]:
-        return {**self.body.names(), **(self.own_names or {})}
 
 
 @dataclass(frozen=True)
@@ -85,6 +81,11 @@ class ServedModel:
         """Return the id of the request in hand, as the access log has it. One from a journal gets a random id."""
         return self.exchange.id if self.exchange else uuid.uuid4().hex
 
+    def reply_id(self, prefix: str, from_body: str | None = None) -> str:
+        """Make a reply's id from the request's X-Request-Id, or else from its body's id, or else from `new_id`."""
+        from_header = self.http_request.headers.get("x-request-id") if self.http_request else None
+        return prefix + (from_header or from_body or self.new_id())
+
     def name_for(self, requested: str) -> str:
         """Return the name that replies carry. A request may leave the model out."""
         return self.names[0] if self.adapter_for(requested) is self.llm.adapters.default else requested
@@ -102,16 +103,16 @@ class ServedModel:
     def for_key(self, key_digest: str) -> "ServedModel":
         return dataclasses.replace(self, key_digest=key_digest) if key_digest else self
 
-    async def generate(self, job: Job) -> Generation:
-        """Prepare a request in a thread, and return the response that will run it."""
-        names = job.names
+    async def generate(self, body: B, translate: Callable[[B, "ServedModel"], Translation]) -> Generation:
+        """Translate and prepare a request in a thread, and return the response that will run it."""
+        job, names = Job(body, partial(translate, body, self)), body.names()
         with respelled(names):
             translation, pending = await self.wait_for(await asyncio.to_thread(self.prepare, job))
         return Generation(
             self._submit(translation.inputs, pending, names),
             translation.writer,
             self.limiter,
-            streamed=job.body.stream,
+            streamed=body.stream,
             waits_for_disk=translation.waits_for_disk,
         )
 

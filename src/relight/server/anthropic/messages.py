@@ -2,16 +2,14 @@
 
 import json
 from collections.abc import Iterator
-from functools import partial
-from typing import Annotated
 
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Response
 
 from relight.server.anthropic.body import CountBody, MessagesBody
 from relight.server.blocks import Block, BlockWriter
 from relight.server.encoding import Json, json_response
 from relight.server.inputs import GenerationInputs
-from relight.server.served import Job, Served, ServedModel, Translation
+from relight.server.served import Served, ServedModel, Translation
 from relight.text.chat import Conversation
 
 router = APIRouter()
@@ -25,16 +23,12 @@ DELTAS = {
 
 
 @router.post("/v1/messages")
-async def message(body: MessagesBody, served: Served, x_request_id: Annotated[str | None, Header()] = None) -> Response:
-    return await served.generate(make_job(body, served, x_request_id))
+async def message(body: MessagesBody, served: Served) -> Response:
+    return await served.generate(body, translate)
 
 
-def make_job(body: MessagesBody, served: ServedModel, request_id: str | None = None) -> Job:
-    return Job(body, partial(_translate, body, served, request_id))
-
-
-def _translate(body: MessagesBody, served: ServedModel, request_id: str | None) -> Translation:
-    head = {"id": f"msg_{request_id or served.new_id()}", "model": served.name_for(body.model)}
+def translate(body: MessagesBody, served: ServedModel) -> Translation:
+    head = {"id": served.reply_id("msg_"), "model": served.name_for(body.model)}
     params = body.sampling_params(served.llm.generation_config.sampling, stop=body.stop_sequences or body.stop)
     conversation = body.chat_request().conversation(served, body.model)
     prompt = conversation.as_prompt(**body.prompt_settings())

@@ -112,7 +112,7 @@ class Runner:
                 on_trial.callback(self._probation.release)
                 await asyncio.wrap_future(journal.write(mark_active, entry.id))
             job, started = await asyncio.to_thread(_prepare, served, entry, read, seed)
-            stack.enter_context(respelled(job.names))
+            stack.enter_context(respelled(job.body.names()))
             if not started.done() and not entry.is_suspect:
                 place.note_loading()
             translation, pending = await served.wait_for(started)
@@ -128,7 +128,7 @@ class Runner:
 
 def _prepare(served: ServedModel, entry: Entry, read: Callable[[], Job], seed: int) -> tuple[Job, Future[Prepared]]:
     job = read()
-    with respelled(job.names):
+    with respelled(job.body.names()):
         return job, served.prepare(job, partial(_resume, entry, seed, served.llm))
 
 

@@ -3,10 +3,8 @@
 import dataclasses
 import uuid
 from collections.abc import Iterator
-from functools import partial
-from typing import Annotated
 
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Response
 
 from relight.core.outputs import CompletionOutput, Logprob, RequestOutput
 from relight.server.encoding import Json
@@ -16,7 +14,7 @@ from relight.server.openai.chat_tools import NamedCustom, NamedFunction
 from relight.server.openai.custom_tools import unwrap_input
 from relight.server.openai.envelope import Envelope
 from relight.server.openai.token_logprobs import describe_token
-from relight.server.served import Job, Served, ServedModel, Translation
+from relight.server.served import Served, ServedModel, Translation
 from relight.text.chat import Conversation
 from relight.text.reply.parser import ReplyParser
 
@@ -24,17 +22,13 @@ router = APIRouter()
 
 
 @router.post("/v1/chat/completions")
-async def chat(body: ChatBody, served: Served, x_request_id: Annotated[str | None, Header()] = None) -> Response:
-    return await served.generate(make_job(body, served, x_request_id))
+async def chat(body: ChatBody, served: Served) -> Response:
+    return await served.generate(body, translate)
 
 
-def make_job(body: ChatBody, served: ServedModel, request_id: str | None = None) -> Job:
-    return Job(body, partial(_translate, body, served, request_id))
-
-
-def _translate(body: ChatBody, served: ServedModel, request_id: str | None) -> Translation:
+def translate(body: ChatBody, served: ServedModel) -> Translation:
     config, conversation = served.llm.generation_config, body.chat_request().conversation(served, body.model)
-    writer = ChatWriter(body, served, request_id, conversation)
+    writer = ChatWriter(body, served, conversation)
     params = body.sampling_params(
         config.sampling,
         max_tokens=body.output_limit() or config.max_tokens,
@@ -47,8 +41,8 @@ def _translate(body: ChatBody, served: ServedModel, request_id: str | None) -> T
 class ChatWriter(Envelope):
     PREFIX, KINDS = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, body: ChatBody, served: ServedModel, request_id: str | None, conversation: Conversation) -> None:
-        super().__init__(body, served, request_id)
+    def __init__(self, body: ChatBody, served: ServedModel, conversation: Conversation) -> None:
+        super().__init__(body, served)
         self._chat = body
         self._custom_names = {tool.custom.name for tool in body.tools if tool.type == "custom"}
         self._role = served.options.response_role

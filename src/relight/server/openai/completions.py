@@ -1,10 +1,8 @@
 """`POST /v1/completions`."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
-from typing import Annotated
 
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Response
 
 from relight.core.errors import InvalidRequestError
 from relight.core.outputs import CompletionOutput, RequestOutput
@@ -16,24 +14,17 @@ from relight.server.inputs import GenerationInputs
 from relight.server.openai.completion_logprobs import ChoiceLogprobs, prompt_offsets
 from relight.server.openai.completions_body import CompletionBody
 from relight.server.openai.envelope import Envelope
-from relight.server.served import Job, Served, ServedModel, Translation
+from relight.server.served import Served, ServedModel, Translation
 
 router = APIRouter()
 
 
 @router.post("/v1/completions")
-async def complete(
-    body: CompletionBody, served: Served, x_request_id: Annotated[str | None, Header()] = None
-) -> Response:
-    return await served.generate(make_job(body, served, x_request_id))
+async def complete(body: CompletionBody, served: Served) -> Response:
+    return await served.generate(body, translate)
 
 
-def make_job(body: CompletionBody, served: ServedModel, request_id: str | None = None) -> Job:
-    names = {"prompt_logprobs": "logprobs"} if body.prompt_logprobs is None else {}
-    return Job(body, partial(_translate, body, served, request_id), names)
-
-
-def _translate(body: CompletionBody, served: ServedModel, request_id: str | None) -> Translation:
+def translate(body: CompletionBody, served: ServedModel) -> Translation:
     served.name_for(body.model)
     scored = body.prompt_logprobs
     if body.echo and (body.logprobs is not None or body.max_tokens == 0):  # one that generates nothing has to score
@@ -45,7 +36,7 @@ def _translate(body: CompletionBody, served: ServedModel, request_id: str | None
         raise InvalidRequestError("max_tokens may be 0 only with echo", "max_tokens")
     defaults = served.llm.generation_config.sampling
     params = body.sampling_params(defaults, max_tokens=body.max_tokens, prompt_logprobs=scored)
-    writer = CompletionWriter(body, served, request_id, params)
+    writer = CompletionWriter(body, served, params)
     repeats_prompt = body.echo or body.return_token_ids or scored is not None
     inputs = GenerationInputs(body.prompts(), params, repeats_prompt)
     return Translation(writer.id, inputs, writer, note_prompts=writer.note_prompts)
@@ -54,10 +45,8 @@ def _translate(body: CompletionBody, served: ServedModel, request_id: str | None
 class CompletionWriter(Envelope):
     PREFIX, KINDS = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(
-        self, body: CompletionBody, served: ServedModel, request_id: str | None, params: SamplingParams
-    ) -> None:
-        super().__init__(body, served, request_id)
+    def __init__(self, body: CompletionBody, served: ServedModel, params: SamplingParams) -> None:
+        super().__init__(body, served)
         self._completion = body
         self._params = params
         self._tokenizer = served.llm.tokenizer

@@ -22,6 +22,10 @@ class CompletionBody(ChoicesBody):
     logprobs: int | None = None
     echo: bool = False
 
+    def names(self) -> dict[str, str]:
+        """Blame `logprobs` for the prompt's logprobs, if only `echo` asks for those."""
+        return super().names() | ({"prompt_logprobs": "logprobs"} if self.prompt_logprobs is None else {})
+
     def prompts(self) -> list[Any]:
         """Return the request's prompts in the form that the input processor takes."""
         single = isinstance(self.prompt, str) or not self.prompt or isinstance(self.prompt[0], int)

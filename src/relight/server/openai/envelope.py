@@ -28,8 +28,8 @@ class Envelope:
     KINDS: ClassVar[tuple[str, str]]  # the `object` of a plain reply, and of a chunk
     framing = DATA_EVENTS
 
-    def __init__(self, body: ChoicesBody, served: ServedModel, request_id: str | None) -> None:
-        self.id = f"{self.PREFIX}-{request_id or body.request_id or served.new_id()}"
+    def __init__(self, body: ChoicesBody, served: ServedModel) -> None:
+        self.id = served.reply_id(f"{self.PREFIX}-", body.request_id)
         self._body = body
         as_ids = served.options.return_tokens_as_token_ids
         if "return_tokens_as_token_ids" in body.model_fields_set:

@@ -1,15 +1,14 @@
 """`POST /classify`."""
 
-from functools import partial
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Response
 
 from relight.front.request import Request
 from relight.server.encoding import Json
 from relight.server.pooling.body import InputBody
 from relight.server.pooling.writer import PoolingWriter
-from relight.server.served import Job, Served, ServedModel, Translation
+from relight.server.served import Served, ServedModel, Translation
 
 router = APIRouter()
 
@@ -19,18 +18,12 @@ class ClassifyBody(InputBody):
 
 
 @router.post("/classify")
-async def classify(
-    body: ClassifyBody, served: Served, x_request_id: Annotated[str | None, Header()] = None
-) -> Response:
-    return await served.generate(make_job(body, served, x_request_id))
+async def classify(body: ClassifyBody, served: Served) -> Response:
+    return await served.generate(body, translate)
 
 
-def make_job(body: ClassifyBody, served: ServedModel, request_id: str | None = None) -> Job:
-    return Job(body, partial(_translate, body, served, request_id))
-
-
-def _translate(body: ClassifyBody, served: ServedModel, request_id: str | None) -> Translation:
-    return ClassifyWriter(body, served, request_id, body.pooling_params()).translation(body.prompts(served.key_digest))
+def translate(body: ClassifyBody, served: ServedModel) -> Translation:
+    return ClassifyWriter(body, served, body.pooling_params()).translation(body.prompts(served.key_digest))
 
 
 class ClassifyWriter(PoolingWriter):

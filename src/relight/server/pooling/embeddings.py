@@ -1,18 +1,17 @@
 """`POST /v1/embeddings`."""
 
 import base64
-from functools import partial
-from typing import Annotated, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Response
 from pydantic import StrictInt
 
 from relight.front.request import Request
 from relight.server.encoding import Json
 from relight.server.pooling.body import InputBody
 from relight.server.pooling.writer import PoolingWriter
-from relight.server.served import Job, Served, ServedModel, Translation
+from relight.server.served import Served, ServedModel, Translation
 
 router = APIRouter()
 
@@ -29,23 +28,19 @@ class EmbeddingsBody(InputBody):
 
 
 @router.post("/v1/embeddings")
-async def embed(body: EmbeddingsBody, served: Served, x_request_id: Annotated[str | None, Header()] = None) -> Response:
-    return await served.generate(make_job(body, served, x_request_id))
+async def embed(body: EmbeddingsBody, served: Served) -> Response:
+    return await served.generate(body, translate)
 
 
-def make_job(body: EmbeddingsBody, served: ServedModel, request_id: str | None = None) -> Job:
-    return Job(body, partial(_translate, body, served, request_id))
-
-
-def _translate(body: EmbeddingsBody, served: ServedModel, request_id: str | None) -> Translation:
-    return EmbeddingsWriter(body, served, request_id).translation(body.prompts(served.key_digest))
+def translate(body: EmbeddingsBody, served: ServedModel) -> Translation:
+    return EmbeddingsWriter(body, served).translation(body.prompts(served.key_digest))
 
 
 class EmbeddingsWriter(PoolingWriter):
     PREFIX = "embd"
 
-    def __init__(self, body: EmbeddingsBody, served: ServedModel, request_id: str | None) -> None:
-        super().__init__(body, served, request_id, body.pooling_params(body.dimensions))
+    def __init__(self, body: EmbeddingsBody, served: ServedModel) -> None:
+        super().__init__(body, served, body.pooling_params(body.dimensions))
         self._in_base64 = body.encoding_format == "base64"
         self._dtype = np.dtype(body.embed_dtype)
         if self._in_base64:

@@ -1,9 +1,8 @@
 """`POST /score`, which scores pairs of texts, and `POST /rerank`, which sorts documents by their scores."""
 
-from functools import partial
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
-from fastapi import APIRouter, Header, Response
+from fastapi import APIRouter, Response
 from pydantic import NonNegativeInt
 
 from relight.core import checks
@@ -13,7 +12,7 @@ from relight.server.encoding import Json
 from relight.server.field_rules import Refused
 from relight.server.pooling.body import MAX_INPUTS, PoolingBody
 from relight.server.pooling.writer import PoolingWriter
-from relight.server.served import Job, Served, ServedModel, Translation
+from relight.server.served import Served, ServedModel, Translation
 
 router = APIRouter()
 
@@ -86,35 +85,27 @@ class RerankBody(PairsBody):
 
 @router.post("/score")
 @router.post("/v1/score")
-async def score(body: ScoreBody, served: Served, x_request_id: Annotated[str | None, Header()] = None) -> Response:
-    return await served.generate(make_job(body, served, x_request_id))
+async def score(body: ScoreBody, served: Served) -> Response:
+    return await served.generate(body, translate)
 
 
 @router.post("/rerank")
 @router.post("/v1/rerank")
 @router.post("/v2/rerank")
-async def rerank(body: RerankBody, served: Served, x_request_id: Annotated[str | None, Header()] = None) -> Response:
-    return await served.generate(make_job(body, served, x_request_id))
+async def rerank(body: RerankBody, served: Served) -> Response:
+    return await served.generate(body, translate)
 
 
-def make_job(body: PairsBody, served: ServedModel, request_id: str | None = None) -> Job:
-    return Job(body, partial(_translate, body, served, request_id))
-
-
-def _translate(body: PairsBody, served: ServedModel, request_id: str | None) -> Translation:
-    writer = (
-        RerankWriter(body, served, request_id)
-        if isinstance(body, RerankBody)
-        else ScoreWriter(body, served, request_id)
-    )
+def translate(body: PairsBody, served: ServedModel) -> Translation:
+    writer = RerankWriter(body, served) if isinstance(body, RerankBody) else ScoreWriter(body, served)
     return writer.translation(writer.scoring.prompts)
 
 
 class ScoreWriter(PoolingWriter):
     PREFIX = "score"
 
-    def __init__(self, body: PairsBody, served: ServedModel, request_id: str | None) -> None:
-        super().__init__(body, served, request_id, body.pooling_params())
+    def __init__(self, body: PairsBody, served: ServedModel) -> None:
+        super().__init__(body, served, body.pooling_params())
         instruction = None if body.instruction is None else checks.text("instruction", body.instruction)
         settings = body.settings(served.key_digest)._replace(instruction=instruction)
         queries, self.documents = body.texts()
@@ -131,8 +122,8 @@ class ScoreWriter(PoolingWriter):
 class RerankWriter(ScoreWriter):
     PREFIX = "rerank"
 
-    def __init__(self, body: RerankBody, served: ServedModel, request_id: str | None) -> None:
-        super().__init__(body, served, request_id)
+    def __init__(self, body: RerankBody, served: ServedModel) -> None:
+        super().__init__(body, served)
         self._top_n, self._returns_documents = body.top_n or None, body.return_documents
 
     def results(self) -> Json:

@@ -21,11 +21,11 @@ class PoolingWriter:
     PREFIX: ClassVar[str]  # of the id
     framing = DATA_EVENTS
 
-    def __init__(self, body: PoolingBody, served: ServedModel, request_id: str | None, params: PoolingParams) -> None:
+    def __init__(self, body: PoolingBody, served: ServedModel, params: PoolingParams) -> None:
         self.processor = served.llm.pooling_processor(body.USE)
         self.params = self.processor.check_params(params, body.USE)
         self.requests: list[Request] = []
-        self._id = f"{self.PREFIX}-{request_id or body.request_id or served.new_id()}"
+        self._id = served.reply_id(f"{self.PREFIX}-", body.request_id)
         self._head = {
             "id": self._id,
             "object": "list",

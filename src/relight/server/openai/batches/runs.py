@@ -16,11 +16,11 @@ from relight.front.journal.objects import Stored
 from relight.server import generate
 from relight.server.anthropic import messages
 from relight.server.anthropic.body import MessagesBody
+from relight.server.body import SamplingBody
 from relight.server.durable import owned
 from relight.server.durable.entries import Entry, take_entries
 from relight.server.durable.runner import Place, Runner, Window
 from relight.server.durable.tasks import TROUBLES
-from relight.server.encoding import Json
 from relight.server.once_log import quoted
 from relight.server.openai import chat, completions
 from relight.server.openai.batches import lines, table
@@ -31,30 +31,25 @@ from relight.server.openai.responses import translation as responses
 from relight.server.openai.responses.body import ResponsesBody
 from relight.server.openai.responses.kept import KeptResponses
 from relight.server.pooling import classify, embeddings, scores
+from relight.server.pooling.body import PoolingBody
 from relight.server.pooling.classify import ClassifyBody
 from relight.server.pooling.embeddings import EmbeddingsBody
 from relight.server.pooling.scores import RerankBody, ScoreBody
 from relight.server.replies import Writer
-from relight.server.served import Job, ServedModel
+from relight.server.served import Job, ServedModel, Translation
 
-ROUTES: dict[str, Callable[[Json, ServedModel, KeptResponses], Job]] = {
-    "/v1/chat/completions": lambda body, served, _: chat.make_job(ChatBody.model_validate(body), served),
-    "/v1/completions": lambda body, served, _: completions.make_job(CompletionBody.model_validate(body), served),
-    # A line is stored only if it says so, lest a batch push its owner's conversations out of the store.
-    "/v1/responses": lambda body, served, store: responses.make_job(
-        ResponsesBody.model_validate(body | {"store": body.get("store") or False}), served, store
-    ),
-    "/v1/messages": lambda body, served, _: messages.make_job(MessagesBody.model_validate(body), served),
-    "/generate": lambda body, *_: generate.make_job(generate.GenerateBody.model_validate(body)),
-    "/v1/embeddings": lambda body, served, _: embeddings.make_job(EmbeddingsBody.model_validate(body), served),
-    "/classify": lambda body, served, _: classify.make_job(ClassifyBody.model_validate(body), served),
-    **dict.fromkeys(
-        ("/score", "/v1/score"), lambda body, served, _: scores.make_job(ScoreBody.model_validate(body), served)
-    ),
-    **dict.fromkeys(
-        ("/rerank", "/v1/rerank", "/v2/rerank"),
-        lambda body, served, _: scores.make_job(RerankBody.model_validate(body), served),
-    ),
+RESPONSES = "/v1/responses"
+# The body and the translation of each route that a line may name.
+ROUTES: dict[str, tuple[type[SamplingBody | PoolingBody], Callable[..., Translation]]] = {
+    "/v1/chat/completions": (ChatBody, chat.translate),
+    "/v1/completions": (CompletionBody, completions.translate),
+    RESPONSES: (ResponsesBody, responses.translate),
+    "/v1/messages": (MessagesBody, messages.translate),
+    "/generate": (generate.GenerateBody, generate.translate),
+    "/v1/embeddings": (EmbeddingsBody, embeddings.translate),
+    "/classify": (ClassifyBody, classify.translate),
+    **dict.fromkeys(("/score", "/v1/score"), (ScoreBody, scores.translate)),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), (RerankBody, scores.translate)),
 }
 
 
@@ -120,11 +115,16 @@ class BatchRun:
         if endpoint not in (None, line.url):
             raise InvalidRequestError(f"url must be the batch's endpoint, {endpoint}, got {quoted(line.url)}", "url")
         check_route("url", line.url)
-        job = ROUTES[line.url](line.body, self._served, self._store)
+        body_type, translate = ROUTES[line.url]
+        if line.url == RESPONSES:
+            # A line is stored only if it says so, lest a batch push its owner's conversations out of the store.
+            line.body["store"] = line.body.get("store") or False
+            translate = partial(translate, store=self._store)
+        body = body_type.model_validate(line.body)
         for name in "stream", "background":
-            if getattr(job.body, name, False):
+            if getattr(body, name, False):
                 raise InvalidRequestError(f"{name} must be false in a batch, whose replies go to a file", name)
-        return job
+        return Job(body, partial(translate, body, self._served))
 
 
 def _leave(place: Place, _: Any) -> None:

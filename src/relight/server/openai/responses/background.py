@@ -32,7 +32,7 @@ from relight.server.openai.responses.events import Cut, Events, Recutter
 from relight.server.openai.responses.kept import KeptResponses
 from relight.server.openai.responses.store import StoredResponse
 from relight.server.openai.responses.stored import as_stored, decode_item, whole_history
-from relight.server.openai.responses.translation import translate
+from relight.server.openai.responses.translation import translate_items
 from relight.server.openai.responses.writer import Keeping, ResponsesWriter
 from relight.server.replies import COMMENT, KEEP_ALIVE_INTERVAL
 from relight.server.served import Job, ServedModel, Translation
@@ -77,7 +77,8 @@ class BackgroundResponses:
         def translate_with_history() -> Translation:
             history = whole_history(body, store, served.options.max_body_bytes)
             inputs.extend(history.encoded)
-            return translate(body, history.items, served, name, int(time.time()), Keeping(store.new_id, lambda _: True))
+            keeping = Keeping(store.new_id, save=lambda _: True)
+            return translate_items(body, history.items, served, name, int(time.time()), keeping)
 
         with respelled(body.names()):
             started = await asyncio.to_thread(served.prepare, Job(body, translate_with_history))
@@ -208,7 +209,7 @@ def _resume(db: Db, journal: Journal, object_id: int) -> Resumed | None:
 def _read_job(resumed: Resumed, served: ServedModel, keeping: Keeping) -> Job:
     body = ResponsesBody.model_validate(json.loads(resumed.entry.request))
     items, created_at = list(map(decode_item, resumed.inputs)), json.loads(resumed.stored.data.head)["created_at"]
-    return Job(body, partial(translate, body, items, served, resumed.stored.name, created_at, keeping))
+    return Job(body, partial(translate_items, body, items, served, resumed.stored.name, created_at, keeping))
 
 
 def _append(

@@ -1,9 +1,10 @@
 """`POST /v1/responses`, and the routes that read, cancel and delete stored responses."""
 
 import asyncio
+from functools import partial
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Depends, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.responses import StreamingResponse
 
 from relight.core.errors import InvalidRequestError
@@ -14,7 +15,7 @@ from relight.server.openai.responses.background import BackgroundResponses
 from relight.server.openai.responses.body import LOGPROBS, ResponsesBody
 from relight.server.openai.responses.kept import Store
 from relight.server.openai.responses.stored import listed_inputs, load_reply
-from relight.server.openai.responses.translation import make_job
+from relight.server.openai.responses.translation import translate
 from relight.server.replies import EVENT_STREAM
 from relight.server.served import Served
 
@@ -33,15 +34,10 @@ Include = Annotated[list[str] | None, Query(alias="include[]")]
 
 @router.post("/v1/responses")
 async def respond(
-    body: ResponsesBody,
-    request: Request,
-    served: Served,
-    store: Store,
-    background: Background,
-    x_request_id: Annotated[str | None, Header()] = None,
+    body: ResponsesBody, request: Request, served: Served, store: Store, background: Background
 ) -> Response:
     if not body.background:
-        return await served.generate(make_job(body, served, store, x_request_id))
+        return await served.generate(body, partial(translate, store=store))
     object_id, reply = await background.create(body, await request.json(), served, store)
     return _events(background, object_id, -1) if body.stream else json_response(reply)
 

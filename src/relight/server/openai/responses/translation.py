@@ -13,30 +13,26 @@ from relight.server.openai.responses.items import Item
 from relight.server.openai.responses.kept import KeptResponses
 from relight.server.openai.responses.stored import as_stored, whole_history
 from relight.server.openai.responses.writer import Keeping, ResponsesWriter
-from relight.server.served import Job, ServedModel, Translation
+from relight.server.served import ServedModel, Translation
 
 ECHOED = {"background", "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"}
 NOT_KEPT = Keeping(new_id=lambda prefix: f"{prefix}_{uuid.uuid4().hex[:24]}", save=lambda reply: False)
 
 
-def make_job(body: ResponsesBody, served: ServedModel, store: KeptResponses, request_id: str | None = None) -> Job:
-    return Job(body, partial(_translate, body, served, store, request_id))
-
-
-def _translate(body: ResponsesBody, served: ServedModel, store: KeptResponses, request_id: str | None) -> Translation:
+def translate(body: ResponsesBody, served: ServedModel, store: KeptResponses) -> Translation:
     served.name_for(body.model)
     history = whole_history(body, store, served.options.max_body_bytes)
     keeping = NOT_KEPT
-    logged_id = reply_id = f"resp_{request_id or served.new_id()}"
+    logged_id = reply_id = served.reply_id("resp_")
     if body.store and store.is_on:
         # Whoever knows a stored id can read the conversation, so no client may choose it.
         keeping = Keeping(store.new_id, partial(_save, store, history.encoded), store.journals_all)
         reply_id = store.new_id("resp")
-    translation = translate(body, history.items, served, reply_id, int(time.time()), keeping)
+    translation = translate_items(body, history.items, served, reply_id, int(time.time()), keeping)
     return translation._replace(request_id=logged_id)
 
 
-def translate(
+def translate_items(
     body: ResponsesBody, items: list[Item], served: ServedModel, reply_id: str, created_at: int, keeping: Keeping
 ) -> Translation:
     """Translate a request whose whole history is `items`."""
