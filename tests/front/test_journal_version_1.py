@@ -17,7 +17,7 @@ from relight.server.limiter import RequestLimiter
 from relight.server.offline import OfflineBatch
 from relight.server.options import ServerOptions
 from relight.server.served import ServedModel
-from tests.support.durable import R, jsonl, parse, results, unseeded_lines
+from tests.support.durable import R, current, jsonl, parse, results, unseeded_lines
 from tests.support.in_process import serving_with
 from tests.support.sdk_types import events_of
 
@@ -84,6 +84,7 @@ def test_the_journal_of_a_server(model, held, tmp_path):
             reply = server.http.get(route)
             assert reply.text == content or reply.json().items() >= json.loads(content).items()
         assert [each["custom_id"] for each in results(server, held["batch"])] == list("012345")
+        assert current(server, held["batch"])["usage"] is None  # Its first lines were never counted.
         events = events_of(R, server.http.get(f"{R}/{held['events'][0]['response']['id']}?stream=true").text)
     assert events[: len(held["events"])] == held["events"]
     assert (

@@ -23,7 +23,9 @@ from relight.server.durable.entries import DEATHS_OF_A_SUSPECT, take_entries
 from relight.server.limiter import RequestLimiter
 from relight.server.openai.batches import service, table
 from relight.server.openai.batches.lines import read_pages
+from relight.server.openai.batches.usage import Usage
 from relight.server.openai.files import form
+from relight.server.openai.files.table import read_content
 from relight.server.options import ServerOptions
 from relight.server.served import ServedModel
 from tests.support.durable import (
@@ -36,6 +38,7 @@ from tests.support.durable import (
     ended,
     jsonl,
     line,
+    parse,
     post_file,
     results,
     sdk,
@@ -180,6 +183,30 @@ def test_a_line_gets_the_reply_of_its_route(shared, route, body, read):
     assert read(result["response"]["body"]) == read(shared.http.post(route, json=body | {"seed": 3}).json())
 
 
+def test_a_batchs_usage_is_the_sum_of_its_lines_that_succeed(shared):
+    lines = [line(n, prompt=["a" * 100, "b"], n=2, best_of=3, max_tokens=n + 1) for n in range(3)]
+    for _ in range(2):  # The second time, the prompts are cached.
+        batch = ended(shared, create_batch(shared, jsonl([*lines, line("bad", prompt="a", temperature=-1)])))
+        own = [each["response"]["body"]["usage"] for each in results(shared, batch)]
+        cached = sum(each["prompt_tokens_details"]["cached_tokens"] for each in own)
+        assert batch["usage"] == {
+            "input_tokens": sum(each["prompt_tokens"] for each in own),
+            "input_tokens_details": {"cached_tokens": cached},
+            "output_tokens": sum(each["completion_tokens"] for each in own),
+            "output_tokens_details": {"reasoning_tokens": 0},
+            "total_tokens": sum(each["total_tokens"] for each in own),
+        }
+    assert cached
+
+
+def test_a_batchs_usage_has_the_reasoning_of_its_responses(agent_server):
+    batch = ended(agent_server, create_batch(agent_server, jsonl([line("a", R, input="#weather")]), R))
+    [result] = results(agent_server, batch)
+    own = result["response"]["body"]["usage"]
+    assert own["output_tokens_details"]["reasoning_tokens"]
+    assert batch["usage"] == own | {"input_tokens_details": batch["usage"]["input_tokens_details"]}
+
+
 def test_lines_that_are_alike_and_have_no_seed_get_different_samples(shared):
     content = jsonl(line(n, prompt=["a", "a"], ignore_eos=True) for n in range(3))
     batches = [results(shared, create_batch(shared, content)) for _ in range(2)]
@@ -268,13 +295,32 @@ def test_the_work_of_the_journal_for_a_line_does_not_grow_with_the_batch(tmp_pat
         while taken[-1]:
             taken.append(take_entries(db, Trails(), batch.id, taken[-1][-1].rank))
         for entry in itertools.chain(*taken):
-            table.add_result(db, batch.id, entry.id, entry.number, b"{}", failed=False)
+            table.add_result(db, batch.id, entry.id, entry.number, b"{}", Usage())
         assert table.load(db, batch.id).data.output.num_lines == num_lines
         return next(steps) / num_lines
 
     with Journal(tmp_path / "journal") as journal:
         small, large = (journal.write(steps_per_line, size).result() for size in (300, 3000))
     assert large < 1.05 * small
+
+
+def test_an_early_end_takes_a_few_statements_for_a_page_of_lines(tmp_path):
+    def close(db):
+        batch, statements = table.add_batch(db, "", 0), set()
+        for page in read_pages([jsonl(unseeded_lines(1000))], 2**20):
+            table.add_lines(db, batch.id, page)
+        table.begin(db, batch.id)
+        db.set_trace_callback(statements.add)  # It repeats a statement for each trigger.
+        while table.close_lines(db, batch.id, "cancelled"):
+            pass
+        assert len(statements) < 30
+        return table.load(db, batch.id).data.errors
+
+    with Journal(tmp_path / "journal") as journal:
+        errors = journal.write(close).result()
+        content = b"".join(read_content(journal, errors.file))
+    assert (errors.num_lines, errors.size) == (1000, len(content))
+    assert [each["custom_id"] for each in parse(content)] == list(map(str, range(1000)))
 
 
 def test_a_key_sees_only_its_own(shared):
@@ -322,9 +368,11 @@ def test_a_batch_goes_on_after_a_kill_and_after_a_clean_end_to_the_undisturbed_t
         wait_until(lambda: current(server, batch)["request_counts"]["completed"])
         midway = snapshot(server, tmp_path / "midway")
         expected = texts(results(server, batch))
+        usage = current(server, batch)["usage"]
     assert [custom_id for custom_id, _ in expected] == list(map(str, range(60)))
     with start(midway) as server:
         assert texts(results(server, batch)) == expected
+        assert current(server, batch)["usage"]["total_tokens"] == usage["total_tokens"]
     with start(acknowledged) as server:
         sql(server, "UPDATE entries SET deaths = 0")  # The copy counts as one, and the end of this server must not.
         wait_until(lambda: current(server, batch)["request_counts"]["completed"])

@@ -220,6 +220,7 @@ def test_a_batch_embeds_each_line(embedder):
     found = {int(each["custom_id"]): each["response"]["body"]["data"][0]["embedding"] for each in results}
     check_close([found[number] for number in range(len(TEXTS))], embedder.expected)
     assert batch.request_counts.failed == 1
+    assert batch.usage.total_tokens == sum(each["response"]["body"]["usage"]["total_tokens"] for each in results)
 
 
 def test_the_async_api_encodes(embedder):

@@ -1,8 +1,9 @@
 """The rows that all uses of a journal share: objects, their parts, and their entries."""
 
 import hashlib
+import itertools
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 from relight.front.journal.schema import OBJECT_BYTES
@@ -11,6 +12,7 @@ from relight.front.journal.values import pack, unpack
 T = TypeVar("T")
 
 PAGE_BYTES = 2**20  # of parts or of entries that are read at once; one alone may be more
+ROWS_PER_INSERT = 128  # Before 3.32, SQLite takes at most 999 values in a statement.
 
 
 class Stored(NamedTuple, Generic[T]):
@@ -62,7 +64,16 @@ def delete_object(db: sqlite3.Connection, object_id: int) -> None:
 
 
 def add_part(db: sqlite3.Connection, object_id: int, number: int, data: object) -> None:
-    db.execute("INSERT INTO parts VALUES (?, ?, ?)", [object_id, number, pack(data)])
+    add_parts(db, object_id, {number: data})
+
+
+def add_parts(db: sqlite3.Connection, object_id: int, parts: Mapping[int, object]) -> None:
+    """Add parts to an object, each under its number."""
+    rows = [(object_id, number, pack(data)) for number, data in parts.items()]
+    for first in range(0, len(rows), ROWS_PER_INSERT):
+        # `executemany` takes ten times as long: within a savepoint, each statement costs more than the one before.
+        some = rows[first : first + ROWS_PER_INSERT]
+        db.execute("INSERT INTO parts VALUES " + ", ".join(["(?, ?, ?)"] * len(some)), [*itertools.chain(*some)])
 
 
 def read_parts(db: sqlite3.Connection, kind: type[T], object_id: int, after: int) -> dict[int, T]:

@@ -25,6 +25,7 @@ from relight.server.once_log import quoted
 from relight.server.openai import chat, completions
 from relight.server.openai.batches import lines, table
 from relight.server.openai.batches.table import Batch
+from relight.server.openai.batches.usage import Usage
 from relight.server.openai.chat_body import ChatBody
 from relight.server.openai.completions_body import CompletionBody
 from relight.server.openai.responses import translation as responses
@@ -94,19 +95,20 @@ class BatchRun:
     async def _run_line(
         self, runner: Runner, window: Window, entry: Entry, place: Place, on_result: Callable[[], object]
     ) -> None:
-        journal, read, failed = self._journal, partial(self._read_job, entry.request), False
+        journal, read = self._journal, partial(self._read_job, entry.request)
+        usage: Usage | None
         running = runner.run(journal, self._served, entry, place, read, self._stored.data.seed)
         try:
             async with running as (stream, writer):
                 outputs = {index: output async for index, output in stream}
             async with window.wording:
-                result = await asyncio.to_thread(_word, entry, writer, outputs)
+                result, usage = await asyncio.to_thread(_make_result, entry, writer, outputs)
         except TROUBLES:
             raise
         except Exception as error:
-            result, failed = lines.failure(entry.custom_id, entry.number, error), True
+            result, usage = lines.failure(entry.custom_id, entry.number, error), None
         place.note_started(1)  # if it was refused, so that the next line need not wait for this write
-        writing = journal.write(table.add_result, self._stored.id, entry.id, entry.number, result, failed=failed)
+        writing = journal.write(table.add_result, self._stored.id, entry.id, entry.number, result, usage)
         await asyncio.wrap_future(writing)
         on_result()
 
@@ -131,5 +133,7 @@ def _leave(place: Place, _: Any) -> None:
     place.leave()
 
 
-def _word(entry: Entry, writer: Writer, outputs: dict[int, RequestOutput]) -> bytes:
-    return lines.success(entry.custom_id, writer.whole([outputs[index] for index in sorted(outputs)]))
+def _make_result(entry: Entry, writer: Writer, outputs: dict[int, RequestOutput]) -> tuple[bytes, Usage]:
+    in_order = [outputs[index] for index in sorted(outputs)]
+    reply = writer.whole(in_order)
+    return lines.success(entry.custom_id, reply), Usage.of_line(in_order, reply)

@@ -10,7 +10,7 @@ from relight.front.journal.objects import (
     Stored,
     add_entry,
     add_object,
-    add_part,
+    add_parts,
     find_object,
     finish_object,
     update_object,
@@ -21,6 +21,7 @@ from relight.server.encoding import Json
 from relight.server.once_log import quoted
 from relight.server.openai.batches import lines
 from relight.server.openai.batches.lines import PAGE_LINES, BadFileError, Line
+from relight.server.openai.batches.usage import Usage
 from relight.server.openai.files.table import File, begin_file, finish_file
 
 BATCH = "batch"
@@ -36,6 +37,12 @@ class Results(msgspec.Struct):
     size: int = 0
     name: str | None = None
 
+    def add(self, db: Db, results: dict[int, bytes]) -> None:
+        """Write results, each under the number of its line. The batch has to be saved afterwards."""
+        add_parts(db, self.file, results)
+        self.num_lines += len(results)
+        self.size += sum(map(len, results.values()))
+
 
 class Batch(msgspec.Struct):
     seed: int
@@ -45,6 +52,7 @@ class Batch(msgspec.Struct):
     times: dict[str, int] = {}  # when it was created, and when it reached each later status
     num_lines: int = 0
     problem: Json | None = None  # why it has failed
+    usage: Usage | None = None  # None if the release that added the batch counted none
     # What its request gave. `relight run-batch` gives none of it: it takes any route, and has no deadline.
     endpoint: str | None = None
     deadline: int | None = None
@@ -60,7 +68,7 @@ def add_batch(db: Db, owner: str, seed: int, *, one_file: bool = False) -> Store
     """Add a batch with no lines yet. With `one_file`, its errors stand among its other results."""
     output = begin_file(db, owner, File("", "batch_output"))
     errors = output if one_file else begin_file(db, owner, File("", "batch_output"))
-    batch = Batch(seed, Results(output), Results(errors), times={"created": int(time.time())})
+    batch = Batch(seed, Results(output), Results(errors), times={"created": int(time.time())}, usage=Usage())
     return load(db, add_object(db, owned.new_name(db, "batch_"), BATCH, owner, batch))
 
 
@@ -107,26 +115,31 @@ def begin(db: Db, object_id: int) -> None:
     db.execute("DELETE FROM readers WHERE batch = ?", [object_id])
 
 
-def add_result(db: Db, object_id: int, entry_id: int, number: int, result: bytes, *, failed: bool) -> None:
-    """Put a line's result in the place of its entry. The two are one write, so each line has exactly one result."""
+def add_result(db: Db, object_id: int, entry_id: int, number: int, result: bytes, usage: Usage | None) -> None:
+    """Put a line's result in the place of its entry. A line that has failed has no `usage`.
+
+    The two are one write, so each line has exactly one result, and is counted once.
+    """
     if not db.execute("DELETE FROM entries WHERE id = ?", [entry_id]).rowcount:
         return
     batch = load(db, object_id).data
-    results = batch.errors if failed else batch.output
-    add_part(db, results.file, number, result)
-    results.num_lines += 1
-    results.size += len(result)
+    (batch.output if usage else batch.errors).add(db, {number: result})
+    if usage and batch.usage:
+        batch.usage.add(usage)
     update_object(db, object_id, batch)
 
 
 def close_lines(db: Db, object_id: int, ending: Status) -> bool:
     """Give some of the lines that have not finished an error, and say whether there were any."""
-    if not load(db, object_id).data.num_lines:  # It was cancelled before all of its lines were known.
+    batch = load(db, object_id).data
+    if not batch.num_lines:  # It was cancelled before all of its lines were known.
         return False
     query = "SELECT id, number, custom_id FROM entries WHERE object = ? LIMIT ?"
     rows = db.execute(query, [object_id, PAGE_LINES]).fetchall()
-    for entry_id, number, custom_id in rows:
-        add_result(db, object_id, entry_id, number, lines.not_run(custom_id, number, ending), failed=True)
+    ids = [entry_id for entry_id, _, _ in rows]
+    db.execute(f"DELETE FROM entries WHERE id IN ({', '.join('?' * len(ids))})", ids)
+    batch.errors.add(db, {number: lines.not_run(custom_id, number, ending) for _, number, custom_id in rows})
+    update_object(db, object_id, batch)
     return bool(rows)
 
 
@@ -171,4 +184,5 @@ def as_json(stored: Stored[Batch], trouble: str | None = None) -> Json:
             "completed": batch.output.num_lines,
             "failed": batch.errors.num_lines,
         },
+        "usage": batch.usage and batch.usage.as_json(),
     }
