@@ -2,6 +2,8 @@
 
 import copy
 import json
+import random
+import threading
 
 import pytest
 import transformers
@@ -126,6 +128,32 @@ def test_a_prompt_that_does_not_match_its_images_is_refused(sighted, prompt, wor
     with pytest.raises(InvalidRequestError) as refused:
         sighted.generate(prompt)
     assert words in str(refused.value)
+
+
+def test_a_calls_pictures_are_preprocessed_at_once_and_its_seeds_are_drawn_in_order(sighted, monkeypatch):
+    pictures = [draw(40, 40, seed) for seed in (11, 12)]
+    prompts = [with_images(pictures[0], prompt=PLACEHOLDER), "Hi", with_images(pictures[1], prompt=PLACEHOLDER)]
+    params = SamplingParams(max_tokens=6, ignore_eos=True)
+    monkeypatch.setattr(sighted._inputs, "_seeds", random.Random(1))
+    alone = [sighted.generate(prompt, params)[0] for prompt in prompts]
+
+    both, preprocess = threading.Barrier(2, timeout=30), PictureLoader._preprocess
+
+    def meet_the_other(*given):
+        both.wait()
+        return preprocess(*given)
+
+    monkeypatch.setattr(PictureLoader, "_preprocess", meet_the_other)
+    monkeypatch.setattr(sighted._inputs, "_seeds", random.Random(1))
+    together = sighted.generate(prompts, params)
+    assert [each.outputs[0].token_ids for each in together] == [each.outputs[0].token_ids for each in alone]
+
+
+@pytest.mark.parametrize("bad", [with_images(FIRST, b"no image"), {"prompt": TEXT, "multi_modal_data": FIRST}, ""])
+def test_a_call_names_its_first_bad_prompt(sighted, bad):
+    good, also_bad = with_images(FIRST, SECOND), {"prompt": TEXT, "multi_modal_data": {"video": []}}
+    with pytest.raises(InvalidRequestError, match=r"^prompt 1: "):
+        sighted.generate([good, bad, good, also_bad], GREEDY)
 
 
 def test_a_model_that_takes_no_images_says_why(llm):

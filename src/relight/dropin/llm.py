@@ -145,19 +145,31 @@ class LLM(PoolingLLM):
         params = list(per_prompt("sampling_params", sampling_params, len(prompts)))
         priorities = per_prompt("priority", priority or 0, len(prompts))
         loras = resolve_adapters(self.adapters, lora_request, len(prompts))
-        checked: dict[int, CheckedParams] = {}  # by the identity of the caller's object
+        checked = self._check_params(params)
+        truncate_to = [each.params.truncate_prompt_tokens for each in checked]
         requests = []
-        for index, (prompt, own) in enumerate(zip(prompts, params, strict=True)):
-            try:
-                if id(own) not in checked:
-                    checked[id(own)] = self._inputs.check_params(own)
-                    checked[id(own)].params.output_kind = RequestOutputKind.FINAL_ONLY
-                name = next(self._request_ids)
-                pending = self._inputs.process(prompt, checked[id(own)], name, priorities[index], loras[index])
-                requests.append(pending.result())
-            except InvalidRequestError as error:
-                raise of_entry(error, "prompt", index, len(prompts)) from None
+        with contextlib.closing(self.prompt_tokenizer.encode_all(prompts, truncate_to)) as tokenized:
+            for index, own in enumerate(checked):
+                try:
+                    pending = self._inputs.process_tokenized(
+                        next(tokenized), own, next(self._request_ids), priorities[index], loras[index]
+                    )
+                    requests.append(pending.result())
+                except InvalidRequestError as error:
+                    raise of_entry(error, "prompt", index, len(prompts)) from None
         return requests
+
+    def _check_params(self, params: list[SamplingParams]) -> list[CheckedParams]:
+        """Check each prompt's parameters. An object that several prompts share is checked once."""
+        checked: dict[int, CheckedParams] = {}  # by the identity of the caller's object
+        for index, own in enumerate(params):
+            if id(own) not in checked:
+                try:
+                    checked[id(own)] = self._inputs.check_params(own)
+                except InvalidRequestError as error:
+                    raise of_entry(error, "prompt", index, len(params)) from None
+                checked[id(own)].params.output_kind = RequestOutputKind.FINAL_ONLY
+        return [checked[id(own)] for own in params]
 
 
 def _open_journal(path: object) -> Journal:

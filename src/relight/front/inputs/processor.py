@@ -102,9 +102,22 @@ class InputProcessor:
         self, prompt: Prompt, checked: CheckedParams, request_id: str, priority: int, lora: LoadedAdapter | None
     ) -> PendingRequest:
         """Tokenize a prompt, and make one record for each of its samples."""
-        arrival_time, params = time.time(), checked.params
-        priority = checks.integer("priority", priority, -(2**63))
-        tokenized = self._prompt_tokenizer.encode(prompt, params.truncate_prompt_tokens)
+        arrival_time = time.time()
+        tokenized = self._prompt_tokenizer.encode(prompt, checked.params.truncate_prompt_tokens)
+        pending = self.process_tokenized(tokenized, checked, request_id, priority, lora)
+        pending.request.metrics.arrival_time = arrival_time
+        return pending
+
+    def process_tokenized(
+        self,
+        tokenized: TokenizedPrompt,
+        checked: CheckedParams,
+        request_id: str,
+        priority: int,
+        lora: LoadedAdapter | None,
+    ) -> PendingRequest:
+        """Make one record for each of a prompt's samples. With no seed of its own, it draws the next one."""
+        params, priority = checked.params, checks.integer("priority", priority, -(2**63))
         room = self._prompt_tokenizer.max_len - len(tokenized.ids)
         sampling = replace(checked.sampling, max_tokens=min(checked.sampling.max_tokens, room))
         frame = self._frame(tokenized, params)
@@ -126,7 +139,6 @@ class InputProcessor:
         before_answer = conversation.rules.before_answer(tokenized.text or "") if conversation else None
         kept = self._keeping_markers(params, tokenized)
         request = Request(request_id, tokenized.text, records, kept, before_answer, lora.request if lora else None)
-        request.metrics.arrival_time = arrival_time
         grammar_checks = self._check_grammar(frame, tokenized, checked) if frame else []
         if self._options.enable_log_requests:
             shown = (tokenized.text or tokenized.ids)[: self._options.max_log_len]

@@ -2,8 +2,8 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import Executor, Future
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -90,11 +90,38 @@ class PromptTokenizer:
 
         Pictures may take seconds, and must not take the threads that other requests need.
         """
-        if self._vision and (sources := [source for prompt in prompts for source in _picture_sources(prompt)]):
-            return self._vision.loader.threads_for(sources).submit(work)
+        if threads := self._threads_for(prompts):
+            return threads.submit(work)
         done: Future[T] = Future()
         done.set_result(work())
         return done
+
+    def encode_all(self, prompts: Sequence[object], truncate_to: Sequence[int | None]) -> Generator[TokenizedPrompt]:
+        """Yield what `encode` makes of each prompt, in order. To stop early, close it.
+
+        Those with pictures are encoded ahead, several at once. A refusal is raised when its prompt's turn comes.
+        """
+        started: dict[int, Future[TokenizedPrompt]] = {}
+        try:
+            for index, prompt in enumerate(prompts):
+                try:
+                    threads = self._threads_for([prompt])
+                except InvalidRequestError:  # `encode` will refuse it too.
+                    break
+                if threads:
+                    started[index] = threads.submit(self.encode, prompt, truncate_to[index])
+            for index, prompt in enumerate(prompts):
+                yield started[index].result() if index in started else self.encode(prompt, truncate_to[index])
+        finally:
+            for future in started.values():
+                future.cancel()
+
+    def _threads_for(self, prompts: Sequence[object]) -> Executor | None:
+        """Return the threads that load these prompts' pictures, or None if they have none."""
+        if self._vision is None:
+            return None
+        sources = [source for prompt in prompts for source in _picture_sources(prompt)]
+        return self._vision.loader.threads_for(sources) if sources else None
 
     def encode(self, prompt: object, truncate_to: int | None = None, *, must_fit: bool = True) -> TokenizedPrompt:
         """Check and tokenize a prompt. With `truncate_to`, only that many tokens stay; -1 is as many as fit."""
