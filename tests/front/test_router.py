@@ -121,7 +121,8 @@ class Cluster:
                 tokens.append(token_after(tokens, sample.record.seed))
             assert sample.finish_reason != "length" or sample.record.prompt + sample.tokens == tokens
         assert self.loads() == [0] * len(self.engines)
-        assert (self.dispatcher._router._routes, self.dispatcher._router._users) == ({}, {})
+        router = self.dispatcher._placement._router
+        assert (router._routes, router._users) == ({}, {})
 
     def loads(self):
         return [len(engine.scheduler) for _, engine in sorted(self.engines.items())]

@@ -1,12 +1,10 @@
-"""Submits the unfinished samples' records to the engines that serve, and stores the ids that they report."""
+"""Accepts requests, stores the ids that engines report for them, and ends them. It has the one lock for all that."""
 
 import contextlib
-import itertools
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from relight.core.errors import EngineUnavailableError
@@ -14,10 +12,10 @@ from relight.core.handover import Role
 from relight.core.logs import supervisor_logger
 from relight.core.messages import Forget, Load, Progress, Ready, Report
 from relight.front.dispatch.backlog import Backlog
-from relight.front.dispatch.disagg import DisaggRouter, by_stage
+from relight.front.dispatch.disagg import DisaggRouter
+from relight.front.dispatch.placement import Placement
 from relight.front.dispatch.quarantine import Quarantine
 from relight.front.dispatch.replica import COUNTERS, Engine, ReplicaState, sum_groups
-from relight.front.dispatch.router import Router
 from relight.front.dispatch.stats import Outcome, Snapshot, Stats
 from relight.front.dispatch.stats_log import StatsLog
 from relight.front.launch.failure import Failure
@@ -25,7 +23,6 @@ from relight.front.request import Interruption, Request, Sample, internal_error
 
 logger = supervisor_logger(__name__)
 
-RECORDS_PER_MESSAGE = 256
 BATCHES_PER_WINDOW = 4  # keeps the engine fed even when every sequence ends with its first token
 WINDOW_TOKENS = 2**22
 SETTLE_TIMEOUT = 2  # seconds that `status` gives the engine to take in the last aborts
@@ -48,13 +45,10 @@ class Dispatcher:
         self.fatal_error: str | None = None  # why the front itself is beyond repair, if it is
         self._changed = threading.Condition()  # its lock guards everything here, the requests, and sending
         self._replicas = [ReplicaState(role) for role in roles]
-        self._router = Router(self._replicas, by_prefix) if len(set(roles)) < len(roles) else None
         self._disagg = DisaggRouter()
         self._backlog = Backlog()
         self._quarantine = Quarantine()
-        self._isolated: ReplicaState | None = None  # runs suspects alone, while the other replicas serve the rest
-        self._faulty: dict[Request, str] = {}  # requests whose handling raised, and that have yet to be ended
-        self._record_ids = itertools.count()
+        self._placement = Placement(self._replicas, self._backlog, self._quarantine, self._disagg, by_prefix)
         self._num_quarantined = 0
         self._stats = Stats()
         self._log = log
@@ -62,13 +56,12 @@ class Dispatcher:
     # For callers.
 
     def submit(self, requests: list[Request]) -> None:
-        if self._router:
-            self._router.prepare(requests)
+        self._placement.prepare(requests)
         with self._changing():
             if self.failure:
                 raise EngineUnavailableError(self.failure)
             self._announce_restored(sample for request in requests for sample in request.samples)
-            self._send(self._backlog.add(requests))
+            self._placement.send(self._backlog.add(requests))
 
     def abort(self, requests: Iterable[Request]) -> None:
         with self._changing():
@@ -140,7 +133,7 @@ class Dispatcher:
                 elif self.failure:
                     self._end_for_want_of_an_engine(samples)
                 else:
-                    self._send(self._backlog.add_first(request))
+                    self._placement.send(self._backlog.add_first(request))
 
     def note_outputs(self, stopped: list[Sample], num_tokens: int, outcomes: list[Outcome]) -> None:
         """End the samples that have met a stop string, and count what has become output."""
@@ -175,9 +168,9 @@ class Dispatcher:
             self.failure = self.failure if self.closed else None
             self._backlog.max_samples = BATCHES_PER_WINDOW * sum(each.max_num_seqs for each in self._replicas)
             self._backlog.max_tokens = max(WINDOW_TOKENS, 2 * self._cache_tokens)
-            self._isolated = self._isolated or replica  # a new engine has no work that a suspect would put at risk
-            self._resubmit()
-            self._rebalance()
+            self._placement.note_attached(replica)
+            self._placement.resubmit()
+            self._placement.rebalance()
 
     def detach(self, crash: Failure | None, index: int = 0, *, records_wait: bool = False) -> None:
         """Take a lost engine's samples back, to go to the others or to wait. With `crash`, one may be to blame.
@@ -190,14 +183,14 @@ class Dispatcher:
             submitted = replica.detach()
             if records_wait:
                 replica.parked = {sample: None for sample in submitted if not self._disagg.has_lease(sample)}
-            self._isolated = None if self._isolated is replica else self._isolated
+            self._placement.note_detached(replica)
             self._changed.notify_all()
             if crash and (convict := self._quarantine.note_crash(submitted, crash.from_outside, replica.max_num_seqs)):
                 self._num_quarantined += 1
                 logger.error("request %r crashes engines when it runs alone, so it fails", convict.request.id)
                 reason = f"this request keeps crashing the engine, even when it runs alone: {crash.cause}"
                 self._end(convict.request.samples, "error", reason)
-            self._resubmit()
+            self._placement.resubmit()
 
     def expect(self, engine: Engine, index: int) -> None:
         """Let the engine that will take over read the waiting samples' prompts, while the lost one is still exiting."""
@@ -208,7 +201,7 @@ class Dispatcher:
         """Let other replicas have the samples that wait for this one's next engine."""
         with self._changing():
             self._replicas[index].parked = {}
-            self._resubmit()
+            self._placement.resubmit()
 
     def give_up(self, reason: str, index: int = 0) -> None:
         """Note that this replica cannot start an engine. Requests fail once no replica can."""
@@ -216,7 +209,7 @@ class Dispatcher:
             self._replicas[index].failure = reason
             if not self.failure and all(replica.failure for replica in self._replicas):
                 self.fail(reason)
-            self._resubmit()
+            self._placement.resubmit()
 
     def apply(self, reports: list[Report], index: int = 0) -> None:
         """Store what this replica's engine has reported, and fill the places that it has freed."""
@@ -231,7 +224,7 @@ class Dispatcher:
                     self.updates.put(advanced)
                 self._settle(list(dict.fromkeys(sample for sample in advanced if sample.finish_reason)))
             self._disagg.renew(replica)
-            self._rebalance()
+            self._placement.rebalance()
             if self._log:
                 with _statistics_may_fail():
                     self._log.note(self._stats.counts, self._total_load(), len(self._backlog), self._cache_tokens)
@@ -243,8 +236,8 @@ class Dispatcher:
             try:
                 yield
             finally:
-                while self._faulty:
-                    request, error = self._faulty.popitem()
+                while self._placement.faulty:
+                    request, error = self._placement.faulty.popitem()
                     self._end(request.samples, "error", error)
 
     def _announce_restored(self, samples: Iterable[Sample]) -> None:
@@ -258,15 +251,15 @@ class Dispatcher:
             logger.warning("a step ran out of memory; going on with %d tokens a step", report.load.token_budget)
         for name in DRAFT_COUNTERS:
             self._stats.counts[name] += getattr(report.load, name) - getattr(before, name)
-        sampled, offered, now = [], [], time.time()
+        sampled, offered, now, faulty = [], [], time.time(), self._placement.faulty
         for progress in report.progress:
             sample = replica.samples.get(progress.id)
-            if sample is None or (self._faulty and sample.request in self._faulty):
+            if sample is None or (faulty and sample.request in faulty):
                 continue
             try:
                 self._advance(sample, progress, replica, now)
             except Exception as error:
-                self._faulty[sample.request] = internal_error(sample.request, "storing its tokens", error)
+                faulty[sample.request] = internal_error(sample.request, "storing its tokens", error)
                 continue
             finally:
                 advanced.append(sample)
@@ -278,7 +271,7 @@ class Dispatcher:
             self._stats.note_step(report.load.computed_tokens - before.computed_tokens, sampled, now)
         if replica.role == "decode":
             self._disagg.release(sampled)
-        self._send(offered)
+        self._placement.send(offered)
 
     def _advance(self, sample: Sample, progress: Progress, replica: ReplicaState, now: float) -> None:
         if progress.arrival:
@@ -312,94 +305,16 @@ class Dispatcher:
         self._quarantine.clear_suspects()
         for sample in finished:
             self._quarantine.forget(sample)
-            if self._router:
-                self._router.note_finished(sample)
+        self._placement.note_finished(finished)
         if self._quarantine.suspect is suspect:
-            self._send(opened)
+            self._placement.send(opened)
         else:
-            self._resubmit()
+            self._placement.resubmit()
         self._changed.notify_all()
-
-    def _resubmit(self) -> None:
-        """Give the isolated replica its suspect, and the other replicas every open sample that no engine has."""
-        suspect, replicas = self._quarantine.suspect, self._replicas
-        no_engine_is_coming = all(each.engine or each.failure for each in replicas)
-        if suspect and not self._isolated and no_engine_is_coming:
-            self._isolated = min(self._serving(), key=lambda each: len(each.samples), default=None)
-        if isolated := self._isolated:
-            isolated.withdraw([sample for sample in isolated.samples.values() if sample is not suspect])
-            if not suspect:
-                self._isolated = None
-            elif not isolated.has(suspect):
-                self._place([suspect], partial(self._route, [isolated]))
-        for replica in replicas:
-            if replica.engine and replica.parked:
-                self._unpark(replica)
-        self._disagg.recall(self._serving())
-        if self._serving():
-            self._send([sample for sample in self._unplaced(self._backlog.open) if not self._quarantine.holds(sample)])
-        self._disagg.release_unplaced(replicas)
-
-    def _unpark(self, replica: ReplicaState) -> None:
-        """Give a new engine its predecessor's samples. Those with output go first, lest others evict their blocks."""
-        parked, replica.parked = replica.parked, {}
-        samples = [sample for sample in parked if not (sample.finish_reason or self._quarantine.holds(sample))]
-        samples.sort(key=lambda sample: not sample.tokens)
-        if replica is not self._isolated:
-            for first in range(0, len(samples), RECORDS_PER_MESSAGE):
-                self._place(samples[first : first + RECORDS_PER_MESSAGE], partial(self._submit, replica))
-
-    def _send(self, samples: list[Sample]) -> None:
-        if samples and (serving := self._serving()):
-            for share, stage in self._disagg.divide(samples, serving):
-                for first in range(0, len(share), RECORDS_PER_MESSAGE):
-                    self._place(share[first : first + RECORDS_PER_MESSAGE], partial(self._route, stage))
-
-    def _rebalance(self) -> None:
-        if not self._router:
-            return
-        for stage in by_stage(self._serving()):
-            if move := self._router.rebalance(stage, self._quarantine.is_pinned):
-                giver, taker, samples = move
-                self._quarantine.pardon(samples)
-                giver.withdraw(samples)
-                self._place(samples, partial(self._submit, taker))
-
-    def _place(self, samples: list[Sample], place: Callable[[list[Sample]], None]) -> None:
-        """Give samples to engines with `place`. If that raises, try each request alone, to find the faulty one."""
-        try:
-            place(samples)
-        except Exception:
-            by_request: dict[Request, list[Sample]] = {}
-            for sample in self._unplaced(samples):
-                by_request.setdefault(sample.request, []).append(sample)
-            for request, own in by_request.items():
-                try:
-                    place(own)
-                except Exception as error:
-                    self._faulty[request] = internal_error(request, "sending it to an engine", error)
-
-    def _route(self, serving: list[ReplicaState], samples: list[Sample]) -> None:
-        shares = self._router.route(samples, serving) if self._router else {serving[0]: samples}
-        for replica, share in shares.items():
-            self._submit(replica, share)
-
-    def _submit(self, replica: ReplicaState, samples: list[Sample]) -> None:
-        if samples:
-            records = [sample.resume(next(self._record_ids)) for sample in samples]
-            replica.submit(samples, self._disagg.add_hand_over(samples, records, replica, self._serving()))
-
-    def _unplaced(self, samples: Iterable[Sample]) -> list[Sample]:
-        replicas = self._replicas
-        return [sample for sample in samples if not any(each.has(sample) or sample in each.parked for each in replicas)]
-
-    def _serving(self) -> list[ReplicaState]:
-        """List the replicas that take ordinary work."""
-        return [replica for replica in self._replicas if replica.engine and replica is not self._isolated]
 
     def _count_deferred(self, num_waiting: int) -> int:
         """Count the waiting samples that wait for something other than room: an engine, a grammar or a prefix."""
-        if not self._serving():
+        if not self._placement.serving():
             return num_waiting
         return min(sum(replica.load.deferred + len(replica.parked) for replica in self._replicas), num_waiting)
 
