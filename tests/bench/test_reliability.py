@@ -9,6 +9,9 @@ from relight.bench.chaos import resumptions, run_chaos
 from relight.bench.local_server import LocalServer
 from relight.bench.scenarios import ChaosOptions
 from relight.bench.soak import SoakReport
+from relight.cli import build_parser
+from relight.cli.flags import server_flags
+from relight.cli.serve import read_command
 from tests.support import surface
 from tests.support.checkpoints import SMOL
 from tests.support.processes import RELIGHT, Server, run
@@ -66,6 +69,18 @@ def test_the_chaos_command(tiny, tmp_path, fault):
     assert report["longest_pause"] > (fault == "freeze")
     assert (fault == "freeze") < sent["first_resumed"] <= sent["last_resumed"] <= report["longest_pause"] + 0.1
     assert f"longest pause     {report['longest_pause']:.2f} s" in output
+
+
+def test_a_benchmarks_own_server_gets_every_kind_of_option():
+    options = {
+        "lora_modules": ["a=/adapters/a", "b=/adapters/b"],
+        "allowed_media_domains": ["example.com"],
+        "hf_overrides": {"rope_theta": 5.0},
+        "enable_prefix_caching": False,
+        "max_model_len": 64,
+    }
+    command = read_command(build_parser().parse_args(["serve", *server_flags(options), "--model=m"]))
+    assert command.engine == options | {"log_level": "INFO"}
 
 
 def test_the_keys_of_a_soak():

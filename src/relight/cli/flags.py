@@ -19,7 +19,7 @@ def server_flags(options: dict[str, Any]) -> list[str]:
 def _as_flag(name: str, value: object) -> str:
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
-    return f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+    return f"--{name}={json.dumps(value) if isinstance(value, dict | list) else value}"
 
 
 def add_model(parser: Parser) -> None:
