@@ -27,7 +27,7 @@ class GenerateOptions:
         None, "Sample from the likeliest tokens that make up this probability. Default: the model's."
     )
     top_k: int | None = option(None, "Sample from this many of the likeliest tokens. Default: the model's.")
-    stop: list[str] | None = option(None, "End the text before any of these strings.")  # noqa: RUF009
+    stop: list[str] | None = option(None, "End the text before any of these strings.")
 
 
 def register(commands: Commands) -> None:

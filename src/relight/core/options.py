@@ -13,9 +13,7 @@ from relight.core.errors import InvalidRequestError, StartupError
 from relight.core.handover import Role
 from relight.core.lora import LoRALimits, LoRARequest, parse_lora_modules
 
-INVALID_NAME_CHARS = re.compile(
-    r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]"
-)  # control characters, and bytes that are not UTF-8
+INVALID_NAME_CHARS = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")  # control characters, and invalid UTF-8
 DEFAULT_GPU_MEMORY_UTILIZATION = 0.9
 DEFAULT_DRAFTS, DEFAULT_MTP_DRAFTS, MAX_DRAFTS = 4, 3, 15
 MTP = "mtp"  # as a `speculative_model`: the head in the model's own checkpoint
@@ -76,7 +74,7 @@ class EngineOptions:
     trust_remote_code: bool = option(
         False, "Let the checkpoint's own code run: its tokenizer's, and its model's if transformers has none for it."
     )
-    model_impl: ModelImpl = option(  # noqa: RUF009
+    model_impl: ModelImpl = option(
         "auto",
         "Whose code runs the model. `auto` takes Relight's if it has a file for the architecture, and otherwise "
         "transformers'.",
@@ -87,17 +85,17 @@ class EngineOptions:
     convert: Literal["auto", "none", "embed", "classify"] = option(
         "auto", "Serve the model as one that embeds or classifies. `auto` goes by the checkpoint."
     )
-    pooler_config: dict[str, Any] | None = option(  # noqa: RUF009
+    pooler_config: dict[str, Any] | None = option(
         None, 'JSON with settings that replace a pooling model\'s own, such as `{"pooling_type": "MEAN"}`.'
     )
     skip_tokenizer_init: bool = option(False, "Load no tokenizer: prompts are token ids, and outputs have no text.")
     chat_template: str | None = option(None, "A Jinja chat template, or a file with one, instead of the tokenizer's.")
-    hf_overrides: dict[str, Any] | None = option(None, "JSON with values that replace those of `config.json`.")  # noqa: RUF009
+    hf_overrides: dict[str, Any] | None = option(None, "JSON with values that replace those of `config.json`.")
     generation_config: str = option(
         "auto",
         "Where sampling defaults come from: `auto` is the model's file, `vllm` none, and anything else a folder.",
     )
-    override_generation_config: dict[str, Any] | None = option(  # noqa: RUF009
+    override_generation_config: dict[str, Any] | None = option(
         None,
         "JSON with values that replace the sampling defaults of `--generation-config`.",
     )
@@ -106,7 +104,7 @@ class EngineOptions:
         "Which weight files to load. `auto` takes safetensors, or else `pytorch_model.bin` (`pt`). `dummy` makes "
         "seeded random weights, and needs only `config.json`.",
     )
-    quantization: Method | None = option(  # noqa: RUF009
+    quantization: Method | None = option(
         None,
         "Quantization of the weights. `fp8` quantizes a dense checkpoint as it loads. A quantized checkpoint is "
         "recognized without this flag.",
@@ -223,7 +221,7 @@ class EngineOptions:
         minimum=0,
     )
     adaptive_drafting: bool = option(True, "Draft fewer tokens, or none, where measurements show that to be faster.")
-    speculative_model_quantization: Method | None = option(  # noqa: RUF009
+    speculative_model_quantization: Method | None = option(
         None, "Quantization of the draft model's weights. `fp8` quantizes a dense checkpoint as it loads."
     )
     speculative_model_revision: str | None = option(None, "Branch, tag or commit of the draft model on the hub.")
@@ -236,12 +234,12 @@ class EngineOptions:
     )
     ngram_prompt_lookup_min: int | None = option(None, "Shortest run of tokens that `ngram` looks up. Default: 2.")
     language_model_only: bool = option(False, "Load no vision tower, and refuse images.")
-    limit_mm_per_prompt: dict[str, Any] | None = option(  # noqa: RUF009
+    limit_mm_per_prompt: dict[str, Any] | None = option(
         None,
         'JSON with the most images in a prompt, such as `{"image": 4}`; 0 loads no vision tower. '
         f"Default: {DEFAULT_MAX_IMAGES}.",
     )
-    mm_processor_kwargs: dict[str, Any] | None = option(  # noqa: RUF009
+    mm_processor_kwargs: dict[str, Any] | None = option(
         None,
         'JSON with settings that replace those of the model\'s image processor, such as `{"max_pixels": 1048576}`.',
     )
@@ -251,14 +249,14 @@ class EngineOptions:
     max_image_pixels: int | None = option(
         None, f"Most pixels that an image may have as it is sent. Default: {DEFAULT_MAX_IMAGE_PIXELS}."
     )
-    allowed_media_domains: list[str] | None = option(  # noqa: RUF009
+    allowed_media_domains: list[str] | None = option(
         None,
         "The only hosts from which images are fetched, whether their addresses are public or not. Default: any host "
         "with a public address.",
     )
     allowed_local_media_path: str | None = option(None, "A folder whose images a request may name by `file://` URLs.")
     enable_lora: bool = option(False, "Keep slots for LoRA adapters on the device.")
-    lora_modules: list[str] | None = option(  # noqa: RUF009
+    lora_modules: list[str] | None = option(
         None, "Adapters to load at the start, each as `NAME=PATH` or as JSON. It turns `--enable-lora` on."
     )
     max_loras: int | None = option(
@@ -275,7 +273,7 @@ class EngineOptions:
     enable_prefix_caching: bool = option(True, "Reuse cached blocks between requests that start alike.")
     enforce_eager: bool = option(False, "Use no CUDA graphs.")
     max_logprobs: int = option(20, "Most top logprobs that a request may ask for; -1 lifts the limit.", minimum=-1)
-    log_level: LogLevel | None = option(  # noqa: RUF009
+    log_level: LogLevel | None = option(
         None, "The least severe lines to log. Default: `VLLM_LOGGING_LEVEL`, or else `INFO` for the server."
     )
     disable_log_stats: bool | None = option(

@@ -32,32 +32,32 @@ REPLY_OPTIONS = (
 class ServerOptions:
     host: str = option("127.0.0.1", "Address to listen on.")
     port: int = option(8000, "Port to listen on; 0 takes any free one.", minimum=0)
-    served_model_name: list[str] | None = option(  # noqa: RUF009
+    served_model_name: list[str] | None = option(
         None, "Names that requests may use; replies carry the first. Default: the model argument."
     )
-    api_key: list[str] | None = option(  # noqa: RUF009
+    api_key: list[str] | None = option(
         None,
         f"API keys, one of which a request must bring. Default: `RELIGHT_API_KEY` or `{API_KEY_ALIAS}`, or else none.",
     )
     ssl_certfile: str | None = option(None, "Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: str | None = option(None, "The private key for HTTPS, unless it is in `--ssl-certfile`.")
     root_path: str | None = option(None, "The prefix under which a proxy shows the routes.")
-    allowed_origins: list[str] | None = option(  # noqa: RUF009
+    allowed_origins: list[str] | None = option(
         None, "Origins whose web pages may call the server, or `*`. Default: local ones, or all if there is an API key."
     )
-    allowed_hosts: list[str] | None = option(  # noqa: RUF009
+    allowed_hosts: list[str] | None = option(
         None,
         "Names that the `Host` header may have besides local ones; `*` is a wildcard. "
         "Default: none on loopback with no API key, and otherwise all.",
     )
     response_role: str = option("assistant", "The role in chat replies.")
-    tool_call_parser: ToolCallParser | None = option(  # noqa: RUF009
+    tool_call_parser: ToolCallParser | None = option(
         None, "The format of the model's tool calls. Default: the one that its chat template writes."
     )
-    reasoning_parser: ReasoningParser | None = option(  # noqa: RUF009
+    reasoning_parser: ReasoningParser | None = option(
         None, "How reasoning is split off a reply. Default: as the chat template marks it."
     )
-    default_chat_template_kwargs: dict[str, Any] | None = option(  # noqa: RUF009
+    default_chat_template_kwargs: dict[str, Any] | None = option(
         None, "Variables for the chat template, as a JSON object. A request's own fields override them."
     )
     trust_request_chat_template: bool = option(False, "Let a request bring its own chat template.")
@@ -92,7 +92,7 @@ class ServerOptions:
     timeout_keep_alive: int = option(
         620, "Seconds for which an idle connection stays open. Keep it above the load balancer's own limit."
     )
-    log_format: LogFormat = option("text", "`json` makes each line of the log a JSON object.")  # noqa: RUF009
+    log_format: LogFormat = option("text", "`json` makes each line of the log a JSON object.")
     disable_uvicorn_access_log: bool = option(False, "Log no line for each HTTP request.")
     disable_access_log_for_endpoints: str | None = option(
         None, "Routes that the access log leaves out, with commas between them, such as `/load,/v1/models`."

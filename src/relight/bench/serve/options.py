@@ -73,7 +73,7 @@ class ServeOptions:
     processes: int | None = option(None, "Processes that send and read. Default: one for 32 requests, up to 8.")
     timeout: float = option(600.0, "Seconds of silence after which a request has failed.")
 
-    goodput: list[str] | None = option(None, "Limits in milliseconds, such as `ttft:250 tpot:20 e2el:9000`.")  # noqa: RUF009
+    goodput: list[str] | None = option(None, "Limits in milliseconds, such as `ttft:250 tpot:20 e2el:9000`.")
     percentile_metrics: str = option(",".join(METRICS), "The latencies to report.")
     metric_percentiles: str = option("99", "The percentiles of each latency to report, such as `50,90,99.9`.")
     save_detailed: bool = option(False, "Keep each request's lengths, times, text and error in the result.")
