@@ -96,7 +96,8 @@ def test_the_count_of_a_layers_parameters_is_the_real_models(name, tmp_path):
     matrices += sum(each.numel() for path, each in model.named_parameters() if BESIDE_LAYERS.match(path))
     assert Shape.of(spec).total * spec.num_layers == pytest.approx(matrices)
     unused = weights.count(model) - weights.count_active(model, lambda parameter: parameter.numel())
-    assert (Shape.of(spec).total - Shape.of(spec).active) * spec.num_layers == pytest.approx(unused)
+    shape = Shape.of(spec)
+    assert shape.expert * (shape.num_experts - shape.experts_per_token) * spec.num_layers == pytest.approx(unused)
 
 
 def test_a_model_with_another_mlp_is_not_the_profiled_one():

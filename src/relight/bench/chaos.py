@@ -31,8 +31,8 @@ class Fault:
     role: str
     name: str  # with its replica and rank, where there are several
     signal: str
-    time: float  # since the epoch, like the next
-    recovered: float | None = None  # if it cost an engine: when its records were submitted again
+    time: float  # in seconds since the epoch
+    recovered: float | None = None  # if it cost an engine: the time at which its records were submitted again
     first_resumed: float | None = None  # seconds from the fault until a stream moved again
     last_resumed: float | None = None
     recomputed_tokens: int = 0  # by all streams, from this fault until the next
@@ -187,7 +187,9 @@ def _targets(
 
 def _kinds_of_fault(child: dict[str, Any], options: ChaosOptions) -> list[str]:
     """List the faults asked for that a child can have. A keeper runs nothing, and a starting engine no step."""
-    possible = ["kill"] if child["role"] == "keeper" else ["kill", "freeze", *["assert"] * child["ready"]]
+    possible = ["kill"]
+    if child["role"] != "keeper":
+        possible += ["freeze", "assert"] if child["ready"] else ["freeze"]
     return [kind for kind in possible if options.fault in ("any", kind)]
 
 

@@ -149,7 +149,7 @@ class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     num_parameters: int  # of the dense language model
     num_active_parameters: int  # without the experts that a token is not routed to
     weight_bytes: int  # packed, as a GPU holds them
-    active_bytes: int  # of the active parameters, likewise
+    active_bytes: int  # of the active parameters, packed
     num_graphs: int
     batch_invariant: bool
     step_timeout: float
@@ -159,7 +159,10 @@ class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     def types(self) -> str:
         """Such as "bfloat16", or "bfloat16 (gptq int4 weights, fp8 cache)"."""
         narrow = [f"{self.quantization} weights"] if self.quantization else []
-        narrow += ["fp8 activations"] * self.fp8_activations + ["fp8 cache"] * (self.cache_dtype != self.dtype)
+        if self.fp8_activations:
+            narrow.append("fp8 activations")
+        if self.cache_dtype != self.dtype:
+            narrow.append("fp8 cache")
         return f"{self.dtype} ({', '.join(narrow)})" if narrow else self.dtype
 
 

@@ -59,7 +59,7 @@ def caveats(plan: Plan, scenario: Scenario) -> list[str]:
 
 
 def _rows(places: list[str]) -> str:
-    return f"row{'s' * (len(places) > 1)} {', '.join(places)}"
+    return f"rows {', '.join(places)}" if len(places) > 1 else f"row {places[0]}"
 
 
 def _is_part(finalist: Bracket) -> bool:

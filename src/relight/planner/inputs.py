@@ -59,7 +59,7 @@ def _with_sample(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_profile(spec: ModelSpec, profile: Profile) -> None:
-    """Other sizes can be extrapolated, but other kernels cannot."""
+    """Refuse a profile of other kernels than this model takes. Other sizes can be extrapolated."""
     model, engine = profile.model, profile.engine
     flag = str(engine.options.get("quantization", ""))
     found = re.search(r"\((.*) weights", engine.types)

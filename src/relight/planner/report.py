@@ -19,13 +19,14 @@ GiB = 2**30
 
 
 def describe(plan: Plan, scenario: Scenario, label: str, model: str) -> str:
-    """`model` is its name in the command."""
+    """Write the plan as text. `label` names the model in the heading, and `model` in the command."""
     options, workload, [best, *_] = scenario.options, scenario.workload, plan.ranked
     percentile = f"p{100 * options.attainment:g}"
     rows = [["", "layout", "goodput/GPU", "goodput", f"{percentile} TTFT", f"{percentile} TPOT", "simulated"]]
     rows += [[str(place), *_row(each, scenario)] for place, each in enumerate(plan.ranked, 1)]
     notes = [textwrap.fill(note, WIDTH, subsequent_indent="  ") for note in caveats(plan, scenario)]
-    where = f" on each of the {best.layout.servers} nodes, behind a load balancer" * (best.layout.servers > 1)
+    servers = best.layout.servers
+    where = f" on each of the {servers} nodes, behind a load balancer" if servers > 1 else ""
     return "\n".join(
         [
             f"{label} on {_cluster(scenario)}, {scenario.profile.engine.types}",
@@ -50,9 +51,9 @@ def describe_limits(scenario: Scenario) -> str:
 
 
 def name(layout: Layout) -> str:
-    """Such as "3 prefill (tp 2, step 8192) + 2 decode"."""
+    """Name a layout, such as "3 prefill (tp 2, step 8192) + 2 decode"."""
     pools = " + ".join(f"{size} {_instance(instance)}" for instance, size in layout.pools)
-    return pools + " per node" * (layout.servers > 1)
+    return f"{pools} per node" if layout.servers > 1 else pools
 
 
 def command(layout: Layout, scenario: Scenario, model: str) -> str:
@@ -66,7 +67,10 @@ def command(layout: Layout, scenario: Scenario, model: str) -> str:
     words = ["relight", "serve", model]
     for key, value in options.items():
         flag = key.replace("_", "-")
-        words += [f"--{'no-' * (not value)}{flag}"] if isinstance(value, bool) else [f"--{flag}", str(value)]
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            words += [f"--{flag}", str(value)]
     return shlex.join(words)
 
 
@@ -100,8 +104,11 @@ def why_none(plan: Plan, scenario: Scenario) -> str:
         )
     ttft = 1000 * min(each.ttft for instance, each in bounds.items() if instance.role != "decode")
     tpot = 1000 * min(each.tpot for instance, each in bounds.items() if instance.role != "prefill")
-    reasons = [f"waits {ttft:,.1f} ms for its first token, so raise --ttft-ms"] * (ttft > options.ttft_ms)
-    reasons += [f"takes {tpot:,.2f} ms for each token, so raise --tpot-ms"] * (tpot > options.tpot_ms)
+    reasons = []
+    if ttft > options.ttft_ms:
+        reasons.append(f"waits {ttft:,.1f} ms for its first token, so raise --ttft-ms")
+    if tpot > options.tpot_ms:
+        reasons.append(f"takes {tpot:,.2f} ms for each token, so raise --tpot-ms")
     if reasons:
         length = scenario.workload.prefix_len + scenario.workload.prompt_at(options.attainment)
         why = f"even alone on the fastest instance, a prompt of {length:,} tokens {'; and it '.join(reasons)}"
@@ -118,8 +125,11 @@ def _row(finalist: Bracket, scenario: Scenario) -> list[str]:
     assert outcome
     mark, idle = "*" if is_extrapolated(finalist, scenario) else " ", scenario.options.gpus - layout.gpus
     sizes = " + ".join(map(str, finalist.first.sizes))
+    label = name(layout)
+    if idle:
+        label += ", 1 GPU idle" if idle == 1 else f", {idle} GPUs idle"
     return [
-        name(layout) + f", {idle} GPU{'s' * (idle > 1)} idle" * (idle > 0),
+        label,
         *(f"{rate:,.{2 if rate >= 1 else 4}f}{mark}" for rate in (goodput / scenario.options.gpus, goodput)),
         f"{1000 * outcome.ttft:,.0f}",
         f"{1000 * outcome.tpot:,.1f}",
@@ -130,12 +140,13 @@ def _row(finalist: Bracket, scenario: Scenario) -> list[str]:
 def _instance(instance: Instance) -> str:
     sizes = {"tp": instance.tensor_size, "pp": instance.pipeline_size}
     facts = [f"{kind} {size}" for kind, size in sizes.items() if size > 1]
-    facts += [f"step {instance.budget}"] * (instance.role != "decode")
-    return ("colocated" if instance.role == "engine" else instance.role) + f" ({', '.join(facts)})" * bool(facts)
+    if instance.role != "decode":
+        facts.append(f"step {instance.budget}")
+    role = "colocated" if instance.role == "engine" else instance.role
+    return f"{role} ({', '.join(facts)})" if facts else role
 
 
 def _cluster(scenario: Scenario) -> str:
     options = scenario.options
-    return f"{options.gpus} x {scenario.profile.engine.device_name}" + f" in {options.nodes} nodes" * (
-        options.nodes > 1
-    )
+    gpus = f"{options.gpus} x {scenario.profile.engine.device_name}"
+    return f"{gpus} in {options.nodes} nodes" if options.nodes > 1 else gpus

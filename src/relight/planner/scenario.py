@@ -21,11 +21,12 @@ class Scenario:
 
     @property
     def ttft(self) -> float:
-        """This and the next are limits, in seconds."""
+        """The limit on the time to the first token, in seconds."""
         return self.options.ttft_ms / 1000
 
     @property
     def tpot(self) -> float:
+        """The limit on the time for each further token, in seconds."""
         return self.options.tpot_ms / 1000
 
     @property
@@ -35,5 +36,5 @@ class Scenario:
 
     @property
     def itemsize(self) -> int:
-        """Of activations, and of weights that are not quantized."""
+        """The bytes of an activation, and of a weight that is not quantized."""
         return 4 if self.profile.engine.types.startswith("float32") else 2

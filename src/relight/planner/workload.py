@@ -16,17 +16,17 @@ class Workload:
 
     @functools.cached_property
     def mean_decodes(self) -> float:
-        """The first token comes with the prompt."""
+        """The mean number of decodes in a request. Its first token comes with the prompt."""
         return statistics.fmean(output - 1 for _, output in self.lengths)
 
     @functools.cached_property
     def mean_pairs(self) -> float:
-        """Of a query and a key, in a prompt."""
+        """The mean number of pairs of a query and a key in a prompt."""
         return statistics.fmean(prompt * (self.prefix_len + prompt / 2) for prompt, _ in self.lengths)
 
     @functools.cached_property
     def mean_context(self) -> float:
-        """Of a decode, after the prefix. Long outputs count for more, since they have more decodes."""
+        """The mean context of a decode, after the prefix. Long outputs have more decodes, and so count for more."""
         keys = statistics.fmean((output - 1) * (prompt + output / 2) for prompt, output in self.lengths)
         return keys / self.mean_decodes if keys else 0
 

@@ -65,7 +65,7 @@ class Acceptor:
         self._clock = RunningClock()
         self._opening: set[asyncio.Task[None]] = set()  # accepted, but not yet among the server's connections
         self._awaiting_head: dict[Connection, float] = {}  # since when, oldest first
-        self._kept_alive: dict[Connection, float] = {}  # likewise; nothing of their next request has come
+        self._kept_alive: dict[Connection, float] = {}  # since when, oldest first; no next request has begun
         self._paused = True
         self._closed = False
         listener.setblocking(False)

@@ -22,7 +22,7 @@ T = TypeVar("T")
 Db = sqlite3.Connection
 
 SAVE_INTERVAL = 0.05  # seconds between two looks for tokens that are due
-RETRY_INTERVAL = 1.0  # the same, after a write has failed
+RETRY_INTERVAL = 1.0  # seconds between two such looks after a write has failed
 MAX_GROUP = 256  # operations in one transaction
 
 

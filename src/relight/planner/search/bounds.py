@@ -16,7 +16,7 @@ LOADS = np.geomspace(1e-4, 1, 300).tolist()  # shares of the largest step
 
 
 class Bound(NamedTuple):
-    """The first two are of a request that has the instance to itself, and is longer than those that may miss."""
+    """An instance at its best. `ttft` and `tpot` are of a lone request, with a prompt at the target's percentile."""
 
     ttft: float
     tpot: float
@@ -43,7 +43,7 @@ def bound(scenario: Scenario, instance: Instance) -> Bound:
 
 
 def sending_limit(scenario: Scenario, layout: Layout) -> float:
-    """The rate at which the prefill instances' nodes fill their links with KV. A simulation has only the receivers'."""
+    """Return the rate at which KV fills the prefill nodes' links. Only the receivers' links are simulated."""
     if not layout.pools[-1].instance.remote:
         return math.inf
     options, (prefill, size) = scenario.options, layout.pools[0]
@@ -53,7 +53,7 @@ def sending_limit(scenario: Scenario, layout: Layout) -> float:
 
 
 def _stages(costs: Costs, work: Work, head_start: float = 0) -> list[float]:
-    """The host may launch a step while the one before runs."""
+    """Return each stage's seconds for a step. The host has had `head_start` seconds to launch it."""
     return [max(seconds, costs.launch(work) - head_start) for seconds in costs.step(work)]
 
 
@@ -79,7 +79,7 @@ def _sequences_that_fit(scenario: Scenario, cache: CacheSize) -> float:
 
 
 def _steady_states(scenario: Scenario, instance: Instance, costs: Costs) -> list[tuple[float, float]]:
-    """As if all requests were average, and came at even gaps."""
+    """List rising rates with their TPOT, as if all requests were average and came at even gaps."""
     workload = scenario.workload
     prompt = 0 if instance.role == "decode" else workload.mean_prompt
     decodes = 0 if instance.role == "prefill" else workload.mean_decodes

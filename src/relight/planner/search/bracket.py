@@ -25,18 +25,18 @@ class Bracket:
 
     @property
     def failed(self) -> Outcome | None:
-        """At the lowest rate."""
+        """The outcome with the lowest rate that missed the target."""
         return min((each for each in self.outcomes if each.overloaded or each.attainment < self._target), default=None)
 
     @property
     def passed(self) -> Outcome | None:
-        """At the highest rate below that."""
+        """The outcome with the highest rate below every rate that missed the target."""
         failed = self.failed
         return max((each for each in self.outcomes if not failed or each.rate < failed.rate), default=None)
 
     @property
     def at_most(self) -> float:
-        """The goodput, once it is settled."""
+        """An upper bound on the goodput, which is the goodput once the bracket is settled."""
         passed, failed = self.passed, self.failed
         if self.next_trial():
             return failed.rate if failed else self._ceiling

@@ -16,7 +16,7 @@ DEEPER = 1, 2, 4  # times the shortest pipeline that holds the model
 
 
 def instances(scenario: Scenario) -> list[Instance]:
-    """Those whose cache holds the longest request."""
+    """List the kinds of instance whose cache holds the longest request."""
     options, most = scenario.options, scenario.profile.engine.max_num_batched_tokens
     budgets = list(dict.fromkeys(min(budget, most) for budget in BUDGETS))
     found = []
@@ -44,7 +44,7 @@ def _sizes(scenario: Scenario) -> Iterator[tuple[int, int]]:
 
 
 def layouts(options: PlanOptions, kinds: Iterable[Instance]) -> list[Layout]:
-    """Each leaves too few GPUs for one more instance of its last pool."""
+    """List the layouts that leave too few GPUs for one more instance of their last pool."""
     roles: dict[str, list[Instance]] = {"engine": [], "prefill": [], "decode": []}
     for instance in kinds:
         roles[instance.role].append(instance)
@@ -59,7 +59,7 @@ def layouts(options: PlanOptions, kinds: Iterable[Instance]) -> list[Layout]:
 
 
 def _fitting(instance: Instance, nodes: list[int]) -> int:
-    """`nodes` has each one's free GPUs. A stage lies on one node."""
+    """Count the instances that fit, given each node's free GPUs. A stage lies on one node."""
     return sum(free // instance.tensor_size for free in nodes) // instance.pipeline_size
 
 

@@ -44,7 +44,7 @@ class Search:
 
     def run(self) -> Plan:
         while True:
-            leaders = self._pending_prefixes()
+            leaders = self._leading_layouts()
             if not self._advance("Instances", (self._kinds[pool.instance] for each in leaders for pool in each.pools)):
                 break
         effort = math.inf if self._scenario.options.whole else FINAL_EFFORT
@@ -63,7 +63,7 @@ class Search:
         return Plan(ranked, self._bounds, num_layouts, sum(self._done.values()))
 
     def _apart(self, instance: Instance) -> Bracket:
-        """Several together do better than one, since the front evens out their load."""
+        """Bracket one kind of instance by itself. It takes several, since the front evens out their load."""
         options = self._scenario.options
         gpus = options.gpus if instance.role == "engine" else options.gpus_per_node // 2
         layout = Layout((Pool(instance, max(gpus // instance.gpus, 1)),))
@@ -77,8 +77,8 @@ class Search:
         rate = layout.servers * min(self._bounds[instance].rate * size for instance, size in layout.pools)
         return MAX_LOAD * (min(rate, sending_limit(self._scenario, layout)) if layout.is_split else rate)
 
-    def _pending_prefixes(self) -> dict[Layout, float]:
-        """The layouts that may have the most goodput, with that. An instance is taken to do as it did apart."""
+    def _leading_layouts(self) -> dict[Layout, float]:
+        """Return the most promising layouts with their goodputs, if each instance does as it did apart."""
         rates = {instance: each.at_most / each.layout.pools[0].size for instance, each in self._kinds.items()}
         estimates = {
             each: min(ceiling, *(each.servers * rates[instance] * size for instance, size in each.pools))
@@ -96,7 +96,7 @@ class Search:
         return {each: estimates[each] for each in leaders}
 
     def _advance(self, phase: str, brackets: Iterable[Bracket]) -> bool:
-        """One more simulation for each that is not settled, if there is any."""
+        """Run one more simulation for each bracket that is not settled, and say whether there was any."""
         jobs = [(each, trial) for each in dict.fromkeys(brackets) if (trial := each.next_trial())]
         self._simulate(phase, jobs)
         return bool(jobs)
@@ -120,7 +120,7 @@ def _parallel_sizes(layout: Layout) -> object:
 
 
 def _firsts(ranked: list[Layout], key: Callable[[Layout], object], count: int) -> list[Layout]:
-    """The first layout with each key, for so many keys."""
+    """Return the first layout with each of the first `count` keys."""
     firsts: dict[object, Layout] = {}
     for layout in ranked:
         firsts.setdefault(key(layout), layout)

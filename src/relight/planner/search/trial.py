@@ -30,15 +30,15 @@ class Outcome(NamedTuple):
     rate: float
     attainment: float
     overloaded: bool  # the queue kept growing, so in time every request would be late
-    ttft: float  # this and the next are at the target's percentile
-    tpot: float
+    ttft: float  # at the target's percentile
+    tpot: float  # at the target's percentile
     unmeasured: float  # the share of time in steps that are larger than any in the profile
     seconds: float
     requests: int  # that were judged
 
 
 def affordable_sizes(scenario: Scenario, layout: Layout, rate: float, effort: float) -> tuple[int, ...]:
-    """The prefill instances that are simulated must bring enough requests for the decode instances that are."""
+    """Choose how many instances of each pool to simulate. The prefill ones must bring enough for the decode ones."""
     rate /= layout.servers
     seconds = max(_lifetimes(scenario, layout, rate), USUAL_SECONDS)
     sizes = [max(int(min(effort / seconds / _effort(scenario, pool, rate), pool.size)), 1) for pool in layout.pools]
@@ -81,7 +81,7 @@ def attainment(scenario: Scenario, requests: list[Request]) -> float:
 
 
 def _growth(requests: list[Request], seconds: float) -> float:
-    """Of the median wait, from the middle third of the trace to the last. It is taken when a wait ends."""
+    """Return how fast the median wait grows from the middle third of the trace to the last, by when waits end."""
     thirds: list[list[float]] = [[], [], []]
     for each in requests:
         if each.under_way < seconds:
@@ -91,7 +91,7 @@ def _growth(requests: list[Request], seconds: float) -> float:
 
 
 def _tpot(scenario: Scenario, pool: Pool, rate: float) -> float:
-    """At best, under a server's rate. It is 0 for prefill instances."""
+    """Return a pool's best TPOT under a server's rate. It is 0 for prefill instances."""
     return bound(scenario, pool.instance).tpot_at(rate / pool.size)
 
 
@@ -101,7 +101,7 @@ def _lifetimes(scenario: Scenario, layout: Layout, rate: float) -> float:
 
 
 def _effort(scenario: Scenario, pool: Pool, rate: float) -> float:
-    """For a second of one of its instances."""
+    """Estimate the effort of simulating one of a pool's instances for a second."""
     workload, instance, tpot = scenario.workload, pool.instance, _tpot(scenario, pool, rate)
     effort = REQUEST_EFFORT + PROMPT_TOKEN_EFFORT * (workload.prefix_len + workload.mean_prompt)
     steps = rate / pool.size * math.ceil(workload.mean_prompt / instance.budget)

@@ -17,7 +17,7 @@ def new_requests(scenario: Scenario, rate: float, seconds: float, decoded: float
 
 
 def running_requests(scenario: Scenario, rate: float, tpot: float) -> list[Request]:
-    """Those that a server would be decoding. An empty one takes many lifetimes to fill, and looks fast until then."""
+    """Make the requests that a server would be decoding. An empty one is slow to fill, and looks fast until then."""
     lengths = scenario.workload.lengths
     span = tpot * max(output for _, output in lengths)
     earlier = zip(range(int(rate * span)), itertools.cycle(reversed(lengths)))

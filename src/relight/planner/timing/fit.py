@@ -25,12 +25,12 @@ HOST_BOUND = 1.15  # times a launch; two steps that took less say nothing of the
 
 
 class Attention(NamedTuple):
-    """Seconds in one layer: for one column of the KV heads in the first two, and of the heads in the next two."""
+    """The seconds that attention takes in one layer, for each unit of a step's `Work`."""
 
-    sequence: float
-    key: float
-    pair: float
-    earlier: float
+    sequence: float  # for one column of the KV heads
+    key: float  # for one column of the KV heads
+    pair: float  # for one column of the query heads
+    earlier: float  # for one column of the query heads
     prompts: float  # of a step that has any
 
 

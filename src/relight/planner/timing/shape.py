@@ -32,10 +32,6 @@ class Shape(NamedTuple):
         return cls(common / count, expert / count, mixture.num_experts, mixture.experts_per_token, embedding / count)
 
     @property
-    def active(self) -> float:
-        return self.common + self.expert * self.experts_per_token
-
-    @property
     def total(self) -> float:
         return self.common + self.expert * self.num_experts + self.embedding
 

@@ -17,7 +17,7 @@ BACKGROUND = "background response"
 class Row(msgspec.Struct):
     head: bytes
     settings: bytes  # the key of their link
-    last_item: bytes | None  # likewise
+    last_item: bytes | None  # the key of its link
     num_outputs: int
     seed: int = 0  # of a background response
     has_begun: bool = False  # whether a background response has had an output
