@@ -97,7 +97,8 @@ def test_the_count_of_a_layers_parameters_is_the_real_models(name, tmp_path):
     assert Shape.of(spec).total * spec.num_layers == pytest.approx(matrices)
     unused = weights.count(model) - weights.count_active(model, lambda parameter: parameter.numel())
     shape = Shape.of(spec)
-    assert shape.expert * (shape.num_experts - shape.experts_per_token) * spec.num_layers == pytest.approx(unused)
+    active = shape.common + shape.expert * shape.experts_per_token
+    assert (shape.total - active) * spec.num_layers == pytest.approx(unused)
 
 
 def test_a_model_with_another_mlp_is_not_the_profiled_one():

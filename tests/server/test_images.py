@@ -350,9 +350,9 @@ def test_a_resumed_batch_gives_the_same_tokens_or_fails_by_name(model, site, tmp
 
     with serving_with(model, ServerOptions(state_dir=str(tmp_path / "first"))) as server:
         with pytest.MonkeyPatch.context() as patch:  # Only first tokens reach the disk, and no line gets its result.
-            note, word, copied = Trail._note, runs._word, threading.Event()
+            note, word, copied = Trail._note, runs._make_result, threading.Event()
             patch.setattr(Trail, "_note", lambda trail, *given: trail.has_advanced or note(trail, *given))
-            patch.setattr(runs, "_word", lambda *given: copied.wait(60) and word(*given))
+            patch.setattr(runs, "_make_result", lambda *given: copied.wait(60) and word(*given))
             batch = create_batch(server, content, H)
             wait_until(lambda: sql(server, "SELECT count(DISTINCT entry) FROM trails") == [(len(urls),)])
             snapshot(server, tmp_path / "killed")
