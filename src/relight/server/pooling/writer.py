@@ -10,6 +10,7 @@ from relight.front.pooling.prompts import PoolingPrompt
 from relight.front.request import Request
 from relight.server.encoding import Json
 from relight.server.pooling.body import PoolingBody
+from relight.server.pooling.inputs import PoolingInputs
 from relight.server.replies import DATA_EVENTS
 from relight.server.served import ServedModel, Translation
 
@@ -20,11 +21,11 @@ class PoolingWriter:
     PREFIX: ClassVar[str]  # of the id
     framing = DATA_EVENTS
 
-    def __init__(self, body: PoolingBody, served: ServedModel, request_id: str | None, params: PoolingParams) -> None:
+    def __init__(self, body: PoolingBody, served: ServedModel, params: PoolingParams) -> None:
         self.processor = served.llm.pooling_processor(body.USE)
         self.params = self.processor.check_params(params, body.USE)
         self.requests: list[Request] = []
-        self._id = f"{self.PREFIX}-{request_id or body.request_id or served.new_id()}"
+        self._id = served.reply_id(f"{self.PREFIX}-", body.request_id)
         self._head = {
             "id": self._id,
             "object": "list",
@@ -33,7 +34,7 @@ class PoolingWriter:
         }
 
     def translation(self, prompts: list[PoolingPrompt]) -> Translation:
-        return Translation(self._id, prompts, self.params, self, note_prompts=self.requests.extend)
+        return Translation(self._id, PoolingInputs(prompts, self.processor), self, note_prompts=self.requests.extend)
 
     def results(self) -> Json:
         """Make the part of the reply that differs between the routes."""
