@@ -94,37 +94,6 @@ def _lora_shrink_kernel(
     tl.store(shrunk + offsets + split * BLOCK_M * BLOCK_R, total)
 
 
-@triton.jit
-def _updated(
-    out: tl.tensor,  # [BLOCK_M, BLOCK_N]: the layer's own outputs
-    columns: tl.tensor,  # [1, BLOCK_N]: their features
-    in_bounds: tl.tensor,
-    tile: tl.tensor,
-    slot: tl.tensor,
-    shrunk: tl.tensor,
-    b: tl.tensor,
-    ranks: tl.tensor,
-    owners: tl.tensor,
-    n: int,
-    MAX_RANK: tl.constexpr,
-    NUM_MATRICES: tl.constexpr,
-    SPLIT_K: tl.constexpr,
-) -> tl.tensor:
-    """Return `out` plus its update, rounded again. The columns may belong to several stored matrices."""
-    owner = tl.load(owners + columns, in_bounds, other=-1)
-    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-    for matrix in range(tl.min(tl.where(in_bounds, owner, NUM_MATRICES)), tl.max(owner) + 1):
-        for first_rank in range(0, tl.load(ranks + slot * NUM_MATRICES + matrix, slot >= 0, other=0), BLOCK_R):
-            offsets = _shrunk_offsets(tile, matrix, first_rank, MAX_RANK, NUM_MATRICES, SPLIT_K)
-            low = tl.zeros([BLOCK_M, BLOCK_R], tl.float32)
-            for split in tl.static_range(SPLIT_K):
-                low += tl.load(shrunk + offsets + split * BLOCK_M * BLOCK_R)
-            rows = slot * MAX_RANK + first_rank + tl.arange(0, BLOCK_R)[:, None]
-            weight = tl.where(owner == matrix, tl.load(b + rows * n + columns, in_bounds, other=0.0), 0.0)
-            acc = tl.dot(low.to(out.dtype), weight.to(out.dtype), acc, input_precision="ieee")
-    return (out.to(tl.float32) + acc).to(out.dtype)
-
-
 @triton.jit(do_not_specialize=["num_tiles"])
 def _lora_expand_kernel(
     out: tl.tensor,
@@ -144,25 +113,42 @@ def _lora_expand_kernel(
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(USE_PDL)
-    tile, block = tl.program_id(0) // tl.cdiv(n_out, BLOCK_N), tl.program_id(0) % tl.cdiv(n_out, BLOCK_N)
+    # With a gate, the first half of the features is the gate's, and the second has the matching ones of the rest.
+    BLOCK_N_OUT: tl.constexpr = BLOCK_N if GATE is None else BLOCK_N // 2
+    tile, block = tl.program_id(0) // tl.cdiv(n_out, BLOCK_N_OUT), tl.program_id(0) % tl.cdiv(n_out, BLOCK_N_OUT)
+    index = tl.arange(0, BLOCK_N)[None, :]
+    columns = block * BLOCK_N_OUT + index % BLOCK_N_OUT
+    features, in_bounds = columns + index // BLOCK_N_OUT * n_out, columns < n_out
+    owner = tl.load(owners + features, in_bounds, other=-1)
     tokens, slot = _load_tile(plan, tile, num_tiles)
+    max_rank = 0
+    for matrix in tl.static_range(NUM_MATRICES):
+        max_rank = tl.maximum(max_rank, tl.load(ranks + slot * NUM_MATRICES + matrix, slot >= 0, other=0))
     pdl_wait(USE_PDL)
     if GATE is None and slot < 0:
         return
-    columns = block * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    in_bounds = columns < n_out
-    mask, out = (tokens >= 0) & in_bounds, out + tokens * n
-    values = _updated(
-        tl.load(out + columns, mask, other=0.0), columns, in_bounds,
-        tile, slot, shrunk, b, ranks, owners, n, MAX_RANK, NUM_MATRICES, SPLIT_K,
-    )  # fmt: skip
+    values = tl.load(out + tokens * n + features, (tokens >= 0) & in_bounds, other=0.0)
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    # Every feature is multiplied by every matrix's `shrunk`, and keeps its own. So no load has to wait for `owner`.
+    for first_rank in tl.range(0, max_rank, BLOCK_R, num_stages=1):
+        rows = slot * MAX_RANK + first_rank + tl.arange(0, BLOCK_R)[:, None]
+        weight = tl.load(b + rows * n + features, in_bounds, other=0.0).to(values.dtype)
+        for matrix in tl.static_range(NUM_MATRICES):
+            rank = tl.load(ranks + slot * NUM_MATRICES + matrix)
+            is_used = tl.where(first_rank < rank, tokens, -1) >= 0
+            offsets = _shrunk_offsets(tile, matrix, first_rank, MAX_RANK, NUM_MATRICES, SPLIT_K)
+            low = tl.zeros([BLOCK_M, BLOCK_R], tl.float32)
+            # If Triton unrolled this loop, it would take each split through shared memory, and not just their sum.
+            for split in tl.range(SPLIT_K, num_stages=1):
+                low += tl.load(shrunk + offsets + split * BLOCK_M * BLOCK_R, is_used, other=0.0)
+            updated = tl.dot(low.to(values.dtype), weight, acc, input_precision="ieee")
+            acc = tl.where(owner == tl.where(first_rank < rank, matrix, NUM_MATRICES), updated, acc)
+    values = (values.to(tl.float32) + acc).to(values.dtype)
     if GATE is not None:
-        up = _updated(
-            tl.load(out + n_out + columns, mask, other=0.0), n_out + columns, in_bounds,
-            tile, slot, shrunk, b, ranks, owners, n, MAX_RANK, NUM_MATRICES, SPLIT_K,
-        )  # fmt: skip
-        values = apply_activation(values, GATE) * up.to(tl.float32)
-    tl.store(result + tokens * n_out + columns, values, mask)
+        gate, up = values.reshape(BLOCK_M, 2, BLOCK_N_OUT).permute(0, 2, 1).split()
+        values = apply_activation(gate, GATE) * up.to(tl.float32)
+    columns = block * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
+    tl.store(result + tokens * n_out + columns, values, (tokens >= 0) & (columns < n_out))
 
 
 def add_lora(x: Tensor, out: Tensor, lora: LoRAWeights, plan: Tensor, gate: Activation | None) -> Tensor:
@@ -176,7 +162,7 @@ def add_lora(x: Tensor, out: Tensor, lora: LoRAWeights, plan: Tensor, gate: Acti
     _lora_shrink_kernel[(num_parts,)](x, lora.a, lora.ranks, plan, shrunk, num_tiles, k, *sizes, num_warps=2, **options)
     n_out = n // 2 if gate else n
     result = out.new_empty(num_tokens, n_out) if gate else out
-    _lora_expand_kernel[(num_tiles * cdiv(n_out, BLOCK_N.value),)](
+    _lora_expand_kernel[(num_tiles * cdiv(n, BLOCK_N.value),)](
         out, result, shrunk, lora.b, lora.ranks, lora.owners, plan, num_tiles, n, n_out, *sizes, gate, **options
     )
     return result
