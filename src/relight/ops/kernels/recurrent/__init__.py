@@ -27,8 +27,9 @@ from relight.ops.kernels.sizes import cdiv
 from relight.ops.layout import StateCache, StateMetadata
 from relight.ops.settings import DeltaRuleWeights
 
-PROGRAMS_PER_SM = 6  # of the fused kernel and the tail's, which loop over the sequences; an SM holds 1, 2 or 3 at once
-MAX_REGISTERS = 168  # per thread, so that an SM holds three programs of the kernels that convolve
+PROGRAMS_PER_SM = 6  # of the fused kernel and the tail's, which loop over the sequences; an SM holds 1 or 2 at once
+PREPARE_REGISTERS = 168  # per thread, so that an SM holds three programs
+FUSED_REGISTERS = 255  # With room for a third program on an SM, it would spill, and take a third longer.
 SCAN_BLOCK_V, SCAN_STAGES = 64, 3
 SHIFT_BLOCK = 512
 
@@ -36,12 +37,11 @@ SHIFT_BLOCK = 512
 class FusedLaunch(NamedTuple):
     block_v: int  # the rows of a matrix that a program holds at once
     num_warps: int
-    max_registers: int
 
 
-MANY_PROGRAMS = FusedLaunch(64, 4, MAX_REGISTERS)
+MANY_PROGRAMS = FusedLaunch(64, 4)
 # With an SM to itself, only a program's own latency counts. This is for heads of 128 in 16 bits.
-FEW_PROGRAMS = FusedLaunch(128, 8, 255)
+FEW_PROGRAMS = FusedLaunch(128, 8)
 
 
 def gated_delta_rule(
@@ -68,7 +68,7 @@ def gated_delta_rule(
     fused_kernel[(num_programs,)](
         plan, *cache_arguments, *inputs, *input_weights, *norm_arguments, carried,
         shape, min(launch.block_v, shape.dim),
-        num_warps=launch.num_warps, maxnreg=launch.max_registers, num_stages=1, **options,
+        num_warps=launch.num_warps, maxnreg=FUSED_REGISTERS, num_stages=1, **options,
     )  # fmt: skip
 
     max_staged, max_intervals = staging_bounds(num_tokens)
@@ -77,7 +77,7 @@ def gated_delta_rule(
         by_interval, block_v = (max_intervals * shape.key_heads,), min(SCAN_BLOCK_V, shape.dim)
         prepare_kernel[by_interval](
             plan, *cache_arguments, *inputs, *input_weights, *temporaries, shape,
-            maxnreg=MAX_REGISTERS, num_stages=1, **options,
+            maxnreg=PREPARE_REGISTERS, num_stages=1, **options,
         )  # fmt: skip
         scan_kernel[shape.dim // block_v, num_heads, max_staged](
             plan, *cache_arguments, *temporaries, out, shape, block_v, SCAN_STAGES, num_warps=block_v // 16, **options

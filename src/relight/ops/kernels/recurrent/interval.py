@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 
 from relight.ops import reference_delta_rule
+from relight.ops.kernels.gemm.dot import INTERPRETED
+from relight.ops.kernels.paged_attention.online_softmax import LOG2_E
 from relight.ops.kernels.recurrent.plan import Run
 from relight.ops.kernels.recurrent.records import INTERVAL, Cache, Inputs, first_channel, load_pieces
 
@@ -35,7 +37,12 @@ def _row_sum(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _silu(x: tl.tensor) -> tl.tensor:
-    return x / (1 + tl.exp(-x))
+    denominator = 1 + tl.exp2(x * -LOG2_E)
+    if INTERPRETED:
+        reciprocal = 1 / denominator
+    else:  # Triton's division takes several instructions more, for denominators whose reciprocal is next to nothing.
+        reciprocal = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [denominator], tl.float32, True, 1)
+    return x * reciprocal
 
 
 @triton.jit
