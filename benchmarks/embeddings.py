@@ -31,7 +31,6 @@ from relight import LLM
 WIDTH, MIN_TOKENS, MAX_TOKENS = 1024, 8, 512
 SPECIAL = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 WORDS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase[:13], repeat=4)]  # a token each
-BATCH_SIZES, WARM_UP_TEXTS = (32, 128, 512), 2048
 MIN_COSINE = 0.999  # between the two libraries' vectors; below it, the times would not be of the same work
 
 
@@ -55,14 +54,15 @@ def embed(llm: LLM, texts: list[str]) -> np.ndarray:
     return np.stack([each.outputs.data for each in llm.embed(texts, use_tqdm=False)])
 
 
-def measure(embed: Callable[[list[str]], np.ndarray], texts: list[str], runs: int) -> tuple[float, np.ndarray]:
-    """Return the median seconds of a call, and its vectors."""
-    vectors, seconds = embed(texts[:WARM_UP_TEXTS]), []
-    for _ in range(runs):
+def time_in_turn(calls: dict[str, Callable[[], np.ndarray]], runs: int) -> dict[str, float]:
+    """Return the median seconds of each call."""
+    seconds: dict[str, list[float]] = {name: [] for name in calls}
+    for _, (name, call) in itertools.product(range(runs), calls.items()):
         began = time.perf_counter()
-        vectors = embed(texts)
-        seconds.append(time.perf_counter() - began)
-    return statistics.median(seconds), vectors
+        call()
+        seconds[name].append(time.perf_counter() - began)
+        print(f"{name}: {seconds[name][-1]:.2f} s", flush=True)
+    return {name: statistics.median(each) for name, each in seconds.items()}
 
 
 def main() -> None:
@@ -71,23 +71,24 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=24)
     parser.add_argument("--texts", type=int, default=16384)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[32, 128, 512], help="Of sentence-transformers.")
     args = parser.parse_args()
     texts, dtype = make_texts(args.texts), "float16" if args.device == "cuda" else "float32"
     with tempfile.TemporaryDirectory() as root:
         model = save_model(Path(root), args.layers)
-        with LLM(model, device=args.device, dtype=dtype) as llm:
-            own, found = measure(partial(embed, llm), texts, args.runs)
-            device_name = llm.engine_info.device_name
         other = SentenceTransformer(model, device=args.device, model_kwargs={"dtype": getattr(torch, dtype)})
-        by_size = {size: measure(partial(other.encode, batch_size=size), texts, args.runs) for size in BATCH_SIZES}
-    best, expected = min(by_size.values(), key=lambda measured: measured[0])
+        calls = {f"batches of {size}": partial(other.encode, texts, batch_size=size) for size in args.batch_sizes}
+        with LLM(model, device=args.device, dtype=dtype) as llm:
+            calls["relight"] = partial(embed, llm, texts)
+            # This is also the warm-up. torch's attention may compile a kernel for each new length of a batch.
+            expected, *_, found = [call() for call in calls.values()]
+            seconds, device_name = time_in_turn(calls, args.runs), llm.engine_info.device_name
     cosine = float((found * expected / np.linalg.norm(expected.astype(np.float32), axis=1)[:, None]).sum(1).min())
     result = {
         "device": device_name,
         "tokens": sum(2 + len(text.split()) for text in texts),
-        "relight_texts_per_second": round(len(texts) / own, 1),
-        "sentence_transformers_texts_per_second": {size: round(len(texts) / x, 1) for size, (x, _) in by_size.items()},
-        "speedup": round(best / own, 2),
+        "texts_per_second": {name: round(len(texts) / each, 1) for name, each in seconds.items()},
+        "speedup": round(min(each for name, each in seconds.items() if name != "relight") / seconds["relight"], 2),
         "lowest_cosine": round(cosine, 6),
     }
     print(json.dumps(result))

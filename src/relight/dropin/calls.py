@@ -2,7 +2,7 @@
 
 import contextlib
 import queue
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from relight.core import checks
@@ -40,7 +40,11 @@ def resolve_adapters(adapters: Adapters, lora_request: LoRARequests, count: int)
 
 
 def wait_for_all(
-    states: list[RequestState], finished: queue.SimpleQueue[int], shown: bool, journal: Journal | None = None
+    states: list[RequestState],
+    finished: queue.SimpleQueue[int],
+    shown: bool,
+    journal: Journal | None = None,
+    on_finished: Callable[[int], object] = lambda index: None,
 ) -> None:
     """Wait until every request of a call has ended, and raise if no engine was left for one."""
     with ProgressBar(states, shown) as bar:
@@ -50,7 +54,7 @@ def wait_for_all(
                 journal.save_trails().result()  # raises, unless the trouble has passed
             # Python sees a signal that comes just before a wait only when the wait ends.
             with contextlib.suppress(queue.Empty):
-                finished.get(timeout=SIGNAL_LATENCY)
+                on_finished(finished.get(timeout=SIGNAL_LATENCY))
                 num_left -= 1
                 bar.advance()
     if journal:

@@ -1,5 +1,6 @@
 """The calls of `LLM` for a pooling model: `embed`, `classify`, `score` and `encode`."""
 
+import functools
 import itertools
 import os
 import queue
@@ -34,8 +35,7 @@ from relight.text.chat import read_template
 
 Params = PoolingParams | Sequence[PoolingParams] | None  # for all prompts, or for each
 
-# A large call is submitted in groups that grow, so that the engine runs one group while the next is tokenized.
-FIRST_GROUP, GROUP_GROWTH = 1024, 3
+FIRST_GROUP = 256  # A large call is submitted in groups that double, so one runs while the next is tokenized.
 
 
 class PoolingLLM(LLMEngine):
@@ -167,20 +167,32 @@ class PoolingLLM(LLMEngine):
         finished: queue.SimpleQueue[int] = queue.SimpleQueue()
         requests: list[Request] = []
         states: list[RequestState] = []
+        outputs: list[Any] = [None] * num_outputs
+
+        def make_early(index: int) -> None:  # while the engine runs the later prompts
+            if index < num_outputs:
+                outputs[index] = output_of(requests, index)
+
+        def make_rest() -> list[Any]:
+            return [output or output_of(requests, index) for index, output in enumerate(outputs)]
+
         try:
             with collector_paused():  # Its full collections would take as long as all the rest.
-                while group := list(itertools.islice(made, max(FIRST_GROUP, (GROUP_GROWTH - 1) * len(requests)))):
+                while group := list(itertools.islice(made, max(FIRST_GROUP, len(requests)))):
+                    note_finished = functools.partial(_put_shifted, finished, len(requests))
                     requests += group
-                    states += self._outputs.submit(group, finished.put)
-            wait_for_all(states, finished, use_tqdm)
+                    states += self._outputs.submit(group, note_finished)
+            wait_for_all(states, finished, use_tqdm, on_finished=make_early)
             for index, state in enumerate(states):
                 if not state.request.pooled:  # A vector has no finish reason that could tell of a failure.
                     raise EngineError(f"prompt {index}: {state.samples[0].stop_reason}")
         except BaseException as error:
             if states:  # after Ctrl-C the engine is idle again, and usable
                 self._outputs.abort(requests)
-            outputs = ((index, output_of(requests, index)) for index in range(num_outputs))
-            attach_outputs(error, {index: output for index, output in outputs if output}, num_outputs)
+            attach_outputs(error, {index: output for index, output in enumerate(make_rest()) if output}, num_outputs)
             raise
-        with collector_paused():
-            return [output_of(requests, index) for index in range(num_outputs)]
+        return make_rest()
+
+
+def _put_shifted(finished: queue.SimpleQueue[int], first: int, index: int) -> None:
+    finished.put(first + index)

@@ -31,7 +31,14 @@ class Ops(Protocol):
     PREFIX_STATE_FLOATS: int
 
     def norm(
-        self, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
+        self,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        eps: float,
+        kind: NormKind,
+        keeps_sum: bool = True,
     ) -> tuple[Tensor, Tensor]: ...
 
     def sandwich_norm(self, outputs: Sequence[Tensor], residual: Tensor, norms: SandwichNorms) -> list[Tensor]: ...

@@ -57,11 +57,17 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 
 def norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    kind: NormKind,
+    keeps_sum: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Add `x` to `residual` in place, and return the normalized sum and the new residual, each [tokens, hidden].
 
-    Only a layer norm may have a bias, or no weight.
+    Only a layer norm may have a bias, or no weight. Unless `keeps_sum`, the new residual may hold anything.
     """
     residual = x if residual is None else residual.add_(x)
     if kind == "layer" or weight is None:

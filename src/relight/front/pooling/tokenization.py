@@ -15,7 +15,7 @@ from relight.front.pooling.templates import Template
 
 logger = logging.getLogger(__name__)
 
-CHARS_AT_ONCE = 2**20  # the tokenizer's own results take a hundred bytes for each token
+CHARS_AT_ONCE = 2**18  # enough for all cores, and few enough for a call's first prompts to run soon
 
 
 class Tokens(NamedTuple):

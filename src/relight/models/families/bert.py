@@ -51,8 +51,7 @@ class Embeddings(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, token_types: Tensor) -> Tensor:
         words = self.word_embeddings(tokens).add_(self.token_type_embeddings(token_types))
-        out: Tensor = self.LayerNorm(self.position_embeddings(positions), words)[0]
-        return out
+        return self.LayerNorm.of_sum(self.position_embeddings(positions), words)
 
 
 class SelfAttention(nn.Module):
@@ -78,8 +77,7 @@ class BlockOutput(nn.Module):
         self.LayerNorm = _norm(spec, ops)
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        out: Tensor = self.LayerNorm(self.dense(x), residual)[0]
-        return out
+        return self.LayerNorm.of_sum(self.dense(x), residual)
 
 
 class Layer(nn.Module):

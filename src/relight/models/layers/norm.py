@@ -23,6 +23,10 @@ class Norm(nn.Module):
     def forward(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.ops.norm(x, residual, self.weight, self.bias, self.eps, self.kind)
 
+    def of_sum(self, x: Tensor, residual: Tensor) -> Tensor:
+        """Return only the normalized sum, which spares storing the sum. `residual` may be overwritten."""
+        return self.ops.norm(x, residual, self.weight, self.bias, self.eps, self.kind, False)[0]
+
     def reset(self) -> None:
         """Set the weight and the bias to the values that leave the normalized stream as it is."""
         if self.weight is not None:

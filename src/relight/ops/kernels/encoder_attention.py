@@ -10,11 +10,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from relight.ops.kernels.paged_attention.online_softmax import INITIAL_MAX, softmax_step
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from relight.ops.kernels.sizes import next_power_of_2
 from relight.ops.reference_encoder import QUERY_TILE, TASK_WORDS
 
 KEY_TILE, KEY_TILE_OF_WIDE_HEADS = 64, 16
+LAUNCH = {"num_warps": 4, "num_stages": 2}
 WIDE_HEAD_BYTES = 256  # above this, full tiles of keys and values would not fit every GPU's shared memory
 
 
@@ -44,21 +46,21 @@ def _encoder_attention_kernel(
     pdl_wait(USE_PDL)
     queries = tl.load(q + rows * TOKEN_STRIDE + columns, (rows < end) & in_head, other=0.0)
 
-    row_max = tl.full([BLOCK_M], float("-inf"), tl.float32)
-    row_sum = tl.zeros([BLOCK_M], tl.float32)
+    row_max = tl.full([BLOCK_M, 1], INITIAL_MAX, tl.float32)
+    row_sum = tl.zeros([BLOCK_M, 1], tl.float32)
     acc = tl.zeros([BLOCK_M, PADDED_DIM], tl.float32)
+    places = tl.arange(0, BLOCK_N)
+    offsets = places[:, None] * TOKEN_STRIDE + columns
     for first_key in range(start, end, BLOCK_N):
-        places = first_key + tl.arange(0, BLOCK_N)
-        offsets, mask = places.to(tl.int64)[:, None] * TOKEN_STRIDE + columns, (places < end)[:, None] & in_head
-        keys, values = tl.load(k + offsets, mask, other=0.0), tl.load(v + offsets, mask, other=0.0)
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale
-        scores = tl.where((places < end)[None, :], scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))  # finite, since every tile has a key
-        weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-        row_sum = row_sum * decay + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
-        row_max = new_max
-    tl.store(out + rows * (NUM_HEADS * HEAD_DIM) + columns, acc / row_sum[:, None], (rows < end) & in_head)
+        tile, mask = tl.cast(first_key, tl.int64) * TOKEN_STRIDE, (places < end - first_key)[:, None] & in_head
+        keys, values = tl.load(k + tile + offsets, mask, other=0.0), tl.load(v + tile + offsets, mask, other=0.0)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if first_key + BLOCK_N > end:
+            scores = tl.where((places < end - first_key)[None, :], scores, float("-inf"))
+        weights, row_max, alpha = softmax_step(scores, row_max, scale)
+        row_sum = row_sum * alpha + tl.sum(weights, 1)[:, None]
+        acc = tl.dot(weights.to(values.dtype), values, acc * alpha, input_precision="ieee")
+    tl.store(out + rows * (NUM_HEADS * HEAD_DIM) + columns, acc * (1 / row_sum), (rows < end) & in_head)
 
 
 def encoder_attention(q: Tensor, k: Tensor, v: Tensor, plan: Tensor, scale: float) -> Tensor:
@@ -68,6 +70,6 @@ def encoder_attention(q: Tensor, k: Tensor, v: Tensor, plan: Tensor, scale: floa
     key_tile = KEY_TILE if padded_dim * q.itemsize <= WIDE_HEAD_BYTES else KEY_TILE_OF_WIDE_HEADS
     _encoder_attention_kernel[(len(plan) // TASK_WORDS * num_heads,)](
         q, k, v, out, plan, scale * math.log2(math.e), q.stride(0), num_heads, head_dim, padded_dim, TASK_WORDS,
-        QUERY_TILE, key_tile, num_warps=4, num_stages=2, **pdl_options(),
+        QUERY_TILE, key_tile, **LAUNCH, **pdl_options(),
     )  # fmt: skip
     return out

@@ -30,6 +30,7 @@ def _add_norm_kernel(
     WIDTH: tl.constexpr,
     PADDED_WIDTH: tl.constexpr,
     KIND: tl.constexpr,
+    KEEPS_SUM: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     pdl_launch_dependents(USE_PDL)
@@ -42,7 +43,8 @@ def _add_norm_kernel(
     hidden = tl.load(x + offsets, mask, other=0.0)
     if residual is not None:
         hidden = (hidden.to(tl.float32) + tl.load(residual + offsets, mask, other=0.0)).to(hidden.dtype)
-        tl.store(residual + offsets, hidden, mask)
+        if KEEPS_SUM:
+            tl.store(residual + offsets, hidden, mask)
     normed = hidden.to(tl.float32)
     if KIND == "layer":
         normed = tl.where(mask, normed - tl.sum(normed) / WIDTH, 0.0)
@@ -55,7 +57,13 @@ def _add_norm_kernel(
 
 
 def norm(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, kind: NormKind
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    kind: NormKind,
+    keeps_sum: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Add `x` to `residual` in place, and return the normalized sum and the new residual."""
     num_tokens, width = x.shape
@@ -63,7 +71,7 @@ def norm(
     padded_width = next_power_of_2(width)
     num_warps = _count_warps(padded_width)
     _add_norm_kernel[(num_tokens,)](
-        x, residual, weight, bias, out, eps, width, padded_width, kind, num_warps=num_warps, **pdl_options()
+        x, residual, weight, bias, out, eps, width, padded_width, kind, keeps_sum, num_warps=num_warps, **pdl_options()
     )
     return out, x if residual is None else residual
 
