@@ -21,8 +21,9 @@ def test_the_budget_halves_grows_back_and_waits_longer_when_growing_fails():
 
 def test_the_first_steps_after_a_take_over_are_short():
     now = [5.0]
-    budget = Budget(1024, lambda: now[0])
-    budget.ease_in()
-    assert budget.tokens == 256
+    budgets = [Budget(size, lambda: now[0]) for size in (512, 8192)]
+    for budget in budgets:
+        budget.ease_in()
+    assert [budget.tokens for budget in budgets] == [256, 1024]
     now[0] += 0.2
-    assert budget.tokens == 1024
+    assert [budget.tokens for budget in budgets] == [512, 8192]

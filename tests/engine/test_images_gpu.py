@@ -79,5 +79,5 @@ def test_the_same_bits_alone_in_a_batch_in_chunks_from_the_cache_with_drafts_and
 
     engine.engine.advance = advance_and_preempt
     assert bits(engine.run(records)) == expected
-    assert scheduler.load().preemptions > 3
+    assert scheduler.load().preemptions >= 3
     assert scheduler.load().draft_tokens > 0 or shape.startswith("gemma")

@@ -17,7 +17,7 @@ from relight.core.lora import NO_SLOT, Adapter
 from relight.core.messages import TokenLogprobs
 from relight.core.record import Sampling
 
-GRAPH_TOKENS = 512  # the largest step with prompt tokens for which a GPU has a CUDA graph
+GRAPH_TOKENS = 1024  # the largest step with prompt tokens for which a GPU has a CUDA graph
 NOT_FINITE = "the model's logits are not finite for this sequence; in float16, try --dtype bfloat16"
 MASK_DEFERRED = "its mask was put off"  # as a result's error, this voids the chunk, and the sequence goes on
 

@@ -18,7 +18,8 @@ DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
 MIXED_SIZES = [16, *range(32, 256, 32), *range(256, GRAPH_TOKENS + 1, 64)]
 # Steps with shared prefixes or adapters have graphs of their own, and fewer, since each takes time to capture.
 COARSE_DECODE_SIZES = [8, 16, 32, 48, 64, 96, *range(128, 512, 64), *range(512, 1025, 128)]
-COARSE_MIXED_SIZES = list(range(64, GRAPH_TOKENS + 1, 64))
+COARSE_MIXED_SIZES = [*range(64, 512, 64), *range(512, GRAPH_TOKENS + 1, 128)]
+MAX_DRAFTED_SIZE = 512  # a larger round takes a mixed graph, which saves capturing more of them
 PACKET_WORDS = 2**20  # several times what the largest graph's step can need
 
 
@@ -44,8 +45,7 @@ class Graphs:
     def __init__(
         self, compute: Callable[[ModelInput], Tensor], inputs: InputBuilder, limits: GraphLimits, device: torch.device
     ) -> None:
-        # Drafts get no larger graphs than there are without them, since the largest decides what all of them take.
-        with_drafts = min(limits.max_num_seqs * limits.max_decode_tokens, limits.max_tokens, MIXED_SIZES[-1])
+        with_drafts = min(limits.max_num_seqs * limits.max_decode_tokens, limits.max_tokens, MAX_DRAFTED_SIZE)
         max_decoded = max(limits.max_num_seqs, with_drafts)
         self._sizes: dict[tuple[bool, bool, bool], list[int]] = {}  # by the rest of a `GraphKey`
         for sharing, adapted in itertools.product({False, inputs.planner.can_share}, {False, inputs.max_loras > 0}):

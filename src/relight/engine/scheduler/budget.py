@@ -4,6 +4,8 @@ import math
 import time
 from collections.abc import Callable
 
+from relight.engine.step import GRAPH_TOKENS
+
 MIN_DOUBLING_INTERVAL, MAX_DOUBLING_INTERVAL = 1.0, 60.0  # seconds before the budget doubles
 EASE_IN_SECONDS = 0.1
 
@@ -22,11 +24,13 @@ class Budget:
         """Return the most tokens that a step may have now."""
         now = self._clock()
         doublings = int((now - self._shrunk_at) / self._doubling_interval)
-        max_tokens = math.ceil(self._max_tokens / 4) if now < self._eased_until else self._max_tokens
+        max_tokens = self._max_tokens
+        if now < self._eased_until:
+            max_tokens = min(math.ceil(max_tokens / 2), GRAPH_TOKENS)
         return min(self._tokens << min(doublings, 32), max_tokens)
 
     def ease_in(self) -> None:
-        """Cap the budget at a quarter for a moment, so that after a take-over the first streams move early."""
+        """Keep steps short and within a graph for a moment, so that after a take-over the first streams move early."""
         self._eased_until = self._clock() + EASE_IN_SECONDS
 
     def shrink(self, failed_tokens: int, *, fatal: bool = False) -> None:
