@@ -24,8 +24,8 @@ def describe(config: dict[str, Any]) -> ModelSpec:
 
 
 def start(shape: str, config: dict[str, Any] | None = None, draft: str | None = None, **options: Any) -> Engine:
-    """`draft` is a shape, `mtp` or `ngram`."""
-    spec = describe(SHAPES[shape] | (config or {}))
+    """`config` is laid over the shape's, if `shape` names one. `draft` is a shape, `mtp` or `ngram`."""
+    spec = describe(SHAPES.get(shape, {}) | (config or {}))
     spec = msgspec.structs.replace(spec, draft=describe(SHAPES[draft]) if draft in SHAPES else None)
     chosen = EngineOptions(shape, load_format="dummy", speculative_model=draft, **{"device": "cuda"} | options)
     if draft == MTP:

@@ -1,155 +1,200 @@
-"""Measures the candidates for `ops/kernels/gemm/table.py`: `python -m benchmarks.tiles llama-8b dense 1 64 256`.
+"""Measures the best GEMM tiles for a model on this card, and adds them to the card's table in `ops/kernels/gemm/tiles`.
 
-A tile is timed within whole layers, since kernels overlap under programmatic dependent launch (PDL). For each M and
-each weight shape, it prints the microseconds of a layer with the table's tile, and with the best ones in its place.
-The tile "none" is cuBLAS, after dequantizing an integer weight. That is a yardstick there, and not batch invariant.
+    python -m benchmarks.tiles qwen3.6-35b-a3b                         # for one decode
+    python -m benchmarks.tiles ./my-model --tokens 64 256 8192 --forms fp8_blockwise
 
-The form `portable` instead times a dense layer with all four GEMMs in cuBLAS, as GPUs without tables run it, and then
-with all four in each tile that such GPUs could take. The first of those is the one in `PORTABLE`.
+The model is a shape, or a folder with a config.json. A few of its layers run with random weights. Each candidate is
+timed within a whole step, since kernels overlap under programmatic dependent launch (PDL), and the matrices are tuned
+one after another. Where outputs are batch invariant, it fails if a chosen tile changes a bit of the step's output.
+
+`--portable` writes nothing. It times dense layers in cuBLAS, and in each tile that an A100 or an L40 could take.
 """
 
-import functools
+import argparse
+import gc
+import json
 import math
+import random
 import sys
-from collections.abc import Callable
+import typing
+from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import torch
 import triton
+from torch import Tensor
 
 from benchmarks.local import start
 from benchmarks.timing import Stopwatch
-from relight.bench.workloads import SHAPES
-from relight.models.base import AttentionInput, ModelInput
-from relight.ops import kernels
-from relight.ops.kernels.gemm import table
+from relight.bench.workloads import SHAPES, random_ids
+from relight.core.record import Record, Sampling
+from relight.engine.loop import Engine
+from relight.models.warm_up import GEMM_ROWS
+from relight.ops.kernels import device, gemm
+from relight.ops.kernels.gemm import table, tuned
 from relight.ops.kernels.gemm.table import Tile
-from relight.ops.layout import AttentionMetadata, KVCache
+from relight.ops.kernels.gemm.tuned import Entry, Matrix
 
-LAYERS, CONTEXT = 6, 256
-QUANTIZATIONS = {"int": "gptq", "fp8": "fp8"}  # For the other forms, the shape's own weights serve.
-_DENSE = {
-    *(tile for *_, tile in table.PLAIN + table.GATED),
-    *(Tile("streamed", 16, *tile) for tile in [(32, 256, 4, 4), (64, 128, 4, 3), (64, 256, 4, 4)]),
-    *(Tile("streamed", 32, *tile) for tile in [(32, 256, 4, 6), (64, 256, 4, 4)]),
-    *(Tile("tma", 64, *tile) for tile in [(32, 128, 4, 8), (128, 64, 4, 8), (256, 64, 4, 5)]),
-    *(Tile("tma", 128, *tile) for tile in [(64, 64, 4, 4), (64, 64, 4, 8), (128, 64, 4, 6), (128, 64, 8, 3)]),
-    *(Tile("tma", 256, *tile) for tile in [(64, 64, 8, 5), (128, 64, 8, 4)]),
-    Tile("persistent", 128, 256, 64, 8, 4),
+FORMS = typing.get_args(table.Form)
+LAYERS, VOCAB_SIZE = 6, 32768  # so many layers have every kind of the published patterns
+CONTEXT, MAX_DECODES = 256, 256  # a larger step is a prefill
+SEQUENCE_BYTES = 48 * 2**20  # in the cache, with room for recurrent states
+MIN_GAIN = 0.003  # of a step's time; less is noise
+# For up to 16 rows, as (block_n, block_k, warps, stages).
+FOR_FEW_ROWS = {
+    "dense": [(32, 256, 4, 5), (32, 256, 4, 8), (64, 128, 4, 3), (64, 128, 4, 5), (64, 256, 4, 3), (64, 256, 4, 5)],
+    "fp8": [(64, 128, 4, 6), (64, 256, 4, 3), (64, 256, 4, 5), (64, 256, 4, 9), (64, 512, 4, 4), (128, 128, 4, 3)],
+    "int": [(64, 128, 4, 3), (64, 128, 4, 4), (64, 128, 4, 6), (128, 128, 4, 3)],
 }
-_SMALL_M = (64, 128, 4, 3), (64, 128, 4, 6), (64, 128, 4, 9), (128, 128, 4, 6)
-_MEDIUM_M = (64, 128, 4, 4), (128, 128, 4, 4), (128, 128, 8, 4)
-_LARGE_M = (64, 128, 4, 3), (128, 128, 8, 3)
-_BLOCKWISE = {
-    Tile("streamed", 16, *tile)
-    for tile in [(64, 128, 4, 4), (64, 128, 4, 8), (64, 256, 4, 3), (64, 256, 4, 5), (64, 256, 4, 9), (64, 512, 4, 4)]
+FOR_MANY_ROWS = {
+    "dense": [(64, 128, 4, 4), (128, 64, 4, 4), (256, 64, 8, 3)],
+    "fp8": [(64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 3)],
+    "int": [(64, 128, 4, 4), (128, 128, 4, 3), (128, 128, 8, 3)],
 }
-CANDIDATES = {
-    "fp8_blockwise": _BLOCKWISE,
-    "fp8_experts": _BLOCKWISE,
-    "dense": _DENSE,
-    "fp8": {tile._replace(block_k=2 * tile.block_k) for tile in _DENSE if tile},
-    "int": {
-        None,
-        *(Tile("streamed", 16, *tile, split_k) for tile in _SMALL_M for split_k in (False, True)),
-        *(Tile("streamed", m, *tile, split_k) for m in (16, 32, 64) for tile in _MEDIUM_M for split_k in (False, True)),
-        *(Tile("streamed", 128, *tile, split_k) for tile in _LARGE_M for split_k in (False, True)),
-        *(Tile("tma", 128, *tile) for tile in [(64, 64, 4, 6), (128, 64, 8, 5), (256, 64, 8, 4)]),
-        *(Tile("persistent", 128, *tile) for tile in [(128, 128, 8, 3), (256, 64, 8, 3)]),
-    },
-    "portable": {  # each fits the shared memory of an L40
-        *(Tile("streamed", 16, *tile) for tile in [(32, 256, 4, 4), (64, 128, 4, 5)]),
-        Tile("streamed", 32, 64, 128, 4, 4),
-        Tile("streamed", 64, 64, 128, 4, 4),
-        *(Tile("streamed", 128, *tile) for tile in [(128, 64, 4, 4), (256, 64, 8, 3)]),
-        Tile("streamed", 256, 128, 64, 8, 3),
-    },
-}
-MAX_STREAMED_INT_M = 512  # beyond it, dequantizing in registers is not worth a trial
-Matrix = tuple[int, int, bool]  # N, K and whether it is gated
-LayerTimer = Callable[[dict[Matrix, Tile | None]], float]  # the microseconds of a layer in which these tiles are forced
+SPECIALIZED_STAGES = {16: 6, 32: 5, 64: 5, 128: 4}  # by `block_m`: as many as fit
+PORTABLE = [  # each fits the shared memory of an L40
+    *(Tile("streamed", 16, *tile) for tile in [(32, 256, 4, 4), (64, 128, 4, 5)]),
+    *(Tile("streamed", block_m, 64, 128, 4, 4) for block_m in (32, 64)),
+    *(Tile("streamed", 128, *tile) for tile in [(128, 64, 4, 4), (256, 64, 8, 3)]),
+    Tile("streamed", 256, 128, 64, 8, 3),
+]
 
 
-def made_up_step(caches: list[KVCache], heads: int, rows: int) -> ModelInput:
-    """Decodes that all read the first blocks, so that attention adds little."""
-    zeros = torch.zeros(rows, dtype=torch.int32, device="cuda")
-    lengths = np.full(rows, CONTEXT // 4 if rows > 16 else CONTEXT)
-    plan = kernels.plan_attention(np.zeros(rows, int), np.ones(rows, int), lengths, heads, caches[0])
-    blocks = torch.arange(CONTEXT, dtype=torch.int32, device="cuda")[None]
-    metadata = AttentionMetadata(blocks, torch.from_numpy(plan).cuda(), rows)
-    attention = {layer: AttentionInput(cache, zeros, metadata) for layer, cache in enumerate(caches)}
-    return ModelInput(tokens=zeros.clone().random_(10_000), positions=zeros, attention=attention)
-
-
-def candidates(form: str, rows: int) -> list[Tile | None]:
-    """List the candidates whose height suits this many rows."""
-    heights = range(min(rows, 256) // 4, max(2 * rows, 17))
-    tiles = [tile for tile in CANDIDATES[form] if not tile or tile.block_m in heights]
-    if form == "int" and rows > MAX_STREAMED_INT_M:
-        return [tile for tile in tiles if not tile or tile.kernel != "streamed"]
+def candidates(matrix: Matrix, m: int) -> list[Tile]:
+    """List the tiles whose height suits the rows that each expert has, or all rows."""
+    rows, kind = (
+        m / max(matrix.num_experts, 1),
+        {"fp8_blockwise": "fp8", "w8a16": "dense"}.get(matrix.form, matrix.form),
+    )
+    heights = [each for each in (16, 32, 64, 128) if min(rows, 256) / 2 <= each <= max(2 * rows, 16)]
+    sizes = (FOR_FEW_ROWS if m <= 16 else FOR_MANY_ROWS)[kind]
+    tiles = [Tile("streamed", height, *each) for height in heights for each in sizes]
+    if matrix.form == "int" and not matrix.num_experts:
+        tiles += [tile._replace(split_k=True) for tile in tiles if m <= 128]
+    if m <= 16:
+        return [tile._replace(launches_early=early) for tile in tiles for early in (False, True)]
+    if matrix.form == "fp8_blockwise" and device.runs_gluon() and rows >= (4 if matrix.num_experts else 128):
+        tiles += [Tile("specialized", height, 256, 128, 8, SPECIALIZED_STAGES[height]) for height in heights]
     return tiles
 
 
-def name(tile: Tile | None) -> str:
-    return "-".join(map(str, tile or ["none"]))
+class Step:
+    """One step of an engine, which can be run again with other tiles."""
 
+    def __init__(self, engine: Engine, num_tokens: int) -> None:
+        self._model, self._is_long = engine.runner.model, num_tokens > 1024
+        rng, is_decode = random.Random(num_tokens), num_tokens <= MAX_DECODES
+        lengths = [CONTEXT + 1] * num_tokens if is_decode else [num_tokens]
+        for number, length in enumerate(lengths):
+            sampling = Sampling(max_tokens=64 if is_decode else 1, temperature=1.0)
+            prompt = random_ids(rng, length, VOCAB_SIZE)
+            engine.scheduler.submit(Record(id=number, prompt=prompt, sampling=sampling, seed=number))
+        with mock.patch.object(self._model, "forward", wraps=self._model.forward) as forward:
+            while not (forward.called and len(forward.call_args.args[0].tokens) == num_tokens):
+                assert engine.busy, f"no step had {num_tokens} tokens"
+                engine.advance()
+        self._input = forward.call_args.args[0]
+        for number in range(len(lengths)):
+            engine.scheduler.abort(number)
+        while engine.busy:
+            engine.advance()
+        with mock.patch.object(tuned, "find", wraps=tuned.find) as find:
+            self._model(self._input)
+        # Each matrix's M. The last layer of a prefill has fewer rows.
+        self.rows = {Matrix(*matrix): m for m, *matrix in sorted(call.args for call in find.call_args_list)}
 
-def print_best_tiles(time: LayerTimer, form: str, m: int, matrix: Matrix) -> None:
-    shipped = table.choose(m, *matrix, form)
-    times = {tile: time({matrix: tile}) for tile in {*candidates(form, m), shipped}}
-    best = [shipped, *sorted(times, key=times.__getitem__)[:5]]
-    print(f"{m} x {matrix}:", *(f"{name(tile)} {times[tile]:.1f}" for tile in best), sep="  ", flush=True)
+    def run(self, tiles: dict[Matrix, Tile | None]) -> Tensor:
+        """Run the step with these tiles, where None leaves the choice to the rules."""
 
+        def find(m: int, *matrix: object) -> Tile | None:
+            return tiles.get(matrix) if m == self.rows[matrix] else None
 
-def print_cost_of_portable_tiles(time: LayerTimer, rows: int, matrices: list[Matrix]) -> None:
-    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True  # the default, which allows split-K
-    cublas = time(dict.fromkeys(matrices))
-    tiles = [table.first_fit(table.PORTABLE, rows, 0), *candidates("portable", rows)]
-    times = {tile: time(dict.fromkeys(matrices, tile)) for tile in tiles}
-    costs = (f"{name(tile)} {each / cublas - 1:+.1%}" for tile, each in times.items())
-    print(f"{rows}: cuBLAS {cublas:.1f}", *costs, sep="  ", flush=True)
+        with mock.patch.object(tuned, "find", find):
+            return self._model(self._input).hidden_states
 
-
-@torch.inference_mode()
-def main(shape: str, form: str, *row_counts: str) -> None:
-    stopwatch, shipped = Stopwatch(), table.choose
-    options = {"kv_cache_tokens": CONTEXT, "enforce_eager": True, "quantization": QUANTIZATIONS.get(form)}
-    # A hybrid model's recurrent layers have matrices much like those of its attention.
-    config = {"num_hidden_layers": LAYERS} | {key: 1 for key in SHAPES[shape] if key == "full_attention_interval"}
-    runner = start(shape, config, **options).runner
-    model, store = runner.model, runner.shard.store
-    store.buffer.normal_()
-    caches = list(map(store.layer_cache, store.layout.places.values()))
-    forced_form = "dense" if form == "portable" else form
-
-    def list_gemms(batch: ModelInput) -> dict[Matrix, int]:
-        """Return the M of each GEMM of this form. For experts, that is their average number of rows."""
-        with mock.patch.object(table, "choose", wraps=shipped) as choose:
-            model(batch)
-        return {call.args[1:4]: call.args[0] for call in choose.call_args_list if call.args[4] == forced_form}
-
-    def time(batch: ModelInput, forced: dict[Matrix, Tile | None]) -> float:
-        def choose(m: int, n: int, k: int, gated: bool, kind: table.Form) -> Tile | None:
-            is_forced = (n, k, gated) in forced and kind == forced_form
-            return forced[n, k, gated] if is_forced else shipped(m, n, k, gated, kind)
-
-        warm_seconds = 0.2 if len(batch.tokens) > 512 else 0
+    def microseconds(self, tiles: dict[Matrix, Tile | None], stopwatch: Stopwatch) -> float:
         try:
-            with mock.patch.object(table, "choose", choose):
-                return stopwatch.microseconds(lambda: model(batch), warm_seconds) / LAYERS
+            return stopwatch.microseconds(lambda: self.run(tiles), runs=3 if self._is_long else 9)
         except triton.OutOfResources:
             return math.inf
 
-    for rows in map(int, row_counts):
-        batch = made_up_step(caches, model.spec.num_heads, rows)
-        time_layer, gemms = functools.partial(time, batch), list_gemms(batch)
-        if form == "portable":
-            print_cost_of_portable_tiles(time_layer, rows, list(gemms))
-        else:
-            for matrix, m in gemms.items():
-                print_best_tiles(time_layer, form, m, matrix)
+
+def tune(step: Step, matrices: list[Matrix], stopwatch: Stopwatch) -> dict[Matrix, Tile | None]:
+    """Improve on the tiles that the step has now, one matrix at a time."""
+    chosen = {matrix: tuned.find(m, *matrix) for matrix, m in step.rows.items()}
+    expected, is_invariant = step.run({}), device.properties().capability == 90
+    for matrix in matrices:
+        times = {}
+        for tile in dict.fromkeys([None, *candidates(matrix, step.rows[matrix]), chosen[matrix]]):
+            times[tile] = step.microseconds(chosen | {matrix: tile}, stopwatch)
+        best = min(times, key=times.__getitem__)
+        if times[best] < (1 - MIN_GAIN) * times[chosen[matrix]]:
+            if is_invariant and not torch.equal(step.run({matrix: best}), expected):
+                sys.exit(f"{best} changes the output of {matrix}, so it must not be a candidate")
+            chosen[matrix] = best
+        figures = f"{times[None]:,.1f} µs by the rules, and {times[chosen[matrix]]:,.1f}"
+        print(f"  {tuple(matrix)}: {figures} with {chosen[matrix] and tuple(chosen[matrix])}", flush=True)
+    return chosen
+
+
+def with_tile(entries: list[Entry], matrix: Matrix, m: int, num_tokens: int, tile: Tile | None) -> list[Entry]:
+    """Put a tile in place of any entry for the same GEMM. It serves down to the next smaller step of the warm-up."""
+    rows_per_token, smaller = m // num_tokens, max((rows for rows in GEMM_ROWS if rows < num_tokens), default=0)
+    max_m = None if num_tokens == GEMM_ROWS[-1] else m
+    if not matrix.num_experts and m <= 16:  # One tile holds them all, and so takes the same time for any number.
+        smaller, max_m = 0, 16
+    kept = [entry for entry in entries if not (entry.matrix == matrix and entry.covers(m))]
+    return [*kept, Entry(matrix, smaller * rows_per_token + 1, max_m, tile)] if tile else kept
+
+
+def print_cost_of_portable_tiles(step: Step, stopwatch: Stopwatch) -> None:
+    with mock.patch.object(gemm, "_has_tables", return_value=False):
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True  # the default, which allows split-K
+        cublas = step.microseconds({}, stopwatch)
+    print(f"  cuBLAS: {cublas:,.1f} µs")
+    for tile in PORTABLE:
+        print(f"  {tuple(tile)}: {step.microseconds(dict.fromkeys(step.rows, tile), stopwatch) / cublas - 1:+.1%}")
+
+
+def start_few_layers(model: str, quantization: str | None, num_decodes: int) -> Engine:
+    whole = SHAPES.get(model) or json.loads(Path(model, "config.json").read_bytes())
+    text = whole.get("text_config", whole) | {"num_hidden_layers": LAYERS, "vocab_size": VOCAB_SIZE}
+    text |= {key: text[key][:LAYERS] for key in text.keys() & {"layer_types"}}
+    config = whole | {"text_config": text} if "text_config" in whole else text
+    options = {"max_model_len": GEMM_ROWS[-1] + 1, "swap_space": 0, "enforce_eager": True}
+    cache_bytes = 2**30 + num_decodes * SEQUENCE_BYTES
+    return start(model, config, quantization=quantization, kv_cache_memory_bytes=cache_bytes, **options)
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="+", metavar="MODEL")
+    parser.add_argument("--tokens", type=int, nargs="+", choices=GEMM_ROWS, default=[1], help="The sizes of the steps.")
+    parser.add_argument("--forms", nargs="+", choices=FORMS, default=FORMS, help="Tune only such weights.")
+    parser.add_argument("--quantization", choices=["fp8", "gptq"], help="Quantize a dense model.")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="Default: the card's table.")
+    parser.add_argument("--portable", action="store_true")
+    arguments, stopwatch = parser.parse_args(), Stopwatch()
+    entries = tuned.read(tuned.own_file())
+    for model in arguments.models:
+        engine = start_few_layers(model, arguments.quantization, min(max(arguments.tokens), MAX_DECODES))
+        for num_tokens in arguments.tokens:
+            print(f"{model}, {LAYERS} layers, {num_tokens} tokens, on {torch.cuda.get_device_name()}")
+            step = Step(engine, num_tokens)
+            if arguments.portable:
+                print_cost_of_portable_tiles(step, stopwatch)
+                continue
+            matrices = [each for each in step.rows if each.form in arguments.forms]
+            matrices = [each for each in matrices if not table.is_narrow(each.n, each.k)]
+            chosen = tune(step, matrices, stopwatch)
+            for matrix in matrices:
+                entries = with_tile(entries, matrix, step.rows[matrix], num_tokens, chosen[matrix])
+            tuned.write(arguments.output or tuned.own_file(), entries)
+        del engine, step
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

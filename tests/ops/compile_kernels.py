@@ -69,7 +69,7 @@ def compile_instead_of_running(kernel, *args, grid, warmup, **options):
     source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, aligned)
     compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
     name = f"{kernel.__module__.rpartition('.')[2]}.{kernel.__name__}"
-    if kernel.is_gluon():
+    if name.startswith("hopper."):
         check_registers(compiled.asm["sass"])
     elif "wgmma" in compiled.asm["ptx"]:
         check_waits(name, compiled.asm["sass"])
@@ -130,9 +130,9 @@ kernels.rope_and_store(*x.new_zeros(6, 3456).chunk(3, 1), Angles(*torch.zeros(2,
 kernels.sandwich_norm([x, x], x[:, :2816], SandwichNorms(1e-6, x, [x] * 3, [x] * 2, x))
 kernels.activate(x, "gelu", True)
 lora = LoRAWeights(x.new_zeros(2, 32, 2, 512), x.new_zeros(2, 32, 1024), integers, integers)
-for tokens, gate in (6, "silu"), (2000, None):
+for tokens, width, gate in (6, 1024, "silu"), (2000, 1024, None), (6, 289, None):
     plan = torch.from_numpy(kernels.plan_lora(np.zeros(tokens, np.int64), 2))
-    kernels.add_lora(x.new_zeros(tokens, 512), x.new_zeros(tokens, 1024), lora, plan, gate)
+    kernels.add_lora(x.new_zeros(tokens, 512), x.new_zeros(tokens, width), lora, plan, gate)
 plan = torch.from_numpy(kernels.plan_encoder_attention(np.array([6])))
 for dtype, head_dim in (torch.float16, 64), (torch.bfloat16, 26), (torch.float32, 64):
     kernels.encoder_attention(*torch.zeros(6, 3, 16, head_dim, dtype=dtype).unbind(1), plan, 0.125)
@@ -149,7 +149,7 @@ for form, tokens in *packed_cases, ("fp8 blocks", 512), ("fp8 blocks", 100), ("f
 options = ExpertOptions(ClampedSwiGLU(1.702, 7.0), x, x, logit_scale=0.5, expert_scales=x)
 kernels.experts(square[:4], square[:4, :2], x.new_zeros(2048, 512), x.new_zeros(1024, 512), 2, True, options)
 packed_cases = ("int4", 1), ("int4", 2000), ("int4 by 50", 300), ("int4 ordered", 512), ("nvfp4", 1), ("nvfp4", 2000)
-for form, m in *packed_cases, ("fp8", 1), ("fp8", 2000), ("fp8 weights", 2000):
+for form, m in *packed_cases, ("fp8", 1), ("fp8", 2000), ("fp8 blocks", 2000), ("fp8 weights", 2000):
     kernels.linear(x.new_zeros(m, 512), random_weight(form, 512, 512, x.dtype, "cpu"), None, False)
 if capability == 90:
     for entries, gated in (table.PLAIN + table.UNALIGNED, False), (table.GATED + table.UNALIGNED, True):

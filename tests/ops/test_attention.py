@@ -18,7 +18,6 @@ pytest.importorskip("triton")
 import triton.language as tl
 
 from relight.ops import kernels
-from relight.ops.kernels import paged_attention
 from relight.ops.kernels.paged_attention import tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about infinities
@@ -258,7 +257,7 @@ def test_a_query_gets_the_same_bits_however_it_is_computed(dtype, shape, kind, m
         assert recomputed([(end - count, end)], tuned_tokens=5)
     assert recomputed(list(itertools.pairwise(range(0, length, 7))))
     assert recomputed([(2000, 2001), (0, 3), (250, 261), *itertools.pairwise([3, 250, 267, 1031, 1050, length])])
-    monkeypatch.setattr(paged_attention, "GLUON_RELEASES", ())
+    monkeypatch.setattr(kernels.device, "GLUON_RELEASES", ())
     assert recomputed([(0, length)])
     set_num_sms(monkeypatch, 2000)
     assert recomputed(list(itertools.pairwise(range(2500, length, 16))))  # each would be split, given enough partials

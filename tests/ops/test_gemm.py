@@ -1,5 +1,7 @@
 """The dense GEMMs against their reference, and against each other bit for bit."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -10,10 +12,11 @@ from tests.support.tensors import assert_close, every_dtype, every_half, on_hopp
 pytest.importorskip("triton")
 from relight.ops import kernels
 from relight.ops.kernels import gemm
-from relight.ops.kernels.gemm import table, tile_scheduler
+from relight.ops.kernels.gemm import table, tile_scheduler, tuned
 
 TABLES = {False: table.PLAIN + table.UNALIGNED, True: table.GATED + table.UNALIGNED}  # by whether they are gated
 TILES = sorted({(tile, gated) for gated, entries in TABLES.items() for *_, tile in entries if tile})
+MEASURED = tuned.read(tuned.FOLDER / "sm_90.json")
 # N, K, gated and bias of the linear layers of Llama 3.1 8B and 3.2 1B, and some of SmolLM2, Qwen2.5 and GPT-2.
 LAYERS = [
     *((n, k, False, False) for n, k in [(6144, 4096), (4096, 4096), (4096, 14336), (128256, 4096)]),
@@ -72,6 +75,26 @@ def test_the_warm_up_reaches_every_entry_of_the_table():
     bounds = {max_m for max_m, *_ in entries} - {table.ANY} | {table.MAX_PACKED_M}
     assert bounds <= set(GEMM_ROWS)
     assert max(bounds) < max(GEMM_ROWS)
+
+
+def test_the_warm_up_reaches_every_measured_tile_and_no_gemm_has_two():
+    assert MEASURED
+    for entry in MEASURED:
+        rows_per_token = range(1, 17) if entry.matrix.num_experts else [1]
+        assert any(entry.covers(rows * each) for rows in GEMM_ROWS for each in rows_per_token), entry
+        assert [other for other in MEASURED if other.matrix == entry.matrix and other.covers(entry.min_m)] == [entry]
+
+
+def test_a_measured_tile_serves_its_own_shape_and_rows_alone(tmp_path, monkeypatch):
+    tile = table.Tile("streamed", 16, 32, 64, 4, 2, launches_early=False)
+    tuned.write(tmp_path / "tiles.json", [tuned.Entry(tuned.Matrix("dense", 48, 72, False, 0), 2, 16, tile)])
+    monkeypatch.setattr(tuned, "_own_entries", lambda: tuned.read(tmp_path / "tiles.json"))
+    monkeypatch.setattr(tuned, "find", tuned.find.__wrapped__)
+    with mock.patch.object(gemm, "run_gemm", wraps=gemm.run_gemm) as run_gemm:
+        for m, n in (1, 48), (2, 48), (16, 48), (17, 48), (2, 40):
+            arguments = *operands(m, n, 72, torch.float16, biased=False), False
+            assert_close(kernels.linear(*arguments), reference.linear(*arguments), torch.float16)
+    assert [call.args[4] == tile for call in run_gemm.call_args_list] == [False, True, True, False, False]
 
 
 @pytest.mark.gpu

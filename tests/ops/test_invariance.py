@@ -15,7 +15,8 @@ pytest.importorskip("triton")
 from triton.runtime import interpreter
 
 from relight.ops import kernels
-from relight.ops.kernels import device
+from relight.ops.kernels import device, gemm, moe
+from relight.ops.kernels.gemm import tuned
 from tests.ops import test_attention
 
 FORMS = [
@@ -30,10 +31,14 @@ FORMS = [
 EXPERT_FORMS = ["dense", "int4", "int4 ordered", "int8", *FP8_FORMS, "nvfp4", "mxfp4"]
 # N, K, gated and bias. They have 8 uneven segments, 2 segments, and a K that ends inside every tile.
 LAYERS = [(4608, 3584, False, True), (16384, 2048, True, False), (1792, 4880, True, True)]
+# For the warp-specialized kernel: outputs that end inside a tile and inside a slab, and a K shorter than its pipeline.
+BLOCKWISE_LAYERS = [(2 * 2120, 256, True, True), (8200, 1024, False, False)]
 # The same for the dense routers and gates of the mixtures and the hybrids, and for layers of Falcon, OPT and Gemma.
 OTHER_FAMILIES = [
     *((n, k, False, False) for n, k in [(8, 4096), (128, 2048), (257, 2048), (1, 2048), (64, 2048), (96, 5120)]),
     (32, 2880, False, True),
+    (80, 6144, True, True),
+    (64, 8192, False, False),
     *((n, k, False, False) for n, k in [(4672, 4544), (4544, 18176), (18432, 2304), (1152, 6912)]),
     *((n, k, False, True) for n, k in [(16384, 4096), (768, 3072)]),
 ]
@@ -73,8 +78,8 @@ def check_experts(form, dtype, counts, num_experts, hidden, intermediate):
 def accumulate(a, b, acc):
     """Return `acc + a @ b` as tensor cores do, 16 products at a time, but with so few bits that any order shows."""
     a, b = a.astype(np.float64), b.astype(np.float64)
-    for start in range(0, len(b), 16):
-        acc = (acc + a[:, start : start + 16] @ b[start : start + 16]).astype(np.float32)
+    for start in range(0, a.shape[-1], 16):
+        acc = (acc + a[..., start : start + 16] @ b[..., start : start + 16, :]).astype(np.float32)
         acc = (acc.view(np.int32) & -(2**10)).view(np.float32)
     return acc
 
@@ -127,6 +132,10 @@ class TestOnHopper:
     def test_a_linear_layer(self, form, layer):
         check_linear(form, torch.bfloat16, MANY_COUNTS, *layer)
 
+    @pytest.mark.parametrize("layer", BLOCKWISE_LAYERS, ids=str)
+    def test_uneven_layers_with_scales_by_block(self, layer):
+        check_linear("fp8 blocks", torch.bfloat16, MANY_COUNTS, *layer)
+
     @pytest.mark.parametrize("form", ["int4", "int8", "fp8 weights", "nvfp4"])
     def test_a_linear_layer_in_float16(self, form):
         check_linear(form, torch.float16, MANY_COUNTS, *LAYERS[0])
@@ -142,3 +151,22 @@ class TestOnHopper:
     @pytest.mark.parametrize("shape", [(9, 3, 64, 64), (24, 4, 256, 64)], ids=str)
     def test_an_fp8_cache_with_other_head_sizes(self, shape, monkeypatch):
         test_attention.test_a_query_gets_the_same_bits_however_it_is_computed(torch.bfloat16, shape, "fp8", monkeypatch)
+
+    @pytest.mark.parametrize(
+        "entry", tuned.read(tuned.FOLDER / "sm_90.json"), ids=lambda each: str((*each[0], each[1]))
+    )
+    def test_a_measured_tile_gives_the_bits_of_the_rules(self, entry, monkeypatch):
+        (form, n, k, gated, num_experts), m = entry.matrix, entry.max_m or entry.min_m
+        form = {"int": "mxfp4", "fp8_blockwise": "fp8 blocks", "w8a16": "fp8 weights"}.get(form, form)
+        weight = random_weight(form, max(num_experts, 1) * n, k, torch.bfloat16, DEVICE)
+        x, experts = randn(m, k, dtype=torch.bfloat16), torch.randint(max(num_experts, 1), [m], device=DEVICE).int()
+
+        def compute():
+            if num_experts:
+                return gemm.grouped_gemm(x, weight, gated, moe._route(experts, num_experts, m))
+            return kernels.linear(x, weight, None, gated)
+
+        assert tuned.find(m, *entry.matrix) == entry.tile
+        measured = compute()
+        monkeypatch.setattr(tuned, "find", lambda *_: None)
+        assert torch.equal(measured, compute())

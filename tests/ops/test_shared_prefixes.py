@@ -13,7 +13,6 @@ from tests.support.tensors import DEVICE, on_hopper
 
 pytest.importorskip("triton")
 from relight.ops import kernels
-from relight.ops.kernels import paged_attention
 from relight.ops.kernels.paged_attention import prefix_tasks, tasks
 from tests.ops.test_attention import GEMMA_4, GPT_OSS, LLAMA, make_scoring
 
@@ -100,7 +99,7 @@ class TestUnderTheInterpreter:
 def test_on_a_gpu(shape, kind, tuned_tokens, monkeypatch):
     """There are closed and open states, nested prefixes, drafts, decodes that are split, and a prefill."""
     if kind == "general":
-        monkeypatch.setattr(paged_attention, "GLUON_RELEASES", ())
+        monkeypatch.setattr(kernels.device, "GLUON_RELEASES", ())
     inner = [
         SharedPrefix(3008, [*range(35, 40)], [SharedPrefix(3136, [40, 41, 42], [])]),
         SharedPrefix(2240, [43, 44], []),

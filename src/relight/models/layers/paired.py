@@ -55,8 +55,8 @@ class PairedLinear(ColumnParallelLinear):
 
     def both(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Return this rank's outputs of the two projections, which may be views of one tensor."""
-        out: Tensor = self(x)
         if self.second is not None:
-            return out, self.second(x)
-        first, second = out.split_with_sizes(self._joined_sizes, 1)
+            narrow = self.second(x)  # Behind the wide GEMM, it would find no free SM on which to start early.
+            return self(x), narrow
+        first, second = self(x).split_with_sizes(self._joined_sizes, 1)
         return first, second

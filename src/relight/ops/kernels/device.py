@@ -4,6 +4,10 @@ import functools
 from typing import NamedTuple
 
 import torch
+import triton
+
+# Gluon still changes between Triton releases. With any other release, the kernels that are written in it do not run.
+GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 class DeviceProperties(NamedTuple):
@@ -23,3 +27,8 @@ def properties() -> DeviceProperties:
         num_sms=gpu.multi_processor_count,
         shared_memory_per_sm=gpu.shared_memory_per_multiprocessor,
     )
+
+
+def runs_gluon() -> bool:
+    """Tell whether the warp-specialized kernels can run, which are for compute capability 9.0."""
+    return properties().capability == 90 and triton.__version__.startswith(GLUON_RELEASES)

@@ -8,9 +8,9 @@ alone. Every kernel there, cuBLAS's included, accumulates along K from first to 
 the `segments` of a packed or narrow weight, or in the blocks of an FP8 weight's scales. Other GPUs and float32 have no
 measured table, and use cuBLAS with its defaults for dense weights and for those that are dequantized first.
 
-By M and N, `table` picks the `streamed` kernel, the `tma` kernel, or cuBLAS with split-K turned off. The warm-up
-compiles the entries that the model can reach, and `python -m benchmarks.tiles` measures candidates for them. An engine
-sets `TORCH_BLAS_PREFER_CUBLASLT=1`, unless that variable is already set.
+By M and N, `table` picks the kernel of `streamed`, `tma`, `specialized` or `narrow`, or cuBLAS with split-K turned off.
+`tuned` has better tiles for the shapes that were measured. The warm-up compiles the entries that the model can reach.
+An engine sets `TORCH_BLAS_PREFER_CUBLASLT=1`, unless that variable is already set.
 
 Integer, FP4 and W8A16 weights are dequantized in registers, or for large M into a temporary dense weight. An FP4
 group's scale is a byte that is relative to a float32 scale of its output feature: the first is applied exactly to each
@@ -26,7 +26,7 @@ from torch import Tensor
 
 from relight.ops.kernels import device, fp8
 from relight.ops.kernels.activation import activate
-from relight.ops.kernels.gemm import packed, streamed, table, tma
+from relight.ops.kernels.gemm import narrow, packed, streamed, table, tma, tuned
 from relight.ops.kernels.gemm.epilogue import NO_SCALES, Fp8Scales
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
@@ -40,8 +40,9 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
     n = num_out_features(weight)
     if isinstance(weight, IntWeight) and weight.order is not None:
         x = packed.permute_columns(x, weight.order)
-    tuned, form = _has_tables(x), _form(weight)
-    tile = table.choose(m, n, k, gated, form) if tuned else _untuned_tile(x, n, form)
+    has_tables, form = _has_tables(x), _form(weight)
+    tile = tuned.find(m, form, n, k, gated, 0) if x.itemsize == 2 else None
+    tile = tile or (table.choose(m, n, k, gated, form) if has_tables else _untuned_tile(x, n, form))
     if tile:
         return run_gemm(x, weight, bias, gated, tile)
     if isinstance(weight, IntWeight):
@@ -50,7 +51,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
         return linear(x, packed.dequantize(weight, k, x.dtype).mul_(weight.channel_scales[:, None]), bias, gated)
     if isinstance(weight, Fp8Weight):
         return linear(x, fp8.dequantize(weight, x.dtype), bias, gated)
-    if tuned:
+    if has_tables:
         _disable_cublas_split_k()
     out = F.linear(x, weight, bias)
     return activate(out, "silu", True) if gated else out
@@ -58,9 +59,11 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
 
 def grouped_gemm(x: Tensor, weight: Weight, gated: bool, routing: ExpertRouting) -> Tensor:
     """Compute each output row with its own expert's weight. `weight` stacks all experts along N."""
-    m, tile = cdiv(routing.num_rows, routing.num_experts), None
-    if _has_tables(x) and _form(weight) in ("fp8", "fp8_blockwise"):
-        tile = table.choose(m, num_out_features(weight) // routing.num_experts, x.shape[1], gated, "fp8_experts")
+    form, n = _form(weight), num_out_features(weight) // routing.num_experts
+    tile = tuned.find(routing.num_rows, form, n, x.shape[1], gated, routing.num_experts) if x.itemsize == 2 else None
+    m = cdiv(routing.num_rows, routing.num_experts)
+    if not tile and _has_tables(x) and form in ("fp8", "fp8_blockwise"):
+        tile = table.first_fit(table.FP8_EXPERTS, m, n)
     return run_gemm(x, weight, None, gated, tile or _portable_tile(x, m), routing)
 
 
@@ -83,6 +86,11 @@ def run_gemm(
             tma.launch(x, packed.dequantize(weight, k, x.dtype), scales, bias, out, gated, tile, num_segments)
         return out
 
+    if tile.kernel == "narrow":
+        assert isinstance(weight, Tensor)
+        narrow.launch(x, weight, bias, out, gated, tile)
+        return out
+
     is_narrow = isinstance(weight, Tensor) and not routing and table.is_narrow(n, x.shape[1])
     scales = NO_SCALES
     if isinstance(weight, Fp8Weight):
@@ -94,8 +102,14 @@ def run_gemm(
             x, x_scales = fp8.quantize_per_token(x)
         scales = Fp8Scales(x=x_scales, weight=weight.scales, group_stride=group_stride, group_size=group_size)
         weight = fp8.for_kernels(weight.values)
+    if tile.kernel == "specialized" and not _fits_specialized(x, scales, routing):
+        tile = Tile("streamed", tile.block_m, max(tile.block_m, 64), 128, max(tile.block_m // 16, 4), 4)
     if tile.kernel == "streamed":
         streamed.launch(x, weight, scales, bias, out, gated, tile, table.NARROW_SEGMENTS if is_narrow else 1, routing)
+    elif tile.kernel == "specialized":
+        from relight.ops.kernels.gemm import specialized
+
+        specialized.launch(x, weight, scales, bias, out, gated, tile, routing)
     else:
         tma.launch(x, weight, scales, bias, out, gated, tile)
     return out
@@ -104,6 +118,12 @@ def run_gemm(
 def _has_tables(x: Tensor) -> bool:
     """Tell whether the measured tables serve this GPU and this dtype."""
     return device.properties().capability in (0, 90) and x.itemsize == 2
+
+
+def _fits_specialized(x: Tensor, scales: Fp8Scales, routing: ExpertRouting | None) -> bool:
+    """Tell whether the warp-specialized kernel can run a GEMM, which needs scales for whole blocks of its size."""
+    has_whole_blocks = scales.group_size == streamed.MAX_SCALED_K and x.shape[1] % scales.group_size == 0
+    return has_whole_blocks and (not routing or routing.is_listed) and device.runs_gluon()
 
 
 def _quantizes_inputs(weight: Fp8Weight) -> bool:

@@ -55,7 +55,7 @@ def _dequantize_panel(
     return w.reshape(codes.shape[0], PANEL).to(DTYPE)
 
 
-@triton.jit(do_not_specialize=["m", "num_tiles_m"])
+@triton.jit(do_not_specialize=["m", "num_tiles_m", "launches_early"])
 def _packed_gemm_kernel(
     x: tl.tensor,
     codes: tl.tensor,
@@ -76,6 +76,7 @@ def _packed_gemm_kernel(
     m: int,
     num_tiles_m: int,
     n_out: int,
+    launches_early: int,
     expert_rows: tl.tensor | None,
     IS_LISTED: tl.constexpr,
     NUM_EXPERTS: tl.constexpr,
@@ -88,7 +89,8 @@ def _packed_gemm_kernel(
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    pdl_launch_dependents(USE_PDL)
+    if launches_early:
+        pdl_launch_dependents(USE_PDL)
     BLOCK_N_OUT: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     NUM_PANELS: tl.constexpr = (K + PANEL - 1) // PANEL
     tile_id, split = tl.program_id(0) // SPLIT_K, tl.program_id(0) % SPLIT_K
@@ -121,6 +123,7 @@ def _packed_gemm_kernel(
             # every WGMMA wait for the one before.
             total, acc = fold_at_boundary(total, acc, panel * PANEL, NUM_PANELS, NUM_SEGMENTS)
         acc = dot_from_registers(w, a.T, acc)
+    pdl_launch_dependents(USE_PDL)
     if SPLIT_K < NUM_SEGMENTS:
         acc += total
 
@@ -205,7 +208,7 @@ def launch(
     _packed_gemm_kernel[(num_tiles * split_k,)](
         x, *_weight_arguments(weight, x.shape[1], x.dtype), channel_scales, bias, out,
         *split_k_buffers(x, tile, num_tiles, split_k),
-        m, num_tiles_m, n_out,
+        m, num_tiles_m, n_out, int(tile.launches_early is not False),
         *routing_arguments(routing),
         tile.block_m, tile.block_n, num_segments, split_k, _fit_num_stages(weight, x, tile, split_k), gated,
         num_warps=tile.num_warps, **fusion_options(channel_scales, bias), **pdl_options(),

@@ -34,13 +34,14 @@ from relight.ops.kernels.gemm.tile_scheduler import (
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch_l2
 from relight.ops.kernels.sizes import cdiv
 
-# Up to this K, the next kernel may start as soon as this one does. Beyond it, it starts near this one's end.
-MAX_EARLY_LAUNCH_K = tl.constexpr(4096)
+# Up to this K, the next kernel may start as soon as this one does. Beyond it, it starts near this one's end. A measured
+# tile may say otherwise.
+MAX_EARLY_LAUNCH_K = 4096
 NUM_PREFETCHES = tl.constexpr(8)  # of 64 bytes each, per output feature, while the previous kernel still runs
 MAX_SCALED_K = 128  # in W8A8, the most input features that are summed before a block-wise scale is applied
 
 
-@triton.jit(do_not_specialize=["m", "num_tiles_m"])
+@triton.jit(do_not_specialize=["m", "num_tiles_m", "launches_early"])
 def _streamed_gemm_kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -60,6 +61,7 @@ def _streamed_gemm_kernel(
     num_tiles_m: int,
     n_out: int,
     k: int,
+    launches_early: int,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -70,7 +72,7 @@ def _streamed_gemm_kernel(
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    if k <= MAX_EARLY_LAUNCH_K:
+    if launches_early:
         pdl_launch_dependents(USE_PDL)
     BLOCK_N_OUT: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     DTYPE: tl.constexpr = out.dtype.element_ty
@@ -90,6 +92,8 @@ def _streamed_gemm_kernel(
         prefetch_k = tl.arange(0, NUM_PREFETCHES) * (512 // weight.dtype.element_ty.primitive_bitwidth)
         prefetch_l2(weight + tl.minimum(first_k + prefetch_k, k - 1)[None, :])
         pdl_wait(USE_PDL)
+    if x_scales is not None:  # After the loop, nothing would hide this load's latency.
+        row_scales = tl.load(x_scales + offs_m // ROWS_PER_INPUT, mask_m, other=0.0)
 
     W8A16: tl.constexpr = weight_scales is not None and x_scales is None
     if W8A16 and not GROUP_SIZE:
@@ -127,7 +131,9 @@ def _streamed_gemm_kernel(
             return
     columns = tile_n * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
     channel_scales = None if GROUP_SIZE or W8A16 else weight_scales
-    scaled = apply_scales(acc.T, x_scales, offs_m // ROWS_PER_INPUT, mask_m, channel_scales, offs_n)
+    scaled = apply_scales(acc.T, None, offs_m, mask_m, channel_scales, offs_n)
+    if x_scales is not None:
+        scaled *= row_scales
     result = apply_bias_and_gate(scaled, bias, offs_n, DTYPE, GATED)
     tl.store(out + offs_m * n_out + columns, result, mask_m & (columns < n_out))
 
@@ -156,11 +162,12 @@ def launch(
         block_k = max(block_k, dot_k)
     else:
         dot_k = math.gcd(block_k, scales.group_size)
+    launches_early = k <= MAX_EARLY_LAUNCH_K if tile.launches_early is None else tile.launches_early
     _streamed_gemm_kernel[(num_tiles * split_k,)](
         x, weight, bias, out, *split_k_buffers(x, tile, num_tiles, split_k),
         scales.x, scales.weight, scales.group_stride, scales.group_size,
         *routing_arguments(routing),
-        m, num_tiles_m, n_out, k,
+        m, num_tiles_m, n_out, k, int(launches_early),
         tile.block_m, tile.block_n, block_k, dot_k, num_segments, split_k, tile.num_stages, gated,
         num_warps=tile.num_warps, **fusion_options(scales.x, bias), **pdl_options(),
     )  # fmt: skip

@@ -1,8 +1,8 @@
 """The tables that choose a GEMM's kernel and tile from its shape.
 
 `PLAIN`, `GATED` and `FP8_PER_CHANNEL` hold the best of many candidates on an H100, each timed within whole layers. The
-other tables are tuned for one token at most. A tile of the sizes that a table's comment allows never changes the
-order of a sum.
+two other tables for FP8 were timed with each GEMM alone, and the rest are tuned for one token at most. A tile of the
+sizes that a table's comment allows never changes the order of a sum.
 """
 
 import functools
@@ -15,19 +15,22 @@ from relight.ops.weights import PANEL
 class Tile(NamedTuple):
     """A GEMM kernel with its block sizes and launch options."""
 
-    # "streamed" loads through pointers, "tma" uses TMA, and "persistent" uses TMA with one program per SM.
-    kernel: Literal["streamed", "tma", "persistent"]
+    # Each is a module's name, except "persistent", which is the kernel of `tma` with one program per SM.
+    kernel: Literal["streamed", "tma", "persistent", "specialized", "narrow"]
     block_m: int
     block_n: int
     block_k: int
     num_warps: int
     num_stages: int
     split_k: bool = False  # whether each segment of K gets a program of its own
+    # Whether the next kernels may start with a streamed one, and not near its end. They then prefetch for longer, but
+    # are crowded on the few SMs that have room. None leaves it to the kernel.
+    launches_early: bool | None = None
 
 
 # The weight is unquantized, INT4 or INT8, FP8 with 16-bit inputs, or FP8 with FP8 inputs and scales that are
-# per-channel or block-wise. "fp8_experts" is either of the last two in a grouped GEMM.
-Form = Literal["dense", "int", "w8a16", "fp8", "fp8_blockwise", "fp8_experts"]
+# per-channel or block-wise.
+Form = Literal["dense", "int", "w8a16", "fp8", "fp8_blockwise"]
 ANY = math.inf
 # An entry is (max M, max N, tile), and a GEMM takes the first entry that covers it. A tile of None means cuBLAS.
 Table = list[tuple[float, float, Tile | None]]
@@ -55,7 +58,9 @@ UNALIGNED: Table = [(16, ANY, Tile("streamed", 16, 64, 128, 4, 5)), (ANY, ANY, T
 # A narrow dense weight, such as a router's, gives so few programs that the time is that of one long chain of sums. So
 # its K is cut into segments, which decide the bits of the result. These tiles' `block_k` must divide a panel.
 MAX_NARROW_N, NARROW_SEGMENTS = 512, 8
+MAX_UNSTREAMED_K = 6144  # the "narrow" kernel holds a tile's whole weight in shared memory
 NARROW: Table = [
+    (8, ANY, Tile("narrow", 8, 16, 128, NARROW_SEGMENTS, 1)),
     (16, ANY, Tile("streamed", 16, 32, 128, 4, 6, split_k=True)),
     (128, ANY, Tile("streamed", 32, 64, 128, 4, 4, split_k=True)),
     (1024, ANY, Tile("streamed", 64, 64, 128, 4, 4)),
@@ -84,11 +89,14 @@ FP8_BLOCKWISE: Table = [
     (16, 1024, Tile("streamed", 16, 64, 256, 4, 5)),
     (16, 8192, Tile("streamed", 16, 64, 512, 4, 4)),
     (16, ANY, Tile("streamed", 16, 64, 256, 4, 3)),
-    (32, ANY, Tile("streamed", 32, 64, 128, 4, 6)),
-    (64, ANY, Tile("streamed", 64, 64, 128, 4, 6)),
-    (128, 8192, Tile("streamed", 64, 64, 128, 4, 6)),
-    (256, 8192, Tile("streamed", 128, 64, 128, 4, 6)),
-    (ANY, ANY, Tile("streamed", 128, 128, 128, 8, 4)),
+    (32, ANY, Tile("streamed", 32, 64, 256, 4, 3)),
+    (64, 16384, Tile("streamed", 64, 64, 256, 4, 3)),
+    (128, 8192, Tile("streamed", 64, 64, 256, 4, 3)),
+    (128, 16384, Tile("streamed", 128, 64, 128, 4, 4)),
+    (128, ANY, Tile("streamed", 64, 64, 128, 4, 4)),
+    (512, 2048, Tile("streamed", 64, 64, 256, 4, 3)),
+    (256, 8192, Tile("specialized", 64, 256, 128, 8, 5)),
+    (ANY, ANY, Tile("specialized", 128, 256, 128, 8, 4)),
 ]
 # Beyond this M, an FP8 weight whose inputs are not quantized is dequantized first. So is an integer weight on a GPU
 # that has no measured tables.
@@ -111,16 +119,19 @@ INT_QUANTIZED: Table = [
     # The sum of the segments takes a second accumulator, of which this tile spills about ten registers.
     (ANY, ANY, _PERSISTENT),
 ]
-# These tiles fit every GPU. They serve grouped GEMMs, where M is an expert's average number of rows, and quantized
-# GEMMs that the other tables do not serve.
+# These tiles fit every GPU. They serve the quantized and the grouped GEMMs that the other tables do not. In a grouped
+# GEMM, M is an expert's average number of rows.
 PORTABLE: Table = [
     (8, ANY, Tile("streamed", 16, 64, 128, 4, 4)),
     (32, ANY, Tile("streamed", 32, 64, 128, 4, 4)),
     (128, ANY, Tile("streamed", 64, 128, 64, 4, 4)),
     (ANY, ANY, Tile("streamed", 128, 128, 64, 8, 3)),
 ]
-# With a row or less for each expert, few programs run, so each must have many bytes in flight.
-FP8_EXPERTS: Table = [(1, ANY, Tile("streamed", 16, 64, 256, 4, 5)), *PORTABLE]
+FP8_EXPERTS: Table = [
+    (8, ANY, Tile("streamed", 16, 64, 256, 4, 3)),
+    (32, ANY, Tile("streamed", 32, 128, 128, 4, 3)),
+    (ANY, ANY, Tile("streamed", 64, 128, 128, 4, 3)),
+]
 FLOAT32_TILE = Tile("streamed", 16, 32, 32, 4, 2)
 
 
@@ -146,10 +157,8 @@ def choose(m: int, n: int, k: int, gated: bool, form: Form) -> Tile | None:
     """Return the tile for a GEMM, or None if cuBLAS should run it or a W8A16 weight should be dequantized."""
     if form == "w8a16":  # Once dequantized, a narrow weight would be summed in another order.
         return first_fit(PORTABLE, m, n) if m <= MAX_PACKED_M or is_narrow(n, k) else None
-    if form == "fp8_experts":
-        return first_fit(FP8_EXPERTS, m, n)
     if form == "dense" and is_narrow(n, k):
-        return first_fit(NARROW, m, n)
+        return first_fit(NARROW if k <= MAX_UNSTREAMED_K else NARROW[1:], m, n)
     n_out = n // 2 if gated else n
     k_alignment = 8 if form in ("dense", "int") else 16  # the elements in 16 bytes
     aligned = k % k_alignment == 0 and n_out % 8 == 0

@@ -19,7 +19,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -35,8 +34,6 @@ from relight.ops.settings import Scoring
 EXTRA_PROGRAMS_PER_SM = 6  # beyond one program for each task and KV head; they take the partitions of split tasks
 MAX_DECODE_REGISTERS = 168  # per thread, so that an SM holds three programs
 MERGE_REGISTERS = 128  # Without a number, ptxas takes the fewest, and loads one partial state after another.
-# Gluon still changes between Triton releases. With any other release, prefills take the general kernel.
-GLUON_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 
 
 def min_saved_keys(num_heads: int, cache: KVCache) -> float:
@@ -206,7 +203,7 @@ def _kv_tile_shape(cache: KVCache) -> tuple[int, int]:
 def _use_hopper_kernel(cache: KVCache, gqa_group: int) -> bool:
     """Tell whether prefills can take the Gluon kernel, given the cache, the GPU and the Triton release."""
     fits = cache.keys.itemsize == 2 and _kv_tile_shape(cache) in ((64, 64), (64, 128)) and gqa_group <= 128
-    return fits and device.properties().capability == 90 and triton.__version__.startswith(GLUON_RELEASES)
+    return fits and device.runs_gluon()
 
 
 def _decode_block_m(cache: KVCache, gqa_group: int, tuned_tokens: int) -> int:

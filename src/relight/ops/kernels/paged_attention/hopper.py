@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from relight.ops.kernels.paged_attention.online_softmax import (
@@ -44,13 +44,11 @@ from relight.ops.kernels.paged_attention.prefix_tasks import (
 )
 from relight.ops.kernels.paged_attention.tasks import read_task
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_wait
+from relight.ops.kernels.ring import Barriers, make_barriers, release, tma_load, wait_until_empty, wait_until_full
 
 NUM_STAGES = gl.constexpr(5)
 IO_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-# The key tiles, the value tiles, and for each stage a "full" barrier and an "empty" barrier.
-RingBuffer = tuple[gl.shared_memory_descriptor, ...]
-
-_tma_load = getattr(tma, "async_load", tma.async_copy_global_to_shared)  # Triton 3.6 has only the second name
+RingBuffer = tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor, Barriers]  # of key tiles and value tiles
 
 
 @functools.cache
@@ -82,13 +80,7 @@ def _make_ring(keys: tl.tensor_descriptor) -> "RingBuffer":
     RING_SHAPE: gl.constexpr = [NUM_STAGES, 1, keys.block_type.shape[1], keys.block_type.shape[2]]
     key_tiles = gl.allocate_shared_memory(keys.dtype, RING_SHAPE, keys.layout)
     value_tiles = gl.allocate_shared_memory(keys.dtype, RING_SHAPE, keys.layout)
-    full = gl.allocate_shared_memory(gl.int64, [NUM_STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [NUM_STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(NUM_STAGES):
-        mbarrier.init(full.index(stage), 1)
-        mbarrier.init(empty.index(stage), 2)
-    fence_async_shared()
-    return key_tiles, value_tiles, full, empty
+    return key_tiles, value_tiles, make_barriers(NUM_STAGES, 1)
 
 
 @gluon.jit
@@ -105,17 +97,17 @@ def _load_tiles(
     BLOCK_SIZE: gl.constexpr,
 ) -> tl.tensor:
     """Load the KV tiles from `kv_start` up to `kv_end` into the ring buffer, and return the new `tile_count`."""
-    key_tiles, value_tiles, full, empty = ring
+    key_tiles, value_tiles, barriers = ring
     TILE_SIZE: gl.constexpr = key_tiles.shape[2]
     for start in range(kv_start, kv_end, TILE_SIZE):
         block_id = gl.load(block_ids + start // BLOCK_SIZE)
         cache_row = (block_id * NUM_KV_HEADS + kv_head) * BLOCK_SIZE + start % BLOCK_SIZE
         unwritten = gl.maximum(start + TILE_SIZE - kv_end, 0)
-        stage = tile_count % NUM_STAGES
-        mbarrier.wait(empty.index(stage), tile_count // NUM_STAGES & 1 ^ 1)
-        mbarrier.expect(full.index(stage), 2 * keys.block_type.nbytes)
-        _tma_load(keys, [cache_row - unwritten, unwritten, 0], full.index(stage), key_tiles.index(stage))
-        _tma_load(values, [cache_row - unwritten, unwritten, 0], full.index(stage), value_tiles.index(stage))
+        stage = wait_until_empty(barriers, tile_count)
+        full = barriers[0].index(stage)
+        mbarrier.expect(full, 2 * keys.block_type.nbytes)
+        tma_load(keys, [cache_row - unwritten, unwritten, 0], full, key_tiles.index(stage))
+        tma_load(values, [cache_row - unwritten, unwritten, 0], full, value_tiles.index(stage))
         tile_count += 1
     return tile_count
 
@@ -161,7 +153,7 @@ def _attend(
 
     Return their merged state, the partial sums of the last partition, and the new `tile_count`.
     """
-    key_tiles, value_tiles, full, empty = ring
+    key_tiles, value_tiles, barriers = ring
     TILE_SIZE: gl.constexpr = key_tiles.shape[2]
     PADDED_DIM: gl.constexpr = key_tiles.shape[3]
     QK_LAYOUT: gl.constexpr = positions.type.layout
@@ -173,8 +165,7 @@ def _attend(
         # Resetting `row_max` is enough: `alpha` then scales the previous partition's sums to zero.
         row_max = gl.convert_layout(initial_max, QK_LAYOUT)
         for start in range(kv_start, gl.minimum(boundary, kv_end), TILE_SIZE):
-            stage = tile_count % NUM_STAGES
-            mbarrier.wait(full.index(stage), tile_count // NUM_STAGES & 1)
+            stage = wait_until_full(barriers, tile_count)
             k = key_tiles.index(stage).reshape([TILE_SIZE, PADDED_DIM]).permute([1, 0])
             scores = warpgroup_mma(q, k, zero_scores, use_acc=False)
             key_positions = gl.arange(0, TILE_SIZE, gl.SliceLayout(0, QK_LAYOUT))[None, :]  # relative to `start`
@@ -187,7 +178,7 @@ def _attend(
             acc *= gl.convert_layout(alpha, ACC_LAYOUT)
             p = gl.convert_layout(p.to(q.dtype), gl.DotOperandLayout(0, ACC_LAYOUT, 2))
             acc = warpgroup_mma(p, value_tiles.index(stage).reshape([TILE_SIZE, PADDED_DIM]), acc)
-            mbarrier.arrive(empty.index(stage))
+            release(barriers, stage)
             tile_count += 1
         partition_max = gl.convert_layout(row_max, ACC_LAYOUT)
         partition_sum = gl.convert_layout(ordered_row_sum(partial_sums), ACC_LAYOUT)
