@@ -39,6 +39,10 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def num_paged_layers(self) -> int:
         return self.num_layers - self.num_recurrent_layers
 
+    @property
+    def has_experts(self) -> bool:
+        return self.num_active_parameters < self.num_parameters
+
 
 class Engine(msgspec.Struct, frozen=True, kw_only=True):
     device: Literal["cuda", "cpu"]
@@ -68,6 +72,7 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompts: Count = 0
     prompt_len: Count = 0  # the tokens that are computed of each
     prompt_context: Count = 0  # the cached ones before those
+    shared_len: Count = 0  # the tokens with which all of its decodes and prompts begin; contexts include them
     windows: list[Window] = []
 
 
