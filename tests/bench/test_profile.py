@@ -3,9 +3,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from relight.bench.profile import run
+from relight.bench.profile import grid, run
 from relight.bench.profile.file import read_profile, write_profile
 from relight.bench.profile.grid import probes
+from relight.bench.workloads import SHAPES
 from relight.cli import main
 from relight.core.errors import RelightError
 from relight.planner.timing.fit import fit_profile
@@ -33,13 +34,35 @@ def test_a_profile_of_a_real_engine_has_every_probe_that_fits_and_can_be_fitted(
     assert fit_profile(profile).measured.tokens == 512
 
 
+@pytest.mark.slow
+def test_a_quick_profile_of_a_hybrid_model_has_steps_behind_a_prefix_and_ends_its_decodes(tmp_path, monkeypatch):
+    monkeypatch.setattr(grid, "SHARED_LENS", [1024])
+    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 512}
+    sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 16, "num_experts": 8}
+    sizes |= {f"linear_{name}": 16 for name in ("key_head_dim", "value_head_dim")}
+    sizes |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["qwen3.6-35b-a3b"] | sizes))
+    flags = ["--device=cpu", "--no-standby", "--skip-tokenizer-init", "--load-format=dummy", "--max-num-seqs=9"]
+    assert main(["bench", "profile", str(tmp_path), *flags, "--quick", f"--output={tmp_path / 'hybrid.json'}"]) == 0
+    profile = read_profile(tmp_path / "hybrid.json")
+    shared = [probe for probe in profile.probes if probe.shared_len]
+    assert [(probe.prompt_len, len(probe.windows)) for probe in shared] == [(0, 3), (120, 3), (248, 3)]
+    assert fit_profile(profile).measured.shared == 7 * 1024
+
+
+def test_probes_leave_room_for_recurrent_states_and_take_the_longest_prefix_that_fits():
+    engine = SimpleNamespace(max_model_len=8192, cache_tokens=800_000, max_num_seqs=512, max_num_batched_tokens=8192)
+    assert [max(probe.decodes for _, probe in probes(engine, state)) for state in (0, 3000)] == [512, 96]
+    assert {probe.shared_len for _, probe in probes(engine)} == {0, 4096}
+
+
 def test_no_probe_exceeds_a_small_engine():
     engine = SimpleNamespace(max_model_len=2048, cache_tokens=40_000, max_num_seqs=64, max_num_batched_tokens=1024)
-    grid = probes(engine)
-    assert max(probe.decodes for _, probe in grid) == 64
-    assert max(probe.decodes for context, probe in grid if context == 1024) == 16
-    assert max(probe.decodes + probe.prompts * probe.prompt_len for _, probe in grid) == 1024
-    assert max(context + probe.prompt_context for context, probe in grid) < 2048
+    listed = probes(engine)
+    assert max(probe.decodes for _, probe in listed) == 64
+    assert max(probe.decodes for context, probe in listed if context == 1024) == 16
+    assert max(probe.decodes + probe.prompts * probe.prompt_len for _, probe in listed) == 1024
+    assert max(max(context, probe.prompt_context + probe.prompt_len) for context, probe in listed) < 2048
 
 
 def test_a_profile_survives_its_file(tmp_path):

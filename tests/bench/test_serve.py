@@ -10,6 +10,7 @@ from aiohttp import web
 
 from relight.bench.client import Reply, connect, stream
 from relight.bench.serve.arrivals import arrival_times
+from relight.bench.serve.request import next_turn
 from relight.bench.serve.run import measure
 from relight.bench.workloads import WORKLOADS
 from relight.cli import main
@@ -40,6 +41,33 @@ def test_the_limit_on_concurrency_holds_across_processes_and_waiting_for_it_is_n
     assert (mock.max_open, result["max_concurrent_requests"], result["processes"]) == (3, 3, 2)
     assert result["median_ttft_ms"] < 290
     assert result["median_send_lag_ms"] < 100
+
+
+def test_a_chats_next_turn_has_the_earlier_prompt_and_reply_and_comes_after_the_think_time():
+    def script(body):
+        choice = {"text": "x", "token_ids": [1, 2], "finish_reason": "length"}
+        return [0.05, event({"choices": [choice]}), usage(len(body["prompt"]), 2)]
+
+    with MockServer(script) as mock:
+        chats = {"random_prefix_len": 5, "random_turns": 3, "think_time": 0.1}
+        result = measure(port=mock.port, num_prompts=5, max_concurrency=1, **chats, **SMALL)
+    assert (result["completed"], result["total_input_tokens"]) == (5, 13 + 23 + 33 + 13 + 23)
+    prompts = [body["prompt"] for body in mock.bodies[1:]]
+    assert all(body["return_token_ids"] and body["prompt"][:5] == prompts[0][:5] for body in mock.bodies[1:])
+    assert [prompts[2][:15], prompts[4][:25]] == [[*prompts[0], 1, 2], [*prompts[2], 1, 2]]
+    assert mock.arrivals[5] - mock.arrivals[3] >= 0.15
+
+
+def test_chats_warn_of_a_server_that_returns_no_token_ids():
+    with MockServer(steady()) as mock:
+        result = measure(port=mock.port, num_prompts=2, random_turns=2, **SMALL)
+    assert any("ignores return_token_ids" in warning for warning in result["warnings"])
+
+
+def test_the_next_turn_of_a_text_or_of_messages_has_the_replys_text():
+    assert next_turn({"prompt": "a"}, Reply(" b"), {"prompt": " c", "n": 1}) == {"prompt": "a b c", "n": 1}
+    turn = next_turn({"messages": ["a"]}, Reply("b"), {"messages": ["c"]})
+    assert turn == {"messages": ["a", {"role": "assistant", "content": "b"}, "c"]}
 
 
 def test_a_frozen_sender_is_reported_and_a_script_needs_no_main_guard(tmp_path):

@@ -46,6 +46,7 @@ class Choice(msgspec.Struct):
     text: str | None = None
     delta: Delta | None = None
     logprobs: Logprobs | None = None
+    token_ids: list[int] | None = None
     finish_reason: str | None = None
 
     @property
@@ -90,6 +91,7 @@ decode_chunk = msgspec.json.Decoder(Chunk).decode
 class Reply:
     text: str = ""
     tokens: list[str] = field(default_factory=list)  # if logprobs were asked for
+    token_ids: list[int] = field(default_factory=list)  # if `return_token_ids` was asked for
     times: list[float] = field(default_factory=list)
     usage: Usage | None = None
     finish_reason: str | None = None
@@ -192,6 +194,7 @@ def _take(chunk: Chunk, now: float, reply: Reply) -> None:
         reply.times.append(now)
         reply.text += text
         reply.tokens += choice.logprobs.tokens if choice.logprobs else ()
+        reply.token_ids += choice.token_ids or ()
         reply.finish_reason = choice.finish_reason or reply.finish_reason
 
 

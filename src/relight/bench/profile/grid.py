@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from relight.bench.profile.file import Probe
 from relight.core.messages import Ready
 
@@ -67,5 +69,5 @@ def _behind_prefix(shared_len: int) -> Iterator[tuple[int, Probe]]:
     yield from ((context, Probe(decodes=batch, shared_len=shared_len)) for batch in SHARED_BATCHES)
     for batch, kinds in SHARED_MIXED.items():
         for prompts, length in kinds:
-            sizes = {"decodes": batch, "prompts": prompts, "prompt_len": length}
-            yield context, Probe(**sizes, prompt_context=shared_len, shared_len=shared_len)
+            probe = Probe(decodes=batch, prompts=prompts, prompt_len=length)
+            yield context, replace(probe, prompt_context=shared_len, shared_len=shared_len)

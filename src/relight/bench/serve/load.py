@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from relight.bench.serve.messages import Order, Outcome, Target, read, write
+from relight.bench.serve.request import next_turn
 from relight.core.collector import collector_paused
 from relight.core.errors import RelightError
 
@@ -24,6 +25,15 @@ T = TypeVar("T")
 STREAMS_PER_SENDER = 32
 MAX_SENDERS = 8
 LOG_EVERY = 10  # seconds
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Every `turns` requests in a row make a chat."""
+
+    arrivals: list[float]  # of each chat's first turn, in seconds from the start
+    turns: int = 1
+    think_time: float = 0.0  # from a reply's end to the next turn
 
 
 @dataclass(frozen=True)
@@ -53,21 +63,29 @@ def enough_senders(streams: int) -> int:
 
 
 async def apply_load(
-    target: Target, bodies: list[dict[str, Any]], arrivals: list[float], concurrency: int, processes: int
+    target: Target, bodies: list[dict[str, Any]], schedule: Schedule, concurrency: int, processes: int
 ) -> Trace:
-    """Send each body at its arrival time, or as soon after it as fewer than `concurrency` are in flight."""
+    """Send each body when it is due, or as soon after that as fewer than `concurrency` are in flight."""
     outcomes: dict[int, Outcome] = {}
+    waiting: asyncio.Queue[Order] = asyncio.Queue()  # those that are due
+    in_flight: dict[int, Order] = {}
     slots: asyncio.Queue[float] = asyncio.Queue()  # each free slot, as the time since which it is free
     for _ in range(concurrency):
         slots.put_nowait(0.0)
 
-    async def dispatch() -> None:
-        for index, (body, arrival) in enumerate(zip(bodies, arrivals, strict=True)):
+    async def begin_chats() -> None:
+        for index, arrival in zip(range(0, len(bodies), schedule.turns), schedule.arrivals, strict=True):
             await asyncio.sleep(began + arrival - time.monotonic())
-            due = max(began + arrival, await slots.get())
+            waiting.put_nowait(Order(index, began + arrival, bodies[index]))
+
+    async def dispatch() -> None:
+        for _ in bodies:
+            order = await waiting.get()
+            order.due = max(order.due, await slots.get())
             sender = min(senders, key=lambda each: each.streams)
             sender.streams += 1
-            write(sender.writer, Order(index, due, body))
+            in_flight[order.index] = order
+            write(sender.writer, order)
         for _ in range(concurrency):  # all are free again once the last reply is in
             await slots.get()
 
@@ -77,6 +95,11 @@ async def apply_load(
             outcomes[outcome.index] = outcome
             sender.streams -= 1
             slots.put_nowait(time.monotonic())
+            earlier, index = in_flight.pop(outcome.index).body, outcome.index + 1
+            if index % schedule.turns and index < len(bodies):
+                body = next_turn(earlier, outcome.reply, bodies[index])
+                order = Order(index, time.monotonic() + schedule.think_time, body)
+                asyncio.get_running_loop().call_later(schedule.think_time, waiting.put_nowait, order)
 
     async def log_progress() -> None:
         while True:
@@ -91,7 +114,7 @@ async def apply_load(
         stack.enter_context(collector_paused())
         began = time.monotonic()
         tasks = [asyncio.create_task(job) for job in (dispatch(), log_progress(), *map(collect, senders))]
-        for task in tasks:
+        for task in [*tasks, asyncio.create_task(begin_chats())]:
             stack.callback(task.cancel)
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         await asyncio.gather(*done)  # raises if a sender was lost

@@ -81,6 +81,9 @@ def summarize(requests: list[Request], trace: Trace, options: ServeOptions, toke
     if guessed := sum(not (outcome.reply.usage or outcome.reply.error) for outcome in trace.outcomes):
         source = "their text" if tokenizer else "their chunks"
         result["warnings"].append(f"{guessed} replies had no usage, so their tokens were counted from {source}")
+    replies = [outcome.reply for outcome in trace.outcomes if not outcome.reply.error]
+    if options.random_turns > 1 and options.sends_ids and not all(reply.token_ids for reply in replies):
+        result["warnings"].append("the server ignores return_token_ids, so later turns lack the replies; send text")
     return result | _details(timings, trace.outcomes) if options.save_detailed else result
 
 

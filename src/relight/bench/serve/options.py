@@ -14,6 +14,7 @@ METRICS = ("ttft", "tpot", "itl", "e2el")
 LIMITED_METRICS = ("ttft", "tpot", "e2el")  # those with one value for each request
 
 RANDOM_OPTIONS = {"random_input_len", "random_output_len", "random_range_ratio", "random_prefix_len"}
+RANDOM_OPTIONS |= {"random_turns", "think_time"}
 TOKENIZER_OPTIONS = {"tokenizer", "trust_remote_code"}
 DATASET_OPTIONS = {
     "random": RANDOM_OPTIONS | {"num_prompts", "vocab_size"},
@@ -56,6 +57,10 @@ class ServeOptions:
         0.0, "Random prompts and their outputs vary in length by up to this share, either way. Below 1."
     )
     random_prefix_len: int = option(0, "Tokens of a prefix that all random prompts share.", minimum=0)
+    random_turns: int = option(
+        1, "Requests in each random chat. A later turn's prompt is the earlier prompt and reply, and then new tokens."
+    )
+    think_time: float = option(0.0, "Seconds between a reply's end and its chat's next turn.")
     vocab_size: int = option(LAST_ID, "Random token ids stay below this; for tiny models.", minimum=FIRST_ID + 1)
     sharegpt_output_len: int | None = option(
         None, "Tokens in each `sharegpt` output. Default: as many as in the recorded reply."
@@ -163,6 +168,8 @@ class ServeOptions:
             unused["with --workload"] = (ANY_DATASET_OPTION - {"vocab_size"}) | TOKENIZER_OPTIONS
         else:
             unused[f"with --dataset-name {self.dataset_name}"] = ANY_DATASET_OPTION - DATASET_OPTIONS[self.dataset_name]
+        if self.random_turns == 1:
+            unused["without --random-turns"] = {"think_time"}
         if self.skip_tokenizer_init:
             unused["with --skip-tokenizer-init"] = TOKENIZER_OPTIONS
         if not self.sends_ids:

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+from relight.bench.client import Reply
 from relight.bench.serve.options import ServeOptions
 from relight.bench.workloads import WORKLOADS
 
 
 @dataclass(frozen=True)
 class Request:
-    prompt: str | list[int]
+    prompt: str | list[int]  # of a chat's later turn, only what it adds
     max_tokens: int
 
 
@@ -29,4 +30,15 @@ def make_body(request: Request, options: ServeOptions, model_name: str, salt: st
         body["temperature"] = options.temperature
     if options.cache_salt:
         body["cache_salt"] = salt
+    if options.random_turns > 1 and options.sends_ids:
+        body["return_token_ids"] = True
     return body
+
+
+def next_turn(earlier: dict[str, Any], reply: Reply, body: dict[str, Any]) -> dict[str, Any]:
+    """Return `body` with its chat so far, which is the `earlier` body's prompt and its reply, before its own prompt."""
+    if "messages" in body:
+        answer = {"role": "assistant", "content": reply.text}
+        return body | {"messages": [*earlier["messages"], answer, *body["messages"]]}
+    output = reply.text if isinstance(body["prompt"], str) else reply.token_ids
+    return body | {"prompt": earlier["prompt"] + output + body["prompt"]}

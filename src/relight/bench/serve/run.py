@@ -13,8 +13,8 @@ from typing import Any
 from relight.bench.acceptance import acceptance, read_counts
 from relight.bench.api_key import ApiKey
 from relight.bench.client import ReplyError, chunks, connect, fetch_metrics, first_model
-from relight.bench.serve.arrivals import arrival_times
-from relight.bench.serve.load import apply_load, enough_senders
+from relight.bench.serve.arrivals import chat_arrival_times
+from relight.bench.serve.load import Schedule, apply_load, enough_senders
 from relight.bench.serve.messages import Target
 from relight.bench.serve.metrics import Result, summarize
 from relight.bench.serve.options import ServeOptions, check_positive
@@ -54,12 +54,13 @@ def sweep(request_rates: Sequence[float], **keywords: Any) -> Iterator[Result]:
         target = Target(options.url, api_key.in_use, options.timeout)
         salt = uuid.uuid4().hex
         bodies = [make_body(request, options, model_name, salt) for request in requests]
-        arrivals = arrival_times(len(bodies), rate, options.burstiness, options.seed)
-        concurrency = min(options.max_concurrency or len(bodies), len(bodies))
+        arrivals = chat_arrival_times(len(bodies), options.random_turns, rate, options.burstiness, options.seed)
+        schedule = Schedule(arrivals, options.random_turns, options.think_time)
+        concurrency = min(options.max_concurrency or len(arrivals), len(arrivals))
         processes = min(options.processes or enough_senders(concurrency), concurrency)
         logger.info("sending %d requests at rate %g, with --processes %d", len(bodies), rate, processes)
         before = asyncio.run(_draft_counts(options, target))
-        trace = asyncio.run(apply_load(target, bodies, arrivals, concurrency, processes))
+        trace = asyncio.run(apply_load(target, bodies, schedule, concurrency, processes))
         after = asyncio.run(_draft_counts(options, target)) if before else {}
         result: Result = {
             "date": time.strftime("%Y%m%d-%H%M%S"),

@@ -31,11 +31,15 @@ def random_runs(options: ServeOptions, tokenizer: Tokenizer | None) -> Iterator[
 
     while True:
         prefix = draw(options.random_prefix_len)
-        yield [Request(spell(prefix + draw(max(prompt - special, 1))), output) for prompt, output in lengths]
+        requests = []
+        for number, (prompt, output) in enumerate(lengths):
+            tokens = draw(prompt) if number % options.random_turns else prefix + draw(max(prompt - special, 1))
+            requests.append(Request(spell(tokens), output))
+        yield requests
 
 
 def random_lengths(rng: random.Random, options: ServeOptions) -> list[tuple[int, int]]:
-    """Each request's prompt, after the prefix, and its output."""
+    """Draw the tokens that each request's prompt adds to the prefix or to its chat, and those of its output."""
     prompt, output, ratio = options.random_input_len, options.random_output_len, options.random_range_ratio
     return [(_vary(rng, prompt, ratio), _vary(rng, output, ratio)) for _ in range(options.num_prompts)]
 
