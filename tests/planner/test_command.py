@@ -8,11 +8,13 @@ import pytest
 
 from relight.bench.profile.file import write_profile
 from relight.cli import main
+from relight.cli.subject import shape_folder
+from relight.planner import inputs
 from relight.planner.inputs import read_scenario
 from relight.planner.options import PlanOptions
 from relight.planner.search import run
 from tests.support import processes, surface
-from tests.support.planning import made_up_profile
+from tests.support.planning import made_up_profile, profile_of, spec_of, true_seconds
 
 LIMITS = ["--ttft-ms=2000", "--tpot-ms=160"]
 
@@ -39,6 +41,26 @@ def test_a_plan_has_progress_a_table_a_plot_and_a_command(shape, extrapolated, t
     assert f"\n  {best['command']}\n" in output
     assert {each["overloaded"] for each in best["simulations"]} == {False, True}
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_chats_behind_a_prefix_are_planned(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(run, "SCREENING_EFFORT", 1)
+    monkeypatch.setattr(run, "FINAL_EFFORT", 1)
+    write_profile(made_up_profile(8), tmp_path / "slow.json")
+    lengths = ["--random-prefix-len=256", "--random-input-len=200", "--random-output-len=4"]
+    chats = ["--random-turns=3", "--think-time=1"]
+    assert main(["plan", "--shape=llama-8b", "--gpus=2", "--profile=slow.json", *LIMITS, *lengths, *chats]) == 0
+    assert "660 tokens in and 4 out on average, in chats of 3 turns" in capsys.readouterr().out
+
+
+def test_a_model_takes_the_shipped_profile_of_its_own_if_there_is_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(inputs, "SHIPPED", tmp_path)
+    (tmp_path / "h100").mkdir()
+    write_profile(made_up_profile(), tmp_path / "h100.json")
+    write_profile(own := profile_of(spec_of("llama-1b"), 1_235_814_400, true_seconds), tmp_path / "h100/small.json")
+    for shape, expected in {"llama-1b": own, "opt-6.7b": made_up_profile()}.items():
+        with shape_folder(shape) as folder:
+            assert read_scenario(folder, PlanOptions(gpus=1, ttft_ms=1, tpot_ms=1), {}).profile == expected
 
 
 def test_a_data_set_is_counted_with_the_models_tokenizer(tiny, tmp_path):

@@ -1,3 +1,4 @@
+import itertools
 import math
 import statistics
 
@@ -94,6 +95,28 @@ def test_a_shared_prefix_is_computed_once():
     first, second = served(COLOCATED, [Request(0, 64, 1), Request(1, 64, 1)], prefix_len=1984)
     assert first.ttft > 0.05
     assert second.ttft < 0.01
+
+
+def test_decodes_behind_a_shared_prefix_read_it_once():
+    requests = served(COLOCATED, [Request(0, 64, 1), *(Request(2, 16, 41) for _ in range(32))], prefix_len=8192)
+    assert requests[-1].tpot == pytest.approx(true_seconds(decode_work(32, 8228, 8192)), rel=0.03)
+
+
+@pytest.mark.parametrize("pools", [[Pool(Instance("engine"), 3)], [Pool(each.instance, 2) for each in SPLIT]])
+@pytest.mark.parametrize("shape", ["llama-8b", "qwen3.8-27b"])
+def test_a_chats_next_turn_follows_the_reply_and_finds_its_history_cached(pools, shape):
+    settings = {"lengths": [(512, 65)], "shape": shape, "prefix_len": 1024, "chat": (3, 0.5)}
+    requests = served(pools, new_requests(scenario(**settings), 4, 2), **settings)
+    assert [each.follows for each in requests] == [False, True, True] * 2 + [False, True]
+    for number, (earlier, later) in enumerate(itertools.pairwise(requests), 1):
+        if later.follows:
+            assert later.arrival == earlier.end + 0.5
+            assert later.cached >= 1024 + 576 * (number % 3)
+
+
+def test_a_chats_history_counts_toward_its_contexts():
+    workload = scenario([(100, 11)] * 4, prefix_len=1000, chat=(2,)).workload
+    assert (workload.longest, workload.mean_cached, workload.mean_context) == (1222, 1055.5, 161)
 
 
 def test_a_steady_state_has_as_many_requests_as_littles_law_says_and_they_start_at_once():

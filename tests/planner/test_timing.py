@@ -28,6 +28,7 @@ from tests.support.simulation import plain_scheduler
 
 ONE = Instance("engine", budget=8192)
 UNSEEN = [decode_work(77, 700), decode_work(300, 1200), Work(900, 51, 60_000, 2e6, 2000), Work(6000, 3, 0, 6e6)]
+UNSEEN += [decode_work(77, 9000, prefix_len=8192)]
 
 
 @pytest.mark.parametrize("work", UNSEEN)
@@ -45,6 +46,30 @@ def test_the_hosts_time_for_a_step_without_a_graph_is_not_taken_for_the_devices(
     launches = [Costs(given, Instance("engine", 4)).launch(Work(MIXED_SIZES[-1] + more, 1, 0, 1)) for more in (0, 1)]
     assert launches == [0, pytest.approx(LAUNCH, rel=0.01)]
     assert Costs(given, ONE).step(Work(640, 1, 0, 1)) == [pytest.approx(640 * 25e-6, rel=0.03)]
+
+
+def test_the_host_takes_its_own_time_behind_a_shared_prefix():
+    assert Costs(scenario(), ONE).launch(Work(600, 9, 9000, 1, shared=8000)) == pytest.approx(1.25 * LAUNCH, rel=0.01)
+
+
+def test_a_profile_without_a_shared_prefix_charges_each_decode_for_it():
+    profile = made_up_profile()
+    profile = msgspec.structs.replace(profile, probes=[probe for probe in profile.probes if not probe.shared_len])
+    costs = Costs(dataclasses.replace(scenario(), fit=fit_profile(profile)), ONE)
+    assert costs.step(decode_work(16, 9000, 8192)) == pytest.approx(costs.step(decode_work(16, 9000)))
+
+
+def test_the_head_of_a_model_with_experts_does_not_slow_down_as_more_of_them_are_used():
+    def seconds(work):
+        return 0.003 + 0.011 * (1 - (31 / 32) ** work.tokens) + 1e-5 * work.tokens + 8e-5 * work.sequences
+
+    spec = spec_of("qwen3.6-35b-a3b")
+    profile = profile_of(spec, 34_660_000_000, seconds)
+    model = msgspec.structs.replace(profile.model, num_active_parameters=3_450_000_000)
+    profile = msgspec.structs.replace(profile, model=model)
+    costs = Costs(dataclasses.replace(scenario(), spec=spec, profile=profile, fit=fit_profile(profile)), ONE)
+    for work in decode_work(56, 300), Work(300, 2, 300, 45_000), Work(300, 81, 24_000, 24_000):
+        assert costs.step(work) == [pytest.approx(seconds(work), rel=0.02)]
 
 
 def test_a_stall_in_some_windows_does_not_move_the_fit():

@@ -24,7 +24,7 @@ SIZES = {"cache_tokens": 409_600, "block_size": 64, "max_num_seqs": 512, "max_nu
 
 
 def true_seconds(work):
-    return max(0.005, work.tokens * 25e-6) + work.keys * 45e-9 + work.pairs * 1e-9
+    return max(0.005, work.tokens * 25e-6) + work.keys * 45e-9 + work.shared * 2e-9 + work.pairs * 1e-9
 
 
 @functools.cache
@@ -41,8 +41,8 @@ def made_up_profile(slowness=1):
 
 def profile_of(spec, parameters, true_seconds, slowness=1):
     def measured(context, probe):
-        plain, work = true_seconds(decode_work(probe.decodes, context)), probe_work(probe, context)
-        launch = 0 if work.tokens <= 512 else LAUNCH
+        plain, work = true_seconds(decode_work(probe.decodes, context, probe.shared_len)), probe_work(probe, context)
+        launch = 0 if work.tokens <= 512 else LAUNCH * (1.25 if probe.shared_len else 1)
         window = Window(1, context, slowness * true_seconds(work))
         if probe.decodes:
             seconds = plain + max(plain + true_seconds(work), launch)
@@ -68,9 +68,9 @@ def _fit(slowness):
     return fit_profile(made_up_profile(slowness))
 
 
-def scenario(lengths=((1000, 20),), *, shape="llama-8b", prefix_len=0, slowness=1, engine=None, **options):
-    """A slow device serves few requests in a trace, which makes a search quick."""
+def scenario(lengths=((1000, 20),), *, shape="llama-8b", prefix_len=0, chat=(), slowness=1, engine=None, **options):
+    """A slow device serves few requests in a trace, which makes a search quick. `chat` is turns and think time."""
     profile = made_up_profile(slowness)
     profile = msgspec.structs.replace(profile, engine=msgspec.structs.replace(profile.engine, **engine or {}))
     chosen = PlanOptions(**{"gpus": 8, "ttft_ms": 250 * slowness, "tpot_ms": 20 * slowness} | options)
-    return Scenario(spec_of(shape), profile, _fit(slowness), Workload(list(lengths), prefix_len), chosen)
+    return Scenario(spec_of(shape), profile, _fit(slowness), Workload(list(lengths), prefix_len, *chat), chosen)

@@ -74,6 +74,9 @@ def _extrapolations(finalist: Bracket, scenario: Scenario) -> list[str]:
     reasons = {
         f"step times and memory, scaled from {model.name} to this model's sizes": not is_profiled(scenario.spec, model),
         "attention, which is charged as if there were no sliding window": outgrows_window,
+        "the shared prefix, which each decode is charged for since the profile has no steps behind one": (
+            scenario.workload.prefix_len > 0 and not most.shared
+        ),
         "recurrent layers, which are charged for their GEMMs and for reading their states alone": (
             scenario.spec.is_recurrent and not model.num_recurrent_layers
         ),

@@ -16,7 +16,7 @@ LINK_OPTIONS = "gpu_bandwidth", "link_latency", *NETWORK_OPTIONS
 WORKLOAD_OPTIONS = (
     *("dataset_name", "dataset_path", "random_input_len", "random_output_len", "random_range_ratio"),
     *("random_prefix_len", "sharegpt_output_len", "custom_output_len", "skip_chat_template", "tokenizer"),
-    *("trust_remote_code", "seed"),
+    *("random_turns", "think_time", "trust_remote_code", "seed"),
 )
 
 WorkloadOptions = dataclasses.make_dataclass(  # those of `relight bench serve` that decide the requests' lengths

@@ -25,13 +25,13 @@ def describe(plan: Plan, scenario: Scenario, label: str, model: str) -> str:
     rows = [["", "layout", "goodput/GPU", "goodput", f"{percentile} TTFT", f"{percentile} TPOT", "simulated"]]
     rows += [[str(place), *_row(each, scenario)] for place, each in enumerate(plan.ranked, 1)]
     notes = [textwrap.fill(note, WIDTH, subsequent_indent="  ") for note in caveats(plan, scenario)]
-    servers = best.layout.servers
+    servers, chats = best.layout.servers, f", in chats of {workload.turns} turns" if workload.turns > 1 else ""
     where = f" on each of the {servers} nodes, behind a load balancer" if servers > 1 else ""
     return "\n".join(
         [
             f"{label} on {_cluster(scenario)}, {scenario.profile.engine.types}",
-            f"Requests of {workload.prefix_len + workload.mean_prompt:,.0f} tokens in and "
-            f"{workload.mean_decodes + 1:,.0f} out on average; {describe_limits(scenario)}",
+            f"Requests of {workload.mean_cached + workload.mean_prompt:,.0f} tokens in and "
+            f"{workload.mean_decodes + 1:,.0f} out on average{chats}; {describe_limits(scenario)}",
             f"{plan.num_layouts:,} layouts fit, and {plan.num_simulations} simulations ranked them. "
             "Goodput is in requests a second, and times are in ms.",
             "",

@@ -91,7 +91,8 @@ def _steady_states(scenario: Scenario, instance: Instance, costs: Costs) -> list
     def step(batch: float, chunk: float, head_start: float = 0) -> list[float]:
         tokens, keys = max(round(batch + chunk), 1), batch * (workload.prefix_len + workload.mean_context)
         pairs = chunk / workload.mean_prompt * workload.mean_pairs
-        return _stages(costs, Work(tokens, min(math.ceil(batch) or 1, tokens), keys, pairs), head_start)
+        work = Work(tokens, min(math.ceil(batch) or 1, tokens), keys, pairs)
+        return _stages(costs, work.behind_prefix(batch, workload.prefix_len), head_start)
 
     states: list[tuple[float, float]] = []
     for load in LOADS:

@@ -11,7 +11,7 @@ from relight.planner.simulation.server import Request, Server
 from relight.planner.simulation.trace import new_requests, running_requests
 
 MIN_SECONDS, USUAL_SECONDS = 5, 20
-LIFETIMES = 3  # of an average request, that a trace lasts at least
+LIFETIMES = 3  # of an average request or chat, that a trace lasts at least
 MIN_REQUESTS, USUAL_REQUESTS = 200, 2000
 WARM_UP = 1 / 3  # of a trace
 MAX_GROWTH = 0.02  # of the wait, in seconds a second; an overload of so much goes unnoticed
@@ -96,14 +96,16 @@ def _tpot(scenario: Scenario, pool: Pool, rate: float) -> float:
 
 
 def _lifetimes(scenario: Scenario, layout: Layout, rate: float) -> float:
-    decoding = scenario.workload.mean_decodes * _tpot(scenario, layout.pools[-1], rate)
-    return LIFETIMES * (bound(scenario, layout.pools[0].instance).ttft + decoding)
+    workload = scenario.workload
+    decoding = workload.mean_decodes * _tpot(scenario, layout.pools[-1], rate)
+    turn = bound(scenario, layout.pools[0].instance).ttft + decoding
+    return LIFETIMES * (workload.turns * turn + (workload.turns - 1) * workload.think_time)
 
 
 def _effort(scenario: Scenario, pool: Pool, rate: float) -> float:
     """Estimate the effort of simulating one of a pool's instances for a second."""
     workload, instance, tpot = scenario.workload, pool.instance, _tpot(scenario, pool, rate)
-    effort = REQUEST_EFFORT + PROMPT_TOKEN_EFFORT * (workload.prefix_len + workload.mean_prompt)
+    effort = REQUEST_EFFORT + PROMPT_TOKEN_EFFORT * (workload.mean_cached + workload.mean_prompt)
     steps = rate / pool.size * math.ceil(workload.mean_prompt / instance.budget)
     if tpot:
         effort += workload.mean_decodes

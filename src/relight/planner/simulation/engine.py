@@ -49,6 +49,7 @@ class Engine:
         self._costs = costs
         self._report = report
         self._measured = scenario.fit.measured
+        self._prefix_len = scenario.workload.prefix_len
         self._steps_in_flight = max(STEPS_IN_FLIGHT[scenario.profile.engine.device], instance.pipeline_size)
         self._free = [0.0] * instance.pipeline_size  # when each stage will have done what it was given
         self._link_free = 0.0
@@ -100,7 +101,7 @@ class Engine:
             self._clock.process(self._await_pull(pull.id, self._link_free - time))
         if not step.chunks:
             return 0, max(time, free[-1])
-        work, most = step_work(step), self._measured
+        work, most = step_work(step, self._prefix_len), self._measured
         stages, launch = self._costs.step(work), self._costs.launch(work)
         if len(stages) > 1:  # The last stage launches a step only when it is due, and the others have their own hosts.
             stages, launch = [max(seconds, launch) for seconds in stages], 0

@@ -4,16 +4,29 @@ import itertools
 import math
 import random
 
-from relight.bench.serve.arrivals import arrival_times
+from relight.bench.serve.arrivals import chat_arrival_times
 from relight.planner.scenario import Scenario
 from relight.planner.simulation.server import Request
 
 
 def new_requests(scenario: Scenario, rate: float, seconds: float, decoded: float = 1) -> list[Request]:
-    """Poisson arrivals, of which the share `decoded` go on to a decode instance."""
-    rng, lengths = random.Random(scenario.seed), itertools.cycle(scenario.workload.lengths)
-    arrivals = arrival_times(math.ceil(rate * seconds), rate, 1, scenario.seed)
-    return [Request(time, *next(lengths), decodes=rng.random() < decoded) for time in arrivals]
+    """Make Poisson arrivals of chats, of which the share `decoded` go on to a decode instance."""
+    return first_requests(scenario, rate, math.ceil(rate * seconds), decoded)
+
+
+def first_requests(scenario: Scenario, rate: float, count: int, decoded: float = 1) -> list[Request]:
+    """Make what `relight bench serve` sends with the same seed and `--num-prompts`."""
+    rng, lengths, turns = (
+        random.Random(scenario.seed),
+        itertools.cycle(scenario.workload.lengths),
+        scenario.workload.turns,
+    )
+    requests = []
+    for time in chat_arrival_times(count, turns, rate, 1, scenario.seed):
+        decodes = rng.random() < decoded
+        requests.append(Request(time, *next(lengths), decodes=decodes))
+        requests += [Request(math.inf, *next(lengths), decodes=decodes, follows=True) for _ in range(turns - 1)]
+    return requests[:count]
 
 
 def running_requests(scenario: Scenario, rate: float, tpot: float) -> list[Request]:

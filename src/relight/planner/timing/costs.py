@@ -25,14 +25,15 @@ class Costs:
         self.max_num_seqs = min(engine.max_num_seqs, instance.budget)
         self._layers = [len(shard.layers) for shard in shards]
         self._paged_layers = [sum(isinstance(spec.layers[n].cache, Paged) for n in each.layers) for each in shards]
-        self._launch = fit.launch * self._layers[0]
+        self._launch, self._shared_launch = fit.launch * self._layers[0], fit.shared_launch * self._layers[0]
         latency, near = options.link_latency / 1e6, options.gpu_bandwidth * GB
         far = options.network_bandwidth * GB / options.gpus_per_node  # a GPU's share
 
         tokens = np.arange(instance.budget + 1.0)
         states, logits = (tokens * width * scenario.itemsize for width in (spec.hidden_size, spec.vocab_size))
         layer = fit.layer + _gemm_seconds(scenario, tokens) / ranks
-        head = fit.gemm(tokens) * spec.vocab_size * spec.hidden_size / ranks
+        head_rows = np.ones_like(tokens) if scenario.profile.model.has_experts else tokens
+        head = fit.gemm(head_rows) * spec.vocab_size * spec.hidden_size / ranks
         if ranks > 1:  # in a ring, an all-reduce sends twice what an all-gather does
             layer += 2 * (latency + 2 * (ranks - 1) / ranks * states / near)
             head += 2 * latency + (ranks - 1) / ranks * logits / near
@@ -44,7 +45,8 @@ class Costs:
         first, _ = spec.paged_layers[0]
         kv_width = len(shards[0].kv_heads(first)) * first.cache.head_dim
         width = len(shards[0].heads(first)) * first.head_dim
-        sequence, key, pair, earlier, self._prompts = fit.attention
+        sequence, key, pair, earlier, self._prompts, shared, self._sharing = fit.attention
+        self._shared = shared * width if fit.measured.shared else key * kv_width  # unmeasured, it saves nothing
         self._attention = sequence * kv_width, key * kv_width, pair * width, earlier * width
         self._states = [key * shard.state_bytes(scenario.itemsize) / (2 * engine.cache_itemsize) for shard in shards]
         link_rate = min(far, options.socket_bandwidth * GB) if instance.remote else near
@@ -56,6 +58,8 @@ class Costs:
         layer, attention = self._layer[work.tokens], sequence * work.sequences + key * work.keys
         if work.pairs:
             attention += self._prompts + pair * work.pairs + earlier * work.earlier
+        if work.shared:
+            attention += self._sharing + self._shared * work.shared
         hop = self._hop[work.tokens]
         seconds = [
             layers * layer + paged_layers * attention + state * work.sequences + hop
@@ -66,7 +70,9 @@ class Costs:
 
     def launch(self, work: Work) -> float:
         """Return the seconds that the host takes to launch one stage's step. More tensor ranks make it no shorter."""
-        return 0 if work.has_graph else self._launch
+        if work.has_graph:
+            return 0
+        return self._shared_launch if work.shared else self._launch
 
     def pull(self, num_bytes: float) -> float:
         """Return the seconds of a pull in which each rank copies so many bytes. They do that side by side."""

@@ -2,7 +2,9 @@
 
 A step takes a fixed time for each layer; a time for each parameter, which is a rising curve over the rows that it
 multiplies; and attention's time, which is linear in the keys that decodes read and in the pairs that prompts make.
-A recurrent state takes as long to read as so many bytes of keys and values.
+A prefix that decodes share is read once, and each further decode pays a price of its own for those keys.
+A recurrent state takes as long to read as so many bytes of keys and values, and what it takes beyond that is part of
+the time for each sequence. In a model with experts, the curve also holds how many of them a step touches.
 A step without a CUDA graph also ends no sooner than the host has launched it.
 """
 
@@ -32,11 +34,14 @@ class Attention(NamedTuple):
     pair: float  # for one column of the query heads
     earlier: float  # for one column of the query heads
     prompts: float  # of a step that has any
+    shared: float  # for one column of the query heads
+    sharing: float  # of a step whose decodes share a prefix
 
 
 class Fit(NamedTuple):
     layer: float
     launch: float  # the host's time for a layer, in a step without a graph
+    shared_launch: float  # the same behind a shared prefix, where the host has more to look up and to plan
     rows: Floats
     per_parameter: Floats  # at each of those
     attention: Attention
@@ -59,7 +64,7 @@ class Sample(NamedTuple):
 def fit_profile(profile: Profile) -> Fit:
     model, engine = profile.model, profile.engine
     samples = [
-        Sample(window, decode_work(probe.decodes, window.context), probe_work(probe, window.context))
+        Sample(window, decode_work(probe.decodes, window.context, probe.shared_len), probe_work(probe, window.context))
         for probe in profile.probes
         for window in probe.windows
     ]
@@ -70,10 +75,11 @@ def fit_profile(profile: Profile) -> Fit:
         )
     knots, solution = _fit_device(profile, samples)
 
+    def plain_seconds(sample: Sample) -> float:
+        return float(_terms(profile, knots, sample.plain) @ solution)
+
     def last_two(sample: Sample) -> float:
-        return sample.window.seconds - (sample.window.steps - 2) * float(
-            _terms(profile, knots, sample.plain) @ solution
-        )
+        return sample.window.seconds - (sample.window.steps - 2) * plain_seconds(sample)
 
     # A launch shows where the step before it is short. In a window that did not record it, it took at most two steps.
     launched = [
@@ -82,7 +88,13 @@ def fit_profile(profile: Profile) -> Fit:
     shortest = min(((each.plain.tokens, each.last.tokens) for each in launched), default=None)
     telling = [each for each in launched if (each.plain.tokens, each.last.tokens) == shortest]
     launch = float(np.median([each.window.before_last or last_two(each) for each in telling] or [0]))
-    host_bound = {each for each in launched if last_two(each) < HOST_BOUND * launch}
+    shown = [
+        each for each in launched if each.last.shared and each.window.before_last > HOST_BOUND * plain_seconds(each)
+    ]
+    shared_launch = float(np.median([each.window.before_last for each in shown] or [launch]))
+    host_bound = {
+        each for each in launched if last_two(each) < HOST_BOUND * (shared_launch if each.last.shared else launch)
+    }
     knots, solution = _fit_device(profile, [each for each in samples if each not in host_bound])
     curve, attention = np.cumsum(solution[: len(knots)]), Attention(*solution[len(knots) :].tolist())
     # Decodes read their keys at the memory's rate. What a lone token takes beyond its weights at that rate is fixed.
@@ -91,6 +103,7 @@ def fit_profile(profile: Profile) -> Fit:
     return Fit(
         layer=fixed * sum(_parameters(model)) / model.num_layers,
         launch=launch / model.num_layers,
+        shared_launch=shared_launch / model.num_layers,
         rows=knots,
         per_parameter=curve - fixed,
         attention=attention,
@@ -110,13 +123,15 @@ def _fit_device(profile: Profile, samples: list[Sample]) -> tuple[Floats, Floats
 
 
 def _terms(profile: Profile, knots: Floats, work: Work) -> Floats:
+    """Return what each factor is multiplied by. The head does not follow a curve that rises with the experts used."""
     model = profile.model
     layers, head = _parameters(model)
     kv_width, width = (model.num_paged_layers * model.head_dim * n for n in (model.num_kv_heads, model.num_heads))
-    gemms = layers * _ramps(work.tokens, knots) + head * _ramps(work.sequences, knots)
+    gemms = layers * _ramps(work.tokens, knots) + head * _ramps(1 if model.has_experts else work.sequences, knots)
     read = kv_width * work.keys + model.state_bytes / (2 * profile.engine.cache_itemsize) * work.sequences
     attention = [kv_width * work.sequences, read, width * work.pairs, width * work.earlier]
-    return np.array([*gemms, *attention, model.num_paged_layers * (work.pairs > 0)])
+    prompts, sharing = (model.num_paged_layers * (count > 0) for count in (work.pairs, work.shared))
+    return np.array([*gemms, *attention, prompts, width * work.shared, sharing])
 
 
 def _parameters(model: Model) -> tuple[int, int]:
