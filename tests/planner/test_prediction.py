@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks.goodput import next_rate
 from benchmarks.prediction import compare_goodput, step_errors
 from relight.bench.profile.file import read_profile
-from relight.planner.inputs import find_profile
+from relight.planner.inputs import find_profiles
 
 MEASURED = Path(__file__).parents[2] / "benchmarks/h100"
 
@@ -21,8 +22,9 @@ def test_the_goodput_of_a_workload_that_was_not_fitted_is_predicted_within_a_ten
     assert predicted == pytest.approx(measured, rel=0.1)
 
 
-def test_the_fit_follows_the_profile():
-    assert np.percentile(np.abs(step_errors("h100", find_profile("h100"))), 90) < 0.05
+@pytest.mark.parametrize("profile", find_profiles("h100"), ids=lambda profile: profile.model.name)
+def test_the_fit_follows_the_profile(profile):
+    assert np.percentile(np.abs(step_errors("h100", profile)), 90) < 0.05
 
 
 @pytest.mark.parametrize("shape", ["llama-1b", "opt-6.7b"])
@@ -30,3 +32,14 @@ def test_the_steps_of_other_models_are_extrapolated(shape):
     errors = np.abs(step_errors("h100", read_profile(MEASURED / f"{shape}.json")))
     assert np.median(errors) < 0.07
     assert errors.max() < 0.25
+
+
+@pytest.mark.parametrize("first", [12, 27, 33, 60])
+def test_the_measurement_brackets_a_goodput_in_few_runs(first):
+    rate, runs = first, []
+    while rate:
+        latencies = {"slo_ms": {"ttft": 1000, "tpot": 30}, "p90_ttft_ms": 100, "p90_tpot_ms": 30 * (rate / 30) ** 1.5}
+        runs.append({"request_rate": rate, "slo_attainment": float(rate <= 30), **latencies})
+        rate = next_rate(runs, 1.12)
+    assert len(runs) <= 5
+    assert {run["slo_attainment"] for run in runs if 30 / 1.12 <= run["request_rate"] <= 30 * 1.12} == {0, 1}

@@ -37,11 +37,13 @@ def child_name(child: dict[str, Any], status: dict[str, Any]) -> str:
 
 
 @contextmanager
-def local_server(model: str, flags: list[str]) -> Iterator[LocalServer]:
+def local_server(model: str, flags: list[str], environment: dict[str, str] | None = None) -> Iterator[LocalServer]:
     """Its log is passed on to standard error."""
     own_flags = "--port=0", "--shutdown-timeout=0", "--disable-uvicorn-access-log"
     command = [sys.executable, "-m", "relight", "serve", *own_flags, *flags, f"--model={model}"]
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace")
+    process = subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, env=environment, text=True, errors="replace"
+    )
     log = process.stderr or iter(())
     try:
         for line in log:

@@ -16,7 +16,7 @@ def register(kinds: Commands) -> None:
     summary = "Measure how long steps take on one device, for `relight plan`."
     parser = add_command(kinds, "profile", summary, "--output FILE ")
     parser.add_argument("--output", dest="json", type=Path, required=True, metavar="FILE", help="The profile, as JSON.")
-    parser.add_argument("--quick", action="store_true", help="Take half as long, with fewer timings and less settling.")
+    parser.add_argument("--quick", action="store_true", help="Save time, with fewer timings and less settling.")
     add_engine_options(parser)
     parser.set_defaults(run=run)
 
