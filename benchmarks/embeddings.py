@@ -8,6 +8,7 @@ medians by the wall clock, from strings to one array on the host. sentence-trans
 """
 
 import argparse
+import gc
 import itertools
 import json
 import math
@@ -58,6 +59,7 @@ def time_in_turn(calls: dict[str, Callable[[], np.ndarray]], runs: int) -> dict[
     """Return the median seconds of each call."""
     seconds: dict[str, list[float]] = {name: [] for name in calls}
     for _, (name, call) in itertools.product(range(runs), calls.items()):
+        gc.collect()  # so that no call pays for another's garbage
         began = time.perf_counter()
         call()
         seconds[name].append(time.perf_counter() - began)

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 # Collections of the middle generation between two full ones. At Python's 10, the lines that a batch starts would cause
 # three full collections, each of which holds up every stream and finds nothing.
 FULL_COLLECTION_INTERVAL = 100
+NEVER = 2**31 - 1
 
 
 def settle_collector() -> None:
@@ -26,3 +27,15 @@ def collector_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def full_collections_deferred() -> Iterator[None]:
+    """Collect only young objects for now. With torch imported, a full collection takes about half a second."""
+    young, middle, full = gc.get_threshold()
+    gc.set_threshold(young, middle, NEVER)
+    try:
+        yield
+    finally:
+        if full != NEVER:  # or else another thread had begun to defer them, and will end that
+            gc.set_threshold(young, middle, full)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from relight.core import checks
-from relight.core.collector import collector_paused
+from relight.core.collector import full_collections_deferred
 from relight.core.errors import EngineError, InvalidRequestError, of_entry
 from relight.core.lora import LoRARequest
 from relight.core.pooling import (
@@ -160,6 +160,7 @@ class PoolingLLM(LLMEngine):
 
         return self._run_pooled(made, len(listed), output_of, use_tqdm)
 
+    @full_collections_deferred()  # The engine would run out of prompts during one.
     def _run_pooled(
         self, made: Iterator[Request], num_outputs: int, output_of: Callable[[list[Request], int], Any], use_tqdm: bool
     ) -> list[Any]:
@@ -177,11 +178,10 @@ class PoolingLLM(LLMEngine):
             return [output or output_of(requests, index) for index, output in enumerate(outputs)]
 
         try:
-            with collector_paused():  # Its full collections would take as long as all the rest.
-                while group := list(itertools.islice(made, max(FIRST_GROUP, len(requests)))):
-                    note_finished = functools.partial(_put_shifted, finished, len(requests))
-                    requests += group
-                    states += self._outputs.submit(group, note_finished)
+            while group := list(itertools.islice(made, max(FIRST_GROUP, len(requests)))):
+                note_finished = functools.partial(_put_shifted, finished, len(requests))
+                requests += group
+                states += self._outputs.submit(group, note_finished)
             wait_for_all(states, finished, use_tqdm, on_finished=make_early)
             for index, state in enumerate(states):
                 if not state.request.pooled:  # A vector has no finish reason that could tell of a failure.

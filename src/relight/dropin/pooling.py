@@ -1,6 +1,5 @@
 """What `LLM` and `AsyncLLM` share for pooling models: vLLM's arguments, and its outputs."""
 
-import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,4 +52,4 @@ def make_output(kind: Kind, vector: Vector, requests: list[Request]) -> Any:
     ids = last.prompt_ids if len(requests) == 1 else requests[0].prompt_ids + last.prompt_ids
     num_cached = sum(request.num_cached_tokens for request in requests)
     whole, part = kind
-    return whole(last.id, part(vector), ids, num_cached, copy.copy(last.metrics))
+    return whole(last.id, part(vector), ids, num_cached, last.metrics)

@@ -16,7 +16,6 @@ from relight.ops.kernels.sizes import next_power_of_2
 from relight.ops.reference_encoder import QUERY_TILE, TASK_WORDS
 
 KEY_TILE, KEY_TILE_OF_WIDE_HEADS = 64, 16
-LAUNCH = {"num_warps": 4, "num_stages": 2}
 WIDE_HEAD_BYTES = 256  # above this, full tiles of keys and values would not fit every GPU's shared memory
 
 
@@ -70,6 +69,6 @@ def encoder_attention(q: Tensor, k: Tensor, v: Tensor, plan: Tensor, scale: floa
     key_tile = KEY_TILE if padded_dim * q.itemsize <= WIDE_HEAD_BYTES else KEY_TILE_OF_WIDE_HEADS
     _encoder_attention_kernel[(len(plan) // TASK_WORDS * num_heads,)](
         q, k, v, out, plan, scale * math.log2(math.e), q.stride(0), num_heads, head_dim, padded_dim, TASK_WORDS,
-        QUERY_TILE, key_tile, **LAUNCH, **pdl_options(),
+        QUERY_TILE, key_tile, num_warps=4, num_stages=3, **pdl_options(),
     )  # fmt: skip
     return out
