@@ -84,6 +84,7 @@ FP8_PER_CHANNEL: Table = [
     (256, ANY, Tile("tma", 128, 128, 128, 4, 3)),
     (ANY, ANY, Tile("persistent", 128, 256, 128, 8, 3)),
 ]
+_SPECIALIZED = Tile("specialized", 128, 256, 128, 8, 4)
 # W8A8 with several scales along K, which take registers for a second accumulator.
 FP8_BLOCKWISE: Table = [
     (16, 1024, Tile("streamed", 16, 64, 256, 4, 5)),
@@ -96,7 +97,7 @@ FP8_BLOCKWISE: Table = [
     (128, ANY, Tile("streamed", 64, 64, 128, 4, 4)),
     (512, 2048, Tile("streamed", 64, 64, 256, 4, 3)),
     (256, 8192, Tile("specialized", 64, 256, 128, 8, 5)),
-    (ANY, ANY, Tile("specialized", 128, 256, 128, 8, 4)),
+    (ANY, ANY, _SPECIALIZED),
 ]
 # Beyond this M, an FP8 weight whose inputs are not quantized is dequantized first. So is an integer weight on a GPU
 # that has no measured tables.
@@ -130,7 +131,8 @@ PORTABLE: Table = [
 FP8_EXPERTS: Table = [
     (8, ANY, Tile("streamed", 16, 64, 256, 4, 3)),
     (32, ANY, Tile("streamed", 32, 128, 128, 4, 3)),
-    (ANY, ANY, Tile("streamed", 64, 128, 128, 4, 3)),
+    (128, ANY, Tile("streamed", 64, 128, 128, 4, 3)),
+    (ANY, ANY, _SPECIALIZED),
 ]
 FLOAT32_TILE = Tile("streamed", 16, 32, 32, 4, 2)
 
