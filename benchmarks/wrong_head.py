@@ -1,7 +1,7 @@
 """What a draft head that is never right costs, with default settings. Compare the rates of two runs:
 
-    python -m benchmarks.wrong_head qwen3.8-27b
-    python -m benchmarks.wrong_head qwen3.8-27b mtp
+    python -m benchmarks.wrong_head qwen3.6-35b-a3b
+    python -m benchmarks.wrong_head qwen3.6-35b-a3b mtp
 
 Random weights are not enough to be wrong, since the shared noise can pick the same token for the head and the model.
 So the head does all of its work, and is then made to draft token 0.

@@ -18,6 +18,8 @@ FP4_VALUES = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # E2M1, by a code's three l
 # are spaced as a bfloat16 is, so that one shift and one mask unpack them.
 FP4_FIELDS = (15, 6), (9, 0), (10, 3), (14, 11)
 FP4_SCALE_UNIT = 2.0**-14  # a byte of `Fp4Weight.scales` is a float16's bits 14 to 7, and counts in this unit
+# Up to this many rows, a GEMM with 16-bit inputs unpacks a quantized weight in registers, and makes no dense copy.
+MAX_PACKED_M = 512
 RANK_STEP = 16  # an adapter's rank is padded with zeros to a multiple of this
 MIN_FP4_SCALE = 2.0**-23  # from here up, float16 holds every product of a code and a scale exactly
 

@@ -12,7 +12,10 @@ from relight.core.collector import collector_paused
 from relight.engine.copies import pack, unpack, word_offsets
 from relight.engine.runner.inputs import InputBuilder, Packet
 from relight.engine.step import GRAPH_TOKENS
-from relight.models.base import ModelInput
+from relight.models.base import CausalLM, ModelInput
+from relight.models.layers.experts import ExpertWeights
+from relight.models.layers.linear import Linear
+from relight.ops.weights import MAX_PACKED_M, Fp8Weight
 
 DECODE_SIZES = [1, 2, 4, *range(8, 256, 8), *range(256, 1025, 32)]
 MIXED_SIZES = [16, *range(32, 256, 32), *range(256, GRAPH_TOKENS + 1, 64)]
@@ -102,6 +105,17 @@ class Graphs:
         graph, hidden = self._graphs[key]
         graph.replay()
         return hidden
+
+
+def max_graph_tokens(model: CausalLM) -> int:
+    """Return the size of a model's largest mixed graph.
+
+    Beyond `MAX_PACKED_M` rows, a GEMM with 16-bit inputs dequantizes its whole weight. The graphs' pool would keep that
+    memory for good, and the plan has no room for it.
+    """
+    layers = [each for each in model.modules() if isinstance(each, Linear) and not isinstance(each, ExpertWeights)]
+    pieces = [piece for layer in layers if layer.quantized for piece in layer.pieces]
+    return GRAPH_TOKENS if all(isinstance(each, Fp8Weight) and each.activations for each in pieces) else MAX_PACKED_M
 
 
 def _up_to(sizes: list[int], largest: int) -> list[int]:

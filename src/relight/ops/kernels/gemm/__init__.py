@@ -31,7 +31,7 @@ from relight.ops.kernels.gemm.epilogue import NO_SCALES, Fp8Scales
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
 from relight.ops.kernels.sizes import cdiv
-from relight.ops.weights import Fp4Weight, Fp8Weight, IntWeight, PackedWeight, Weight, num_out_features
+from relight.ops.weights import MAX_PACKED_M, Fp4Weight, Fp8Weight, IntWeight, PackedWeight, Weight, num_out_features
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tensor:
@@ -144,7 +144,7 @@ def _form(weight: Weight) -> table.Form:
 def _untuned_tile(x: Tensor, n: int, form: table.Form) -> Tile | None:
     """Return the tile for a GPU or a dtype without measured tables, or None for cuBLAS, after any dequantization."""
     m, k = x.shape
-    if form == "dense" or (form in ("int", "w8a16") and m > table.MAX_PACKED_M):
+    if form == "dense" or (form in ("int", "w8a16") and m > MAX_PACKED_M):
         return None
     tuned_tile = table.choose(m, n, k, False, form)
     return _portable_tile(x, m)._replace(split_k=bool(tuned_tile and tuned_tile.split_k))

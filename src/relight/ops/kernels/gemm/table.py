@@ -9,7 +9,7 @@ import functools
 import math
 from typing import Literal, NamedTuple
 
-from relight.ops.weights import PANEL
+from relight.ops.weights import MAX_PACKED_M, PANEL
 
 
 class Tile(NamedTuple):
@@ -99,9 +99,6 @@ FP8_BLOCKWISE: Table = [
     (256, 8192, Tile("specialized", 64, 256, 128, 8, 5)),
     (ANY, ANY, _SPECIALIZED),
 ]
-# Beyond this M, an FP8 weight whose inputs are not quantized is dequantized first. So is an integer weight on a GPU
-# that has no measured tables.
-MAX_PACKED_M = 512
 # The number of segments of an integer weight's K, as (max N, segments). They give a small M enough programs to fill the
 # GPU. Unlike a tile, they decide the bits of the result.
 INT_SEGMENTS = [(8192, 8), (ANY, 2)]
@@ -116,7 +113,7 @@ INT_QUANTIZED: Table = [
     (32, 8192, Tile("streamed", 32, 64, 128, 4, 4, split_k=True)),
     (32, ANY, Tile("streamed", 32, 64, 128, 4, 4)),
     (128, 8192, Tile("streamed", 64, 64, 128, 4, 4, split_k=True)),
-    (512, ANY, _INT_STREAMED),
+    (MAX_PACKED_M, ANY, _INT_STREAMED),
     # The sum of the segments takes a second accumulator, of which this tile spills about ten registers.
     (ANY, ANY, _PERSISTENT),
 ]
