@@ -2,7 +2,6 @@
 
 import pytest
 
-from relight.engine.runner.graphs import max_graph_tokens
 from tests.support.engines import LocalEngine
 from tests.support.quantized import STAYS_PACKED
 
@@ -11,5 +10,6 @@ from tests.support.quantized import STAYS_PACKED
     ("quantization", "fp8_gemms", "expected"), [(None, True, 1024), ("fp8", True, 1024), ("fp8", False, 512)]
 )
 def test_only_weights_that_gemms_take_as_they_are_allow_the_largest_graphs(tiny, quantization, fp8_gemms, expected):
-    engine = LocalEngine(tiny, quantization=quantization, platform=STAYS_PACKED | {"fp8_gemms": fp8_gemms})
-    assert max_graph_tokens(engine.engine.runner.model) == expected
+    platform = STAYS_PACKED | {"fp8_gemms": fp8_gemms}
+    engine = LocalEngine(tiny, quantization=quantization, max_num_batched_tokens=2048, platform=platform)
+    assert engine.ready.graph_tokens == expected

@@ -11,7 +11,6 @@ from relight.core.errors import RelightError
 from relight.core.model import MLPSpec, Paged
 from relight.core.record import Record, Sampling
 from relight.core.shard import Shard
-from relight.engine.runner.graphs import MIXED_SIZES
 from relight.engine.step import Result
 from relight.front.checkpoint.config import describe_model
 from relight.models import weights
@@ -42,8 +41,8 @@ def test_the_hosts_time_for_a_step_without_a_graph_is_not_taken_for_the_devices(
     profile = copy.deepcopy(made_up_profile())
     for probe in () if recorded else profile.probes:
         probe.windows[:] = [msgspec.structs.replace(window, before_last=0) for window in probe.windows]
-    given = dataclasses.replace(scenario(), fit=fit_profile(profile))
-    launches = [Costs(given, Instance("engine", 4)).launch(Work(MIXED_SIZES[-1] + more, 1, 0, 1)) for more in (0, 1)]
+    given, largest = dataclasses.replace(scenario(), fit=fit_profile(profile)), profile.engine.graph_tokens
+    launches = [Costs(given, Instance("engine", 4)).launch(Work(largest + more, 1, 0, 1)) for more in (0, 1)]
     assert launches == [0, pytest.approx(LAUNCH, rel=0.01)]
     assert Costs(given, ONE).step(Work(640, 1, 0, 1)) == [pytest.approx(640 * 25e-6, rel=0.03)]
 

@@ -151,6 +151,7 @@ class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     weight_bytes: int  # packed, as a GPU holds them
     active_bytes: int  # of the active parameters, packed
     num_graphs: int
+    graph_tokens: int  # of the largest step with prompts for which there can be one
     batch_invariant: bool
     step_timeout: float
     notices: list[str]

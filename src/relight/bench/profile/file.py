@@ -44,7 +44,7 @@ class Model(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.num_active_parameters < self.num_parameters
 
 
-class Engine(msgspec.Struct, frozen=True, kw_only=True):
+class Engine(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     device: Literal["cuda", "cpu"]
     device_name: str
     types: str
@@ -55,6 +55,7 @@ class Engine(msgspec.Struct, frozen=True, kw_only=True):
     block_size: Size
     max_num_seqs: Size
     max_num_batched_tokens: Size
+    graph_tokens: Size = 512  # of the largest step with prompts that a GPU ran as a CUDA graph
 
 
 class Window(msgspec.Struct, frozen=True, array_like=True):

@@ -55,7 +55,7 @@ def measure(model: str, label: str, options: dict[str, Any], *, quick: bool = Fa
             )
         with collector_paused():  # a collection would pass for a slow step
             measured, round_trips = asyncio.run(Prober(llm, quick).run(grid))
-    sizes = "weight_bytes", "cache_tokens", "block_size", "max_num_seqs", "max_num_batched_tokens"
+    sizes = "weight_bytes", "cache_tokens", "block_size", "max_num_seqs", "max_num_batched_tokens", "graph_tokens"
     return Profile(
         relight=VERSION,
         date=time.strftime("%Y-%m-%d"),

@@ -12,7 +12,7 @@ from relight.engine.errors import StepTooLargeError, is_out_of_memory
 from relight.engine.runner.commands import CaptureGraphs, ComputeLogits, EndWarmUp, RunStep, WorkerChannel
 from relight.engine.runner.draft_runner import DraftRunner, Proposal
 from relight.engine.runner.forward import LOGIT_ROWS, Forward, HostInput, select_sampled
-from relight.engine.runner.graphs import GraphLimits, max_graph_tokens
+from relight.engine.runner.graphs import GraphLimits
 from relight.engine.runner.pending_step import PendingStep, UpstreamStep
 from relight.engine.runner.shard_runner import ShardRunner
 from relight.engine.sampling.grammar.manager import GrammarManager
@@ -59,8 +59,6 @@ class Runner:
 
     def capture_graphs(self, max_tokens: int) -> int:
         """Have every rank capture its CUDA graphs, and return how many this one has."""
-        models = [self.model, self.draft.forward.model] if self.draft else [self.model]
-        max_tokens = min(max_tokens, *map(max_graph_tokens, models))
         limits = GraphLimits(self.shard.tables.num_rows, max_tokens, 1 + self.shard.tables.max_drafts)
         self._upstream.send(CaptureGraphs(limits))
         self._peers.send(CaptureGraphs(limits))

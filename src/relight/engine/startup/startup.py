@@ -18,6 +18,7 @@ from relight.engine.kv_transfer.sender import KVSender
 from relight.engine.loop import Engine
 from relight.engine.runner.commands import CommandReceiver, WorkerChannel
 from relight.engine.runner.forward import LOGIT_ROWS
+from relight.engine.runner.graphs import max_graph_tokens
 from relight.engine.runner.inspection import Inspection
 from relight.engine.runner.shard_runner import ShardRunner
 from relight.engine.runner.tables import Tables
@@ -71,7 +72,8 @@ def start_engine(
         profile_run(runner, max_tokens=max_tokens, max_model_len=plan.max_model_len, max_logprobs=num_logprobs)
     # This also keeps an engine that can run no step at all from blaming that on a request.
     warm_up_small_steps(runner, plan.max_model_len)
-    num_graphs = capture_graphs(runner, max_tokens, held.notices) if platform.graphs else 0
+    graph_tokens = min(max_tokens, *map(max_graph_tokens, held.models))
+    num_graphs = capture_graphs(runner, graph_tokens, held.notices) if platform.graphs else 0
     runner.end_warm_up()
     torch.cuda.empty_cache()
 
@@ -85,7 +87,7 @@ def start_engine(
         peak_memory=lambda: memory.peak_memory(platform.device) + held.shared_device_bytes,
         wake_sockets=[outcomes.socket] if outcomes else [],
     )
-    return engine, _ready(held, platform, num_graphs)
+    return engine, _ready(held, platform, num_graphs, graph_tokens)
 
 
 def start_worker(
@@ -99,7 +101,7 @@ def start_worker(
     worker = Worker(shard, commands, Inspection(shard, platform.rendezvous, held.check_weights))
     worker.warm_up()
     torch.cuda.empty_cache()
-    return worker, _ready(held, platform, 0)
+    return worker, _ready(held, platform, 0, 0)
 
 
 def _start_shard(
@@ -128,7 +130,7 @@ def _start_shard(
     return ShardRunner(model, store, tables, host, kv_transfer, held.checksums, find_head(held.models), slots)
 
 
-def _ready(held: RankMemory, platform: Platform, num_graphs: int) -> Ready:
+def _ready(held: RankMemory, platform: Platform, num_graphs: int, graph_tokens: int) -> Ready:
     blank, plan, config = held.blanks[0], held.plan, held.store.layout.config
     return Ready(
         device=platform.device.type,
@@ -148,6 +150,7 @@ def _ready(held: RankMemory, platform: Platform, num_graphs: int) -> Ready:
         weight_bytes=blank.weight_bytes,
         active_bytes=blank.active_bytes,
         num_graphs=num_graphs,
+        graph_tokens=graph_tokens,
         batch_invariant=_is_batch_invariant(blank, platform),
         step_timeout=platform.step_timeout,
         notices=held.notices,

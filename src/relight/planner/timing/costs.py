@@ -21,6 +21,7 @@ class Costs:
     def __init__(self, scenario: Scenario, instance: Instance) -> None:
         spec, fit, options, engine = scenario.spec, scenario.fit, scenario.options, scenario.profile.engine
         shards, ranks = stage_shards(scenario, instance), instance.tensor_size
+        self._engine = engine
         self.cache = cache_size(scenario, instance)
         self.max_num_seqs = min(engine.max_num_seqs, instance.budget)
         self._layers = [len(shard.layers) for shard in shards]
@@ -70,7 +71,7 @@ class Costs:
 
     def launch(self, work: Work) -> float:
         """Return the seconds that the host takes to launch one stage's step. More tensor ranks make it no shorter."""
-        if work.has_graph:
+        if work.has_graph(self._engine):
             return 0
         return self._shared_launch if work.shared else self._launch
 

@@ -82,9 +82,8 @@ def fit_profile(profile: Profile) -> Fit:
         return sample.window.seconds - (sample.window.steps - 2) * plain_seconds(sample)
 
     # A launch shows where the step before it is short. In a window that did not record it, it took at most two steps.
-    launched = [
-        each for each in samples if engine.device == "cuda" and each.window.steps > 1 and not each.last.has_graph
-    ]
+    eager = [each for each in samples if engine.device == "cuda" and not each.last.has_graph(engine)]
+    launched = [each for each in eager if each.window.steps > 1]
     shortest = min(((each.plain.tokens, each.last.tokens) for each in launched), default=None)
     telling = [each for each in launched if (each.plain.tokens, each.last.tokens) == shortest]
     launch = float(np.median([each.window.before_last or last_two(each) for each in telling] or [0]))

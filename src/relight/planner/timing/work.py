@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, Self
 
-from relight.bench.profile.file import Probe
-from relight.engine.step import GRAPH_TOKENS, Step
+from relight.bench.profile.file import Engine, Probe
+from relight.engine.step import Step
 
 
 class Work(NamedTuple):
@@ -15,9 +15,8 @@ class Work(NamedTuple):
     longest: int = 0  # context
     shared: float = 0  # keys of that prefix, for each decode but the first
 
-    @property
-    def has_graph(self) -> bool:
-        return self.tokens <= GRAPH_TOKENS or not self.pairs
+    def has_graph(self, engine: Engine) -> bool:
+        return self.tokens <= engine.graph_tokens or not self.pairs
 
     def behind_prefix(self, decodes: float, prefix_len: int) -> Self:
         """Return this work if so many of its decodes share a prefix, which `keys` has counted for each of them."""
