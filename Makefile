@@ -41,6 +41,7 @@ gpu-check: setup
 sanitize: setup
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes application-only --error-exitcode 1 \
 		$(BIN)/pytest $(addprefix tests/ops/test_,kernels.py attention.py shared_prefixes.py gemm.py quantized.py) \
+		$(addprefix tests/ops/test_,delta_rule.py lora.py encoder_attention.py) \
 		-k 'not any_number'
 
 lint: setup

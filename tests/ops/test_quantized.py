@@ -114,7 +114,7 @@ def test_experts(dtype, form, tokens, num_experts, top_k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["dense", "int4", "fp8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("form", ["dense", "int4", "fp8", "fp8 blocks", "mxfp4", "nvfp4"])
 def test_the_experts_of_a_large_model(form):
     for tokens in 1, 200, 1000, 5000:
         check_experts(torch.bfloat16, form, tokens, 128, 8, hidden=1024, intermediate=768)
