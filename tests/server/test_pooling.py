@@ -174,6 +174,7 @@ def test_a_route_that_the_model_cannot_serve_says_so(request, served, route, bod
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "from 1"),
         ("/v1/embeddings", {"input": "a", "normalize": True, "use_activation": False}, "normalize", "differ"),
         ("/v1/embeddings", {"input": "a", "priority": 2**70}, "priority", "priority"),
+        ("/v1/embeddings", {"input": "a", "request_id": "a" * 2000}, "request_id", "256"),
         ("/v1/embeddings", {"input": "a", "stream": True}, "stream", "not supported"),
         ("/v1/embeddings", CHAT, "messages", "no conversation"),
         ("/score", {"text_1": ["a", "b"], "text_2": ["a", "b", "c"]}, "text_1", "2 queries for 3 documents"),

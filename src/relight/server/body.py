@@ -19,6 +19,7 @@ from relight.server.shared_rules import VLLM_RULES
 T = TypeVar("T")
 # Validation stops at the first bad item, because describing a million of them would block the event loop.
 Items = Annotated[list[T], Field(fail_fast=True)]
+RequestId = Annotated[str, Field(max_length=256)]  # Every chunk of a stream repeats the id.
 
 MAX_BIAS = 100
 PARAMS_FIELDS = {field.name for field in dataclasses.fields(SamplingParams)}

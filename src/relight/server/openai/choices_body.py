@@ -2,15 +2,11 @@
 
 from typing import Any, ClassVar
 
-from pydantic import Field
-
 from relight.core.errors import InvalidRequestError
 from relight.core.params import SamplingParams
-from relight.server.body import Format, JsonObject, SamplesBody
+from relight.server.body import Format, JsonObject, RequestId, SamplesBody
 from relight.server.field_rules import Refused, harmless
 from relight.server.shared_rules import OBFUSCATION
-
-MAX_REQUEST_ID_CHARS = 256  # Every chunk of a stream repeats the id.
 
 
 class StreamOptions(JsonObject):
@@ -33,7 +29,7 @@ class ChoicesBody(SamplesBody):
         },
     }
 
-    request_id: str | None = Field(None, max_length=MAX_REQUEST_ID_CHARS)
+    request_id: RequestId | None = None
     stream_options: StreamOptions = StreamOptions()
     response_format: Format | None = None
     prompt_logprobs: int | None = None

@@ -10,7 +10,7 @@ from relight.core.params import MAX_SAMPLES
 from relight.core.pooling import PoolingParams
 from relight.front.pooling.processor import Use
 from relight.front.pooling.prompts import PoolingPrompt, Settings, keeps_end
-from relight.server.body import JsonObject
+from relight.server.body import JsonObject, RequestId
 from relight.server.field_rules import Refused, harmless, refuse_field
 from relight.server.shared_rules import MEDIA_RULES
 
@@ -33,7 +33,7 @@ class PoolingBody(JsonObject):
     stream: ClassVar = False
 
     model: str = ""
-    request_id: str | None = None
+    request_id: RequestId | None = None
     priority: int = 0
     cache_salt: str = ""
     add_special_tokens: bool = True
