@@ -60,6 +60,17 @@ def test_a_sequence_that_waits_for_a_slot_holds_up_no_other():
     assert [bool(simulation.outputs[each.id]) for each in (running, waiting, *others)] == [True, False, True, True]
 
 
+@pytest.mark.parametrize("max_loras", [1, 2], ids=["no slot", "a second load"])
+def test_a_sequence_that_waits_for_its_adapter_is_deferred(max_loras):
+    simulation = Simulation(max_loras=max_loras)
+    for adapter in A, B, B:
+        send(simulation, adapter)
+    simulation.advance()
+    assert simulation.scheduler.load().deferred == 2
+    simulation.drain()
+    assert simulation.scheduler.load().deferred == 0
+
+
 def test_a_call_that_alternates_between_adapters_still_fills_the_batch():
     simulation = Simulation(num_blocks=64, max_loras=1)
     for adapter in [A, B, C] * 8:

@@ -231,7 +231,7 @@ class Load(msgspec.Struct, array_like=True, frozen=True):
     draft_tokens: int = 0
     accepted_tokens: int = 0
     stalled: bool = False  # it has sequences and no step, because they wait for leases, pulls or grammars
-    deferred: int = 0  # waiting sequences that are not in the queue, since they wait for a grammar or a prefix
+    deferred: int = 0  # waiting sequences that are out of the queue, for a grammar, a prefix or an adapter's slot
     groups: tuple[GroupLoad, ...] = ()
 
 

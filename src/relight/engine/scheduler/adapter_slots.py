@@ -41,6 +41,11 @@ class AdapterSlots:
         self._step_has_load = False
         self._last_id = 0
 
+    @property
+    def num_waiters(self) -> int:
+        """How many sequences are set aside or postponed. One that was aborted counts until a claim ends."""
+        return len(self._set_aside) + len(self._postponed)
+
     def begin_step(self) -> None:
         """Allow another load, and give the sequences that were postponed their places in the queue back."""
         self._step_has_load = False

@@ -26,6 +26,11 @@ class Admitter:
         self._cache, self._connector, self._aging = cache, connector, aging
         self._resuming: deque[Sequence] = deque()  # new ones with output, which may have run on an earlier engine
 
+    @property
+    def num_deferred(self) -> int:
+        """How many sequences wait for a pending prefix or an adapter's slot, rather than for room."""
+        return self.pending_prefixes.num_waiters + self.adapter_slots.num_waiters
+
     def enter(self, sequence: Sequence) -> None:
         """Take in a sequence that is new to this engine."""
         self.adapter_slots.note_arrival(sequence)

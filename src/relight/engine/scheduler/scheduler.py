@@ -75,7 +75,7 @@ class Scheduler:
             retried_steps=self.num_retried_steps,
             restored_tokens=as_tokens(self.cache.num_restored_pages),
             peak_memory=peak_memory,
-            deferred=len(self._awaiting_grammar) + self._admitter.pending_prefixes.num_waiters,
+            deferred=len(self._awaiting_grammar) + self._admitter.num_deferred,
             groups=self.cache.group_loads(),
             **vars(self.speculation.counts),
         )
