@@ -54,7 +54,10 @@ def mtp_tensors(folder, *, stacked=False):
 
 def save_with_mtp(folder, variant="qwen3.5", *, stacked=False, **changes):
     """Save a hybrid `variant` with its MTP head. `speculative_model="mtp"` drafts with that."""
-    save_variant(folder, variant, **changes)
+    return add_mtp(save_variant(folder, variant, **changes), variant, stacked=stacked)
+
+
+def add_mtp(folder, variant, *, stacked=False):
     add_tensors(folder, mtp_tensors(folder, stacked=stacked))
     if variant != "qwen3-next":  # whose published config says nothing of its head
         edit_text_config(folder, mtp_num_hidden_layers=1, mtp_use_dedicated_embeddings=False)
