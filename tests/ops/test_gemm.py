@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from relight.models.warm_up import GEMM_ROWS
+from relight.models.warm_up import GEMM_ROWS, row_counts
 from relight.ops import reference
 from tests.support.tensors import assert_close, every_dtype, every_half, on_hopper, randn
 
@@ -77,12 +77,29 @@ def test_the_warm_up_reaches_every_entry_of_the_table():
     assert max(bounds) < max(GEMM_ROWS)
 
 
-def test_the_warm_up_reaches_every_measured_tile_and_no_gemm_has_two():
+def test_no_gemm_has_two_measured_tiles():
     assert MEASURED
     for entry in MEASURED:
-        rows_per_token = range(1, 17) if entry.matrix.num_experts else [1]
-        assert any(entry.covers(rows * each) for rows in GEMM_ROWS for each in rows_per_token), entry
         assert [other for other in MEASURED if other.matrix == entry.matrix and other.covers(entry.min_m)] == [entry]
+
+
+@pytest.mark.parametrize("max_tokens", [2048, 8192])
+def test_the_warm_up_reaches_every_tile_of_a_measured_matrix(max_tokens):
+    """A measured tile can hide the one size at which the warm-up would have reached a rule's."""
+
+    def choose(matrix, num_tokens):
+        m = num_tokens * {0: 1, 32: 4}.get(matrix.num_experts, 8)  # the experts of each token
+        if entry := next((each for each in by_matrix[matrix] if each.covers(m)), None):
+            return entry.tile._replace(launches_early=None)
+        if not matrix.num_experts:
+            return table.choose(m, matrix.n, matrix.k, matrix.gated, matrix.form)
+        rules = table.FP8_EXPERTS if matrix.form.startswith("fp8") else table.PORTABLE
+        return table.first_fit(rules, -(-m // matrix.num_experts), matrix.n)
+
+    by_matrix = {entry.matrix: [each for each in MEASURED if each.matrix == entry.matrix] for entry in MEASURED}
+    for matrix in by_matrix:
+        reached = {choose(matrix, num_tokens) for num_tokens in row_counts(max_tokens)}
+        assert {choose(matrix, num_tokens) for num_tokens in range(1, max_tokens + 1)} == reached, matrix
 
 
 def test_a_measured_tile_serves_its_own_shape_and_rows_alone(tmp_path, monkeypatch):

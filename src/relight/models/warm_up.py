@@ -7,7 +7,7 @@ from relight.models.layers.experts import Experts, ExpertWeights
 from relight.models.layers.linear import Linear
 from relight.ops.weights import num_out_features
 
-GEMM_ROWS = 1, 8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 8192
+GEMM_ROWS = 1, 8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 4096, 8192
 
 
 def warm_up_gemms(model: CausalLM, tokens: int, logit_rows: int) -> None:
