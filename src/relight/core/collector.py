@@ -33,9 +33,11 @@ def collector_paused() -> Iterator[None]:
 def full_collections_deferred() -> Iterator[None]:
     """Collect only young objects for now. With torch imported, a full collection takes about half a second."""
     young, middle, full = gc.get_threshold()
+    if full == NEVER:  # Another thread has begun to defer them, and will end that.
+        yield
+        return
     gc.set_threshold(young, middle, NEVER)
     try:
         yield
     finally:
-        if full != NEVER:  # or else another thread had begun to defer them, and will end that
-            gc.set_threshold(young, middle, full)
+        gc.set_threshold(young, middle, full)
