@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import os
 import shutil
 import time
@@ -168,6 +169,45 @@ def test_a_chat_takes_the_template_that_was_saved_with_its_adapter(llm, folders,
     chats, loras = [[{"role": "user", "content": "Hi"}]] * 3, [request_for(folder), request_for(folders[0]), None]
     own, *others = (each.prompt for each in llm.chat(chats, GREEDY, False, loras))
     assert own == "<<Hi>>" != others[0] == others[1]
+
+
+@pytest.mark.parametrize("in_files", [True, False])
+def test_a_chat_with_tools_takes_the_adapters_template_for_them(llm, folders, tmp_path, in_files):
+    folder, for_tools = edited_adapter(folders[0], tmp_path / "tools"), "{{ tools | tojson }}" + TEMPLATE
+    if in_files:
+        (folder / "chat_template.jinja").write_text(TEMPLATE)
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates/tool_use.jinja").write_text(for_tools)
+    else:
+        named = [{"name": "default", "template": TEMPLATE}, {"name": "tool_use", "template": for_tools}]
+        (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    chat, tools = [{"role": "user", "content": "Hi"}], [{"type": "function", "function": {"name": "f"}}]
+    plain, shown = (llm.chat(chat, GREEDY, False, request_for(folder), tools=each)[0].prompt for each in (None, tools))
+    assert (plain, shown) == ("<<Hi>>", json.dumps(tools) + "<<Hi>>")
+
+
+def test_a_reply_ends_at_the_adapters_own_end_token(llm, folders, tmp_path):
+    def finish_reason(folder, **settings):
+        params = SamplingParams(max_tokens=3, allowed_token_ids=[token], **settings)
+        return llm.generate("a", params, lora_request=request_for(folder))[0].outputs[0].finish_reason
+
+    text, token = next(each for each in llm.tokenizer.added_ids.items() if each[1] not in llm._inputs._eos_ids)
+    folder = edited_adapter(folders[0], tmp_path / "ends")
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": text}}))
+    reasons = finish_reason(folder), finish_reason(folder, ignore_eos=True), finish_reason(folders[0])
+    assert reasons == ("stop", "length", "length")
+
+
+def test_a_broken_template_and_an_impossible_path_are_refused_at_load(llm, folders, tmp_path):
+    folder = edited_adapter(folders[0], tmp_path / "broken")
+    (folder / "chat_template.jinja").write_text("{% for %}")
+    for path, words in (
+        (folder, "not valid Jinja: line 1"),
+        ("~nobody-at-all/a", "no such"),
+        ("/" + "a" * 300, "no such"),
+    ):
+        with pytest.raises(InvalidRequestError, match=words):
+            generate(llm, LoRARequest("bad", 1, str(path)))
 
 
 def test_a_journal_belongs_to_its_adapters(llm, folders, tmp_path):

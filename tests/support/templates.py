@@ -88,6 +88,6 @@ def published():
 def conversation(tokenizer, source, messages, options=None, **request):
     """Make the conversation that a server with this template and these options would make of a chat request."""
     prompt_tokenizer = PromptTokenizer(tokenizer, source, 512, 4096)
-    llm = SimpleNamespace(prompt_tokenizer=prompt_tokenizer, chat_template_for=lambda adapter: source)
+    llm = SimpleNamespace(prompt_tokenizer=prompt_tokenizer, chat_template_for=lambda *_, **__: source)
     served = SimpleNamespace(llm=llm, options=ServerOptions(**options or {}), adapter_for=lambda model: None)
     return ChatRequest(messages, **request).conversation(served, "")

@@ -65,8 +65,6 @@ def read_command(arguments: argparse.Namespace) -> ServeCommand:
     server = ServerOptions(**variables.defaults | for_server)
     engine = resolve(model, options).options
     _check_adapter_names(engine, server)
-    if server.allow_runtime_lora_updating and not engine.enable_lora:
-        notices.append("allow_runtime_lora_updating has no effect and is safe to drop: enable_lora is not set")
     return ServeCommand(model, server, options, engine.log_level, notices + variables.notices)
 
 

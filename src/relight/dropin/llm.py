@@ -94,7 +94,7 @@ class LLM(PoolingLLM):
             logger.warning("an image's detail has no effect; mm_processor_kwargs sets the size of every image")
         template = chat_template and read_template(chat_template)
         loras = resolve_adapters(self.adapters, lora_request, len(conversations))
-        templates = [template or self.chat_template_for(lora) for lora in loras]
+        templates = [template or self.chat_template_for(lora, has_tools=bool(tools)) for lora in loras]
         settings = add_generation_prompt, continue_final_message, tools
         prompts = [
             ChatPrompt(conversation=Conversation(each, *settings, own, chat_template_kwargs))

@@ -203,11 +203,12 @@ class Front:
         parts = self._config_file, self.spec, self.engine_info, self.prompt_tokenizer, self.generation_config
         return describe(self.options, *parts)
 
-    def chat_template_for(self, lora: LoadedAdapter | None) -> str | None:
+    def chat_template_for(self, lora: LoadedAdapter | None, *, has_tools: bool = False) -> str | None:
         """Return the template that replaces the tokenizer's: the option's, or else the adapter's own."""
-        own = lora.chat_template if lora else None
-        is_the_tokenizers = self.tokenizer and own == self.tokenizer.hf.chat_template
-        return self.prompt_tokenizer.chat_template or (None if is_the_tokenizers else own)
+        stored = self.tokenizer.hf.chat_template if self.tokenizer else None
+        if self.prompt_tokenizer.chat_template or not lora or lora.chat.templates in (stored, {"default": stored}):
+            return self.prompt_tokenizer.chat_template
+        return lora.chat.template(has_tools=has_tools)
 
     def pooling_processor(self, use: Use) -> PoolingProcessor:
         """Return what makes the requests for this use of a pooling model, or refuse the use."""

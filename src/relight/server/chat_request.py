@@ -53,7 +53,7 @@ class ChatRequest:
         listed = functions if self.listed is None else self.listed
         shown = [{"type": "function", "function": function} for function in listed] or None
         tokenizer, defaults = prompt_tokenizer.need_tokenizer("messages"), options.default_chat_template_kwargs or {}
-        given = self.template or served.llm.chat_template_for(served.adapter_for(model))
+        given = self.template or served.llm.chat_template_for(served.adapter_for(model), has_tools=bool(shown))
         template = choose_template(tokenizer, given, shown)
         traits = find_traits(tokenizer, template, defaults | self.variables)
         return Conversation(

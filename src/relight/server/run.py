@@ -103,6 +103,8 @@ def serve(model: str, server: ServerOptions, engine: dict[str, Any]) -> None:
     ):
         if engine.get("seed") is None:
             llm.randomize_seeds()
+        if server.allow_runtime_lora_updating and not llm.options.enable_lora:  # An adapter as the model sets that.
+            logger.warning("allow_runtime_lora_updating has no effect and is safe to drop: enable_lora is not set")
         limiter = RequestLimiter(server)
         app = create_app(llm, server.served_model_name or [model], limiter, state)
         config = uvicorn.Config(

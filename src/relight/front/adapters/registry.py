@@ -4,7 +4,6 @@ import dataclasses
 import reprlib
 import threading
 from collections import OrderedDict
-from pathlib import Path
 from typing import NamedTuple
 
 from relight.core import checks
@@ -12,6 +11,7 @@ from relight.core.errors import InvalidRequestError, StartupError
 from relight.core.lora import Adapter, LoRARequest
 from relight.core.model import ModelSpec
 from relight.core.options import DEFAULT_CPU_LORAS, DEFAULT_LORA_RANK, MAX_LORA_RANK, EngineOptions
+from relight.front.adapters.chat_files import ChatFiles, read_chat_files
 from relight.front.adapters.check import AdapterChecker
 from relight.front.adapters.config import read_config
 from relight.front.adapters.copies import Copies
@@ -23,7 +23,7 @@ class LoadedAdapter(NamedTuple):
     request: LoRARequest  # by which it was asked for
     adapter: Adapter
     rank: int  # its highest
-    chat_template: str | None  # the one that was saved beside it
+    chat: ChatFiles  # those that were saved beside it
 
 
 class Adapters:
@@ -110,21 +110,10 @@ class Adapters:
             rank = self._checker.check(adapter, config)
             if rank > self._max_rank:
                 raise StartupError(f"its rank is {rank}, and max_lora_rank is {self._max_rank}")
-            return LoadedAdapter(request, adapter, rank, _read_chat_template(folder))
+            return LoadedAdapter(request, adapter, rank, read_chat_files(folder))
         except StartupError as error:
             raise StartupError(f"cannot use the adapter {reprlib.repr(request.lora_name)}: {error}") from None
 
 
 def _key(request: LoRARequest) -> tuple[str, int, str]:
     return request.lora_name, request.lora_int_id, request.lora_path
-
-
-def _read_chat_template(folder: Path) -> str | None:
-    file, config = folder / "chat_template.jinja", folder / "tokenizer_config.json"
-    try:
-        if file.is_file():
-            return file.read_text("utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise StartupError(f"cannot read {file}: {error}") from None
-    template = hub.read_json(config).get("chat_template") if config.is_file() else None
-    return template if isinstance(template, str) else None

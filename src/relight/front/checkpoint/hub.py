@@ -3,6 +3,7 @@
 import functools
 import json
 import logging
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatchcase
@@ -29,7 +30,14 @@ IMAGE_PROCESSOR_FILE, PROCESSOR_FILE = "preprocessor_config.json", "processor_co
 # The files of sentence-transformers. Its first releases named the Transformer module's after the architecture.
 MODULES_FILE, MODEL_SETTINGS_FILE = "modules.json", "config_sentence_transformers.json"
 TRANSFORMER_FILES = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]
-ADAPTER_FILES = [ADAPTER_CONFIG_FILE, "chat_template.jinja", "tokenizer_config.json", MODULES_FILE, MODEL_SETTINGS_FILE]
+ADAPTER_FILES = [
+    ADAPTER_CONFIG_FILE,
+    "chat_template.jinja",
+    NAMED_TEMPLATES,
+    "tokenizer_config.json",
+    MODULES_FILE,
+    MODEL_SETTINGS_FILE,
+]
 # These are needed only if the config has no such settings.
 QUANTIZATION_FILES = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"]
 TOKENIZER_FILES = [
@@ -127,10 +135,10 @@ def _small_files(options: EngineOptions) -> list[str]:
 def _fetch(
     what: str, name: str, revision: str | None, options: EngineOptions, wanted: list[str], needed: list[str]
 ) -> Path:
-    path = Path(name).expanduser()
-    if name and path.is_dir():
-        return path.resolve()
-    if path.is_file():
+    path = os.path.expanduser(name)  # Unlike pathlib's, these functions raise nothing for a name that cannot be a path.
+    if os.path.isdir(path):
+        return Path(path).resolve()
+    if os.path.isfile(path):
         raise StartupError(f"{what} {name!r} is a file; give the checkpoint's folder")
     if not name or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise StartupError(f"cannot find {what} {name!r}: there is no such folder")

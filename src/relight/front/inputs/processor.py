@@ -120,6 +120,8 @@ class InputProcessor:
         params, priority = checked.params, checks.integer("priority", priority, -(2**63))
         room = self._prompt_tokenizer.max_len - len(tokenized.ids)
         sampling = replace(checked.sampling, max_tokens=min(checked.sampling.max_tokens, room))
+        if lora and not params.ignore_eos:
+            sampling = self._with_end_token(sampling, lora.chat.eos_token)
         frame = self._frame(tokenized, params)
         if params.thinking_token_budget is not None:
             sampling = self._with_thinking_budget(sampling, params.thinking_token_budget, tokenized, frame)
@@ -144,6 +146,14 @@ class InputProcessor:
             shown = (tokenized.text or tokenized.ids)[: self._options.max_log_len]
             logger.info("request %r: %r with %r", request_id, shown, params)
         return PendingRequest(request, grammar_checks)
+
+    def _with_end_token(self, sampling: Sampling, eos_token: str | None) -> Sampling:
+        """Also stop at an adapter's own end token. A chat fine-tune of a base model often has another than that."""
+        tokenizer = self._prompt_tokenizer.tokenizer
+        token = tokenizer.added_ids.get(eos_token) if tokenizer and eos_token else None
+        if token is None or token in sampling.stop_ids or token >= self._vocab_size:
+            return sampling
+        return replace(sampling, stop_ids=sampling.stop_ids | {token})
 
     def _keeping_markers(self, params: SamplingParams, tokenized: TokenizedPrompt) -> SamplingParams:
         """Keep special tokens in the text if the reply's parser needs one of them, such as the start of a call."""
