@@ -9,13 +9,14 @@ from relight.bench.profile.grid import probes
 from relight.bench.workloads import SHAPES
 from relight.cli import main
 from relight.core.errors import RelightError
+from relight.engine.scheduler.budget import EASE_IN_SECONDS
 from relight.planner.timing.fit import fit_profile
 from tests.support.planning import made_up_profile
 
 
 @pytest.mark.slow
 def test_a_profile_of_a_real_engine_has_every_probe_that_fits_and_can_be_fitted(tiny, tmp_path, monkeypatch):
-    monkeypatch.setitem(run.SETTLING, "cpu", 0.01)
+    monkeypatch.setitem(run.SETTLING, "cpu", EASE_IN_SECONDS)  # until then, a new engine's steps are smaller
     sizes = ["--max-num-seqs=16", "--max-num-batched-tokens=512", "--kv-cache-tokens=8K", "--block-size=64"]
     flags = ["--device=cpu", "--no-standby", "--skip-tokenizer-init", *sizes, f"--output={tmp_path / 'tiny.json'}"]
     assert main(["bench", "profile", str(tiny), *flags]) == 0

@@ -26,7 +26,8 @@ with LLM(sys.argv[1], device="cpu", distributed_executor_backend="ray", **json.l
 
 
 @pytest.mark.parametrize("across", ["pipeline_parallel_size", "data_parallel_size", "decode_instances"])
-def test_tensor_pairs_on_two_hosts_give_the_outputs_of_one_process(tiny, llm, across):
+def test_tensor_pairs_on_two_hosts_give_the_outputs_of_one_process(tiny, llm, across, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)  # which ranks that ran within this process have set
     plain = llm.generate(PROMPTS, SamplingParams(**SETTINGS), use_tqdm=False)
     sizes = json.dumps({across: 1 if across == "decode_instances" else 2, "tensor_parallel_size": 2})
     with (

@@ -227,9 +227,10 @@ def test_a_cleaner_may_remove_the_sockets_and_the_temporary_folder_itself(server
     shutil.rmtree(server.temporary)
     try:
         hit(server, "engine")
-        assert (streams.outputs(), pid_of(server, "engine")) == (server.expected, standby)
+        wait_until(lambda: pid_of(server, "engine") == standby)
         [starting] = wait_until(lambda: [each for each in server.status()["processes"] if not each["ready"]])
         shutil.rmtree(psutil.Process(starting["pid"]).cmdline()[-3])
+        assert streams.outputs() == server.expected
         assert pid_of(server, "standby") != starting["pid"]
     finally:
         os.makedirs(server.temporary, exist_ok=True)
