@@ -39,6 +39,8 @@ Blocks = tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor, gl.shar
 # For each tile, its output rows, where -1 stands for none, and the scales of their inputs.
 Headers = tuple[gl.shared_memory_descriptor, gl.shared_memory_descriptor, Barriers]
 
+_copy_async = getattr(async_copy, "async_load", async_copy.async_copy_global_to_shared)  # renamed after Triton 3.6
+
 
 @gluon.jit
 def _place_tile(
@@ -125,8 +127,8 @@ def _producer(
             for slab in gl.static_range(4):
                 first = first_feature + _feature(slab * SLAB, first_column, n_out, GATED)
                 tma_load(weight, [first, start_k], full, slabs.index(4 * stage + slab))
-            async_copy.async_copy_global_to_shared(inputs.index(stage), x_block)
-            async_copy.async_copy_global_to_shared(scales.index(stage), scale_block)
+            _copy_async(inputs.index(stage), x_block)
+            _copy_async(scales.index(stage), scale_block)
             async_copy.mbarrier_arrive(full, increment_count=False)
             x_block += BLOCK_K
             scale_block += group_stride
