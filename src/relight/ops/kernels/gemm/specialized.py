@@ -21,7 +21,7 @@ from relight.ops.kernels import device
 from relight.ops.kernels.activation import apply_activation
 from relight.ops.kernels.gemm.epilogue import Fp8Scales, fusion_options
 from relight.ops.kernels.gemm.table import Tile
-from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting, count_tiles_m, swizzle_tile
+from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting, count_tiles_m, routing_arguments, swizzle_tile
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from relight.ops.kernels.ring import Barriers, make_barriers, release, tma_load, wait_until_empty, wait_until_full
 from relight.ops.kernels.sizes import cdiv, next_power_of_2
@@ -284,9 +284,7 @@ def launch(
 ) -> None:
     """Compute a GEMM into `out`. K and the groups of scales must be whole blocks, and a grouped GEMM has no bias."""
     m, n_out = out.shape
-    expert_rows, num_experts, rows_per_input = None, 1, 1
-    if routing:
-        expert_rows, num_experts, rows_per_input = routing.expert_rows, routing.num_experts, routing.rows_per_input
+    expert_rows, _, num_experts, rows_per_input = routing_arguments(routing)
     max_tiles = count_tiles_m(m, tile.block_m, routing) * cdiv(n_out * (1 + gated), BLOCK_N.value)
     descriptor = TensorDescriptor.from_tensor(weight, [SLAB.value, BLOCK_K.value], OPERAND_LAYOUT.value)
     _specialized_gemm_kernel[(min(max_tiles, device.properties().num_sms),)](
