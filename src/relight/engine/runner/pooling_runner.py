@@ -46,14 +46,9 @@ class PoolingRunner(Runner):
         return self._pooler.spec.reads_every_token
 
     def _run(self, step: Step, prepared: PreparedPass | None, proposal: Proposal | None) -> PendingStep:
-        self.shard.prepare_cache(step.kv)
-        command, ends, _ = prepared or self._prepare(step)
-        self._peers.send(command)
-        hidden = self.shard.run_model(command)
+        hidden, ends = self._run_model(step, prepared)
         vectors = self._pooler(self._pool(hidden, step.chunks, ends)) if step.chunks else torch.empty(0, 0)
-        pending = PendingVectors(step.chunks, [], {}, None, vectors=download(vectors), fence=Fence(hidden.device))
-        self.shard.host.save_ahead(step.kv.saves_ahead)
-        return pending
+        return PendingVectors(step.chunks, [], {}, None, vectors=download(vectors), fence=Fence(hidden.device))
 
     def _pool(self, hidden: Tensor, chunks: list[Chunk], ends: list[int]) -> Tensor:
         if not self._pooler.spec.reads_every_token:

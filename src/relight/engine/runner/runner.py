@@ -111,23 +111,30 @@ class Runner:
         self, step: Step, prepared: PreparedPass | None = None, proposal: Proposal | None = None
     ) -> PendingStep:
         try:
-            self._previous = self._run(step, prepared, proposal)
+            pending = self._run(step, prepared, proposal)
+            self.shard.host.save_ahead(step.kv.saves_ahead)
         except (RuntimeError, MemoryError) as error:
             if self.forward.images:  # It may have counted features as kept that were never written.
                 self.forward.images.ring.clear()
             if (self._peers or self._upstream) and is_out_of_memory(error):
                 raise StepTooLargeError(step.size) from error
             raise
-        return self._previous
+        self._previous = pending
+        return pending
 
-    def _run(self, step: Step, prepared: PreparedPass | None, proposal: Proposal | None) -> PendingStep:
-        self._sampler.update_rows(step)
+    def _run_model(self, step: Step, prepared: PreparedPass | None) -> tuple[Tensor, list[int]]:
+        """Queue a step's cache operations and its forward pass. Return the hidden states, and each chunk's end."""
         self.shard.prepare_cache(step.kv)
         command, ends, catch_up = prepared or self._prepare(step)
         self._peers.send(command)
         if self.draft and catch_up:
             self.draft.forward.run(catch_up)
-        hidden = self.shard.run_model(command)
+        return self.shard.run_model(command), ends
+
+    def _run(self, step: Step, prepared: PreparedPass | None, proposal: Proposal | None) -> PendingStep:
+        """Queue the forward pass and the sampling after it. A subclass may make something else of the pass."""
+        self._sampler.update_rows(step)
+        hidden, ends = self._run_model(step, prepared)
         prompt_logprobs = {
             index: self._score_prompt(chunk, hidden[: ends[index]])
             for index, chunk in enumerate(step.chunks)
@@ -141,9 +148,7 @@ class Runner:
         proposed = None
         if self.draft and (proposal := proposal or self.draft.prepare(chunks, ends)):
             proposed = self.draft.launch(proposal, hidden)
-        fence = Fence(hidden.device)
-        self.shard.host.save_ahead(step.kv.saves_ahead)
-        return PendingStep(chunks, samples, prompt_logprobs, proposed, fence)
+        return PendingStep(chunks, samples, prompt_logprobs, proposed, Fence(hidden.device))
 
     def _settle(self, chunks: list[Chunk]) -> list[Chunk]:
         """Give the chunks of a round their true places and tokens, which follow from the step before.
