@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 from relight import LLM, AsyncLLM, InvalidRequestError, JournalError, LoRARequest, SamplingParams, StartupError
 from relight.core.options import EngineOptions
+from relight.core.structured import StructuredOutputsParams
 from relight.front.adapters import copies
 from relight.front.adapters.base_model import find_base_model
 from tests.support.adapters import PeftOracle, Reader, edited_adapter, request_for, save_adapter, save_kinds
@@ -186,16 +187,47 @@ def test_a_chat_with_tools_takes_the_adapters_template_for_them(llm, folders, tm
     assert (plain, shown) == ("<<Hi>>", json.dumps(tools) + "<<Hi>>")
 
 
-def test_a_reply_ends_at_the_adapters_own_end_token(llm, folders, tmp_path):
-    def finish_reason(folder, **settings):
-        params = SamplingParams(max_tokens=3, allowed_token_ids=[token], **settings)
-        return llm.generate("a", params, lora_request=request_for(folder))[0].outputs[0].finish_reason
-
+@pytest.fixture
+def own_end(llm, folders, tmp_path):
+    """An adapter whose end token is not the model's, and that token."""
     text, token = next(each for each in llm.tokenizer.added_ids.items() if each[1] not in llm._inputs._eos_ids)
     folder = edited_adapter(folders[0], tmp_path / "ends")
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": {"content": text}}))
-    reasons = finish_reason(folder), finish_reason(folder, ignore_eos=True), finish_reason(folders[0])
+    return request_for(folder), token
+
+
+def test_a_reply_ends_at_the_adapters_own_end_token(llm, folders, own_end):
+    def finish_reason(lora_request, **settings):
+        params = SamplingParams(max_tokens=3, allowed_token_ids=[token], **settings)
+        return llm.generate("a", params, lora_request=lora_request)[0].outputs[0].finish_reason
+
+    own, token = own_end
+    reasons = finish_reason(own), finish_reason(own, ignore_eos=True), finish_reason(request_for(folders[0]))
     assert reasons == ("stop", "length", "length")
+    with pytest.raises(InvalidRequestError, match="a token that neither bad_words nor min_tokens can ban"):
+        finish_reason(own, min_tokens=2)
+
+
+def test_the_prompts_of_a_call_share_the_stop_ids_with_an_adapters_end_token(llm, own_end):
+    lora, checked = llm.adapters.resolve(own_end[0]), llm._inputs.check_params(SamplingParams())
+    first, second = (llm._inputs.process(text, checked, text, 0, lora).result().samples[0].record for text in "ab")
+    assert own_end[1] in first.sampling.stop_ids
+    assert first.sampling.stop_ids is second.sampling.stop_ids
+
+
+def test_a_grammar_allows_the_adapters_end_token_once_the_reply_is_complete(llm, folders, own_end):
+    def complete(lora_request, **settings):
+        bias = dict.fromkeys(llm._inputs._eos_ids, -100) | {token: 100}
+        digits = StructuredOutputsParams(regex="[0-9]{3,}")
+        params = SamplingParams(max_tokens=8, logit_bias=bias, structured_outputs=digits, **settings)
+        [sample] = llm.generate("a", params, lora_request=lora_request)[0].outputs
+        assert sample.text.isdigit()
+        return len(sample.text), sample.finish_reason
+
+    own, token = own_end
+    assert complete(own) == complete(None, stop_token_ids=[token]) == (3, "stop")
+    assert complete(own, min_tokens=5) == (5, "stop")
+    assert complete(request_for(folders[0])) == (8, "length")
 
 
 def test_a_broken_template_and_an_impossible_path_are_refused_at_load(llm, folders, tmp_path):

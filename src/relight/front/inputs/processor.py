@@ -39,6 +39,7 @@ class CheckedParams(NamedTuple):
     params: SamplingParams
     sampling: Sampling  # its `max_tokens` is still to be fitted to each prompt
     answer_checks: list[Future[str]]  # the check of `structured_outputs` alone, once a prompt has needed it
+    by_end_id: dict[int, Sampling]  # `sampling` with an adapter's own end token, once a prompt has needed that
 
 
 class PendingRequest(NamedTuple):
@@ -96,7 +97,7 @@ class InputProcessor:
         if not isinstance(params, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", params)
         params = params.clone()
-        return CheckedParams(params, self._resolve(params), [])
+        return CheckedParams(params, self._resolve(params, self._eos_ids), [], {})
 
     def process(
         self, prompt: Prompt, checked: CheckedParams, request_id: str, priority: int, lora: LoadedAdapter | None
@@ -119,9 +120,8 @@ class InputProcessor:
         """Make one record for each of a prompt's samples. With no seed of its own, it draws the next one."""
         params, priority = checked.params, checks.integer("priority", priority, -(2**63))
         room = self._prompt_tokenizer.max_len - len(tokenized.ids)
-        sampling = replace(checked.sampling, max_tokens=min(checked.sampling.max_tokens, room))
-        if lora and not params.ignore_eos:
-            sampling = self._with_end_token(sampling, lora.chat.eos_token)
+        sampling = self._with_end_token(checked, lora.chat.eos_token) if lora else checked.sampling
+        sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         frame = self._frame(tokenized, params)
         if params.thinking_token_budget is not None:
             sampling = self._with_thinking_budget(sampling, params.thinking_token_budget, tokenized, frame)
@@ -147,13 +147,18 @@ class InputProcessor:
             logger.info("request %r: %r with %r", request_id, shown, params)
         return PendingRequest(request, grammar_checks)
 
-    def _with_end_token(self, sampling: Sampling, eos_token: str | None) -> Sampling:
-        """Also stop at an adapter's own end token. A chat fine-tune of a base model often has another than that."""
+    def _with_end_token(self, checked: CheckedParams, eos_token: str | None) -> Sampling:
+        """Add an adapter's end token to the stop ids. A chat fine-tune often has a different one than its base model.
+
+        The result is kept, since records share their token rules only if those are the very same objects.
+        """
         tokenizer = self._prompt_tokenizer.tokenizer
         token = tokenizer.added_ids.get(eos_token) if tokenizer and eos_token else None
-        if token is None or token in sampling.stop_ids or token >= self._vocab_size:
-            return sampling
-        return replace(sampling, stop_ids=sampling.stop_ids | {token})
+        if token is None or token in checked.sampling.stop_ids or token >= self._vocab_size:
+            return checked.sampling
+        if token not in checked.by_end_id:
+            checked.by_end_id[token] = self._resolve(checked.params, self._eos_ids | {token})
+        return checked.by_end_id[token]
 
     def _keeping_markers(self, params: SamplingParams, tokenized: TokenizedPrompt) -> SamplingParams:
         """Keep special tokens in the text if the reply's parser needs one of them, such as the start of a call."""
@@ -199,7 +204,7 @@ class InputProcessor:
             return [self._checker.submit(Source(answer), param), self._checker.submit(Source(answer, frame), "tools")]
         return [self._checker.submit(Source(answer, frame), param)]
 
-    def _resolve(self, params: SamplingParams) -> Sampling:
+    def _resolve(self, params: SamplingParams, eos_ids: frozenset[int]) -> Sampling:
         if params.stop:
             self._prompt_tokenizer.need_tokenizer("stop")
         stop_ids = frozenset(checks.token_ids("stop_token_ids", params.stop_token_ids, self._vocab_size))
@@ -220,7 +225,7 @@ class InputProcessor:
             logit_bias={token: min(max(value, -LARGEST), LARGEST) for token, value in bias.items()},
             allowed_ids=tuple(dict.fromkeys(allowed_ids)),
             bad_words=self._spellings(params.bad_words or []),
-            stop_ids=stop_ids if params.ignore_eos else stop_ids | self._eos_ids,
+            stop_ids=stop_ids if params.ignore_eos else stop_ids | eos_ids,
             logprobs=self._num_top_logprobs("logprobs", params.logprobs),
             prompt_logprobs=self._num_top_logprobs("prompt_logprobs", params.prompt_logprobs),
         )

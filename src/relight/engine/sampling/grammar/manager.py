@@ -10,6 +10,8 @@ import math
 from collections import OrderedDict
 from concurrent.futures import Future
 
+import numpy as np
+
 from relight.core.clock import RunningClock
 from relight.core.errors import brief
 from relight.core.grammar import Vocabulary
@@ -59,7 +61,7 @@ class GrammarManager:
         if grammar is None:
             grammar = self._by_text[text] = Grammar(text)
         self._unused.pop(grammar, None)
-        cursor = self.cursors[sequence.id] = Cursor(sequence, grammar, sequence.prompt_len)
+        cursor = self.cursors[sequence.id] = Cursor(sequence, grammar, sequence.prompt_len, self._end_ids(sequence))
         grammar.cursors[cursor] = None
         if grammar.start and len(sequence.tokens) == sequence.prompt_len:
             cursor.matcher = grammar.start.deep_copy()
@@ -111,6 +113,12 @@ class GrammarManager:
         """
         grammar.costly_for, grammar.excess = set(grammar.cursors), 0.0
         self._costly.add(grammar)
+
+    def _end_ids(self, sequence: Sequence) -> np.ndarray:
+        """Return the special stop tokens that llguidance does not know as ends, such as an adapter's own end token."""
+        assert self.tokenizer, "the checker lets no grammar in without a tokenizer"
+        unknown = sequence.sampling.stop_ids.difference(self.tokenizer.eos_tokens)
+        return np.fromiter(filter(self.tokenizer.is_special_token, unknown), np.int32)
 
     def _pace(self, grammar: Grammar) -> None:
         """Hold each sequence of a costly grammar back until its next mask is made."""

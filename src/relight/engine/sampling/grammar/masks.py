@@ -53,6 +53,8 @@ class _Task:
 
 
 class Masks:
+    """Computes the token bitmasks of a batch, and applies them to its logits."""
+
     def __init__(self, grammars: GrammarManager, states: dict[int, RowState]) -> None:
         self._grammars, self._states = grammars, states
         self._executor = LLExecutor() if grammars.mask_words else None  # its threads start now, while there are some
@@ -97,6 +99,8 @@ class Masks:
             tried, tasks = tasks, []
             for task in tried:
                 row, cursor, matcher = task.row, task.cursor, task.matcher
+                if len(cursor.end_ids):
+                    self._allow_own_ends(words[row], cursor.end_ids)
                 drafts = chunks[row + 1].drafts if row + 1 < len(chunks) else []
                 if not task.done:
                     problems[row] = MASK_DEFERRED
@@ -108,6 +112,12 @@ class Masks:
                     ahead = matcher.deep_copy() if matcher is cursor.matcher else matcher
                     tasks.append(_Task(row + 1, cursor, ahead, [drafts[-1]]))
         return words, problems
+
+    def _allow_own_ends(self, mask: np.ndarray, end_ids: np.ndarray) -> None:
+        """Allow a sequence's own end tokens if the mask allows the model's, which it does once a reply is complete."""
+        assert self._grammars.tokenizer, "the checker lets no grammar in without a tokenizer"
+        if _allows(mask, self._grammars.tokenizer.eos_token):
+            np.bitwise_or.at(mask, end_ids // 32, 1 << end_ids % 32)
 
     def _begin_batch(self, num_masks: dict[Grammar, int]) -> None:
         """Give each grammar its allowance. What it has left of the last one lapses."""
@@ -163,9 +173,13 @@ class Masks:
             grammar.excess += seconds
 
 
+def _allows(mask: np.ndarray, token: int) -> bool:
+    return bool(mask[token // 32] >> token % 32 & 1)
+
+
 def _may_go_on(cursor: Cursor, mask: np.ndarray, draft: int) -> bool:
     """Say whether a token that is sampled after `draft` could stand."""
-    return bool(mask[draft // 32] >> draft % 32 & 1) and draft not in cursor.sequence.sampling.stop_ids
+    return _allows(mask, draft) and draft not in cursor.sequence.sampling.stop_ids
 
 
 def _new_tokens(cursor: Cursor, chunk: Chunk, state: RowState) -> list[int]:

@@ -42,6 +42,7 @@ class Cursor:
     sequence: Sequence
     grammar: Grammar
     length: int  # of the sequence, as far as the matcher has consumed it
+    end_ids: np.ndarray  # its special stop tokens that are not among the model's end-of-text tokens
     matcher: LLMatcher | None = None
     mask: np.ndarray | None = None  # for the token at `length`, if a job has made it
     failure: str | None = None  # of a job; the sequence ends with it, and nothing touches the matcher again
