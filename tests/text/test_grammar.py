@@ -60,6 +60,7 @@ def accepted(tokenizer, checker):
 
 
 TAG = '{"triggers": ["<f"], "structures": [{"begin": "<f=a>", "schema": {"type": "integer"}, "end": "</f>"}]}'
+LIST_TAG = TAG.replace("integer", "array")
 
 
 @pytest.mark.parametrize(
@@ -76,6 +77,8 @@ TAG = '{"triggers": ["<f"], "structures": [{"begin": "<f=a>", "schema": {"type":
         ({"json": '{"type": "array"}', "disable_any_whitespace": True}, ["[1, 2]"], ["[1,2]", "[ 1]"]),
         ({"json": {"type": "array"}, "whitespace_pattern": "\t"}, ["[1,\t2]"], ["[1, 2]"]),
         ({"structural_tag": TAG}, ["x", "x<f=a>1</f>y"], ["<f=b>", "<f=a>x</f>"]),
+        ({"structural_tag": LIST_TAG, "disable_any_whitespace": True}, ["<f=a>[1, 2]</f>"], ["<f=a>[ 1]</f>"]),
+        ({"structural_tag": LIST_TAG, "whitespace_pattern": "\t"}, ["<f=a>[1,\t2]</f>"], ["<f=a>[1, 2]</f>"]),
     ],
 )
 def test_each_kind_of_answer(accepted, answer, good, bad):

@@ -33,7 +33,7 @@ def translate(source: Source, special_tokens: frozenset[str]) -> str:
 
 
 def with_settings(schema: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """A schema's own `x-guidance` overrides these settings of llguidance's."""
+    """Return the schema with these settings of llguidance's. Those in its own `x-guidance` take precedence."""
     own = schema.get("x-guidance")
     return schema | {"x-guidance": settings | (own if isinstance(own, dict) else {})}
 
@@ -89,17 +89,25 @@ def _answer(answer: StructuredOutputsParams, special_tokens: frozenset[str]) -> 
         is_gbnf = re.search(r"^\s*[\w-]+\s*::=", answer.grammar, re.MULTILINE)
         lark = _from_gbnf(answer.grammar) if is_gbnf else answer.grammar
     elif answer.structural_tag is not None:
-        lark = _tagged(msgspec.json.decode(answer.structural_tag, type=StructuralTag), special_tokens)
+        spec = msgspec.json.decode(answer.structural_tag, type=StructuralTag)
+        lark = _tagged(spec, _whitespace_settings(answer), special_tokens)
     else:
-        spacing = {"whitespace_pattern": answer.whitespace_pattern or WHITESPACE}
         schema = {"type": "object"} if answer.json_object else answer.json
-        settings = ONE_LINE if answer.disable_any_whitespace else spacing
-        return {"json_schema": rewrite_schema(with_settings(schema, settings))}
+        return {"json_schema": rewrite_schema(with_settings(schema, _whitespace_settings(answer)))}
     return {"lark_grammar": lark}
 
 
+def _whitespace_settings(answer: StructuredOutputsParams) -> dict[str, Any]:
+    if answer.disable_any_whitespace:
+        return ONE_LINE
+    return {"whitespace_pattern": answer.whitespace_pattern or WHITESPACE}
+
+
 def _from_gbnf(gbnf: str) -> str:
-    """GBNF has no lexer, and the translation's takes the longest match. A grammar that is one lexeme is spared that."""
+    """Translate GBNF into Lark. A grammar without recursion becomes a single terminal.
+
+    GBNF has no lexer, while Lark's takes the longest match, which would refuse some valid texts of several terminals.
+    """
     lark, rules = gbnf_to_lark(gbnf), GrammarParser().parse(gbnf)
     resolve(rules)
     is_regular = rules["start"].alternatives.is_terminal()
@@ -119,11 +127,11 @@ class StructuralTag(msgspec.Struct):
     triggers: list[str]
 
 
-def _tagged(spec: StructuralTag, special_tokens: frozenset[str]) -> str:
+def _tagged(spec: StructuralTag, settings: dict[str, Any], special_tokens: frozenset[str]) -> str:
     tags = []
     for each in spec.structures:
         if not (trigger := next((trigger for trigger in spec.triggers if each.begin.startswith(trigger)), None)):
             raise ValueError(f"no trigger starts the structure that begins with {each.begin!r}")
-        schema = rewrite_schema(with_settings(each.schema, {"whitespace_pattern": WHITESPACE}))
+        schema = rewrite_schema(with_settings(each.schema, settings))
         tags.append(StructTag(trigger=trigger, begin=each.begin, grammar=schema, end=each.end))
     return StructTag.to_grammar(tags, assume_special=special_tokens.issuperset(spec.triggers))
