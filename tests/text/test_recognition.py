@@ -73,7 +73,8 @@ def test_markers_of_reasoning_that_are_special_tokens_are_kept_and_parsed(tmp_pa
     assert conversation(Tokenizer(tmp_path), PLAIN, HELLO).rules.markers == ["[THINK]", "[/THINK]"]
 
 
-def test_an_unknown_format_is_parsed_by_the_tokenizers_response_template_or_else_refused(tokenizer):
+@pytest.mark.parametrize("defaults", [{}, {"content": None}])
+def test_an_unknown_format_is_parsed_by_the_tokenizers_response_template_or_else_refused(tokenizer, defaults):
     with pytest.raises(InvalidRequestError, match="unknown format; name a --tool-call-parser"):
         rules_of(tokenizer, UNKNOWN)
     declaring = copy.copy(tokenizer)
@@ -81,9 +82,10 @@ def test_an_unknown_format_is_parsed_by_the_tokenizers_response_template_or_else
     call = {"open_pattern": r"CALL (?P<name>\w+) ", "close": ";", "repeats": True, "content": "json"}
     call["transform"] = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
     fields = {"tool_calls": call, "content": {"content": "text"}}
-    declaring.hf.response_template = {"start_anchor": "<turn assistant>", "fields": fields}
+    declaring.hf.response_template = {"start_anchor": "<turn assistant>", "fields": fields, "defaults": defaults}
     rules, rng = rules_of(declaring, UNKNOWN), random.Random(0)
     assert parse(rules, 'Well. CALL edit {"a": 1};', rng, "<turn assistant>") == ("", "Well.", [("edit", {"a": 1})])
+    assert parse(rules, 'CALL edit {"a": 1};', rng, "<turn assistant>") == ("", "", [("edit", {"a": 1})])
     assert parse(rules, 'CALL edit {"a', rng, "<turn assistant>") == ("", 'CALL edit {"a', [])
 
 

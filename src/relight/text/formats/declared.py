@@ -26,7 +26,8 @@ class Declared(Hermes):
         tools = [{"name": tool.name, "parameters": tool.parameters} for tool in reader.tools.values()]
         message = self._tokenizer.parse_response(reader.text, prefix=reader.prompt, tools=tools)
         reasoning = message.get("reasoning_content") or message.get("thinking") or ""
-        pieces = [Piece("reasoning", reasoning.strip()), Piece("text", message.get("content", "").strip())]
+        content = message.get("content") or ""  # A template's default for a field may be null.
+        pieces = [Piece("reasoning", reasoning.strip()), Piece("text", content.strip())]
         for call in message.get("tool_calls", ()):
             function = call["function"]
             pieces += [
