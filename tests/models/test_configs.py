@@ -166,6 +166,13 @@ def test_gemma_3_takes_its_text_model_from_a_multimodal_config(describe):
     assert (read_generation_config(spec).eos_ids, spec.stored_dtype) == ({1, 106}, "float16")
 
 
+def test_an_override_within_text_config_keeps_the_family_and_the_quantization_that_are_stored_there(describe):
+    text = {"model_type": "ministral3", "quantization_config": {"quant_method": "fp8"}}
+    spec = describe("ministral-3-8b", {"text_config": {"num_hidden_layers": 2}}, text_config=text)
+    assert (spec.architecture, spec.num_layers) == ("Ministral3ForCausalLM", 2)
+    assert spec.quantization == describe("ministral-3-8b", text_config=text).quantization is not None
+
+
 @pytest.mark.parametrize("name", ["su", "yarn", "longrope"])
 def test_each_of_phi_3s_names_means_longrope(describe, name):
     rope = describe("phi-3-128k", rope_scaling={"type": name} | FACTORS).rope

@@ -15,7 +15,7 @@ from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions, ModelImpl
 from relight.core.quantization import choose_quantization
 from relight.front.checkpoint.default_length import safe_length
-from relight.front.checkpoint.hub import read_json
+from relight.front.checkpoint.hub import QUANTIZATION_KEYS, read_json
 from relight.front.checkpoint.quantization import read_quantization
 from relight.front.checkpoint.vision import with_vision
 from relight.models import FAMILIES, HEADS, MTP_HEAD, TEXT_TYPES, WRAPPERS, Family
@@ -68,11 +68,12 @@ def describe_model(
     if not file.is_file():
         raise StartupError(f"{folder} has no config.json, so it is not a model's folder")
     stored = read_json(file)
-    architecture = _architecture(file, stored | overrides, is_required=impl == "relight")
+    whole = _overridden(stored, overrides)
+    architecture = _architecture(file, whole, is_required=impl == "relight")
     if architecture is None or impl == "transformers":
         from relight.fallback.judge.describe import describe_fallback
 
-        quantization = read_quantization(folder, _text_settings(stored | overrides))
+        quantization = read_quantization(folder, _text_settings(whole))
         spec = describe_fallback(folder, stored, overrides, trust_remote_code)
         return msgspec.structs.replace(spec, quantization=quantization)
     return describe_with(FAMILIES[architecture], folder, architecture, stored, overrides, image_options)
@@ -88,9 +89,9 @@ def describe_with(
 ) -> ModelSpec:
     """Have a family, or a kind of draft head, read the config that is `stored` in `folder`."""
     file, reader = folder / "config.json", family.load().CONFIG
-    quantization = read_quantization(folder, _text_settings(stored | overrides))
-    leaves_tie_open = _disagrees_on_tie(stored) and TIE not in _text_settings(overrides)
     whole, texts = _overridden(stored, overrides), [_text_settings(stored), _text_settings(overrides)]
+    quantization = read_quantization(folder, _text_settings(whole))
+    leaves_tie_open = _disagrees_on_tie(stored) and TIE not in _text_settings(overrides)
     try:
         stored, overrides = map(reader.respell, texts)
         _refuse_unsupported(stored | overrides)
@@ -105,9 +106,16 @@ def describe_with(
 
 
 def _overridden(stored: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Return a whole config with its overrides, which may name single settings of its parts."""
-    parts = [key for key in overrides if key.endswith("_config") and isinstance(stored.get(key), dict)]
-    return stored | overrides | {key: stored[key] | overrides[key] for key in parts if isinstance(overrides[key], dict)}
+    """Return a config with its overrides, which may name single settings of a part such as `text_config`.
+
+    The settings of a quantization belong together, so an override replaces them whole.
+    """
+    whole = stored | overrides
+    for key, changes in overrides.items():
+        is_part = key.endswith("_config") and key not in QUANTIZATION_KEYS
+        if is_part and isinstance(stored.get(key), dict) and isinstance(changes, dict):
+            whole[key] = stored[key] | changes
+    return whole
 
 
 def head_architecture(config: dict[str, Any]) -> str | None:

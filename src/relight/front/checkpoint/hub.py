@@ -38,7 +38,8 @@ ADAPTER_FILES = [
     MODULES_FILE,
     MODEL_SETTINGS_FILE,
 ]
-# These are needed only if the config has no such settings.
+QUANTIZATION_KEYS = "quantization_config", "compression_config"  # in the config
+# These files are needed only if the config has neither key.
 QUANTIZATION_FILES = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"]
 TOKENIZER_FILES = [
     "tokenizer.json",
@@ -116,7 +117,7 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def quantization_settings(config: dict[str, Any]) -> Any:
     """Return what a config says of its quantization, under either name."""
-    return config.get("quantization_config") or config.get("compression_config")
+    return next((config[key] for key in QUANTIZATION_KEYS if config.get(key)), None)
 
 
 def _states_quantization(file: Path, options: EngineOptions) -> bool:
