@@ -114,3 +114,5 @@ def test_where_the_sampling_defaults_come_from(tiny, tmp_path):
     for source, overrides in ("auto", {"top_p": 2}), ("auto", {"topp": 1}), (str(tmp_path / "none"), None):
         with pytest.raises(StartupError, match=r"override_generation_config|none/generation_config"):
             read_generation_config(spec, source, overrides)
+    with pytest.raises(StartupError, match="cannot use override_generation_config: max_new_tokens must be"):
+        read_generation_config(spec, "auto", {"max_new_tokens": -1})

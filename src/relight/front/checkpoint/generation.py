@@ -38,22 +38,29 @@ def read_generation_config(
     """Read the defaults that `source` names. The model's own end-of-text tokens hold unless it names others."""
     file = Path(spec.folder) / "generation_config.json"
     own = read_json(file) if file.exists() else {}
-    if source not in ("auto", "vllm"):
+    if source == "auto":
+        stored = own
+    elif source == "vllm":
+        stored = {}
+    else:
         file = Path(source).expanduser() / file.name
-    stored = own if source == "auto" else {} if source == "vllm" else read_json(file)
-    if unknown := (overrides or {}).keys() - {*SAMPLING_DEFAULTS, "max_new_tokens", "eos_token_id"}:
+        stored = read_json(file)
+    overrides = overrides or {}
+    if unknown := overrides.keys() - {*SAMPLING_DEFAULTS, "max_new_tokens", "eos_token_id"}:
         raise StartupError(f"override_generation_config has {', '.join(sorted(unknown))}, which nothing would use")
-    stored = {key: value for key, value in (stored | (overrides or {})).items() if value is not None}
+    stored = {key: value for key, value in (stored | overrides).items() if value is not None}
     sampling = {name: stored[name] for name in SAMPLING_DEFAULTS if name in stored}
     eos: Any = next(
         (each["eos_token_id"] for each in (stored, own, spec.config) if each.get("eos_token_id") is not None), []
     )
     try:
-        checked = SamplingParams(**sampling, max_tokens=stored.get("max_new_tokens"))
+        SamplingParams(**sampling)
+        max_tokens = stored.get("max_new_tokens")
+        if max_tokens is not None:
+            checks.integer("max_new_tokens", max_tokens, 1)
         eos_ids = checks.token_ids("eos_token_id", eos if isinstance(eos, list) else [eos])
     except InvalidRequestError as error:
-        where = "override_generation_config" if overrides and error.param in overrides else file
+        where = "override_generation_config" if error.param in overrides else file
         raise StartupError(f"cannot use {where}: {error}") from None
-    is_operators = source != "auto" or "max_new_tokens" in (overrides or {})
-    cap = checked.max_tokens if is_operators else None
-    return GenerationConfig(frozenset(eos_ids), sampling, checked.max_tokens, cap)
+    is_operators = source != "auto" or "max_new_tokens" in overrides
+    return GenerationConfig(frozenset(eos_ids), sampling, max_tokens, max_tokens if is_operators else None)
