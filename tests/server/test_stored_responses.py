@@ -130,16 +130,16 @@ def test_a_long_conversation_takes_linear_memory_which_is_counted():
 def test_random_use_keeps_the_bound_and_every_history_and_frees_everything():
     rng, store, expected = random.Random(0), ResponseStore(60_000), {}
     for step in range(600):
-        alive = [each for each in expected if each in store._entries]
+        alive = [each for each in expected if each in store._responses]
         history = expected[rng.choice(alive)][: rng.randrange(12)] if alive else []
         inputs, output = [*history, rng.choice([b"same", b"%d" % step * 200])], b"output %d" % step
         expected[put(store, inputs, output)[0]] = [*inputs, output]
         assert store.num_bytes <= store.max_bytes
-        chosen = rng.choice(list(store._entries))
+        chosen = rng.choice(list(store._responses))
         assert store.get(chosen).inputs + store.get(chosen).outputs == expected[chosen]
         if rng.random() < 0.2:
             store.delete(chosen)
-    for response_id in list(store._entries):
+    for response_id in list(store._responses):
         store.delete(response_id)
     assert (store.num_bytes, store._links, store._output_items) == (0, {}, {})
 

@@ -13,7 +13,7 @@ from relight.server.served import ServedModel
 from relight.text.chat import Conversation, choose_template, final_text, find_reasoning, find_traits
 from relight.text.formats import REASONING_PARSERS, TOOL_CALL_PARSERS
 from relight.text.formats.base import ReplyFormat
-from relight.text.formats.declared import Declared
+from relight.text.formats.declared import ResponseTemplateFormat
 from relight.text.formats.harmony import HARMONY
 from relight.text.formats.hermes import HERMES
 from relight.text.formats.tool import Tool
@@ -89,7 +89,7 @@ class ChatRequest:
                     'name a --tool-call-parser, or set tool_choice to "required"',
                     "tools",
                 )
-            form = Declared(tokenizer.hf)
+            form = ResponseTemplateFormat(tokenizer.hf)
         form, named = form or HERMES, options.reasoning_parser
         reasoning = REASONING_PARSERS[named] if named else form.own_reasoning or find_reasoning(tokenizer, traits)
         continued = final_text(self.messages) if self.continue_final_message else None

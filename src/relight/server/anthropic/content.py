@@ -170,7 +170,7 @@ class Compaction(BaseBlock):
         return joined(filter(None, [summary, content_of(self.tool_changes, toolbox)]))
 
 
-class Record(BaseModel):
+class OpaqueBlock(BaseModel):
     """A block about a tool that this server does not have. The model is shown all of its fields, as JSON."""
 
     model_config = ConfigDict(extra="allow")
@@ -207,7 +207,7 @@ class ToolUse(BaseBlock):
         return tool_call(self.id, f"{self.server_name}__{self.name}" if self.server_name else self.name, self.input)
 
 
-ResultBlock = Annotated[Text | Image | Document | SearchResult | ToolReference | Record, ByType()]
+ResultBlock = Annotated[Text | Image | Document | SearchResult | ToolReference | OpaqueBlock, ByType()]
 
 
 class ToolResult(BaseBlock):
@@ -253,7 +253,7 @@ def _readable(value: object) -> object:
 
 
 Block = Annotated[
-    Text | Image | Document | SearchResult | ToolReference | ToolChange | Compaction | Record | Unshown | Thinking
+    Text | Image | Document | SearchResult | ToolReference | ToolChange | Compaction | OpaqueBlock | Unshown | Thinking
     | ToolUse | ToolResult | HostedResult,
     ByType(),
 ]  # fmt: skip

@@ -7,8 +7,8 @@ from relight.text.formats.json_values import checked_arguments, dumps
 from relight.text.formats.reader import Piece, Reader, Reading
 
 
-class Declared(Hermes):
-    """It serves a template whose calls no other format knows. The reply is parsed once it has ended."""
+class ResponseTemplateFormat(Hermes):
+    """Parses a reply once it has ended, for a chat template whose calls no other format knows."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer

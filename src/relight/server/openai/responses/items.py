@@ -217,7 +217,7 @@ class ConfigurationUpdate(BaseItem):
         transcript.add_note("\n".join(filter(None, notes)))
 
 
-class Record(BaseModel):
+class OpaqueItem(BaseModel):
     """What a tool did that this server does not have. The model is shown all of its fields, as JSON."""
 
     model_config = ConfigDict(extra="allow")
@@ -230,7 +230,7 @@ class Record(BaseModel):
         return given.get("call_id") or given.get("id") or ""
 
 
-class HostedRun(Record):
+class HostedRun(OpaqueItem):
     """A call that holds its own result."""
 
     type: Literal["web_search_call", "file_search_call", "code_interpreter_call", "mcp_call"]
@@ -242,7 +242,7 @@ class HostedRun(Record):
         transcript.add_result(self._call_id(), json_text(result) if result else "The result is not in the history.")
 
 
-class GeneratedImage(Record):
+class GeneratedImage(OpaqueItem):
     """A call that holds the image that it made, in base64."""
 
     type: Literal["image_generation_call"]
@@ -254,7 +254,7 @@ class GeneratedImage(Record):
         transcript.add_result(self._call_id(), image or "The result is not in the history.")
 
 
-class HostedCall(Record):
+class HostedCall(OpaqueItem):
     type: Literal[
         "computer_call", "clock_call", "multi_agent_call", "program", "video_metadata_call", "video_read_call"
     ]
@@ -263,14 +263,14 @@ class HostedCall(Record):
         transcript.add_call(self._call_id(), self.type.removesuffix("_call"), self._fields())
 
 
-class HostedOutput(Record):
+class HostedOutput(OpaqueItem):
     type: Literal["clock_call_output", "multi_agent_call_output", "program_output", "video_metadata_call_output"]
 
     def add_to(self, transcript: Transcript) -> None:
         transcript.add_result(self._call_id(), json_text(self._fields()))
 
 
-class HostedEvent(Record):
+class HostedEvent(OpaqueItem):
     type: Literal[
         "mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "current_time_reminder", "reasoning_deadline"
     ]

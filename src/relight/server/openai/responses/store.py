@@ -34,7 +34,9 @@ class StoredResponse(NamedTuple):
     outputs: list[bytes]
 
 
-class Entry(NamedTuple):
+class LinkedResponse(NamedTuple):
+    """A stored response whose settings and items are links, which other responses may share."""
+
     head: bytes
     settings: Link
     last_item: Link | None
@@ -49,12 +51,12 @@ class ResponseStore:
         self.num_bytes = 0
         self._secret = secrets.token_bytes(32)
         self._lock = threading.Lock()
-        self._entries: OrderedDict[str, Entry] = OrderedDict()
+        self._responses: OrderedDict[str, LinkedResponse] = OrderedDict()
         self._links: dict[tuple[Link | None, bytes], Link] = {}
         self._output_items: dict[str, tuple[str, Link]] = {}  # by item id, with the id of the item's response
 
     def __contains__(self, response_id: str) -> bool:
-        return response_id in self._entries
+        return response_id in self._responses
 
     def new_id(self, prefix: str) -> str:
         """Make an id that nobody can guess. Its tag lets the store tell it from a foreign one after it has expired."""
@@ -63,9 +65,9 @@ class ResponseStore:
 
     def put(self, response_id: str, response: StoredResponse, output_ids: list[str]) -> bool:
         """Store a response, and return whether it fits. One that is too large evicts nothing."""
-        linked = [response.settings, *response.inputs, *response.outputs]
+        contents = [response.settings, *response.inputs, *response.outputs]
         own_bytes = _own_bytes(response.head, output_ids)
-        if own_bytes + sum(map(len, linked)) + LINK_BYTES * len(linked) > self.max_bytes:
+        if own_bytes + sum(map(len, contents)) + LINK_BYTES * len(contents) > self.max_bytes:
             return False
         with self._lock:
             last = None
@@ -74,26 +76,26 @@ class ResponseStore:
             for item_id, data in zip(output_ids, response.outputs, strict=True):
                 last = self._link(data, last)
                 self._output_items[item_id] = response_id, last
-            entry = Entry(response.head, self._link(response.settings, None), last, output_ids)
-            entry.settings.num_holders += 1
+            linked = LinkedResponse(response.head, self._link(response.settings, None), last, output_ids)
+            linked.settings.num_holders += 1
             if last:
                 last.num_holders += 1
-            self._entries[response_id] = entry
+            self._responses[response_id] = linked
             self.num_bytes += own_bytes
             while self.num_bytes > self.max_bytes:
-                self._drop(next(iter(self._entries)))
+                self._drop(next(iter(self._responses)))
         return True
 
     def get(self, response_id: str) -> StoredResponse:
         with self._lock:
-            entry = self._use(response_id)
-        items, link = [], entry.last_item
+            linked = self._use(response_id)
+        items, link = [], linked.last_item
         while link:
             items.append(link.data)
             link = link.previous
         items.reverse()
-        num_inputs = len(items) - len(entry.output_ids)
-        return StoredResponse(entry.head, entry.settings.data, items[:num_inputs], items[num_inputs:])
+        num_inputs = len(items) - len(linked.output_ids)
+        return StoredResponse(linked.head, linked.settings.data, items[:num_inputs], items[num_inputs:])
 
     def output_item(self, item_id: str) -> bytes:
         with self._lock:
@@ -109,11 +111,11 @@ class ResponseStore:
             self._use(response_id)
             self._drop(response_id)
 
-    def _use(self, response_id: str) -> Entry:
-        if response_id not in self._entries:
+    def _use(self, response_id: str) -> LinkedResponse:
+        if response_id not in self._responses:
             raise self._not_found("response", response_id)
-        self._entries.move_to_end(response_id)
-        return self._entries[response_id]
+        self._responses.move_to_end(response_id)
+        return self._responses[response_id]
 
     def _link(self, data: bytes, previous: Link | None) -> Link:
         link = self._links.get((previous, data))
@@ -125,12 +127,12 @@ class ResponseStore:
         return link
 
     def _drop(self, response_id: str) -> None:
-        entry = self._entries.pop(response_id)
-        self.num_bytes -= _own_bytes(entry.head, entry.output_ids)
-        for item_id in entry.output_ids:
+        linked = self._responses.pop(response_id)
+        self.num_bytes -= _own_bytes(linked.head, linked.output_ids)
+        for item_id in linked.output_ids:
             del self._output_items[item_id]
-        self._release(entry.settings)
-        self._release(entry.last_item)
+        self._release(linked.settings)
+        self._release(linked.last_item)
 
     def _release(self, link: Link | None) -> None:
         while link:
