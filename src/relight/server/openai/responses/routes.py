@@ -13,8 +13,9 @@ from relight.server.once_log import quoted
 from relight.server.openai.pages import list_page
 from relight.server.openai.responses.background import BackgroundResponses
 from relight.server.openai.responses.body import LOGPROBS, ResponsesBody
+from relight.server.openai.responses.input_items import listed_inputs
 from relight.server.openai.responses.kept import Store
-from relight.server.openai.responses.stored import listed_inputs, load_reply
+from relight.server.openai.responses.stored import load_reply
 from relight.server.openai.responses.translation import translate
 from relight.server.replies import EVENT_STREAM
 from relight.server.served import Served
