@@ -38,7 +38,7 @@ def read_chat_files(folder: Path) -> ChatFiles:
     files = {"default": default_file} if default_file.is_file() else {}
     files |= {file.stem: file for file in folder.glob(hub.NAMED_TEMPLATES)}
     try:
-        config = msgspec.convert(hub.read_json(config_file) if config_file.is_file() else {}, _TokenizerConfig)
+        config = msgspec.convert(hub.read_optional_json(config_file), _TokenizerConfig)
         templates = {name: file.read_text("utf-8-sig") for name, file in files.items()}
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read its tokenizer's files: {error}") from None

@@ -54,8 +54,7 @@ class Draft:
             hub.fetch_weights(self._options, self._folder)
 
     def _describe_model(self) -> ModelSpec:
-        file = self._folder / "config.json"
-        config = hub.read_json(file) if file.is_file() else {}
+        config = hub.read_optional_json(self._folder / hub.CONFIG_FILE)
         words = [*config, str(config.get("architectures")), str(config.get("model_type"))]
         if config.get("num_hidden_layers") == 1:  # only the name tells the first EAGLE's heads from a Llama
             words.append(Path(self._options.model).name)

@@ -8,7 +8,7 @@ from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError
 from relight.core.model import ModelSpec
 from relight.core.params import SamplingParams
-from relight.front.checkpoint.hub import read_json
+from relight.front.checkpoint.hub import read_json, read_optional_json
 
 SAMPLING_DEFAULTS = (
     "temperature",
@@ -37,7 +37,7 @@ def read_generation_config(
 ) -> GenerationConfig:
     """Read the defaults that `source` names. The model's own end-of-text tokens hold unless it names others."""
     file = Path(spec.folder) / "generation_config.json"
-    own = read_json(file) if file.exists() else {}
+    own = read_optional_json(file)
     if source == "auto":
         stored = own
     elif source == "vllm":

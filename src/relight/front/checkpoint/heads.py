@@ -10,14 +10,13 @@ from relight.core.model import ModelSpec
 from relight.core.options import EngineOptions
 from relight.core.shard import check_split
 from relight.front.checkpoint.config import describe_with, head_architecture
-from relight.front.checkpoint.hub import read_json
+from relight.front.checkpoint.hub import CONFIG_FILE, read_optional_json
 from relight.models import HEADS
 
 
 def read_head(folder: Path, target: ModelSpec, options: EngineOptions) -> ModelSpec | None:
     """Describe the checkpoint in `folder` as a head of `target`, or return None if it is no head that Relight runs."""
-    file = folder / "config.json"
-    config = read_json(file) if file.is_file() else {}
+    config = read_optional_json(folder / CONFIG_FILE)
     architecture = head_architecture(config)
     if architecture is None:
         return None
@@ -26,9 +25,8 @@ def read_head(folder: Path, target: ModelSpec, options: EngineOptions) -> ModelS
             "it is in the layout of the speculators library, which is not supported; "
             "use a DFlash head whose config.json has a dflash_config, as z-lab's do"
         )
-    return describe_head(
-        architecture, describe_with(HEADS[architecture], folder, architecture, config, {}), target, options
-    )
+    spec = describe_with(HEADS[architecture], folder, architecture, config, {})
+    return describe_head(architecture, spec, target, options)
 
 
 def describe_head(architecture: str, spec: ModelSpec, target: ModelSpec, options: EngineOptions) -> ModelSpec:

@@ -39,8 +39,9 @@ ADAPTER_FILES = [
     MODEL_SETTINGS_FILE,
 ]
 QUANTIZATION_KEYS = "quantization_config", "compression_config"  # in the config
-# These files are needed only if the config has neither key.
-QUANTIZATION_FILES = ["quantize_config.json", "quant_config.json", "hf_quant_config.json"]
+# Checkpoints from before transformers knew their method have the settings in a file, and neither key in the config.
+MODELOPT_FILE = "hf_quant_config.json"
+QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", MODELOPT_FILE: "modelopt"}
 TOKENIZER_FILES = [
     "tokenizer.json",
     "tokenizer_config.json",
@@ -115,13 +116,18 @@ def read_json(file: Path) -> dict[str, Any]:
     return content
 
 
+def read_optional_json(file: Path) -> dict[str, Any]:
+    """Read a JSON object, or return an empty one if there is no such file."""
+    return read_json(file) if file.is_file() else {}
+
+
 def quantization_settings(config: dict[str, Any]) -> Any:
     """Return what a config says of its quantization, under either name."""
     return next((config[key] for key in QUANTIZATION_KEYS if config.get(key)), None)
 
 
 def _states_quantization(file: Path, options: EngineOptions) -> bool:
-    config = (read_json(file) if file.is_file() else {}) | (options.hf_overrides or {})
+    config = read_optional_json(file) | (options.hf_overrides or {})
     return any(quantization_settings(part) for part in (config, config.get("text_config")) if isinstance(part, dict))
 
 
@@ -157,7 +163,6 @@ def _fetch(
 def _download(name: str, revision: str | None, options: EngineOptions, wanted: list[str], needed: list[str]) -> Path:
     """Download the files that match `wanted`. Without the hub, a cached snapshot with those of `needed` will do."""
     from huggingface_hub import HfApi, hf_hub_url
-    from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
     from huggingface_hub.utils.tqdm import tqdm
 
     class NoBar(tqdm):
@@ -165,7 +170,6 @@ def _download(name: str, revision: str | None, options: EngineOptions, wanted: l
             super().__init__(*args, **settings | {"disable": True})  # type: ignore[no-untyped-call]
 
     api = HfApi(token=options.hf_token)
-    snapshot = functools.partial(api.snapshot_download, name, revision=revision, cache_dir=options.download_dir)
     try:
         listed = [file.rfilename for file in api.model_info(name, revision=revision).siblings or []]
         files = [file for file in listed if _matches(file, wanted) and not _matches(file, TRAINING_LOGS)]
@@ -174,19 +178,7 @@ def _download(name: str, revision: str | None, options: EngineOptions, wanted: l
             # A mirror's listing may name another commit than its files do, and the cache goes by the files'.
             commit = api.get_hf_file_metadata(url=hf_hub_url(name, files[0], revision=revision)).commit_hash
     except Exception as error:
-        is_offline = isinstance(error, OfflineModeIsEnabled)
-        try:
-            cached = Path(str(snapshot(allow_patterns=needed, local_files_only=True)))
-            if CONFIG_FILE in needed and not _states_quantization(cached / CONFIG_FILE, options):
-                snapshot(allow_patterns=QUANTIZATION_FILES, local_files_only=True)
-        except LocalEntryNotFoundError as missing:
-            if not is_offline:
-                raise error from None
-            lack = brief(missing).partition(". ")[0]  # The rest is advice for a program that calls the client.
-            raise FileNotFoundError(f"{lack}; unset HF_HUB_OFFLINE to download it") from None
-        if not is_offline:
-            logger.warning("the hub did not list %r (%s); using only the files downloaded before", name, brief(error))
-        return cached
+        return _find_cached(name, revision, options, needed, error)
 
     def download(file: str, revision: str | None) -> Path:
         bar = None if file.endswith(WEIGHT_SUFFIXES) else NoBar
@@ -200,6 +192,28 @@ def _download(name: str, revision: str | None, options: EngineOptions, wanted: l
     # Asking by branch makes the cache note the commit. It comes last, so no offline start finds half a download.
     download(files[0], revision)
     return first.parents[files[0].count("/")]
+
+
+def _find_cached(name: str, revision: str | None, options: EngineOptions, needed: list[str], error: Exception) -> Path:
+    """Return a cached snapshot that has the `needed` files, after asking the hub has failed with `error`."""
+    from huggingface_hub import HfApi
+    from huggingface_hub.errors import LocalEntryNotFoundError, OfflineModeIsEnabled
+
+    api = HfApi(token=options.hf_token)
+    snapshot = functools.partial(api.snapshot_download, name, revision=revision, cache_dir=options.download_dir)
+    is_offline = isinstance(error, OfflineModeIsEnabled)
+    try:
+        cached = Path(str(snapshot(allow_patterns=needed, local_files_only=True)))
+        if CONFIG_FILE in needed and not _states_quantization(cached / CONFIG_FILE, options):
+            snapshot(allow_patterns=list(QUANTIZATION_FILES), local_files_only=True)
+    except LocalEntryNotFoundError as missing:
+        if not is_offline:
+            raise error from None
+        lack = brief(missing).partition(". ")[0]  # The rest is advice for a program that calls the client.
+        raise FileNotFoundError(f"{lack}; unset HF_HUB_OFFLINE to download it") from None
+    if not is_offline:
+        logger.warning("the hub did not list %r (%s); using only the files downloaded before", name, brief(error))
+    return cached
 
 
 def _matches(file: str, patterns: list[str]) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 from relight.core import checks
 from relight.core.errors import InvalidRequestError, StartupError
 from relight.core.quantization import IN_A_LAYER, Quantization, Rule, Scheme
-from relight.front.checkpoint.hub import quantization_settings, read_json
+from relight.front.checkpoint.hub import MODELOPT_FILE, QUANTIZATION_FILES, quantization_settings, read_json
 from relight.front.checkpoint.quantization import modelopt
 from relight.front.checkpoint.quantization.compressed_tensors import read_compressed_tensors
 from relight.front.checkpoint.quantization.patterns import HEAD, PLAIN_NAME, any_of, regex, run_of_parts
@@ -21,9 +21,6 @@ from relight.front.checkpoint.quantization.settings import (
     section,
 )
 
-MODELOPT_FILE = "hf_quant_config.json"
-# Checkpoints from before transformers knew their formats have the settings in a file of their own.
-SEPARATE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", MODELOPT_FILE: "modelopt"}
 PER_MODULE_SETTINGS = {"bits", "group_size", "sym", "desc_act", "static_groups"}
 CALIBRATION_SETTINGS = {"mse", "damp_percent", "damp_auto_increment", "act_group_aware", "true_sequential"}
 
@@ -31,7 +28,7 @@ CALIBRATION_SETTINGS = {"mse", "damp_percent", "damp_auto_increment", "act_group
 def read_quantization(folder: Path, config: Settings) -> Quantization | None:
     where = f"the quantization_config of {folder / 'config.json'}"
     settings = quantization_settings(config)
-    for name, implied in SEPARATE_FILES.items():
+    for name, implied in QUANTIZATION_FILES.items():
         if not settings and (folder / name).is_file():
             where, settings = str(folder / name), {"quant_method": implied} | read_json(folder / name)
     if not settings:
