@@ -30,12 +30,11 @@ def describe_classifier(
     elif not pipeline.modes:
         *inner, last = stored_layers
         layers = [
-            *(
-                DenseSpec(in_features=width, out_features=width, bias=True, activation="tanh", stored_as=x)
-                for x in inner
-            ),
-            DenseSpec(in_features=width, out_features=_count_labels(config), bias=spec.is_encoder, stored_as=last),
+            DenseSpec(in_features=width, out_features=width, bias=True, activation="tanh", stored_as=name)
+            for name in inner
         ]
+        num_labels = _count_labels(config)
+        layers.append(DenseSpec(in_features=width, out_features=num_labels, bias=spec.is_encoder, stored_as=last))
     size = layers[-1].out_features if layers else width * len(pipeline.modes)
     return PoolerSpec(
         task="classify",
@@ -51,10 +50,15 @@ def with_token_ids(labels: LabelTokens, tokenizer: Tokenizer | None, vocab_size:
     """Replace the names of tokens by their ids."""
 
     def token_id(token: int | str) -> int:
-        found = token if isinstance(token, int) else tokenizer.hf.get_vocab().get(token) if tokenizer else None
+        found: int | None
+        if isinstance(token, int):
+            found = token
+        elif tokenizer:
+            found = tokenizer.hf.get_vocab().get(token)
+        else:
+            raise StartupError(f"the classifier's token {token!r} needs a tokenizer to be found")
         if found is None or found >= vocab_size:
-            why = "is not in the model's vocabulary" if tokenizer or found else "needs a tokenizer to be found"
-            raise StartupError(f"the classifier's token {token!r} {why}")
+            raise StartupError(f"the classifier's token {token!r} is not in the model's vocabulary")
         return found
 
     baseline = None if labels.baseline is None else token_id(labels.baseline)

@@ -1,4 +1,4 @@
-"""A model drafts with its own MTP head unless its user says otherwise. That never keeps it from starting."""
+"""Has a model draft with its own MTP head unless its user says otherwise. The head never keeps it from starting."""
 
 import dataclasses
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class PictureProcessor:
-    """Any number of threads may use one.
+    """Wraps the checkpoint's image processor. Any number of threads may use it.
 
     The processor resizes and cuts a picture. Its rescaling and normalization depend on nothing but a value and its
     channel, so it applies them to a table of all values, and the pixels stay a byte each.
@@ -70,7 +70,7 @@ def find_processor(name: str) -> Any:
 
 
 def _levels(processor: Any) -> bytes:
-    """Return `Image.levels`."""
+    """Return the float32 value that the processor gives each byte in each channel, as `Image.levels` holds them."""
     values = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
     if processor.do_rescale:
         values = processor.rescale(values, processor.rescale_factor)

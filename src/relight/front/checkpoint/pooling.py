@@ -37,9 +37,9 @@ SAMPLING_OPTIONS = "generation_config", "override_generation_config", "max_logpr
 def describe_pooling(folder: Path, options: EngineOptions) -> ModelSpec | None:
     """Describe the model in `folder` as a pooling model, or return None if it is to generate."""
     file, overrides = folder / hub.CONFIG_FILE, options.hf_overrides or {}
-    stored = hub.read_json(file) if file.is_file() else None
-    if stored is None:
+    if not file.is_file():
         return None
+    stored = hub.read_json(file)
     config = stored | overrides
     named, architecture, head = _find_architecture(config)
     is_classifier = head == CLASSIFYING_HEAD or "classifier_from_token" in config
@@ -130,7 +130,8 @@ def pooling_notices(spec: ModelSpec, options: EngineOptions) -> list[str]:
 def _find_architecture(config: dict[str, Any]) -> tuple[str, str | None, str]:
     """Return a config's architecture, the key in `FAMILIES` or `ENCODERS` of its body, and the name of its head."""
     listed = config.get("architectures")
-    named = str(listed[0] if isinstance(listed, list) else listed) if listed else ""
+    first = listed[0] if listed and isinstance(listed, list) else listed
+    named = str(first or "")
     if not named:
         types = {family.model_type: name for name, family in reversed((FAMILIES | ENCODERS).items())}
         found = types.get(str(config.get("model_type")))
@@ -155,7 +156,8 @@ def _refuse_options(options: EngineOptions) -> None:
             reasons[name] = "it has no decodes to split from its prompts; use data_parallel_size"
     if options.model_impl == "transformers":
         reasons["model_impl 'transformers'"] = "the fallback only generates"
-    for name, why in reasons.items():
+    if reasons:
+        name, why = next(iter(reasons.items()))
         raise StartupError(f"{name} cannot be used with a pooling model: {why}")
 
 

@@ -12,7 +12,7 @@ LAST_MESSAGE_TIMEOUT = 0.1
 
 
 class Child(ABC):
-    """Each launcher has its own subclass, which knows how to reach the process."""
+    """Watches and ends one process. Each launcher has its own subclass, which knows how to reach it."""
 
     def __init__(self, link: Link[Command, Event], pipes: list[int], seat: Seat, host: str) -> None:
         self.link = link

@@ -21,7 +21,7 @@ LAST_OUTPUT_SECONDS = 5  # What a process printed longer than this before its en
 
 
 class Program:
-    """Its output comes through a pipe that the owner relays, so that a full standard error cannot block it."""
+    """Runs one child process. Its owner relays its output from a pipe, so a full standard error cannot block it."""
 
     def __init__(self, way_to_front: str, environment: dict[str, str], stdin: int, lifeline: int | None = None) -> None:
         """Start the process. It holds the descriptor `lifeline` open for as long as it lives."""

@@ -18,7 +18,7 @@ from relight.server.once_log import quoted
 from relight.server.shared_rules import NO_COMPACTION, NO_HOSTED_TOOLS
 from relight.server.toolbox import Toolbox
 
-CHOICES: dict[str, Literal["auto", "none", "required"]] = {"auto": "auto", "none": "none"}
+CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}  # in OpenAI's terms
 NO_STATE = "the server stores no messages, so each request brings its whole history"
 
 
@@ -84,7 +84,7 @@ class CountBody(JsonObject):
             raise InvalidRequestError(message, "tool_choice")
         return toolbox.chat_request(
             messages,
-            choice=CHOICES.get(choice.type, "required"),
+            choice=CHOICES[choice.type],
             named=choice.name if choice.type == "tool" else None,
             parallel=not choice.disable_parallel_tool_use,
             add_generation_prompt=not prefilled,

@@ -69,7 +69,8 @@ class Message(JsonObject):
                 messages.append(block.as_tool_message(toolbox))
             elif with_thinking or not isinstance(block, Thinking):
                 blocks.append(block)
-        return messages + self._turn(blocks, toolbox) or [{"role": self.role, "content": ""}]
+        messages += self._turn(blocks, toolbox)
+        return messages or [{"role": self.role, "content": ""}]
 
     def has_block(self, kind: str) -> bool:
         return not isinstance(self.content, str) and any(block.type == kind for block in self.content)

@@ -87,8 +87,10 @@ class MessagesWriter(BlockWriter):
         }
 
     def _ending(self) -> Json:
+        if self.finish_reason is None:
+            return {"stop_reason": None, "stop_sequence": None}
         if self.finish_reason != "stop":
-            return {"stop_reason": self.finish_reason and "max_tokens", "stop_sequence": None}
+            return {"stop_reason": "max_tokens", "stop_sequence": None}
         if isinstance(self.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": self.stop_reason}
         called = any(block.kind == "call" for block in self.blocks)

@@ -2,6 +2,7 @@
 
 import re
 
+from relight.text.formats.bare_values import OBJECT_KEYWORDS
 from relight.text.formats.lark import STRING_KEYWORDS, Lark, either
 from relight.text.formats.tool import Schema, Tool, properties_of, required_of
 from relight.text.grammar.json_schema.keywords import constraints_of
@@ -46,10 +47,7 @@ class ValueGrammar:
             case {"type": "array", "items": dict(items), **rest} if not rest:
                 item = self._value(items, depth + 1)
                 return f'"[" ({item} ("," {item})*)? "]"'
-            case {"type": "object", "properties": dict(), **rest} if rest.keys() <= {
-                "required",
-                "additionalProperties",
-            }:
+            case {"type": "object", "properties": dict(), **rest} if rest.keys() <= OBJECT_KEYWORDS:
                 return self._object(schema, depth)
         return None
 

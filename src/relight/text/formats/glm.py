@@ -26,11 +26,14 @@ class Glm(UnescapedFormat):
         self._gap = gap
 
     def read_call(self, reader: Reader) -> Reading[Call]:
-        name, values = (yield from _read_tool_name(reader)), {}
+        name = yield from _read_tool_name(reader)
+        values: dict[str, object] = {}
         while not (yield from reader.skip(CLOSER)):
-            if (key := (yield from _read_key(reader))) in values:
+            key = yield from _read_key(reader)
+            if key in values:
                 raise MalformedError
-            values[key] = typed_value((yield from self.read_string(reader, END_VALUE)), reader.tools.get(name), key)
+            text = yield from self.read_string(reader, END_VALUE)
+            values[key] = typed_value(text, reader.tools.get(name), key)
         return self.checked_call(reader, name, values)
 
     def read_head(self, reader: Reader) -> Reading[str]:

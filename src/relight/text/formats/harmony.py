@@ -11,7 +11,7 @@ from relight.text.formats.tool import Call
 
 START, CHANNEL, CONSTRAIN, MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
 END, CALL, RETURN = "<|end|>", "<|call|>", "<|return|>"
-FINAL = f"{CHANNEL}final{MESSAGE}"
+FINAL, COMMENTARY = f"{CHANNEL}final{MESSAGE}", f"{CHANNEL}commentary{MESSAGE}"
 FINAL_JSON = f"{CHANNEL}final {CONSTRAIN}json{MESSAGE}"
 ENDS = END, CALL, RETURN
 RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
@@ -45,9 +45,7 @@ class Harmony(ReplyFormat):
     def reply_grammar(self, lark: Lark, allowed: Allowed) -> str:
         next_message = f"{lark.text_until(END)} {lark.fixed(START + 'assistant')}"
         options = [f"{lark.fixed(FINAL)} {allowed.answer}"] if allowed.answer else []
-        preamble = (
-            f"({lark.fixed(f'{CHANNEL}commentary{MESSAGE}')} {next_message})?" if allowed.answer == "TEXT" else ""
-        )
+        preamble = f"({lark.fixed(COMMENTARY)} {next_message})?" if allowed.answer == "TEXT" else ""
         for tool in allowed.tools:  # The model ends its turn with a call, so there is one.
             after_channel = f"{CHANNEL}commentary to=functions.{tool.name} {CONSTRAIN}json{MESSAGE}"
             header = either([lark.fixed(_header(tool.name)), lark.fixed(after_channel)])

@@ -11,7 +11,7 @@ ARGUMENTS_KEYS = "arguments", "parameters"
 
 
 class JsonCalls(TaggedFormat):
-    """Models stray between these formats, so each takes its calls in a list or without one, and either key."""
+    """Reads calls that are JSON objects. Models mix these formats, so a list is optional and either key will do."""
 
     closers: tuple[str, ...] = ()
     arguments_key = "arguments"

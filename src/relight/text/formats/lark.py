@@ -68,13 +68,13 @@ class Lark:
         """
         options = []
         for schema in schemas:
-            if not (limits := {key: schema[key] for key in STRING_KEYWORDS if key in schema}) and not never:
+            limits = {key: schema[key] for key in STRING_KEYWORDS if key in schema}
+            if not limits and not never:
                 return self.text_until(marker)
             options.append(self.terminal(_directive(tool, limits | {"type": "string", BARE_STRING: True})))
         text = either(options) + (f" & ~/{never}(?s:.*)/" if never else "")
-        return self.text_until(
-            marker, self.terminal(f"{self.without(marker, text=text)} {literal(padding) if padding else ''}")
-        )
+        padded = self.terminal(f"{self.without(marker, text=text)} {literal(padding) if padding else ''}")
+        return self.text_until(marker, padded)
 
     def json(self, tool: Tool, part: Schema | None = None) -> str:
         """Match a tool's arguments as JSON, or the value that a part of its schema describes."""

@@ -25,11 +25,13 @@ class QwenXml(UnescapedFormat):
 
     def read_call(self, reader: Reader) -> Reading[Call]:
         is_marked = yield from reader.skip(OPENER)
-        name, values = (yield from _read_tag(reader, FUNCTION)), {}
+        name = yield from _read_tag(reader, FUNCTION)
+        values: dict[str, object] = {}
         if not is_marked and name not in reader.tools:
             raise MalformedError
         while not (yield from reader.skip(END_FUNCTION)):
-            if (key := (yield from _read_tag(reader, PARAMETER))) in values:
+            key = yield from _read_tag(reader, PARAMETER)
+            if key in values:
                 raise MalformedError
             text = yield from self.read_string(reader, END_PARAMETER)
             values[key] = typed_value(text.removeprefix("\n").removesuffix("\n"), reader.tools.get(name), key)

@@ -38,9 +38,8 @@ class UnescapedFormat(TaggedFormat):
         start, depth, doubtful = reader.at, 0, None
         while marker := (yield from reader.find(end_marker, *self.inner_call)):
             end = reader.at
-            if doubtful is not None and any(
-                each in reader.text[doubtful + 1 : end + len(marker)] for each in self.string_starts
-            ):
+            since_doubtful = "" if doubtful is None else reader.text[doubtful + 1 : end + len(marker)]
+            if any(each in since_doubtful for each in self.string_starts):
                 break
             if marker == self.inner_call[1]:
                 depth = max(depth - 1, 0)

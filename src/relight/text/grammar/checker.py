@@ -32,7 +32,10 @@ class _Check:
 
 
 class Checker:
-    """Safe to use from several threads. The child starts with the first grammar, and a thread runs while any wait."""
+    """Checks grammars in a child process, and keeps the latest verdicts. Several threads may use it.
+
+    The child starts with the first grammar, and a thread runs for as long as any are waiting.
+    """
 
     def __init__(self, vocabulary: Vocabulary, environment: dict[str, str]) -> None:
         self._vocabulary = vocabulary

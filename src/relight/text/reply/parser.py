@@ -7,7 +7,10 @@ __all__ = ["Kind", "Piece", "ReplyParser"]
 
 
 class ReplyParser:
-    """A call is given only once it is whole, since a client would run one that was cut off. Otherwise it stays text."""
+    """Turns a reply's text into pieces.
+
+    A call is given only once it is whole, since a client would run one that was cut off. Otherwise it stays text.
+    """
 
     def __init__(self, form: ReplyFormat, reader: Reader, *, parallel: bool = True) -> None:
         self.num_calls = 0

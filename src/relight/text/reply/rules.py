@@ -28,7 +28,7 @@ class ReplyRules:
 
     @property
     def markers(self) -> list[str]:
-        """The parser has to see these, even where they are special tokens."""
+        """The markers that the parser has to see, even where they are special tokens."""
         markers = MARKER.findall("".join(self.reasoning or ()))
         return [*markers, *self.form.markers] if self.tools or self.form.own_reasoning else markers
 

@@ -49,7 +49,8 @@ def fit_messages(
     """Fit each part in turn. With `continues`, the last message is the beginning of the reply, and stays as it is."""
     history, begun = (messages[:-1], messages[-1:]) if continues else (messages, [])
     messages = _place_instructions([_defused(message, form) for message in history] + begun, traits)
-    if has_calls := any(message["role"] == "tool" or "tool_calls" in message for message in messages):
+    has_calls = any(message["role"] == "tool" or "tool_calls" in message for message in messages)
+    if has_calls:
         messages = _fit_calls(messages, traits, form)
     if messages[0]["role"] == "system" and not _shows_system(messages, traits, with_tools=has_tools or has_calls):
         messages = _merge_runs([messages[0] | {"role": "user"}, *messages[1:2]], ["user"]) + messages[2:]

@@ -7,7 +7,7 @@ valid ones. So that template writes just the system message, which has the model
 import json
 from typing import Any
 
-from relight.text.formats.harmony import CALL, CHANNEL, END, FINAL, HARMONY, MESSAGE, START
+from relight.text.formats.harmony import CALL, COMMENTARY, END, FINAL, HARMONY, MESSAGE, START
 from relight.text.formats.reasoning import HARMONY_ANALYSIS
 from relight.text.formats.tool import Call
 from relight.text.template.traits import QUESTION, TOOLS, Message, Render, TemplateTraits
@@ -15,7 +15,7 @@ from relight.text.template.typescript import declare_functions
 
 # A template that begins with this comment is rendered by `write_prompt`.
 SYSTEM_MESSAGE_ONLY = "{#- Harmony: this writes the system message alone. -#}"
-ASSISTANT, COMMENTARY = f"{START}assistant", f"{CHANNEL}commentary{MESSAGE}"
+ASSISTANT = f"{START}assistant"
 
 
 def is_plain_harmony(traits: TemplateTraits) -> bool:

@@ -21,7 +21,7 @@ class Rendered(NamedTuple):
 
 
 class PictureMarks:
-    """Serves the rendering of one conversation."""
+    """Puts marks in place of one conversation's pictures, and finds them again in its prompt."""
 
     def __init__(self) -> None:
         self.sources: list[object] = []

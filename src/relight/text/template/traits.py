@@ -35,7 +35,7 @@ WITH_PICTURE = {"content": [text_part(BEFORE_PICTURE), IMAGE_PART, text_part(AFT
 
 
 class TemplateTraits:
-    """Each trait is found when it is first needed."""
+    """Says what one chat template can show. Each trait is found when it is first needed."""
 
     def __init__(self, render: Render) -> None:
         self._render = render

@@ -27,7 +27,10 @@ MAX_EXCESS = 0.05  # CPU seconds beyond its allowance, or in one mask of a job, 
 
 
 class GrammarManager:
-    """The scheduler's `GrammarPreparer`. Only the engine's own thread calls it. A grammar has one job at a time."""
+    """Compiles grammars and keeps each sequence's cursor, as the scheduler's `GrammarPreparer`.
+
+    Only the engine's own thread calls it. A grammar has one job at a time.
+    """
 
     def __init__(self, vocabulary: Vocabulary | None) -> None:
         tokenizer = None

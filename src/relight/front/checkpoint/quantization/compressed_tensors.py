@@ -50,7 +50,7 @@ def _scheme(group: Settings, within: str) -> Scheme:
     refuse_if_set(group, "output_activations")
     weights, inside = section(f"{within}weights", group.get("weights")), f"{within}weights."
     inputs = section(f"{within}input_activations", group.get("input_activations", {}))
-    implied = "group" if weights.get("group_size", -1) != -1 else "channel" if "group_size" in weights else "tensor"
+    implied = _implied_strategy(weights)
     if group.get("format") == "int-quantized":
         return _w8a8_scheme(weights, inputs, implied, within)
     if weights.get("type") == "float" and weights.get("num_bits") == 4:
@@ -76,6 +76,13 @@ def _scheme(group: Settings, within: str) -> Scheme:
         block, width = block_size(weights, "block_structure")
         return Scheme("fp8", group=width, block=block, activations=bool(inputs))
     return Scheme("fp8", block=1 if strategy == "channel" else None, activations=bool(inputs))
+
+
+def _implied_strategy(weights: Settings) -> str:
+    """Return the strategy of weights that name none, which follows from their `group_size`."""
+    if "group_size" not in weights:
+        return "tensor"
+    return "channel" if weights["group_size"] == -1 else "group"
 
 
 def _w8a8_scheme(weights: Settings, inputs: Settings, implied_strategy: str, within: str) -> Scheme:
@@ -111,4 +118,6 @@ def _fp8_numbers(settings: Settings, within: str) -> None:
 def _target(setting: str, name: str) -> str:
     if name.startswith("re:"):
         return regex(setting, name.removeprefix("re:"))
-    return "" if name == "Linear" else HEAD if re.match(HEAD, name) else re.escape(name) + "$"
+    if name == "Linear":
+        return ""  # which matches every module
+    return HEAD if re.match(HEAD, name) else re.escape(name) + "$"

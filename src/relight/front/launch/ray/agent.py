@@ -44,7 +44,7 @@ class State(NamedTuple):
 
 
 class Agent:
-    """Its children exit when it does, and Ray ends it when the front or its node is gone."""
+    """Runs one rank's children. They exit when it does, and Ray ends it when the front or its node is gone."""
 
     def __init__(self, has_gpu: bool) -> None:
         logs.stderr.start()

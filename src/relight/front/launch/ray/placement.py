@@ -31,7 +31,7 @@ class Need:
     sharers: int = 1  # the number of ranks that share each GPU
 
     @property
-    def each(self) -> float:
+    def per_rank(self) -> float:
         """The share of the resource that one rank takes. Ray counts in ten-thousandths."""
         return 10_000 // self.sharers / 10_000
 
@@ -41,7 +41,7 @@ class Ended(Exception):
 
 
 class Placement:
-    """Its thread makes all calls to Ray, so that a node that does not answer holds up nobody else."""
+    """Holds one replica's agents. Its own thread makes all calls to Ray, so a silent node holds up nobody else."""
 
     def __init__(self, need: Need) -> None:
         self.has_room = False
@@ -75,7 +75,9 @@ class Placement:
         try:
             self._check_open()
             # A bundle lies on one node.
-            group = ray.util.placement_group([{need.resource: need.each * need.tensor_size}] * need.num_stages, "PACK")
+            group = ray.util.placement_group(
+                [{need.resource: need.per_rank * need.tensor_size}] * need.num_stages, "PACK"
+            )
             while not group.wait(1):
                 self._check_open()
             self.has_room = True
@@ -105,7 +107,7 @@ class Placement:
         has_gpu = self._need.resource == "GPU"
         bundle = PlacementGroupSchedulingStrategy(group, rank // self._need.tensor_size)
         actor: Any = ray.remote(Agent)
-        share = {"num_gpus": self._need.each * has_gpu, "num_cpus": int(not has_gpu)}
+        share = {"num_gpus": self._need.per_rank * has_gpu, "num_cpus": int(not has_gpu)}
         return actor.options(**share, scheduling_strategy=bundle).remote(has_gpu)
 
     def _sync(self, agents: list[Any]) -> None:

@@ -247,4 +247,6 @@ def _replay(writer: ResponsesWriter, outputs: list[RequestOutput]) -> None:
 
 def _frames(writer: ResponsesWriter, output: RequestOutput) -> list[bytes]:
     frames = list(map(events.frame, writer.chunks(0, output)))
-    return frames + list(map(events.frame, writer.last_chunks())) if output.finished else frames
+    if output.finished:
+        frames += map(events.frame, writer.last_chunks())
+    return frames

@@ -1,6 +1,5 @@
 """All that an API key has stored: the responses in memory, and behind those the ones in the journal."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Annotated, TypeVar
 
@@ -23,7 +22,7 @@ DISK_PATIENCE = 5  # seconds for which a finished reply waits to be written
 
 
 class KeptResponses:
-    """Its methods may wait for the disk, so the event loop calls only those that are async."""
+    """Stores one API key's responses. It may wait for the disk, so the event loop calls only its async methods."""
 
     def __init__(self, memory: ResponseStore, state: StateFolder, key_digest: str) -> None:
         self.is_on = memory.max_bytes > 0
@@ -54,8 +53,11 @@ class KeptResponses:
     def delete(self, response_id: str) -> None:
         journal = self._state.existing if self.journals_all or response_id not in self._memory else None
         was_on_disk = journal and journal.accept(table.delete, self._owner, response_id).result()
-        with contextlib.suppress(HTTPException) if was_on_disk else contextlib.nullcontext():
+        try:
             self._memory.delete(response_id)
+        except HTTPException:
+            if not was_on_disk:
+                raise
 
     async def find_background(self, response_id: str) -> int | None:
         """Return a background response's id in the journal, or None if this key has none of that name."""

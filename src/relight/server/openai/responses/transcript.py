@@ -8,7 +8,10 @@ from relight.server.toolbox import Declared, Toolbox
 
 
 class Transcript:
-    """An assistant's adjacent reasoning, text and calls share a message. No item changes an earlier turn."""
+    """Builds chat messages from items.
+
+    An assistant's adjacent reasoning, text and calls share a message. No item changes an earlier turn.
+    """
 
     def __init__(self, tools: list[Tool]) -> None:
         self.messages: list[Json] = []

@@ -31,7 +31,7 @@ class Outline(NamedTuple):
 
 
 class OverlapFinder:
-    """Errs to one side: two schemas may overlap unless their types, listed values or properties keep them apart."""
+    """Finds schemas that may share a value. Two may, unless their types, listed values or properties rule it out."""
 
     def __init__(self, resolve: Callable[[dict[str, Any]], Any]) -> None:
         self._resolve = resolve

@@ -193,13 +193,12 @@ class _Rewriter:
 
     def _keep_items_apart(self, schema: dict[str, Any], new: dict[str, Any]) -> None:
         values, min_items = list_values(schema["items"], self._references), schema.get("minItems", 0)
-        if values is not None:
-            forms = distinct_arrays(values, min_items, schema.get("maxItems"), strict=self._strict)
-            others = sorted(allowed_types(schema) - {"array"})
-            new.setdefault("allOf", []).append({"anyOf": [*forms, {"type": others}] if others else forms})
-            del new["items"]
-        else:
+        if values is None:
             raise UnenforceableError("a grammar cannot remember earlier items, so use a list in place of a set")
+        forms = distinct_arrays(values, min_items, schema.get("maxItems"), strict=self._strict)
+        others = sorted(allowed_types(schema) - {"array"})
+        new.setdefault("allOf", []).append({"anyOf": [*forms, {"type": others}] if others else forms})
+        del new["items"]
 
     def _rewrite_object(self, schema: dict[str, Any], new: dict[str, Any], place: _Place) -> None:
         if "properties" in schema:

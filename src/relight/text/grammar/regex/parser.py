@@ -48,8 +48,8 @@ ASSERTIONS: dict[str, Node] = {
 
 
 def parse(pattern: str) -> Node:
-    """Raise a `PatternError` for what is malformed, and for flags, backreferences and POSIX classes."""
-    return _Parser(pattern).whole()
+    """Parse a pattern. Raise a `PatternError` if it is malformed, or has flags, backreferences or POSIX classes."""
+    return _Parser(pattern).parse()
 
 
 @functools.cache
@@ -61,7 +61,7 @@ class _Parser:
     def __init__(self, pattern: str) -> None:
         self._pattern, self._at = pattern, 0
 
-    def whole(self) -> Node:
+    def parse(self) -> Node:
         tree = self._choice(depth=0)
         if self._at < len(self._pattern):
             raise self._unexpected()
