@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 
 from relight import InvalidRequestError
 from relight.server.openai.responses.body import ResponsesBody
-from relight.server.openai.responses.store import ResponseStore, StoredResponse
-from relight.server.openai.responses.stored import MAX_HISTORY_ITEMS, whole_history
+from relight.server.openai.responses.history import MAX_HISTORY_ITEMS, whole_history
+from relight.server.openai.responses.memory_store import MemoryStore, StoredResponse
 from tests.support.sdk_types import R, post, validate
 
 TOOLS = [{"type": "function", "name": "get_weather", "parameters": {"type": "object"}}]
@@ -113,7 +113,7 @@ def put(store, inputs, output=b'{"role":"assistant"}'):
 
 
 def test_a_long_conversation_takes_linear_memory_which_is_counted():
-    store, history, ids = ResponseStore(2**30), [], []
+    store, history, ids = MemoryStore(2**30), [], []
     tracemalloc.start()
     for turn in range(200):
         question, answer = (f"{role} {turn}".ljust(500) for role in ("question", "answer"))
@@ -128,7 +128,7 @@ def test_a_long_conversation_takes_linear_memory_which_is_counted():
 
 
 def test_random_use_keeps_the_bound_and_every_history_and_frees_everything():
-    rng, store, expected = random.Random(0), ResponseStore(60_000), {}
+    rng, store, expected = random.Random(0), MemoryStore(60_000), {}
     for step in range(600):
         alive = [each for each in expected if each in store._responses]
         history = expected[rng.choice(alive)][: rng.randrange(12)] if alive else []
@@ -145,7 +145,7 @@ def test_random_use_keeps_the_bound_and_every_history_and_frees_everything():
 
 
 def test_a_reference_keeps_its_response_from_expiring():
-    store = ResponseStore(20_000)
+    store = MemoryStore(20_000)
     (_, used), (_, unused) = put(store, [b"a"]), put(store, [b"b"])
     for step in range(20):
         store.output_item(used)
@@ -155,7 +155,7 @@ def test_a_reference_keeps_its_response_from_expiring():
 
 
 def test_a_small_request_cannot_name_a_huge_history():
-    store = ResponseStore(2**26)
+    store = MemoryStore(2**26)
     _, item_id = put(store, [], b" " * 1000)
     with pytest.raises(InvalidRequestError, match="input names 11000 bytes of stored items, and the limit is 10000"):
         whole_history(ResponsesBody(input=[{"id": item_id}] * 11), store, 10_000)
@@ -166,4 +166,4 @@ def test_a_small_request_cannot_name_a_huge_history():
 
 def test_a_store_of_no_size_says_that_it_is_off():
     with pytest.raises(HTTPException, match="--response-store-bytes is 0"):
-        ResponseStore(0).get("resp_\ud800")
+        MemoryStore(0).get("resp_\ud800")

@@ -12,8 +12,8 @@ from relight.server.openai.batches.service import Batches
 from relight.server.openai.batches.table import BATCH
 from relight.server.openai.files.table import delete_broken_uploads
 from relight.server.openai.responses.background import BackgroundResponses
-from relight.server.openai.responses.kept import ResponseStores
-from relight.server.openai.responses.table import BACKGROUND
+from relight.server.openai.responses.journal_store import BACKGROUND
+from relight.server.openai.responses.tiered_store import ResponseStores
 from relight.server.served import ServedModel
 
 logger = logging.getLogger(__name__)

@@ -23,7 +23,7 @@ from relight.server.openai.batches.lines import read_pages
 from relight.server.openai.batches.runs import BatchRun
 from relight.server.openai.batches.table import BATCH, Batch
 from relight.server.openai.files.table import read_content
-from relight.server.openai.responses.kept import ResponseStores
+from relight.server.openai.responses.tiered_store import ResponseStores
 from relight.server.served import ServedModel
 
 USE = "relight run-batch"

@@ -30,7 +30,7 @@ from relight.server.openai.chat_body import ChatBody
 from relight.server.openai.completions_body import CompletionBody
 from relight.server.openai.responses import translation as responses
 from relight.server.openai.responses.body import ResponsesBody
-from relight.server.openai.responses.kept import KeptResponses
+from relight.server.openai.responses.tiered_store import TieredStore
 from relight.server.pooling import classify, embeddings, scores
 from relight.server.pooling.body import PoolingBody
 from relight.server.pooling.classify import ClassifyBody
@@ -63,7 +63,7 @@ class BatchRun:
     """One batch, for as long as this process works on it. Batches that share a window take its places in turns."""
 
     def __init__(
-        self, journal: Journal, stored: Stored[Batch], served: ServedModel, store: KeptResponses, share: int | None
+        self, journal: Journal, stored: Stored[Batch], served: ServedModel, store: TieredStore, share: int | None
     ) -> None:
         """`share` is the most bytes that the batch's owner may store. Past it, no more lines are started."""
         self._journal = journal

@@ -16,7 +16,7 @@ from relight.server.openai.batches.lines import BadFileError, Line, read_pages
 from relight.server.openai.batches.runs import BatchRun
 from relight.server.openai.batches.table import Batch, Status
 from relight.server.openai.files.table import read_content
-from relight.server.openai.responses.kept import ResponseStores
+from relight.server.openai.responses.tiered_store import ResponseStores
 from relight.server.served import ServedModel
 
 MAX_LINES = 1_000_000

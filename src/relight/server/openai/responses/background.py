@@ -26,12 +26,13 @@ from relight.server.durable.tasks import TROUBLES, Tasks
 from relight.server.encoding import Json
 from relight.server.errors import describe, respelled
 from relight.server.limiter import SHUTTING_DOWN
-from relight.server.openai.responses import events, table
+from relight.server.openai.responses import events, journal_store
 from relight.server.openai.responses.body import ResponsesBody
 from relight.server.openai.responses.events import Cut, Events, Recutter
-from relight.server.openai.responses.kept import KeptResponses
-from relight.server.openai.responses.store import StoredResponse
-from relight.server.openai.responses.stored import as_stored, decode_item, whole_history
+from relight.server.openai.responses.history import decode_item, whole_history
+from relight.server.openai.responses.memory_store import StoredResponse
+from relight.server.openai.responses.reply_encoding import as_stored
+from relight.server.openai.responses.tiered_store import TieredStore
 from relight.server.openai.responses.translation import translate_items
 from relight.server.openai.responses.writer import Keeping, ResponsesWriter
 from relight.server.replies import COMMENT, KEEP_ALIVE_INTERVAL
@@ -43,7 +44,7 @@ WRITE_INTERVAL = 0.02  # seconds between two groups of a response's events
 class Resumed(NamedTuple):
     """What the journal has of an unfinished response."""
 
-    stored: Stored[table.Row]
+    stored: Stored[journal_store.Row]
     entry: Entry
     inputs: list[bytes]
     cuts: list[Cut]
@@ -62,7 +63,7 @@ class BackgroundResponses:
     # For the routes.
 
     async def create(
-        self, body: ResponsesBody, given: Json, served: ServedModel, store: KeptResponses
+        self, body: ResponsesBody, given: Json, served: ServedModel, store: TieredStore
     ) -> tuple[int, Json]:
         """Check a request as if it were to run now, write it, and return its id in the journal and its first state."""
         if not body.store or not store.is_on:
@@ -144,7 +145,7 @@ class BackgroundResponses:
     def _add(self, db: Db, owner: str, request: bytes, inputs: list[bytes], reply: Json) -> int:
         response, _ = as_stored(inputs, reply)
         seed = self._state.next_seed(db, "response")
-        object_id = table.add_response(db, reply["id"], table.BACKGROUND, owner, response, seed)
+        object_id = journal_store.add_response(db, reply["id"], journal_store.BACKGROUND, owner, response, seed)
         add_entry(db, object_id, 0, request)
         events.announce(db, object_id, reply, "created", "queued")
         owned.make_room(db, owner, self._state.share)
@@ -198,11 +199,11 @@ async def _wait(changed: asyncio.Event, seconds: float) -> bool:
 
 
 def _resume(db: Db, journal: Journal, object_id: int) -> Resumed | None:
-    stored = find_object(db, table.Row, object_id)
+    stored = find_object(db, journal_store.Row, object_id)
     if not stored or stored.is_finished:
         return None
     [entry] = take_entries(db, journal.trails, object_id)
-    inputs = table.load(db, stored.data).inputs
+    inputs = journal_store.load(db, stored.data).inputs
     return Resumed(stored, entry, inputs, events.read_cuts(db, object_id), events.count_events(db, object_id))
 
 

@@ -16,9 +16,9 @@ from relight.front.journal.objects import add_part, find_object, read_parts, upd
 from relight.server.durable import links
 from relight.server.encoding import Json, encode
 from relight.server.errors import describe
-from relight.server.openai.responses import table
-from relight.server.openai.responses.store import StoredResponse
-from relight.server.openai.responses.stored import as_stored, load_reply
+from relight.server.openai.responses import journal_store
+from relight.server.openai.responses.memory_store import StoredResponse
+from relight.server.openai.responses.reply_encoding import as_stored, load_reply
 from relight.server.replies import NAMED_EVENTS
 
 ROUTE = "/v1/responses"
@@ -55,12 +55,12 @@ def announce(db: Db, object_id: int, reply: Json, *stages: str) -> None:
 
 def append(db: Db, object_id: int, events: Events, finished: tuple[StoredResponse, list[str]] | None) -> None:
     """Add a writer's events, and with the last ones the stored response. One that has been cancelled gets none."""
-    stored = find_object(db, table.Row, object_id)
+    stored = find_object(db, journal_store.Row, object_id)
     if not stored or stored.is_finished:
         return
     add_part(db, object_id, count_events(db, object_id) + len(events.frames) - 1, events)
     if finished:
-        table.finish_response(db, stored, *finished)
+        journal_store.finish_response(db, stored, *finished)
     elif not stored.data.has_begun:
         head = encode(json.loads(stored.data.head) | {"status": "in_progress"})
         update_object(db, object_id, msgspec.structs.replace(stored.data, head=head, has_begun=True))
@@ -68,10 +68,10 @@ def append(db: Db, object_id: int, events: Events, finished: tuple[StoredRespons
 
 def end(db: Db, object_id: int, error: Json | None) -> None:
     """End an unfinished response as failed with this error's body, or without one as cancelled."""
-    stored = find_object(db, table.Row, object_id)
+    stored = find_object(db, journal_store.Row, object_id)
     if not stored or stored.is_finished:
         return
-    response = table.load(db, stored.data)
+    response = journal_store.load(db, stored.data)
     if error:
         reply = load_reply(response) | {
             "status": "failed",
@@ -83,7 +83,7 @@ def end(db: Db, object_id: int, error: Json | None) -> None:
     else:
         reply = load_reply(response) | {"status": "cancelled"}
         announce(db, object_id, reply, "incomplete")  # The protocol has no event for a cancellation.
-    table.finish_response(db, stored, *as_stored(response.inputs, reply))
+    journal_store.finish_response(db, stored, *as_stored(response.inputs, reply))
 
 
 def read_after(db: Db, object_id: int, after: int) -> tuple[list[bytes], bool]:
@@ -105,7 +105,7 @@ def read_cuts(db: Db, object_id: int) -> list[Cut]:
 
 def read_reply(db: Db, object_id: int) -> Json | None:
     """Return a response as it stands. That of a complete one is its last event's, which alone has the logprobs."""
-    stored = find_object(db, table.Row, object_id)
+    stored = find_object(db, journal_store.Row, object_id)
     if not stored:
         return None
     reply: Json = json.loads(stored.data.head)

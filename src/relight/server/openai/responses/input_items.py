@@ -4,7 +4,7 @@ import json
 
 from relight.server.encoding import Json
 from relight.server.history import without_fields
-from relight.server.openai.responses.store import StoredResponse
+from relight.server.openai.responses.memory_store import StoredResponse
 
 
 def listed_inputs(response: StoredResponse) -> list[Json]:

@@ -14,8 +14,8 @@ from relight.server.openai.pages import list_page
 from relight.server.openai.responses.background import BackgroundResponses
 from relight.server.openai.responses.body import LOGPROBS, ResponsesBody
 from relight.server.openai.responses.input_items import listed_inputs
-from relight.server.openai.responses.kept import Store
-from relight.server.openai.responses.stored import load_reply
+from relight.server.openai.responses.reply_encoding import load_reply
+from relight.server.openai.responses.tiered_store import Store
 from relight.server.openai.responses.translation import translate
 from relight.server.replies import EVENT_STREAM
 from relight.server.served import Served

@@ -9,9 +9,10 @@ from relight.server.encoding import Json
 from relight.server.field_rules import notices
 from relight.server.inputs import GenerationInputs
 from relight.server.openai.responses.body import ResponsesBody
+from relight.server.openai.responses.history import whole_history
 from relight.server.openai.responses.items import Item
-from relight.server.openai.responses.kept import KeptResponses
-from relight.server.openai.responses.stored import as_stored, whole_history
+from relight.server.openai.responses.reply_encoding import as_stored
+from relight.server.openai.responses.tiered_store import TieredStore
 from relight.server.openai.responses.writer import Keeping, ResponsesWriter
 from relight.server.served import ServedModel, Translation
 
@@ -19,7 +20,7 @@ ECHOED = {"background", "instructions", "max_output_tokens", "metadata", "parall
 NOT_KEPT = Keeping(new_id=lambda prefix: f"{prefix}_{uuid.uuid4().hex[:24]}", save=lambda reply: False)
 
 
-def translate(body: ResponsesBody, served: ServedModel, store: KeptResponses) -> Translation:
+def translate(body: ResponsesBody, served: ServedModel, store: TieredStore) -> Translation:
     served.name_for(body.model)
     history = whole_history(body, store, served.options.max_body_bytes)
     keeping = NOT_KEPT
@@ -72,7 +73,7 @@ def _echoed_tool(tool: Json) -> Json:
     return tool | {"tools": list(map(_echoed_tool, tool["tools"]))} if tool["type"] == "namespace" else tool
 
 
-def _save(store: KeptResponses, inputs: list[bytes], reply: Json) -> bool:
+def _save(store: TieredStore, inputs: list[bytes], reply: Json) -> bool:
     is_stored = store.put(reply["id"], *as_stored(inputs, reply))
     if not is_stored:
         notices.warn(

@@ -43,7 +43,7 @@ class LinkedResponse(NamedTuple):
     output_ids: list[str]
 
 
-class ResponseStore:
+class MemoryStore:
     """The responses of one API key. The least recently used go first. Any thread may call it."""
 
     def __init__(self, max_bytes: int) -> None:

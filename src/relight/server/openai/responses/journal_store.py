@@ -1,4 +1,4 @@
-"""Responses in the journal: ordinary ones once they are finished, and background ones from the start."""
+"""Keeps responses in the journal: ordinary ones once they are finished, and background ones from the start."""
 
 import time
 
@@ -9,7 +9,7 @@ from relight.front.journal.objects import Stored, add_object, find_object, finis
 from relight.server.durable import links, owned
 from relight.server.durable.owned import STORED_RESPONSE
 from relight.server.durable.state import RETENTION
-from relight.server.openai.responses.store import StoredResponse
+from relight.server.openai.responses.memory_store import StoredResponse
 
 BACKGROUND = "background response"
 

@@ -1,4 +1,4 @@
-"""Moves responses into and out of the store: a request's stored history, and the saving and reading of replies."""
+"""Assembles a request's whole history from its own items and the stored ones that it names."""
 
 import json
 from typing import NamedTuple
@@ -6,15 +6,13 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from relight.core.errors import InvalidRequestError
-from relight.server.encoding import Json, encode
-from relight.server.history import without_fields
+from relight.server.encoding import Json
 from relight.server.openai.responses.body import ResponsesBody
 from relight.server.openai.responses.items import Item, ItemReference
-from relight.server.openai.responses.kept import KeptResponses
-from relight.server.openai.responses.store import StoredResponse
+from relight.server.openai.responses.memory_store import StoredResponse
+from relight.server.openai.responses.tiered_store import TieredStore
 
 MAX_HISTORY_ITEMS = 2**15
-SETTINGS = "instructions", "tools"  # They are long, and most turns repeat them.
 
 ITEM: TypeAdapter[Item] = TypeAdapter(Item)
 
@@ -26,7 +24,7 @@ class History(NamedTuple):
     encoded: list[bytes]  # the same items as JSON, if the response is to be stored
 
 
-def whole_history(body: ResponsesBody, store: KeptResponses, max_bytes: int) -> History:
+def whole_history(body: ResponsesBody, store: TieredStore, max_bytes: int) -> History:
     """Put the previous response's items before the request's own, and replace each reference with its item.
 
     A few bytes of a request can name much of the store, so what is taken from there may have `max_bytes` at most.
@@ -73,23 +71,3 @@ def _encode_given(item: Json) -> bytes:
         return json.dumps(item, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
     except ValueError as error:  # It holds a lone surrogate, or a number that is not finite.
         raise InvalidRequestError(f"input is not valid JSON in Unicode: {error}", "input") from None
-
-
-def as_stored(inputs: list[bytes], reply: Json) -> tuple[StoredResponse, list[str]]:
-    """Encode a reply with the history that led to it, and list the ids of its output items."""
-    head = {name: value for name, value in reply.items() if name not in (*SETTINGS, "output")}
-    settings = {name: reply[name] for name in SETTINGS}
-    outputs = [encode(_without_logprobs(item)) for item in reply["output"]]
-    return StoredResponse(encode(head), encode(settings), inputs, outputs), [item["id"] for item in reply["output"]]
-
-
-def _without_logprobs(item: Json) -> Json:
-    """Leave out the logprobs, which would take hundreds of times the memory of their text."""
-    if item["type"] != "message":
-        return item
-    return item | {"content": [without_fields(part, "logprobs") for part in item["content"]]}
-
-
-def load_reply(response: StoredResponse) -> Json:
-    reply: Json = json.loads(response.head) | json.loads(response.settings)
-    return reply | {"output": list(map(json.loads, response.outputs))}

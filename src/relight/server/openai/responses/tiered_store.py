@@ -1,4 +1,4 @@
-"""All that an API key has stored: the responses in memory, and behind those the ones in the journal."""
+"""Stores each API key's responses in two tiers: in memory, and behind that in the journal."""
 
 from collections.abc import Callable
 from typing import Annotated, TypeVar
@@ -12,8 +12,8 @@ from relight.server.access import KEY_DIGEST
 from relight.server.durable import owned
 from relight.server.durable.state import StateFolder
 from relight.server.field_rules import notices
-from relight.server.openai.responses import table
-from relight.server.openai.responses.store import ResponseStore, StoredResponse
+from relight.server.openai.responses import journal_store
+from relight.server.openai.responses.memory_store import MemoryStore, StoredResponse
 from relight.server.options import ServerOptions
 
 T = TypeVar("T")
@@ -21,10 +21,10 @@ T = TypeVar("T")
 DISK_PATIENCE = 5  # seconds for which a finished reply waits to be written
 
 
-class KeptResponses:
+class TieredStore:
     """Stores one API key's responses. It may wait for the disk, so the event loop calls only its async methods."""
 
-    def __init__(self, memory: ResponseStore, state: StateFolder, key_digest: str) -> None:
+    def __init__(self, memory: MemoryStore, state: StateFolder, key_digest: str) -> None:
         self.is_on = memory.max_bytes > 0
         self.journals_all = state.is_explicit  # otherwise the journal has only background responses
         self.new_id = memory.new_id
@@ -37,7 +37,9 @@ class KeptResponses:
         is_stored = self._memory.put(response_id, response, output_ids)
         try:
             if self.journals_all and (journal := self._state.existing):
-                writing = journal.accept(table.put, response_id, self._owner, self._state.share, response, output_ids)
+                writing = journal.accept(
+                    journal_store.put, response_id, self._owner, self._state.share, response, output_ids
+                )
                 writing.result(DISK_PATIENCE)
                 return True
         except (JournalError, TimeoutError) as error:
@@ -45,14 +47,14 @@ class KeptResponses:
         return is_stored
 
     def get(self, response_id: str) -> StoredResponse:
-        return self._look_up(self._memory.get, table.get, response_id)
+        return self._look_up(self._memory.get, journal_store.get, response_id)
 
     def output_item(self, item_id: str) -> bytes:
-        return self._look_up(self._memory.output_item, table.output_item, item_id)
+        return self._look_up(self._memory.output_item, journal_store.output_item, item_id)
 
     def delete(self, response_id: str) -> None:
         journal = self._state.existing if self.journals_all or response_id not in self._memory else None
-        was_on_disk = journal and journal.accept(table.delete, self._owner, response_id).result()
+        was_on_disk = journal and journal.accept(journal_store.delete, self._owner, response_id).result()
         try:
             self._memory.delete(response_id)
         except HTTPException:
@@ -63,7 +65,9 @@ class KeptResponses:
         """Return a background response's id in the journal, or None if this key has none of that name."""
         if response_id in self._memory:
             return None
-        found = await self._state.read(owned.find_owned, table.Row, table.BACKGROUND, self._owner, response_id)
+        found = await self._state.read(
+            owned.find_owned, journal_store.Row, journal_store.BACKGROUND, self._owner, response_id
+        )
         return found.id if found else None
 
     @property
@@ -87,18 +91,18 @@ class ResponseStores:
     def __init__(self, options: ServerOptions, state: StateFolder) -> None:
         self._share = options.share_per_key(options.response_store_bytes)
         self._state = state
-        self._stores: dict[str, KeptResponses] = {}
+        self._stores: dict[str, TieredStore] = {}
 
-    def of_key(self, key_digest: str) -> KeptResponses:
+    def of_key(self, key_digest: str) -> TieredStore:
         """Return a key's store. Only the event loop calls this."""
         if key_digest not in self._stores:
-            self._stores[key_digest] = KeptResponses(ResponseStore(self._share), self._state, key_digest)
+            self._stores[key_digest] = TieredStore(MemoryStore(self._share), self._state, key_digest)
         return self._stores[key_digest]
 
 
-async def _store(request: Request) -> KeptResponses:
-    store: KeptResponses = request.app.state.response_stores.of_key(request.scope.get(KEY_DIGEST, ""))
+async def _store(request: Request) -> TieredStore:
+    store: TieredStore = request.app.state.response_stores.of_key(request.scope.get(KEY_DIGEST, ""))
     return store
 
 
-Store = Annotated[KeptResponses, Depends(_store)]
+Store = Annotated[TieredStore, Depends(_store)]
