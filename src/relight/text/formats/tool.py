@@ -6,7 +6,8 @@ from collections import deque
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
-from urllib.parse import unquote
+
+from relight.text.json_pointer import follow_pointer
 
 Schema = dict[str, Any]
 
@@ -90,12 +91,12 @@ class Tool:
         return {**own, "$defs": {str(n): each for n, each in enumerate(definitions, 1)}} if definitions else schema
 
     def _look_up(self, reference: str) -> Schema | None:
-        start, *path = unquote(reference).split("/")
-        found: object = self.parameters if start == "#" else None
-        for name in path:
-            if isinstance(found, list):
-                found = {str(index): each for index, each in enumerate(found[:MAX_KEYWORDS])}
-            found = found.get(name.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+        if not reference.startswith("#"):
+            return None
+        try:
+            found = follow_pointer(self.parameters, reference[1:], max_items=MAX_KEYWORDS)
+        except LookupError:
+            return None
         if not isinstance(found, dict) or len(found) > MAX_KEYWORDS:
             return None
         return {key: value for key, value in found.items() if key not in ("$defs", "definitions")}

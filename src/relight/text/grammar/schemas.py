@@ -3,11 +3,13 @@
 import itertools
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from relight.core.grammar import MAX_OPTIONAL_PROPERTIES
 from relight.text.grammar.json_schema.rewrite import OWNER
 from relight.text.grammar.source import WHITESPACE, find_schemas, with_settings
+from relight.text.json_pointer import follow_pointer
 
 LENIENT = {"lenient": True, "coerce_one_of": True}
 
@@ -64,13 +66,8 @@ def _reachable(root: Any) -> Iterator[tuple[str, dict[str, Any]]]:
                 stack += [(f"{path}/{keyword}/{name}", each) for name, each in schema[keyword].items()]
         reference = schema.get("$ref")
         if isinstance(reference, str) and reference.startswith("#/"):
-            stack.append((reference, _look_up(root, reference)))
-
-
-def _look_up(root: Any, reference: str) -> Any:
-    for name in reference.split("/")[1:]:
-        root = root.get(name) if isinstance(root, dict) else None
-    return root
+            with suppress(LookupError):
+                stack.append((reference, follow_pointer(root, reference[1:])))
 
 
 def _longest_optional_run(schema: dict[str, Any]) -> int:

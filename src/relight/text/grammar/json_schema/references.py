@@ -1,9 +1,10 @@
 """Finds what a `$ref` refers to, within one schema. Nothing is ever fetched."""
 
 from typing import Any
-from urllib.parse import unquote, urldefrag, urljoin
+from urllib.parse import urldefrag, urljoin
 
 from relight.text.grammar.json_schema.base import UnenforceableError
+from relight.text.json_pointer import follow_pointer, split_pointer
 
 
 class References:
@@ -31,15 +32,12 @@ class References:
         if address in self._named:
             return self._named[address]
         document, _, pointer = address.partition("#")
-        if document not in self._named or pointer[:1] not in ("", "/"):
-            raise missing
-        target, path = self._named[document]
-        for step in unquote(pointer).split("/")[1:]:
-            name = step.replace("~1", "/").replace("~0", "~")
-            try:
-                target = target[int(name) if isinstance(target, list) else name]
-            except (LookupError, TypeError, ValueError):
-                raise missing from None
+        try:
+            root, path = self._named[document]
+            target = follow_pointer(root, pointer)
+        except LookupError:
+            raise missing from None
+        for name in split_pointer(pointer):
             path = child_path(path, name)
         return target, path
 
