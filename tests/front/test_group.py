@@ -102,13 +102,14 @@ def test_a_silent_worker_loses_the_group(start, stopped, cause):
 @pytest.mark.parametrize(("tokens", "blamed"), [(300, False), (1, True)])
 def test_the_next_engine_learns_of_a_step_that_ran_out_of_memory(start, tokens, blamed):
     supervisor, dispatcher, launcher = start()
-    serve(supervisor, ranks := launcher.next_group())
+    ranks = launcher.next_group()
+    assert serve(supervisor, ranks) == [Activate(0, takes_over=False)] * 3
     ranks[1].say(Failed("out of memory", failed_tokens=tokens))
     assert (failure_told(dispatcher) is not None) == blamed
     ranks = launcher.next_group()
-    assert serve(supervisor, ranks) == [Activate(tokens)] * 3
+    assert serve(supervisor, ranks) == [Activate(tokens, takes_over=True)] * 3
     ranks[0].status = 3
-    assert serve(supervisor, launcher.next_group()) == [Activate(0)] * 3
+    assert serve(supervisor, launcher.next_group()) == [Activate(0, takes_over=True)] * 3
 
 
 @pytest.mark.parametrize("fault", [None, "an old rank lives on", "a keeper rank dies", "one rank's weights differ"])
@@ -148,5 +149,6 @@ def test_after_a_second_crash_with_no_progress_the_cache_is_emptied_and_no_recor
             wait_until(lambda: dispatcher.apply.called, 10)
         engine[1].status, engine = -signal.SIGKILL, standby
         [command, *_] = answer(engine, Activate, lambda _: Activated(True))
+        assert command.takes_over
         told.append((command.empties_cache, dispatcher.detach.call_args.kwargs["records_wait"]))
     assert told == [(False, True), (True, False), (False, True)]

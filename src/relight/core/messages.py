@@ -79,6 +79,7 @@ class Activate(msgspec.Struct, tag=True):
 
     failed_tokens: int = 0  # the step for which the engine before it had no memory
     empties_cache: bool = False  # whether to use nothing that earlier engines left there
+    takes_over: bool = False  # whether it replaces an engine that has served, with or without a keeper
 
 
 class Activated(msgspec.Struct, tag=True):

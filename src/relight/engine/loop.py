@@ -107,7 +107,8 @@ class Engine:
                 activated = self.take_over.begin(command)
                 if failed_tokens:
                     self.scheduler.budget.shrink(failed_tokens, fatal=True)
-                self.scheduler.budget.ease_in()
+                if command.takes_over:
+                    self.scheduler.budget.ease_in()
                 link.send(activated)
             case Post():
                 self.take_over.note_post(command)

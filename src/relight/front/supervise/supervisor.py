@@ -179,7 +179,8 @@ class Supervisor:
         if group.started_at is None and (role == "engine" or self._kept or self._serving):
             group.send_start(Start(self._options, self._spec, vocabulary=self._vocabulary), self._kept)
         elif role == "engine" and group.ready and not group.is_activated:
-            group.activate(Activate(self._failed_tokens, empties_cache=self._distrusts_cache))
+            takes_over = self._recovering_from is not None
+            group.activate(Activate(self._failed_tokens, empties_cache=self._distrusts_cache, takes_over=takes_over))
             self._distrusts_cache = bool(self._kept and self._recovering_from)
 
     def _launch_after_backoff(self, role: str) -> None:
