@@ -208,6 +208,38 @@ def test_a_reply_ends_at_the_adapters_own_end_token(llm, folders, own_end):
         finish_reason(own, min_tokens=2)
 
 
+def ending_at(folder, target, eos_token):
+    folder = edited_adapter(folder, target)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": eos_token}))
+    return request_for(folder)
+
+
+@pytest.mark.parametrize(("eos_token", "text"), [("x", "x"), ("Ċ", "\n"), ("\n", "\n")])
+def test_an_ordinary_token_can_be_an_adapters_end_token(llm, folders, tmp_path, eos_token, text):
+    [token] = llm.tokenizer.encode(text, add_special_tokens=False)
+    assert token not in llm.tokenizer.added_ids.values()
+    params = SamplingParams(max_tokens=3, allowed_token_ids=[token])
+    [sample] = llm.generate("a", params, lora_request=ending_at(folders[0], tmp_path / "ends", eos_token))[0].outputs
+    assert (list(sample.token_ids), sample.text, sample.finish_reason) == ([token], "", "stop")
+
+
+@pytest.mark.parametrize("eos_token", ["<|unheard_of|>", "two words"])
+def test_an_end_token_that_is_not_one_token_is_refused_at_load(llm, folders, tmp_path, eos_token):
+    with pytest.raises(InvalidRequestError, match=r"cannot use the adapter 'bad': its eos_token .* is not one token"):
+        llm.adapters.load(ending_at(folders[0], tmp_path / "bad", eos_token))
+
+
+def test_an_end_token_past_the_models_vocabulary_is_refused_at_load(llm, folders, tmp_path, monkeypatch):
+    monkeypatch.setitem(llm.tokenizer.added_ids, "<|late|>", llm.spec.vocab_size)
+    with pytest.raises(InvalidRequestError, match=r"cannot use the adapter 'bad': its eos_token .* is not one token"):
+        llm.adapters.load(ending_at(folders[0], tmp_path / "bad", "<|late|>"))
+
+
+def test_without_a_tokenizer_the_log_says_that_an_end_token_has_no_effect(tiny, folders, tmp_path, caplog):
+    assert Reader(tiny).adapters.resolve(ending_at(folders[0], tmp_path / "ends", "x")).eos_id is None
+    assert "the eos_token 'x' of the adapter 'ends' has no effect" in caplog.text
+
+
 def test_the_prompts_of_a_call_share_the_stop_ids_with_an_adapters_end_token(llm, own_end):
     lora, checked = llm.adapters.resolve(own_end[0]), llm._inputs.check_params(SamplingParams())
     first, second = (llm._inputs.process(text, checked, text, 0, lora).result().samples[0].record for text in "ab")

@@ -90,7 +90,7 @@ class Reader:
     """Reads adapters as the front of `base` does, for the records of a `LocalEngine`."""
 
     def __init__(self, base, **options):
-        self.adapters = Adapters(*describe(base, {"enable_lora": True} | options))
+        self.adapters = Adapters(*describe(base, {"enable_lora": True} | options), tokenizer=None)
 
     def __call__(self, folder):
         return folder and self.adapters.resolve(request_for(folder)).adapter

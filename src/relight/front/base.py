@@ -115,15 +115,15 @@ class Front:
         for role, own in options.replicas:
             prefix = f"{role}_" if options.is_split else ""
             check_split(spec, own.tensor_parallel_size, own.pipeline_parallel_size, prefix)
-        self.adapters = Adapters(options, spec)
-        self._children.callback(self.adapters.close)
-        options = self.adapters.start(base.adapter)
 
         self.tokenizer: Tokenizer | None = None
         eos_ids = self.generation_config.eos_ids
         if not options.skip_tokenizer_init:
             self.tokenizer = Tokenizer(hub.tokenizer_folder(options, folder), options.trust_remote_code)
             eos_ids |= find_end_ids(self.tokenizer)
+        self.adapters = Adapters(options, spec, self.tokenizer)
+        self._children.callback(self.adapters.close)
+        options = self.adapters.start(base.adapter)
         spec = with_tokenizer(spec, self.tokenizer)
         draft = None
         if options.for_draft():

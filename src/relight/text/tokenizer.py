@@ -81,6 +81,16 @@ class Tokenizer:
             return ""
         return str(self.hf.convert_ids_to_tokens(token) or "")
 
+    def find_token(self, text: str) -> int | None:
+        """Return the id of the one token that has this name in the vocabulary or spells this text, if there is one."""
+        if text in self.added_ids:
+            return self.added_ids[text]
+        named = self.hf.convert_tokens_to_ids(text)  # An unknown name gives the unknown token, or None.
+        if isinstance(named, int) and self.token_name(named) == text:
+            return named
+        ids = self.encode(text, add_special_tokens=False)
+        return ids[0] if len(ids) == 1 and self.token_text(ids[0]) == text else None
+
     def _spell(self, token: int) -> bytes:
         if not (name := self.token_name(token)):
             return b""

@@ -1,6 +1,7 @@
 """The adapters that a front knows: by name, from `LoRARequest`s, or as the model itself."""
 
 import dataclasses
+import logging
 import reprlib
 import threading
 from collections import OrderedDict
@@ -17,6 +18,9 @@ from relight.front.adapters.config import read_config
 from relight.front.adapters.copies import Copies
 from relight.front.adapters.pooling import check_pooling
 from relight.front.checkpoint import hub
+from relight.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class LoadedAdapter(NamedTuple):
@@ -24,16 +28,18 @@ class LoadedAdapter(NamedTuple):
     adapter: Adapter
     rank: int  # its highest
     chat: ChatFiles  # those that were saved beside it
+    eos_id: int | None  # the id of the `eos_token` that those name
 
 
 class Adapters:
     """Safe to use from several threads. Reading an adapter takes a while, and looking one up never waits for that."""
 
-    def __init__(self, options: EngineOptions, spec: ModelSpec) -> None:
+    def __init__(self, options: EngineOptions, spec: ModelSpec, tokenizer: Tokenizer | None) -> None:
         self.default: LoadedAdapter | None = None  # of requests that name none
         self.named: dict[str, LoadedAdapter] = {}  # It is replaced and never changed, so readers need no lock.
         self.named_at_start = self.named
         self._options, self._pooler = options, spec.pooler
+        self._tokenizer, self._vocab_size = tokenizer, spec.vocab_size
         self._checker = AdapterChecker(spec) if options.enable_lora else None
         self._max_rank = options.max_lora_rank or MAX_LORA_RANK
         self._copies = Copies()
@@ -110,9 +116,27 @@ class Adapters:
             rank = self._checker.check(adapter, config)
             if rank > self._max_rank:
                 raise StartupError(f"its rank is {rank}, and max_lora_rank is {self._max_rank}")
-            return LoadedAdapter(request, adapter, rank, read_chat_files(folder))
+            chat = read_chat_files(folder)
+            return LoadedAdapter(request, adapter, rank, chat, self._find_eos_id(request.lora_name, chat.eos_token))
         except StartupError as error:
             raise StartupError(f"cannot use the adapter {reprlib.repr(request.lora_name)}: {error}") from None
+
+    def _find_eos_id(self, name: str, eos_token: str | None) -> int | None:
+        """Return the id of an adapter's end token, or raise a `StartupError` if the model cannot generate it."""
+        if not eos_token or self._pooler:  # A pooling model has no reply to end.
+            return None
+        shown = reprlib.repr(eos_token)
+        if not self._tokenizer:
+            message = "the eos_token %s of the adapter %s has no effect with skip_tokenizer_init; use stop_token_ids"
+            logger.warning(message, shown, reprlib.repr(name))
+            return None
+        token = self._tokenizer.find_token(eos_token)
+        if token is None or token >= self._vocab_size:
+            raise StartupError(
+                f"its eos_token {shown} is not one token of the model's vocabulary, so no reply could end at it; "
+                "correct or remove it in the adapter's tokenizer_config.json"
+            )
+        return token
 
 
 def _key(request: LoRARequest) -> tuple[str, int, str]:

@@ -120,7 +120,7 @@ class InputProcessor:
         """Make one record for each of a prompt's samples. With no seed of its own, it draws the next one."""
         params, priority = checked.params, checks.integer("priority", priority, -(2**63))
         room = self._prompt_tokenizer.max_len - len(tokenized.ids)
-        sampling = self._with_end_token(checked, lora.chat.eos_token) if lora else checked.sampling
+        sampling = self._with_end_token(checked, lora.eos_id) if lora else checked.sampling
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         frame = self._frame(tokenized, params)
         if params.thinking_token_budget is not None:
@@ -147,14 +147,12 @@ class InputProcessor:
             logger.info("request %r: %r with %r", request_id, shown, params)
         return PendingRequest(request, grammar_checks)
 
-    def _with_end_token(self, checked: CheckedParams, eos_token: str | None) -> Sampling:
+    def _with_end_token(self, checked: CheckedParams, token: int | None) -> Sampling:
         """Add an adapter's end token to the stop ids. A chat fine-tune often has a different one than its base model.
 
         The result is kept, since records share their token rules only if those are the very same objects.
         """
-        tokenizer = self._prompt_tokenizer.tokenizer
-        token = tokenizer.added_ids.get(eos_token) if tokenizer and eos_token else None
-        if token is None or token in checked.sampling.stop_ids or token >= self._vocab_size:
+        if token is None or token in checked.sampling.stop_ids:
             return checked.sampling
         if token not in checked.by_end_id:
             checked.by_end_id[token] = self._resolve(checked.params, self._eos_ids | {token})
