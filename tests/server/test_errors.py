@@ -93,6 +93,7 @@ def refusal(server, route, content, status=400, kind="application/json"):
         (R, "instructions", "\ud800"),
         (R, "best_of", 2),
         (R, "max_output_tokens", 0),
+        (R, "max_tokens", 0),
         (R, "metadata", {"a": "\ud800"}),
         (R, "conversation", "conv_1"),
         (R, "tools", [{"type": "computer"}]),

@@ -111,6 +111,7 @@ def test_the_small_routes(server, scripted):
         ("max_tokens", None),
         ("max_tokens", 0),
         ("stop_sequences", [""]),
+        ("stop", [""]),
         ("messages", []),
         ("messages", [{"role": "user", "content": [{"type": "image"}]}]),
         ("tool_choice", {"type": "any"}),
@@ -123,6 +124,12 @@ def test_messages_refuses_in_anthropics_words(server, field, value):
     refusal = response.json()
     assert (response.status_code, refusal["type"], refusal["error"]["type"]) == (400, "error", "invalid_request_error")
     assert refusal["error"]["message"].startswith(field)
+
+
+def test_a_response_with_two_limits_is_refused_by_both_names(server):
+    response = server.http.post("/v1/responses", json={"input": "a", "max_output_tokens": 1, "max_tokens": 2})
+    assert response.status_code == 400
+    assert response.json()["error"]["message"].startswith("max_tokens is another name for max_output_tokens")
 
 
 def test_truncation_side_chooses_the_end_that_is_cut(server):

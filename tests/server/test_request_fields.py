@@ -90,7 +90,7 @@ def translate(tiny):
         body, parts = BODIES[route].model_validate(request), {}
         settled = {"max_tokens": body.output_limit(), "logprobs": body.num_top_logprobs(20)} if route == H else {}
         if route == R:
-            settled = {"logprobs": body.num_top_logprobs(20)}
+            settled = {"max_tokens": body.output_limit(), "logprobs": body.num_top_logprobs(20)}
         if route in (C, H, R, M):
             parts["params"] = body.sampling_params({}, **settled)
             parts["settings"] = body.prompts() if route == C else body.prompt_settings()
@@ -112,6 +112,76 @@ def refusal(translate, route, request):
         assert status == 400
         return body["error"]["message"]
     return None
+
+
+ASK = [{"role": "user", "content": "a"}]
+SMALLEST = {C: {"prompt": "a"}, H: {"messages": ASK}, R: {"input": "a"}, M: {"messages": ASK, "max_tokens": 9}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "stop"),
+    [
+        ({"stop_sequences": ["a", "b"], "stop": ["b", "c"]}, ["a", "b", "c"]),
+        ({"stop_sequences": ["a"], "stop": "bc"}, ["a", "bc"]),
+        ({"stop_sequences": [], "stop": "bc"}, ["bc"]),
+        ({"stop_sequences": ["a"]}, ["a"]),
+    ],
+)
+def test_a_message_ends_at_the_stop_strings_of_both_fields(translate, fields, stop):
+    assert list(translate(M, SMALLEST[M] | fields)["params"].stop) == stop
+
+
+def two_budgets(number):
+    return {"thinking": {"type": "enabled", "budget_tokens": 1}, "thinking_token_budget": number}
+
+
+def two_limits(number):
+    return {"max_output_tokens": 1, "max_tokens": number}
+
+
+def two_schemas(number):
+    nested = {"schema": {"const": 1}}
+    return {"response_format": {"type": "json_schema", "json_schema": nested, "schema": {"const": number}}}
+
+
+def two_patterns(number):
+    own = {"json_object": True, "whitespace_pattern": " "}
+    return {"structured_outputs": own, "guided_whitespace_pattern": " " * number}
+
+
+def two_reasonings(number):
+    answer = {"role": "assistant", "content": "b", "reasoning": "1", "reasoning_content": str(number)}
+    return {"messages": [*ASK, answer, *ASK]}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"), [(M, two_budgets), (R, two_limits), (H, two_schemas), (C, two_patterns), (H, two_reasonings)]
+)
+def test_two_spellings_of_a_field_must_agree(translate, route, fields):
+    assert refusal(translate, route, SMALLEST[route] | fields(1)) is None
+    assert re.search("is another name for .*, and they differ", refusal(translate, route, SMALLEST[route] | fields(2)))
+
+
+@pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        (H, {"reasoning_effort": "low"}),
+        (R, {"reasoning": {"effort": "low"}}),
+        (M, {"output_config": {"effort": "low"}}),
+    ],
+)
+@pytest.mark.parametrize("effort", ["low", "high"])
+def test_a_field_that_the_templates_variables_override_gets_a_notice(translate, caplog, route, fields, effort):
+    request = SMALLEST[route] | fields | {"chat_template_kwargs": {"reasoning_effort": effort}}
+    assert translate(route, request)["chat"].variables == {"reasoning_effort": effort}
+    assert ("chat_template_kwargs.reasoning_effort overrides" in caplog.text) == (effort == "high")
+
+
+@pytest.mark.parametrize("thinking", ["same", "other"])
+def test_thinking_parts_that_a_reasoning_field_overrides_get_a_notice(translate, caplog, thinking):
+    answer = {"role": "assistant", "content": [{"type": "thinking", "thinking": thinking}], "reasoning": "same"}
+    translate(H, {"messages": [*ASK, answer, *ASK]})
+    assert ("thinking parts have no effect" in caplog.text) == (thinking == "other")
 
 
 def objects_in(hint):

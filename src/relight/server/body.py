@@ -13,7 +13,7 @@ from relight.core.params import RequestOutputKind, SamplingParams
 from relight.core.structured import StructuredOutputsParams
 from relight.dropin.guided import GuidedFields
 from relight.front.pooling.processor import Use
-from relight.server.field_rules import Noticed, Refused, Rules, apply_rules, harmless
+from relight.server.field_rules import Noticed, Refused, Rules, agreed_value, apply_rules, harmless
 from relight.server.shared_rules import VLLM_RULES
 
 T = TypeVar("T")
@@ -98,7 +98,9 @@ class Format(Schema):
             return {"structural_tag": json.dumps({"structures": self.structures, "triggers": self.triggers})}
         if self.type != "json_schema":
             return {"json_object": True} if self.type == "json_object" else None
-        if (schema := (self.json_schema or self).value) is None:
+        nested = self.json_schema.value if self.json_schema else None
+        schema = agreed_value({"json_schema.schema": nested, "schema": self.value})
+        if schema is None:
             raise InvalidRequestError(
                 "structured_outputs is of type json_schema, and has no schema", "structured_outputs"
             )
@@ -199,6 +201,11 @@ class SamplingBody(ScalarFields, GuidedFields):
             settings = form.settings() or {}
         elif self.structured_outputs:
             settings = self.structured_outputs.model_dump(by_alias=True, exclude_none=True)
+        patterns = {
+            "structured_outputs.whitespace_pattern": settings.get("whitespace_pattern"),
+            "guided_whitespace_pattern": self.guided_whitespace_pattern,
+        }
+        settings["whitespace_pattern"] = agreed_value(patterns)
         return StructuredOutputsParams(**self.guided_settings() | settings) if name else None
 
 

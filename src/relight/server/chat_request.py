@@ -30,6 +30,17 @@ def given_variables(**variables: object) -> Json:
     return {name: value for name, value in variables.items() if value not in (None, "")}
 
 
+def merged_variables(from_fields: Json, chat_template_kwargs: Json) -> Json:
+    """Put `chat_template_kwargs` over the variables that other fields set, and log each one that this changes.
+
+    It is no cause to refuse, because a proxy often adds these to a request whose client sets the field by default.
+    """
+    for name, value in from_fields.items():
+        if chat_template_kwargs.get(name, value) != value:
+            notices.warn(f"chat_template_kwargs.{name} overrides a request's own field for it, which has no effect")
+    return from_fields | chat_template_kwargs
+
+
 @dataclass
 class ChatRequest:
     messages: list[Any]

@@ -8,12 +8,15 @@ import json
 import logging
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import PydanticCustomError
 
+from relight.core.errors import InvalidRequestError
 from relight.server.once_log import OnceLog, quoted
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -74,6 +77,18 @@ def apply_rules(
                 if not isinstance(value, dict):
                     refuse_field((*location, name), "Input should be an object")
                 apply_rules(value, (), inner_rules, f"{prefix}{name}.", (*location, name))
+
+
+def agreed_value(spellings: Mapping[str, T | None]) -> T | None:
+    """Return the value of a field that has several names, and refuse a request in which those differ."""
+    given = [(name, value) for name, value in spellings.items() if value is not None]
+    if not given:
+        return None
+    (name, value), *others = given
+    for other, other_value in others:
+        if other_value != value:
+            raise InvalidRequestError(f"{other} is another name for {name}, and they differ; give one", other)
+    return value
 
 
 def refuse_field(location: Location, message: str) -> NoReturn:

@@ -232,7 +232,11 @@ def _message(name: str, given: object, join: Callable[[list[str | PicturePart]],
     message = {key: value for key, value in given.items() if value is not None}
     message["role"] = checks.text(f"{name}.role", message.get("role"))
     message["content"] = join(read_parts(f"{name}.content", message.get("content", "")))
-    if reasoning := message.pop("reasoning", None) or message.get("reasoning_content"):
+    newer, older = message.pop("reasoning", None), message.get("reasoning_content")
+    if newer and older and newer != older:
+        where = f"{name}.reasoning_content"
+        raise InvalidRequestError(f"{where} is another name for {name}.reasoning, and they differ; give one", where)
+    if reasoning := newer or older:
         message |= as_reasoning(checks.text(f"{name}.reasoning", reasoning))
     if calls := message.pop("tool_calls", None):
         where = f"{name}.tool_calls"

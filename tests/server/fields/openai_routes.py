@@ -263,7 +263,7 @@ REASONING = {
 MULTI_AGENT = {"enabled": Refused(True, (False,)), "max_concurrent_subagents": Harmless(2)}
 THOUGHT = {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm."}]}
 RESPONSES = Shape(
-    {"input": [QUESTION, THOUGHT, {"role": "assistant", "content": "Hi"}, QUESTION]} | SHORT,
+    {"input": [QUESTION, THOUGHT, {"role": "assistant", "content": "Hi"}, QUESTION], "temperature": 0},
     {
         **SAMPLING,
         **PLATFORM,

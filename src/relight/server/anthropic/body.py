@@ -11,9 +11,9 @@ from relight.server.anthropic.content import Text
 from relight.server.anthropic.history import ContextManagement, Message, chat_messages, system_content
 from relight.server.anthropic.tools import HostedTool, Tool
 from relight.server.body import Format, Items, JsonObject, SamplingBody
-from relight.server.chat_request import ChatRequest, given_variables
+from relight.server.chat_request import ChatRequest, given_variables, merged_variables
 from relight.server.encoding import Json
-from relight.server.field_rules import Noticed, Refused, harmless
+from relight.server.field_rules import Noticed, Refused, agreed_value, harmless
 from relight.server.once_log import quoted
 from relight.server.shared_rules import NO_COMPACTION, NO_HOSTED_TOOLS
 from relight.server.toolbox import Toolbox
@@ -89,7 +89,7 @@ class CountBody(JsonObject):
             parallel=not choice.disable_parallel_tool_use,
             add_generation_prompt=not prefilled,
             continue_final_message=prefilled,
-            variables=variables | self.chat_template_kwargs,
+            variables=merged_variables(variables, self.chat_template_kwargs),
         )
 
 
@@ -106,7 +106,6 @@ class MessagesBody(CountBody, SamplingBody):
         "resumption": Refused(NO_STATE, ({"type": "disabled"},)),
         "server_timeout_minutes": Refused("a request runs until it ends or its client leaves"),
     }
-    NAMES: ClassVar = {"stop": "stop_sequences"}
 
     max_tokens: int
     stop_sequences: Items[str] | None = None
@@ -117,13 +116,22 @@ class MessagesBody(CountBody, SamplingBody):
 
     def names(self) -> dict[str, str]:
         own = {"thinking_token_budget": "thinking.budget_tokens"} if self._own_budget() is not None else {}
+        if self.stop_sequences:
+            own["stop"] = "stop_sequences"
         return super().names() | own
 
     def sampling_params(self, defaults: dict[str, Any], **settled: Any) -> SamplingParams:
-        if self._own_budget() is not None:
-            settled["thinking_token_budget"] = self._own_budget()
-        return super().sampling_params(defaults, **settled)
+        budgets = {"thinking.budget_tokens": self._own_budget(), "thinking_token_budget": self.thinking_token_budget}
+        own = {"stop": self._stop_strings(), "thinking_token_budget": agreed_value(budgets)}
+        return super().sampling_params(defaults, **own | settled)
+
+    def _stop_strings(self) -> str | list[str] | None:
+        """Return the strings of both `stop_sequences` and vLLM's `stop`, since a reply can end at any of them."""
+        if not (self.stop_sequences and self.stop):
+            return self.stop_sequences or self.stop
+        others = [self.stop] if isinstance(self.stop, str) else self.stop
+        return list(dict.fromkeys(self.stop_sequences + others))
 
     def _own_budget(self) -> int | None:
-        """Return the protocol's own thinking budget, which goes before vLLM's field for it."""
+        """Return the protocol's own thinking budget, if the request gives one."""
         return self.thinking.budget_tokens if self.thinking else None

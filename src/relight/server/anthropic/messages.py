@@ -29,7 +29,7 @@ async def message(body: MessagesBody, served: Served) -> Response:
 
 def translate(body: MessagesBody, served: ServedModel) -> Translation:
     head = {"id": served.reply_id("msg_"), "model": served.name_for(body.model)}
-    params = body.sampling_params(served.llm.generation_config.sampling, stop=body.stop_sequences or body.stop)
+    params = body.sampling_params(served.llm.generation_config.sampling)
     conversation = body.chat_request().conversation(served, body.model)
     prompt = conversation.as_prompt(**body.prompt_settings())
     return Translation(head["id"], GenerationInputs([prompt], params), MessagesWriter(conversation, head))

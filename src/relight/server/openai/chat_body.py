@@ -7,7 +7,7 @@ from pydantic import field_validator
 from relight.core import checks
 from relight.core.errors import InvalidRequestError
 from relight.server.body import Items, JsonObject
-from relight.server.chat_request import ChatRequest, given_variables
+from relight.server.chat_request import ChatRequest, given_variables, merged_variables
 from relight.server.encoding import Json
 from relight.server.field_rules import Refused, harmless
 from relight.server.openai.chat_messages import check_message_fields, plain_messages
@@ -61,7 +61,7 @@ class ConversationBody(JsonObject):
             parallel=self.parallel_tool_calls,
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
-            variables=variables | self.chat_template_kwargs,
+            variables=merged_variables(variables, self.chat_template_kwargs),
             template=self.chat_template,
         )
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from relight.core.errors import InvalidRequestError
 from relight.server.encoding import Json
-from relight.server.field_rules import Refused, Rules, apply_rules, harmless
+from relight.server.field_rules import Refused, Rules, apply_rules, harmless, notices
 from relight.server.history import tool_call, without_fields
 from relight.server.openai.custom_tools import wrap_input
 from relight.server.openai.text_files import ONLY_TEXT_FILES, file_text
@@ -86,8 +86,11 @@ def _translate_content(message: Json, refusal: object, where: str) -> None:
     if refusal:
         parts.append({"type": "text", "text": refusal})
     message["content"] = parts
-    if thoughts and not (message.get("reasoning") or message.get("reasoning_content")):
-        message["reasoning"] = "\n".join(thoughts)
+    reasoning, thinking = message.get("reasoning") or message.get("reasoning_content"), "\n".join(thoughts)
+    if thoughts and not reasoning:
+        message["reasoning"] = thinking
+    elif thinking and thinking != reasoning:
+        notices.warn("a message's thinking parts have no effect, because it has a different reasoning field as well")
 
 
 def _text_part(part: object, where: str) -> object:

@@ -11,7 +11,7 @@ from relight.core.pooling import PoolingParams
 from relight.front.pooling.processor import Use
 from relight.front.pooling.prompts import PoolingPrompt, Settings, keeps_end
 from relight.server.body import JsonObject, RequestId
-from relight.server.field_rules import Refused, harmless, refuse_field
+from relight.server.field_rules import Refused, agreed_value, harmless, refuse_field
 from relight.server.shared_rules import MEDIA_RULES
 
 MAX_INPUTS = MAX_SAMPLES  # texts or documents in a request
@@ -57,11 +57,7 @@ class PoolingBody(JsonObject):
         return {}
 
     def pooling_params(self, dimensions: int | None = None) -> PoolingParams:
-        name, *others = [each for each in ("use_activation", *OLDER_NAMES) if each in self.model_fields_set] or [""]
-        use_activation = getattr(self, name, None)
-        for other in others:
-            if getattr(self, other) != use_activation:
-                raise InvalidRequestError(f"{other} is another name for {name}, and they differ; give one", other)
+        use_activation = agreed_value({name: getattr(self, name) for name in ("use_activation", *OLDER_NAMES)})
         return PoolingParams(
             dimensions=dimensions, use_activation=use_activation, truncate_prompt_tokens=self.truncate_prompt_tokens
         )

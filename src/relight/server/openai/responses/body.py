@@ -6,9 +6,9 @@ from pydantic import ModelWrapValidatorHandler, PrivateAttr, model_validator
 
 from relight.core import checks
 from relight.server.body import Format, Items, JsonObject, SamplingBody
-from relight.server.chat_request import ChatRequest, given_variables
+from relight.server.chat_request import ChatRequest, given_variables, merged_variables
 from relight.server.encoding import Json
-from relight.server.field_rules import Noticed, Refused, harmless
+from relight.server.field_rules import Noticed, Refused, agreed_value, harmless
 from relight.server.openai.responses.items import ConfigurationUpdate, Item, Message
 from relight.server.openai.responses.tool_choice import AllowedTools, ToolChoice
 from relight.server.openai.responses.tools import Tool
@@ -65,7 +65,7 @@ class ResponsesBody(SamplingBody):
         "enable_response_messages": Refused(NO_HARMONY_MESSAGES, (False,)),
         "previous_input_messages": Refused(NO_HARMONY_MESSAGES, ([],)),
     }
-    NAMES: ClassVar = {"messages": "input", "max_tokens": "max_output_tokens", "logprobs": "top_logprobs"}
+    NAMES: ClassVar = {"messages": "input", "logprobs": "top_logprobs"}
 
     input: str | Items[Item]
     instructions: str | None = None
@@ -103,6 +103,14 @@ class ResponsesBody(SamplingBody):
         updated = (update.text.format for update in self._updates() if update.text.format)
         return {"text": next(updated, self.text.format)}
 
+    def names(self) -> dict[str, str]:
+        own = {"max_tokens": "max_output_tokens"} if self.max_tokens is None else {}
+        return super().names() | own
+
+    def output_limit(self) -> int | None:
+        """Return the request's limit on output tokens, or None if it sets none."""
+        return agreed_value({"max_output_tokens": self.max_output_tokens, "max_tokens": self.max_tokens})
+
     def num_top_logprobs(self, max_logprobs: int) -> int | None:
         """Return the number of top logprobs for each token, or None if the request wants no logprobs."""
         is_wanted = LOGPROBS in self.include or self.top_logprobs != 0
@@ -136,7 +144,7 @@ class ResponsesBody(SamplingBody):
             named=named,
             allowed=allowed,
             parallel=self.parallel_tool_calls,
-            variables=variables | self.chat_template_kwargs,
+            variables=merged_variables(variables, self.chat_template_kwargs),
         )
 
     def _updates(self) -> list[ConfigurationUpdate]:

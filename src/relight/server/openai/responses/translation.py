@@ -39,7 +39,9 @@ def translate_items(
     """Translate a request whose whole history is `items`."""
     name, config = served.name_for(body.model), served.llm.generation_config
     body = body.model_copy(update={"input": items})
-    limit = next((n for n in (body.max_output_tokens, body.max_tokens) if n is not None), config.max_tokens)
+    limit = body.output_limit()
+    if limit is None:
+        limit = config.max_tokens
     logprobs = body.num_top_logprobs(served.llm.options.max_logprobs)
     params = body.sampling_params(config.sampling, max_tokens=limit, logprobs=logprobs)
     transcript = body.transcript()
