@@ -63,7 +63,7 @@ def relight(num_sequences: int, length: int, num_layers: int) -> Layer:
 
     widths = [KEY_HEADS * SPEC.channels, HEADS * DIM, HEADS, HEADS]
     inputs = randn(num_sequences * length, sum(widths)).split(widths, dim=1)
-    weights = DeltaRuleWeights(randn(widths[0], SPEC.conv_width), randn(HEADS) - 3, randn(HEADS), randn(DIM), 1e-6)
+    weights = DeltaRuleWeights(randn(SPEC.conv_width, widths[0]), randn(HEADS) - 3, randn(HEADS), randn(DIM), 1e-6)
     return lambda layer: kernels.gated_delta_rule(*inputs, weights, caches[layer], metadata)
 
 

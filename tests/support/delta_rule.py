@@ -50,7 +50,7 @@ class DeltaCase:
         width = sum(self.widths)
         self.inputs = [(randn(length, width) + 0.5 * randn(width)).to(device, dtype) for length in lengths]
         weights = (
-            0.5 * randn(self.widths[0], spec.conv_width),
+            0.5 * randn(self.widths[0], spec.conv_width).T.contiguous(),
             torch.linspace(-5, 1, heads),  # from a memory of hundreds of tokens to one of a single token
             0.5 * randn(heads),
             1 + 0.2 * randn(spec.value_dim),
@@ -129,7 +129,7 @@ class DeltaCase:
         qkv, z, b, a = self.inputs[sequence].double().split(self.widths, dim=1)
         conv, a_log, dt_bias, norm = (each.double() for each in self.weights[:4])
         padded = F.pad(qkv, (0, 0, spec.conv_width - 1, 0))
-        mixed = F.silu((padded.unfold(0, spec.conv_width, 1) * conv).sum(-1)).unflatten(1, (-1, spec.head_dim))
+        mixed = F.silu((padded.unfold(0, spec.conv_width, 1) * conv.T).sum(-1)).unflatten(1, (-1, spec.head_dim))
         q, k, v = mixed.tensor_split([spec.kv_heads, 2 * spec.kv_heads], dim=1)
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q, k))
         q, k = (x.repeat_interleave(spec.values_per_key, 1) for x in (q * spec.head_dim**-0.5, k))

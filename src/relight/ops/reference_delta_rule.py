@@ -95,7 +95,7 @@ def gated_delta_rule(
     """
     spec = cache.spec
     key_heads = b.shape[1] // spec.values_per_key
-    inputs, conv = _by_key_head(qkv, key_heads, spec.head_dim), _by_key_head(weights.conv.T, key_heads, spec.head_dim)
+    inputs, conv = _by_key_head(qkv, key_heads, spec.head_dim), _by_key_head(weights.conv, key_heads, spec.head_dim)
     gates = torch.cat([b.unflatten(1, (key_heads, -1)), a.unflatten(1, (key_heads, -1))], dim=2)
     out = qkv.new_zeros(len(qkv), b.shape[1], spec.value_dim, dtype=torch.float32)
     runs = _read_runs(metadata.plan)

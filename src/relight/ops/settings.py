@@ -78,7 +78,7 @@ class Scoring(NamedTuple):
 class DeltaRuleWeights(NamedTuple):
     """What a gated DeltaNet layer has between its projections."""
 
-    conv: Tensor  # [channels of all queries, then of all keys, then of all values; conv_width]
+    conv: Tensor  # [conv_width, channels of all queries, then of all keys, then of all values], contiguous
     a_log: Tensor  # [value heads]: a token's decay is exp(-exp(a_log) * softplus(a + dt_bias))
     dt_bias: Tensor  # [value heads]
     norm: Tensor  # [value_dim]: of the RMS norm of each head's output

@@ -1,5 +1,6 @@
 """Gated DeltaNet: a layer that keeps a recurrent state of a fixed size in place of keys and values."""
 
+import functools
 import math
 
 import torch
@@ -29,6 +30,11 @@ class ShortConvolution(PerFeatureModule):
 
     def shape_random(self, std: float) -> None:
         self.weight.mul_(self.weight.shape[2] ** -0.5 / std)
+
+    @functools.cached_property
+    def taps(self) -> Tensor:
+        """The weights as [width, channels]. The first use must come after loading, and before a graph is captured."""
+        return self.weight.squeeze(1).T.contiguous()
 
 
 class GatedDeltaNet(PerFeatureModule):
@@ -67,13 +73,13 @@ class GatedDeltaNet(PerFeatureModule):
         self.dt_bias.copy_(steps.expm1().log())  # the inverse of softplus
 
     def forward(self, x: Tensor, context: LayerContext) -> Tensor:
-        step, conv, norm = context.attention, self.conv1d.weight, self.norm
+        step, conv, norm = context.attention, self.conv1d.taps, self.norm
         assert isinstance(step, RecurrentInput)
         assert norm.weight is not None
         wide, narrow = self.in_proj.both(x)
-        qkv, z = wide.tensor_split([len(conv)], 1)
+        qkv, z = wide.tensor_split([conv.shape[1]], 1)
         b, a = narrow.chunk(2, 1)
-        weights = DeltaRuleWeights(conv.squeeze(1), self.A_log, self.dt_bias, norm.weight, norm.eps)
+        weights = DeltaRuleWeights(conv, self.A_log, self.dt_bias, norm.weight, norm.eps)
         mixed = self.ops.gated_delta_rule(qkv, z, b, a, weights, step.cache, step.metadata)
         if context.row_filter:
             mixed = context.row_filter.select(mixed)

@@ -1,14 +1,12 @@
 """Gated DeltaNet.
 
 `plan` lists a step's sequences, `records` finds their bytes, and `interval` fixes the arithmetic. Decodes take the one
-kernel in `fused`, and prefills the three in `staged`, which give the same bits. The kernel in `tail` runs last.
+kernel in `fused`, and prefills the two in `staged`, which give the same bits. The kernel in `finish` runs last.
 `shift` keeps a draft head's input in the same states and tails.
 
 Keys and values must have one size, which is a power of two from 16 to 128, and a segment's bytes must be a multiple of
 four times that size.
 """
-
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,31 +15,22 @@ from relight.core.model import STATE_INTERVAL
 from relight.ops.kernels import device
 from relight.ops.kernels.paged_attention.online_softmax import NO_FP_FUSION
 from relight.ops.kernels.pdl import pdl_options
+from relight.ops.kernels.recurrent.finish import NORM_ROWS, finish_kernel
 from relight.ops.kernels.recurrent.fused import fused_kernel
 from relight.ops.kernels.recurrent.plan import staging_bounds
 from relight.ops.kernels.recurrent.records import Shape
 from relight.ops.kernels.recurrent.shift import shift_kernel
-from relight.ops.kernels.recurrent.staged import norm_kernel, prepare_kernel, scan_kernel
-from relight.ops.kernels.recurrent.tail import tail_kernel
+from relight.ops.kernels.recurrent.staged import prepare_kernel, scan_kernel
 from relight.ops.kernels.sizes import cdiv
 from relight.ops.layout import StateCache, StateMetadata
 from relight.ops.settings import DeltaRuleWeights
 
-PROGRAMS_PER_SM = 6  # of the fused kernel and the tail's, which loop over the sequences; an SM holds 1 or 2 at once
+# With room for a third program of the fused kernel on an SM, each would spill, and they would be no faster together.
+FUSED_REGISTERS, FUSED_PROGRAMS_PER_SM = 255, 2
+TAIL_PROGRAMS_PER_SM = 6
 PREPARE_REGISTERS = 168  # per thread, so that an SM holds three programs
-FUSED_REGISTERS = 255  # With room for a third program on an SM, it would spill, and take a third longer.
-SCAN_BLOCK_V, SCAN_STAGES = 64, 3
+BLOCK_V, SCAN_STAGES = 64, 3
 SHIFT_BLOCK = 512
-
-
-class FusedLaunch(NamedTuple):
-    block_v: int  # the rows of a matrix that a program holds at once
-    num_warps: int
-
-
-MANY_PROGRAMS = FusedLaunch(64, 4)
-# With an SM to itself, only a program's own latency counts. This is for heads of 128 in 16 bits.
-FEW_PROGRAMS = FusedLaunch(128, 8)
 
 
 def gated_delta_rule(
@@ -54,38 +43,38 @@ def gated_delta_rule(
         return out
     plan, cache_arguments = metadata.plan, _cache_arguments(cache, metadata.page_table, qkv.dtype)
     inputs = qkv, b, a, qkv.stride(0), b.stride(0), a.stride(0)
-    input_weights = weights.conv.contiguous(), weights.a_log, weights.dt_bias
-    norm_arguments = z, z.stride(0), weights.norm, weights.eps, out
+    input_weights = weights.conv, weights.a_log, weights.dt_bias
     options = NO_FP_FUSION | pdl_options()
     num_sms = device.properties().num_sms
-    max_programs = PROGRAMS_PER_SM * num_sms
 
+    block_v, max_programs = min(BLOCK_V, shape.dim), FUSED_PROGRAMS_PER_SM * num_sms
     likely_sequences = 1 if num_tokens <= metadata.tuned_tokens else num_tokens  # A graph knows only its tokens.
-    is_few = shape.dim == FEW_PROGRAMS.block_v and shape.itemsize == 2 and likely_sequences * num_heads <= num_sms
-    launch = FEW_PROGRAMS if is_few else MANY_PROGRAMS
-    num_programs = min(num_tokens * num_heads, num_sms if is_few else max_programs)
-    carried = qkv.new_empty(num_programs, shape.dim, shape.dim, dtype=torch.float32)
+    # Small tasks end sooner while there are SMs to spare. A key head's task convolves its queries and keys only once.
+    task_rows = block_v if likely_sequences * num_heads <= num_sms else shape.dim
+    task_heads = shape.values_per_key if likely_sequences * shape.key_heads > num_sms else 1
+    num_programs = min(num_tokens * num_heads // task_heads * (shape.dim // task_rows), max_programs)
+    carried = qkv.new_empty(num_programs, task_heads, shape.dim, shape.dim, dtype=torch.float32)
     fused_kernel[(num_programs,)](
-        plan, *cache_arguments, *inputs, *input_weights, *norm_arguments, carried,
-        shape, min(launch.block_v, shape.dim),
-        num_warps=launch.num_warps, maxnreg=FUSED_REGISTERS, num_stages=1, **options,
+        plan, *cache_arguments, *inputs, *input_weights, out, carried, task_heads, shape, task_rows, block_v,
+        maxnreg=FUSED_REGISTERS, num_stages=1, **options,
     )  # fmt: skip
 
     max_staged, max_intervals = staging_bounds(num_tokens)
     if max_staged and metadata.num_decodes < num_tokens:
         temporaries = _temporaries(qkv, shape, max_intervals)
-        by_interval, block_v = (max_intervals * shape.key_heads,), min(SCAN_BLOCK_V, shape.dim)
-        prepare_kernel[by_interval](
+        prepare_kernel[(max_intervals * shape.key_heads,)](
             plan, *cache_arguments, *inputs, *input_weights, *temporaries, shape,
             maxnreg=PREPARE_REGISTERS, num_stages=1, **options,
         )  # fmt: skip
         scan_kernel[shape.dim // block_v, num_heads, max_staged](
             plan, *cache_arguments, *temporaries, out, shape, block_v, SCAN_STAGES, num_warps=block_v // 16, **options
         )
-        norm_kernel[by_interval](plan, *norm_arguments, shape, **options)
 
-    by_sequence = shape.key_heads, min(num_tokens, cdiv(max_programs, shape.key_heads))
-    tail_kernel[by_sequence](plan, *cache_arguments, *inputs, out, num_tokens, shape, **options)
+    num_tail_programs = shape.key_heads * min(num_tokens, cdiv(TAIL_PROGRAMS_PER_SM * num_sms, shape.key_heads))
+    finish_kernel[(num_tail_programs + cdiv(num_tokens * num_heads, NORM_ROWS.value),)](
+        plan, *cache_arguments, *inputs, z, z.stride(0), weights.norm, weights.eps, out,
+        num_tokens, num_tail_programs, shape, **options,
+    )  # fmt: skip
     return out
 
 
@@ -114,7 +103,6 @@ def _shape(qkv: Tensor, cache: StateCache) -> Shape:
         values_per_key=spec.values_per_key,
         dim=spec.head_dim,
         history=spec.conv_width - 1,
-        padded_taps=1 << (spec.conv_width - 1).bit_length(),
         itemsize=qkv.itemsize,
         is_aligned=(qkv.data_ptr() | qkv.stride(0) * qkv.itemsize) % 16 == 0,
         segment_bytes=segment_bytes,

@@ -13,17 +13,16 @@ import triton.language as tl
 from relight.ops import reference_delta_rule
 from relight.ops.kernels.gemm.dot import INTERPRETED
 from relight.ops.kernels.paged_attention.online_softmax import LOG2_E
-from relight.ops.kernels.recurrent.plan import Run
-from relight.ops.kernels.recurrent.records import INTERVAL, Cache, Inputs, first_channel, load_pieces
+from relight.ops.kernels.recurrent.records import FIRST_VALUE, INTERVAL, KEY, QUERY, Source, first_channel, load_pieces
 
 L2_EPS = tl.constexpr(reference_delta_rule.L2_EPS)
 
 
 class Window(NamedTuple):
-    """What the convolution of one piece needs."""
+    """What the convolution of one piece needs, as [tokens, features] for each tap."""
 
-    weights: tl.tensor  # [dim, taps]
-    shifted: tuple[tl.tensor, ...]  # the inputs that each tap sees, as [tokens, dim]
+    weights: tuple[tl.tensor, ...]
+    inputs: tuple[tl.tensor, ...]
 
 
 @triton.jit
@@ -54,44 +53,52 @@ def _softplus(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_window(
-    inputs: Inputs,
-    cache: Cache,
-    run: Run,
+    source: Source,
     conv: tl.tensor,
-    key_head: tl.tensor,
     piece: tl.tensor,
-    positions: tl.tensor,
+    position: tl.tensor,  # where the interval begins
+    features: tl.tensor,
     S: tl.constexpr,
 ) -> Window:
-    """Load what `convolve` needs for one piece.
+    """Load what `convolve` needs for some features of one piece.
 
     That is a step of its own so that several pieces' loads can be in flight, which no barrier may come between.
     """
-    channels = first_channel(key_head, piece, S) + tl.arange(0, S.dim)
-    taps = tl.arange(0, S.padded_taps)[None, :]
-    weights = tl.load(conv + channels[:, None] * (S.history + 1) + taps, taps <= S.history, other=0.0)
-    shifted = ()
+    NUM_CHANNELS: tl.constexpr = S.key_heads * (FIRST_VALUE + S.values_per_key) * S.dim
+    positions = position + tl.arange(0, INTERVAL)
+    # Each token loads its own weights, which so come in the inputs' layout.
+    channels = first_channel(source.key_head, piece, S) + features[None, :] + tl.zeros_like(positions)[:, None]
+    weights, inputs = (), ()
     for tap in tl.static_range(S.history + 1):
-        pieces = load_pieces(inputs, cache, run, key_head, piece, positions + (tap - S.history), S)
-        shifted = shifted + (pieces,)  # type: ignore[assignment]  # noqa: RUF005 (Triton cannot unpack here)
-    return Window(weights, shifted)
+        weights += (tl.load(conv + tap * NUM_CHANNELS + channels),)  # type: ignore[assignment]
+        inputs += (load_pieces(source, piece, positions + (tap - S.history), features, S),)  # type: ignore[assignment]
+    return Window(weights, inputs)
 
 
 @triton.jit
 def convolve(window: Window) -> tl.tensor:
-    """Return one piece's [tokens, dim] after the convolution and its SiLU."""
-    weights, shifted = window.weights, window.shifted
-    total = tl.zeros_like(shifted[0]).to(tl.float32)
-    for tap in tl.static_range(len(shifted)):
-        weight = tl.sum(tl.where(tl.arange(0, weights.shape[1])[None, :] == tap, weights.to(tl.float32), 0.0), 1)
-        total = tl.fma(shifted[tap].to(tl.float32), weight[None, :], total)
-    return _silu(total.to(shifted[0].dtype).to(tl.float32)).to(shifted[0].dtype)
+    """Return [tokens, features] after the convolution and its SiLU, in float32."""
+    total = tl.zeros(window.inputs[0].shape, tl.float32)
+    for tap in tl.static_range(len(window.weights)):
+        total = tl.fma(window.inputs[tap].to(tl.float32), window.weights[tap].to(tl.float32), total)
+    return _silu(total)
 
 
 @triton.jit
-def l2_norm(x: tl.tensor, scale: tl.constexpr) -> tl.tensor:
-    wide = x.to(tl.float32)
-    return (wide * (tl.rsqrt(_row_sum(wide * wide) + L2_EPS) * scale)[:, None]).to(x.dtype)
+def queries_and_keys(
+    source: Source, conv: tl.tensor, position: tl.tensor, S: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return the normalized queries and keys of the interval that begins at `position`, each as [tokens, dim]."""
+    DTYPE: tl.constexpr = source.inputs.qkv.dtype.element_ty
+    features = tl.arange(0, S.dim)
+    query_window = load_window(source, conv, QUERY, position, features, S)
+    key_window = load_window(source, conv, KEY, position, features, S)
+    return _l2_norm(convolve(query_window), S.dim**-0.5).to(DTYPE), _l2_norm(convolve(key_window), 1.0).to(DTYPE)
+
+
+@triton.jit
+def _l2_norm(x: tl.tensor, scale: tl.constexpr) -> tl.tensor:
+    return x * (tl.rsqrt(_row_sum(x * x) + L2_EPS) * scale)[:, None]
 
 
 @triton.jit
@@ -144,7 +151,7 @@ def next_state(state: tl.tensor, keys: tl.tensor, updates: tl.tensor, log_fade: 
 
 @triton.jit
 def gated_norm(results: tl.tensor, gates: tl.tensor, weight: tl.tensor, eps: float) -> tl.tensor:
-    """Apply the RMS norm and the output's gate to a head's [tokens, dim]."""
+    """Apply the RMS norm and the output's gate to [rows, dim], where a row is one head of one token."""
     wide = results.to(tl.float32)
     normed = wide * tl.rsqrt(_row_sum(wide * wide) * (1 / results.shape[1]) + eps)[:, None]
     weighted = (normed.to(results.dtype).to(tl.float32) * weight.to(tl.float32)[None, :]).to(weight.dtype)

@@ -1,8 +1,11 @@
 """Lists a step's sequences on the host, once for all layers, and chooses which kernels compute each.
 
 The plan is int32. Its header holds the numbers of sequences, of staged sequences, of their intervals, and of the
-sequences' tokens. Next come the sequences, the staged ones first, each with the fields of `Run` and then its
-`write_positions` and `write_states`. Last comes the index of the sequence that each staged interval belongs to.
+sequences' tokens. Next come the sequences, each with the fields of `Run` and then its `write_positions` and
+`write_states`. Last comes the index of the sequence that each staged interval belongs to.
+
+The sequences with the most tokens come first, and among equals those with the longest tails. So the staged ones lead,
+and the decodes that write a state, which take longer, are spread evenly over the fused kernel's programs.
 """
 
 from typing import NamedTuple
@@ -46,10 +49,10 @@ def plan_delta_rule(runs: StateRuns) -> NDArray[np.int32]:
     np.concatenate([np.array(runs[:5]).T, *runs[5:]], axis=1, out=table[:, 2:])
     num_staged = min(int(np.count_nonzero(counts > DECODE_TOKENS)), MAX_STAGED)
     plan[: HEADER_SIZE.value] = len(counts), num_staged, 0, counts.sum()
+    order = (runs.state_positions - runs.starts - counts * TAIL_TOKENS).argsort()
+    table[:] = table[order]
     if not num_staged:
         return plan
-    order = (-counts).argsort()
-    table[:] = table[order]
     num_intervals = -((runs.state_positions - runs.ends)[order[:num_staged]] // STATE_INTERVAL)
     table[:num_staged, 1] = num_intervals.cumsum() - num_intervals
     owners = np.arange(num_staged, dtype=np.int32).repeat(num_intervals)

@@ -1,7 +1,8 @@
 """Finds a key head's inputs and matrices in the step, in a tail or in a state. `StateCache` has their format.
 
 A token's channels for one key head are cut into *pieces* of one head's size: the query, the key, and then each value.
-Neither a piece nor a row of a matrix straddles two segments, so each takes one look-up in the page table.
+Neither a piece nor a row of a matrix straddles two segments. A record lies in few parts of pages, usually one or two,
+so those are looked up once, and each row then only chooses among them.
 """
 
 from typing import NamedTuple
@@ -26,7 +27,6 @@ class Shape(NamedTuple):
     values_per_key: int
     dim: int  # of a query, a key and a value
     history: int  # the earlier tokens that the convolution sees
-    padded_taps: int  # a power of two above `history`
     itemsize: int
     is_aligned: bool  # whether every token of `qkv` begins at a multiple of 16 bytes
     segment_bytes: int
@@ -54,27 +54,81 @@ class Inputs(NamedTuple):
     a_stride: tl.tensor
 
 
-@triton.jit
-def locate(cache: Cache, handle: tl.tensor, byte: tl.tensor, mask: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Return pointers to these bytes of a state or a tail, in the model's dtype."""
-    part, within = byte.to(tl.uint32) // S.part_bytes, byte.to(tl.uint32) % S.part_bytes
-    page = tl.load(cache.page_table + handle.to(tl.int64) * cache.table_stride + part // S.num_parts, mask, other=0)
-    first = ((part % S.num_parts).to(tl.int64) * cache.num_pages + page) * (S.part_bytes // S.itemsize)
-    return cache.segments + (first + within // S.itemsize)
+class Extent(NamedTuple):
+    """Consecutive bytes of a state or a tail, whose pages have been looked up."""
+
+    first_byte: tl.tensor  # within the first part
+    parts: tuple[tl.tensor, ...]  # for each, where the extent would begin if that part held it all
+
+
+class Source(NamedTuple):
+    """The three places in which a sequence's inputs for one key head lie."""
+
+    inputs: Inputs
+    tail: Extent
+    history: Extent
+    run: Run
+    key_head: tl.tensor
 
 
 @triton.jit
-def columns(rows: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Expand pointers to pieces into pointers to their elements."""
-    return rows[:, None] + tl.arange(0, S.dim)[None, :]
+def find_extent(cache: Cache, handle: tl.tensor, byte: tl.tensor, SIZE: tl.constexpr, S: tl.constexpr) -> Extent:
+    """Look up the `SIZE` bytes from `byte` on."""
+    first_part, first_byte = byte // S.part_bytes, byte % S.part_bytes
+    pages, parts = cache.page_table + handle.to(tl.int64) * cache.table_stride, ()
+    for number in tl.static_range((SIZE + 2 * S.part_bytes - 2) // S.part_bytes):
+        part, begins_at = first_part + number, first_byte - number * S.part_bytes
+        page = tl.load(pages + part // S.num_parts, begins_at + SIZE > 0, other=0)
+        index = (part % S.num_parts).to(tl.int64) * cache.num_pages + page
+        pointer = cache.segments + (index * (S.part_bytes // S.itemsize) + begins_at // S.itemsize)
+        parts += (pointer,)  # type: ignore[assignment]
+    return Extent(first_byte, parts)
 
 
 @triton.jit
-def matrix_rows(cache: Cache, handle: tl.tensor, head: tl.tensor, rows: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    """Return float32 pointers to rows of a value head's matrix in a state."""
+def locate(extent: Extent, elements: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Return pointers to these elements of an extent, which are counted in the model's dtype."""
+    pointers = extent.parts[0]
+    for number in tl.static_range(1, len(extent.parts)):
+        is_later = elements >= (number * S.part_bytes - extent.first_byte) // S.itemsize
+        pointers = tl.where(is_later, extent.parts[number], pointers)
+    return pointers + elements
+
+
+@triton.jit
+def find_matrix(cache: Cache, handle: tl.tensor, head: tl.tensor, S: tl.constexpr) -> Extent:
+    """Look up a value head's matrix in a state."""
+    SIZE: tl.constexpr = 4 * S.dim * S.dim
     record = (cache.first_state_segment + head // S.values_per_key * S.state_segments) * S.segment_bytes
-    byte = record + (head % S.values_per_key * S.dim + rows) * (4 * S.dim)
-    return locate(cache, handle, byte, rows < S.dim, S).to(tl.pointer_type(tl.float32))
+    return find_extent(cache, handle, record + head % S.values_per_key * SIZE, SIZE, S)  # type: ignore[no-any-return]
+
+
+@triton.jit
+def _find_history(cache: Cache, handle: tl.tensor, key_head: tl.tensor, S: tl.constexpr) -> Extent:
+    SIZE: tl.constexpr = S.history * (FIRST_VALUE + S.values_per_key) * S.dim * S.itemsize
+    record = (cache.first_state_segment + key_head * S.state_segments) * S.segment_bytes
+    matrix_bytes = 4 * S.values_per_key * S.dim * S.dim
+    return find_extent(cache, handle, record + matrix_bytes, SIZE, S)  # type: ignore[no-any-return]
+
+
+@triton.jit
+def find_source(inputs: Inputs, cache: Cache, run: Run, key_head: tl.tensor, S: tl.constexpr) -> Source:
+    record = (cache.first_tail_segment + key_head * S.tail_segments) * S.segment_bytes
+    tail = find_extent(cache, run.tail, record, S.tail_segments * S.segment_bytes, S)
+    return Source(inputs, tail, _find_history(cache, run.state, key_head, S), run, key_head)
+
+
+@triton.jit
+def _piece_pointers(extent: Extent, tokens: tl.tensor, piece: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Return pointers to pieces in a tail or a history, whose `tokens` count from its beginning."""
+    pointers = locate(extent, (tokens * (FIRST_VALUE + S.values_per_key) + piece) * S.dim, S)
+    return tl.multiple_of(pointers, 16)
+
+
+@triton.jit
+def matrix_rows(matrix: Extent, rows: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Return float32 pointers to rows of a matrix."""
+    return tl.multiple_of(locate(matrix, rows * (4 * S.dim // S.itemsize), S).to(tl.pointer_type(tl.float32)), 16)
 
 
 @triton.jit
@@ -91,35 +145,18 @@ def store_matrix(rows: tl.tensor, matrix: tl.tensor, S: tl.constexpr) -> None:
 
 
 @triton.jit
-def load_matrix(rows: tl.tensor, position: tl.tensor, S: tl.constexpr) -> tl.tensor:
+def load_matrix(rows: tl.tensor, position: tl.tensor, DTYPE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """Load rows of the matrix at a position. At position 0 it is all zeros, and nothing is read."""
     matrix = tl.load(_matrix_elements(rows, S), tl.full([1, 1, 1], position, tl.int32) > 0, other=0.0)
-    return tl.reshape(matrix, [rows.shape[0], S.dim])
+    return tl.reshape(matrix.to(DTYPE), [rows.shape[0], S.dim])
 
 
 @triton.jit
-def history_byte(cache: Cache, key_head: tl.tensor, index: tl.tensor, piece: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    record = (cache.first_state_segment + key_head * S.state_segments) * S.segment_bytes
-    pieces = index * (FIRST_VALUE + S.values_per_key) + piece
-    return record + 4 * S.values_per_key * S.dim * S.dim + pieces * (S.dim * S.itemsize)
-
-
-@triton.jit
-def tail_byte(cache: Cache, key_head: tl.tensor, position: tl.tensor, piece: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    record = (cache.first_tail_segment + key_head * S.tail_segments) * S.segment_bytes
-    return record + ((position & (TAIL - 1)) * (FIRST_VALUE + S.values_per_key) + piece) * (S.dim * S.itemsize)
-
-
-@triton.jit
-def tail_gates(
-    cache: Cache, run: Run, head: tl.tensor, positions: tl.tensor, mask: tl.tensor, S: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def _tail_gates(tail: Extent, head: tl.tensor, positions: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return pointers to a value head's `b` and `a` in the tail."""
-    record = (cache.first_tail_segment + head // S.values_per_key * S.tail_segments) * S.segment_bytes
     first = TAIL * (FIRST_VALUE + S.values_per_key) * S.dim + head % S.values_per_key
-    byte = record + (first + (positions & (TAIL - 1)) * (2 * S.values_per_key)) * S.itemsize
-    b = locate(cache, run.tail, byte, mask, S)
-    return b, locate(cache, run.tail, byte + S.values_per_key * S.itemsize, mask, S)
+    b = first + (positions & (TAIL - 1)) * (2 * S.values_per_key)
+    return locate(tail, b, S), locate(tail, b + S.values_per_key, S)
 
 
 @triton.jit
@@ -136,66 +173,76 @@ def step_tokens(run: Run, positions: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_pieces(
-    inputs: Inputs, cache: Cache, run: Run, key_head: tl.tensor, piece: tl.tensor, positions: tl.tensor, S: tl.constexpr
+    source: Source, piece: tl.tensor, positions: tl.tensor, features: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    """Load [positions, dim] of the convolution's inputs from wherever each lies, with zeros outside the sequence."""
-    exists = (positions >= 0) & (positions < run.end)
-    is_old, in_state = positions < run.start, positions < run.state_position
-    byte = tl.where(
-        in_state,
-        history_byte(cache, key_head, positions - run.state_position + S.history, piece, S),
-        tail_byte(cache, key_head, positions, piece, S),
-    )
-    old = locate(cache, tl.where(in_state, run.state, run.tail), byte, exists & is_old, S)
-    new = inputs.qkv + step_tokens(run, positions) * inputs.qkv_stride + first_channel(key_head, piece, S)
-    rows = tl.where(is_old, old, new)
+    """Load [positions, features] of the convolution's inputs from wherever each lies, or zeros outside the sequence."""
+    inputs, run = source.inputs, source.run
+    in_history = _piece_pointers(source.history, positions - run.state_position + S.history, piece, S)
+    in_tail = _piece_pointers(source.tail, positions & (TAIL - 1), piece, S)
+    in_step = inputs.qkv + step_tokens(run, positions) * inputs.qkv_stride + first_channel(source.key_head, piece, S)
+    rows = tl.where(positions < run.start, tl.where(positions < run.state_position, in_history, in_tail), in_step)
     if S.is_aligned:  # which some releases of Triton forget when they select between pointers
         rows = tl.multiple_of(rows, 16)
-    return tl.load(columns(rows, S), exists[:, None], other=0.0)
+    exists = (positions >= 0) & (positions < run.end)
+    return tl.load(rows[:, None] + features[None, :], exists[:, None], other=0.0)
 
 
 @triton.jit
-def load_gates(
-    inputs: Inputs, cache: Cache, run: Run, head: tl.tensor, positions: tl.tensor, S: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
+def load_gates(source: Source, head: tl.tensor, positions: tl.tensor, S: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Load a value head's `b` and `a` from the tail or the step, with zeros after the sequence's end."""
+    inputs, run = source.inputs, source.run
     is_old, exists, tokens = positions < run.start, positions < run.end, step_tokens(run, positions)
-    old_b, old_a = tail_gates(cache, run, head, positions, is_old, S)
+    old_b, old_a = _tail_gates(source.tail, head, positions, S)
     b = tl.load(tl.where(is_old, old_b, inputs.b + tokens * inputs.b_stride + head), exists, other=0.0)
     return b, tl.load(tl.where(is_old, old_a, inputs.a + tokens * inputs.a_stride + head), exists, other=0.0)
 
 
 @triton.jit
-def store_history(
-    inputs: Inputs, cache: Cache, run: Run, key_head: tl.tensor, position: tl.tensor, handle: tl.tensor, S: tl.constexpr
+def store_results(
+    out: tl.tensor,
+    results: tl.tensor,  # [positions, features]
+    run: Run,
+    head: tl.tensor,
+    positions: tl.tensor,
+    features: tl.tensor,
+    S: tl.constexpr,
 ) -> None:
-    """Copy a key head's inputs for the tokens before `position` into the state there."""
-    PIECES: tl.constexpr = FIRST_VALUE + S.values_per_key
-    for first in range(0, S.history * PIECES, COPY_ROWS):
-        rows = first + tl.arange(0, COPY_ROWS)
-        index, piece, mask = rows // PIECES, rows % PIECES, rows < S.history * PIECES
-        pieces = load_pieces(inputs, cache, run, key_head, piece, tl.where(mask, position - S.history + index, -1), S)
-        target = locate(cache, handle, history_byte(cache, key_head, index, piece, S), mask, S)
-        tl.store(columns(target, S), pieces, mask[:, None])
+    """Store a value head's results for those of `positions` that are in the step."""
+    is_new = (positions >= run.start) & (positions < run.end)
+    rows = step_tokens(run, positions) * (S.key_heads * S.values_per_key) + head
+    tl.store(out + rows[:, None] * S.dim + features[None, :], results, is_new[:, None])
 
 
 @triton.jit
-def store_tail(inputs: Inputs, cache: Cache, run: Run, key_head: tl.tensor, S: tl.constexpr) -> None:
+def store_history(source: Source, cache: Cache, position: tl.tensor, handle: tl.tensor, S: tl.constexpr) -> None:
+    """Copy a key head's inputs for the tokens before `position` into the state there."""
+    PIECES: tl.constexpr = FIRST_VALUE + S.values_per_key
+    history, features = _find_history(cache, handle, source.key_head, S), tl.arange(0, S.dim)
+    for first in range(0, S.history * PIECES, COPY_ROWS):
+        rows = first + tl.arange(0, COPY_ROWS)
+        index, piece, mask = rows // PIECES, rows % PIECES, rows < S.history * PIECES
+        pieces = load_pieces(source, piece, tl.where(mask, position - S.history + index, -1), features, S)
+        tl.store(_piece_pointers(history, index, piece, S)[:, None] + features, pieces, mask[:, None])
+
+
+@triton.jit
+def store_tail(source: Source, S: tl.constexpr) -> None:
     """Copy a key head's inputs for the step's last tokens into the tail."""
     PIECES: tl.constexpr = FIRST_VALUE + S.values_per_key
-    start = tl.maximum(run.start, run.end - TAIL)
+    inputs, run, key_head = source.inputs, source.run, source.key_head
+    start, features = tl.maximum(run.start, run.end - TAIL), tl.arange(0, S.dim)
     for first in range(0, (run.end - start) * PIECES, COPY_ROWS):
         rows = first + tl.arange(0, COPY_ROWS)
         positions, piece = start + rows // PIECES, rows % PIECES
         mask, tokens = positions < run.end, step_tokens(run, positions)
-        source = inputs.qkv + tokens * inputs.qkv_stride + first_channel(key_head, piece, S)
-        pieces = tl.load(columns(source, S), mask[:, None])
-        target = locate(cache, run.tail, tail_byte(cache, key_head, positions, piece, S), mask, S)
+        in_step = inputs.qkv + tokens * inputs.qkv_stride + first_channel(key_head, piece, S)
+        pieces = tl.load(in_step[:, None] + features, mask[:, None])
         # The row of a value also takes that value head's gates.
         head, is_value = key_head * S.values_per_key + piece - FIRST_VALUE, mask & (piece >= FIRST_VALUE)
         b = tl.load(inputs.b + tokens * inputs.b_stride + head, is_value)
         a = tl.load(inputs.a + tokens * inputs.a_stride + head, is_value)
-        b_target, a_target = tail_gates(cache, run, head, positions, is_value, S)
-        tl.store(columns(target, S), pieces, mask[:, None])
+        in_tail = _piece_pointers(source.tail, positions & (TAIL - 1), piece, S)
+        b_target, a_target = _tail_gates(source.tail, head, positions, S)
+        tl.store(in_tail[:, None] + features, pieces, mask[:, None])
         tl.store(b_target, b, is_value)
         tl.store(a_target, a, is_value)

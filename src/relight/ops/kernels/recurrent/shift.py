@@ -4,17 +4,19 @@ import triton
 import triton.language as tl
 
 from relight.ops.kernels.recurrent.plan import NUM_SEQUENCES, NUM_WRITES, Run, read_run
-from relight.ops.kernels.recurrent.records import TAIL, VARYING, Cache, locate, step_tokens
+from relight.ops.kernels.recurrent.records import TAIL, VARYING, Cache, find_extent, locate, step_tokens
 
 
 @triton.jit
-def _state_bytes(cache: Cache, features: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return cache.first_state_segment * S.segment_bytes + features * S.itemsize
+def _in_state(cache: Cache, handle: tl.tensor, features: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    byte = cache.first_state_segment * S.segment_bytes
+    return locate(find_extent(cache, handle, byte, S.dim * S.itemsize, S), features, S)
 
 
 @triton.jit
-def _tail_bytes(cache: Cache, position: tl.tensor, features: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return cache.first_tail_segment * S.segment_bytes + (position % TAIL.value * S.dim + features) * S.itemsize
+def _in_tail(cache: Cache, run: Run, position: tl.tensor, features: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    byte = cache.first_tail_segment * S.segment_bytes + (position & (TAIL.value - 1)) * (S.dim * S.itemsize)
+    return locate(find_extent(cache, run.tail, byte, S.dim * S.itemsize, S), features, S)
 
 
 @triton.jit
@@ -23,11 +25,12 @@ def _load_token(
 ) -> tl.tensor:
     """Load features of the token at a position from wherever it lies, or zeros if that is before the first."""
     positions = tl.full(features.shape, position, tl.int32)
-    exists = (features < S.dim) & (positions >= 0)
-    is_old, in_state = positions < run.start, positions < run.state_position
-    byte = tl.where(in_state, _state_bytes(cache, features, S), _tail_bytes(cache, positions, features, S))
-    old = locate(cache, tl.where(in_state, run.state, run.tail), byte, exists & is_old, S)
-    return tl.load(tl.where(is_old, old, x + step_tokens(run, position) * S.dim + features), exists, other=0.0)
+    in_state, in_tail = _in_state(cache, run.state, features, S), _in_tail(cache, run, position, features, S)
+    old, new = (
+        tl.where(positions < run.state_position, in_state, in_tail),
+        x + step_tokens(run, position) * S.dim + features,
+    )
+    return tl.load(tl.where(positions < run.start, old, new), (features < S.dim) & (positions >= 0), other=0.0)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -56,8 +59,8 @@ def shift_kernel(
             state_position, handle = tl.load(run.writes + write), tl.load(run.writes + NUM_WRITES + write)
             if state_position > 0:
                 last = _load_token(x, cache, run, state_position - 1, features, S)
-                tl.store(locate(cache, handle, _state_bytes(cache, features, S), mask, S), last, mask)
+                tl.store(_in_state(cache, handle, features, S), last, mask)
         tl.debug_barrier()  # A new token may take the place of one that another thread reads above.
         for position in range(tl.maximum(run.start, run.end - TAIL), run.end):
             new = tl.load(x + step_tokens(run, position) * S.dim + features, mask)
-            tl.store(locate(cache, run.tail, _tail_bytes(cache, position, features, S), mask, S), new, mask)
+            tl.store(_in_tail(cache, run, position, features, S), new, mask)

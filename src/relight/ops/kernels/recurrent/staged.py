@@ -1,4 +1,4 @@
-"""The kernels for prefills, in three stages, so that only what depends on the state is computed in sequence.
+"""The kernels for prefills, in two stages, so that only what depends on the state is computed in sequence.
 
 The first stage leaves these temporaries for the second, each as [staged intervals, heads, tokens, ...]: the `queries`
 and `keys` of each key head, and the `values`, `solved`, `scores` and `log_fade` of each value head.
@@ -10,10 +10,9 @@ import triton.language as tl
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_wait
 from relight.ops.kernels.recurrent.interval import (
     convolve,
-    gated_norm,
-    l2_norm,
     load_window,
     next_state,
+    queries_and_keys,
     read_out,
     solve,
 )
@@ -29,17 +28,17 @@ from relight.ops.kernels.recurrent.plan import (
 from relight.ops.kernels.recurrent.records import (
     FIRST_VALUE,
     INTERVAL,
-    KEY,
-    QUERY,
     VARYING,
     Cache,
     Inputs,
+    find_matrix,
+    find_source,
     load_gates,
     load_matrix,
     matrix_rows,
-    step_tokens,
     store_history,
     store_matrix,
+    store_results,
 )
 
 
@@ -97,18 +96,17 @@ def prepare_kernel(
     inputs = Inputs(qkv, b, a, qkv_stride, b_stride, a_stride)
     run = read_run(plan, read_owner(plan, interval))
     position = run.state_position + (interval - run.first_interval) * INTERVAL
-    positions, features = position + tl.arange(0, INTERVAL), tl.arange(0, S.dim)[None, :]
+    positions, features = position + tl.arange(0, INTERVAL), tl.arange(0, S.dim)
 
-    query_window = load_window(inputs, cache, run, conv, key_head, QUERY, positions, S)
-    key_window = load_window(inputs, cache, run, conv, key_head, KEY, positions, S)
-    queries, keys = l2_norm(convolve(query_window), S.dim**-0.5), l2_norm(convolve(key_window), 1.0)
+    source = find_source(inputs, cache, run, key_head, S)
+    queries, keys = queries_and_keys(source, conv, position, S)
     key_offsets = _staged_rows(interval, key_head, S.key_heads)[:, None] * S.dim + features
     tl.store(all_queries + key_offsets, queries)
     tl.store(all_keys + key_offsets, keys)
     for value in tl.range(S.values_per_key, disable_licm=True):
         head = key_head * S.values_per_key + value
-        head_b, head_a = load_gates(inputs, cache, run, head, positions, S)
-        value_window = load_window(inputs, cache, run, conv, key_head, FIRST_VALUE + value, positions, S)
+        head_b, head_a = load_gates(source, head, positions, S)
+        value_window = load_window(source, conv, FIRST_VALUE + value, position, features, S)
         solved, scores, log_fade = solve(queries, keys, head_b, head_a, tl.load(a_log + head), tl.load(dt_bias + head))
         rows = _staged_rows(interval, head, S.key_heads * S.values_per_key)
         square = rows[:, None] * INTERVAL + tl.arange(0, INTERVAL)[None, :]
@@ -118,7 +116,7 @@ def prepare_kernel(
         tl.store(all_log_fades + rows, log_fade)
     handle = state_to_write(run, position + INTERVAL)
     if handle >= 0:
-        store_history(inputs, cache, run, key_head, position + INTERVAL, handle, S)
+        store_history(source, cache, position + INTERVAL, handle, S)
 
 
 @triton.jit(do_not_specialize=VARYING)
@@ -152,7 +150,7 @@ def scan_kernel(
     cache = Cache(segments, page_table, table_stride, num_pages, first_state_segment, first_tail_segment)
     run = read_run(plan, sequence)
     own = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)
-    state = load_matrix(matrix_rows(cache, run.state, head, own, S), run.state_position, S)
+    state = load_matrix(matrix_rows(find_matrix(cache, run.state, head, S), own, S), run.state_position, tl.float32, S)
 
     # The intervals up to each write, and then the remaining ones, are a loop without branches, which is pipelined.
     for write in tl.range(NUM_WRITES + 1, disable_licm=True):
@@ -170,39 +168,7 @@ def scan_kernel(
             results, updates = read_out(state, queries, keys, values, solved, scores, log_fade)
             state = next_state(state, keys, updates, log_fade)
             positions = run.state_position + number * INTERVAL + tl.arange(0, INTERVAL)
-            is_new = (positions >= run.start) & (positions < run.end)
-            offsets = (step_tokens(run, positions)[:, None] * HEADS + head) * S.dim + own[None, :]
-            tl.store(out + offsets, results, is_new[:, None])
+            store_results(out, results, run, head, positions, own, S)
         if write_position > 0:
             handle = tl.load(run.writes + NUM_WRITES + write)
-            store_matrix(matrix_rows(cache, handle, head, own, S), state, S)
-
-
-@triton.jit(do_not_specialize=["plan"])
-def norm_kernel(
-    plan: tl.tensor,
-    z: tl.tensor,
-    z_stride: int,
-    norm: tl.tensor,
-    eps: float,
-    out: tl.tensor,
-    S: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    """Apply the gated norm to the results in place, with one program for each interval and key head."""
-    pdl_launch_dependents(USE_PDL)
-    interval, key_head = tl.program_id(0) // S.key_heads, tl.program_id(0) % S.key_heads
-    pdl_wait(USE_PDL)
-    if interval >= tl.load(plan + NUM_INTERVALS):
-        return
-    run = read_run(plan, read_owner(plan, interval))
-    positions = run.state_position + (interval - run.first_interval) * INTERVAL + tl.arange(0, INTERVAL)
-    is_new = ((positions >= run.start) & (positions < run.end))[:, None]
-    tokens, features = step_tokens(run, positions)[:, None], tl.arange(0, S.dim)
-    for value in range(S.values_per_key):
-        channels = (key_head * S.values_per_key + value) * S.dim + features[None, :]
-        results = out + tokens * (S.key_heads * S.values_per_key * S.dim) + channels
-        gates = tl.load(z + tokens * z_stride + channels, is_new, other=0.0)
-        normed = gated_norm(tl.load(results, is_new, other=0.0), gates, tl.load(norm + features), eps)
-        tl.debug_barrier()  # Several threads may have to read a result before one of them replaces it.
-        tl.store(results, normed, is_new)
+            store_matrix(matrix_rows(find_matrix(cache, handle, head, S), own, S), state, S)
