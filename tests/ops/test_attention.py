@@ -75,9 +75,9 @@ def test_a_mixed_step(dtype, shape):
 
 
 @every_dtype
-@pytest.mark.parametrize(("max_unsplit_len", "num_tasks"), [(10**6, 3), (512, 15)], ids=["whole", "split"])
-def test_long_decodes(dtype, max_unsplit_len, num_tasks, monkeypatch):
-    monkeypatch.setattr(tasks, "MAX_UNSPLIT_LEN", max_unsplit_len)
+@pytest.mark.parametrize(("max_unsplit", "num_tasks"), [(10**4, 3), (2, 15)], ids=["whole", "split"])
+def test_long_decodes(dtype, max_unsplit, num_tasks, monkeypatch):
+    monkeypatch.setattr(tasks, "MAX_UNSPLIT", max_unsplit)
     case = check([(1, 30), (1, 2500), (1, 1100)], dtype, heads=3, kv_heads=1, dim=40, block_size=64)
     assert len(read_tasks(case.metadata(kernels).plan, 1)[0]) == num_tasks
 
@@ -114,7 +114,7 @@ def test_a_hidden_first_key_is_as_if_the_sequence_began_after_it(window):
 def test_tokens_that_see_each_other_in_both_directions(count, window, num_sms, monkeypatch):
     """A sequence's tokens take several tasks, of which the first may end in an earlier partition than the last."""
     set_num_sms(monkeypatch, num_sms)
-    monkeypatch.setattr(tasks, "MAX_UNSPLIT_LEN", 64)
+    monkeypatch.setattr(tasks, "MAX_UNSPLIT", 0.25)
     lengths = [count, 66, 514]
     scoring = Scoring(0.2, window, bidirectional_tokens=count)
     case = check([(count, length) for length in lengths], torch.float32, scoring, **SMALL)
@@ -168,13 +168,15 @@ def test_the_tasks_cover_every_pair_of_query_and_key_once(seed):
     counts = np.concatenate([[1] * singles, rng.integers(2, 17, drafts), rng.integers(17, 300, prefills)]).astype(int)
     lengths = counts + (2 ** rng.uniform(0, 18, len(counts))).astype(np.int64) - 1
     rows = rng.permutation(len(counts))
-    decode_tasks, prefill_tasks = read_tasks(tasks.plan(rows, counts, lengths, 64, 3, 42, tasks.MAX_PARTIALS.value), 64)
+    dim = 128 << seed % 3
+    plan = tasks.plan(rows, counts, lengths, 64, dim, 3, 42, tasks.MAX_PARTIALS.value)
+    decode_tasks, prefill_tasks = read_tasks(plan, 64)
     assert all(task[1] <= 3 for task in decode_tasks)
     assert all(task[1] <= 42 for task in prefill_tasks)
     covered, partials = {}, []
     for task in decode_tasks + prefill_tasks:
         token, count, length, row, num_partitions, first_partial, partition, kv_start, *_ = task
-        kv_end = tasks.PARTITION_STARTS[partition + 1] if num_partitions else length
+        kv_end = tasks.partition_starts(dim)[partition + 1] if num_partitions else length
         for offset in range(count):
             seen = length - count + offset + 1
             assert covered.get(token + offset, (row, 0)) == (row, min(kv_start, seen))
@@ -188,13 +190,13 @@ def test_the_tasks_cover_every_pair_of_query_and_key_once(seed):
 
 @pytest.mark.parametrize(("count", "sizes"), [(4, [4]), (5, [2, 3]), (9, [3, 3, 3]), (16, [4, 4, 4, 4])])
 def test_a_decode_is_cut_evenly_into_the_fewest_tasks(count, sizes):
-    plan = tasks.plan(np.arange(100), np.full(100, count), np.full(100, 20), 8, 4, 32, 1024)
+    plan = tasks.plan(np.arange(100), np.full(100, count), np.full(100, 20), 8, 128, 4, 32, 1024)
     assert sorted(task[1] for task in read_tasks(plan, 8)[0] if task[3] == 0) == sizes
 
 
 def test_a_gpu_with_programs_to_spare_takes_each_token_alone(monkeypatch):
     set_num_sms(monkeypatch, 132)
-    plans = (tasks.plan(np.array([0]), np.array([5]), np.array([length]), 8, 4, 32, 1024) for length in (1000, 8000))
+    plans = (tasks.plan(*np.array([[0], [5], [length]]), 8, 128, 4, 32, 1024) for length in (1000, 8000))
     assert [{task[1] for task in read_tasks(plan, 8)[0]} for plan in plans] == [{1}, {2, 3}]
 
 

@@ -66,7 +66,9 @@ def test_attention_that_is_tuned_for_drafts_gives_the_same_bits(dim, scoring, dt
     case = PagedCase([(1, 40), (5, 600), (7, 70), (20, 30)], **shape, dtype=dtype, device=DEVICE)
     scoring = {name: value.to(DEVICE) if name == "sinks" else value for name, value in scoring.items()}
     decode_tasks = case.metadata(kernels, None, 5).plan.view(-1, 10)[1:]
-    assert {0, 3} <= set(decode_tasks[:, 4].tolist()), "some tasks are whole, and some are split"
+    assert {0, {256: 5, 512: 9}.get(dim, 3)} <= set(decode_tasks[:, 4].tolist()), (
+        "some tasks are whole, and some are split"
+    )
     assert torch.equal(case.attend(kernels, tuned_tokens=5, **scoring), case.attend(kernels, **scoring))
 
 
@@ -118,7 +120,7 @@ def test_a_round_reads_a_long_context_once_and_has_room_to_split_it(monkeypatch)
     assert len(plain := list_reads(1, 128)) > 800
     assert sorted(list_reads(4, 128)) == sorted(plain)
     # Larger heads take two tasks, which follow each other so that the second finds its keys in the L2 cache.
-    assert list_reads(4, 256)[::2] == list_reads(4, 256)[1::2] == sorted(plain)
+    assert list_reads(4, 256)[::2] == list_reads(4, 256)[1::2] == sorted(list_reads(1, 256))
 
 
 @both

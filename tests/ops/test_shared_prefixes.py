@@ -18,7 +18,7 @@ from tests.ops.test_attention import GEMMA_4, GPT_OSS, LLAMA, make_scoring
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in the interpreter, about infinities
 
-STARTS = tasks.PARTITION_STARTS.tolist()
+STARTS = tasks.partition_starts(128).tolist()
 
 
 def read_prefix_tasks(plan):
@@ -144,7 +144,7 @@ def test_the_states_of_each_token_cover_its_prefix_in_order(num_states):
         prefixes = random_prefixes(rng, rng.permutation(60).tolist(), 0)
         paths = list_paths(prefixes)
         lengths = counts + [paths[sequence][-1].length if sequence in paths else 0 for sequence in range(60)]
-        capacity = prefix_tasks.Capacity(int(rng.choice([2, 32])), int(rng.choice([1, 16, 264])), num_states)
+        capacity = prefix_tasks.Capacity(int(rng.choice([2, 32])), int(rng.choice([1, 16, 264])), num_states, 128)
         shared = prefix_tasks.plan(prefixes, np.arange(60) + 100, counts, lengths, capacity)
         plan = shared.append_to(np.zeros(8, np.int32))
         members, tokens = plan[plan[4] : plan[5]].reshape(-1, 3).tolist(), plan[plan[5] :].reshape(-1, 4).tolist()
@@ -179,7 +179,7 @@ def test_the_states_of_each_token_cover_its_prefix_in_order(num_states):
 def test_an_h100s_lanes_get_about_the_same_work(num_prefixes, length):
     prefixes = [SharedPrefix(length, [*range(64 * number, 64 * number + 64)], []) for number in range(num_prefixes)]
     ones = np.ones(64 * num_prefixes, np.int64)
-    shared = prefix_tasks.plan(prefixes, ones.cumsum(), ones, ones + length, prefix_tasks.Capacity(32, 16, 4000))
+    shared = prefix_tasks.plan(prefixes, ones.cumsum(), ones, ones + length, prefix_tasks.Capacity(32, 16, 4000, 128))
     plan = shared.append_to(np.zeros(8, np.int32))
     sizes = [task.kv_end - task.kv_start for task in read_prefix_tasks(plan)]
     assert sum(sizes) == 2 * num_prefixes * length
@@ -188,7 +188,7 @@ def test_an_h100s_lanes_get_about_the_same_work(num_prefixes, length):
 
 def test_a_sequence_with_more_partitions_than_the_host_lists_shares_nothing():
     ones, length = np.ones(2, np.int64), STARTS[-1] + 2048
-    capacity = prefix_tasks.Capacity(32, 16, 4000)
+    capacity = prefix_tasks.Capacity(32, 16, 4000, 128)
     assert not prefix_tasks.plan(
         [SharedPrefix(length, [0, 1], [])], ones, ones, ones + length, capacity
     ).shared_lens.any()

@@ -33,6 +33,7 @@ from relight.ops.settings import Scoring
 
 EXTRA_PROGRAMS_PER_SM = 6  # beyond one program for each task and KV head; they take the partitions of split tasks
 MAX_DECODE_REGISTERS = 168  # per thread, so that an SM holds three programs
+MERGE_PROGRAMS_PER_SM = 8
 MERGE_REGISTERS = 128  # Without a number, ptxas takes the fewest, and loads one partial state after another.
 
 
@@ -66,11 +67,12 @@ def plan_attention(
         query_lens=query_lens,
         seq_lens=seq_lens,
         num_kv_heads=num_kv_heads,
+        padded_dim=_kv_tile_shape(cache)[1],
         max_decode_tokens=_decode_block_m(cache, gqa_group, tuned_tokens) // gqa_group,
         max_prefill_tokens=_prefill_block_m(cache, gqa_group) // gqa_group,
         max_partials=_max_partials(tuned_tokens),
         shared_lens=shared.shared_lens if shared else None,
-        merges_apart=tuned_tokens > 1,
+        merges_apart=_merges_apart(cache, tuned_tokens),
     )
     return shared.append_to(table) if shared else table
 
@@ -94,8 +96,7 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
     gpu = device.properties()
     out = q.new_empty(q.shape)
     options = NO_FP_FUSION | pdl_options()
-    # The program that finishes a split task would merge its tokens one after another.
-    merges_apart = metadata.tuned_tokens > 1
+    merges_apart = _merges_apart(cache, metadata.tuned_tokens)
     # Both kernels take these after the queries, keys and values.
     common_arguments = (
         metadata.block_table, metadata.plan, out,
@@ -121,11 +122,12 @@ def attention(q: Tensor, cache: KVCache, metadata: AttentionMetadata, scoring: S
         block_m = _decode_block_m(cache, gqa_group, metadata.tuned_tokens)
         would_spill = padded_dim > 256 or block_m > _decode_block_m(cache, gqa_group, 1)
         launch_general(metadata.num_decodes, block_m, partials, None if would_spill else MAX_DECODE_REGISTERS)
-        if merges_apart:  # A graph's step may have more decode tokens than `num_decodes`.
-            split_kv.merge_kernel[num_kv_heads, num_tokens](
+        if merges_apart:
+            num_blocks = cdiv(gqa_group * head_dim, split_kv.MERGED_OUTPUTS.value)
+            max_lanes = cdiv(MERGE_PROGRAMS_PER_SM * gpu.num_sms, num_kv_heads * num_blocks)
+            split_kv.merge_kernel[num_kv_heads, num_blocks, min(num_tokens, max_lanes)](
                 metadata.plan, partials, out, scoring.cache_scales, scoring.sinks,
-                num_kv_heads, gqa_group, head_dim,
-                num_warps=4 if gqa_group * head_dim <= 512 else 8, maxnreg=MERGE_REGISTERS, **options,
+                num_kv_heads, gqa_group, head_dim, maxnreg=MERGE_REGISTERS, **options,
             )  # fmt: skip
     has_prefills = metadata.num_decodes < num_tokens
     assert not has_prefills or not (scoring.hides_first_key or scoring.bidirectional_tokens), "only decodes take these"
@@ -185,6 +187,7 @@ def _prefix_capacity(cache: KVCache, num_heads: int) -> prefix_tasks.Capacity:
         tokens_per_task=block_m // gqa_group,
         num_lanes=max(programs_per_sm * device.properties().num_sms // num_kv_heads, 1),
         num_states=prefix_tasks.PREFIX_STATE_FLOATS // (num_heads * (padded_dim + prefix_tasks.STATE_EXTRA.value)),
+        padded_dim=padded_dim,
     )
 
 
@@ -213,6 +216,14 @@ def _decode_block_m(cache: KVCache, gqa_group: int, tuned_tokens: int) -> int:
     """
     fits_wide = cache.keys.itemsize <= 2 and cache.keys.shape[3] <= 128 and tuned_tokens > 1
     return max(next_power_of_2(gqa_group), 64 if fits_wide and gqa_group * tuned_tokens > 16 else 16)
+
+
+def _merges_apart(cache: KVCache, tuned_tokens: int) -> bool:
+    """Tell whether partial states are merged by a kernel of their own.
+
+    Otherwise the program that finishes a split task merges them alone, which is slow for several tokens or wide heads.
+    """
+    return tuned_tokens > 1 or cache.keys.shape[3] > 128
 
 
 def _max_partials(tuned_tokens: int) -> int:

@@ -65,6 +65,7 @@ def paged_attention_kernel(
     offs_n = tl.arange(0, TILE_SIZE)[:, None]
     offs_d = tl.arange(0, PADDED_DIM)[None, :]
     CACHE_DTYPE: tl.constexpr = keys.dtype.element_ty
+    MERGE_BLOCK: tl.constexpr = min(triton.next_power_of_2(GQA_GROUP * HEAD_DIM), 1024)
     if cache_scales is not None:
         scale *= tl.load(cache_scales)
     slopes = alibi_slopes
@@ -81,12 +82,12 @@ def paged_attention_kernel(
         q_offsets = (offs_m // GQA_GROUP * NUM_KV_HEADS * GQA_GROUP + offs_m % GQA_GROUP) * HEAD_DIM + offs_d
         q_mask = (offs_m < query_len * GQA_GROUP) & (offs_d < HEAD_DIM)
         positions = tl.minimum(seq_len - query_len + offs_m // GQA_GROUP, seq_len - 1)
-        own_end = partition_end(kv_start)
+        own_end = partition_end(kv_start, PADDED_DIM)
         boundary = own_end
         kv_end = tl.where(num_partitions == 0, seq_len, tl.minimum(boundary, seq_len))
         if WINDOW:
             kv_start = tl.maximum(kv_start, window_start(seq_len - query_len, WINDOW, TILE_SIZE))
-            boundary = boundary_after(kv_start)
+            boundary = boundary_after(kv_start, PADDED_DIM)
         num_keys = seq_len
         if BIDIRECTIONAL_TOKENS:
             # A task may end before its sequence does. The last partition takes the keys between, without a boundary.
@@ -97,7 +98,7 @@ def paged_attention_kernel(
         if prefix_states is not None:
             shared_len, first_state, num_closed, is_open = read_decode_token(tasks, first_token)
             kv_start = tl.maximum(kv_start, shared_len)
-            boundary = boundary_after(kv_start)
+            boundary = boundary_after(kv_start, PADDED_DIM)
         if USE_PDL:
             # While earlier kernels still run, the first programs prefetch up to four KV tiles each.
             prefetches = task_id * NUM_KV_HEADS < PREFETCH_TILES
@@ -157,9 +158,11 @@ def paged_attention_kernel(
                 if tl.atomic_add(counter, 1) % num_partitions == num_partitions - 1:
                     for token in tl.range(query_len, num_stages=1):
                         token_out = out + q_start + token * NUM_KV_HEADS * GQA_GROUP * HEAD_DIM
-                        merge_partials(
-                            partials, first_partial + token * num_partitions, num_partitions, kv_head, token_out,
-                            cache_scales, sinks, NUM_KV_HEADS, GQA_GROUP, HEAD_DIM,
-                        )  # fmt: skip
+                        for start in tl.range(0, GQA_GROUP * HEAD_DIM, MERGE_BLOCK, num_stages=1):
+                            merge_partials(
+                                partials, first_partial + token * num_partitions, num_partitions, kv_head, token_out,
+                                start + tl.arange(0, MERGE_BLOCK), cache_scales, sinks,
+                                NUM_KV_HEADS, GQA_GROUP, HEAD_DIM,
+                            )  # fmt: skip
     if tl.program_id(0) == 0:  # PDL needs one program to wait, even if there is no task.
         pdl_wait(USE_PDL)

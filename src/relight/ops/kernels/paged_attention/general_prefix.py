@@ -67,7 +67,7 @@ def prefix_kernel(
         merged, state = attend(
             to_compute_dtype(q, keys.dtype.element_ty), positions, slopes,
             empty_state(BLOCK_M, 1, PADDED_DIM), empty_state(BLOCK_M, TILE_SIZE // 2, PADDED_DIM),
-            partition_end(kv_start), kv_start, kv_end, kv_end, keys, values,
+            partition_end(kv_start, PADDED_DIM), kv_start, kv_end, kv_end, keys, values,
             block_table + table_row * block_table_stride, kv_head,
             scale, 0, SOFTCAP, NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE, TILE_SIZE,
             HIDES_FIRST_KEY=False, BIDIRECTIONAL=False,

@@ -183,7 +183,7 @@ def _attend(
         partition_max = gl.convert_layout(row_max, ACC_LAYOUT)
         partition_sum = gl.convert_layout(ordered_row_sum(partial_sums), ACC_LAYOUT)
         merged = merge_states(merged, (partition_max, partition_sum, acc))
-        kv_start, boundary = boundary, partition_end(boundary)
+        kv_start, boundary = boundary, partition_end(boundary, PADDED_DIM)
     return merged, partial_sums, tile_count
 
 
@@ -263,10 +263,10 @@ def _consumer(
             slopes = gl.load(alibi_slopes + _work_id(wave) % NUM_KV_HEADS * GQA_GROUP + score_rows % GQA_GROUP)
             slopes *= LOG2_E / scale
 
-        kv_start, boundary = 0, partition_end(0)
+        kv_start, boundary = 0, partition_end(0, PADDED_DIM)
         if WINDOW:
             kv_start = window_start(seq_len - query_len, WINDOW, TILE_SIZE)
-            boundary = boundary_after(kv_start)
+            boundary = boundary_after(kv_start, PADDED_DIM)
         merged, _partial_sums, tile_count = _attend(
             ring, tile_count, q, positions, slopes, kv_start, boundary, seq_len, seq_len - query_len,
             scale, WINDOW, SOFTCAP, ACC_LAYOUT,
@@ -393,7 +393,7 @@ def _prefix_consumer(
         first_states = read_members(members, num_members, rows, GQA_GROUP)[2]
 
         merged, partial_sums, tile_count = _attend(
-            ring, tile_count, q, positions, slopes, kv_start, partition_end(kv_start), kv_end, kv_end,
+            ring, tile_count, q, positions, slopes, kv_start, partition_end(kv_start, PADDED_DIM), kv_end, kv_end,
             scale, 0, SOFTCAP, ACC_LAYOUT,
         )  # fmt: skip
         pointers = state_pointers(states, first_states + index, first_head + rows % GQA_GROUP, NUM_HEADS, PADDED_DIM)

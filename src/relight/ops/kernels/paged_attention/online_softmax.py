@@ -18,13 +18,13 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 NO_FP_FUSION = {"enable_fp_fusion": False}  # the launch option that every attention kernel needs
 
 
-def partition_end_on_host(start: int) -> int:
+def partition_end_on_host(start: int, padded_dim: int) -> int:
     """Return the end of the partition that begins at key `start`.
 
     Partitions grow along the sequence: short ones spread a short decode over the GPU, and long ones spare a long
-    prefill most of the merging.
+    prefill most of the merging. The first are 256 keys, or fewer where heads are so wide that they take as many bytes.
     """
-    return start + min(max(start // 256 * 64, 256), 1024)
+    return start + min(max(start // 256 * 64, min(32768 // padded_dim, 256)), 1024)
 
 
 partition_end = triton.jit(partition_end_on_host)
@@ -53,11 +53,11 @@ def window_start(position: tl.tensor, WINDOW: tl.constexpr, TILE_SIZE: tl.conste
 
 
 @triton.jit
-def boundary_after(key_position: tl.tensor) -> tl.tensor:
+def boundary_after(key_position: tl.tensor, PADDED_DIM: tl.constexpr) -> tl.tensor:
     """Return the end of the partition that holds the key at `key_position`."""
     boundary = key_position * 0
     while boundary <= key_position:
-        boundary = partition_end(boundary)
+        boundary = partition_end(boundary, PADDED_DIM)
     return boundary
 
 

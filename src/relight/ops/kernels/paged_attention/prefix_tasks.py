@@ -30,7 +30,7 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
-from relight.ops.kernels.paged_attention.tasks import PARTITION_STARTS
+from relight.ops.kernels.paged_attention.tasks import partition_starts
 from relight.ops.layout import PlanWords, SharedPrefix
 
 # These are all that can be tuned. None of them changes a result.
@@ -44,7 +44,6 @@ OWN_PREFETCH_TILES = tl.constexpr(1)  # of its own keys, that a decode prefetche
 
 # A state is `acc` as the kernels hold it, and then room for the partial sums, `row_max`, `row_sum` and padding.
 ROW_MAX, ROW_SUM, STATE_EXTRA = tl.constexpr(32), tl.constexpr(33), tl.constexpr(48)
-_STARTS: list[int] = PARTITION_STARTS.tolist()
 
 
 class Capacity(NamedTuple):
@@ -53,6 +52,7 @@ class Capacity(NamedTuple):
     tokens_per_task: int
     num_lanes: int
     num_states: int
+    padded_dim: int
 
 
 class PrefixPlan(NamedTuple):
@@ -102,13 +102,14 @@ def plan(
     capacity: Capacity,
 ) -> PrefixPlan:
     """Build the tables for a step's decodes. Those whose states find no room share nothing."""
-    if seq_lens.max(initial=0) > _STARTS[-1]:  # The host lists only so many partitions.
+    starts = _list_starts(capacity.padded_dim)
+    if seq_lens.max(initial=0) > starts[-1]:  # The host lists only so many partitions.
         prefixes = []
     rows, counts = table_rows.tolist(), query_lens.tolist()
     order, groups = _list_groups(prefixes, rows, counts, DETACH_RATIO)
-    if _count_states(groups, len(_STARTS)) > capacity.num_states:
+    if _count_states(groups, len(starts), starts) > capacity.num_states:
         order, groups = _list_groups(prefixes, rows, counts, detach_ratio=0)
-        while _count_states(groups, len(_STARTS)) > capacity.num_states:
+        while _count_states(groups, len(starts), starts) > capacity.num_states:
             groups.pop()
     schedule = _schedule(tuple(groups), capacity)
 
@@ -165,42 +166,48 @@ def _list_groups(
     return order, groups
 
 
-def _count_whole(length: int) -> int:
+@functools.cache
+def _list_starts(padded_dim: int) -> list[int]:
+    """Return the partitions' starts as a list, in which single look-ups are quicker."""
+    return list(map(int, partition_starts(padded_dim)))
+
+
+def _count_whole(length: int, starts: list[int]) -> int:
     """Count the partitions that lie wholly within the first `length` keys."""
-    return bisect.bisect_right(_STARTS, length) - 1
+    return bisect.bisect_right(starts, length) - 1
 
 
-def _states_of(group: _Group, num_merged: int) -> tuple[int, bool]:
+def _states_of(group: _Group, num_merged: int, starts: list[int]) -> tuple[int, bool]:
     """Return how many closed states a group's own members have, and whether an open one follows.
 
     A task that begins at key 0 takes up to `num_merged` partitions.
     """
-    num_whole = _count_whole(group.length)
-    num_spared = max(min(num_merged, _count_whole(group.root_length)) - 1, 0)
-    return num_whole - num_spared, group.length > _STARTS[num_whole]
+    num_whole = _count_whole(group.length, starts)
+    num_spared = max(min(num_merged, _count_whole(group.root_length, starts)) - 1, 0)
+    return num_whole - num_spared, group.length > starts[num_whole]
 
 
-def _count_states(groups: Sequence[_Group], num_merged: int) -> int:
-    return sum(group.num_own * sum(_states_of(group, num_merged)) for group in groups)
+def _count_states(groups: Sequence[_Group], num_merged: int, starts: list[int]) -> int:
+    return sum(group.num_own * sum(_states_of(group, num_merged, starts)) for group in groups)
 
 
 def _choose_num_merged(groups: Sequence[_Group], capacity: Capacity) -> int:
     """Choose how many partitions a task that begins at key 0 takes: about a lane's work, or more if room is short."""
-    work = 0
+    starts, work = _list_starts(capacity.padded_dim), 0
     for group in groups:
         work += -(-group.num_members // capacity.tokens_per_task) * (group.length - group.parent_length)
     wanted = FIRST_TASK_SHARE * work / capacity.num_lanes
-    candidates = range(1, len(_STARTS))
-    nearest = bisect.bisect(candidates, 2 * wanted, key=lambda count: _STARTS[count - 1] + _STARTS[count])
-    if _count_states(groups, max(nearest, 1)) <= capacity.num_states:
+    candidates = range(1, len(starts))
+    nearest = bisect.bisect(candidates, 2 * wanted, key=lambda count: starts[count - 1] + starts[count])
+    if _count_states(groups, max(nearest, 1), starts) <= capacity.num_states:
         return max(nearest, 1)
-    return 1 + bisect.bisect_left(candidates, -capacity.num_states, key=lambda count: -_count_states(groups, count))
+    return 1 + bisect.bisect_left(candidates, -capacity.num_states, key=lambda n: -_count_states(groups, n, starts))
 
 
-def _list_tasks(group: _Group, num_merged: int, tokens_per_task: int) -> list[_Task]:
+def _list_tasks(group: _Group, num_merged: int, starts: list[int], tokens_per_task: int) -> list[_Task]:
     """List the tasks for the keys that a group's parent leaves to it."""
-    num_whole, (num_closed, is_open) = _count_whole(group.length), _states_of(group, num_merged)
-    bounds = _STARTS[_count_whole(group.parent_length) : num_whole + 1]
+    num_whole, (num_closed, is_open) = _count_whole(group.length, starts), _states_of(group, num_merged, starts)
+    bounds = starts[_count_whole(group.parent_length, starts) : num_whole + 1]
     if not group.parent_length:
         del bounds[1 : 1 + num_whole - num_closed]
     closed = enumerate(itertools.pairwise(bounds), num_closed + 1 - len(bounds))
@@ -217,8 +224,8 @@ def _list_tasks(group: _Group, num_merged: int, tokens_per_task: int) -> list[_T
 @functools.lru_cache(maxsize=16)
 def _schedule(groups: tuple[_Group, ...], capacity: Capacity) -> _Schedule:
     """Deal the groups' tasks, the longest first, each to the lane with the least work. Most steps repeat the last."""
-    num_merged = _choose_num_merged(groups, capacity)
-    tasks = [task for group in groups for task in _list_tasks(group, num_merged, capacity.tokens_per_task)]
+    num_merged, starts = _choose_num_merged(groups, capacity), _list_starts(capacity.padded_dim)
+    tasks = [task for group in groups for task in _list_tasks(group, num_merged, starts, capacity.tokens_per_task)]
     lanes: list[list[_Task]] = [[] for _ in range(capacity.num_lanes)]
     loads = [(0, lane) for lane in range(capacity.num_lanes)]
     for task in sorted(tasks, key=lambda task: task.kv_start - task.kv_end):
@@ -226,7 +233,7 @@ def _schedule(groups: tuple[_Group, ...], capacity: Capacity) -> _Schedule:
         lanes[lane].append(task)
         heapq.heapreplace(loads, (load + task.kv_end - task.kv_start + TASK_OVERHEAD, lane))
 
-    entries = np.array([(group.length, 0, *_states_of(group, num_merged)) for group in groups], np.int64)
+    entries = np.array([(group.length, 0, *_states_of(group, num_merged, starts)) for group in groups], np.int64)
     members = entries.reshape(-1, 4).repeat([group.num_own for group in groups], 0)
     num_states = members[:, 2] + members[:, 3]
     members[:, 1] = num_states.cumsum() - num_states

@@ -153,7 +153,7 @@ def attend(
         scores = tl.where(visible, scores, float("-inf"))
         if start == boundary:
             merged = merge_states(merged, (row_max, ordered_row_sum(partial_sums), acc))
-            boundary = partition_end(boundary)
+            boundary = partition_end(boundary, q.shape[1])
             row_max, partial_sums, acc = empty_state(q.shape[0], TILE_SIZE // 2, q.shape[1])
         p, row_max, alpha = softmax_step(scores, row_max, scale)
         partial_sums = tl.fma(partial_sums, alpha, add_halves(p))
