@@ -37,12 +37,13 @@ gpu-check: setup
 	$(BIN)/pytest tests/front/test_invariance_gpu.py tests/front/test_recovery_gpu.py \
 		-k 'not test_recovery_gpu or (streams_move_again and assert and short and llama)' $(ARGS)
 
-# Without torch's cache of memory, each tensor is an allocation of its own, whose bounds the sanitizer knows.
+# Without torch's cache of memory, each tensor is an allocation of its own, whose bounds the sanitizer knows. That rules
+# out graphs, and makes the tests that mostly run PyTorch's own operations too slow.
 sanitize: setup
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes application-only --error-exitcode 1 \
 		$(BIN)/pytest $(addprefix tests/ops/test_,kernels.py attention.py shared_prefixes.py gemm.py quantized.py) \
 		$(addprefix tests/ops/test_,delta_rule.py lora.py encoder_attention.py) \
-		-k 'not any_number'
+		-k 'not (any_number or graph or reference_follows or long_prefill or widest)'
 
 lint: setup
 	$(BIN)/ruff check .
