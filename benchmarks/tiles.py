@@ -30,8 +30,8 @@ from relight.bench.workloads import SHAPES, random_ids
 from relight.core.record import Record, Sampling
 from relight.engine.loop import Engine
 from relight.models.warm_up import GEMM_ROWS
-from relight.ops.kernels import device, gemm
-from relight.ops.kernels.gemm import table, tuned
+from relight.ops.kernels import device
+from relight.ops.kernels.gemm import choice, table, tuned
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tuned import Entry, Matrix
 
@@ -48,9 +48,14 @@ FOR_FEW_ROWS = {
 }
 FOR_MANY_ROWS = {
     "dense": [(64, 128, 4, 4), (128, 64, 4, 4), (256, 64, 8, 3)],
-    "fp8": [(64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 3)],
+    "fp8": [(64, 128, 4, 4), (64, 256, 4, 3), (64, 256, 4, 6), (128, 128, 4, 3)],
     "int": [(64, 128, 4, 4), (128, 128, 4, 3), (128, 128, 8, 3)],
 }
+TMA_TILES = [  # for dense weights, as (block_m, block_n, block_k, warps, stages)
+    *((64, 64, 128, 4, 6), (64, 128, 128, 4, 4), (128, 64, 128, 4, 4), (128, 64, 64, 4, 8), (128, 128, 64, 4, 3)),
+    *((128, 128, 64, 4, 6), (128, 256, 64, 8, 4), (256, 128, 64, 8, 4)),
+]
+GEMV_SIZES = [(0.25, 4), (0.5, 4), (1, 4), (1, 8), (2, 8)]  # as (times the usual `block_n`, warps)
 SPECIALIZED_STAGES = {16: 6, 32: 5, 64: 5, 128: 4}  # by `block_m`: as many as fit
 PORTABLE = [  # each fits the shared memory of an L40
     *(Tile("streamed", 16, *tile) for tile in [(32, 256, 4, 4), (64, 128, 4, 5)]),
@@ -60,19 +65,23 @@ PORTABLE = [  # each fits the shared memory of an L40
 ]
 
 
-def candidates(matrix: Matrix, m: int) -> list[Tile]:
+def candidates(matrix: Matrix, m: int, is_one_token: bool) -> list[Tile]:
     """List the tiles whose height suits the rows that each expert has, or all rows."""
     rows, kind = (
         m / max(matrix.num_experts, 1),
         {"fp8_blockwise": "fp8", "w8a16": "dense"}.get(matrix.form, matrix.form),
     )
-    heights = [each for each in (16, 32, 64, 128) if min(rows, 256) / 2 <= each <= max(2 * rows, 16)]
+    heights = [each for each in (16, 32, 64, 128) if min(rows, 256) / 4 <= each <= max(2 * rows, 16)]
     sizes = (FOR_FEW_ROWS if m <= 16 else FOR_MANY_ROWS)[kind]
     tiles = [Tile("streamed", height, *each) for height in heights for each in sizes]
+    if matrix.form == "dense" and not matrix.num_experts and m > 32 and device.properties().capability >= 90:
+        tiles += [Tile("tma", *each) for each in TMA_TILES if each[0] <= 2 * m]
     if matrix.form == "int" and not matrix.num_experts:
         tiles += [tile._replace(split_k=True) for tile in tiles if m <= 128]
     if m <= 16:
-        return [tile._replace(launches_early=early) for tile in tiles for early in (False, True)]
+        tiles = [tile._replace(launches_early=early) for tile in tiles for early in (False, True)]
+    if matrix.form == "fp8_blockwise" and is_one_token and (usual := table.gemv_tile(matrix.n, matrix.k)):
+        tiles += [usual._replace(block_n=int(usual.block_n * times), num_warps=warps) for times, warps in GEMV_SIZES]
     if matrix.form == "fp8_blockwise" and device.runs_gluon() and rows >= (4 if matrix.num_experts else 128):
         tiles += [Tile("specialized", height, 256, 128, 8, SPECIALIZED_STAGES[height]) for height in heights]
     return tiles
@@ -82,7 +91,7 @@ class Step:
     """One step of an engine, which can be run again with other tiles."""
 
     def __init__(self, engine: Engine, num_tokens: int) -> None:
-        self._model, self._is_long = engine.runner.model, num_tokens > 1024
+        self._model, self.num_tokens = engine.runner.model, num_tokens
         rng, is_decode = random.Random(num_tokens), num_tokens <= MAX_DECODES
         lengths = [CONTEXT + 1] * num_tokens if is_decode else [num_tokens]
         for number, length in enumerate(lengths):
@@ -114,7 +123,7 @@ class Step:
 
     def microseconds(self, tiles: dict[Matrix, Tile | None], stopwatch: Stopwatch) -> float:
         try:
-            return stopwatch.microseconds(lambda: self.run(tiles), runs=3 if self._is_long else 9)
+            return stopwatch.microseconds(lambda: self.run(tiles), runs=3 if self.num_tokens > 1024 else 9)
         except triton.OutOfResources:
             return math.inf
 
@@ -125,7 +134,7 @@ def tune(step: Step, matrices: list[Matrix], stopwatch: Stopwatch) -> dict[Matri
     expected, is_invariant = step.run({}), device.properties().capability == 90
     for matrix in matrices:
         times = {}
-        for tile in dict.fromkeys([None, *candidates(matrix, step.rows[matrix]), chosen[matrix]]):
+        for tile in dict.fromkeys([None, *candidates(matrix, step.rows[matrix], step.num_tokens == 1), chosen[matrix]]):
             times[tile] = step.microseconds(chosen | {matrix: tile}, stopwatch)
         best = min(times, key=times.__getitem__)
         if times[best] < (1 - MIN_GAIN) * times[chosen[matrix]]:
@@ -143,12 +152,14 @@ def with_tile(entries: list[Entry], matrix: Matrix, m: int, num_tokens: int, til
     max_m = None if num_tokens == GEMM_ROWS[-1] else m
     if not matrix.num_experts and m <= 16:  # One tile holds them all, and so takes the same time for any number.
         smaller, max_m = 0, 16
+        if matrix.form == "fp8_blockwise":  # except for one token, which has a kernel of its own
+            smaller, max_m = (0, 1) if m == 1 else (1, 16)
     kept = [entry for entry in entries if not (entry.matrix == matrix and entry.covers(m))]
     return [*kept, Entry(matrix, smaller * rows_per_token + 1, max_m, tile)] if tile else kept
 
 
 def print_cost_of_portable_tiles(step: Step, stopwatch: Stopwatch) -> None:
-    with mock.patch.object(gemm, "_has_tables", return_value=False):
+    with mock.patch.object(choice, "has_tables", return_value=False):
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True  # the default, which allows split-K
         cublas = step.microseconds({}, stopwatch)
     print(f"  cuBLAS: {cublas:,.1f} µs")

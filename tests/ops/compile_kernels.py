@@ -75,6 +75,8 @@ def compile_instead_of_running(kernel, *args, grid, warmup, **options):
         check_waits(name, compiled.asm["sass"])
     if capability == 90 and name.endswith(("gemm_kernel", "prefix_kernel", "attention_kernel", "shrink_kernel")):
         check_order_of_sums(name, compiled.asm["ttgir"])
+    if name.startswith("gemv."):  # Only WGMMA adds FP8 products as the other tiles do.
+        assert "mma.sync" not in compiled.asm["ptx"]
     shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
 
 
@@ -143,7 +145,7 @@ kernels.verify_drafts(integers.view(3, 2), integers, integers, integers)
 kernels.checksum_spans(integers.new_zeros(2, 4, 8, 4, 1024), integers.long(), integers.long())
 square = x.new_zeros(512, 512)
 packed_cases = ("int4", 4), ("int8 by 32", 512), ("mxfp4", 4), ("mxfp4", 1)
-for form, tokens in *packed_cases, ("fp8 blocks", 512), ("fp8 blocks", 100), ("fp8 weights", 512):
+for form, tokens in *packed_cases, ("fp8 blocks", 512), ("fp8 blocks", 100), ("fp8 blocks", 1), ("fp8 weights", 512):
     weights = (random_weight(form, n, 512, x.dtype, "cpu") for n in (2048, 1024))
     kernels.experts(square[:tokens], square[:tokens, :2], *weights, 2, True)
 options = ExpertOptions(ClampedSwiGLU(1.702, 7.0), x, x, logit_scale=0.5, expert_scales=x)

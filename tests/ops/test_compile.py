@@ -29,7 +29,7 @@ def compile_kernels(pytestconfig, capability, shared_memory, *flags):
 )
 def test_the_kernels_compile_and_fit_in_shared_memory(capability, shared_memory, pytestconfig):
     shared_bytes = compile_kernels(pytestconfig, capability, shared_memory)
-    assert len(shared_bytes) == {80: 31, 89: 32, 90: 37}[capability]
+    assert len(shared_bytes) == {80: 30, 89: 31, 90: 37}[capability]
 
 
 @pytest.mark.slow

@@ -95,6 +95,6 @@ def test_the_instructions_for_16_bits_unpack_exactly(dtype, triton_dtype, group)
 
 def test_a_large_m_on_a_gpu_without_measured_tiles(monkeypatch):
     l40 = device.DeviceProperties(capability=89, num_sms=4, shared_memory_per_sm=99 * 1024)
-    monkeypatch.setattr(kernels.gemm, "device", SimpleNamespace(properties=lambda: l40))
+    monkeypatch.setattr(kernels.gemm.choice, "device", SimpleNamespace(properties=lambda: l40))
     weight, x = random_weight("nvfp4", 32, 144, torch.float16, DEVICE), randn(600, 144, dtype=torch.float16)
     assert_close(kernels.linear(x, weight, None, False), reference.linear(x, weight, None, False), torch.float16)

@@ -7,11 +7,12 @@ import torch
 
 from relight.models.warm_up import GEMM_ROWS, row_counts
 from relight.ops import reference
+from tests.support.matrices import random_weight
 from tests.support.tensors import assert_close, every_dtype, every_half, on_hopper, randn
 
 pytest.importorskip("triton")
 from relight.ops import kernels
-from relight.ops.kernels import gemm
+from relight.ops.kernels import device, gemm
 from relight.ops.kernels.gemm import table, tile_scheduler, tuned
 
 TABLES = {False: table.PLAIN + table.UNALIGNED, True: table.GATED + table.UNALIGNED}  # by whether they are gated
@@ -84,20 +85,25 @@ def test_no_gemm_has_two_measured_tiles():
 
 
 @pytest.mark.parametrize("max_tokens", [2048, 8192])
-def test_the_warm_up_reaches_every_tile_of_a_measured_matrix(max_tokens):
+def test_the_warm_up_reaches_every_tile_of_a_measured_matrix(max_tokens, monkeypatch):
     """A measured tile can hide the one size at which the warm-up would have reached a rule's."""
 
     def choose(matrix, num_tokens):
-        m = num_tokens * {0: 1, 32: 4}.get(matrix.num_experts, 8)  # the experts of each token
-        if entry := next((each for each in by_matrix[matrix] if each.covers(m)), None):
-            return entry.tile._replace(launches_early=None)
-        if not matrix.num_experts:
-            return table.choose(m, matrix.n, matrix.k, matrix.gated, matrix.form)
-        rules = table.FP8_EXPERTS if matrix.form.startswith("fp8") else table.PORTABLE
-        return table.first_fit(rules, -(-m // matrix.num_experts), matrix.n)
+        m, routing = num_tokens * {0: 1, 32: 4}.get(matrix.num_experts, 8), None  # the experts of each token
+        if matrix.num_experts:
+            routing = tile_scheduler.ExpertRouting(None, matrix.num_experts, m, 1, is_listed=num_tokens > 1)
+        tile = gemm.choose_tile(
+            torch.empty(m, matrix.k, dtype=torch.bfloat16, device="meta"), weight, matrix.gated, routing
+        )
+        return tile and tile._replace(launches_early=None)
 
-    by_matrix = {entry.matrix: [each for each in MEASURED if each.matrix == entry.matrix] for entry in MEASURED}
-    for matrix in by_matrix:
+    h100 = device.DeviceProperties(capability=90, num_sms=132, shared_memory_per_sm=228 * 1024)
+    monkeypatch.setattr(device, "properties", lambda: h100)
+    monkeypatch.setattr(tuned, "_own_entries", lambda: MEASURED)
+    monkeypatch.setattr(tuned, "find", tuned.find.__wrapped__)
+    for matrix in {entry.matrix for entry in MEASURED}:
+        form = {"int": "int4", "fp8_blockwise": "fp8 blocks"}.get(matrix.form, matrix.form)
+        weight = random_weight(form, max(matrix.num_experts, 1) * matrix.n, matrix.k, torch.bfloat16, "meta")
         reached = {choose(matrix, num_tokens) for num_tokens in row_counts(max_tokens)}
         assert {choose(matrix, num_tokens) for num_tokens in range(1, max_tokens + 1)} == reached, matrix
 

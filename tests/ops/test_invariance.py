@@ -1,6 +1,7 @@
 """With a weight of any form, a row gets the same bits among any number of rows."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,7 +33,8 @@ EXPERT_FORMS = ["dense", "int4", "int4 ordered", "int8", *FP8_FORMS, "nvfp4", "m
 # N, K, gated and bias. They have 8 uneven segments, 2 segments, and a K that ends inside every tile.
 LAYERS = [(4608, 3584, False, True), (16384, 2048, True, False), (1792, 4880, True, True)]
 # For the warp-specialized kernel: outputs that end inside a tile and inside a slab, and a K shorter than its pipeline.
-BLOCKWISE_LAYERS = [(2 * 2120, 256, True, True), (8200, 1024, False, False)]
+# One token takes less than a dot of the first two, and several dots of the last.
+BLOCKWISE_LAYERS = [(2 * 2120, 256, True, True), (8200, 1024, False, False), (1000, 5120, False, True)]
 # The same for the dense routers and gates of the mixtures and the hybrids, and for layers of Falcon, OPT and Gemma.
 OTHER_FAMILIES = [
     *((n, k, False, False) for n, k in [(8, 4096), (128, 2048), (257, 2048), (1, 2048), (64, 2048), (96, 5120)]),
@@ -105,6 +107,13 @@ class TestTheOrderOfSums:
         """K has ten panels, of which the last is short, so the segments are uneven."""
         check_linear(form, torch.float16, [1, 9, 17, 33, 129, 513], 32, 1168, gated=True, biased=True)
 
+    def test_one_token_with_scales_by_block(self):
+        """It takes two dots, of which the second is short."""
+        with mock.patch.object(gemm.gemv, "launch", wraps=gemm.gemv.launch) as launch:
+            check_linear("fp8 blocks", torch.float16, [1, 2], 40, 2432, gated=True, biased=True)
+            check_experts("fp8 blocks", torch.float16, [1, 2], num_experts=3, hidden=256, intermediate=256)
+        assert launch.call_count == 3
+
     def test_a_narrow_dense_layer(self):
         check_linear("dense", torch.float16, [1, 17, 129, 1025], 17, 1168, gated=False, biased=True)
 
@@ -116,7 +125,7 @@ class TestTheOrderOfSums:
     def test_the_tiles_of_other_gpus(self, form, monkeypatch):
         l40 = device.DeviceProperties(capability=89, num_sms=4, shared_memory_per_sm=99 * 1024)
         # Only the choice of tiles sees that GPU, since the interpreter cannot run its inline PTX.
-        monkeypatch.setattr(kernels.gemm, "device", SimpleNamespace(properties=lambda: l40))
+        monkeypatch.setattr(gemm.choice, "device", SimpleNamespace(properties=lambda: l40))
         check_linear(form, torch.float16, [1, 9, 33, 129], 16, 1168, gated=False, biased=False)
 
     @pytest.mark.parametrize("form", ["dense", "int4 ordered", "fp8", "fp8 blocks", "fp8 weights by 32", "mxfp4"])
@@ -135,6 +144,13 @@ class TestOnHopper:
     @pytest.mark.parametrize("layer", BLOCKWISE_LAYERS, ids=str)
     def test_uneven_layers_with_scales_by_block(self, layer):
         check_linear("fp8 blocks", torch.bfloat16, MANY_COUNTS, *layer)
+
+    @pytest.mark.parametrize(("block_n", "num_warps"), [(8, 4), (32, 4), (32, 8)])
+    def test_one_token_whose_last_dot_is_half_padding(self, block_n, num_warps):
+        """In the first two tiles, ptxas has filled that padding with NaN."""
+        weight, x = random_weight("fp8 blocks", 1024, 5120, None, DEVICE), randn(2, 5120, dtype=torch.bfloat16)
+        tile = gemm.table.gemv_tile(1024, 5120)._replace(block_n=block_n, num_warps=num_warps)
+        assert torch.equal(gemm.run_gemm(x[:1], weight, None, False, tile), kernels.linear(x, weight, None, False)[:1])
 
     @pytest.mark.parametrize("form", ["int4", "int8", "fp8 weights", "nvfp4"])
     def test_a_linear_layer_in_float16(self, form):
@@ -163,7 +179,8 @@ class TestOnHopper:
 
         def compute():
             if num_experts:
-                return gemm.grouped_gemm(x, weight, gated, moe._route(experts, num_experts, m))
+                routing = moe._route(experts, num_experts, 1 if entry.min_m == 1 else m)._replace(rows_per_input=1)
+                return gemm.grouped_gemm(x, weight, gated, routing)
             return kernels.linear(x, weight, None, gated)
 
         assert tuned.find(m, *entry.matrix) == entry.tile

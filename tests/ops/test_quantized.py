@@ -19,7 +19,7 @@ TILES = sorted(
     {("int4", tile) for *_, tile in table.INT_QUANTIZED if tile}
     | {("nvfp4", tile) for *_, tile in table.INT_QUANTIZED if DEVICE == "cuda"}  # only its compiled layouts differ
     | {("fp8", tile) for *_, tile in table.FP8_PER_CHANNEL + table.PORTABLE}
-    | {("fp8 blocks", tile) for *_, tile in table.FP8_BLOCKWISE}
+    | {("fp8 blocks", tile) for *_, tile in table.FP8_BLOCKWISE if tile.kernel == "streamed"}
 )
 
 
@@ -94,6 +94,23 @@ def test_each_tile_where_it_overhangs_every_edge(dtype, form, tile):
     expected = reference.linear(x, as_run(weight), None, True)
     for _ in range(1 + tile.split_k):  # split-K must leave its counters ready for the next GEMM
         assert_near(gemm.run_gemm(x, weight, None, True, tile), expected, weight)
+
+
+@every_half
+@pytest.mark.parametrize("k", [256, 768, 2304], ids=["half a dot", "most of a dot", "more than a dot"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_one_token_with_scales_by_block(dtype, k, gated):
+    weight, x, bias = (
+        random_weight("fp8 blocks", 44, k, dtype, DEVICE),
+        randn(1, k, dtype=dtype),
+        randn(44, dtype=dtype),
+    )
+    assert_near(kernels.linear(x, weight, bias, gated), reference.linear(x, as_run(weight), bias, gated), weight)
+
+
+@every_half
+def test_one_tokens_experts_with_scales_by_block(dtype):
+    check_experts(dtype, "fp8 blocks", 1, 4, 2, hidden=256, intermediate=256)
 
 
 @every_half

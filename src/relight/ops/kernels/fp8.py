@@ -60,6 +60,17 @@ def downcast(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def token_scale(magnitudes: tl.tensor) -> tl.tensor:
+    """Return the scale that brings the largest of a token's `magnitudes` to the largest FP8 value."""
+    return tl.maximum(tl.max(magnitudes), 1e-30) / MAX_VALUE
+
+
+@triton.jit
+def quantize_values(values: tl.tensor, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return downcast(values * (1 / scale), DTYPE)
+
+
+@triton.jit
 def _quantize_per_token_kernel(
     x: tl.tensor, out: tl.tensor, scales: tl.tensor, K: tl.constexpr, PADDED_K: tl.constexpr, USE_PDL: tl.constexpr
 ) -> None:
@@ -68,8 +79,8 @@ def _quantize_per_token_kernel(
     mask = tl.arange(0, PADDED_K) < K
     offsets = tl.program_id(0).to(tl.int64) * K + tl.arange(0, PADDED_K)
     values = tl.load(x + offsets, mask, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values)), 1e-30) / MAX_VALUE
-    tl.store(out + offsets, downcast(values * (1 / scale), out.dtype.element_ty), mask)
+    scale = token_scale(tl.abs(values))
+    tl.store(out + offsets, quantize_values(values, scale, out.dtype.element_ty), mask)
     tl.store(scales + tl.program_id(0), scale)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, float32
 
 from relight.core.lora import NO_SLOT
 from relight.ops import weights
-from relight.ops.kernels.activation import apply_activation
+from relight.ops.kernels.gemm.epilogue import apply_gate
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from relight.ops.kernels.sizes import cdiv
 from relight.ops.settings import Activation
@@ -145,8 +145,7 @@ def _lora_expand_kernel(
             acc = tl.where(owner == tl.where(first_rank < rank, matrix, NUM_MATRICES), updated, acc)
     values = (values.to(tl.float32) + acc).to(values.dtype)
     if GATE is not None:
-        gate, up = values.reshape(BLOCK_M, 2, BLOCK_N_OUT).permute(0, 2, 1).split()
-        values = apply_activation(gate, GATE) * up.to(tl.float32)
+        values = apply_gate(values, GATE)
     columns = block * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
     tl.store(result + tokens * n_out + columns, values, (tokens >= 0) & (columns < n_out))
 

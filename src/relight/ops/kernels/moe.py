@@ -41,20 +41,20 @@ def _topk_softmax_kernel(
     choices = tl.arange(0, triton.next_power_of_2(TOP_K))
     token_logits = router_logits + tl.program_id(0).to(tl.int64) * logits_stride
     logits = tl.load(token_logits + expert_ids, expert_ids < NUM_EXPERTS, other=float("-inf")).to(tl.float32)
-    max_logit = tl.max(logits)
-    exps = tl.exp((logits - max_logit) * LOGIT_SCALE)
+    exps = tl.exp((logits - tl.max(logits)) * LOGIT_SCALE)
     # The experts are ranked as integers, so that a token with NaN, as padding may be, still gets experts that exist.
     # Its weights make its result NaN. Testing the floats would not do: the compiler drops the test, because it takes an
-    # exponential to be positive.
+    # exponential to be positive. A warp also reduces integers in one instruction.
     candidates = tl.where(expert_ids < NUM_EXPERTS, exps.to(tl.int32, bitcast=True) & 0x7FFFFFFF, -1)
-    chosen = tl.zeros_like(choices)
+    chosen, chosen_bits = tl.zeros_like(choices), tl.zeros_like(choices)
     for choice in tl.static_range(TOP_K):
-        best = tl.argmax(candidates, 0)
+        best_bits = tl.max(candidates)
+        best = tl.min(tl.where(candidates == best_bits, expert_ids, NUM_EXPERTS))
         chosen = tl.where(choices == choice, best, chosen)
+        chosen_bits = tl.where(choices == choice, best_bits, chosen_bits)
         candidates = tl.where(expert_ids == best, -1, candidates)
     rows, mask = tl.program_id(0) * TOP_K + choices, choices < TOP_K
-    chosen_logits = tl.load(token_logits + chosen, mask, other=float("-inf")).to(tl.float32)
-    chosen_exps = tl.exp((chosen_logits - max_logit) * LOGIT_SCALE)
+    chosen_exps = chosen_bits.to(tl.float32, bitcast=True)
     weights = chosen_exps / tl.sum(chosen_exps if RENORMALIZE else exps)
     if expert_scales is not None:
         weights *= tl.load(expert_scales + chosen)
@@ -171,6 +171,7 @@ def experts(
         x = project(x, gate_up, top_k, gated=True)
     else:
         x = _gate(project(x, gate_up, top_k, gated=False), topk_ids, options)
+    routing = routing._replace(is_settled=True)
     x = project(x, down, 1, gated=False)
 
     out = x.new_empty(num_tokens, hidden_size)

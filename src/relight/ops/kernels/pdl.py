@@ -4,6 +4,8 @@ A kernel runs its prologue, in which a GEMM prefetches weights, and then waits f
 it must write nothing, and read only weights and what the host sent. At least one program of every kernel must wait,
 because the next kernel waits only for its direct predecessor. A verdict may change what the host sent, but only
 before a pass's first kernel, which does not use PDL.
+
+The grouped GEMM of one token lets the next kernels start only after its own wait, so those may read its routing early.
 """
 
 import triton

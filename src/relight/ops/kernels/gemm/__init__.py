@@ -8,9 +8,9 @@ alone. Every kernel there, cuBLAS's included, accumulates along K from first to 
 the `segments` of a packed or narrow weight, or in the blocks of an FP8 weight's scales. Other GPUs and float32 have no
 measured table, and use cuBLAS with its defaults for dense weights and for those that are dequantized first.
 
-By M and N, `table` picks the kernel of `streamed`, `tma`, `specialized` or `narrow`, or cuBLAS with split-K turned off.
-`tuned` has better tiles for the shapes that were measured. The warm-up compiles the entries that the model can reach.
-An engine sets `TORCH_BLAS_PREFER_CUBLASLT=1`, unless that variable is already set.
+`choice` picks the kernel of `streamed`, `tma`, `specialized`, `narrow` or `gemv`, or cuBLAS with split-K turned off:
+from `tuned` for a shape that was measured, and otherwise by the rules in `table`. The warm-up compiles all that the
+model can reach. An engine sets `TORCH_BLAS_PREFER_CUBLASLT=1`, unless that variable is already set.
 
 Integer, FP4 and W8A16 weights are dequantized in registers, or for large M into a temporary dense weight. An FP4
 group's scale is a byte that is relative to a float32 scale of its output feature: the first is applied exactly to each
@@ -24,26 +24,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from relight.ops.kernels import device, fp8
+from relight.ops.kernels import fp8
 from relight.ops.kernels.activation import activate
-from relight.ops.kernels.gemm import narrow, packed, streamed, table, tma, tuned
+from relight.ops.kernels.gemm import gemv, narrow, packed, streamed, table, tma
+from relight.ops.kernels.gemm.choice import choose_tile, has_tables, quantizes_inputs
 from relight.ops.kernels.gemm.epilogue import NO_SCALES, Fp8Scales
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
-from relight.ops.kernels.sizes import cdiv
-from relight.ops.weights import MAX_PACKED_M, Fp4Weight, Fp8Weight, IntWeight, PackedWeight, Weight, num_out_features
+from relight.ops.weights import Fp4Weight, Fp8Weight, IntWeight, PackedWeight, Weight, num_out_features
 
 
 def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tensor:
     """Apply a linear layer to `x`, with the kernel and the tile that the table gives for its shape."""
-    m, k = x.shape
-    n = num_out_features(weight)
+    k = x.shape[1]
     if isinstance(weight, IntWeight) and weight.order is not None:
         x = packed.permute_columns(x, weight.order)
-    has_tables, form = _has_tables(x), _form(weight)
-    tile = tuned.find(m, form, n, k, gated, 0) if x.itemsize == 2 else None
-    tile = tile or (table.choose(m, n, k, gated, form) if has_tables else _untuned_tile(x, n, form))
-    if tile:
+    if tile := choose_tile(x, weight, gated, None):
         return run_gemm(x, weight, bias, gated, tile)
     if isinstance(weight, IntWeight):
         return linear(x, packed.dequantize(weight, k, x.dtype), bias, gated)
@@ -51,7 +47,7 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
         return linear(x, packed.dequantize(weight, k, x.dtype).mul_(weight.channel_scales[:, None]), bias, gated)
     if isinstance(weight, Fp8Weight):
         return linear(x, fp8.dequantize(weight, x.dtype), bias, gated)
-    if has_tables:
+    if has_tables(x):
         _disable_cublas_split_k()
     out = F.linear(x, weight, bias)
     return activate(out, "silu", True) if gated else out
@@ -59,12 +55,9 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None, gated: bool) -> Tenso
 
 def grouped_gemm(x: Tensor, weight: Weight, gated: bool, routing: ExpertRouting) -> Tensor:
     """Compute each output row with its own expert's weight. `weight` stacks all experts along N."""
-    form, n = _form(weight), num_out_features(weight) // routing.num_experts
-    tile = tuned.find(routing.num_rows, form, n, x.shape[1], gated, routing.num_experts) if x.itemsize == 2 else None
-    m = cdiv(routing.num_rows, routing.num_experts)
-    if not tile and _has_tables(x) and form in ("fp8", "fp8_blockwise"):
-        tile = table.first_fit(table.FP8_EXPERTS, m, n)
-    return run_gemm(x, weight, None, gated, tile or _portable_tile(x, m), routing)
+    tile = choose_tile(x, weight, gated, routing)
+    assert tile, "cuBLAS runs no grouped GEMM"
+    return run_gemm(x, weight, None, gated, tile, routing)
 
 
 def run_gemm(
@@ -86,6 +79,11 @@ def run_gemm(
             tma.launch(x, packed.dequantize(weight, k, x.dtype), scales, bias, out, gated, tile, num_segments)
         return out
 
+    if tile.kernel == "gemv":
+        assert isinstance(weight, Fp8Weight)
+        gemv.launch(x, weight, bias, out, gated, tile, routing)
+        return out
+
     if tile.kernel == "narrow":
         assert isinstance(weight, Tensor)
         narrow.launch(x, weight, bias, out, gated, tile)
@@ -98,12 +96,10 @@ def run_gemm(
         if len(weight.scales) > 1:
             group_stride, group_size = weight.scales.stride(0), weight.group
         x_scales = None
-        if _quantizes_inputs(weight):
+        if quantizes_inputs(weight):
             x, x_scales = fp8.quantize_per_token(x)
         scales = Fp8Scales(x=x_scales, weight=weight.scales, group_stride=group_stride, group_size=group_size)
         weight = fp8.for_kernels(weight.values)
-    if tile.kernel == "specialized" and not _fits_specialized(x, scales, routing):
-        tile = Tile("streamed", tile.block_m, max(tile.block_m, 64), 128, max(tile.block_m // 16, 4), 4)
     if tile.kernel == "streamed":
         streamed.launch(x, weight, scales, bias, out, gated, tile, table.NARROW_SEGMENTS if is_narrow else 1, routing)
     elif tile.kernel == "specialized":
@@ -113,47 +109,6 @@ def run_gemm(
     else:
         tma.launch(x, weight, scales, bias, out, gated, tile)
     return out
-
-
-def _has_tables(x: Tensor) -> bool:
-    """Tell whether the measured tables serve this GPU and this dtype."""
-    return device.properties().capability in (0, 90) and x.itemsize == 2
-
-
-def _fits_specialized(x: Tensor, scales: Fp8Scales, routing: ExpertRouting | None) -> bool:
-    """Tell whether the warp-specialized kernel can run a GEMM, which needs scales for whole blocks of its size."""
-    has_whole_blocks = scales.group_size == streamed.MAX_SCALED_K and x.shape[1] % scales.group_size == 0
-    return has_whole_blocks and (not routing or routing.is_listed) and device.runs_gluon()
-
-
-def _quantizes_inputs(weight: Fp8Weight) -> bool:
-    """Tell whether the GEMM runs as W8A8, which needs the FP8 tensor cores of compute capability 8.9 and up."""
-    return weight.activations and device.properties().capability not in range(80, 89)
-
-
-def _form(weight: Weight) -> table.Form:
-    if isinstance(weight, Tensor):
-        return "dense"
-    if isinstance(weight, PackedWeight):
-        return "int"  # FP4 takes about as many bytes and instructions as INT4, and so the same tiles
-    if not _quantizes_inputs(weight):
-        return "w8a16"
-    return "fp8_blockwise" if len(weight.scales) > 1 else "fp8"
-
-
-def _untuned_tile(x: Tensor, n: int, form: table.Form) -> Tile | None:
-    """Return the tile for a GPU or a dtype without measured tables, or None for cuBLAS, after any dequantization."""
-    m, k = x.shape
-    if form == "dense" or (form in ("int", "w8a16") and m > MAX_PACKED_M):
-        return None
-    tuned_tile = table.choose(m, n, k, False, form)
-    return _portable_tile(x, m)._replace(split_k=bool(tuned_tile and tuned_tile.split_k))
-
-
-def _portable_tile(x: Tensor, m: float) -> Tile:
-    """Return a tile for `m` rows that fits every supported GPU."""
-    tile = table.first_fit(table.PORTABLE, m, 0) if x.itemsize == 2 else None
-    return tile or table.FLOAT32_TILE
 
 
 @functools.cache

@@ -43,20 +43,18 @@ def weight_offsets_n(
 
 
 @triton.jit
-def apply_scales(
-    acc: tl.tensor,  # [BLOCK_M, BLOCK_N]
-    x_scales: tl.tensor | None,
-    offs_m: tl.tensor,
-    mask_m: tl.tensor,
-    weight_scales: tl.tensor | None,
-    offs_n: tl.tensor,
-) -> tl.tensor:
-    """Multiply the accumulator by the weight's per-channel scales and the inputs' per-token scales, where given."""
-    if weight_scales is not None:
-        acc *= tl.load(weight_scales + offs_n)[None, :]
-    if x_scales is not None:
-        acc *= tl.load(x_scales + offs_m, mask_m, other=0.0)
+def apply_channel_scales(acc: tl.tensor, scales: tl.tensor | None, offs_n: tl.tensor) -> tl.tensor:
+    """Multiply the accumulator, which is [BLOCK_M, BLOCK_N], by the weight's per-channel scales, if it has any."""
+    if scales is not None:
+        acc *= tl.load(scales + offs_n)[None, :]
     return acc
+
+
+@triton.jit
+def apply_gate(tile: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Multiply the activation of a tile's first half of columns by its second half, in float32."""
+    gate, up = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+    return apply_activation(gate, ACTIVATION) * up.to(tl.float32)
 
 
 @triton.jit
@@ -71,6 +69,5 @@ def apply_bias_and_gate(
         acc += tl.load(bias + offs_n)[None, :]
     result = acc.to(DTYPE)
     if GATED:
-        gate, up = result.reshape(acc.shape[0], 2, acc.shape[1] // 2).permute(0, 2, 1).split()
-        result = (apply_activation(gate, "silu") * up.to(tl.float32)).to(DTYPE)
+        result = apply_gate(result, "silu").to(DTYPE)
     return result

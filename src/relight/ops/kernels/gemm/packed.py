@@ -12,7 +12,12 @@ from torch import Tensor
 
 from relight.ops.kernels import device
 from relight.ops.kernels.gemm.dot import dot_from_registers
-from relight.ops.kernels.gemm.epilogue import apply_bias_and_gate, apply_scales, fusion_options, weight_offsets_n
+from relight.ops.kernels.gemm.epilogue import (
+    apply_bias_and_gate,
+    apply_channel_scales,
+    fusion_options,
+    weight_offsets_n,
+)
 from relight.ops.kernels.gemm.segments import PANEL, add_splits, fold_at_boundary, segment_start, split_k_buffers
 from relight.ops.kernels.gemm.table import Tile
 from relight.ops.kernels.gemm.tile_scheduler import (
@@ -89,13 +94,13 @@ def _packed_gemm_kernel(
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    if launches_early:
-        pdl_launch_dependents(USE_PDL)
     BLOCK_N_OUT: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     NUM_PANELS: tl.constexpr = (K + PANEL - 1) // PANEL
     tile_id, split = tl.program_id(0) // SPLIT_K, tl.program_id(0) % SPLIT_K
     tile_m, tile_n = swizzle_tile(tile_id, num_tiles_m, tl.cdiv(n_out, BLOCK_N_OUT))
     offs_m, mask_m, expert = tile_rows(tile_m, m, expert_rows, IS_LISTED, NUM_EXPERTS, BLOCK_M, USE_PDL)
+    if launches_early:
+        pdl_launch_dependents(USE_PDL)
     if expert == NUM_EXPERTS:
         return
     offs_n = weight_offsets_n(tile_n * BLOCK_N_OUT, n_out, BLOCK_N, BLOCK_N_OUT)
@@ -132,7 +137,7 @@ def _packed_gemm_kernel(
         if not is_last:
             return
     columns = tile_n * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
-    scaled = apply_scales(acc.T, None, offs_m, mask_m, channel_scales, offs_n)
+    scaled = apply_channel_scales(acc.T, channel_scales, offs_n)
     result = apply_bias_and_gate(scaled, bias, offs_n, out.dtype.element_ty, GATED)
     tl.store(out + offs_m * n_out + columns, result, mask_m & (columns < n_out))
 

@@ -18,12 +18,12 @@ from relight.ops.kernels.gemm.dot import dot_from_registers
 from relight.ops.kernels.gemm.epilogue import (
     Fp8Scales,
     apply_bias_and_gate,
-    apply_scales,
+    apply_channel_scales,
     fusion_options,
     weight_offsets_n,
 )
 from relight.ops.kernels.gemm.segments import PANEL, add_splits, fold_at_boundary, segment_start, split_k_buffers
-from relight.ops.kernels.gemm.table import Tile
+from relight.ops.kernels.gemm.table import MAX_SCALED_K, Tile
 from relight.ops.kernels.gemm.tile_scheduler import (
     ExpertRouting,
     count_tiles_m,
@@ -38,7 +38,6 @@ from relight.ops.kernels.sizes import cdiv
 # tile may say otherwise.
 MAX_EARLY_LAUNCH_K = 4096
 NUM_PREFETCHES = tl.constexpr(8)  # of 64 bytes each, per output feature, while the previous kernel still runs
-MAX_SCALED_K = 128  # in W8A8, the most input features that are summed before a block-wise scale is applied
 
 
 @triton.jit(do_not_specialize=["m", "num_tiles_m", "launches_early"])
@@ -72,13 +71,13 @@ def _streamed_gemm_kernel(
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    if launches_early:
-        pdl_launch_dependents(USE_PDL)
     BLOCK_N_OUT: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
     DTYPE: tl.constexpr = out.dtype.element_ty
     tile_id, split = tl.program_id(0) // SPLIT_K, tl.program_id(0) % SPLIT_K
     tile_m, tile_n = swizzle_tile(tile_id, num_tiles_m, tl.cdiv(n_out, BLOCK_N_OUT))
     offs_m, mask_m, expert = tile_rows(tile_m, m, expert_rows, IS_LISTED, NUM_EXPERTS, BLOCK_M, USE_PDL)
+    if launches_early:
+        pdl_launch_dependents(USE_PDL)
     if expert == NUM_EXPERTS:
         return
     offs_n = weight_offsets_n(tile_n * BLOCK_N_OUT, n_out, BLOCK_N, BLOCK_N_OUT)
@@ -131,7 +130,7 @@ def _streamed_gemm_kernel(
             return
     columns = tile_n * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
     channel_scales = None if GROUP_SIZE or W8A16 else weight_scales
-    scaled = apply_scales(acc.T, None, offs_m, mask_m, channel_scales, offs_n)
+    scaled = apply_channel_scales(acc.T, channel_scales, offs_n)
     if x_scales is not None:
         scaled *= row_scales
     result = apply_bias_and_gate(scaled, bias, offs_n, DTYPE, GATED)

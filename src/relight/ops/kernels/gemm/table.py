@@ -9,6 +9,7 @@ import functools
 import math
 from typing import Literal, NamedTuple
 
+from relight.ops.kernels.sizes import next_power_of_2
 from relight.ops.weights import MAX_PACKED_M, PANEL
 
 
@@ -16,7 +17,7 @@ class Tile(NamedTuple):
     """A GEMM kernel with its block sizes and launch options."""
 
     # Each is a module's name, except "persistent", which is the kernel of `tma` with one program per SM.
-    kernel: Literal["streamed", "tma", "persistent", "specialized", "narrow"]
+    kernel: Literal["streamed", "tma", "persistent", "specialized", "narrow", "gemv"]
     block_m: int
     block_n: int
     block_k: int
@@ -32,6 +33,7 @@ class Tile(NamedTuple):
 # per-channel or block-wise.
 Form = Literal["dense", "int", "w8a16", "fp8", "fp8_blockwise"]
 ANY = math.inf
+MAX_SCALED_K = 128  # in W8A8, the most input features that are summed before a block-wise scale is applied
 # An entry is (max M, max N, tile), and a GEMM takes the first entry that covers it. A tile of None means cuBLAS.
 Table = list[tuple[float, float, Tile | None]]
 _SMALL_M: Table = [
@@ -85,6 +87,8 @@ FP8_PER_CHANNEL: Table = [
     (ANY, ANY, Tile("persistent", 128, 256, 128, 8, 3)),
 ]
 _SPECIALIZED = Tile("specialized", 128, 256, 128, 8, 4)
+# The "gemv" kernel holds a tile's whole weight in shared memory. It only gains where the SMs hold most of the matrix.
+MAX_GEMV_K, MAX_GEMV_ELEMENTS = 6144, 3 * 2**23
 # W8A8 with several scales along K, which take registers for a second accumulator.
 FP8_BLOCKWISE: Table = [
     (16, 1024, Tile("streamed", 16, 64, 256, 4, 5)),
@@ -137,6 +141,15 @@ FLOAT32_TILE = Tile("streamed", 16, 32, 32, 4, 2)
 def first_fit(table: Table, m: float, n: int) -> Tile | None:
     """Return the tile of the first entry that covers M and N."""
     return next(tile for max_m, max_n, tile in table if m <= max_m and n <= max_n)
+
+
+@functools.cache
+def gemv_tile(n: int, k: int) -> Tile | None:
+    """Return the tile for one token in W8A8 with scales by block. Its `block_k` is what one dot takes of a feature."""
+    if k > MAX_GEMV_K or n * k > MAX_GEMV_ELEMENTS:
+        return None
+    block_k = min(max(next_power_of_2(k), 512), 2048)
+    return Tile("gemv", 1, 64 if k <= 512 else 32, block_k, 4 if k <= 2048 else 8, 1)
 
 
 def is_narrow(n: int, k: int) -> bool:

@@ -14,7 +14,7 @@ from relight.ops.kernels.fp8 import upcast
 from relight.ops.kernels.gemm.epilogue import (
     Fp8Scales,
     apply_bias_and_gate,
-    apply_scales,
+    apply_channel_scales,
     fusion_options,
     weight_offsets_n,
 )
@@ -68,7 +68,9 @@ def _compute_tile(
     pdl_launch_dependents(LAUNCH_DEPENDENTS)
     offs_n = weight_offsets_n(first_column, n_out, BLOCK_N, BLOCK_N_OUT)
     offs_m = first_row + tl.arange(0, BLOCK_M)[:, None]
-    total = apply_scales(total, x_scales, offs_m, offs_m < m, weight_scales, offs_n)
+    total = apply_channel_scales(total, weight_scales, offs_n)
+    if x_scales is not None:
+        total *= tl.load(x_scales + offs_m, offs_m < m, other=0.0)
     out.store([first_row, first_column], apply_bias_and_gate(total, bias, offs_n, out.dtype, BLOCK_N > BLOCK_N_OUT))
     return acc
 
