@@ -153,6 +153,19 @@ def test_outputs_and_states_have_the_same_bits_in_any_cut_and_any_batch(spec, dt
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("spec", [REAL, Recurrent(16, 128, 2, 128, 4)], ids=["27B", "35B"])
+def test_a_task_of_any_size_gives_the_same_bits(spec, monkeypatch):
+    """With more SMs, a task takes one value head in place of a key head, and then half of one."""
+    sequences, results = [cut(0, 1, 15, 16, 17, 31, 35), [Run(1, 0, 14), Run(1, 14, 30, (16,)), Run(1, 30, 31)]], []
+    for num_sms in 2, 40, 2000:
+        gpu = recurrent.device.properties()._replace(num_sms=num_sms)
+        monkeypatch.setattr(recurrent.device, "properties", lambda gpu=gpu: gpu)
+        case, outputs = compute(kernels, spec, torch.bfloat16, sequences, padding=0)
+        results.append([*outputs, *case.state(0, 32), *case.state(1, 16)])
+    assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
+
+
+@pytest.mark.gpu
 def test_a_graph_that_was_captured_without_sequences_computes_any_step(monkeypatch):
     sequences = THOROUGH[1:]
     lengths = [runs[-1].end for runs in THOROUGH]

@@ -171,7 +171,7 @@ def experts(
         x = project(x, gate_up, top_k, gated=True)
     else:
         x = _gate(project(x, gate_up, top_k, gated=False), topk_ids, options)
-    routing = routing._replace(is_settled=True)
+    routing = routing._replace(is_settled=not routing.is_listed)
     x = project(x, down, 1, gated=False)
 
     out = x.new_empty(num_tokens, hidden_size)

@@ -11,12 +11,15 @@ from relight.ops.weights import MAX_PACKED_M, Fp8Weight, PackedWeight, Weight, n
 
 
 def choose_tile(x: Tensor, weight: Weight, gated: bool, routing: ExpertRouting | None) -> Tile | None:
-    """Return the tile that was measured for a GEMM, or else that of the rules. None stands for cuBLAS."""
+    """Return the tile that was measured for a GEMM, or else that of the rules.
+
+    None stands for cuBLAS, for which a quantized weight is dequantized first.
+    """
     (m, k), n, form, num_experts = x.shape, num_out_features(weight), _form(weight), 0
     if routing:
         m, n, num_experts = routing.num_rows, n // routing.num_experts, routing.num_experts
     measured = tuned.find(m, form, n, k, gated, num_experts) if x.itemsize == 2 else None
-    for_one_token = table.gemv_tile(n, k) if form == "fp8_blockwise" and has_tables(x) else None
+    for_one_token = table.gemv_tile(m * n if routing else n, k) if form == "fp8_blockwise" and has_tables(x) else None
     for tile in measured, for_one_token:
         if tile and _can_run(tile, x, weight, routing):
             return tile

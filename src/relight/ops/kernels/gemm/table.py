@@ -145,7 +145,10 @@ def first_fit(table: Table, m: float, n: int) -> Tile | None:
 
 @functools.cache
 def gemv_tile(n: int, k: int) -> Tile | None:
-    """Return the tile for one token in W8A8 with scales by block. Its `block_k` is what one dot takes of a feature."""
+    """Return the tile for one token in W8A8 with scales by block. `n` counts all its experts' features.
+
+    The tile's `block_k` is what one dot takes of a feature. The kernel has no use for `block_m` and `num_stages`.
+    """
     if k > MAX_GEMV_K or n * k > MAX_GEMV_ELEMENTS:
         return None
     block_k = min(max(next_power_of_2(k), 512), 2048)

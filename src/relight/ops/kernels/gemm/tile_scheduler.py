@@ -22,7 +22,7 @@ class ExpertRouting(NamedTuple):
     num_rows: int  # of the output
     rows_per_input: int  # this many consecutive output rows read the same input row
     is_listed: bool = True
-    is_settled: bool = False  # whether an earlier grouped GEMM has waited for it, so that it may be read at once
+    is_settled: bool = False  # whether one token's earlier GEMM has waited for it, so that it may be read at once
 
 
 def count_tiles_m(m: int, block_m: int, routing: ExpertRouting | None) -> int:

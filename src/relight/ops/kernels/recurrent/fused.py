@@ -47,7 +47,7 @@ def _prefetch(matrix: Extent, rows: tl.tensor, S: tl.constexpr) -> None:
     prefetch_l2(matrix_rows(matrix, rows, S)[:, None] + 16 * tl.arange(0, S.dim // 16)[None, :])
 
 
-@triton.jit(do_not_specialize=[*VARYING, "heads_per_task"])
+@triton.jit(do_not_specialize=[*VARYING, "task_heads"])
 def fused_kernel(
     plan: tl.tensor,
     segments: tl.tensor,
@@ -66,8 +66,8 @@ def fused_kernel(
     a_log: tl.tensor,
     dt_bias: tl.tensor,
     out: tl.tensor,
-    carried: tl.tensor,  # [programs, heads_per_task, dim, dim], float32
-    heads_per_task: int,  # one value head, or all of a key head
+    carried: tl.tensor,  # [programs, task_heads, dim, dim], float32
+    task_heads: int,  # one value head, or all of a key head
     S: tl.constexpr,
     TASK_ROWS: tl.constexpr,  # of a matrix
     BLOCK_V: tl.constexpr,  # the rows of a matrix that it holds at once
@@ -80,7 +80,8 @@ def fused_kernel(
     """
     NUM_BLOCKS: tl.constexpr = TASK_ROWS // BLOCK_V
     pdl_launch_dependents(USE_PDL)
-    task_heads = heads_per_task if S.dim == TASK_ROWS else 1
+    if S.dim > TASK_ROWS:
+        task_heads = 1  # as it always is for part of a matrix; the constant spares a loop
     tasks_per_sequence = S.key_heads * S.values_per_key // task_heads * (S.dim // TASK_ROWS)
     cache = Cache(segments, page_table, table_stride, num_pages, first_state_segment, first_tail_segment)
     inputs = Inputs(qkv, b, a, qkv_stride, b_stride, a_stride)
