@@ -101,11 +101,12 @@ class Prober:
         return measured, [round(_first_token(trip) - trip.metrics.arrival_time, 6) for [trip] in trips]
 
     async def _packed(self, probe: Probe) -> list[Window]:
-        prompts = [self._new(probe.prompt_len) for _ in range(probe.prompts * (self._windows + 1))]
+        """Time steps of prompts alone. The last is left out: no launch delays its report, so it would seem short."""
+        prompts = [self._new(probe.prompt_len) for _ in range(probe.prompts * (self._windows + 2))]
         await self._settle([], probe.prompt_len, 2 * probe.prompts)
         outputs = await self._prefill(prompts)
         counts = Counter(map(_first_token, outputs))
-        steps = itertools.pairwise(sorted(counts))
+        steps = itertools.pairwise(sorted(counts)[:-1])
         return [Window(1, 0, round(end - start, 6)) for start, end in steps if counts[end] == probe.prompts]
 
     async def _beside_decodes(self, probe: Probe, context: int) -> list[Window]:
