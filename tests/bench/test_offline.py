@@ -80,6 +80,8 @@ def test_the_limits_of_an_h100(shape, name, limit, tmp_path):
         ("qwen3.6-35b-a3b", "single", 905),
         ("gpt-oss-20b", "single", 861),
         ("qwen3-30b-a3b", "single", 946),
+        ("qwen3-30b-a3b", "batch", 10_100),
+        ("gpt-oss-20b", "batch", 22_000),
     ],
 )
 def test_the_limits_of_quantized_models_on_an_h100(shape, name, limit, tmp_path):
@@ -87,7 +89,7 @@ def test_the_limits_of_quantized_models_on_an_h100(shape, name, limit, tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(SHAPES[shape]))
     options, spec = describe(tmp_path, {"load_format": "dummy", "dtype": "bfloat16"})
     blank = BlankModel(options, spec, choose_platform(options, spec, []))
-    sizes = {name: getattr(blank, name) for name in ("num_active_parameters", "active_bytes")}
+    sizes = {name: getattr(blank, name) for name in ("num_active_parameters", "active_bytes", "expert_bytes")}
     engine = made_up_ready(**sizes, dtype="bfloat16", cache_dtype="bfloat16", fp8_activations="qwen" in shape)
     seconds = limit_seconds(spec, engine, WORKLOADS[name], KNOWN["NVIDIA H100 80GB HBM3", "bfloat16"])
     assert 0.97 * limit < WORKLOADS[name].score(seconds) < limit

@@ -32,12 +32,13 @@ def limit_seconds(spec: ModelSpec, engine: Ready, workload: Workload, ceilings: 
 
     All requests decode together. Tokens that several sequences share are computed once, and read once in each step.
     A layer reads no more than its window. Each sequence reads its recurrent state in every step, and need not write it.
+    Tokens choose their experts at random, and a step reads each chosen one once.
     """
     lengths, shared = workload.lengths(), workload.shared_len
     itemsize: int = getattr(torch, engine.dtype).itemsize
     head = spec.vocab_size * spec.hidden_size
     outside = head * (1 if spec.tied_head else 2)
-    layers = engine.num_active_parameters - outside  # the least that a step reads: its tokens may share their experts
+    layers = engine.num_active_parameters - outside  # that one token uses
     states = [layer.cache for layer in spec.layers if isinstance(layer.cache, Recurrent)]
     state_entries = sum(state.kv_heads * state.values_per_key * state.value_dim * state.head_dim for state in states)
     per_token = 2 * layers / (FP8_SPEEDUP if engine.fp8_activations else 1) + DELTA_RULE_OPERATIONS * state_entries
@@ -51,13 +52,25 @@ def limit_seconds(spec: ModelSpec, engine: Ready, workload: Workload, ceilings: 
     )
     if engine.device != "cpu":
         weights = engine.active_bytes - (outside - head) * itemsize  # A step reads only a few rows of the embedding.
+        experts = engine.expert_bytes
     else:  # quantized weights are dense there, and those stored in 16 bits stay so, whatever it computes in
         narrow = spec.stored_dtype in ("bfloat16", "float16") and not engine.quantization
         weights = (layers + head) * (2 if narrow else itemsize)
+        experts = sum(3 * mlp.num_experts * mlp.expert_size for mlp in spec.mlps) * spec.hidden_size
+        experts *= 2 if narrow else itemsize
     read: float = steps * weights + cached * getattr(torch, engine.cache_dtype).itemsize
+    read += _further_experts_read(spec, workload) * experts
     decodes = workload.samples * sum(output - 1 for _, output in lengths)
     read += decodes * Shard(spec).state_bytes(itemsize)
     return operations / ceilings.flops + read / ceilings.bytes_per_second
+
+
+def _further_experts_read(spec: ModelSpec, workload: Workload) -> float:
+    """Count how often all decodes together read every expert, beyond what one token of each step reads."""
+    chance = max((mlp.experts_per_token / mlp.num_experts for mlp in spec.mlps if mlp.num_experts), default=0)
+    outputs = np.array([output for _, output in workload.lengths()])
+    tokens = workload.samples * (outputs[:, None] > np.arange(1, outputs.max())).sum(0)  # by step
+    return float((1 - (1 - chance) ** tokens - chance).sum())
 
 
 def _attention_operations(spec: ModelSpec, length: int) -> int:

@@ -151,6 +151,7 @@ class Ready(msgspec.Struct, tag=True, frozen=True, kw_only=True):
     num_active_parameters: int  # without the experts that a token is not routed to
     weight_bytes: int  # packed, as a GPU holds them
     active_bytes: int  # of the active parameters, packed
+    expert_bytes: int = 0  # of all routed experts, packed
     num_graphs: int
     graph_tokens: int  # of the largest step with prompts for which there can be one
     batch_invariant: bool

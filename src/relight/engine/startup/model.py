@@ -1,10 +1,10 @@
 """A model on its way to the device: built, with the types of its weights settled, and then filled."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from relight.core.checkpoint import model_files
 from relight.core.errors import ShortageError
@@ -17,6 +17,7 @@ from relight.engine.startup import memory
 from relight.engine.startup.device import Platform
 from relight.models import weights
 from relight.models.base import CausalLM
+from relight.models.layers.experts import Experts
 from relight.models.loading import checkpoint, dummy
 from relight.models.loading.stored import Stored
 from relight.models.quantized.storage import choose_schemes
@@ -61,6 +62,7 @@ class BlankModel:
         self._settle()
         self.weight_bytes = sum(blank.nbytes for blank in weights.blanks(self.model))
         self.active_bytes = self._count_active(lambda parameter: parameter.nbytes)
+        self.expert_bytes = sum(weight.nbytes for experts in self._mixtures() for weight in experts.parameters())
 
     def attach(self, allocate: Allocate) -> None:
         weights.attach(self.model, allocate(weights.blanks(self.model)))
@@ -108,6 +110,9 @@ class BlankModel:
 
     def _build(self, spec: ModelSpec, shard: Shard) -> CausalLM:
         return weights.build(spec, self._platform.ops, shard, self._groups)
+
+    def _mixtures(self) -> Sequence[nn.Module]:
+        return [module for module in self._whole.modules() if isinstance(module, Experts)]
 
     def _count_active(self, size: Callable[[Tensor], int]) -> int:
         return weights.count_active(self._whole, size)

@@ -149,6 +149,7 @@ def _ready(held: RankMemory, platform: Platform, num_graphs: int, graph_tokens: 
         num_active_parameters=blank.num_active_parameters,
         weight_bytes=blank.weight_bytes,
         active_bytes=blank.active_bytes,
+        expert_bytes=blank.expert_bytes,
         num_graphs=num_graphs,
         graph_tokens=graph_tokens,
         batch_invariant=_is_batch_invariant(blank, platform),
