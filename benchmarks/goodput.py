@@ -105,13 +105,19 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     return arguments, flags
 
 
+def with_source(folder: Path) -> dict[str, str]:
+    """Return an environment in which Python finds the `relight` of this folder, and all else where it does now."""
+    paths = str(folder.resolve()), os.environ.get("PYTHONPATH")
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
+
+
 def main() -> None:
     arguments, flags = parse_arguments()
     workload = WORKLOADS[arguments.workload]
     shape, limits = arguments.shape or workload.shape, arguments.limits or workload.limits
     seconds, runs = arguments.seconds or workload.seconds, list[dict]()
     config = SHAPES.get(shape) or json.loads(Path(shape, "config.json").read_text())
-    environment = os.environ | {"PYTHONPATH": str(arguments.source.resolve())} if arguments.source else None
+    environment = with_source(arguments.source) if arguments.source else None
 
     def predict() -> float:
         scenario = scenario_of(shape, arguments.profile, ServeOptions(goodput=limits).limits(), workload.requests)
