@@ -43,7 +43,8 @@ sanitize: setup
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --target-processes application-only --error-exitcode 1 \
 		$(BIN)/pytest $(addprefix tests/ops/test_,kernels.py attention.py shared_prefixes.py gemm.py quantized.py) \
 		$(addprefix tests/ops/test_,delta_rule.py lora.py encoder_attention.py) \
-		-k 'not (any_number or graph or reference_follows or long_prefill or widest)'
+		$(addprefix tests/ops/test_invariance.py::TestOnHopper::test_,experts uneven_layers_with_scales_by_block) \
+		-k 'not (any_number or graph or reference_follows or long_prefill or large_model or widest)'
 
 lint: setup
 	$(BIN)/ruff check .

@@ -60,7 +60,7 @@ def _gemv_kernel(
         if not IS_SETTLED:
             pdl_wait(USE_PDL)
         offs_n += tl.load(experts + row, volatile=True) * n_out * (BLOCK_N // BLOCK_N_OUT)
-    pdl_launch_dependents(USE_PDL)
+    pdl_launch_dependents(USE_PDL)  # It must follow the wait for the routing, as `pdl` explains.
 
     weights, scales, inputs = (), (), ()
     stacked_n = tl.broadcast_to(offs_n[:, None], BLOCK_N, STACKED).reshape(BLOCK_N * STACKED)

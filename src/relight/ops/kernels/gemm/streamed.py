@@ -76,7 +76,7 @@ def _streamed_gemm_kernel(
     tile_id, split = tl.program_id(0) // SPLIT_K, tl.program_id(0) % SPLIT_K
     tile_m, tile_n = swizzle_tile(tile_id, num_tiles_m, tl.cdiv(n_out, BLOCK_N_OUT))
     offs_m, mask_m, expert = tile_rows(tile_m, m, expert_rows, IS_LISTED, NUM_EXPERTS, BLOCK_M, USE_PDL)
-    if launches_early:
+    if launches_early:  # It must follow the wait in `tile_rows`, as `pdl` explains.
         pdl_launch_dependents(USE_PDL)
     if expert == NUM_EXPERTS:
         return
