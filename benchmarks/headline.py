@@ -93,7 +93,9 @@ def make_table(results: dict[str, dict]) -> str:
     lines = ["| Shape | Workload | Relight | Peer | Limit |", "|---|---|---|---|---|"]
     for row in filter(results.__contains__, ROWS):
         result, peer = results[row], ROWS[row]
-        unit, form = ("s", ".2f") if result["unit"] == "seconds" else ("tokens/s", ",.0f")
+        unit, form = "tokens/s", ".1f" if result["figure"] < 100 else ",.0f"
+        if result["unit"] == "seconds":
+            unit, form = "s", ".2f"
         figures = f"{result['figure']:{form}} {unit}", f"{peer:{form}}" if peer else "", f"{result['limit']:{form}}"
         lines.append(f"| `{result['model']}` | `{result['workload']}` | {' | '.join(figures)} |")
     return "\n".join(lines) + "\n"
