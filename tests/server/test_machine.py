@@ -172,9 +172,14 @@ def test_a_log_that_nobody_reads_stops_nothing_and_its_lines_are_counted(server)
     streams = Streams(server, BODIES).moving(5)
     hit(server, "engine")
     assert (streams.outputs(), server.http.get("/health").status_code) == (server.expected, 200)
-    dropped = dropped_lines(server)
+    assert dropped_lines(server)
     server.reading.set()
-    assert int(wait_until(lambda: re.search(r"(\d+) log lines were dropped", server.log))[1]) == dropped
+
+    def announced():
+        return sum(map(int, re.findall(r"(\d+) log lines were dropped", server.log)))
+
+    # More lines may be dropped until the queue has drained, such as the one about the next standby.
+    wait_until(lambda: announced() == dropped_lines(server))
 
 
 def wait_for_a_failed_launch(server, name, count=1):
