@@ -262,6 +262,12 @@ def test_a_grammar_allows_the_adapters_end_token_once_the_reply_is_complete(llm,
     assert complete(request_for(folders[0])) == (8, "length")
 
 
+def test_an_ordinary_end_token_does_not_cut_structured_output_short(llm, folders, tmp_path):
+    params = SamplingParams(max_tokens=8, structured_outputs=StructuredOutputsParams(regex="1\n2"))
+    [sample] = llm.generate("a", params, lora_request=ending_at(folders[0], tmp_path / "ends", "\n"))[0].outputs
+    assert (sample.text, sample.finish_reason) == ("1\n2", "stop")
+
+
 def test_a_broken_template_and_an_impossible_path_are_refused_at_load(llm, folders, tmp_path):
     folder = edited_adapter(folders[0], tmp_path / "broken")
     (folder / "chat_template.jinja").write_text("{% for %}")

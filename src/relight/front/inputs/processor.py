@@ -120,9 +120,9 @@ class InputProcessor:
         """Make one record for each of a prompt's samples. With no seed of its own, it draws the next one."""
         params, priority = checked.params, checks.integer("priority", priority, -(2**63))
         room = self._prompt_tokenizer.max_len - len(tokenized.ids)
-        sampling = self._with_end_token(checked, lora.eos_id) if lora else checked.sampling
-        sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         frame = self._frame(tokenized, params)
+        sampling = self._with_end_token(checked, lora.eos_id, has_grammar=bool(frame)) if lora else checked.sampling
+        sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         if params.thinking_token_budget is not None:
             sampling = self._with_thinking_budget(sampling, params.thinking_token_budget, tokenized, frame)
         with self._lock:
@@ -147,13 +147,15 @@ class InputProcessor:
             logger.info("request %r: %r with %r", request_id, shown, params)
         return PendingRequest(request, grammar_checks)
 
-    def _with_end_token(self, checked: CheckedParams, token: int | None) -> Sampling:
+    def _with_end_token(self, checked: CheckedParams, token: int | None, *, has_grammar: bool) -> Sampling:
         """Add an adapter's end token to the stop ids. A chat fine-tune often has a different one than its base model.
 
         The result is kept, since records share their token rules only if those are the very same objects.
         """
         if token is None or token in checked.sampling.stop_ids:
             return checked.sampling
+        if has_grammar and token not in self._prompt_tokenizer.need_tokenizer("lora_request").added_ids.values():
+            return checked.sampling  # An ordinary token, such as a newline, may be a part of the answer.
         if token not in checked.by_end_id:
             checked.by_end_id[token] = self._resolve(checked.params, self._eos_ids | {token})
         return checked.by_end_id[token]
