@@ -30,6 +30,13 @@ assert "torch" not in sys.modules
 """
 
 
+@pytest.mark.parametrize("code", ["from relight import LLM, AsyncLLM", "import relight.cli, relight.server.app"])
+def test_an_engine_is_launched_before_the_slow_imports(code):
+    """The front imports these once its children are importing theirs, so that the two overlap."""
+    script = f"{code}; import sys; print(sys.modules.keys() & {{'torch', 'transformers'}})"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
 def test_each_way_to_import_an_alias():
     result = subprocess.run([sys.executable, "-c", SCRIPT, *MODULE_ALIASES], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")

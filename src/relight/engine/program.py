@@ -12,12 +12,13 @@ from relight.core.messages import Command, Event, Failed, Start, heartbeat
 from relight.engine.distributed.rendezvous import Rendezvous
 from relight.engine.errors import PeerLostError, StepTooLargeError, is_out_of_memory
 from relight.engine.shared_memory import SharingError
-from relight.engine.startup.device import NoContextError, choose_platform
+from relight.engine.startup.device import NoContextError, choose_platform, prepare_kernels
 from relight.engine.startup.startup import start_engine, start_keeper, start_worker
 
 
 def run(link: Link[Event, Command]) -> Failed:
     """Serve as the front's `Start` says. Return only with a failure that the front must tell apart from others."""
+    prepare_kernels()  # Meanwhile, the front takes seconds to import transformers and to read the checkpoint.
     start = None
     while not isinstance(start, Start):
         start = link.receive(60)

@@ -1,6 +1,7 @@
 """The device that an engine runs on, and every choice that follows from it."""
 
 import dataclasses
+import importlib.util
 from dataclasses import dataclass
 
 import torch
@@ -58,6 +59,15 @@ class Platform:
     @property
     def cache_dtype(self) -> torch.dtype:
         return FP8 if self.fp8_cache else self.dtype
+
+
+def prepare_kernels() -> None:
+    """Do the slow work before a first kernel that needs neither the model nor a CUDA context, if there is a GPU."""
+    if torch.cuda.is_available() and importlib.util.find_spec("triton"):
+        from triton.runtime.cache import triton_key
+
+        importlib.import_module("relight.ops.kernels")
+        triton_key()  # It hashes Triton's own files, and keeps the result for the keys of compiled kernels.
 
 
 def choose_platform(

@@ -13,7 +13,6 @@ from relight.core.lora import Adapter, LoRARequest
 from relight.core.model import ModelSpec
 from relight.core.options import DEFAULT_CPU_LORAS, DEFAULT_LORA_RANK, MAX_LORA_RANK, EngineOptions
 from relight.front.adapters.chat_files import ChatFiles, read_chat_files
-from relight.front.adapters.check import AdapterChecker
 from relight.front.adapters.config import read_config
 from relight.front.adapters.copies import Copies
 from relight.front.adapters.pooling import check_pooling
@@ -40,7 +39,11 @@ class Adapters:
         self.named_at_start = self.named
         self._options, self._pooler = options, spec.pooler
         self._tokenizer, self._vocab_size = tokenizer, spec.vocab_size
-        self._checker = AdapterChecker(spec) if options.enable_lora else None
+        self._checker = None
+        if options.enable_lora:
+            from relight.front.adapters.check import AdapterChecker  # It imports torch, which would delay every start.
+
+            self._checker = AdapterChecker(spec)
         self._max_rank = options.max_lora_rank or MAX_LORA_RANK
         self._copies = Copies()
         self._recent: OrderedDict[tuple[str, int, str], LoadedAdapter] = OrderedDict()
