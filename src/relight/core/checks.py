@@ -1,11 +1,14 @@
 """Checks on single values from a user. Each returns the value as a plain Python type, or refuses it by name."""
 
+import functools
 import json
 import math
 import numbers
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
+
+import msgspec
 
 from relight.core.errors import InvalidRequestError
 
@@ -85,5 +88,13 @@ def token_ids(name: str, value: object, vocab_size: int = 2**31, max_count: int 
         return int(token)
 
     tokens = items(name, value, max_count)
-    # A plain int in range skips `checked`, whose `isinstance` is slow over a long prompt.
-    return [token if type(token) is int and 0 <= token < vocab_size else checked(token) for token in tokens]
+    try:
+        ids: list[int] = msgspec.convert(tokens, _ids_below(vocab_size))
+    except msgspec.ValidationError:  # This is far slower, but it takes NumPy's integers, and names a wrong entry.
+        return list(map(checked, tokens))
+    return ids
+
+
+@functools.cache
+def _ids_below(vocab_size: int) -> object:
+    return list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from relight.core import checks
+from relight.core.collector import full_collections_deferred
 from relight.core.errors import InvalidRequestError, of_entry
 from relight.core.outputs import RequestOutput
 from relight.core.params import RequestOutputKind, SamplingParams
@@ -57,12 +58,14 @@ class LLM(PoolingLLM):
         states: list[RequestState] = []
         try:
             self._require_owner()
-            requests = self._process(listed, sampling_params, priority, lora_request)
-            with contextlib.nullcontext() if journal is None else _open_journal(journal) as opened:
-                if opened:
-                    identity = self.identity.with_settings(seed=self.options.seed)
-                    resume_call(opened, identity, listed, requests, self.engine_info.max_model_len)
-                states = self._outputs.submit(requests, finished.put)
+            with contextlib.ExitStack() as files:
+                with full_collections_deferred():  # The engine would be idle during one.
+                    requests = self._process(listed, sampling_params, priority, lora_request)
+                    opened = None if journal is None else files.enter_context(_open_journal(journal))
+                    if opened:
+                        identity = self.identity.with_settings(seed=self.options.seed)
+                        resume_call(opened, identity, listed, requests, self.engine_info.max_model_len)
+                    states = self._outputs.submit(requests, finished.put)
                 wait_for_all(states, finished, use_tqdm, opened)
                 return _warn_of_failures([state.final_output() for state in states])
         except BaseException as error:
