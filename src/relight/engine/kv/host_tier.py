@@ -18,11 +18,11 @@ class HostTier:
     A host block is findable from the moment that its copy is ordered, since the device makes copies in order.
     """
 
-    def __init__(self, config: CacheConfig, device: BlockPool, pages_per_step: int, headers: Headers | None) -> None:
+    def __init__(self, config: CacheConfig, device: BlockPool, max_step_tokens: int, headers: Headers | None) -> None:
         self.pool = BlockPool(config, 0, headers.host if headers else None, on_host=True)  # It grows with the memory.
-        self._headers = headers
+        self._config, self._headers = config, headers
         self._device = device
-        self._pages_per_step = pages_per_step
+        self._pages_per_step = self._count_filled(max_step_tokens)
         self._latest_saves: list[Block] = []  # those of the newest step, which may yet fail
         self._next_saves: list[Block] = []
 
@@ -56,10 +56,19 @@ class HostTier:
         self._next_saves.append(copy)
         return [Copy("save", *pair) for pair in zip(block.pages, copy.pages, strict=True)]
 
-    def save_ahead(self) -> list[Copy]:
-        """Return copies that save the blocks which the next step may evict, so that it will not wait for them."""
+    def save_ahead(self, num_tokens: int) -> list[Copy]:
+        """Return copies that save the blocks which later steps may evict, so that those will not wait for them.
+
+        The copies run beside a step of `num_tokens`, and must not outlast it. So they are twice as many as the pages
+        that it fills, and when all sequences take a block at once, the steps that follow catch up.
+        """
         num_pages = min(2 * self._pages_per_step, self.pool.num_pages // 3) - self._device.num_blank
-        return [copy for block in self._device.next_evicted(num_pages) for copy in self.save(block)]
+        copies, max_copies = list[Copy](), 2 * self._count_filled(num_tokens)
+        for block in self._device.next_evicted(num_pages):
+            if len(copies) >= max_copies:
+                break
+            copies += self.save(block)
+        return copies
 
     def end_step(self) -> None:
         """Note that the saves so far belong to the step that has just been scheduled."""
@@ -69,6 +78,11 @@ class HostTier:
         """Forget the saves of the newest step, which has failed."""
         for block in self._latest_saves:
             self.pool.evict(block)
+
+    def _count_filled(self, num_tokens: int) -> int:
+        """Count the pages that a step's tokens fill, as a prompt's do."""
+        config = self._config
+        return -(-num_tokens // config.block_size) * config.pages_per_block + config.pages_for_states
 
 
 def defer_saves(ops: KVOps, written: Iterable[int]) -> None:

@@ -58,16 +58,14 @@ class KVCacheManager:
         self.config = config
         self.pool = BlockPool(config, num_pages, headers.device if headers else None)
         self._sealer = Sealer(config, headers.device) if headers else None
-        pages_per_step = -(-max_step_tokens // config.block_size) * config.pages_per_block
-        pages_per_step += config.pages_for_states
-        self.host = HostTier(config, self.pool, pages_per_step, headers)
+        self.host = HostTier(config, self.pool, max_step_tokens, headers)
         self.num_restored_pages = 0
         self._block_size = config.block_size
         self._policies = [group.policy for group in config.groups]
         self._freeing = [(number, policy) for number, policy in enumerate(self._policies) if policy.frees_blocks]
         self._placed: dict[int, SequenceKV] = {}  # by row
         self._refused: tuple[SequenceKV | None, int] = None, 0  # with the free pages that it needed
-        self._has_allocated = False  # since the host tier last saved ahead
+        self._may_save_ahead = False  # from an allocation, until the host tier has caught up
         self._copies: list[Copy] = []  # for the next step
         self._table_entries: list[tuple[int, int, int, int]] = []  # for the next step
 
@@ -238,9 +236,10 @@ class KVCacheManager:
             ops.completed = self._sealer.list_completed(step, self._placed)
         if ops.copies:
             defer_saves(ops, self._written_pages(step))
-        if self._has_allocated:
-            ops.saves_ahead += self.host.save_ahead()
-            self._has_allocated = False
+        if self._may_save_ahead:
+            saves = self.host.save_ahead(max(step.num_tokens, 1))
+            ops.saves_ahead += saves
+            self._may_save_ahead = bool(saves)
         self.host.end_step()
 
     def undo_step(self) -> None:
@@ -357,7 +356,7 @@ class KVCacheManager:
             self.num_restored_pages += len(source.pages)
 
     def _allocate(self, group: int) -> Block:
-        self._has_allocated = True
+        self._may_save_ahead = True
         return self.pool.allocate(group, self._save)
 
     def _save(self, block: Block) -> None:
