@@ -80,7 +80,7 @@ def candidates(matrix: Matrix, m: int, is_one_token: bool) -> list[Tile]:
         tiles += [tile._replace(split_k=True) for tile in tiles if m <= 128]
     if m <= 16:
         tiles = [tile._replace(launches_early=early) for tile in tiles for early in (False, True)]
-    if matrix.form == "fp8_blockwise" and is_one_token and (usual := table.gemv_tile(matrix.n, matrix.k)):
+    if matrix.form == "fp8_blockwise" and is_one_token and (usual := table.gemv_tile(m * matrix.n, matrix.k)):
         tiles += [usual._replace(block_n=int(usual.block_n * times), num_warps=warps) for times, warps in GEMV_SIZES]
     if matrix.form == "fp8_blockwise" and device.runs_gluon() and rows >= (4 if matrix.num_experts else 128):
         tiles += [Tile("specialized", height, 256, 128, 8, SPECIALIZED_STAGES[height]) for height in heights]

@@ -19,8 +19,10 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool, routing: ExpertRouting |
     if routing:
         m, n, num_experts = routing.num_rows, n // routing.num_experts, routing.num_experts
     measured = tuned.find(m, form, n, k, gated, num_experts) if x.itemsize == 2 else None
-    for_one_token = table.gemv_tile(m * n if routing else n, k) if form == "fp8_blockwise" and has_tables(x) else None
-    for tile in measured, for_one_token:
+    if measured and _can_run(measured, x, weight, routing):
+        return measured
+    if form == "fp8_blockwise" and has_tables(x) and _is_one_token(x, routing):
+        tile = table.gemv_tile(m * n, k)
         if tile and _can_run(tile, x, weight, routing):
             return tile
 
@@ -42,8 +44,12 @@ def _can_run(tile: Tile, x: Tensor, weight: Weight, routing: ExpertRouting | Non
     if not isinstance(weight, Fp8Weight) or weight.group != table.MAX_SCALED_K or x.shape[1] % weight.group:
         return False
     if tile.kernel == "gemv":
-        return not routing.is_listed if routing else len(x) == 1
+        return _is_one_token(x, routing)
     return (not routing or routing.is_listed) and device.runs_gluon()
+
+
+def _is_one_token(x: Tensor, routing: ExpertRouting | None) -> bool:
+    return not routing.is_listed if routing else len(x) == 1
 
 
 def has_tables(x: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from relight.ops.kernels.fp8 import for_kernels, quantize_values, token_scale, upcast
 from relight.ops.kernels.gemm.epilogue import apply_bias_and_gate, fusion_options, weight_offsets_n
+from relight.ops.kernels.gemm.segments import unstack
 from relight.ops.kernels.gemm.table import MAX_SCALED_K, Tile
 from relight.ops.kernels.gemm.tile_scheduler import ExpertRouting
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
@@ -19,19 +20,6 @@ from relight.ops.weights import Fp8Weight
 
 BLOCK = tl.constexpr(MAX_SCALED_K)
 MIN_COLUMNS = tl.constexpr(16)  # A narrower dot gets other tensor core instructions, which round FP8's sums otherwise.
-
-
-@triton.jit
-def _add_scaled(total: tl.tensor, sums: tl.tensor, scales: tl.tensor) -> tl.tensor:
-    """Add each column of `sums` times that of `scales` to `total`, from first to last."""
-    if sums.shape[1] == 1:
-        total = tl.fma(sums.reshape(total.shape), scales.reshape(total.shape), total)
-    else:
-        halves: tl.constexpr = [sums.shape[0], 2, sums.shape[1] // 2]
-        earlier_sums, later_sums = sums.reshape(halves).permute(0, 2, 1).split()
-        earlier_scales, later_scales = scales.reshape(halves).permute(0, 2, 1).split()
-        total = _add_scaled(_add_scaled(total, earlier_sums, earlier_scales), later_sums, later_scales)
-    return total
 
 
 @triton.jit
@@ -83,7 +71,7 @@ def _gemv_kernel(
     x_scale = token_scale(magnitudes)
 
     row_blocks, column_blocks = tl.arange(0, BLOCK_N * STACKED)[:, None] % STACKED, tl.arange(0, COLUMNS)[None, :]
-    total = tl.zeros([BLOCK_N], tl.float32)
+    total = tl.zeros([1, BLOCK_N], tl.float32)
     for dot in tl.static_range(len(weights)):
         w, a = weights[dot], quantize_values(inputs[dot], x_scale, weight.dtype.element_ty)
         if not a.dtype.is_fp8():
@@ -91,8 +79,13 @@ def _gemv_kernel(
         # The padding is masked, and not multiplied by zeros: ptxas has left garbage where it knew inputs to be zeros.
         is_own = (row_blocks == column_blocks) & (dot * STACKED + row_blocks < K // BLOCK)
         sums = tl.sum(tl.where(is_own, tl.dot(w, a.T), 0.0), 1)
-        total = _add_scaled(total, sums.reshape(BLOCK_N, STACKED), scales[dot].reshape(BLOCK_N, STACKED))
-    result = apply_bias_and_gate(total[None, :] * x_scale, bias, offs_n, out.dtype.element_ty, GATED)
+        by_block, factors = (
+            unstack(sums.reshape(1, BLOCK_N, STACKED)),
+            unstack(scales[dot].reshape(1, BLOCK_N, STACKED)),
+        )
+        for block in tl.static_range(STACKED):
+            total = tl.fma(by_block[block], factors[block], total)
+    result = apply_bias_and_gate(total * x_scale, bias, offs_n, out.dtype.element_ty, GATED)
     columns = first_column + tl.arange(0, BLOCK_N_OUT)[None, :]
     tl.store(out + row * n_out + columns, result, columns < n_out)
 

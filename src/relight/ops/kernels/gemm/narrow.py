@@ -10,7 +10,7 @@ from torch import Tensor
 
 from relight.ops.kernels.gemm import table
 from relight.ops.kernels.gemm.epilogue import apply_bias_and_gate, weight_offsets_n
-from relight.ops.kernels.gemm.segments import PANEL, segment_start
+from relight.ops.kernels.gemm.segments import PANEL, segment_start, unstack
 from relight.ops.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from relight.ops.kernels.sizes import cdiv
 
@@ -30,18 +30,6 @@ def _load_segments(rows: tl.tensor, mask: tl.tensor, K: tl.constexpr) -> tuple[t
         loaded = tl.load(rows[None, :, None] + offs_k, mask[None, :, None] & (offs_k < end_k), other=0.0)
         panels = panels + (loaded,)  # type: ignore[assignment]  # noqa: RUF005 (Triton cannot unpack here)
     return panels
-
-
-@triton.jit
-def _add_in_order(total: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """Add each of `sums`, which is [*total.shape, segments], to `total`, from first to last."""
-    if sums.shape[2] == 1:
-        total += sums.reshape(total.shape)
-    else:
-        halves = sums.reshape(total.shape[0], total.shape[1], 2, sums.shape[2] // 2)
-        earlier, later = halves.permute(0, 1, 3, 2).split()
-        total = _add_in_order(_add_in_order(total, earlier), later)
-    return total
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -68,7 +56,9 @@ def _narrow_gemm_kernel(
     sums = tl.zeros([NUM_SEGMENTS, BLOCK_N, BLOCK_M], tl.float32)
     for panel in tl.static_range(len(weights)):
         sums = tl.dot(weights[panel], inputs[panel].permute(0, 2, 1), sums)
-    total = _add_in_order(tl.zeros([BLOCK_M, BLOCK_N], tl.float32), sums.permute(2, 1, 0))
+    total, by_segment = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), unstack(sums.permute(2, 1, 0))
+    for segment in tl.static_range(NUM_SEGMENTS):
+        total += by_segment[segment]
     columns = tl.program_id(0) * BLOCK_N_OUT + tl.arange(0, BLOCK_N_OUT)[None, :]
     result = apply_bias_and_gate(total, bias, offs_n, out.dtype.element_ty, GATED)
     tl.store(out + offs_m[:, None] * n_out + columns, result, (offs_m < m)[:, None] & (columns < n_out))

@@ -77,3 +77,14 @@ def add_splits(
         for index in tl.static_range(SPLIT_K):
             total += tl.load(partials + index * BLOCK_M * BLOCK_N, mask_m.T, other=0.0, cache_modifier=".cg")
     return is_last, total
+
+
+@triton.jit
+def unstack(x: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Take [M, N, count] apart into `count` tensors of [M, N], so that a kernel can add them in order."""
+    if x.shape[2] == 1:
+        parts = (x.reshape(x.shape[0], x.shape[1]),)
+    else:
+        earlier, later = x.reshape(x.shape[0], x.shape[1], 2, x.shape[2] // 2).permute(0, 1, 3, 2).split()
+        parts = unstack(earlier) + unstack(later)
+    return parts

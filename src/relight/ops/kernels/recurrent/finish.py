@@ -51,10 +51,8 @@ def finish_kernel(
         for sequence in range(program // S.key_heads, num_sequences, num_tail_programs // S.key_heads):
             store_tail(find_source(inputs, cache, read_run(plan, sequence), program % S.key_heads, S), S)
     else:
-        rows, features = (
-            (program - num_tail_programs) * NORM_ROWS + tl.arange(0, NORM_ROWS)[:, None],
-            tl.arange(0, S.dim),
-        )
+        rows = (program - num_tail_programs) * NORM_ROWS + tl.arange(0, NORM_ROWS)[:, None]
+        features = tl.arange(0, S.dim)
         tokens, weight = rows // HEADS, tl.load(norm + features)
         is_real = tokens < tl.load(plan + NUM_TOKENS)
         pdl_wait(USE_PDL)
