@@ -13,19 +13,17 @@ from unittest import mock
 
 import torch
 
-from benchmarks.local import start
-from relight.bench.workloads import WORKLOADS
+from benchmarks.local import record_ids, start, submit_workload
 from relight.core.record import Record, Sampling
 from relight.engine.loop import Engine
 from relight.engine.runner.prefix_finder import PrefixFinder
 
 BATCHES, PREFILL_TOKENS = (1, 32, 256), 2000
-_ids = itertools.count()
 
 
 def time_steps(engine: Engine, num_requests: int, prompt_len: int, max_tokens: int) -> list[float]:
     """Run requests that share no prefix, and return the microseconds of each step."""
-    for number in itertools.islice(_ids, num_requests):
+    for number in itertools.islice(record_ids, num_requests):
         prompt = [10 + number] + [7] * (prompt_len - 1)
         engine.scheduler.submit(Record(id=number, prompt=prompt, sampling=Sampling(max_tokens=max_tokens), seed=0))
     times = []
@@ -39,7 +37,7 @@ def time_steps(engine: Engine, num_requests: int, prompt_len: int, max_tokens: i
 
 def time_search(engine: Engine) -> tuple[list[float], float]:
     """Run the workload `batch`, and return the seconds of each step's search for shared prefixes, and of the whole."""
-    workload, searches, find = WORKLOADS["batch"], [], PrefixFinder.find
+    searches, find = [], PrefixFinder.find
 
     def timed_find(*arguments: object) -> object:
         began = time.perf_counter()
@@ -47,9 +45,7 @@ def time_search(engine: Engine) -> tuple[list[float], float]:
         searches.append(time.perf_counter() - began)
         return found
 
-    prompts = workload.prompts(0, engine.runner.model.spec.vocab_size)
-    for prompt, (_, output) in zip(prompts, workload.lengths(), strict=True):
-        engine.scheduler.submit(Record(id=next(_ids), prompt=prompt, sampling=Sampling(max_tokens=output), seed=0))
+    submit_workload(engine, "batch")
     began = time.perf_counter()
     with mock.patch.object(PrefixFinder, "find", timed_find):
         while engine.busy:

@@ -15,23 +15,16 @@ from collections import Counter
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.local import start
-from relight.bench.workloads import WORKLOADS
-from relight.core.record import Record, Sampling
+from benchmarks.local import start, submit_workload
 from relight.engine.loop import Engine
 
 WINDOW, EVERY = 8, 64  # of every so many steps, the first few are profiled
-_ids = itertools.count()
 
 
 def account(engine: Engine, name: str) -> Counter[str]:
     """Microseconds by kernel, for the whole workload."""
-    workload, spent = WORKLOADS[name], Counter[str]()
-    prompts = workload.prompts(next(_ids), engine.runner.model.spec.vocab_size)
-    for prompt, (_, output) in zip(prompts, workload.lengths(), strict=True):
-        sampling = Sampling(max_tokens=output, temperature=workload.temperature)
-        for seed in range(workload.samples):
-            engine.scheduler.submit(Record(id=next(_ids), prompt=prompt, sampling=sampling, seed=seed))
+    spent = Counter[str]()
+    submit_workload(engine, name)
 
     def advance(most: int) -> int:
         return sum(engine.advance() is not None for _ in range(most) if engine.busy)

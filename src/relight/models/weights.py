@@ -70,14 +70,17 @@ def count(module: nn.Module | None) -> int:
     return 0 if module is None else sum(parameter.numel() for parameter in module.parameters())
 
 
+def list_experts(model: CausalLM) -> list[Experts]:
+    return [module for module in model.modules() if isinstance(module, Experts)]
+
+
 def count_active(model: CausalLM, size: Callable[[Tensor], int]) -> int:
     """Sum the `size` of what one token uses: not the experts that it passes by, the layers' tables or a tower."""
     table_entries = model.spec.vocab_size * sum(layer.embedding_size for layer in model.spec.layers)
     idle = table_entries * size(model.embedding.weight.new_empty(()))
     idle += sum(map(size, model.tower.parameters())) if model.tower else 0
-    for module in model.modules():
-        if isinstance(module, Experts):
-            idle += sum(map(size, module.parameters())) // module.num_experts * (module.num_experts - module.top_k)
+    for experts in list_experts(model):
+        idle += sum(map(size, experts.parameters())) // experts.num_experts * (experts.num_experts - experts.top_k)
     return sum(map(size, model.parameters())) - idle
 
 

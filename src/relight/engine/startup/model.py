@@ -17,7 +17,6 @@ from relight.engine.startup import memory
 from relight.engine.startup.device import Platform
 from relight.models import weights
 from relight.models.base import CausalLM
-from relight.models.layers.experts import Experts
 from relight.models.loading import checkpoint, dummy
 from relight.models.loading.stored import Stored
 from relight.models.quantized.storage import choose_schemes
@@ -112,7 +111,7 @@ class BlankModel:
         return weights.build(spec, self._platform.ops, shard, self._groups)
 
     def _mixtures(self) -> Sequence[nn.Module]:
-        return [module for module in self._whole.modules() if isinstance(module, Experts)]
+        return weights.list_experts(self._whole)
 
     def _count_active(self, size: Callable[[Tensor], int]) -> int:
         return weights.count_active(self._whole, size)
