@@ -19,6 +19,7 @@ from relight.engine.startup.startup import start_engine, start_keeper, start_wor
 def run(link: Link[Event, Command]) -> Failed:
     """Serve as the front's `Start` says. Return only with a failure that the front must tell apart from others."""
     prepare_kernels()  # Meanwhile, the front takes seconds to import transformers and to read the checkpoint.
+    gc.freeze()  # Otherwise each full collection during the start would walk all that has been imported.
     start = None
     while not isinstance(start, Start):
         start = link.receive(60)
@@ -56,7 +57,7 @@ def _run(link: Link[Event, Command], start: Start) -> NoReturn:
             if not is_out_of_memory(error):
                 raise
             raise ShortageError(f"cannot start: {brief(error)}") from None
-        gc.freeze()  # a full collection would walk all of torch's objects in the middle of a step
+        gc.freeze()  # A full collection would walk the model and the kernels in the middle of a step.
         signal.signal(ASSERT_SIGNAL, lambda *_: _fail_assertion(platform.device))
         link.send(ready)
         rank.serve(link, heartbeat(ready.step_timeout))

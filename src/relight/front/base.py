@@ -13,6 +13,7 @@ from typing import Any, Self
 from msgspec.structs import replace
 
 from relight.core.checkpoint import weight_folders
+from relight.core.collector import full_collections_deferred
 from relight.core.errors import EngineUnavailableError, StartupError
 from relight.core.messages import Ready
 from relight.core.model import ModelSpec, check_dtype, length_limit
@@ -90,6 +91,7 @@ class Front:
         self._children.close()
         return self._start(options, environment)
 
+    @full_collections_deferred()  # Importing torch and transformers would cause five.
     def _start(self, options: EngineOptions, environment: dict[str, str]) -> list[str]:
         """Read the checkpoint and start the engines. Return the notices for the user."""
         self.options = options
