@@ -32,9 +32,13 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("shape", ["llama-8b", "qwen3.8-27b"], scope="class")
 class TestTakeOver:
     """The cases share a server, whose cache and host tier fill up as they go."""
+
+    @pytest.fixture(scope="class", params=["llama-8b", "qwen3.8-27b"])
+    @classmethod
+    def shape(cls, request):
+        return request.param
 
     @pytest.fixture(scope="class")
     @classmethod
