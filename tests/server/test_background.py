@@ -69,6 +69,16 @@ def test_a_response_runs_with_no_reader_and_is_continued_like_any_other(shared):
     assert shared.http.get(f"{R}/{done['id']}").status_code == 404
 
 
+def test_the_engine_knows_a_response_by_its_request_id_and_never_by_its_secret_one(shared, monkeypatch):
+    """That name is the one in crash records and traces."""
+    names, submit = [], Dispatcher.submit
+    monkeypatch.setattr(Dispatcher, "submit", lambda self, new: names.append(new[0].id) or submit(self, new))
+    queued = shared.http.post(R, json=BODY, headers={"x-request-id": "job-7"}).json()
+    assert stream(shared, queued["id"])[-1]["response"]["status"] == "incomplete"
+    shared.http.post(R, json=BODY | {"background": False}, headers={"x-request-id": "job-8"})
+    assert names == ["resp_job-7", "resp_job-8"]
+
+
 def test_a_client_that_lost_its_connection_gets_the_rest_of_the_same_stream(shared):
     client = sdk(shared.url, "one")
     with client.responses.create(input="Hi", background=True, stream=True, max_output_tokens=60) as first:

@@ -33,7 +33,7 @@ from relight.server.openai.responses.history import decode_item, whole_history
 from relight.server.openai.responses.memory_store import StoredResponse
 from relight.server.openai.responses.reply_encoding import as_stored
 from relight.server.openai.responses.tiered_store import TieredStore
-from relight.server.openai.responses.translation import translate_items
+from relight.server.openai.responses.translation import Ids, translate_items
 from relight.server.openai.responses.writer import Keeping, ResponsesWriter
 from relight.server.replies import COMMENT, KEEP_ALIVE_INTERVAL
 from relight.server.served import Job, ServedModel, Translation
@@ -73,13 +73,13 @@ class BackgroundResponses:
             raise HTTPException(
                 503, f"the queue is full, with {len(self.tasks)} background responses; try again shortly"
             )
-        name, inputs = store.new_id("resp"), []
+        ids, inputs = Ids(store.new_id("resp"), served.reply_id("resp_")), []
 
         def translate_with_history() -> Translation:
             history = whole_history(body, store, served.options.max_body_bytes)
             inputs.extend(history.encoded)
             keeping = Keeping(store.new_id, save=lambda _: True)
-            return translate_items(body, history.items, served, name, int(time.time()), keeping)
+            return translate_items(body, history.items, served, ids, int(time.time()), keeping)
 
         with respelled(body.names()):
             started = await asyncio.to_thread(served.prepare, Job(body, translate_with_history))
@@ -87,7 +87,7 @@ class BackgroundResponses:
             await wait_for_grammars(pending)
         assert isinstance(translation.writer, ResponsesWriter)
         reply = translation.writer.reply() | {"status": "queued"}
-        request = json.dumps(given | {"input": [], "stream": True}).encode()
+        request = json.dumps(given | {"input": [], "stream": True, "request_id": served.new_id()}).encode()
         journal = await self._state.create()
         owner = self._state.owner(served.key_digest)
         object_id = await asyncio.wrap_future(journal.accept(self._add, owner, request, inputs, reply))
@@ -208,9 +208,11 @@ def _resume(db: Db, journal: Journal, object_id: int) -> Resumed | None:
 
 
 def _read_job(resumed: Resumed, served: ServedModel, keeping: Keeping) -> Job:
-    body = ResponsesBody.model_validate(json.loads(resumed.entry.request))
+    given = json.loads(resumed.entry.request)
+    ids = Ids(resumed.stored.name, served.reply_id("resp_", given.pop("request_id", None)))
+    body = ResponsesBody.model_validate(given)
     items, created_at = list(map(decode_item, resumed.inputs)), json.loads(resumed.stored.data.head)["created_at"]
-    return Job(body, partial(translate_items, body, items, served, resumed.stored.name, created_at, keeping))
+    return Job(body, partial(translate_items, body, items, served, ids, created_at, keeping))
 
 
 def _append(

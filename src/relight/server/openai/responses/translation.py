@@ -3,6 +3,7 @@
 import time
 import uuid
 from functools import partial
+from typing import NamedTuple
 
 from relight.core import checks
 from relight.server.encoding import Json
@@ -20,21 +21,26 @@ ECHOED = {"background", "instructions", "max_output_tokens", "metadata", "parall
 NOT_KEPT = Keeping(new_id=lambda prefix: f"{prefix}_{uuid.uuid4().hex[:24]}", save=lambda reply: False)
 
 
+class Ids(NamedTuple):
+    """Whoever knows a stored reply's id can read the conversation. So no client chooses it, and no log shows it."""
+
+    reply: str
+    logged: str  # in the log, crash records and traces
+
+
 def translate(body: ResponsesBody, served: ServedModel, store: TieredStore) -> Translation:
     served.name_for(body.model)
     history = whole_history(body, store, served.options.max_body_bytes)
     keeping = NOT_KEPT
     logged_id = reply_id = served.reply_id("resp_")
     if body.store and store.is_on:
-        # Whoever knows a stored id can read the conversation, so no client may choose it.
         keeping = Keeping(store.new_id, partial(_save, store, history.encoded), store.journals_all)
         reply_id = store.new_id("resp")
-    translation = translate_items(body, history.items, served, reply_id, int(time.time()), keeping)
-    return translation._replace(request_id=logged_id)
+    return translate_items(body, history.items, served, Ids(reply_id, logged_id), int(time.time()), keeping)
 
 
 def translate_items(
-    body: ResponsesBody, items: list[Item], served: ServedModel, reply_id: str, created_at: int, keeping: Keeping
+    body: ResponsesBody, items: list[Item], served: ServedModel, ids: Ids, created_at: int, keeping: Keeping
 ) -> Translation:
     """Translate a request whose whole history is `items`."""
     name, config = served.name_for(body.model), served.llm.generation_config
@@ -47,12 +53,12 @@ def translate_items(
     transcript = body.transcript()
     conversation = body.chat_request(transcript).conversation(served, body.model)
 
-    head: Json = {"id": reply_id, "object": "response", "created_at": created_at, "model": name}
+    head: Json = {"id": ids.reply, "object": "response", "created_at": created_at, "model": name}
     head |= {"temperature": params.temperature, "top_p": params.top_p, "store": keeping is not NOT_KEPT}
     writer = ResponsesWriter(conversation, served, head | _echoed(body), transcript.origins, keeping)
     inputs = GenerationInputs([conversation.as_prompt(**body.prompt_settings())], params)
     return Translation(
-        reply_id, inputs, writer, note_prompts=writer.note_prompts, waits_for_disk=keeping.waits_for_disk
+        ids.logged, inputs, writer, note_prompts=writer.note_prompts, waits_for_disk=keeping.waits_for_disk
     )
 
 
