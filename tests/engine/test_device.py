@@ -1,13 +1,15 @@
 """The type that a model computes in and the size of its steps, on cards that are made up."""
 
 import json
+import sys
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 from relight import LLM, StartupError
-from relight.engine.startup.device import choose_platform
+from relight.engine.startup.device import choose_platform, prepare_kernels
 from tests.support.engines import describe
 
 GEMMAS = ["Gemma2ForCausalLM", "Gemma3ForCausalLM", "Gemma3ForConditionalGeneration"]
@@ -87,3 +89,20 @@ def test_the_refusal_comes_before_any_weights_are_sought(folder_of, tiny):
         LLM(folder_of(GEMMAS[1]), dtype="half", device="cpu")
     with pytest.raises(StartupError, match=r"draft model .*overflow float16"):
         LLM(tiny, speculative_model=folder_of(GEMMAS[1]), dtype="half", device="cpu")
+
+
+@pytest.mark.parametrize(("has_gpu", "has_triton"), [(False, True), (True, False), (True, True)])
+def test_the_kernels_are_prepared_only_with_a_gpu_and_triton(monkeypatch, has_gpu, has_triton):
+    triton_key = pytest.importorskip("triton.runtime.cache").triton_key
+    triton_key.cache_clear()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: has_gpu)
+    if not has_triton:
+        monkeypatch.setitem(sys.modules, "triton.runtime.cache", None)
+    prepare_kernels()
+    assert triton_key.cache_info().currsize == (has_gpu and has_triton)
+
+
+def test_an_engine_on_the_cpu_sees_no_gpu(tiny):
+    with LLM(tiny, device="cpu") as llm:
+        [engine] = llm.status()["processes"]
+        assert psutil.Process(engine["pid"]).environ()["CUDA_VISIBLE_DEVICES"] == ""

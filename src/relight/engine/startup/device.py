@@ -1,7 +1,8 @@
 """The device that an engine runs on, and every choice that follows from it."""
 
+import contextlib
 import dataclasses
-import importlib.util
+import importlib
 from dataclasses import dataclass
 
 import torch
@@ -63,11 +64,12 @@ class Platform:
 
 def prepare_kernels() -> None:
     """Do the slow work before a first kernel that needs neither the model nor a CUDA context, if there is a GPU."""
-    if torch.cuda.is_available() and importlib.util.find_spec("triton"):
-        from triton.runtime.cache import triton_key
+    if torch.cuda.is_available():
+        with contextlib.suppress(ImportError):  # An old card needs no Triton, and a newer one reports this later.
+            from triton.runtime.cache import triton_key
 
-        importlib.import_module("relight.ops.kernels")
-        triton_key()  # It hashes Triton's own files, and keeps the result for the keys of compiled kernels.
+            importlib.import_module("relight.ops.kernels")
+            triton_key()  # It hashes Triton's own files, and keeps the result for the keys of compiled kernels.
 
 
 def choose_platform(
