@@ -11,7 +11,9 @@ from pathlib import Path
 import pytest
 
 from relight import AsyncLLM
+from relight.core.options import DEFAULT_MAX_LORAS
 from relight.front.checkpoint import hub
+from relight.front.dispatch.dispatcher import Dispatcher
 from relight.server.options import ServerOptions
 from tests.support.adapters import PeftOracle, edited_adapter, save_adapter
 from tests.support.checkpoints import SMOL, byte_level_tokenizer, ids
@@ -19,6 +21,7 @@ from tests.support.durable import C, H, R, create_batch, current, jsonl, line, r
 from tests.support.families import save_variant
 from tests.support.faults import hit
 from tests.support.in_process import serving_with
+from tests.support.metrics import families
 from tests.support.oracle import NEAR_TIE
 from tests.support.processes import Server, wait_until
 
@@ -102,6 +105,32 @@ def test_an_adapter_is_a_model_on_every_route(start, tiny, folders):
             assert text(route, "sql") == text(route, "sql") != text(route, "tiny")
         unknown = server.http.post(C, json=BODIES[C] | {"model": "other"})
         assert refusal(unknown) == (404, "model 'other' does not exist; this server has ['tiny', 'sql']")
+
+
+def test_the_metrics_name_the_adapters_that_run_and_those_that_wait(start, folders, monkeypatch):
+    def in_use():
+        [sample] = families(server)["vllm:lora_requests_info"].samples
+        assert (sample.labels["max_lora"], sample.value) == (str(DEFAULT_MAX_LORAS), pytest.approx(time.time(), abs=60))
+        return sample.labels["running_lora_adapters"], sample.labels["waiting_lora_adapters"]
+
+    def hold_after_first_token(self, reports, index=0):
+        """Keep the front from hearing of anything after the running request's first token, until the end."""
+        held.extend(reports)
+        while held and (is_released.is_set() or not self.adapters_in_use()[0]):
+            apply(self, [held.pop(0)], index)
+
+    apply, held, is_released = Dispatcher.apply, [], threading.Event()
+    with start() as server, ThreadPoolExecutor() as pool:
+        load(server, 'a "b"', folders[1]).raise_for_status()
+        assert in_use() == ("", "")
+        monkeypatch.setattr(Dispatcher, "apply", hold_after_first_token)
+        try:
+            for name, expected in ("sql", ("sql", "")), ('a "b"', ("sql", 'a "b"')):
+                pool.submit(server.http.post, C, json=BODIES[C] | GREEDY | {"model": name, "max_tokens": 400})
+                wait_until(lambda expected=expected: in_use() == expected)
+        finally:
+            is_released.set()
+        wait_until(lambda: in_use() == ("", "") and not held)
 
 
 def test_the_routes_that_load_are_off_unless_asked_for(start, folders):

@@ -62,6 +62,8 @@ class Front:
         _show_logs(stats=options.disable_log_stats is False, requests=options.enable_log_requests)
         # The variables are copied now, because the caller may change CUDA_VISIBLE_DEVICES later, for a second model.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path if path)}
+        if options.device == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ""  # A child looks for a GPU before it has the options.
         self._children = contextlib.ExitStack()
         self._owner_pid = os.getpid()
         self._finalizer = weakref.finalize(self, _close, self._children, self._owner_pid)
@@ -229,6 +231,10 @@ class Front:
         stats, pictures = self._dispatcher.stats(), self._picture_loader
         stats.counts.update(mm_cache_queries=pictures.num_lookups, mm_cache_hits=pictures.num_hits)
         return stats, self._replicas.status(patience=0)
+
+    def adapters_in_use(self) -> tuple[set[str], set[str]]:
+        """Name the adapters of running requests, and of waiting ones."""
+        return self._dispatcher.adapters_in_use()
 
     def forget_prefixes(self) -> None:
         """Keep later requests from reusing anything that earlier ones computed, and free what is idle.

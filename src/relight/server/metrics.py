@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterator, Mapping
 from functools import partial
 
@@ -77,6 +78,8 @@ class Scrape(Collector):
         yield from self._counters_by_label()
         yield self._refusals()
         yield self._cache_config()
+        if self._llm.options.enable_lora:
+            yield self._adapters_in_use()
         yield from process_metrics.of_children(self._status["processes"], self._labels)
         yield from process_metrics.of_the_front()
         if self._http:
@@ -193,9 +196,24 @@ class Scrape(Collector):
             "num_gpu_blocks": info.cache_tokens // info.block_size,
             "num_cpu_blocks": info.host_tokens // info.block_size,
         }
-        family = GaugeMetricFamily("vllm:cache_config_info", "The cache's settings.", labels=list(settings))
-        family.add_metric(list(map(str, settings.values())), 1)
-        return family
+        return _info("vllm:cache_config_info", "The cache's settings.", settings, 1)
+
+    def _adapters_in_use(self) -> Metric:
+        """Describe the adapters for a gateway that routes by them. As in vLLM, the value says when that was true."""
+        running, waiting = (",".join(sorted(names)) for names in self._llm.adapters_in_use())
+        labels = {
+            "max_lora": self._llm.options.lora_limits.num_slots,
+            "running_lora_adapters": running,
+            "waiting_lora_adapters": waiting,
+        }
+        return _info("vllm:lora_requests_info", "The adapters that requests use.", labels, time.time())
+
+
+def _info(name: str, meaning: str, labels: Mapping[str, object], value: float) -> Metric:
+    """Make a gauge that says what it has to say in its labels."""
+    family = GaugeMetricFamily(name, meaning, labels=list(labels))
+    family.add_metric(list(map(str, labels.values())), value)
+    return family
 
 
 def _spellings(name: str) -> list[str]:

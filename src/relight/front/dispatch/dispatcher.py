@@ -105,6 +105,15 @@ class Dispatcher:
                 "replicas": [replica.status() for replica in replicas],
             }
 
+    def adapters_in_use(self) -> tuple[set[str], set[str]]:
+        """Name the adapters of the open samples that have a token, and of those that still wait for one."""
+        running, waiting = set[str](), set[str]()
+        with self._changed:
+            for sample in self._backlog.open:
+                if lora := sample.request.lora_request:
+                    (running if sample.tokens else waiting).add(lora.lora_name)
+        return running, waiting
+
     def fail(self, reason: str, *, for_good: bool = False) -> None:
         """End every request, and refuse new ones: until an engine is attached, or for good."""
         with self._changing():
