@@ -1,7 +1,10 @@
 """One real server as an operator would run it: with a key, a JSON log, traces, a host tier and a standby."""
 
 import json
+import re
 import socket
+import subprocess
+import sys
 import time
 from datetime import datetime
 from http.client import HTTPConnection
@@ -88,6 +91,13 @@ def test_what_an_engine_prints_is_json_too(server):
     assert printed == ['a "line" \\xff', "and another"]
 
 
+def test_a_failed_start_is_a_critical_record_and_no_warning(tmp_path):
+    command = [sys.executable, "-m", "relight", "serve", tmp_path, "--port=0", "--log-format=json"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    [entry] = map(json.loads, result.stderr.splitlines())
+    assert (result.returncode, entry["level"], "config.json" in entry["message"]) == (1, "CRITICAL", True)
+
+
 def test_an_idle_connection_outlasts_the_limit_on_a_head_until_the_keep_alive_time(server):
     """The first reply is a refusal, which is sent before the request's body has come."""
     connection = HTTPConnection(server.url.removeprefix("http://"), timeout=60)
@@ -160,4 +170,6 @@ def test_a_draining_server_fails_its_probes_and_sends_clients_elsewhere(server):
         server.hook.disarm()
         assert "data: [DONE]" in list(lines)
     assert server.process.wait(60) == 0
+    [notice] = [each["message"] for each in entries(server) if each["message"].startswith("shutting down")]
+    assert re.fullmatch(r"shutting down; [01] running requests have \d+ s to finish", notice)
     assert server.collector.trace("cmpl-last").about["gen_ai.response.finish_reasons"] == ["length"]

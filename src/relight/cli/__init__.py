@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import sys
 from collections.abc import Sequence
 
 from relight.cli import bench, chat, generate, plan, run_batch, serve
@@ -35,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with exit_on_signals({signal.SIGINT: INTERRUPTED, signal.SIGTERM: arguments.sigterm_status}):
             arguments.run(arguments)
     except RelightError as error:
-        print(f"relight: error: {error}", file=sys.stderr)
+        log_format.show_fatal_error(error)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from datetime import datetime
 from typing import Any, Literal
 
@@ -60,3 +61,11 @@ def use_json() -> None:
     logs.stderr.start()
     logs.stderr.wrap_line = wrap
     logging.basicConfig(handlers=[handler], force=True)
+
+
+def show_fatal_error(error: Exception) -> None:
+    """Write why the command ends. In JSON that is a record, since a printed line would pass for a warning."""
+    if logs.stderr.wrap_line:
+        logging.getLogger("relight").critical("%s", error)
+    else:
+        print(f"relight: error: {error}", file=sys.stderr)

@@ -56,6 +56,7 @@ class DrainingServer(uvicorn.Server):
         self._work = work
         self._max_connections = connection_limit(llm.options.total_ranks, limiter.options.max_num_queued_reqs)
         self._deadline = math.inf
+        self._has_logged_drain = False
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await self._work.start()
@@ -75,12 +76,20 @@ class DrainingServer(uvicorn.Server):
         self._deadline = min(self._deadline, time.monotonic() + seconds)
         self._limiter.draining = True
 
+    def _log_drain(self) -> None:
+        """Say once that the server is shutting down. A signal handler must not do that, since logging takes locks."""
+        if not self._has_logged_drain:
+            self._has_logged_drain = True
+            seconds = max(self._deadline - time.monotonic(), 0)
+            logger.info("shutting down; %d running requests have %.0f s to finish", self._limiter.num_requests, seconds)
+
     async def on_tick(self, counter: int) -> bool:
         """Say whether the server is to exit now. uvicorn asks ten times a second."""
         self._acceptor.tick()
         if self._llm.fatal_error:
             self._drain(FLUSH_TIMEOUT)
         if self._limiter.draining:
+            self._log_drain()
             await self._work.stop()
         left = self._deadline - time.monotonic()
         if not self._limiter.draining or (self._limiter.num_requests and left > 0):
