@@ -236,8 +236,8 @@ class KVCacheManager:
             ops.completed = self._sealer.list_completed(step, self._placed)
         if ops.copies:
             defer_saves(ops, self._written_pages(step))
-        if self._may_save_ahead:
-            saves = self.host.save_ahead(max(step.num_tokens, 1))
+        if self._may_save_ahead and step.chunks:
+            saves = self.host.save_ahead(step.num_tokens)
             ops.saves_ahead += saves
             self._may_save_ahead = bool(saves)
         self.host.end_step()

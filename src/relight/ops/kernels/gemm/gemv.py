@@ -79,12 +79,10 @@ def _gemv_kernel(
         # The padding is masked, and not multiplied by zeros: ptxas has left garbage where it knew inputs to be zeros.
         is_own = (row_blocks == column_blocks) & (dot * STACKED + row_blocks < K // BLOCK)
         sums = tl.sum(tl.where(is_own, tl.dot(w, a.T), 0.0), 1)
-        by_block, factors = (
-            unstack(sums.reshape(1, BLOCK_N, STACKED)),
-            unstack(scales[dot].reshape(1, BLOCK_N, STACKED)),
-        )
+        block_sums = unstack(sums.reshape(1, BLOCK_N, STACKED))
+        factors = unstack(scales[dot].reshape(1, BLOCK_N, STACKED))
         for block in tl.static_range(STACKED):
-            total = tl.fma(by_block[block], factors[block], total)
+            total = tl.fma(block_sums[block], factors[block], total)
     result = apply_bias_and_gate(total * x_scale, bias, offs_n, out.dtype.element_ty, GATED)
     columns = first_column + tl.arange(0, BLOCK_N_OUT)[None, :]
     tl.store(out + row * n_out + columns, result, columns < n_out)
