@@ -35,7 +35,6 @@ DECODE_STEPS = 6  # in a window without prompts
 SETTLING = {"cuda": 0.8, "cpu": 0.0}
 QUICK_WINDOWS, QUICK_SETTLING = 3, 0.1
 ROUND_TRIPS = 9
-LOG_EVERY = 10  # probes
 SERVER_OPTIONS = ["dtype", "kv_cache_dtype", "quantization", "enforce_eager", "block_size", "max_num_seqs", "standby"]
 SERVER_OPTIONS += ["gpu_memory_utilization", "kv_cache_memory_bytes"]
 ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2, "float8_e4m3fn": 1}
@@ -93,8 +92,7 @@ class Prober:
     async def run(self, grid: list[tuple[int, Probe]]) -> tuple[list[Probe], list[float]]:
         measured = []
         for number, (context, probe) in enumerate(grid):
-            if number % LOG_EVERY == 0:
-                logger.info("probe %d of %d", number + 1, len(grid))
+            logger.info("probe %d of %d", number + 1, len(grid))
             windows = await (self._beside_decodes(probe, context) if probe.decodes else self._packed(probe))
             measured.append(msgspec.structs.replace(probe, windows=windows))
         trips = [await self._prefill([self._new(1)]) for _ in range(ROUND_TRIPS)]
