@@ -19,8 +19,10 @@ from relight.bench.client import Reply, connect, fetch_status, stream
 from relight.bench.local_server import LocalServer, local_server
 
 TOPICS = "lighthouses", "bread", "the moon", "chess", "bees", "trains", "volcanoes", "libraries"
-TOKENS, TOKENS_BEFORE_THE_KILL = 64, 28
-STAGGER = 0.1  # seconds between the streams' starts
+TOKENS = 64
+# These two count pieces of text and not seconds, so that the picture has the same shape on any processor.
+STAGGER = 2  # that a stream has when the next one starts
+BEFORE_THE_KILL = 8  # that the last stream has
 PATIENCE = 600  # seconds
 BEFORE, AFTER, KILL, QUIET = "#2f6fb3", "#c9540a", "#b92b27", "#6b665e"
 
@@ -32,26 +34,33 @@ class Run(NamedTuple):
     recovered: float
 
 
+async def wait_for_text(reply: Reply, num_pieces: int) -> None:
+    async with asyncio.timeout(PATIENCE):
+        while len(reply.times) < num_pieces and not reply.error:
+            await asyncio.sleep(0.005)
+
+
 async def measure(server: LocalServer) -> Run:
     async with connect(server.url, PATIENCE) as session:
 
-        async def ask(index: int, reply: Reply) -> Reply:
-            await asyncio.sleep(index * STAGGER)
+        async def ask(index: int, replies: list[Reply]) -> Reply:
+            if index:
+                await wait_for_text(replies[index - 1], STAGGER)
             body = {"messages": [{"role": "user", "content": f"Tell me about {TOPICS[index]}."}], "seed": index}
             body |= {"temperature": 0.7, "max_tokens": TOKENS, "ignore_eos": True}
-            return await stream(session, body, reply, route="/v1/chat/completions")
+            return await stream(session, body, replies[index], route="/v1/chat/completions")
 
         while not any(
             each["role"] == "standby" and each["ready"] for each in (await fetch_status(session))["processes"]
         ):
             await asyncio.sleep(0.1)
-        expected = await asyncio.gather(*(ask(index, Reply()) for index in range(len(TOPICS))))
+        expected = [Reply() for _ in TOPICS]
+        await asyncio.gather(*(ask(index, expected) for index in range(len(TOPICS))))
         [engine] = (each for child, each in server.children(await fetch_status(session)) if child["role"] == "engine")
 
         replies, began = [Reply() for _ in TOPICS], time.time()
-        streams = asyncio.gather(*itertools.starmap(ask, enumerate(replies)))
-        while len(replies[0].times) < TOKENS_BEFORE_THE_KILL and not streams.done():
-            await asyncio.sleep(0.01)
+        streams = asyncio.gather(*(ask(index, replies) for index in range(len(TOPICS))))
+        await wait_for_text(replies[-1], BEFORE_THE_KILL)
         killed = time.time()
         engine.kill()
         await streams
