@@ -61,16 +61,14 @@ class TestTakeOver:
         return bodies, server.expected[load]
 
     @pytest.mark.parametrize(("load", "fault"), list(itertools.product(["short", "long"], ["assert", "kill"])))
-    def test_streams_move_again_quickly(self, shape, server, load, fault, tmp_path):
+    def test_streams_move_again_quickly(self, server, load, fault, tmp_path):
         bodies, expected = self.bodies(server, load)
         outcome = take_over(server, server.hook, bodies, fault, tmp_path / "recomputed")
         print(f"MEASURED {len(bodies)} {load} streams, {fault}:", *outcome[1:], server.status()["kv"])
         assert ("device-side assert" if fault == "assert" else "SIGKILL") in outcome.recovery["cause"]
         assert outcome.outputs == expected
         assert (outcome.most_recomputed <= 64, outcome.idle_hit >= 128) == (True, True)
-        # The target is 0.35 s. A hybrid's 64 streams miss it by some milliseconds after an assert.
-        is_slowest = (shape, load, fault) == ("qwen3.8-27b", "short", "assert")
-        assert outcome.longest_pause <= (0.37 if is_slowest else 0.35)
+        assert outcome.longest_pause <= 0.35
 
     def test_nothing_damaged_is_trusted(self, server, tmp_path):
         (bodies, expected), before = self.bodies(server, "short"), server.status()["recomputed_tokens"]
