@@ -28,6 +28,7 @@ INTERNAL = {
     "identity",
     "chat_template_for",
     "stats",
+    "adapters_in_use",
     "submit",
     "prepare",
     "pooling_processor",
