@@ -44,6 +44,8 @@ def test_the_counts_are_those_of_the_requests(server):
     before = scrape(server)
     server.complete(ids(40, "metrics"), max_tokens=10, ignore_eos=True)
     server.complete(ids(40, "metrics"), max_tokens=5, n=2, ignore_eos=True)
+    # An exchange is counted after its reply's last byte, so a scrape can come first.
+    wait_until(lambda: (scrape(server) - before)["http_requests_total:/v1/completions:POST:2xx"] >= 2)
     new = scrape(server) - before
     expected = {
         "prompt_tokens_total": 80,
