@@ -268,6 +268,24 @@ def test_an_ordinary_end_token_does_not_cut_structured_output_short(llm, folders
     assert (sample.text, sample.finish_reason) == ("1\n2", "stop")
 
 
+def test_an_added_end_token_ends_structured_output_only_if_it_is_not_text(tiny, folders, tmp_path):
+    """Gemma adds runs of newlines as tokens, and some fine-tunes do not mark their own end token as special."""
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens(["\n\n", "<|turn|>"])
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+
+    def complete(eos_token, regex):
+        bias = {tokenizer.eos_token_id: -100, tokenizer.convert_tokens_to_ids(eos_token): 100}
+        params = SamplingParams(max_tokens=8, logit_bias=bias, structured_outputs=StructuredOutputsParams(regex=regex))
+        adapter = ending_at(folders[0], tmp_path / str(len(eos_token)), eos_token)
+        [sample] = llm.generate("a", params, lora_request=adapter)[0].outputs
+        return sample.text, sample.finish_reason
+
+    with LLM(tiny, tokenizer=tmp_path / "tokenizer", device="cpu", kv_cache_tokens=4096, enable_lora=True) as llm:
+        assert complete("\n\n", "1\n\n2") == ("1\n\n2", "stop")
+        assert complete("<|turn|>", "1+") == ("1", "stop")
+
+
 def test_a_broken_template_and_an_impossible_path_are_refused_at_load(llm, folders, tmp_path):
     folder = edited_adapter(folders[0], tmp_path / "broken")
     (folder / "chat_template.jinja").write_text("{% for %}")

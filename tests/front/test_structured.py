@@ -3,8 +3,8 @@ import re
 
 import pytest
 
-from relight import GuidedDecodingParams, InvalidRequestError, SamplingParams, StructuredOutputsParams
-from tests.support.checkpoints import ids
+from relight import LLM, GuidedDecodingParams, InvalidRequestError, SamplingParams, StructuredOutputsParams
+from tests.support.checkpoints import EOS, byte_level_tokenizer, edited_copy, ids
 from tests.support.schemas import SCHEMAS, Home, check_json
 
 
@@ -34,6 +34,19 @@ def test_a_free_request_beside_shaped_ones_is_unchanged(llm):
     assert re.fullmatch(r"\d{3}-[a-f]+!", outputs[0].outputs[0].text)
     assert outputs[1].outputs[0].token_ids == alone.outputs[0].token_ids
     assert Home.model_validate_json(outputs[2].outputs[0].text)
+
+
+def test_an_end_token_of_the_model_that_is_text_ends_only_a_free_reply(tiny, tmp_path):
+    [newline] = byte_level_tokenizer().encode("\n", add_special_tokens=False)
+    folder = edited_copy(tiny, tmp_path)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [newline, EOS]}))
+    eager = {"logit_bias": {newline: 100}}
+    with LLM(folder, device="cpu", kv_cache_tokens=1024) as llm:
+        outputs = llm.generate([ids(9)] * 2, [shaped(regex="1\n2", settings=eager), SamplingParams(**eager)])
+    assert [(each.outputs[0].text, each.outputs[0].finish_reason) for each in outputs] == [
+        ("1\n2", "stop"),
+        ("", "stop"),
+    ]
 
 
 def test_other_rules_hold_within_a_grammar_and_yield_where_they_leave_nothing(llm):

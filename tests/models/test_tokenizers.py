@@ -80,6 +80,19 @@ def test_sentencepieces_own_backend_decodes_what_it_encoded(tmp_path, text, lega
     assert tokenizer.decode([*tokens, tokenizer.hf.sp_model.eos_id()]) == f"{text}</s>"
 
 
+@pytest.mark.parametrize("eos_token", ["</s>", "[END]", "x"])
+def test_the_front_and_llguidance_agree_on_which_tokens_are_text(tmp_path, eos_token):
+    saved = byte_level_tokenizer()
+    saved.add_tokens(["\n\n", "[END]", "<|turn|>", "<open", "<>"])
+    saved.add_tokens(["[MARKED]"], special_tokens=True)
+    saved.save_pretrained(tmp_path)
+    edit_json(tmp_path / "tokenizer_config.json", eos_token=eos_token)
+    tokenizer = Tokenizer(tmp_path)
+    every = frozenset(range(VOCAB)) - {tokenizer.find_token("ÿ")}  # llguidance marks special tokens with this byte
+    theirs = tokenizer.vocabulary(VOCAB, frozenset(find_end_ids(tokenizer))).load()
+    assert tokenizer.without_text(every) == set(filter(theirs.is_special_token, every))
+
+
 def test_a_model_may_sample_padded_ids(tiny, tmp_path):
     padded = list(range(PIECES + 4, VOCAB))
     with LLM(tiny, tokenizer=save_sentencepiece(tmp_path, "SentencePieceBackend"), device="cpu") as llm:

@@ -60,11 +60,23 @@ class Tokenizer:
 
     def vocabulary(self, model_size: int, eos_ids: frozenset[int]) -> Vocabulary | None:
         """None where no grammar can be followed: with a tokenizer written in Python, or with no token to end on."""
-        if not eos_ids or not (backend := copy.copy(getattr(self.hf, "backend_tokenizer", None))):
+        end_ids = self.without_text(eos_ids)
+        if not end_ids or not (backend := copy.copy(getattr(self.hf, "backend_tokenizer", None))):
             return None
         backend.no_padding()
         backend.no_truncation()
-        return Vocabulary(backend.to_str(), max(model_size, len(self.hf)), sorted(eos_ids))
+        return Vocabulary(backend.to_str(), max(model_size, len(self.hf)), sorted(end_ids))
+
+    def without_text(self, ids: frozenset[int]) -> frozenset[int]:
+        """Leave out the tokens that a grammar reads as text, such as a newline. Only the others can end its reply.
+
+        llguidance also counts an added token as special if it stands in angle brackets.
+        """
+
+        def is_text(name: str) -> bool:
+            return bool(name) and not (name in self.added_ids and name.startswith("<") and name.endswith(">"))
+
+        return frozenset(token for token in ids if token in self.special_ids or not is_text(self.token_name(token)))
 
     def token_bytes(self, token: int) -> bytes:
         """What the token adds to a text, which may be part of a character. Ids past the vocabulary add nothing."""

@@ -39,7 +39,7 @@ class CheckedParams(NamedTuple):
     params: SamplingParams
     sampling: Sampling  # its `max_tokens` is still to be fitted to each prompt
     answer_checks: list[Future[str]]  # the check of `structured_outputs` alone, once a prompt has needed it
-    by_end_id: dict[int, Sampling]  # `sampling` with an adapter's own end token, once a prompt has needed that
+    by_end_ids: dict[frozenset[int], Sampling]  # `sampling` with other end tokens, once a prompt has needed those
 
 
 class PendingRequest(NamedTuple):
@@ -121,7 +121,7 @@ class InputProcessor:
         params, priority = checked.params, checks.integer("priority", priority, -(2**63))
         room = self._prompt_tokenizer.max_len - len(tokenized.ids)
         frame = self._frame(tokenized, params)
-        sampling = self._with_end_token(checked, lora.eos_id, has_grammar=bool(frame)) if lora else checked.sampling
+        sampling = self._with_end_tokens(checked, lora, has_grammar=bool(frame))
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         if params.thinking_token_budget is not None:
             sampling = self._with_thinking_budget(sampling, params.thinking_token_budget, tokenized, frame)
@@ -147,18 +147,19 @@ class InputProcessor:
             logger.info("request %r: %r with %r", request_id, shown, params)
         return PendingRequest(request, grammar_checks)
 
-    def _with_end_token(self, checked: CheckedParams, token: int | None, *, has_grammar: bool) -> Sampling:
-        """Add an adapter's end token to the stop ids. A chat fine-tune often has a different one than its base model.
+    def _with_end_tokens(self, checked: CheckedParams, lora: LoadedAdapter | None, *, has_grammar: bool) -> Sampling:
+        """Settle the tokens that end one reply. A chat fine-tune often has a different one than its base model.
 
         The result is kept, since records share their token rules only if those are the very same objects.
         """
-        if token is None or token in checked.sampling.stop_ids:
+        end_ids = self._eos_ids if lora is None or lora.eos_id is None else self._eos_ids | {lora.eos_id}
+        if has_grammar and (tokenizer := self._prompt_tokenizer.tokenizer):
+            end_ids = tokenizer.without_text(end_ids)
+        if end_ids == self._eos_ids:
             return checked.sampling
-        if has_grammar and token not in self._prompt_tokenizer.need_tokenizer("lora_request").added_ids.values():
-            return checked.sampling  # An ordinary token, such as a newline, may be a part of the answer.
-        if token not in checked.by_end_id:
-            checked.by_end_id[token] = self._resolve(checked.params, self._eos_ids | {token})
-        return checked.by_end_id[token]
+        if end_ids not in checked.by_end_ids:
+            checked.by_end_ids[end_ids] = self._resolve(checked.params, end_ids)
+        return checked.by_end_ids[end_ids]
 
     def _keeping_markers(self, params: SamplingParams, tokenized: TokenizedPrompt) -> SamplingParams:
         """Keep special tokens in the text if the reply's parser needs one of them, such as the start of a call."""
