@@ -236,13 +236,19 @@ def test_in_a_steady_run_no_step_waits_for_a_save():
     assert not any(step.kv.copies for step in steps)
 
 
-def test_when_all_sequences_take_a_block_at_once_the_saves_are_spread_over_the_next_steps():
-    simulation, steps = Simulation(num_blocks=160, budget=64, host_blocks=160, max_num_seqs=16), []
+def with_a_full_cache(**settings):
+    """Return an idle simulation in which each new block evicts one, and the list that its next steps will go to."""
+    simulation, steps = Simulation(**settings), []
     for token in range(3, 60):
         simulation.submit(record([token] * 12, 3))
     while len(simulation.scheduler):
         simulation.advance()
     run, simulation.run = simulation.run, lambda step: steps.append(step) or run(step)
+    return simulation, steps
+
+
+def test_when_all_sequences_take_a_block_at_once_the_saves_are_spread_over_the_next_steps():
+    simulation, steps = with_a_full_cache(num_blocks=160, budget=64, host_blocks=160, max_num_seqs=16)
     for token in range(60, 76):
         simulation.submit(record([token] * 4, 18))
     simulation.drain()
@@ -252,12 +258,7 @@ def test_when_all_sequences_take_a_block_at_once_the_saves_are_spread_over_the_n
 
 
 def test_a_long_prompt_does_not_wait_until_all_that_it_evicts_is_saved():
-    simulation, steps = Simulation(num_blocks=64, budget=16, host_blocks=64), []
-    for token in range(3, 60):
-        simulation.submit(record([token] * 12, 3))
-    while len(simulation.scheduler):
-        simulation.advance()
-    run, simulation.run = simulation.run, lambda step: steps.append(step) or run(step)
+    simulation, steps = with_a_full_cache(num_blocks=64, budget=16, host_blocks=64)
     simulation.submit(record(list(range(3, 203)), 1))
     simulation.drain()
     assert len(steps[0].kv.saves_ahead) > 30

@@ -62,8 +62,6 @@ class Front:
         _show_logs(stats=options.disable_log_stats is False, requests=options.enable_log_requests)
         # The variables are copied now, because the caller may change CUDA_VISIBLE_DEVICES later, for a second model.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path if path)}
-        if options.device == "cpu":
-            environment["CUDA_VISIBLE_DEVICES"] = ""  # A child looks for a GPU before it has the options.
         self._children = contextlib.ExitStack()
         self._owner_pid = os.getpid()
         self._finalizer = weakref.finalize(self, _close, self._children, self._owner_pid)

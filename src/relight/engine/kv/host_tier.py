@@ -59,8 +59,8 @@ class HostTier:
     def save_ahead(self, num_tokens: int) -> list[Copy]:
         """Return copies that save the blocks which later steps may evict, so that those will not wait for them.
 
-        The copies run beside a step of `num_tokens`, and must not outlast it. So they are twice as many as the pages
-        that it fills, and when all sequences take a block at once, the steps that follow catch up.
+        The copies run beside a step of `num_tokens`, and must not outlast it. So they stop at twice the pages that
+        it fills, and when all sequences take a block at once, the steps that follow catch up.
         """
         num_pages = min(2 * self._pages_per_step, self.pool.num_pages // 3) - self._device.num_blank
         copies, max_copies = list[Copy](), 2 * self._count_filled(num_tokens)

@@ -27,7 +27,8 @@ CONNECT_TIMEOUT = 120  # seconds for a new process to open its sockets
 class LocalLauncher:
     def __init__(self, options: EngineOptions, environment: dict[str, str]) -> None:
         self._replicas, self._slots = options.replicas, options.total_ranks
-        self._environment = environment
+        # A child looks for a GPU before it has the options.
+        self._environment = environment | {"CUDA_VISIBLE_DEVICES": ""} if options.device == "cpu" else environment
         self._context: Context = zmq.Context()
 
     def launch(self, replica: int) -> list[Child]:

@@ -21,7 +21,7 @@ def choose_tile(x: Tensor, weight: Weight, gated: bool, routing: ExpertRouting |
     measured = tuned.find(m, form, n, k, gated, num_experts) if x.itemsize == 2 else None
     if measured and _can_run(measured, x, weight, routing):
         return measured
-    if form == "fp8_blockwise" and has_tables(x) and _is_one_token(x, routing):
+    if form == "fp8_blockwise" and has_tables(x):
         tile = table.gemv_tile(m * n, k)
         if tile and _can_run(tile, x, weight, routing):
             return tile
@@ -44,12 +44,8 @@ def _can_run(tile: Tile, x: Tensor, weight: Weight, routing: ExpertRouting | Non
     if not isinstance(weight, Fp8Weight) or weight.group != table.MAX_SCALED_K or x.shape[1] % weight.group:
         return False
     if tile.kernel == "gemv":
-        return _is_one_token(x, routing)
+        return not routing.is_listed if routing else len(x) == 1  # one token
     return (not routing or routing.is_listed) and device.runs_gluon()
-
-
-def _is_one_token(x: Tensor, routing: ExpertRouting | None) -> bool:
-    return not routing.is_listed if routing else len(x) == 1
 
 
 def has_tables(x: Tensor) -> bool:
