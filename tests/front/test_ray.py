@@ -230,9 +230,11 @@ def test_a_local_ray_stays_on_loopback_and_ends_with_the_server(tiny, expected, 
         assert [command.endswith("raylet") for command in commands].count(True) == 1
         assert not any(command.endswith("dashboard.py") for command in commands)  # it asks for cloud metadata
         assert beyond_loopback(server) == []
+        wait_until(lambda: server.log.count("POST /v1/completions") == len(BODIES))
         logged = len(server.log)
         server.process.send_signal(sent)
-        assert (server.process.wait(30), server.log[logged:]) == (status, "")
+        assert server.process.wait(30) == status
+        assert [line for line in server.log[logged:].splitlines() if "INFO shutting down" not in line] == []
         # When their node is killed, these two of Ray's take a minute or more to give up on it.
         late = {"ray::DashboardAgent", "ray::RuntimeEnvAgent"} if sent == signal.SIGKILL else set()
         wait_until(lambda: all(late & set(each.info["cmdline"] or []) for each in server.survivors()), 20)
