@@ -29,6 +29,7 @@ def refusal(server, route, content, status=400, kind="application/json"):
         (C, "temperature", float("nan")),
         (C, "temperature", float("inf")),
         (C, "temperature", "hot"),
+        (C, "response_format", {"type": "json_schema", "json_schema": {"schema": {"const": 1}}, "schema": {}}),
         (C, "temperature", 10**400),
         (C, "seed", 2**70),
         (C, "logit_bias", {str(VOCAB): 3}),

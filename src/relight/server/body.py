@@ -99,7 +99,10 @@ class Format(Schema):
         if self.type != "json_schema":
             return {"json_object": True} if self.type == "json_object" else None
         nested = self.json_schema.value if self.json_schema else None
-        schema = agreed_value({"json_schema.schema": nested, "schema": self.value})
+        try:
+            schema = agreed_value({"json_schema.schema": nested, "schema": self.value})
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"structured_outputs: {error}", "structured_outputs") from None
         if schema is None:
             raise InvalidRequestError(
                 "structured_outputs is of type json_schema, and has no schema", "structured_outputs"
