@@ -1,11 +1,17 @@
 import json
 import re
+import shutil
 
 import pytest
 
 from relight import LLM, GuidedDecodingParams, InvalidRequestError, SamplingParams, StructuredOutputsParams
-from tests.support.checkpoints import EOS, byte_level_tokenizer, edited_copy, ids
+from relight.text.chat import Conversation
+from relight.text.formats.tool import Tool
+from relight.text.reply.rules import ReplyRules
+from tests.support.checkpoints import byte_level_tokenizer, ids
 from tests.support.schemas import SCHEMAS, Home, check_json
+
+TAG = json.dumps({"structures": [{"begin": "<f>", "schema": {"type": "object"}, "end": "</f>"}], "triggers": ["<f>"]})
 
 
 def shaped(n=1, max_tokens=200, settings=None, **answer):
@@ -36,17 +42,40 @@ def test_a_free_request_beside_shaped_ones_is_unchanged(llm):
     assert Home.model_validate_json(outputs[2].outputs[0].text)
 
 
-def test_an_end_token_of_the_model_that_is_text_ends_only_a_free_reply(tiny, tmp_path):
-    [newline] = byte_level_tokenizer().encode("\n", add_special_tokens=False)
-    folder = edited_copy(tiny, tmp_path)
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [newline, EOS]}))
-    eager = {"logit_bias": {newline: 100}}
-    with LLM(folder, device="cpu", kv_cache_tokens=1024) as llm:
-        outputs = llm.generate([ids(9)] * 2, [shaped(regex="1\n2", settings=eager), SamplingParams(**eager)])
-    assert [(each.outputs[0].text, each.outputs[0].finish_reason) for each in outputs] == [
-        ("1\n2", "stop"),
-        ("", "stop"),
-    ]
+def ending_at_a_newline(tiny, folder, eos_token):
+    """Start a model that ends at a newline too. Return it, and settings with which it writes one wherever it may."""
+    tokenizer = byte_level_tokenizer()
+    tokenizer.eos_token = eos_token
+    [newline] = tokenizer.encode("\n", add_special_tokens=False)
+    shutil.copytree(tiny, folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": newline}))
+    return LLM(folder, device="cpu", kv_cache_tokens=1024), {"logit_bias": {newline: 100}}
+
+
+def endings(llm, *params):
+    samples = (each.outputs[0] for each in llm.generate([ids(9)] * len(params), params, use_tqdm=False))
+    return [(sample.text, sample.finish_reason) for sample in samples]
+
+
+def test_an_end_token_that_is_text_ends_free_text_but_no_shaped_answer(tiny, tmp_path):
+    llm, eager = ending_at_a_newline(tiny, tmp_path / "model", "</s>")
+    with llm:
+        assert endings(llm, shaped(regex="1\n2", settings=eager)) == [("1\n2", "stop")]
+        assert endings(llm, SamplingParams(**eager), shaped(structural_tag=TAG, settings=eager)) == [("", "stop")] * 2
+        tool = Tool("f", {"type": "object", "properties": {}, "additionalProperties": False}, strict=True)
+        rules = ReplyRules(tools=(tool,), must_call=True, parallel=False)
+        chat = Conversation([{"role": "user", "content": "Hi"}], rules=rules)
+        [call] = llm.generate(chat.as_prompt(), SamplingParams(max_tokens=200, seed=0, **eager))[0].outputs
+        assert re.search(r"<tool_call>\n.*</tool_call>", call.text, re.DOTALL)
+
+
+def test_a_shaped_answer_is_refused_if_every_end_token_is_text(tiny, tmp_path):
+    llm, eager = ending_at_a_newline(tiny, tmp_path / "model", None)
+    with llm:
+        with pytest.raises(InvalidRequestError, match="structured_outputs needs an end-of-text token that is not"):
+            endings(llm, shaped(regex="1\n2"))
+        assert endings(llm, shaped(structural_tag=TAG, settings=eager)) == [("", "stop")]
 
 
 def test_other_rules_hold_within_a_grammar_and_yield_where_they_leave_nothing(llm):

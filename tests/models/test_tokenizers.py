@@ -93,13 +93,6 @@ def test_the_front_and_llguidance_agree_on_which_tokens_are_text(tmp_path, eos_t
     assert tokenizer.without_text(every) == set(filter(theirs.is_special_token, every))
 
 
-def test_a_grammar_needs_an_end_token_that_is_not_text(tiny):
-    tokenizer = Tokenizer(tiny)
-    newline, eos = tokenizer.find_token("\n"), tokenizer.hf.eos_token_id
-    assert tokenizer.vocabulary(VOCAB, frozenset([newline, eos])).eos_ids == [eos]
-    assert tokenizer.vocabulary(VOCAB, frozenset([newline])) is None
-
-
 def test_a_model_may_sample_padded_ids(tiny, tmp_path):
     padded = list(range(PIECES + 4, VOCAB))
     with LLM(tiny, tokenizer=save_sentencepiece(tmp_path, "SentencePieceBackend"), device="cpu") as llm:

@@ -60,7 +60,7 @@ class Tokenizer:
 
     def vocabulary(self, model_size: int, eos_ids: frozenset[int]) -> Vocabulary | None:
         """None where no grammar can be followed: with a tokenizer written in Python, or with no token to end on."""
-        end_ids = self.without_text(eos_ids)
+        end_ids = self.without_text(eos_ids) or eos_ids  # Text can still end a free reply.
         if not end_ids or not (backend := copy.copy(getattr(self.hf, "backend_tokenizer", None))):
             return None
         backend.no_padding()
@@ -68,7 +68,7 @@ class Tokenizer:
         return Vocabulary(backend.to_str(), max(model_size, len(self.hf)), sorted(end_ids))
 
     def without_text(self, ids: frozenset[int]) -> frozenset[int]:
-        """Leave out the tokens that a grammar reads as text, such as a newline. Only the others can end its reply.
+        """Leave out the tokens that a grammar reads as text, such as a newline.
 
         llguidance also counts an added token as special if it stands in angle brackets.
         """

@@ -121,7 +121,7 @@ class InputProcessor:
         params, priority = checked.params, checks.integer("priority", priority, -(2**63))
         room = self._prompt_tokenizer.max_len - len(tokenized.ids)
         frame = self._frame(tokenized, params)
-        sampling = self._with_end_tokens(checked, lora, has_grammar=bool(frame))
+        sampling = self._with_end_tokens(checked, lora, _shaping_field(tokenized, params))
         sampling = replace(sampling, max_tokens=min(sampling.max_tokens, room))
         if params.thinking_token_budget is not None:
             sampling = self._with_thinking_budget(sampling, params.thinking_token_budget, tokenized, frame)
@@ -147,14 +147,18 @@ class InputProcessor:
             logger.info("request %r: %r with %r", request_id, shown, params)
         return PendingRequest(request, grammar_checks)
 
-    def _with_end_tokens(self, checked: CheckedParams, lora: LoadedAdapter | None, *, has_grammar: bool) -> Sampling:
+    def _with_end_tokens(self, checked: CheckedParams, lora: LoadedAdapter | None, shaped_by: str | None) -> Sampling:
         """Settle the tokens that end one reply. A chat fine-tune often has a different one than its base model.
 
         The result is kept, since records share their token rules only if those are the very same objects.
         """
         end_ids = self._eos_ids if lora is None or lora.eos_id is None else self._eos_ids | {lora.eos_id}
-        if has_grammar and (tokenizer := self._prompt_tokenizer.tokenizer):
-            end_ids = tokenizer.without_text(end_ids)
+        if shaped_by and (tokenizer := self._prompt_tokenizer.tokenizer):
+            if not tokenizer.without_text(self._eos_ids):
+                raise InvalidRequestError(
+                    f"{shaped_by} needs an end-of-text token that is not ordinary text", shaped_by
+                )
+            end_ids = tokenizer.without_text(end_ids)  # A newline, for one, may be a part of the answer.
         if end_ids == self._eos_ids:
             return checked.sampling
         if end_ids not in checked.by_end_ids:
@@ -270,6 +274,13 @@ def cancelled_on_error(pending: list[PendingRequest]) -> Iterator[None]:
         for each in pending:
             each.cancel()
         raise
+
+
+def _shaping_field(tokenized: TokenizedPrompt, params: SamplingParams) -> str | None:
+    """Name the field whose grammar decides where the reply ends. There is none if the reply may end in free text."""
+    if answer := params.structured_outputs:
+        return "structured_outputs" if answer.structural_tag is None else None
+    return "tool_choice" if tokenized.conversation and tokenized.conversation.rules.must_call else None
 
 
 def _samples_of(first: Record, count: int) -> list[Record]:
