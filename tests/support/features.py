@@ -144,6 +144,8 @@ class Subject:
             for number, picture in enumerate([*PICTURES, PICTURES[0], PICTURES[0]]):
                 tokens = prompts[number][:9] + encode(self._placeholder) + prompts[number][12:]
                 prompts[number] = {"prompt_token_ids": tokens, "multi_modal_data": {"image": picture}}
+        if features == {"recurrent layers", "host tier"}:  # If some end early, too few are preempted.
+            own["min_tokens"] = LENGTH
         settings = [own] * len(PROMPTS) + [BYSTANDING] * len(BYSTANDERS)
         if {"beams", "tiny cache"} <= features:  # Beams never grow, but these samples start small and do.
             settings[len(PROMPTS)] = BYSTANDING | {"n": 5, "temperature": 1}
