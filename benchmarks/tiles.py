@@ -24,7 +24,7 @@ import torch
 import triton
 from torch import Tensor
 
-from benchmarks.local import start
+from benchmarks.local import describe, start
 from benchmarks.timing import Stopwatch
 from relight.bench.workloads import SHAPES, random_ids
 from relight.core.record import Record, Sampling
@@ -38,6 +38,7 @@ from relight.ops.kernels.gemm.tuned import Entry, Matrix
 FORMS = typing.get_args(table.Form)
 LAYERS, VOCAB_SIZE = 6, 32768  # so many layers have every kind of the published patterns
 CONTEXT, MAX_DECODES = 256, 256  # a larger step is a prefill
+MAX_MODEL_LEN = GEMM_ROWS[-1] + 1
 SEQUENCE_BYTES = 48 * 2**20  # in the cache, with room for recurrent states
 MIN_GAIN = 0.003  # of a step's time; less is noise
 # For up to 16 rows, as (block_n, block_k, warps, stages).
@@ -167,12 +168,18 @@ def print_cost_of_portable_tiles(step: Step, stopwatch: Stopwatch) -> None:
         print(f"  {tuple(tile)}: {step.microseconds(dict.fromkeys(step.rows, tile), stopwatch) / cublas - 1:+.1%}")
 
 
-def start_few_layers(model: str, quantization: str | None, num_decodes: int) -> Engine:
-    whole = SHAPES.get(model) or json.loads(Path(model, "config.json").read_bytes())
+def few_layers(whole: dict) -> dict:
+    """Cut a config down, and give it room for the largest step. A server fills such a step with several prompts."""
     text = whole.get("text_config", whole) | {"num_hidden_layers": LAYERS, "vocab_size": VOCAB_SIZE}
     text |= {key: text[key][:LAYERS] for key in text.keys() & {"layer_types"}}
-    config = whole | {"text_config": text} if "text_config" in whole else text
-    options = {"max_model_len": GEMM_ROWS[-1] + 1, "swap_space": 0, "enforce_eager": True}
+    if describe(whole).max_positions < MAX_MODEL_LEN:
+        text["max_position_embeddings"] = MAX_MODEL_LEN
+    return whole | {"text_config": text} if "text_config" in whole else text
+
+
+def start_few_layers(model: str, quantization: str | None, num_decodes: int) -> Engine:
+    config = few_layers(SHAPES.get(model) or json.loads(Path(model, "config.json").read_bytes()))
+    options = {"max_model_len": MAX_MODEL_LEN, "swap_space": 0, "enforce_eager": True}
     cache_bytes = 2**30 + num_decodes * SEQUENCE_BYTES
     return start(model, config, quantization=quantization, kv_cache_memory_bytes=cache_bytes, **options)
 
